@@ -1,0 +1,35 @@
+// Package policy decides which chunk a tier gives up next. The owner and
+// `telpher plan` run the same code.
+package policy
+
+// A Handle names a chunk within one Policy, from Add until it is evicted or removed.
+type Handle int32
+
+// None is the handle of no chunk.
+const None Handle = 0
+
+// A Chunk is what a Policy is told about a newcomer.
+type Chunk struct {
+	// Ref is the caller's name for the chunk, which Evict hands back.
+	Ref uint32
+	// ID is a well-mixed hash that stays the same when the chunk returns after an eviction.
+	ID uint64
+	// Parent is the chunk before this one, or None if that is not in this tier.
+	Parent Handle
+	// Orphan says that there is a chunk before this one, but not in this tier.
+	// An orphan, and whatever follows it, is the first to go.
+	Orphan bool
+}
+
+// A Policy orders the chunks of one tier. It knows no capacity: the caller adds
+// a chunk, then evicts until the tier fits. It is not safe for concurrent use.
+type Policy interface {
+	// Add records the first use of a chunk since it entered the tier.
+	Add(Chunk) Handle
+	// Touch records one request's use of a run of chunks, each the parent of the next.
+	Touch(run []Handle)
+	// Evict removes and returns the least valuable chunk that may go.
+	Evict(mayGo func(ref uint32) bool) (ref uint32, ok bool)
+	// Remove forgets a chunk that left for another reason, such as damage.
+	Remove(Handle)
+}
