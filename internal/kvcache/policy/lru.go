@@ -1,0 +1,69 @@
+package policy
+
+import "slices"
+
+// lru is a ring through None, whose colder neighbour is the hottest chunk.
+// Every run is laid down head first, so tails leave first with no parent links.
+type lru struct{ nodes slab[lruNode] }
+
+type lruNode struct {
+	hotter, colder Handle
+	ref            uint32
+	resident       bool
+}
+
+func newLRU() *lru { return &lru{nodes: newSlab[lruNode]()} }
+
+func (l *lru) Add(c Chunk) Handle {
+	behind := None
+	switch {
+	case l.holds(c.Parent):
+		behind = c.Parent
+	case c.Orphan:
+		behind = l.nodes.at(None).hotter
+	}
+	h := l.nodes.alloc(lruNode{ref: c.Ref, resident: true})
+	l.insert(h, behind)
+	return h
+}
+
+func (l *lru) Touch(run []Handle) {
+	for _, h := range slices.Backward(run) {
+		if l.holds(h) {
+			l.unlink(h)
+			l.insert(h, None)
+		}
+	}
+}
+
+func (l *lru) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
+	for h := l.nodes.at(None).hotter; h != None; h = l.nodes.at(h).hotter {
+		if ref := l.nodes.at(h).ref; mayGo(ref) {
+			l.Remove(h)
+			return ref, true
+		}
+	}
+	return 0, false
+}
+
+func (l *lru) Remove(h Handle) {
+	if l.holds(h) {
+		l.unlink(h)
+		l.nodes.release(h)
+	}
+}
+
+func (l *lru) holds(h Handle) bool { return l.nodes.issued(h) && l.nodes.at(h).resident }
+
+func (l *lru) insert(h, behind Handle) {
+	n, hotter := l.nodes.at(h), l.nodes.at(behind)
+	n.hotter, n.colder = behind, hotter.colder
+	l.nodes.at(n.colder).hotter = h
+	hotter.colder = h
+}
+
+func (l *lru) unlink(h Handle) {
+	n := l.nodes.at(h)
+	l.nodes.at(n.hotter).colder = n.colder
+	l.nodes.at(n.colder).hotter = n.hotter
+}
