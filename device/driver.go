@@ -1,0 +1,63 @@
+package device
+
+import "time"
+
+// A driver is a back end. The exported types check arguments and lifetimes, so
+// the interfaces below see only live objects of their own driver.
+type driver struct {
+	name string
+	list func() ([]Info, error)
+	open func(ordinal int) (nativeDevice, Info, error)
+}
+
+// drivers is ordered best first. The last one always has a device.
+var drivers = []driver{
+	{"host", listHost, openHost},
+}
+
+type nativeDevice interface {
+	alloc(kind Kind, size int64) (region, error)
+	register(b []byte) (region, error)
+	wrapMemory(address uintptr, size int64) (region, error)
+	newQueue(opts QueueOptions) (nativeQueue, error)
+	wrapQueue(stream uintptr) (nativeQueue, error)
+	loadModule(source Source) (nativeModule, error)
+	close() error
+}
+
+// A region is the driver's side of an allocation.
+type region struct {
+	kind    Kind
+	address uintptr
+	bytes   []byte       // nil unless the host can touch the memory
+	release func() error // nil when there is nothing to undo
+}
+
+type nativeQueue interface {
+	copy(dst, src []Memory) error
+	fill(dst Memory, pattern []byte) error
+	launch(kernel nativeKernel, grid Grid, args []any) error
+	record(timed bool) (nativeEvent, error)
+	waitFor(event nativeEvent) error
+	// write, read and drain return once their work is done.
+	write(dst Memory, src []byte) error
+	read(dst []byte, src Memory) error
+	drain() error
+	close() error
+}
+
+type nativeEvent interface {
+	query() (done bool, err error)
+	// watch returns a channel that closes once query has its final answer.
+	watch() <-chan struct{}
+	since(start nativeEvent) (time.Duration, error)
+	close() error
+}
+
+type nativeModule interface {
+	kernel(name string) (nativeKernel, error)
+	close() error
+}
+
+// A nativeKernel means something only to the queues of its driver.
+type nativeKernel any

@@ -1,0 +1,84 @@
+// Package devicetest helps tests run on every driver and order their work exactly.
+package devicetest
+
+import (
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testenv"
+)
+
+// Drivers names every driver.
+var Drivers = []string{"host"}
+
+// A GPU's context takes most of a second to make, so one handle keeps it for
+// the whole test binary.
+var keepContext = sync.OnceValues(func() (*device.Device, error) { return device.Open("cuda") })
+
+// Open opens the driver's first device until the test ends, or skips the test.
+func Open(t testing.TB, driver string) *device.Device {
+	t.Helper()
+	if driver == "cuda" {
+		_, err := keepContext()
+		testenv.Need(t, driver, err)
+	}
+	dev := Must(device.Open(driver))(t)
+	t.Cleanup(func() { Check(t, dev.Close()) })
+	return dev
+}
+
+// Each runs test as a subtest on a fresh device of each driver.
+func Each(t *testing.T, test func(t *testing.T, dev *device.Device)) {
+	t.Helper()
+	for _, driver := range Drivers {
+		t.Run(driver, func(t *testing.T) { test(t, Open(t, driver)) })
+	}
+}
+
+// Check ends the test if err is not nil.
+func Check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Must is Check for a call with a result: Must(dev.Alloc(kind, size))(t).
+func Must[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		Check(t, err)
+		return value
+	}
+}
+
+var holdPTX string
+
+// holdLimit ends a forgotten hold, which would otherwise hang a GPU.
+const holdLimit = time.Minute
+
+// Hold keeps later work on the queue from starting until release is called or
+// the test ends. On a GPU the hold is a running kernel, so freeing memory and
+// loading a module, as opening a mover does, may wait for release.
+func Hold(t testing.TB, queue *device.Queue) (release func()) {
+	t.Helper()
+	dev := queue.Device()
+	released := make(chan struct{})
+	module := Must(dev.LoadModule(device.Source{PTX: holdPTX, Host: map[string]device.HostKernel{
+		"hold": func(int, device.Grid, []any) error { <-released; return nil },
+	}}))(t)
+	// The flag is Go's memory, so that release is safe after the device closes.
+	page := make([]byte, 1<<17)
+	flag := Must(dev.Register(page))(t)
+	release = sync.OnceFunc(func() {
+		atomic.StoreUint32((*uint32)(unsafe.Pointer(&page[0])), 1)
+		close(released)
+	})
+	t.Cleanup(release)
+	Check(t, queue.Launch(Must(module.Kernel("hold"))(t), device.Grid{Blocks: 1}, flag, uint64(holdLimit)))
+	return release
+}

@@ -1,0 +1,114 @@
+// Package mover moves scattered device pages to and from pinned memory at the
+// speed of the link.
+//
+// On a GPU, small pages are packed into scratch memory by a kernel and cross
+// the bus in one DMA, because a DMA for each is slow and a kernel that waits on
+// the bus starves the model. Large pages, and all pages on other drivers, are
+// copied straight.
+package mover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+// MaxQueued is how many moves may wait in each direction.
+const MaxQueued = 1 << 22
+
+// ErrFull reports a move beyond MaxQueued. A malformed move gets
+// device.ErrInvalid, and one submitted after Close device.ErrClosed.
+var ErrFull = errors.New("the mover's queue is full")
+
+// Options configure a Mover. The zero value works.
+type Options struct {
+	// Timing measures Result.Pack and Result.DMA, at a small cost.
+	Timing bool
+}
+
+// Result is the outcome of a move. Moves share launches and copies, so Pack
+// and DMA are a move's share of them, by bytes.
+type Result struct {
+	Err               error
+	Queued, Pack, DMA time.Duration
+}
+
+// A Mover runs both directions at once. It is safe for concurrent use.
+type Mover struct {
+	lanes     [2]*lane // by Direction
+	resources *resources
+	closing   sync.Once
+}
+
+// tuning holds the sizes that benchmarks and tests vary.
+type tuning struct {
+	slots       int   // batches in flight in each direction
+	slotBytes   int64 // the most that a batch moves
+	slotPieces  int   // the most tiles, and the most copies, in a batch
+	directBytes int64 // pages of this size and up are not packed
+	maxQueued   int
+
+	ownKernelQueue, ownDMAQueue, mappedTable bool
+}
+
+// Beside a model whose kernels fill the GPU, a kernel of ours starts only
+// between two of those. A batch is therefore as large as the link can move in
+// the millisecond or so until the next gap.
+var defaults = tuning{slots: 2, slotBytes: 60 << 20, slotPieces: 1 << 16, directBytes: 1 << 20, maxQueued: MaxQueued}
+
+// New starts a mover on dev, which must stay open until Close.
+func New(dev *device.Device, opts Options) (*Mover, error) { return newTuned(dev, opts, defaults) }
+
+func newTuned(dev *device.Device, opts Options, tune tuning) (*Mover, error) {
+	if dev == nil {
+		return nil, fmt.Errorf("%w: a mover needs a device", device.ErrInvalid)
+	}
+	m := &Mover{resources: &resources{device: dev}}
+	for direction := range m.lanes {
+		m.lanes[direction] = newLane(m.resources, Direction(direction), opts, tune)
+	}
+	if err := m.resources.err; err != nil {
+		return nil, errors.Join(fmt.Errorf("start the mover: %w", err), m.resources.release())
+	}
+	for _, l := range m.lanes {
+		l.start()
+	}
+	return m, nil
+}
+
+// Submit queues a move and returns at once. It calls done exactly once, on
+// another goroutine, when nothing can touch either side any more; done must not
+// block. Until then the move's slices and memory are the mover's.
+//
+// Moves of one direction start in the order of submission, but may run at the
+// same time. What has not started when ctx ends is skipped, when its turn
+// comes, with context.Cause(ctx).
+func (m *Mover) Submit(ctx context.Context, move Move, done func(Result)) {
+	var err error
+	if move.Direction == ToHost || move.Direction == ToDevice {
+		err = m.lanes[move.Direction].waiting.push(&job{ctx: ctx, move: move, done: done, submitted: time.Now()})
+	} else {
+		err = invalid("direction %d", int(move.Direction))
+	}
+	if err != nil {
+		go done(Result{Err: err})
+	}
+}
+
+// Close finishes the submitted moves and releases the mover's memory.
+func (m *Mover) Close() (err error) {
+	m.closing.Do(func() {
+		for _, l := range m.lanes {
+			l.waiting.close()
+		}
+		for _, l := range m.lanes {
+			l.running.Wait()
+		}
+		err = m.resources.release()
+	})
+	return err
+}

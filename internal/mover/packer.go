@@ -1,0 +1,97 @@
+package mover
+
+import (
+	"unsafe"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+const (
+	tileBytes       = 8 << 10 // the most that one warp copies
+	warpThreads     = 32
+	tilesInBlock    = 8
+	tileRecordBytes = int64(unsafe.Sizeof(tile{}))
+	// dmaAlignment is the modulus to which scratch follows host addresses, so
+	// that an odd extent does not make every burst of its DMA straddle lines.
+	dmaAlignment = 128
+)
+
+// A tile is struct Tile of kernels.cu: part of a page, and its place in scratch.
+type tile struct {
+	address      uint64
+	offset, size uint32
+}
+
+// A packer gathers a batch's small pages into scratch, or scatters them from it.
+type packer struct {
+	queue       *device.Queue
+	kernel      *device.Kernel
+	scratch     device.Memory
+	staged      device.Memory // the table of tiles, as the host writes it
+	table       device.Memory // and as the kernel reads it
+	directBytes int64
+
+	tiles     []tile // lies in staged
+	usedBytes int64
+}
+
+func newPacker(r *resources, queue *device.Queue, direction Direction, tune tuning) *packer {
+	tableBytes := int64(tune.slotPieces) * tileRecordBytes
+	p := &packer{
+		queue: queue, kernel: r.kernel([...]string{ToHost: "pack", ToDevice: "scatter"}[direction]),
+		scratch: r.memory(device.Local, tune.slotBytes+dmaAlignment),
+		staged:  r.memory(device.Pinned, tableBytes), table: r.memory(device.Local, tableBytes),
+		directBytes: tune.directBytes,
+	}
+	if tune.mappedTable {
+		p.table = p.staged
+	}
+	if r.err == nil {
+		p.tiles = unsafe.Slice((*tile)(unsafe.Pointer(&p.staged.Bytes()[0])), tune.slotPieces)[:0]
+	}
+	return p
+}
+
+func (p *packer) reset()      { p.tiles, p.usedBytes = p.tiles[:0], 0 }
+func (p *packer) empty() bool { return len(p.tiles) == 0 }
+
+func (p *packer) full() bool {
+	return len(p.tiles) == cap(p.tiles) || p.usedBytes+dmaAlignment > p.scratch.Size()
+}
+
+// take adds tiles for up to limit bytes of the job's small pages, and returns
+// their run of scratch.
+func (p *packer) take(j *job, hostAddress uintptr, limit int64) (device.Memory, error) {
+	if _, err := p.staged.Slice(0, 0); err != nil {
+		return device.Memory{}, err // the device was closed, and the table with it
+	}
+	start := p.usedBytes + int64((hostAddress-uintptr(p.usedBytes))%dmaAlignment)
+	end := min(start+limit, p.scratch.Size())
+	for p.usedBytes = start; p.usedBytes < end && len(p.tiles) < cap(p.tiles); {
+		t, offset, size := j.at.page(&j.move)
+		if t.PageBytes >= p.directBytes {
+			break
+		}
+		size = min(size, end-p.usedBytes, tileBytes)
+		p.tiles = append(p.tiles, tile{uint64(t.Memory.Address()) + uint64(offset), uint32(p.usedBytes), uint32(size)})
+		p.usedBytes += size
+		j.at.advance(&j.move, size)
+	}
+	return p.scratch.Slice(start, p.usedBytes-start)
+}
+
+func (p *packer) upload(q *device.Queue) error {
+	if p.table == p.staged {
+		return nil
+	}
+	size := int64(len(p.tiles)) * tileRecordBytes
+	// Slice fails only on freed memory, and then Copy refuses what it returned.
+	table, _ := p.table.Slice(0, size)
+	staged, _ := p.staged.Slice(0, size)
+	return q.Copy(table, staged)
+}
+
+func (p *packer) launch() error {
+	grid := device.Grid{Blocks: (len(p.tiles) + tilesInBlock - 1) / tilesInBlock, Threads: tilesInBlock * warpThreads}
+	return p.queue.Launch(p.kernel, grid, p.table, uint32(len(p.tiles)), p.scratch)
+}

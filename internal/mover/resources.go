@@ -1,0 +1,60 @@
+package mover
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+var kernelsPTX string
+
+// resources is the one place where a mover takes anything from its device.
+// After the first failure it takes nothing more, and err says why.
+type resources struct {
+	device   *device.Device
+	module   *device.Module
+	releases []func() error
+	err      error
+}
+
+// packs reports whether the device has pack and scatter kernels.
+func (r *resources) packs() bool { return r.device.Info().Driver == "cuda" }
+
+func acquire[T any](r *resources, obtain func() (T, error), release func(T) error) (value T) {
+	if r.err != nil {
+		return value
+	}
+	if value, r.err = obtain(); r.err == nil {
+		r.releases = append(r.releases, func() error { return release(value) })
+	}
+	return value
+}
+
+func (r *resources) memory(kind device.Kind, size int64) device.Memory {
+	return acquire(r, func() (device.Memory, error) { return r.device.Alloc(kind, size) }, device.Memory.Free)
+}
+
+func (r *resources) queue() *device.Queue {
+	opts := device.QueueOptions{HighPriority: true}
+	return acquire(r, func() (*device.Queue, error) { return r.device.NewQueue(opts) }, (*device.Queue).Close)
+}
+
+func (r *resources) kernel(name string) (kernel *device.Kernel) {
+	if r.module == nil {
+		source := device.Source{PTX: kernelsPTX}
+		r.module = acquire(r, func() (*device.Module, error) { return r.device.LoadModule(source) }, (*device.Module).Close)
+	}
+	if r.err == nil {
+		kernel, r.err = r.module.Kernel(name)
+	}
+	return kernel
+}
+
+func (r *resources) release() error {
+	var errs []error
+	for _, release := range slices.Backward(r.releases) {
+		errs = append(errs, release())
+	}
+	return errors.Join(errs...)
+}
