@@ -100,6 +100,9 @@ func (d *Device) Info() Info { return d.info }
 
 // Close waits for the device's queues, then releases everything made from it.
 func (d *Device) Close() error {
+	if d == nil || d.native == nil {
+		return nil
+	}
 	return d.life.end(func() error {
 		// Queues go first: until they drain, their work may touch the rest.
 		return errors.Join(d.queues.closeAll(), d.events.closeAll(), d.modules.closeAll(),

@@ -12,6 +12,7 @@ type driver struct {
 
 // drivers is ordered best first. The last one always has a device.
 var drivers = []driver{
+	{"cuda", listCUDA, openCUDA},
 	{"host", listHost, openHost},
 }
 

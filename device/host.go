@@ -50,12 +50,17 @@ func (hostDevice) alloc(kind Kind, size int64) (region, error) {
 func (hostDevice) register(b []byte) (region, error) { return hostRegion(Pinned, b), nil }
 
 func (hostDevice) wrapMemory(address uintptr, size int64) (region, error) {
-	// An asynchronous msync does nothing but fail where pages are not mapped.
-	intoPage := address % uintptr(os.Getpagesize())
-	if _, _, errno := unix.Syscall(unix.SYS_MSYNC, address-intoPage, uintptr(size)+intoPage, unix.MS_ASYNC); errno != 0 {
+	if !mapped(address, size) {
 		return region{}, invalid("the range at %#x is not all mapped in this process", address)
 	}
 	return hostRegion(Local, bytesAt(address, size)), nil
+}
+
+// mapped asks by msync, which when asynchronous does nothing but fail on a hole.
+func mapped(address uintptr, size int64) bool {
+	intoPage := address % uintptr(os.Getpagesize())
+	_, _, errno := unix.Syscall(unix.SYS_MSYNC, address-intoPage, uintptr(size)+intoPage, unix.MS_ASYNC)
+	return errno == 0
 }
 
 func (hostDevice) newQueue(QueueOptions) (nativeQueue, error) { return newHostQueue(), nil }

@@ -2,18 +2,21 @@
 package devicetest
 
 import (
+	_ "embed" // for the kernel
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/testenv"
 )
 
 // Drivers names every driver.
-var Drivers = []string{"host"}
+var Drivers = []string{"host", "cuda"}
 
 // A GPU's context takes most of a second to make, so one handle keeps it for
 // the whole test binary.
@@ -56,6 +59,19 @@ func Must[T any](value T, err error) func(testing.TB) T {
 	}
 }
 
+// SharedMemory maps a memfd, as the arena does, until the test ends.
+func SharedMemory(t testing.TB, size int) []byte {
+	t.Helper()
+	fd := Must(unix.MemfdCreate("telpher-test", unix.MFD_CLOEXEC))(t)
+	defer unix.Close(fd)
+	Check(t, unix.Ftruncate(fd, int64(size)))
+	b := Must(unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE))(t)
+	t.Cleanup(func() { Check(t, unix.Munmap(b)) })
+	return b
+}
+
+//go:generate go run github.com/telpher-io/telpher/internal/ptxgen hold.cu
+//go:embed hold.ptx
 var holdPTX string
 
 // holdLimit ends a forgotten hold, which would otherwise hang a GPU.

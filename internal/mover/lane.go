@@ -13,6 +13,8 @@ import (
 // waits and queues their work; another finishes them in the same order.
 type lane struct {
 	device   *device.Device
+	dma      *device.Queue
+	kernels  *device.Queue // nil where the driver has none
 	waiting  *backlog
 	free     chan *slot
 	inFlight chan *slot
@@ -24,20 +26,19 @@ func newLane(r *resources, direction Direction, opts Options, tune tuning) *lane
 		device: r.device, waiting: newBacklog(tune.maxQueued),
 		free: make(chan *slot, tune.slots), inFlight: make(chan *slot, tune.slots),
 	}
-	var dma, kernels *device.Queue
 	for i := range tune.slots {
 		if i == 0 || tune.ownDMAQueue {
-			dma = r.queue()
+			l.dma = r.queue()
 		}
-		s := &slot{batch: batch{tuning: tune}, direction: direction, timing: opts.Timing, dma: dma}
+		s := &slot{batch: batch{tuning: tune}, direction: direction, timing: opts.Timing, dma: l.dma}
 		if r.packs() {
 			if i == 0 || tune.ownKernelQueue {
-				kernels = r.queue()
+				l.kernels = r.queue()
 			}
 			if tune.ownDMAQueue {
-				kernels = dma
+				l.kernels = l.dma
 			}
-			s.packer = newPacker(r, kernels, direction, tune)
+			s.packer = newPacker(r, l.kernels, direction, tune)
 		}
 		l.free <- s
 	}

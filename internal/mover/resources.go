@@ -1,12 +1,15 @@
 package mover
 
 import (
+	_ "embed" // for the kernels
 	"errors"
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
 )
 
+//go:generate go run github.com/telpher-io/telpher/internal/ptxgen kernels.cu
+//go:embed kernels.ptx
 var kernelsPTX string
 
 // resources is the one place where a mover takes anything from its device.
@@ -54,7 +57,10 @@ func (r *resources) kernel(name string) (kernel *device.Kernel) {
 func (r *resources) release() error {
 	var errs []error
 	for _, release := range slices.Backward(r.releases) {
-		errs = append(errs, release())
+		// A device that closed first has released everything itself.
+		if err := release(); !errors.Is(err, device.ErrClosed) {
+			errs = append(errs, err)
+		}
 	}
 	return errors.Join(errs...)
 }

@@ -1,0 +1,82 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/telpher-io/telpher/device/internal/cuda"
+)
+
+type cudaDevice struct {
+	context *cuda.Context
+	watcher *watcher
+}
+
+func listCUDA() ([]Info, error) {
+	if err := cuda.Load(); err != nil {
+		return nil, err
+	}
+	count, err := cuda.Count()
+	if err != nil {
+		return nil, err
+	}
+	devices := make([]Info, count)
+	for ordinal := range devices {
+		p, err := cuda.Describe(ordinal)
+		if err != nil {
+			return nil, err
+		}
+		devices[ordinal] = Info{
+			Name: fmt.Sprintf("cuda:%d", ordinal), Driver: "cuda", Model: p.Model, NUMANode: numaNode(p.PCIAddress),
+			MemoryBytes: p.MemoryBytes, Processors: int(p.Multiprocessors), SharedBytes: int(p.SharedBytes),
+		}
+	}
+	return devices, nil
+}
+
+func numaNode(pciAddress string) int {
+	text, _ := os.ReadFile(filepath.Join("/sys/bus/pci/devices", strings.ToLower(pciAddress), "numa_node"))
+	if node, err := strconv.Atoi(strings.TrimSpace(string(text))); err == nil {
+		return node
+	}
+	return -1
+}
+
+func openCUDA(ordinal int) (nativeDevice, Info, error) {
+	devices, err := listCUDA()
+	if err != nil {
+		return nil, Info{}, err
+	}
+	if ordinal >= len(devices) {
+		return nil, Info{}, fmt.Errorf("GPUs visible to this process: %d", len(devices))
+	}
+	context, err := cuda.Retain(ordinal)
+	if err != nil {
+		return nil, Info{}, err
+	}
+	return &cudaDevice{context: context, watcher: &watcher{}}, devices[ordinal], nil
+}
+
+// do runs call in the device's context, and gives its error our sentinel.
+func (d *cudaDevice) do(call func() error) error {
+	err := d.context.Do(call)
+	if err == nil {
+		return nil
+	}
+	switch result, _ := errors.AsType[cuda.Result](err); result {
+	case cuda.ErrOutOfMemory:
+		return fmt.Errorf("%w: %w", ErrOutOfMemory, err)
+	case cuda.ErrInvalidValue, cuda.ErrInvalidImage, cuda.ErrInvalidPTX, cuda.ErrNotFound, cuda.ErrAlreadyRegistered:
+		return fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	return err
+}
+
+func (d *cudaDevice) close() error {
+	d.watcher.polling.Wait()
+	return d.context.Release()
+}

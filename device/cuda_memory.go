@@ -1,0 +1,133 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/telpher-io/telpher/device/internal/cuda"
+)
+
+func cudaRegion(kind Kind, address uintptr, size int64) region {
+	r := region{kind: kind, address: address}
+	if kind != Local {
+		r.bytes = bytesAt(address, size)
+	}
+	return r
+}
+
+func (d *cudaDevice) alloc(kind Kind, size int64) (region, error) {
+	allocate, free := cuda.Alloc, cuda.Free
+	switch kind {
+	case Managed:
+		allocate = cuda.AllocManaged
+	case Pinned:
+		allocate, free = cuda.AllocPinned, cuda.FreePinned
+	}
+	var address uintptr
+	if err := d.do(func() (err error) { address, err = allocate(size); return err }); err != nil {
+		return region{}, err
+	}
+	r := cudaRegion(kind, address, size)
+	r.release = func() error { return d.do(func() error { return free(address) }) }
+	return r, nil
+}
+
+// wrapMemory walks the range, because one tensor of PyTorch's expandable
+// segments lies across several mappings.
+func (d *cudaDevice) wrapMemory(address uintptr, size int64) (region, error) {
+	var kind Kind
+	err := d.context.Do(func() error {
+		for at := address; at-address < uintptr(size); {
+			mapping, err := cuda.MappingAt(at)
+			if err != nil || mapping.End <= at {
+				return errors.Join(invalid("CUDA has no memory at %#x, %d bytes into the range", at, at-address), err)
+			}
+			found := kindOf(mapping)
+			if found == Local && mapping.Ordinal != d.context.Ordinal {
+				return invalid("the memory at %#x is cuda:%d's", at, mapping.Ordinal)
+			}
+			if at != address && found != kind {
+				return invalid("the range at %#x runs from %s into %s memory", address, kind, found)
+			}
+			kind, at = found, mapping.End
+		}
+		return nil
+	})
+	if err != nil {
+		return region{}, err
+	}
+	return cudaRegion(kind, address, size), nil
+}
+
+func kindOf(mapping cuda.Mapping) Kind {
+	switch {
+	case mapping.Managed:
+		return Managed
+	case mapping.Host:
+		return Pinned
+	}
+	return Local
+}
+
+type hostRange struct {
+	address uintptr
+	size    int64
+}
+
+// A registration has its own reference to the context that made it, because it
+// dies with that context, and may be in use after the device that asked closes.
+type registration struct {
+	through *cudaDevice
+	users   int
+}
+
+// The driver registers a range only once in a process.
+var registrations = struct {
+	sync.Mutex
+	byRange map[hostRange]*registration
+}{byRange: map[hostRange]*registration{}}
+
+func (d *cudaDevice) register(b []byte) (region, error) {
+	r := hostRegion(Pinned, b)
+	key := hostRange{r.address, int64(len(b))}
+	if err := key.retain(d.context.Ordinal); err != nil {
+		return region{}, err
+	}
+	r.release = key.release
+	if err := d.do(func() (err error) { r.address, err = cuda.DeviceAddress(key.address); return err }); err != nil {
+		return region{}, errors.Join(err, key.release())
+	}
+	return r, nil
+}
+
+func (key hostRange) retain(ordinal int) error {
+	registrations.Lock()
+	defer registrations.Unlock()
+	if known := registrations.byRange[key]; known != nil {
+		known.users++
+		return nil
+	}
+	context, err := cuda.Retain(ordinal)
+	if err != nil {
+		return err
+	}
+	through := &cudaDevice{context: context}
+	if err := through.do(func() error { return cuda.Register(key.address, key.size) }); err != nil {
+		return errors.Join(fmt.Errorf("at %#x: %w", key.address, err), context.Release())
+	}
+	registrations.byRange[key] = &registration{through: through, users: 1}
+	return nil
+}
+
+func (key hostRange) release() error {
+	registrations.Lock()
+	defer registrations.Unlock()
+	known := registrations.byRange[key]
+	if known.users--; known.users > 0 {
+		return nil
+	}
+	delete(registrations.byRange, key)
+	err := known.through.do(func() error { return cuda.Unregister(key.address) })
+	return errors.Join(err, known.through.context.Release())
+}

@@ -1,0 +1,119 @@
+package device
+
+import (
+	"cmp"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/device/internal/cuda"
+)
+
+type cudaQueue struct {
+	device   *cudaDevice
+	stream   cuda.Stream
+	borrowed bool
+	worked   atomic.Bool // something that touches memory was queued
+
+	recording sync.Mutex // makes the events' numbers follow the stream's order
+	recorded  uint64
+
+	batching sync.Mutex
+	batch    copyList // kept between calls
+}
+
+func (d *cudaDevice) newQueue(opts QueueOptions) (nativeQueue, error) {
+	q := &cudaQueue{device: d}
+	return q, d.do(func() (err error) { q.stream, err = cuda.NewStream(opts.HighPriority); return err })
+}
+
+func (d *cudaDevice) wrapQueue(handle uintptr) (nativeQueue, error) {
+	stream := cuda.Stream(handle)
+	if stream == cuda.StreamPerThread {
+		return nil, invalid("the per-thread stream means nothing to goroutines, which change threads")
+	}
+	// The driver follows the handle as a pointer, so refuse what cannot be one.
+	if stream > cuda.StreamLegacy && !mapped(handle, 1) {
+		return nil, invalid("%#x is not a stream", handle)
+	}
+	return &cudaQueue{device: d, stream: stream, borrowed: true}, d.do(func() error {
+		ours, err := stream.BelongsTo(d.context)
+		if err == nil && !ours {
+			return invalid("stream %#x belongs to another GPU or context", handle)
+		}
+		return err
+	})
+}
+
+func (q *cudaQueue) work(call func() error) error {
+	q.worked.Store(true)
+	return q.device.do(call)
+}
+
+// A copyList is the driver's form of a batch.
+type copyList struct{ dst, src, sizes []uintptr }
+
+// set drops empty copies, and joins one to the last where it continues both
+// sides: each costs the link a few microseconds.
+func (l *copyList) set(dst, src []Memory) {
+	l.dst, l.src, l.sizes = l.dst[:0], l.src[:0], l.sizes[:0]
+	for i := range dst {
+		switch size := uintptr(dst[i].size); {
+		case i > 0 && dst[i].continues(dst[i-1]) && src[i].continues(src[i-1]):
+			l.sizes[len(l.sizes)-1] += size
+		case size > 0:
+			l.dst, l.src, l.sizes = append(l.dst, dst[i].Address()), append(l.src, src[i].Address()), append(l.sizes, size)
+		}
+	}
+}
+
+func (m Memory) continues(before Memory) bool {
+	return m.of == before.of && before.size > 0 && m.offset == before.offset+before.size
+}
+
+func (q *cudaQueue) copy(dst, src []Memory) error {
+	q.batching.Lock()
+	defer q.batching.Unlock()
+	q.batch.set(dst, src)
+	return q.work(func() error { return q.stream.CopyBatch(q.batch.dst, q.batch.src, q.batch.sizes) })
+}
+
+func (q *cudaQueue) fill(dst Memory, pattern []byte) error {
+	return q.work(func() error { return q.stream.Fill(dst.Address(), pattern, uintptr(dst.size)/uintptr(len(pattern))) })
+}
+
+func (q *cudaQueue) write(dst Memory, src []byte) error {
+	return q.device.do(func() error {
+		return cmp.Or(q.stream.Copy(dst.Address(), uintptr(unsafe.Pointer(&src[0])), uintptr(len(src))), q.stream.Synchronize())
+	})
+}
+
+func (q *cudaQueue) read(dst []byte, src Memory) error {
+	return q.device.do(func() error {
+		return cmp.Or(q.stream.Copy(uintptr(unsafe.Pointer(&dst[0])), src.Address(), uintptr(len(dst))), q.stream.Synchronize())
+	})
+}
+
+func (q *cudaQueue) record(timed bool) (nativeEvent, error) {
+	q.recording.Lock()
+	defer q.recording.Unlock()
+	q.recorded++
+	e := &cudaEvent{queue: q, number: q.recorded, finished: make(chan struct{})}
+	return e, q.device.do(func() (err error) { e.handle, err = q.stream.Record(timed); return err })
+}
+
+func (q *cudaQueue) waitFor(event nativeEvent) error {
+	return q.device.do(func() error { return q.stream.WaitFor(event.(*cudaEvent).handle) })
+}
+
+func (q *cudaQueue) drain() error { return q.device.do(q.stream.Synchronize) }
+
+func (q *cudaQueue) close() error {
+	switch {
+	case !q.borrowed:
+		return cmp.Or(q.drain(), q.device.do(q.stream.Destroy))
+	case q.worked.Load():
+		return q.drain()
+	}
+	return nil
+}

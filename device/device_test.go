@@ -1,0 +1,95 @@
+package device_test
+
+import (
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/devicetest"
+)
+
+func TestListAgreesWithOpen(t *testing.T) {
+	devices, missing := device.List()
+	for _, info := range devices {
+		if info.MemoryBytes <= 0 || info.Processors <= 0 || info.Model == "" {
+			t.Errorf("incomplete: %+v", info)
+		}
+	}
+	if best := devicetest.Open(t, "").Info(); best != devices[0] {
+		t.Errorf("the best device is %+v, but the list starts with %+v", best, devices[0])
+	}
+	for _, m := range missing {
+		if _, err := device.Open(m.Driver); !errors.Is(err, device.ErrUnavailable) || !strings.Contains(err.Error(), m.Reason) {
+			t.Errorf("%s is unavailable (%s), but Open says %v", m.Driver, m.Reason, err)
+		}
+	}
+}
+
+func TestOpenRefusesUnknownNames(t *testing.T) {
+	for _, name := range []string{"gpu", "CUDA", "host:", "host:-1", "host:x", "cuda:1:2", "host:99999999999"} {
+		if _, err := device.Open(name); !errors.Is(err, device.ErrInvalid) || !strings.Contains(err.Error(), name) {
+			t.Errorf("Open(%q): %v", name, err)
+		}
+	}
+	wantErrors(t, device.ErrUnavailable, map[string]error{"cuda:999": errOf(device.Open("cuda:999"))})
+}
+
+func TestZeroValuesAreRefused(t *testing.T) {
+	q := newQueue(t, devicetest.Open(t, "host:7"))
+	wantErrors(t, device.ErrInvalid, map[string]error{
+		"device": errOf(new(device.Device).Alloc(device.Local, 1)),
+		"queue":  (*device.Queue)(nil).Sync(t.Context()),
+		"event":  q.WaitFor(nil),
+		"module": errOf(new(device.Module).Kernel("k")),
+		"kernel": q.Launch(nil, device.Grid{Blocks: 1}),
+		"copy":   q.Copy(device.Memory{}, device.Memory{}),
+		"free":   device.Memory{}.Free(),
+	})
+	check(t, errors.Join(new(device.Device).Close(), new(device.Queue).Close(), new(device.Event).Close()))
+}
+
+func TestCloseReleasesEverything(t *testing.T) {
+	each(t, func(t *testing.T, dev *device.Device) {
+		q, module := newQueue(t, dev), must(dev.LoadModule(testKernels))(t)
+		m, event := must(dev.Alloc(device.Pinned, 1<<20))(t), must(q.Record())(t)
+		check(t, q.Fill(m, []byte{1}))
+		check(t, errors.Join(dev.Close(), dev.Close(), q.Close(), event.Close(), module.Close()))
+		wantErrors(t, device.ErrClosed, map[string]error{
+			"alloc": errOf(dev.Alloc(device.Local, 1)), "new queue": errOf(dev.NewQueue(device.QueueOptions{})),
+			"free": m.Free(), "sync": q.Sync(t.Context()), "wait": event.Wait(t.Context()), "kernel": errOf(module.Kernel("affine")),
+		})
+		if m.Bytes() != nil {
+			t.Error("freed memory still has bytes")
+		}
+	})
+}
+
+func TestCloseUnderUse(t *testing.T) {
+	each(t, func(t *testing.T, dev *device.Device) {
+		var started, users sync.WaitGroup
+		for range 8 {
+			q, m := newQueue(t, dev), must(dev.Alloc(device.Local, 1<<20))(t)
+			started.Add(1)
+			users.Go(func() {
+				err := q.Sync(t.Context())
+				for started.Done(); err == nil; {
+					err = errors.Join(q.Fill(m, []byte{1}), q.Sync(t.Context()))
+				}
+				wantErrors(t, device.ErrClosed, map[string]error{"use": err})
+			})
+		}
+		started.Wait()
+		check(t, dev.Close())
+		users.Wait()
+	})
+}
+
+func TestDriversDoNotMix(t *testing.T) {
+	host, gpu := newQueue(t, devicetest.Open(t, "host")), newQueue(t, devicetest.Open(t, "cuda"))
+	wantErrors(t, device.ErrInvalid, map[string]error{
+		"memory": host.Fill(holding(t, gpu, device.Local, noise(8)), []byte{1}),
+		"event":  gpu.WaitFor(must(host.Record())(t)),
+	})
+}

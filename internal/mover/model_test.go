@@ -1,0 +1,96 @@
+package mover
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+// A model is device and pinned memory beside what each must hold.
+type model struct {
+	queue              *device.Queue
+	local, pinned      device.Memory
+	wantLocal, wantPin []byte
+}
+
+func newModel(t *testing.T, dev *device.Device, size int) *model {
+	source := rand.NewChaCha8([32]byte{})
+	m := &model{
+		queue: must(dev.NewQueue(device.QueueOptions{}))(t), local: must(dev.Alloc(device.Local, int64(size)))(t),
+		pinned: must(dev.Alloc(device.Pinned, int64(size)))(t), wantLocal: make([]byte, size), wantPin: make([]byte, size),
+	}
+	_, _ = source.Read(m.wantLocal)
+	_, _ = source.Read(m.wantPin)
+	check(t, m.queue.Write(t.Context(), m.local, m.wantLocal))
+	copy(m.pinned.Bytes(), m.wantPin)
+	return m
+}
+
+// span is a move of size bytes between the given offsets.
+func (m *model) span(t testing.TB, direction Direction, local, pinned, size int64) Move {
+	return Move{
+		Direction: direction, Blocks: []int{0}, Host: []device.Memory{must(m.pinned.Slice(pinned, size))(t)},
+		Tensors: []Tensor{{Memory: must(m.local.Slice(local, size))(t), PageBytes: size}},
+	}
+}
+
+// expect does the move to the wanted bytes, the plain way.
+func (m *model) expect(move Move) Move {
+	var pages, extents [][]byte
+	for _, t := range move.Tensors {
+		for _, block := range move.Blocks {
+			pages = append(pages, m.wantLocal[int64(t.Memory.Address()-m.local.Address())+int64(block)*t.Stride:][:t.PageBytes])
+		}
+	}
+	for _, extent := range move.Host {
+		extents = append(extents, m.wantPin[extent.Address()-m.pinned.Address():][:extent.Size()])
+	}
+	from, to := pages, extents
+	if move.Direction == ToDevice {
+		from, to = to, from
+	}
+	stream := bytes.Join(from, nil)
+	for _, part := range to {
+		stream = stream[copy(part, stream):]
+	}
+	return move
+}
+
+func (m *model) verify(t *testing.T) {
+	t.Helper()
+	if !bytes.Equal(m.pinned.Bytes(), m.wantPin) {
+		t.Fatal("pinned memory differs from the model")
+	}
+	got := make([]byte, len(m.wantLocal))
+	if check(t, m.queue.Read(t.Context(), got, m.local)); !bytes.Equal(got, m.wantLocal) {
+		t.Fatal("device memory differs from the model")
+	}
+}
+
+// randomMove stays within the roomBytes from base on, on both sides.
+func (m *model) randomMove(t *testing.T, random *rand.Rand, base int64) Move {
+	const blocks = 5
+	move := Move{Direction: Direction(random.IntN(2)), Blocks: random.Perm(blocks)[:random.IntN(blocks+1)]}
+	grain := []int64{1, 4, 16}[random.IntN(3)]
+	at, left := base, int64(0)
+	for range random.IntN(4) {
+		page := []int64{1, 15, 48, 4096, 4100, 8193, 32 << 10, 1 + random.Int64N(30_000)}[random.IntN(8)]
+		stride := page + grain*random.Int64N(3)
+		at += grain * random.Int64N(16)
+		move.Tensors = append(move.Tensors, Tensor{must(m.local.Slice(at, (blocks-1)*stride+page))(t), stride, page})
+		at += blocks * stride
+		left += page * int64(len(move.Blocks))
+	}
+	for at = base; left > 0; {
+		size := min(left, grain*random.Int64N(left+1)/2+random.Int64N(2))
+		at += grain * random.Int64N(3)
+		move.Host = append(move.Host, must(m.pinned.Slice(at, size))(t))
+		at, left = at+size, left-size
+	}
+	random.Shuffle(len(move.Host), func(i, j int) { move.Host[i], move.Host[j] = move.Host[j], move.Host[i] })
+	return move
+}
+
+const roomBytes = 512 << 10
