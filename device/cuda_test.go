@@ -2,7 +2,10 @@ package device_test
 
 import (
 	"errors"
+	"os"
+	"os/exec"
 	"runtime"
+	"strings"
 	"testing"
 	"unsafe"
 
@@ -102,4 +105,22 @@ func TestLaunchChecksParameters(t *testing.T) {
 		"too few":    q.Launch(kernel, device.Grid{Blocks: 1}, uint32(1)),
 		"wrong size": q.Launch(kernel, device.Grid{Blocks: 1}, uint32(1), uint64(0), float64(0), int64(0)),
 	})
+}
+
+// A failed kernel ruins the context for good, so this runs in a process of its own.
+func TestFailedKernelEndsWaits(t *testing.T) {
+	dev := devicetest.Open(t, "cuda")
+	if os.Getenv("TELPHER_TEST_CHILD") == "" {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$", "-test.timeout=1m")
+		child.Env = append(os.Environ(), "TELPHER_TEST_CHILD=1")
+		if output, _ := child.CombinedOutput(); !strings.Contains(string(output), "the wait ended: cuEventQuery") {
+			t.Fatalf("%s", output)
+		}
+		return
+	}
+	q, kernel := newQueue(t, dev), must(must(dev.LoadModule(testKernels))(t).Kernel("fail"))(t)
+	release := devicetest.Hold(t, q)
+	check(t, q.Launch(kernel, device.Grid{Blocks: 1}))
+	soon(release)
+	t.Errorf("the wait ended: %v", q.Sync(t.Context()))
 }

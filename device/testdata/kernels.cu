@@ -5,3 +5,5 @@ extern "C" __global__ void affine(unsigned scale, unsigned long long *values, fl
 }
 
 extern "C" __global__ void nothing() {}
+
+extern "C" __global__ void fail() { asm volatile("trap;"); }

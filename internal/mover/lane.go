@@ -23,21 +23,15 @@ type lane struct {
 
 func newLane(r *resources, direction Direction, opts Options, tune tuning) *lane {
 	l := &lane{
-		device: r.device, waiting: newBacklog(tune.maxQueued),
+		device: r.device, dma: r.queue(), waiting: newBacklog(tune.maxQueued),
 		free: make(chan *slot, tune.slots), inFlight: make(chan *slot, tune.slots),
 	}
-	for i := range tune.slots {
-		if i == 0 || tune.ownDMAQueue {
-			l.dma = r.queue()
-		}
+	if r.packs() {
+		l.kernels = r.queue()
+	}
+	for range tune.slots {
 		s := &slot{batch: batch{tuning: tune}, direction: direction, timing: opts.Timing, dma: l.dma}
-		if r.packs() {
-			if i == 0 || tune.ownKernelQueue {
-				l.kernels = r.queue()
-			}
-			if tune.ownDMAQueue {
-				l.kernels = l.dma
-			}
+		if l.kernels != nil {
 			s.packer = newPacker(r, l.kernels, direction, tune)
 		}
 		l.free <- s

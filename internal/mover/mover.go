@@ -51,8 +51,6 @@ type tuning struct {
 	slotPieces  int   // the most tiles, and the most copies, in a batch
 	directBytes int64 // pages of this size and up are not packed
 	maxQueued   int
-
-	ownKernelQueue, ownDMAQueue, mappedTable bool
 }
 
 // Beside a model whose kernels fill the GPU, a kernel of ours starts only

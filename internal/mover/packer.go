@@ -24,30 +24,27 @@ type tile struct {
 
 // A packer gathers a batch's small pages into scratch, or scatters them from it.
 type packer struct {
-	queue       *device.Queue
-	kernel      *device.Kernel
-	scratch     device.Memory
-	staged      device.Memory // the table of tiles, as the host writes it
-	table       device.Memory // and as the kernel reads it
+	queue   *device.Queue
+	kernel  *device.Kernel
+	scratch device.Memory
+	// The kernel reads the table where the host writes it. An upload would wait
+	// behind the other direction's DMA, and the two would take turns.
+	table       device.Memory
+	tiles       []tile // lies in table
+	usedBytes   int64  // of scratch
 	directBytes int64
-
-	tiles     []tile // lies in staged
-	usedBytes int64
 }
 
 func newPacker(r *resources, queue *device.Queue, direction Direction, tune tuning) *packer {
-	tableBytes := int64(tune.slotPieces) * tileRecordBytes
 	p := &packer{
-		queue: queue, kernel: r.kernel([...]string{ToHost: "pack", ToDevice: "scatter"}[direction]),
-		scratch: r.memory(device.Local, tune.slotBytes+dmaAlignment),
-		staged:  r.memory(device.Pinned, tableBytes), table: r.memory(device.Local, tableBytes),
+		queue:       queue,
+		kernel:      r.kernel([...]string{ToHost: "pack", ToDevice: "scatter"}[direction]),
+		scratch:     r.memory(device.Local, tune.slotBytes),
+		table:       r.memory(device.Pinned, int64(tune.slotPieces)*tileRecordBytes),
 		directBytes: tune.directBytes,
 	}
-	if tune.mappedTable {
-		p.table = p.staged
-	}
 	if r.err == nil {
-		p.tiles = unsafe.Slice((*tile)(unsafe.Pointer(&p.staged.Bytes()[0])), tune.slotPieces)[:0]
+		p.tiles = unsafe.Slice((*tile)(unsafe.Pointer(&p.table.Bytes()[0])), tune.slotPieces)[:0]
 	}
 	return p
 }
@@ -62,7 +59,7 @@ func (p *packer) full() bool {
 // take adds tiles for up to limit bytes of the job's small pages, and returns
 // their run of scratch.
 func (p *packer) take(j *job, hostAddress uintptr, limit int64) (device.Memory, error) {
-	if _, err := p.staged.Slice(0, 0); err != nil {
+	if _, err := p.table.Slice(0, 0); err != nil {
 		return device.Memory{}, err // the device was closed, and the table with it
 	}
 	start := p.usedBytes + int64((hostAddress-uintptr(p.usedBytes))%dmaAlignment)
@@ -78,17 +75,6 @@ func (p *packer) take(j *job, hostAddress uintptr, limit int64) (device.Memory, 
 		j.at.advance(&j.move, size)
 	}
 	return p.scratch.Slice(start, p.usedBytes-start)
-}
-
-func (p *packer) upload(q *device.Queue) error {
-	if p.table == p.staged {
-		return nil
-	}
-	size := int64(len(p.tiles)) * tileRecordBytes
-	// Slice fails only on freed memory, and then Copy refuses what it returned.
-	table, _ := p.table.Slice(0, size)
-	staged, _ := p.staged.Slice(0, size)
-	return q.Copy(table, staged)
 }
 
 func (p *packer) launch() error {

@@ -31,11 +31,9 @@ func (s *slot) issue() {
 	case s.packer == nil || s.packer.empty():
 		s.run(&s.cross, s.dma, s.copy)
 	case s.direction == ToHost:
-		s.err = s.packer.upload(s.packer.queue)
 		s.run(&s.pack, s.packer.queue, s.packer.launch)
 		s.run(&s.cross, s.dma, s.copy)
 	default:
-		s.err = s.packer.upload(s.dma)
 		s.run(&s.cross, s.dma, s.copy)
 		s.run(&s.pack, s.packer.queue, s.packer.launch)
 	}
