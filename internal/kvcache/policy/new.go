@@ -6,12 +6,14 @@ import (
 )
 
 // Names lists the policies that New knows, the default first.
-func Names() []string { return []string{"lru"} }
+func Names() []string { return []string{"adaptive", "lru"} }
 
 // New returns an empty policy by name. The empty name is the default.
 func New(name string) (Policy, error) {
 	switch name {
-	case "", "lru":
+	case "", "adaptive":
+		return newAdaptive(), nil
+	case "lru":
 		return newLRU(), nil
 	}
 	return nil, fmt.Errorf("unknown eviction policy %q: choose one of %s", name, strings.Join(Names(), ", "))

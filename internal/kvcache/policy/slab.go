@@ -25,6 +25,10 @@ func (p *paged[T]) push(v T) int32 {
 }
 
 func (p *paged[T]) pop() T {
+	if spare := len(p.pages) - 1; spare > int(p.len>>pageShift)+1 {
+		p.pages[spare] = nil
+		p.pages = p.pages[:spare]
+	}
 	p.len--
 	return *p.at(p.len)
 }

@@ -1,0 +1,138 @@
+package policy
+
+// maxLinkWalk bounds the search for a cycle. It is four million tokens of prefix.
+const maxLinkWalk = 1 << 14
+
+// A node is a chunk of the adaptive policy.
+type node struct {
+	stamp    int64 // the clock at its last use
+	tag      uint32
+	ref      uint32
+	parent   Handle
+	children int32
+	slot     int32 // its place in its queue
+	queue    uint8 // the queue that it waits in, if it is a resident leaf
+	profile  profile
+	orphan   bool
+	resident bool // false for a removed chunk whose children still point to it
+}
+
+// Leaves wait in the queue of their class, or in one of these.
+const (
+	orphanQueue = classes + iota
+	heldQueue
+	queues
+)
+
+// A forest holds chunks by parent, free of cycles, and queues exactly the
+// resident chunks that have no child: only those can go without waste.
+type forest struct {
+	nodes    slab[node]
+	queues   [queues]paged[Handle] // binary heaps, oldest on top
+	resident int
+}
+
+func (f *forest) holds(h Handle) bool { return f.nodes.issued(h) && f.nodes.at(h).resident }
+
+func (f *forest) add(n node, parent Handle) Handle {
+	n.resident = true
+	h := f.nodes.alloc(n)
+	f.resident++
+	f.link(h, parent)
+	f.enqueue(h)
+	return h
+}
+
+func (f *forest) remove(h Handle) {
+	f.link(h, None)
+	f.resident--
+	n := f.nodes.at(h)
+	n.resident = false
+	if n.children == 0 {
+		f.dequeue(h)
+		f.nodes.release(h)
+	}
+}
+
+// relink makes parent the parent of h, unless that could close a cycle.
+func (f *forest) relink(h, parent Handle) {
+	if parent == h {
+		return
+	}
+	if f.nodes.at(h).children > 0 {
+		for above, steps := parent, 0; above != None; above, steps = f.nodes.at(above).parent, steps+1 {
+			if above == h || steps == maxLinkWalk {
+				return
+			}
+		}
+	}
+	f.link(h, parent)
+}
+
+func (f *forest) link(h, parent Handle) {
+	n := f.nodes.at(h)
+	former := n.parent
+	n.parent = parent
+	if parent != None {
+		p := f.nodes.at(parent)
+		if p.children++; p.children == 1 {
+			f.dequeue(parent)
+		}
+	}
+	if former == None {
+		return
+	}
+	p := f.nodes.at(former)
+	switch p.children--; {
+	case p.children > 0:
+	case p.resident:
+		f.enqueue(former)
+	default:
+		f.nodes.release(former)
+	}
+}
+
+func (f *forest) enqueue(h Handle) {
+	if n := f.nodes.at(h); n.orphan {
+		f.enqueueIn(orphanQueue, h)
+	} else {
+		f.enqueueIn(n.profile.class(), h)
+	}
+}
+
+func (f *forest) enqueueIn(queue uint8, h Handle) {
+	f.nodes.at(h).queue = queue
+	q := &f.queues[queue]
+	f.settle(q, q.push(h), h)
+}
+
+func (f *forest) dequeue(h Handle) {
+	n := f.nodes.at(h)
+	q := &f.queues[n.queue]
+	if last := q.pop(); last != h {
+		f.settle(q, n.slot, last)
+	}
+}
+
+// settle puts h in the heap q, starting from the vacant slot i.
+func (f *forest) settle(q *paged[Handle], i int32, h Handle) {
+	stamp := f.nodes.at(h).stamp
+	stampAt := func(i int32) int64 { return f.nodes.at(*q.at(i)).stamp }
+	place := func(i int32, h Handle) { *q.at(i), f.nodes.at(h).slot = h, i }
+	for i > 0 && stampAt((i-1)/2) > stamp {
+		place(i, *q.at((i - 1) / 2))
+		i = (i - 1) / 2
+	}
+	for i < q.len/2 {
+		child := 2*i + 1
+		if child+1 < q.len && stampAt(child+1) < stampAt(child) {
+			child++
+		}
+		if stampAt(child) >= stamp {
+			break
+		}
+		place(i, *q.at(child))
+		i = child
+	}
+	place(i, h)
+}
