@@ -69,6 +69,7 @@ func (a *adaptive) Touch(run []Handle) {
 	if a.tip == None || !a.holds(run[0]) || a.nodes.at(run[0]).parent != a.tip {
 		a.tick()
 	}
+	a.nodes.prefetch(run)
 	// Neighbours mostly share their past, and are counted together.
 	var last use
 	var next profile

@@ -20,15 +20,22 @@ func eachSize(b *testing.B, bench func(b *testing.B, p Policy, chunks int)) {
 	}
 }
 
-// BenchmarkTouch looks up random runs whose handles are scattered over the whole tier, the worst case.
-func BenchmarkTouch(b *testing.B) {
+// BenchmarkTouch looks up random runs, each of chunks that were stored together.
+func BenchmarkTouch(b *testing.B) { benchTouch(b, false) }
+
+// BenchmarkTouchScattered is the worst case: no two chunks of a run lie together in memory.
+func BenchmarkTouchScattered(b *testing.B) { benchTouch(b, true) }
+
+func benchTouch(b *testing.B, scattered bool) {
 	eachSize(b, func(b *testing.B, p Policy, chunks int) {
 		handles := make([]Handle, chunks/benchRun*benchRun)
 		for i := range handles {
 			handles[i] = p.Add(Chunk{Ref: uint32(i), ID: idOf(uint32(i))})
 		}
 		r := rand.New(rand.NewPCG(1, 1))
-		r.Shuffle(len(handles), func(i, j int) { handles[i], handles[j] = handles[j], handles[i] })
+		if scattered {
+			r.Shuffle(len(handles), func(i, j int) { handles[i], handles[j] = handles[j], handles[i] })
+		}
 		runs := slices.Collect(slices.Chunk(handles, benchRun))
 		for _, run := range runs {
 			p.Touch(run)

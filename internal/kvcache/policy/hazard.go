@@ -50,6 +50,8 @@ type hazards struct {
 	worth [classes][bands + 1]worth
 	// pooled is each band over all classes: what a class is taken to be until it shows otherwise.
 	pooled [bands]struct{ rate, eventSize float64 }
+	// reach is the number of bands worth appraising: those that chunks have come to, and two more.
+	reach int
 	// event is the latest tally that this tick added to, and by how much.
 	event struct {
 		tally  *tally
@@ -102,6 +104,7 @@ func (h *hazards) pool(ticks float64) {
 		}
 		if all.waited >= 1 {
 			rate = (all.reuses + 0.5) / (all.waited + bandTicks(band))
+			h.reach = min(band+3, bands)
 		} else {
 			rate /= math.Sqrt2 // an age not yet seen: twice as old is half as likely, as LRU would have it
 		}
@@ -115,17 +118,17 @@ func (h *hazards) pool(ticks float64) {
 // might be kept (its Gittins index), so a chunk whose reuse is yet to peak is valued for that.
 func (h *hazards) appraise(class int, doubt float64) {
 	var hit, wait [bands]float64 // expected of a chunk that enters the band
-	for band, t := range &h.seen[class] {
+	for band, t := range h.seen[class][:h.reach] {
 		prior := h.pooled[band] // weighs as much as one event
 		rate := (t.reuses + prior.eventSize) / (t.waited + prior.eventSize/prior.rate)
 		hit[band] = -math.Expm1(-rate * bandTicks(band))
 		wait[band] = hit[band] / rate
 	}
-	for band := range bands {
+	for band := range h.reach {
 		size := h.pooled[band].eventSize
 		reuses, variance := size, size*size
 		var hits, waits, best, low, high float64
-		for later, alive := band, 1.0; later < bands && alive > 1e-3; later++ {
+		for later, alive := band, 1.0; later < h.reach && alive > 1e-3; later++ {
 			hits += alive * hit[later]
 			waits += alive * wait[later]
 			alive *= 1 - hit[later]

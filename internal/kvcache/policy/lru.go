@@ -28,6 +28,7 @@ func (l *lru) Add(c Chunk) Handle {
 }
 
 func (l *lru) Touch(run []Handle) {
+	l.nodes.prefetch(run)
 	for _, h := range slices.Backward(run) {
 		if l.holds(h) {
 			l.unlink(h)

@@ -1,5 +1,7 @@
 package policy
 
+import "unsafe"
+
 const (
 	pageShift = 10
 	pageLen   = 1 << pageShift
@@ -48,6 +50,19 @@ func (s *slab[T]) at(h Handle) *T { return s.values.at(int32(h)) }
 
 // issued reports whether h was ever handed out.
 func (s *slab[T]) issued(h Handle) bool { return h > None && int32(h) < s.values.len }
+
+// prefetch reads a byte of each value, in a loop so tight that the misses
+// overlap. In a large tier that is several times faster than meeting them one by one.
+//
+//go:noinline
+func (s *slab[T]) prefetch(run []Handle) (sum byte) {
+	for _, h := range run {
+		if s.issued(h) {
+			sum += *(*byte)(unsafe.Pointer(s.at(h)))
+		}
+	}
+	return sum
+}
 
 func (s *slab[T]) alloc(v T) Handle {
 	if s.free.len == 0 {
