@@ -1,0 +1,209 @@
+// Package arena is the RAM tier's memory: sealed memfd segments that the owner
+// and its clients all map, and the allocator of extents within them.
+package arena
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+)
+
+// MaxSegments keeps an arena's descriptors within one socket message.
+const MaxSegments = 128
+
+const (
+	// A segment is faulted in and page-locked as a whole before its first use, so small ones start sooner.
+	minSegmentBytes = 256 << 20
+	// Faulting in holds the process's mmap lock, which other threads need too.
+	warmStepBytes = 16 << 20
+	warmThreads   = 4
+)
+
+// An Extent is a range of the arena. It never crosses a segment's end.
+type Extent struct{ Offset, Size int64 }
+
+// Geometry is how an arena is cut into segments. Only the last may be shorter than SegmentBytes.
+type Geometry struct {
+	Bytes, SegmentBytes int64
+	// Nodes has the NUMA node of each segment.
+	Nodes []int
+}
+
+// NewGeometry cuts size bytes into segments that take the nodes in turn.
+func NewGeometry(size int64, nodes []int) Geometry {
+	g := Geometry{Bytes: size, SegmentBytes: minSegmentBytes}
+	for size > g.SegmentBytes*MaxSegments {
+		g.SegmentBytes *= 2
+	}
+	for i := 0; int64(i)*g.SegmentBytes < size; i++ {
+		g.Nodes = append(g.Nodes, nodes[i%len(nodes)])
+	}
+	return g
+}
+
+// Segment returns the whole of segment i.
+func (g Geometry) Segment(i int) Extent {
+	offset := int64(i) * g.SegmentBytes
+	return Extent{offset, min(g.SegmentBytes, g.Bytes-offset)}
+}
+
+// Locate returns the segment of an extent and its offset there.
+func (g Geometry) Locate(e Extent) (segment int, offset int64) {
+	return int(e.Offset / g.SegmentBytes), e.Offset % g.SegmentBytes
+}
+
+// Contains reports whether an extent lies within one segment.
+func (g Geometry) Contains(e Extent) bool {
+	if e.Offset < 0 || e.Offset >= g.Bytes || e.Size < 1 {
+		return false
+	}
+	segment, offset := g.Locate(e)
+	return e.Size <= g.Segment(segment).Size-offset
+}
+
+// An Arena is this process's mapping of the segments. It stays mapped until
+// its creator and everyone who called Retain have called Release.
+type Arena struct {
+	Geometry
+	segments   []segment
+	references atomic.Int64
+}
+
+type segment struct {
+	file *os.File
+	data []byte
+	warm sync.Once
+}
+
+// Create makes a new arena of size bytes, spread over this process's NUMA nodes.
+// Its memory is not taken from the system until it is used or warmed.
+func Create(size int64) (*Arena, error) {
+	nodes := allowedNodes()
+	geometry := NewGeometry(size, nodes)
+	var files []*os.File
+	for i := range geometry.Nodes {
+		file, err := createSegment(geometry.Segment(i).Size)
+		if err != nil {
+			closeAll(files)
+			return nil, fmt.Errorf("creating an arena segment: %w", err)
+		}
+		files = append(files, file)
+	}
+	a, err := Open(geometry, files)
+	if err == nil && len(nodes) > 1 {
+		for i, node := range geometry.Nodes {
+			preferNode(a.segments[i].data, node)
+		}
+	}
+	return a, err
+}
+
+func createSegment(size int64) (*os.File, error) {
+	fd, err := unix.MemfdCreate("telpher-arena", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), "telpher-arena")
+	if err = file.Truncate(size); err == nil {
+		// Without the seals, one client could shrink the file and crash every other.
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+// Open maps the segments of an arena. It takes the files over, also when it fails.
+func Open(geometry Geometry, files []*os.File) (*Arena, error) {
+	if len(files) != len(geometry.Nodes) {
+		closeAll(files)
+		return nil, fmt.Errorf("got %d descriptors for %d arena segments: raise the limit on open files (ulimit -n)", len(files), len(geometry.Nodes))
+	}
+	a := &Arena{Geometry: geometry, segments: make([]segment, len(files))}
+	a.references.Store(1)
+	for i, file := range files {
+		a.segments[i].file = file
+	}
+	for i, file := range files {
+		data, err := unix.Mmap(int(file.Fd()), 0, int(geometry.Segment(i).Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		if err != nil {
+			a.Release()
+			return nil, fmt.Errorf("mapping arena segment %d: %w", i, err)
+		}
+		a.segments[i].data = data
+		// Only advice: huge pages where the system allows them, and no cache contents in core dumps or forked children.
+		for _, advice := range []int{unix.MADV_HUGEPAGE, unix.MADV_DONTDUMP, unix.MADV_DONTFORK} {
+			_ = unix.Madvise(data, advice)
+		}
+	}
+	return a, nil
+}
+
+func closeAll(files []*os.File) {
+	for _, file := range files {
+		file.Close()
+	}
+}
+
+// Retain keeps the arena mapped until a matching Release.
+func (a *Arena) Retain() { a.references.Add(1) }
+
+// Release gives up one reference. The last one unmaps the arena.
+func (a *Arena) Release() {
+	if a.references.Add(-1) > 0 {
+		return
+	}
+	for i := range a.segments {
+		if s := &a.segments[i]; s.data != nil {
+			_ = unix.Munmap(s.data) // Fails only for a range that is not mapped.
+		}
+		a.segments[i].file.Close()
+	}
+}
+
+// Descriptors returns the segments' file descriptors, which stay the arena's.
+func (a *Arena) Descriptors() []int {
+	fds := make([]int, len(a.segments))
+	for i := range a.segments {
+		fds[i] = int(a.segments[i].file.Fd())
+	}
+	return fds
+}
+
+// Slice returns the memory of an extent.
+func (a *Arena) Slice(e Extent) []byte {
+	i, offset := a.Locate(e)
+	return a.segments[i].data[offset : offset+e.Size]
+}
+
+// Slices returns the memory of several extents.
+func (a *Arena) Slices(extents []Extent) [][]byte {
+	slices := make([][]byte, len(extents))
+	for i, e := range extents {
+		slices[i] = a.Slice(e)
+	}
+	return slices
+}
+
+// Warm faults segment i in, once, so that no copy pays for page faults.
+// It changes no byte, and is safe beside any use.
+func (a *Arena) Warm(ctx context.Context, i int) {
+	s := &a.segments[i]
+	s.warm.Do(func() {
+		var threads errgroup.Group
+		threads.SetLimit(warmThreads)
+		for at := 0; at < len(s.data) && ctx.Err() == nil; at += warmStepBytes {
+			threads.Go(func() error {
+				return unix.Madvise(s.data[at:min(at+warmStepBytes, len(s.data))], unix.MADV_POPULATE_WRITE)
+			})
+		}
+		_ = threads.Wait() // Where this fails, pages are faulted in on first use instead.
+	})
+}

@@ -1,0 +1,69 @@
+// Package chunk holds the names and errors that every layer of the cache shares.
+package chunk
+
+import (
+	"encoding/hex"
+	"errors"
+	"fmt"
+)
+
+// Limits on what a name can express and a part can hold.
+const (
+	MaxRanks      = 64
+	MaxGroups     = 256
+	MaxPartBytes  = 16 << 30
+	MaxLabelBytes = 255
+)
+
+// PageBytes is the unit of the arena and of files. Direct I/O needs this alignment.
+const PageBytes = 4096
+
+// RoundUp returns size in whole pages.
+func RoundUp(size int64) int64 { return (size + PageBytes - 1) &^ (PageBytes - 1) }
+
+// The kvcache package exports and documents these.
+var (
+	ErrNotFound    = errors.New("chunk not found")
+	ErrCorrupt     = errors.New("chunk is damaged")
+	ErrDropped     = errors.New("dropped")
+	ErrInvalid     = errors.New("invalid argument")
+	ErrLimit       = errors.New("limit reached")
+	ErrUnavailable = errors.New("cache is unavailable")
+	ErrClosed      = errors.New("cache is closed")
+)
+
+// Invalidf describes a caller's mistake.
+func Invalidf(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+// A Key is the caller's opaque name for a chunk. The zero Key is no chunk.
+type Key [32]byte
+
+func (k Key) String() string { return hex.EncodeToString(k[:]) }
+
+// A Namespace is the digest of an identity.
+type Namespace [16]byte
+
+func (n Namespace) String() string { return hex.EncodeToString(n[:]) }
+
+// A Shelf holds one layout group's share of every chunk in a namespace.
+type Shelf struct {
+	Namespace Namespace
+	Group     uint8
+	// Ranks is the number of parts that make a chunk of this shelf whole.
+	Ranks uint8
+}
+
+// Valid reports whether the shelf's number of ranks is possible.
+func (s Shelf) Valid() bool { return s.Ranks >= 1 && s.Ranks <= MaxRanks }
+
+// AllRanks has one bit set for each rank.
+func (s Shelf) AllRanks() uint64 { return ^uint64(0) >> (64 - s.Ranks) }
+
+// A Part names the bytes that one rank keeps for one key of a shelf.
+type Part struct {
+	Shelf Shelf
+	Key   Key
+	Rank  uint8
+}

@@ -1,0 +1,254 @@
+// Package drive keeps parts as checked files in one directory. It decides
+// nothing: the owner says what to write and what to remove.
+package drive
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+)
+
+// ErrInUse says that another owner has the directory.
+var ErrInUse = errors.New("in use by another Telpher process; to share a directory, run `telpher serve` on it and connect to that")
+
+// Options configure a Drive. All are required.
+type Options struct {
+	System System
+	// Threads is how many reads run at once.
+	Threads  int
+	DirectIO bool
+	Log      *slog.Logger
+}
+
+// Timing is the time that one read or write spent in each stage, summed over its threads.
+type Timing struct{ IO, Checksum time.Duration }
+
+// A Drive reads and writes the parts in one directory. It is safe for concurrent use.
+//
+// Its slow methods take a progress function, which they call whenever a step
+// starts, so that the caller can tell a slow drive from a stuck one.
+type Drive struct {
+	Folder
+	log     *slog.Logger
+	direct  atomic.Bool
+	readers *gate
+
+	folderBytes [chunkfile.Shards + 2]atomic.Int64
+
+	mu     sync.Mutex
+	lock   *os.File
+	closed bool
+	// strays has the size of each file that could not be removed.
+	strays     map[string]int64
+	strayBytes atomic.Int64
+}
+
+// New returns the drive for dir without touching it. Call Prepare before anything else.
+func New(dir string, o Options) *Drive {
+	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, readers: newGate(o.Threads), strays: map[string]int64{}}
+	d.direct.Store(o.DirectIO)
+	return d
+}
+
+// Prepare makes the folders, claims them for this process, and checks that files
+// can be made there. It may be called again after a failure.
+func (d *Drive) Prepare() error {
+	if err := d.system.MakeDir(d.dir); err != nil {
+		return err
+	}
+	if err := d.CheckVersion(); err != nil {
+		return err
+	}
+	for shard := range chunkfile.Shards {
+		if err := d.system.MakeDir(d.shardPath(shard)); err != nil {
+			return err
+		}
+		d.measureFolder(shard, d.shardPath(shard))
+	}
+	d.measureFolder(chunkfile.Shards, d.root)
+	d.measureFolder(chunkfile.Shards+1, d.dir)
+	if err := d.claim(); err != nil {
+		return err
+	}
+	trial := d.Path(chunk.Part{Shelf: chunk.Shelf{Ranks: 1}}) + chunkfile.TempSuffix()
+	file, err := d.system.Open(trial, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)
+	if IsFull(err) {
+		return nil // What is there can still be read, and evicted.
+	} else if err != nil {
+		return err
+	}
+	return errors.Join(file.Close(), d.system.Remove(trial))
+}
+
+// IsFull reports whether err says that a file system or a quota is full.
+func IsFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
+
+// claim locks the folder: two owners would each fill it to the cap.
+func (d *Drive) claim() error {
+	d.unlock(false)
+	lock, err := os.Open(d.root)
+	if err != nil {
+		return err
+	}
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		lock.Close()
+		return ErrInUse
+	} else if err != nil {
+		d.log.Warn("cannot lock the directory, so make sure that no other Telpher process uses it", "dir", d.dir, "error", err)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return errors.Join(chunk.ErrClosed, lock.Close())
+	}
+	d.lock = lock
+	return nil
+}
+
+func (d *Drive) unlock(forGood bool) {
+	d.mu.Lock()
+	lock := d.lock
+	d.lock, d.closed = nil, d.closed || forGood
+	d.mu.Unlock()
+	if lock != nil {
+		// Closing alone would leave the lock with a child that was forked meanwhile.
+		_ = unix.Flock(int(lock.Fd()), unix.LOCK_UN)
+		lock.Close()
+	}
+}
+
+// Close lets another owner have the directory.
+func (d *Drive) Close() { d.unlock(true) }
+
+// Scan lists the stored parts, and removes what an earlier owner left unfinished.
+func (d *Drive) Scan(ctx context.Context, progress func()) ([]Stored, error) {
+	listing, err := d.List(ctx, progress)
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range listing.Temporary {
+		progress()
+		if err := unlessGone(d.system.Remove(path)); err != nil {
+			return nil, err
+		}
+	}
+	// What could not be removed is in the listing now, and must not count twice.
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	clear(d.strays)
+	d.strayBytes.Store(0)
+	return listing.Files, nil
+}
+
+// Probe is Find within the limit on reading threads.
+func (d *Drive) Probe(ctx context.Context, p chunk.Part) (Stored, error) {
+	turn, err := d.readers.enter(ctx)
+	if err != nil {
+		return Stored{}, err
+	}
+	defer turn.leave()
+	return d.Find(p)
+}
+
+// Space describes the file system.
+func (d *Drive) Space() (Space, error) { return d.system.Space(d.dir) }
+
+// OverheadBytes returns the space taken by folders and by files that could not be removed.
+func (d *Drive) OverheadBytes() int64 {
+	total := d.strayBytes.Load()
+	for i := range d.folderBytes {
+		total += d.folderBytes[i].Load()
+	}
+	return total
+}
+
+func (d *Drive) measureFolder(i int, path string) {
+	info, err := d.system.Stat(path)
+	// Writers measure side by side, and a stale figure must not replace a larger one.
+	for old := d.folderBytes[i].Load(); err == nil && old < info.DiskBytes; old = d.folderBytes[i].Load() {
+		d.folderBytes[i].CompareAndSwap(old, info.DiskBytes)
+	}
+}
+
+// Remove deletes a part's file. If it cannot, diskBytes count as overhead until Sweep succeeds.
+func (d *Drive) Remove(p chunk.Part, diskBytes int64) error { return d.remove(d.Path(p), diskBytes) }
+
+func (d *Drive) remove(path string, diskBytes int64) error {
+	err := unlessGone(d.system.Remove(path))
+	if err == nil {
+		diskBytes = 0
+	}
+	d.setStray(path, diskBytes)
+	return err
+}
+
+func (d *Drive) setStray(path string, diskBytes int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.strayBytes.Add(diskBytes - d.strays[path])
+	if diskBytes == 0 {
+		delete(d.strays, path)
+	} else {
+		d.strays[path] = diskBytes
+	}
+}
+
+// Sweep tries again to remove the files that could not be removed before.
+func (d *Drive) Sweep(progress func()) error {
+	d.mu.Lock()
+	strays := maps.Clone(d.strays)
+	d.mu.Unlock()
+	var failure error
+	for path, diskBytes := range strays {
+		progress()
+		if err := d.remove(path, diskBytes); err != nil {
+			failure = err
+		}
+	}
+	return failure
+}
+
+// withFlags runs a read or a write with the flags for opening its file, and
+// runs it again buffered if the file system turns out to refuse direct I/O.
+func (d *Drive) withFlags(run func(flags int) error) error {
+	if !d.direct.Load() {
+		return run(0)
+	}
+	if err := run(unix.O_DIRECT); !errors.Is(err, unix.EINVAL) {
+		return err
+	}
+	if d.direct.Swap(false) {
+		d.log.Warn("the file system refuses direct I/O, so files go through the page cache", "dir", d.dir)
+	}
+	return run(0)
+}
+
+// window returns size bytes from offset on, out of the concatenation of buffers.
+func window(buffers [][]byte, offset, size int64) [][]byte {
+	var slices [][]byte
+	for _, b := range buffers {
+		if offset >= int64(len(b)) {
+			offset -= int64(len(b))
+			continue
+		}
+		b = b[offset:min(int64(len(b)), offset+size)]
+		slices, offset, size = append(slices, b), 0, size-int64(len(b))
+		if size == 0 {
+			break
+		}
+	}
+	return slices
+}
+
+func pathError(op, path string, err error) error { return fmt.Errorf("%s %s: %w", op, path, err) }

@@ -1,0 +1,224 @@
+package drive
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+)
+
+// Read fills buffers, which hold dataBytes in whole pages, from a part's file and checks them.
+// It returns only when no thread can write to the buffers any more, however long that takes.
+func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers [][]byte, progress func()) (Timing, error) {
+	var timing Timing
+	err := d.withFlags(func(flags int) error {
+		r := &reading{gate: d.readers, buffers: buffers, progress: progress}
+		r.ctx, r.fail = context.WithCancelCause(ctx)
+		defer r.fail(nil)
+		err := r.run(d.Folder, p, dataBytes, flags)
+		timing = Timing{time.Duration(r.io.Load()), time.Duration(r.checksum.Load())}
+		return err
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return timing, fmt.Errorf("%w: %w", chunk.ErrNotFound, err)
+	}
+	return timing, err
+}
+
+// A reading is one file being read by several threads, a piece at a time.
+type reading struct {
+	ctx      context.Context
+	fail     context.CancelCauseFunc
+	gate     *gate
+	progress func()
+	file     File
+	header   *chunkfile.Header
+	buffers  [][]byte
+
+	next         atomic.Int64
+	io, checksum atomic.Int64
+}
+
+func (r *reading) run(folder Folder, p chunk.Part, dataBytes int64, flags int) error {
+	turn, err := r.gate.enter(r.ctx)
+	if err != nil {
+		return err
+	}
+	r.progress()
+	began := time.Now()
+	r.file, r.header, err = folder.open(p, flags)
+	r.io.Add(int64(time.Since(began)))
+	if err != nil {
+		turn.leave()
+		return err
+	}
+	defer r.file.Close()
+	if r.header.DataBytes != dataBytes {
+		r.fail(fmt.Errorf("%w: it has %d bytes of data, not %d", chunk.ErrCorrupt, r.header.DataBytes, dataBytes))
+	}
+
+	// Helpers that are still outside the gate when the pieces run out are sent home.
+	wanted, dismiss := context.WithCancel(r.ctx)
+	var helpers sync.WaitGroup
+	for range min(r.header.Pieces(), cap(r.gate.places)) - 1 {
+		helpers.Go(func() { r.work(wanted, nil) })
+	}
+	r.work(wanted, turn)
+	dismiss()
+	helpers.Wait()
+	if err := context.Cause(r.ctx); err != nil {
+		return pathError("read", folder.Path(p), err)
+	}
+	return nil
+}
+
+// work reads pieces until none is left. It starts with the turn it is given, if any.
+func (r *reading) work(wanted context.Context, turn *turn) {
+	for {
+		if turn == nil {
+			if turn, _ = r.gate.enter(wanted); turn == nil {
+				return
+			}
+		}
+		for turn.renew() {
+			piece := int(r.next.Add(1) - 1)
+			if piece >= r.header.Pieces() || r.ctx.Err() != nil {
+				turn.leave()
+				return
+			}
+			r.progress()
+			if err := r.readPiece(piece); err != nil {
+				r.fail(err)
+			}
+		}
+		turn.leave()
+		turn = nil
+	}
+}
+
+func (r *reading) readPiece(piece int) error {
+	offset, size := r.header.Piece(piece)
+	timing, err := readPiece(r.file, r.header, piece, window(r.buffers, offset, size))
+	r.io.Add(int64(timing.IO))
+	r.checksum.Add(int64(timing.Checksum))
+	return err
+}
+
+// readPiece checksums each buffer right after reading it, while it is still in the CPU's cache.
+func readPiece(file File, header *chunkfile.Header, piece int, buffers [][]byte) (timing Timing, err error) {
+	offset, _ := header.Piece(piece)
+	offset += header.DataOffset()
+	var sum uint32
+	for _, b := range buffers {
+		began := time.Now()
+		n, err := readFull(file, b, offset)
+		if err != nil {
+			return timing, err
+		}
+		if offset += int64(n); n < len(b) {
+			return timing, fmt.Errorf("%w: the file ends after %d bytes", chunk.ErrCorrupt, offset)
+		}
+		read := time.Now()
+		sum = chunkfile.Sum(sum, b)
+		timing.IO += read.Sub(began)
+		timing.Checksum += time.Since(read)
+	}
+	return timing, header.CheckPiece(piece, sum)
+}
+
+// readFull returns less than len(b) only at the end of the file, or with an error.
+func readFull(file File, b []byte, offset int64) (int, error) {
+	done := 0
+	for done < len(b) {
+		n, err := file.Read(b[done:], offset+int64(done))
+		if err != nil || n == 0 {
+			return done, err
+		}
+		done += n
+	}
+	return done, nil
+}
+
+// open opens a part's file and checks its header against its name and length.
+func (f Folder) open(p chunk.Part, flags int) (File, *chunkfile.Header, error) {
+	path := f.Path(p)
+	file, err := f.system.Open(path, unix.O_RDONLY|flags)
+	if err != nil {
+		return nil, nil, err
+	}
+	header, err := readHeader(file, p)
+	if err != nil {
+		file.Close()
+		return nil, nil, pathError("read", path, err)
+	}
+	return file, header, nil
+}
+
+func readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
+	fileBytes, err := file.Size()
+	if err != nil {
+		return nil, err
+	}
+	start, err := readStart(file, chunk.PageBytes, fileBytes)
+	if err != nil {
+		return nil, err
+	}
+	if size, err := chunkfile.HeaderBytes(start); err == nil && size > chunk.PageBytes {
+		if start, err = readStart(file, size, fileBytes); err != nil {
+			return nil, err
+		}
+	}
+	header, err := chunkfile.Decode(start)
+	if err != nil {
+		return nil, err
+	}
+	return header, header.Describes(p, fileBytes)
+}
+
+// readStart returns the first size bytes of a file, or all of a shorter one.
+func readStart(file File, size, fileBytes int64) ([]byte, error) {
+	b := chunkfile.AlignedBuffer(size)
+	if fileBytes < size {
+		// Direct I/O would refuse a second read from where this one ends.
+		n, err := file.Read(b, 0)
+		return b[:max(n, 0)], err
+	}
+	n, err := readFull(file, b, 0)
+	return b[:n], err
+}
+
+// Header returns the checked header of a part's file.
+func (f Folder) Header(p chunk.Part) (*chunkfile.Header, error) {
+	file, header, err := f.open(p, 0)
+	if err != nil {
+		return nil, err
+	}
+	return header, file.Close()
+}
+
+// Verify reads all of a part's file and checks it. It grows *buffer as needed.
+func (f Folder) Verify(p chunk.Part, buffer *[]byte) error {
+	file, header, err := f.open(p, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	for piece := range header.Pieces() {
+		_, size := header.Piece(piece)
+		if int64(len(*buffer)) < size {
+			*buffer = make([]byte, size)
+		}
+		if _, err := readPiece(file, header, piece, [][]byte{(*buffer)[:size]}); err != nil {
+			return pathError("read", f.Path(p), err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,124 @@
+package drive
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+)
+
+// pieceBytes is small enough to be checksummed from the CPU's cache, and large enough to hide a system call.
+var pieceBytes int64 = 1 << 20
+
+// GrowthBytes is the most that a folder grows by when a file is added to it.
+const GrowthBytes = 3 * chunk.PageBytes
+
+// FileBytes returns the length of the file that Write makes for this much data.
+func FileBytes(dataBytes int64) int64 {
+	return (&chunkfile.Header{DataBytes: dataBytes, PieceBytes: pieceBytes}).FileBytes()
+}
+
+// Write stores buffers, which hold header.DataBytes in whole pages, and fills in the
+// header's pieces. The file appears whole or not at all, and not once ctx has ended.
+//
+// Nothing is synced: a file that a power cut tears fails its checksum, and is a miss.
+func (d *Drive) Write(ctx context.Context, header chunkfile.Header, buffers [][]byte, progress func()) (Timing, error) {
+	header.PieceBytes = pieceBytes
+	header.Sums = make([]uint32, header.Pieces())
+	path := d.Path(header.Part)
+	w := writing{ctx: ctx, gate: d.readers, header: &header, buffers: buffers, progress: progress}
+	began := time.Now()
+	err := d.withFlags(func(flags int) error {
+		temp := path + chunkfile.TempSuffix()
+		err := w.create(d.system, temp, flags)
+		if err == nil {
+			err = d.system.Rename(temp, path)
+		}
+		if err != nil {
+			_ = d.remove(temp, DiskBytes(header.FileBytes())) // Sweep tries again.
+			return err
+		}
+		d.setStray(path, 0)
+		return nil
+	})
+	shard := chunkfile.Shard(header.Part.Key)
+	d.measureFolder(shard, d.shardPath(shard))
+	return Timing{IO: time.Since(began) - w.checksum - w.paused, Checksum: w.checksum}, err
+}
+
+// A writing is one file being written. One thread does it, since file systems
+// let only one at a time write to a file through the page cache.
+type writing struct {
+	ctx      context.Context
+	gate     *gate
+	header   *chunkfile.Header
+	buffers  [][]byte
+	progress func()
+
+	checksum, paused time.Duration
+}
+
+func (w *writing) create(system System, path string, flags int) error {
+	w.progress()
+	file, err := system.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|flags)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(w.fill(file), file.Close()); err != nil {
+		return pathError("write", path, err)
+	}
+	return context.Cause(w.ctx)
+}
+
+func (w *writing) fill(file File) error {
+	for piece := range w.header.Sums {
+		began := time.Now()
+		w.gate.giveWay()
+		w.paused += time.Since(began)
+		if err := context.Cause(w.ctx); err != nil {
+			return err
+		}
+		w.progress()
+		if err := w.writePiece(file, piece); err != nil {
+			return err
+		}
+	}
+	w.progress()
+	return writeFull(file, w.header.Encode(), 0)
+}
+
+// writePiece checksums after writing, when the kernel's copy has brought the data into the CPU's cache.
+func (w *writing) writePiece(file File, piece int) error {
+	offset, size := w.header.Piece(piece)
+	var sum uint32
+	for _, b := range window(w.buffers, offset, size) {
+		if err := writeFull(file, b, w.header.DataOffset()+offset); err != nil {
+			return err
+		}
+		offset += int64(len(b))
+		began := time.Now()
+		sum = chunkfile.Sum(sum, b)
+		w.checksum += time.Since(began)
+	}
+	w.header.Sums[piece] = sum
+	return nil
+}
+
+func writeFull(file File, b []byte, offset int64) error {
+	for len(b) > 0 {
+		n, err := file.Write(b, offset)
+		if err != nil {
+			return err
+		}
+		if n == 0 {
+			return io.ErrShortWrite
+		}
+		b, offset = b[n:], offset+int64(n)
+	}
+	return nil
+}
