@@ -1,0 +1,125 @@
+package owner
+
+import (
+	"cmp"
+	"log/slog"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/telpher-io/telpher/internal/kvcache/arena"
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+)
+
+const (
+	maxDirs          = 64
+	maxThreads       = 1024
+	minCapacityBytes = 1 << 20
+	defaultRAMBytes  = 4 << 30
+	defaultThreads   = 16
+	defaultStall     = 10 * time.Second
+)
+
+// A Stage is a step on a part's way, for Config.Observe.
+type Stage string
+
+// The stages.
+const (
+	StageLookup     Stage = "lookup"
+	StageLoadWait   Stage = "load_wait"
+	StageLoadMove   Stage = "load_move"
+	StageStoreWait  Stage = "store_wait"
+	StageStoreMove  Stage = "store_move"
+	StageWriteQueue Stage = "write_queue"
+	StageRead       Stage = "read"
+	StageWrite      Stage = "write"
+	StageChecksum   Stage = "checksum"
+)
+
+// Config sets an owner up. Its zero value works; kvcache.Options documents the fields that users see.
+type Config struct {
+	RAMBytes         int64
+	Dirs             []string
+	CapacityBytes    int64
+	MinFreeBytes     int64
+	WriteBytesPerDay int64
+	DirectIO         bool
+	Threads          int
+	Policy           string
+
+	Log *slog.Logger
+	// Observe is told how long each stage took. It must not block.
+	Observe func(Stage, time.Duration)
+	System  drive.System
+	// Stall is how long one step of I/O may take before it counts as stuck.
+	Stall time.Duration
+}
+
+// complete checks c and fills in the defaults that need no look at a drive.
+func (c *Config) complete() error {
+	c.Threads = cmp.Or(c.Threads, defaultThreads)
+	c.Stall = cmp.Or(c.Stall, defaultStall)
+	c.Log = cmp.Or(c.Log, slog.New(slog.DiscardHandler))
+	c.System = cmp.Or[drive.System](c.System, drive.OS{})
+	if c.Observe == nil {
+		c.Observe = func(Stage, time.Duration) {}
+	}
+	switch {
+	case c.Threads < 1 || c.Threads > maxThreads:
+		return chunk.Invalidf("%d threads: want 1 to %d", c.Threads, maxThreads)
+	case c.WriteBytesPerDay < 0:
+		return chunk.Invalidf("a write budget of %d bytes", c.WriteBytesPerDay)
+	case c.CapacityBytes != 0 && len(c.Dirs) == 0:
+		return chunk.Invalidf("a capacity of %s, but no directory for it to cap", size(c.CapacityBytes))
+	case c.CapacityBytes != 0 && c.CapacityBytes < minCapacityBytes*int64(len(c.Dirs)):
+		return chunk.Invalidf("a capacity of %s: each directory needs at least %s", size(c.CapacityBytes), size(minCapacityBytes))
+	}
+	if err := c.completeRAM(); err != nil {
+		return err
+	}
+	return c.completeDirs()
+}
+
+func (c *Config) completeRAM() error {
+	limit, source := arena.MemoryLimit()
+	c.RAMBytes = cmp.Or(c.RAMBytes, min(defaultRAMBytes, limit/4))
+	if c.RAMBytes < chunk.PageBytes {
+		return chunk.Invalidf("%s of RAM: the arena needs at least %s", size(c.RAMBytes), size(chunk.PageBytes))
+	}
+	// The arena cannot be reclaimed, so filling the limit with it ends in the OOM killer.
+	if c.RAMBytes > limit/10*9 {
+		return chunk.Invalidf("%s of RAM is more than 90%% of %s, %s", size(c.RAMBytes), source, size(limit))
+	}
+	c.RAMBytes -= c.RAMBytes % chunk.PageBytes
+	return nil
+}
+
+func (c *Config) completeDirs() error {
+	if len(c.Dirs) > maxDirs {
+		return chunk.Invalidf("%d directories: the limit is %d", len(c.Dirs), maxDirs)
+	}
+	var dirs []string
+	for _, dir := range c.Dirs {
+		// Absolute, so that the process may change its working directory.
+		absolute, err := filepath.Abs(dir)
+		switch {
+		case dir == "" || err != nil:
+			return chunk.Invalidf("%q is not the path of a directory", dir)
+		case slices.Contains(dirs, absolute):
+			return chunk.Invalidf("directory %q is named twice", dir)
+		}
+		dirs = append(dirs, absolute)
+	}
+	c.Dirs = dirs
+	return nil
+}
+
+func size(bytes int64) string {
+	if bytes < 0 {
+		return "-" + humanize.IBytes(uint64(-bytes))
+	}
+	return humanize.IBytes(uint64(bytes))
+}

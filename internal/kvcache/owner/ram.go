@@ -1,0 +1,147 @@
+package owner
+
+import (
+	"fmt"
+
+	"github.com/telpher-io/telpher/internal/kvcache/arena"
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/kvcache/session"
+)
+
+// slackDivisor sets the share of the arena that may lie free, beyond what a part
+// needs, in the search for long extents.
+const slackDivisor = 32
+
+var (
+	errArenaTaken = fmt.Errorf("%w: everything in the arena is held or waits for the directory", chunk.ErrDropped)
+	errDeclined   = fmt.Errorf("%w: the arena is full of chunks that the policy values more", chunk.ErrDropped)
+	errTooSlow    = fmt.Errorf("%w: the directory is too slow to write it before it left the arena", chunk.ErrDropped)
+)
+
+// startStore gives a store its extents.
+func (o *Owner) startStore(l *lease) outcome {
+	behind := o.anyWritable()
+	protect := l.batch.Wait && behind
+	if protect && !o.mayProtect(l.Bytes) {
+		return needsBudget
+	}
+	// With nothing behind the arena, a newcomer competes for its place. Otherwise it has to pass through.
+	var newcomer *entry
+	if !behind {
+		newcomer = o.index.obtain(&l.shelf, &l.Part.Key)
+		o.enrol(o.ram(), newcomer, &l.shelf, &l.Parent)
+	}
+	extents, declined := o.allocate(l, newcomer)
+	switch {
+	case declined:
+		o.dropStore(l, errDeclined)
+	case extents != nil:
+		e, r := o.attach(l, extents)
+		if len(o.dirs) > 0 {
+			o.enrol(o.disk(), e, &l.shelf, &l.Parent)
+		}
+		if protect {
+			o.protect(r)
+		}
+		o.grant(l, e, r, session.RAM, drive.Timing{})
+	case l.batch.Wait || o.moving > 0:
+		return needsRoom
+	default:
+		o.dropStore(l, errArenaTaken)
+	}
+	return leftQueue
+}
+
+func (o *Owner) dropStore(l *lease, cause error) {
+	o.stats.DroppedStores++
+	o.refuse(l, cause)
+}
+
+// allocate evicts until a lease's part fits. It returns no extents if too much has
+// to stay, or if newcomer, which may be nil, is itself the entry to give up.
+func (o *Owner) allocate(l *lease, newcomer *entry) (extents []arena.Extent, declined bool) {
+	size, node := chunk.RoundUp(l.Bytes), l.batch.Node
+	for {
+		if extents := o.space.AllocateLong(size, node); extents != nil {
+			return extents, false
+		}
+		fits := o.space.FreeBytes() >= size
+		var victim *entry
+		if o.space.FreeBytes() < size+o.config.RAMBytes/slackDivisor {
+			// The newcomer may lose only on its merits: not for tidiness, nor because a worse chunk is busy.
+			spared := fits
+			victim = o.victim(o.ram(), func(e *entry) bool {
+				if e == newcomer {
+					return !spared && e.mayLeaveRAM()
+				}
+				mayGo := e.mayLeaveRAM()
+				spared = spared || !mayGo
+				return mayGo
+			})
+		}
+		if victim == nil {
+			return o.space.Allocate(size, node), false
+		}
+		o.evictFromRAM(victim)
+		if victim == newcomer {
+			return nil, true
+		}
+	}
+}
+
+func (e *entry) mayLeaveRAM() bool {
+	for r := e.residents; r != nil; r = r.next {
+		if r.pins > 0 || r.protected {
+			return false
+		}
+	}
+	return e.holds == 0 || e.inRAM&^e.onDisk == 0
+}
+
+func (o *Owner) evictFromRAM(e *entry) {
+	if e.residents != nil {
+		o.stats.RAMEvictions++
+	}
+	for r := e.residents; r != nil; r = r.next {
+		if r.write != nil {
+			o.finishWrite(r.write, errTooSlow)
+		}
+		o.space.Free(r.extents)
+	}
+	e.residents, e.inRAM = nil, 0
+	o.settle(e)
+}
+
+// attach gives a lease's part a place in the arena, yet to be filled.
+func (o *Owner) attach(l *lease, extents []arena.Extent) (*entry, *resident) {
+	e := o.index.obtain(&l.shelf, &l.Part.Key)
+	e.residents = &resident{next: e.residents, extents: extents, bytes: l.Bytes, rank: l.Part.Rank}
+	o.enrol(o.ram(), e, &l.shelf, &l.Parent)
+	return e, e.residents
+}
+
+// discard takes a resident that will never be filled out of its entry. Its extents stay
+// out of use while it is pinned. Loads that wait for it fail, if there is a cause.
+func (o *Owner) discard(e *entry, r *resident, cause error) {
+	link := &e.residents
+	for *link != r {
+		link = &(*link).next
+	}
+	*link, r.next, r.detached = r.next, nil, true
+	o.unprotect(r)
+	o.settle(e)
+	o.wake(r, func(l *lease) {
+		if cause != nil && !l.batch.Store {
+			o.refuse(l, cause)
+		} else {
+			o.serve(l)
+		}
+	})
+}
+
+func (o *Owner) unpin(r *resident) {
+	if r.pins--; r.pins == 0 && r.detached {
+		o.space.Free(r.extents)
+	}
+}
