@@ -1,0 +1,118 @@
+package server
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/kvcache/wire"
+)
+
+const (
+	// maxWaitingCalls bounds one client's flushes, and lookups that wait for a directory.
+	maxWaitingCalls = 1024
+	// maxEventBacklogBytes is how far a subscriber may fall behind before its events are dropped.
+	maxEventBacklogBytes = 4 << 20
+)
+
+// A connection carries one client's calls to the owner.
+type connection struct {
+	*server
+	client  *owner.Client
+	frames  *wire.Reader
+	outbox  *wire.Outbox
+	waiting errgroup.Group
+	// losing is set while events are being dropped. The owner's mutex guards it.
+	losing bool
+}
+
+func newConnection(s *server, client *owner.Client, conn *net.UnixConn) *connection {
+	c := &connection{server: s, client: client, frames: wire.NewReader(conn, wire.MaxRequestBytes), outbox: wire.NewOutbox(conn, s.epoch)}
+	c.waiting.SetLimit(maxWaitingCalls)
+	return c
+}
+
+// run serves frames until there is an error, which it returns.
+func (c *connection) run(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer c.waiting.Wait() //nolint:errcheck // The calls send their errors to the client.
+	defer cancel()
+	for {
+		frame, err := c.frames.Next()
+		if err != nil {
+			return err
+		}
+		if frame.Epoch != c.epoch {
+			return fmt.Errorf("%w: a frame of epoch %x, where this run's is %x", wire.ErrProtocol, frame.Epoch, c.epoch)
+		}
+		if err := c.handle(ctx, frame.Call, frame.Message); err != nil {
+			return err
+		}
+	}
+}
+
+func (c *connection) handle(ctx context.Context, call uint64, message wire.Message) error {
+	switch m := message.(type) {
+	case *wire.Lookup:
+		if c.owner.NeedsProbing() {
+			c.later(call, func() { c.lookup(ctx, call, m) })
+		} else {
+			c.lookup(ctx, call, m)
+		}
+	case *wire.Release:
+		c.client.Release(m.Hold)
+	case *wire.Begin:
+		return c.client.Begin(session.Batch(*m), func(g session.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
+	case *wire.End:
+		c.reply(call, c.client.End(m.Endings))
+	case *wire.Flush:
+		c.later(call, func() { c.reply(call, c.client.Flush(ctx)) })
+	case *wire.GetStats:
+		stats, err := json.Marshal(c.owner.Stats())
+		c.outbox.Send(call, &wire.Stats{JSON: string(stats)})
+		return err
+	case *wire.Subscribe:
+		c.reply(call, c.client.Subscribe(ctx, c.notify))
+	case *wire.Ping:
+		c.reply(call, nil)
+	default:
+		return fmt.Errorf("%w: a client sent %T", wire.ErrProtocol, m)
+	}
+	return nil
+}
+
+func (c *connection) reply(call uint64, err error) { c.outbox.Send(call, &wire.Reply{Err: err}) }
+
+// later runs a call that may wait, so that it does not hold up those behind it.
+func (c *connection) later(call uint64, run func()) {
+	if !c.waiting.TryGo(func() error { run(); return nil }) {
+		c.reply(call, fmt.Errorf("%w: %d calls of this client are waiting", chunk.ErrLimit, maxWaitingCalls))
+	}
+}
+
+func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup) {
+	answer, countUse, err := c.client.Answer(ctx, session.Query(*m))
+	if err != nil {
+		c.reply(call, err)
+		return
+	}
+	c.outbox.Send(call, (*wire.Answer)(&answer))
+	countUse()
+}
+
+func (c *connection) notify(event session.Event) {
+	behind := c.outbox.BacklogBytes() > maxEventBacklogBytes
+	// Lost comes first, in case no event follows the gap, and again after it.
+	if behind != c.losing {
+		c.outbox.Queue(0, &wire.Event{Kind: session.Lost})
+	}
+	if c.losing = behind; !behind {
+		c.outbox.Queue(0, (*wire.Event)(&event))
+	}
+}

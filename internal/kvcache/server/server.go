@@ -1,0 +1,132 @@
+// Package server puts an owner behind a Unix socket, for every process of a host.
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/wire"
+)
+
+const (
+	// MaxClients bounds the connections at any time.
+	MaxClients       = 1024
+	handshakeTimeout = 5 * time.Second
+	// pause is how long the server waits after a failed accept, and between looks at whether it is closing.
+	pause = 100 * time.Millisecond
+)
+
+type server struct {
+	owner *owner.Owner
+	log   *slog.Logger
+	epoch uint64
+}
+
+// Serve serves clients until ctx ends, and then disconnects them. The caller closes the owner and the listener.
+func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
+	s := &server{owner: o, log: log, epoch: rand.Uint64() | 1}
+	defer context.AfterFunc(ctx, func() { l.socket.Close() })()
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	places := make(chan struct{}, MaxClients)
+	for {
+		conn, err := l.socket.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			log.Warn("cannot accept a client", "error", err)
+			time.Sleep(pause)
+			continue
+		}
+		select {
+		case places <- struct{}{}:
+			clients.Go(func() {
+				defer func() { <-places }()
+				s.serve(ctx, conn)
+			})
+		default:
+			refuse(conn, fmt.Errorf("%w: %w: the server has %d clients", chunk.ErrUnavailable, chunk.ErrLimit, MaxClients))
+			conn.Close()
+		}
+	}
+}
+
+func refuse(conn *net.UnixConn, reason error) {
+	_ = wire.Greet(conn, wire.Frame{Message: &wire.Reply{Err: reason}}, nil) // The connection is closed either way.
+}
+
+func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // Fails only on a closed connection, as the read then does.
+	greeting, files, err := wire.ReadGreeting(conn)
+	defer wire.CloseAll(files)
+	if err == nil {
+		err = checkHello(greeting, files)
+	}
+	if err != nil {
+		// Connecting and leaving is how scripts see whether the server is up.
+		if !errors.Is(err, io.EOF) && ctx.Err() == nil {
+			s.log.Warn("turned a client away", "error", err)
+			refuse(conn, err)
+		}
+		return
+	}
+
+	client := s.owner.Connect()
+	welcome := &wire.Welcome{Version: wire.Version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
+	err = errors.Join(wire.Greet(conn, wire.Frame{Epoch: s.epoch, Message: welcome}, client.Arena().Descriptors()), conn.SetDeadline(time.Time{}))
+	if err == nil {
+		err = newConnection(s, client, conn).run(ctx)
+	}
+	conn.Close()
+	level := slog.LevelDebug
+	if errors.Is(err, wire.ErrProtocol) {
+		level = slog.LevelWarn
+	}
+	s.log.Log(ctx, level, "a client left", "error", err)
+	if leased := client.Abandon(); !leased || awaitDrained(ctx, files) {
+		client.Close()
+	}
+}
+
+func checkHello(greeting wire.Frame, files []*os.File) error {
+	hello, ok := greeting.Message.(*wire.Hello)
+	switch {
+	case !ok:
+		return fmt.Errorf("%w: the first message is not Hello", wire.ErrProtocol)
+	case hello.Oldest > wire.Version || hello.Newest < wire.Version:
+		return fmt.Errorf("the client speaks protocol versions %d to %d and the server version %d: upgrade the older of the two",
+			hello.Oldest, hello.Newest, wire.Version)
+	case len(files) != 2:
+		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", chunk.ErrUnavailable, len(files))
+	}
+	return nil
+}
+
+// awaitDrained waits until a client's process has exited, or has signalled that none
+// of its copies can touch the arena. A closed socket proves neither.
+func awaitDrained(ctx context.Context, files []*os.File) bool {
+	var watched []unix.PollFd
+	for _, file := range files {
+		watched = append(watched, unix.PollFd{Fd: int32(file.Fd()), Events: unix.POLLIN})
+	}
+	for ctx.Err() == nil {
+		if ready, _ := unix.Poll(watched, int(pause.Milliseconds())); ready > 0 {
+			return true
+		}
+	}
+	return false
+}
