@@ -1,0 +1,141 @@
+package kvcache
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/session"
+)
+
+// A Namespace holds the chunks of one [Identity]. It needs no device and no closing.
+type Namespace struct {
+	cache    *Cache
+	identity Identity
+	label    string
+	// shelves has one shelf for each group.
+	shelves []chunk.Shelf
+}
+
+// Namespace returns the namespace of an identity. It refuses one whose chunks are larger than a tier.
+func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
+	identity, err := identity.complete()
+	if err != nil {
+		return nil, err
+	}
+	label := strings.ToValidUTF8(identity.Model[:min(len(identity.Model), chunk.MaxLabelBytes)], "")
+	n := &Namespace{cache: c, identity: identity, label: label}
+	digest := identity.digest()
+	caps, known := c.client.Caps()
+	for i, g := range identity.Groups {
+		shelf := chunk.Shelf{Namespace: digest, Group: uint8(i), Ranks: uint8(g.storedRanks(identity.Ranks))}
+		if err := caps.Check(shelf, g.partBytes()); known && err != nil {
+			return nil, err
+		}
+		n.shelves = append(n.shelves, shelf)
+	}
+	return n, nil
+}
+
+// String returns the identity's digest, as `telpher store ls` shows it.
+func (n *Namespace) String() string { return n.shelves[0].Namespace.String() }
+
+// LookupOptions configure a lookup. The zero value finds the longest prefix, and holds nothing.
+type LookupOptions struct {
+	// Each looks every key up for itself, instead of stopping at the first miss.
+	Each bool
+	// Groups lists the groups that a hit must have. The default is all.
+	Groups []int
+	// Hold keeps the hits from being evicted until [Match.Release], or for this long,
+	// an hour at most. A hold takes no room in the arena: a held chunk may move to disk.
+	Hold time.Duration
+	// Peek keeps the lookup from counting as a use of its chunks, as suits a repeated one.
+	Peek bool
+}
+
+// A Match is the result of a lookup. A chunk is a hit only if every rank has stored it.
+type Match struct {
+	// Prefix is the number of leading keys that hit.
+	Prefix int
+	// Tiers has the slowest tier that loading each key would use. It has Prefix
+	// entries, or with [LookupOptions.Each] one for every key.
+	Tiers []Tier
+
+	ramRate, diskRate float64
+	release           func()
+}
+
+// Rate returns the bytes a second, over all ranks, at which a tier has lately served
+// loads, so that a caller can decline a hit that is slower than recomputing.
+// It is 0 if the tier has served none for a minute.
+func (m Match) Rate(tier Tier) float64 {
+	switch tier {
+	case RAM:
+		return m.ramRate
+	case Disk:
+		return m.diskRate
+	}
+	return 0
+}
+
+// Release ends the match's hold, if it has one. Call it once every rank has loaded the chunks.
+func (m Match) Release() {
+	if m.release != nil {
+		m.release()
+	}
+}
+
+// Lookup finds the chunks of a request, whose keys are given in order. It counts as
+// their use, which is what keeps chunks in the cache. Keys times groups may be 262,144 at most.
+//
+// While the server is down or does not answer within a second, every key misses.
+func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) (Match, error) {
+	shelves, err := n.shelvesOf(opts.Groups)
+	if err != nil {
+		return Match{}, err
+	}
+	q := session.Query{
+		Shelves: shelves, Keys: reslice[chunk.Key](keys), Label: n.label,
+		Each: opts.Each, Peek: opts.Peek, HoldFor: opts.Hold,
+	}
+	if err := q.Check(); err != nil {
+		return Match{}, err
+	}
+	answer, release, err := n.cache.client.Lookup(ctx, q)
+	if errors.Is(err, ErrUnavailable) {
+		answer = session.Answer{}
+		if opts.Each {
+			answer.Tiers = make([]session.Tier, len(keys))
+		}
+	} else if err != nil {
+		return Match{}, err
+	}
+	m := Match{Tiers: reslice[Tier](answer.Tiers), ramRate: answer.RAMRate, diskRate: answer.DiskRate, release: release}
+	if m.Prefix = slices.Index(m.Tiers, NoTier); m.Prefix < 0 {
+		m.Prefix = len(m.Tiers)
+	}
+	return m, nil
+}
+
+func (n *Namespace) shelvesOf(groups []int) ([]chunk.Shelf, error) {
+	if len(groups) == 0 {
+		return n.shelves, nil
+	}
+	shelves := make([]chunk.Shelf, len(groups))
+	for i, group := range groups {
+		if group < 0 || group >= len(n.shelves) {
+			return nil, chunk.Invalidf("group %d: the identity has groups 0 to %d", group, len(n.shelves)-1)
+		}
+		shelves[i] = n.shelves[group]
+	}
+	return shelves, nil
+}
+
+// reslice views a slice as one of another type with the same underlying type.
+func reslice[To, From ~[32]byte | ~uint8](from []From) []To {
+	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(from))), len(from))
+}

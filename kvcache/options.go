@@ -1,0 +1,81 @@
+package kvcache
+
+import (
+	"cmp"
+	"log/slog"
+	"reflect"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/logging"
+)
+
+const defaultTimeout = 30 * time.Second
+
+// Options configure a [Cache]. The zero value is a cache in this process's RAM.
+type Options struct {
+	// RAMBytes is the size of the arena, which is the RAM tier. The default is
+	// 4 GiB, or a quarter of the process's memory limit if that is less.
+	RAMBytes int64
+	// Dirs are the directories behind the arena, one for each drive. They are
+	// made if they are missing. One process at a time can use a directory.
+	Dirs []string
+	// CapacityBytes caps the disk space that all of Dirs take together.
+	// The default is half the size of their file systems.
+	CapacityBytes int64
+	// MinFreeBytes is how much of each file system is kept free, whatever the capacity.
+	// The default is 1 GiB, or 5% if that is less. A negative value keeps nothing free.
+	MinFreeBytes int64
+	// WriteBytesPerDay, if set, spares the flash: chunks beyond it stay in RAM only.
+	// An hour's share can be saved up.
+	WriteBytesPerDay int64
+	// DirectIO bypasses the page cache, where the file system allows it.
+	DirectIO bool
+	// Threads is how many reads, and how many writes, each directory runs at once. The default is 16.
+	Threads int
+	// Policy names the eviction policy: "adaptive", the default, or "lru".
+	Policy string
+
+	// Server is the socket of a `telpher serve` to use. The fields above are then
+	// the server's to set, and have to be left empty.
+	Server string
+	// ServerMayBeDown lets Open succeed while the server cannot be reached. The cache connects when it can.
+	ServerMayBeDown bool
+
+	// Timeout is how long a job may go without progress before it fails, and how
+	// long Close waits if its context has no deadline. The default is 30 seconds.
+	Timeout time.Duration
+	// Logger replaces the default, which writes to standard error at the level of
+	// TELPHER_LOG, or warnings if that is not set.
+	Logger *slog.Logger
+}
+
+func (o *Options) complete() (err error) {
+	if o.Timeout < 0 {
+		return chunk.Invalidf("a Timeout of %v", o.Timeout)
+	}
+	o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
+	if o.Server != "" && !reflect.ValueOf(o.ownerConfig()).IsZero() {
+		return chunk.Invalidf("with the server at %s, its own flags set the tiers and the policy: leave them out here", o.Server)
+	}
+	if o.Logger == nil {
+		if o.Logger, err = logging.FromEnv(slog.LevelWarn); err != nil {
+			return chunk.Invalidf("%v", err)
+		}
+	}
+	return nil
+}
+
+func (o *Options) ownerConfig() owner.Config {
+	return owner.Config{
+		RAMBytes:         o.RAMBytes,
+		Dirs:             append([]string(nil), o.Dirs...),
+		CapacityBytes:    o.CapacityBytes,
+		MinFreeBytes:     o.MinFreeBytes,
+		WriteBytesPerDay: o.WriteBytesPerDay,
+		DirectIO:         o.DirectIO,
+		Threads:          o.Threads,
+		Policy:           o.Policy,
+	}
+}

@@ -1,0 +1,186 @@
+package kvcache
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/client"
+)
+
+const maxJobChunks = 1 << 20
+
+// A Worker stores and loads the blocks of one rank.
+type Worker struct {
+	port   *client.Port
+	label  string
+	groups []boundGroup
+
+	mu     sync.Mutex
+	closed bool
+	// targeted has a bit for each block of each group, set only while a load is being checked.
+	targeted [][]uint64
+}
+
+// Attach returns the worker for a layout, whose memory has to stay allocated until
+// the worker or the cache is closed. It does not wait for the arena to be page-locked.
+func (n *Namespace) Attach(layout Layout) (*Worker, error) {
+	groups, dev, err := n.bind(layout)
+	if err != nil {
+		return nil, err
+	}
+	w := &Worker{label: n.label, groups: groups}
+	for _, g := range groups {
+		w.targeted = append(w.targeted, make([]uint64, g.blocks/64+1))
+	}
+	if w.port, err = n.cache.client.Attach(dev); err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// WaitReady waits until the whole arena is page-locked. Jobs work before that, but more slowly.
+func (w *Worker) WaitReady(ctx context.Context) error { return w.port.WaitReady(ctx) }
+
+// Close cancels the worker's jobs, and returns once nothing can touch its memory. Later calls do nothing.
+func (w *Worker) Close() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return nil
+	}
+	w.closed = true
+	return w.port.Detach(w)
+}
+
+// A Chunk says which blocks hold a chunk, or are to receive it. With several
+// groups, list the chunk once for each group that it is to be stored or loaded in.
+type Chunk struct {
+	Key Key
+	// Parent is the key of the chunk before this one, which it is useless without,
+	// or the zero Key. Eviction takes a chunk before its parent.
+	Parent Key
+	Group  int
+	// Blocks are the ids of the chunk's blocks, in order. A store needs all of them.
+	Blocks []int
+	// FirstBlock lets a load take part of a chunk: Blocks[0] receives the chunk's block of this number.
+	FirstBlock int
+}
+
+// JobOptions configure a store or a load.
+type JobOptions struct {
+	// After holds the job back until this event is done: for a store the one that
+	// follows the writing of its blocks, for a load the one after their last use.
+	// It has to stay open until the job is done.
+	After *device.Event
+	// Wait makes a store wait for a slow directory, or for room in the arena.
+	// Without it, the blocks are freed soon, and what does not fit is dropped and reported.
+	Wait bool
+}
+
+// Store starts copying chunks into the cache, and returns at once. The blocks must
+// not change until the job is done, which is when the chunks are in the arena.
+// Their files follow: see [Cache.Flush]. A chunk that is there already is not copied.
+//
+// It returns an error, and moves nothing, for a caller's mistake or when 65,536 jobs
+// are unfinished. Every other failure is in the job's results. If ctx ends, the job is cancelled.
+func (w *Worker) Store(ctx context.Context, chunks []Chunk, opts JobOptions) (*Job, error) {
+	return w.start(ctx, true, chunks, opts)
+}
+
+// Load starts copying chunks into their blocks, and is otherwise like [Worker.Store].
+// The blocks of a chunk whose result is an error may hold anything, and have to be recomputed.
+func (w *Worker) Load(ctx context.Context, chunks []Chunk, opts JobOptions) (*Job, error) {
+	return w.start(ctx, false, chunks, opts)
+}
+
+func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts JobOptions) (*Job, error) {
+	items, err := w.items(store, chunks)
+	if err != nil {
+		return nil, err
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return nil, fmt.Errorf("%w: the worker has been closed", ErrClosed)
+	}
+	if !store {
+		if err := w.checkTargets(items); err != nil {
+			return nil, err
+		}
+	}
+	job, err := w.port.Start(ctx, client.Spec{Store: store, Wait: opts.Wait, After: opts.After, Label: w.label, User: w, Items: items})
+	if err != nil {
+		return nil, err
+	}
+	return &Job{job: job}, nil
+}
+
+// items checks chunks and copies them, so that the caller can reuse its slices.
+func (w *Worker) items(store bool, chunks []Chunk) ([]client.Item, error) {
+	if len(chunks) > maxJobChunks {
+		return nil, fmt.Errorf("%w: a job of %d chunks, where %d is the most", ErrLimit, len(chunks), maxJobChunks)
+	}
+	count := 0
+	for i := range chunks {
+		if problem := w.problem(store, &chunks[i]); problem != "" {
+			return nil, chunk.Invalidf("chunk %d: %s", i, problem)
+		}
+		count += len(chunks[i].Blocks)
+	}
+	items, blocks := make([]client.Item, len(chunks)), make([]int, 0, count)
+	for i, c := range chunks {
+		g := &w.groups[c.Group]
+		blocks = append(blocks, c.Blocks...)
+		items[i] = client.Item{
+			Part:   chunk.Part{Shelf: g.shelf, Key: chunk.Key(c.Key), Rank: g.rank},
+			Parent: chunk.Key(c.Parent), Group: &g.Group, First: c.FirstBlock, Blocks: blocks[len(blocks)-len(c.Blocks):],
+		}
+	}
+	return items, nil
+}
+
+// problem describes what is wrong with a chunk, or is empty.
+func (w *Worker) problem(store bool, c *Chunk) string {
+	if c.Group < 0 || c.Group >= len(w.groups) {
+		return fmt.Sprintf("group %d, where the layout has groups 0 to %d", c.Group, len(w.groups)-1)
+	}
+	g := &w.groups[c.Group]
+	switch {
+	case c.Key == Key{}:
+		return "its key is zero"
+	case c.Key == c.Parent:
+		return fmt.Sprintf("key %s is its own parent", c.Key)
+	case store && (c.FirstBlock != 0 || len(c.Blocks) != g.ChunkBlocks):
+		return fmt.Sprintf("%d blocks from block %d on, where a store needs all %d", len(c.Blocks), c.FirstBlock, g.ChunkBlocks)
+	case len(c.Blocks) == 0 || c.FirstBlock < 0 || c.FirstBlock > g.ChunkBlocks-len(c.Blocks):
+		return fmt.Sprintf("%d blocks from block %d on, where a chunk has %d", len(c.Blocks), c.FirstBlock, g.ChunkBlocks)
+	}
+	for _, block := range c.Blocks {
+		if block < 0 || block >= g.blocks {
+			return fmt.Sprintf("block id %d, where group %d has ids 0 to %d", block, c.Group, g.blocks-1)
+		}
+	}
+	return ""
+}
+
+// checkTargets refuses a load that would write one block twice, leaving either's bytes or a mix.
+func (w *Worker) checkTargets(items []client.Item) (err error) {
+	for i, item := range items {
+		targeted := w.targeted[item.Part.Shelf.Group]
+		for _, block := range item.Blocks {
+			if targeted[block/64]>>(block%64)&1 != 0 && err == nil {
+				err = chunk.Invalidf("chunk %d: block id %d is loaded into twice", i, block)
+			}
+			targeted[block/64] |= 1 << (block % 64)
+		}
+	}
+	for _, item := range items {
+		for _, block := range item.Blocks {
+			w.targeted[item.Part.Shelf.Group][block/64] = 0
+		}
+	}
+	return err
+}
