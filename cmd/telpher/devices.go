@@ -1,0 +1,44 @@
+package main
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+type devicesCommand struct{}
+
+func (devicesCommand) Run(out *output) error {
+	type found struct {
+		Name        string `json:"name"`
+		Driver      string `json:"driver"`
+		Model       string `json:"model"`
+		MemoryBytes int64  `json:"memory_bytes"`
+		NUMANode    int    `json:"numa_node"`
+	}
+	type missing struct {
+		Driver string `json:"driver"`
+		Reason string `json:"reason"`
+	}
+	document := struct {
+		Devices     []found   `json:"devices"`
+		Unavailable []missing `json:"unavailable"`
+	}{[]found{}, []missing{}}
+
+	devices, unavailable := device.List()
+	for _, d := range devices {
+		document.Devices = append(document.Devices, found{d.Name, d.Driver, d.Model, d.MemoryBytes, d.NUMANode})
+	}
+	for _, u := range unavailable {
+		document.Unavailable = append(document.Unavailable, missing{u.Driver, u.Reason})
+	}
+	return out.report(document, func(w io.Writer) {
+		for _, d := range devices {
+			fmt.Fprintf(w, "%s\t%s, %v\n", d.Name, d.Model, byteSize(d.MemoryBytes))
+		}
+		for _, u := range unavailable {
+			fmt.Fprintf(w, "%s\tunavailable: %s\n", u.Driver, u.Reason)
+		}
+	})
+}

@@ -1,0 +1,62 @@
+// Command telpher runs, sizes, inspects and measures Telpher's KV cache.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// Exit statuses, beside 0.
+const (
+	exitFailed = 1
+	exitUsage  = 2
+)
+
+type commandLine struct {
+	JSON bool `help:"Print the report as one JSON document."`
+
+	Devices devicesCommand `cmd:"" help:"List the devices that Telpher can use."`
+	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
+}
+
+func main() { os.Exit(run(os.Args[1:])) }
+
+func run(args []string) int {
+	var line commandLine
+	parser := kong.Must(&line, kong.Name("telpher"),
+		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+	command, err := parser.Parse(args)
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "telpher: %v\nRun \"telpher --help\" for usage.\n", err)
+		return exitUsage
+	}
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	// The first signal asks for a clean end, and a second one ends the process.
+	context.AfterFunc(ctx, stop)
+	command.BindTo(ctx, (*context.Context)(nil))
+	if err = command.Run(&output{json: line.JSON, stdout: os.Stdout}); err == nil {
+		return 0
+	}
+	fmt.Fprintf(os.Stderr, "telpher: %v\n", err)
+	if errors.As(err, new(usageError)) || errors.Is(err, kvcache.ErrInvalid) || errors.Is(err, device.ErrInvalid) {
+		return exitUsage
+	}
+	return exitFailed
+}
+
+// A usageError is a mistake on the command line.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }

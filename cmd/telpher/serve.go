@@ -1,0 +1,82 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/server"
+	"github.com/telpher-io/telpher/internal/logging"
+)
+
+type serveCommand struct {
+	Socket          string        `env:"TELPHER_SOCKET" required:"" placeholder:"PATH" help:"Unix socket to listen on. Only this user can open it."`
+	Group           string        `env:"TELPHER_GROUP" placeholder:"NAME" help:"Group, by name or number, that may open the socket too. Every client can read the whole cache."`
+	RAM             byteSize      `env:"TELPHER_RAM" placeholder:"SIZE" help:"Size of the arena, the RAM tier. Default: 4GiB, or a quarter of the memory limit if that is less."`
+	Dir             []string      `env:"TELPHER_DIR" sep:"none" placeholder:"DIR" help:"Directory behind the arena. Give it once for each drive; in the environment, separate them with colons."`
+	Capacity        byteSize      `env:"TELPHER_CAPACITY" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
+	MinFree         *byteSize     `env:"TELPHER_MIN_FREE" placeholder:"SIZE" help:"Space to keep free on each file system. Default: 1GiB, or 5% if that is less."`
+	WriteBudget     byteSize      `env:"TELPHER_WRITE_BUDGET" placeholder:"SIZE" help:"Bytes a day to write at most. Chunks beyond that stay in RAM only."`
+	DirectIO        bool          `env:"TELPHER_DIRECT_IO" name:"direct-io" help:"Bypass the page cache."`
+	Threads         int           `env:"TELPHER_THREADS" default:"16" help:"Reads, and writes, that each directory runs at once."`
+	Policy          string        `env:"TELPHER_POLICY" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
+	Metrics         string        `env:"TELPHER_METRICS" placeholder:"ADDR" help:"Address such as 127.0.0.1:9400 for /metrics, /healthz and /readyz."`
+	ShutdownTimeout time.Duration `env:"TELPHER_SHUTDOWN_TIMEOUT" default:"25s" help:"How long to go on writing pending chunks after SIGTERM."`
+}
+
+func (c *serveCommand) Run(ctx context.Context) error {
+	log, err := logging.FromEnv(slog.LevelInfo)
+	if err != nil {
+		return usageError{err}
+	}
+	config := c.ownerConfig()
+	config.Log = log
+	var watcher *monitor.Monitor
+	if c.Metrics != "" {
+		if watcher, err = monitor.Start(ctx, c.Metrics, log); err != nil {
+			return err
+		}
+		defer watcher.Close()
+		config.Observe = watcher.Observe
+	}
+	listener, err := server.Listen(ctx, c.Socket, c.Group)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	cache, err := owner.Open(ctx, config)
+	if err != nil {
+		return err
+	}
+	if watcher != nil {
+		watcher.Watch(ctx, cache.Stats)
+	}
+
+	caps := cache.Caps()
+	log.Info("serving", "socket", c.Socket, "ram", byteSize(caps.RAMBytes), "capacity", byteSize(caps.DiskBytes), "dirs", config.Dirs)
+	server.Serve(ctx, listener, cache, log)
+	log.Info("stopping", "unwritten", byteSize(cache.Stats().UnwrittenBytes))
+	deadline, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.ShutdownTimeout)
+	defer cancel()
+	return cache.Close(deadline)
+}
+
+func (c *serveCommand) ownerConfig() owner.Config {
+	config := owner.Config{
+		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
+		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy,
+	}
+	// A path on the command line is taken whole, whatever is in it.
+	if len(c.Dir) == 1 && c.Dir[0] == os.Getenv("TELPHER_DIR") {
+		config.Dirs = filepath.SplitList(c.Dir[0])
+	}
+	if c.MinFree != nil {
+		config.MinFreeBytes = cmp.Or(int64(*c.MinFree), -1)
+	}
+	return config
+}
