@@ -25,7 +25,9 @@ type commandLine struct {
 	JSON bool `help:"Print the report as one JSON document."`
 
 	Devices devicesCommand `cmd:"" help:"List the devices that Telpher can use."`
+	Plan    planCommand    `cmd:"" help:"Count the hits that caches of several sizes would get on a trace."`
 	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
+	Bench   benchCommand   `cmd:"" help:"Measure Telpher beside this machine's limits."`
 }
 
 func main() { os.Exit(run(os.Args[1:])) }

@@ -1,0 +1,30 @@
+package main
+
+import (
+	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
+	"github.com/telpher-io/telpher/device"
+)
+
+type benchCommand struct {
+}
+
+// benchFlags are those of every benchmark.
+type benchFlags struct {
+	Device string `placeholder:"NAME" help:"Device to measure, such as host or cuda:1. Default: the best one."`
+	Quick  bool   `help:"Use small sizes and end within seconds. The figures then show little."`
+}
+
+// measure opens the device, runs a benchmark on it, and prints its rows.
+func (f benchFlags) measure(out *output, run func(*device.Device) ([]bench.Row, error)) error {
+	dev, err := device.Open(f.Device)
+	if err != nil {
+		return err
+	}
+	defer dev.Close()
+	rows, err := run(dev)
+	if err != nil {
+		return err
+	}
+	report := bench.Report{Device: dev.Info().Name + ", " + dev.Info().Model, Rows: rows}
+	return out.report(report, report.Print)
+}

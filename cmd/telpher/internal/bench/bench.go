@@ -1,0 +1,65 @@
+// Package bench holds what all benchmarks share: their rows, and how those are printed.
+package bench
+
+import (
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strconv"
+	"time"
+)
+
+// A Row is one figure, beside a baseline in the same unit from the same run.
+type Row struct {
+	Name         string  `json:"name"`
+	Value        float64 `json:"value"`
+	Unit         string  `json:"unit"`
+	BaselineName string  `json:"baseline_name"`
+	Baseline     float64 `json:"baseline"`
+}
+
+// A Report is the result of one benchmark command.
+type Report struct {
+	Device string `json:"device"`
+	Rows   []Row  `json:"rows"`
+}
+
+// Print writes the report as columns that end in tabs.
+func (r Report) Print(w io.Writer) {
+	fmt.Fprintf(w, "%s\tvalue\tbaseline\tratio\tbaseline is\n", r.Device)
+	for _, row := range r.Rows {
+		fmt.Fprintf(w, "%s\t%s %s\t%s\t%s\t%s\n",
+			row.Name, rounded(row.Value), row.Unit, rounded(row.Baseline), rounded(row.Value/row.Baseline), row.BaselineName)
+	}
+}
+
+// rounded keeps three significant digits, and never uses an exponent.
+func rounded(x float64) string {
+	if x == 0 || math.IsInf(x, 0) || math.IsNaN(x) {
+		return fmt.Sprint(x)
+	}
+	return strconv.FormatFloat(x, 'f', max(0, 2-int(math.Floor(math.Log10(math.Abs(x))))), 64)
+}
+
+// Samples are the times of repeated runs.
+type Samples []time.Duration
+
+// Time adds the time that run takes, unless it fails.
+func (s *Samples) Time(run func() error) error {
+	began := time.Now()
+	err := run()
+	if err == nil {
+		*s = append(*s, time.Since(began))
+	}
+	return err
+}
+
+// Median returns the middle sample, or the slower of the middle two.
+func (s Samples) Median() time.Duration { return slices.Sorted(slices.Values(s))[len(s)/2] }
+
+// Rate returns the median rate in GB/s, if each run moved this many bytes.
+func (s Samples) Rate(bytes int64) float64 { return float64(bytes) / 1e9 / s.Median().Seconds() }
+
+// In returns the median as a number of units.
+func (s Samples) In(unit time.Duration) float64 { return float64(s.Median()) / float64(unit) }
