@@ -114,7 +114,7 @@ func parseConfig(data []byte) (Model, error) {
 }
 
 func (c *config) checkUniform(keys map[string]json.RawMessage) error {
-	const advice = "its cache is not the same in every layer, so give the chunk's size with --chunk-bytes"
+	const advice = "its cache is not the same in every layer, so give --chunk-bytes in place of --model"
 	for _, nested := range []string{"text_config", "llm_config"} {
 		// Decoding into the same map adds the nested keys to the outer ones.
 		if raw := keys[nested]; len(raw) > 0 && raw[0] == '{' {
@@ -160,7 +160,7 @@ func (c *config) dimensions() (Model, error) {
 	}
 	m.headSize = cmp.Or(c.HeadDim, c.KVChannels, cmp.Or(c.HiddenSize, c.NEmbd)/heads)
 	if c.VHeadDim != 0 && c.VHeadDim != m.headSize {
-		return Model{}, errors.New("v_head_dim differs from head_dim, so give the chunk's size with --chunk-bytes")
+		return Model{}, errors.New("v_head_dim differs from head_dim, so give --chunk-bytes in place of --model")
 	}
 	return m, cmp.Or(checkRange("num_key_value_heads", m.kvHeads, heads), checkRange("head_dim (or hidden_size over the heads)", m.headSize, maxDimension))
 }

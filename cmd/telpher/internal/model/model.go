@@ -18,7 +18,7 @@ const (
 	// ChunkTokens is the number of tokens in a chunk.
 	ChunkTokens = BlockTokens * ChunkBlocks
 	// MaxRanks is the largest tensor-parallel size.
-	MaxRanks = 1024
+	MaxRanks = 64
 	// Default names the model that commands use when given none.
 	Default = "llama-3.1-8b"
 )
