@@ -76,6 +76,14 @@ func (d *cudaDevice) do(call func() error) error {
 	return err
 }
 
+func (d *cudaDevice) freeBytes() (free int64, err error) {
+	err = d.do(func() (err error) {
+		free, err = cuda.FreeBytes()
+		return err
+	})
+	return free, err
+}
+
 func (d *cudaDevice) close() error {
 	d.watcher.polling.Wait()
 	return d.context.Release()

@@ -98,6 +98,15 @@ func parseName(name string) (driver, int, error) {
 // Info describes the device.
 func (d *Device) Info() Info { return d.info }
 
+// FreeBytes returns how much of the device's memory no process has taken.
+func (d *Device) FreeBytes() (int64, error) {
+	if err := d.enter(); err != nil {
+		return 0, err
+	}
+	defer d.life.leave()
+	return d.native.freeBytes()
+}
+
 // Close waits for the device's queues, then releases everything made from it.
 func (d *Device) Close() error {
 	if d == nil || d.native == nil {

@@ -66,6 +66,17 @@ func TestCloseReleasesEverything(t *testing.T) {
 	})
 }
 
+func TestFreeBytes(t *testing.T) {
+	each(t, func(t *testing.T, dev *device.Device) {
+		if free, all := must(dev.FreeBytes())(t), dev.Info().MemoryBytes; free <= 0 || free >= all {
+			t.Errorf("%d of %d bytes are free", free, all)
+		}
+		check(t, dev.Close())
+		_, err := dev.FreeBytes()
+		wantErrors(t, device.ErrClosed, map[string]error{"after Close": err})
+	})
+}
+
 func TestCloseUnderUse(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		var started, users sync.WaitGroup

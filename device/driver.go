@@ -17,6 +17,7 @@ var drivers = []driver{
 }
 
 type nativeDevice interface {
+	freeBytes() (int64, error)
 	alloc(kind Kind, size int64) (region, error)
 	register(b []byte) (region, error)
 	wrapMemory(address uintptr, size int64) (region, error)

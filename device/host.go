@@ -26,6 +26,12 @@ func listHost() ([]Info, error) { return []Info{hostInfo(0)}, nil }
 
 func openHost(ordinal int) (nativeDevice, Info, error) { return hostDevice{}, hostInfo(ordinal), nil }
 
+func (hostDevice) freeBytes() (int64, error) {
+	var system unix.Sysinfo_t
+	err := unix.Sysinfo(&system)
+	return int64(system.Freeram) * int64(system.Unit), err
+}
+
 func hostRegion(kind Kind, b []byte) region {
 	return region{kind: kind, address: uintptr(unsafe.Pointer(&b[0])), bytes: b}
 }

@@ -6,6 +6,7 @@ import (
 )
 
 var (
+	cuMemGetInfo              = required("cuMemGetInfo_v2")
 	cuMemAlloc                = required("cuMemAlloc_v2")
 	cuMemAllocManaged         = required("cuMemAllocManaged")
 	cuMemFree                 = required("cuMemFree_v2")
@@ -27,6 +28,13 @@ const (
 	pointerIsManaged     = 8
 	pointerDeviceOrdinal = 9
 )
+
+// FreeBytes returns how much device memory is not taken.
+func FreeBytes() (free int64, err error) {
+	var total int64
+	err = cuMemGetInfo.call(uintptr(unsafe.Pointer(&free)), uintptr(unsafe.Pointer(&total)))
+	return free, err
+}
 
 // Alloc allocates device memory.
 func Alloc(size int64) (address uintptr, err error) {
