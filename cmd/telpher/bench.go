@@ -6,6 +6,8 @@ import (
 )
 
 type benchCommand struct {
+	Offload       benchOffloadCommand       `cmd:"" help:"Store and load a KV cache, through each tier and through a server."`
+	OffloadClient benchOffloadClientCommand `cmd:"" hidden:""`
 }
 
 // benchFlags are those of every benchmark.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/telpher-io/telpher/cmd/telpher/internal/bench/offload"
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -25,8 +26,10 @@ type commandLine struct {
 	JSON bool `help:"Print the report as one JSON document."`
 
 	Devices devicesCommand `cmd:"" help:"List the devices that Telpher can use."`
+	Replay  replayCommand  `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`
 	Plan    planCommand    `cmd:"" help:"Count the hits that caches of several sizes would get on a trace."`
 	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
+	Store   storeCommand   `cmd:"" help:"Inspect, verify and prune a cache's directory."`
 	Bench   benchCommand   `cmd:"" help:"Measure Telpher beside this machine's limits."`
 }
 
@@ -36,6 +39,7 @@ func run(args []string) int {
 	var line commandLine
 	parser := kong.Must(&line, kong.Name("telpher"),
 		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
+		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 	command, err := parser.Parse(args)
 	if err != nil {

@@ -1,0 +1,116 @@
+package offload
+
+import (
+	"fmt"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/telpher-io/telpher/internal/kvcache/arena"
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// start measures how soon a large arena takes its first chunk.
+func (s *suite) start() error {
+	limit, _ := arena.MemoryLimit()
+	ram := min(int64(s.pick(64<<30, 512<<20)), limit*6/10&^(1<<20-1))
+	pages, err := newPages(s.ctx, s.Device, s.workloads[0].share(s.workloads[0].chunks()))
+	if err != nil {
+		return err
+	}
+	r := &rig{pages: pages}
+	defer r.close()
+	var stored, ready time.Duration
+	p, began := newPrompt(1), time.Now()
+	err = steps(
+		func() error { return r.attach(kvcache.Options{RAMBytes: ram}) },
+		func() error { return r.store(p) },
+		func() error { stored = time.Since(began); return r.worker.WaitReady(s.ctx) },
+		func() error { ready = time.Since(began); return r.loadAll(p, kvcache.RAM) },
+		r.checkAll)
+	if err == nil {
+		s.add("first store after opening "+humanize.IBytes(uint64(ram)), stored.Seconds(), "s", "until the whole arena is page-locked", ready.Seconds())
+	}
+	return err
+}
+
+// memory measures what the cache takes beyond its arena.
+func (s *suite) memory() error {
+	if s.Device.Info().Driver != "host" {
+		if err := s.deviceMemory(s.workloads[0]); err != nil {
+			return err
+		}
+	}
+	count := s.pick(200_000, 4*promptChunks)
+	inRAM := int64(count) * chunk.PageBytes
+	dirs := []string{filepath.Join(s.Dir, "index")}
+	for _, c := range []struct {
+		where string
+		opts  kvcache.Options
+	}{
+		// Half as many chunks again pass through, so that the policy remembers evicted ones.
+		{"in RAM", kvcache.Options{RAMBytes: inRAM * 2 / 3}},
+		{"on disk", kvcache.Options{RAMBytes: inRAM / 64, Dirs: dirs, CapacityBytes: 2 * inRAM * 2 / 3}},
+	} {
+		before := heapBytes()
+		t, err := openTiny(s.ctx, c.opts)
+		if err != nil {
+			return err
+		}
+		err = t.fill(count / promptChunks)
+		used := heapBytes() - before
+		stats, _ := t.cache.Stats(s.ctx) // An embedded cache always answers.
+		if t.close(); err != nil {
+			return err
+		}
+		s.add(fmt.Sprintf("index of a chunk %s", c.where), used/float64(stats.Chunks), "bytes",
+			"a Go map from key to parent's key", mapBytes(int(stats.Chunks)))
+	}
+	return nil
+}
+
+func (s *suite) deviceMemory(w workload) error {
+	var free [3]int64
+	var r rig
+	measure := func(i int) func() error {
+		return func() (err error) { free[i], err = s.Device.FreeBytes(); return err }
+	}
+	err := steps(measure(0), func() (err error) { r.pages, err = newPages(s.ctx, s.Device, w); return err })
+	if err != nil {
+		return err
+	}
+	defer r.close()
+	p := newPrompt(w.chunks())
+	err = steps(measure(1),
+		func() error { return r.attach(kvcache.Options{RAMBytes: 2 * w.bytes()}) },
+		func() error { return r.worker.WaitReady(s.ctx) },
+		func() error { return r.store(p) },
+		func() error { return r.loadAll(p, kvcache.RAM) },
+		measure(2), r.checkAll)
+	if err == nil {
+		s.add("device memory", float64(free[1]-free[2])/(1<<20), "MiB", "the benchmark's own tensors", float64(free[0]-free[1])/(1<<20))
+	}
+	return err
+}
+
+func heapBytes() float64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC() // The second frees what pools kept through the first.
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc)
+}
+
+func mapBytes(count int) float64 {
+	before := heapBytes()
+	parents := map[kvcache.Key]kvcache.Key{}
+	for _, key := range newPrompt(count) {
+		parents[key] = key
+	}
+	used := heapBytes() - before
+	runtime.KeepAlive(parents)
+	return used / float64(count)
+}

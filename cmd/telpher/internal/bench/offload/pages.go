@@ -1,0 +1,135 @@
+package offload
+
+import (
+	"context"
+	_ "embed" // for the kernels
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+//go:generate go run github.com/telpher-io/telpher/internal/ptxgen pages.cu
+//go:embed pages.ptx
+var pagesPTX string
+
+const (
+	wordBytes     = 8
+	kernelThreads = 256
+)
+
+// pages is a workload's paged tensors on a device: a pool of twice the blocks that
+// it moves, of which a random half is stored and the other half loaded into.
+type pages struct {
+	workload
+	ctx              context.Context
+	queue            *device.Queue
+	module           *device.Module
+	pool, pairs, bad device.Memory
+	sources, targets []int
+	seed             uint64
+}
+
+func newPages(ctx context.Context, dev *device.Device, w workload) (*pages, error) {
+	order := rand.New(rand.NewPCG(1, 1)).Perm(2 * w.blocks)
+	p := &pages{workload: w, ctx: ctx, sources: order[:w.blocks], targets: order[w.blocks:], seed: rand.Uint64()}
+	var errs [5]error
+	p.queue, errs[0] = dev.NewQueue(device.QueueOptions{})
+	p.module, errs[1] = dev.LoadModule(device.Source{PTX: pagesPTX, Host: map[string]device.HostKernel{"fill": fillOnHost, "check": checkOnHost}})
+	p.pool, errs[2] = dev.Alloc(device.Local, 2*w.bytes())
+	p.pairs, errs[3] = dev.Alloc(device.Local, 8*int64(w.blocks))
+	p.bad, errs[4] = dev.Alloc(device.Local, 4)
+	var pairs []byte
+	for i := range w.blocks {
+		pairs = binary.LittleEndian.AppendUint32(pairs, uint32(p.sources[i]))
+		pairs = binary.LittleEndian.AppendUint32(pairs, uint32(p.targets[i]))
+	}
+	err := errors.Join(errs[:]...)
+	if err == nil {
+		err = errors.Join(p.queue.Write(ctx, p.pairs, pairs), p.reset())
+	}
+	if err != nil {
+		p.close()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *pages) close() {
+	// What was never made is refused, and a device's failure has been reported by its use.
+	_ = errors.Join(p.queue.Close(), p.module.Close(), p.pool.Free(), p.pairs.Free(), p.bad.Free())
+}
+
+// tensor returns the memory of one tensor.
+func (p *pages) tensor(i int) device.Memory {
+	size := p.pool.Size() / int64(p.tensors)
+	return slice(p.pool, int64(i)*size, size)
+}
+
+// slice is Memory.Slice for a range that is known to fit. One that does not is no memory, which every use refuses.
+func slice(m device.Memory, offset, size int64) device.Memory {
+	m, _ = m.Slice(offset, size)
+	return m
+}
+
+// reset fills every page with bytes of its own, so that a target holds none of its source's.
+func (p *pages) reset() error { return p.launch("fill", p.tensors*2*p.blocks) }
+
+// check fails unless the first count targets hold the bytes of their sources.
+func (p *pages) check(count int) error {
+	bad := make([]byte, p.bad.Size())
+	err := errors.Join(p.queue.Fill(p.bad, []byte{0}),
+		p.launch("check", p.tensors*count, p.pairs, uint32(count), uint64(2*p.blocks), p.bad),
+		p.queue.Read(p.ctx, bad, p.bad))
+	if err == nil && bad[0] != 0 {
+		err = fmt.Errorf("%s: wrong bytes were loaded", p.name)
+	}
+	return err
+}
+
+func (p *pages) launch(name string, blocks int, args ...any) error {
+	kernel, err := p.module.Kernel(name)
+	if err != nil {
+		return err
+	}
+	args = append([]any{p.pool, uint64(p.pageBytes / wordBytes), p.seed}, args...)
+	return errors.Join(p.queue.Launch(kernel, device.Grid{Blocks: blocks, Threads: kernelThreads}, args...), p.queue.Sync(p.ctx))
+}
+
+func pattern(index uint64) uint64 {
+	x := (index + 1) * 0x9E3779B97F4A7C15
+	x = (x ^ x>>31) * 0xBF58476D1CE4E5B9
+	return x ^ x>>29
+}
+
+func view[T any](arg any) []T {
+	b := arg.(device.Memory).Bytes()
+	return unsafe.Slice((*T)(unsafe.Pointer(&b[0])), uintptr(len(b))/unsafe.Sizeof(*new(T)))
+}
+
+func fillOnHost(block int, _ device.Grid, args []any) error {
+	pool, pageWords, seed := view[uint64](args[0]), args[1].(uint64), args[2].(uint64)
+	first := uint64(block) * pageWords
+	for w := range pageWords {
+		pool[first+w] = pattern(seed + first + w)
+	}
+	return nil
+}
+
+func checkOnHost(block int, _ device.Grid, args []any) error {
+	pool, pageWords, seed := view[uint64](args[0]), args[1].(uint64), args[2].(uint64)
+	pairCount := int(args[4].(uint32))
+	pair, tensor := view[uint32](args[3])[2*(block%pairCount):], uint64(block/pairCount)*args[5].(uint64)
+	source, target := (tensor+uint64(pair[0]))*pageWords, (tensor+uint64(pair[1]))*pageWords
+	for w := range pageWords {
+		if pool[target+w] != pattern(seed+source+w) {
+			atomic.StoreUint32(&view[uint32](args[6])[0], 1)
+			break
+		}
+	}
+	return nil
+}
