@@ -111,7 +111,7 @@ func (c *planCommand) chunkDiskBytes() (int64, error) {
 	parts := int64(shape.Parts(c.TP))
 	partBytes := shape.BlockBytes() * int64(c.ChunkTokens/model.BlockTokens)
 	if c.ChunkBytes > 0 {
-		partBytes = max(int64(c.ChunkBytes)/parts, 1)
+		partBytes = (int64(c.ChunkBytes)-1)/parts + 1
 	}
 	if partBytes > chunk.MaxPartBytes {
 		return 0, fmt.Errorf("one rank's part of a chunk would take %v, and the most is %v", byteSize(partBytes), byteSize(chunk.MaxPartBytes))
