@@ -1,0 +1,154 @@
+package replay
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// A Report is the outcome of a replay. Counts are of chunks. docs/replay.md describes each field.
+type Report struct {
+	Device     string  `json:"device"`
+	Model      string  `json:"model"`
+	Identity   string  `json:"identity"`
+	Ranks      int     `json:"ranks"`
+	ChunkBytes int64   `json:"chunk_bytes"`
+	Seconds    float64 `json:"seconds"`
+
+	Requests    int64   `json:"requests"`
+	References  int64   `json:"references"`
+	Hits        int64   `json:"hits"`
+	HitRate     float64 `json:"hit_rate"`
+	StoredBytes int64   `json:"stored_bytes"`
+	LoadedBytes int64   `json:"loaded_bytes"`
+	Corrupt     int64   `json:"corrupt"`
+	Mismatches  int64   `json:"mismatches"`
+	Declined    int64   `json:"declined"`
+	// DroppedWrites counts parts.
+	DroppedWrites int64 `json:"dropped_writes"`
+
+	RAM    Tier   `json:"ram"`
+	Disk   Tier   `json:"disk"`
+	Lookup Timing `json:"lookup"`
+	Load   Timing `json:"load"`
+	Store  Timing `json:"store"`
+}
+
+// A Tier is what one tier did. Through a server, its evictions are every client's.
+type Tier struct {
+	CapacityBytes int64   `json:"capacity_bytes"`
+	Hits          int64   `json:"hits"`
+	HitRate       float64 `json:"hit_rate"`
+	Evictions     int64   `json:"evictions"`
+}
+
+// A Timing is the time that requests spent in one of the cache's operations, over those that needed it.
+type Timing struct {
+	Seconds     float64 `json:"seconds"`
+	GBPerSecond float64 `json:"gb_per_second,omitempty"`
+	P50         float64 `json:"p50_ms"`
+	P90         float64 `json:"p90_ms"`
+	P99         float64 `json:"p99_ms"`
+
+	samples []time.Duration
+}
+
+func newReport(device, identity string, shape Shape, stats kvcache.Stats) *Report {
+	return &Report{
+		Device: device, Model: shape.Model.Name, Identity: identity, Ranks: shape.Ranks, ChunkBytes: shape.ChunkBytes(),
+		RAM: Tier{CapacityBytes: stats.RAMCapacityBytes}, Disk: Tier{CapacityBytes: stats.DiskCapacityBytes},
+	}
+}
+
+func (r *Report) countHit(tier kvcache.Tier) {
+	r.Hits++
+	r.LoadedBytes += r.ChunkBytes
+	if tier == kvcache.RAM {
+		r.RAM.Hits++
+	} else {
+		r.Disk.Hits++
+	}
+}
+
+func (r *Report) finish(elapsed time.Duration, before, after kvcache.Stats) {
+	r.Seconds = elapsed.Seconds()
+	rate := func(hits int64) float64 { return float64(hits) / float64(max(r.References, 1)) }
+	r.HitRate, r.RAM.HitRate, r.Disk.HitRate = rate(r.Hits), rate(r.RAM.Hits), rate(r.Disk.Hits)
+	// A server that restarted counts from 0 again.
+	r.RAM.Evictions = max(0, after.RAMEvictions-before.RAMEvictions)
+	r.Disk.Evictions = max(0, after.DiskEvictions-before.DiskEvictions)
+	r.DroppedWrites = max(0, after.DroppedWrites-before.DroppedWrites)
+	r.Lookup.finish(0)
+	r.Load.finish(r.LoadedBytes)
+	r.Store.finish(r.StoredBytes)
+}
+
+func (t *Timing) add(spent time.Duration) {
+	if spent > 0 {
+		t.samples = append(t.samples, spent)
+		t.Seconds += spent.Seconds()
+	}
+}
+
+func (t *Timing) finish(bytes int64) {
+	if len(t.samples) == 0 {
+		return
+	}
+	slices.Sort(t.samples)
+	percentile := func(p int) float64 { return float64(t.samples[(len(t.samples)*p-1)/100]) / 1e6 }
+	t.P50, t.P90, t.P99 = percentile(50), percentile(90), percentile(99)
+	t.GBPerSecond = float64(bytes) / 1e9 / t.Seconds
+}
+
+// WriteText describes the report, with tabs between columns.
+func (r *Report) WriteText(w io.Writer) {
+	ranks := ""
+	if r.Ranks > 1 {
+		ranks = fmt.Sprintf(" over %d ranks", r.Ranks)
+	}
+	fmt.Fprintf(w, "Replayed %s requests on %s in %.1f s, with chunks of %s (model %q%s).\n\n",
+		humanize.Comma(r.Requests), r.Device, r.Seconds, size(r.ChunkBytes), r.Model, ranks)
+
+	fmt.Fprintln(w, "tier\tsize\thits\thit rate\tevictions")
+	r.RAM.writeRow(w, "ram")
+	if r.Disk.CapacityBytes > 0 {
+		r.Disk.writeRow(w, "disk")
+		fmt.Fprintf(w, "both\t\t%s\t%.1f%%\n", humanize.Comma(r.Hits), 100*r.HitRate)
+	}
+
+	fmt.Fprintln(w, "\nstep\tdata\tGB/s\tp50 ms\tp90 ms\tp99 ms")
+	r.Lookup.writeRow(w, "lookup", 0)
+	r.Load.writeRow(w, "load", r.LoadedBytes)
+	r.Store.writeRow(w, "store", r.StoredBytes)
+
+	fmt.Fprintln(w)
+	if r.Declined > 0 {
+		fmt.Fprintf(w, "The cache declined %s chunks, to keep others that it values more.\n", humanize.Comma(r.Declined))
+	}
+	if r.DroppedWrites > 0 {
+		fmt.Fprintf(w, "%s parts got no file.\n", humanize.Comma(r.DroppedWrites))
+	}
+	fmt.Fprintf(w, "Checked every loaded byte: %s mismatches, %s chunks refused as damaged.\n", humanize.Comma(r.Mismatches), humanize.Comma(r.Corrupt))
+}
+
+func (t *Tier) writeRow(w io.Writer, name string) {
+	fmt.Fprintf(w, "%s\t%s\t%s\t%.1f%%\t%s\n", name, size(t.CapacityBytes), humanize.Comma(t.Hits), 100*t.HitRate, humanize.Comma(t.Evictions))
+}
+
+func (t *Timing) writeRow(w io.Writer, name string, bytes int64) {
+	if len(t.samples) == 0 {
+		return
+	}
+	moved := "\t"
+	if bytes > 0 {
+		moved = fmt.Sprintf("%s\t%.2f", size(bytes), t.GBPerSecond)
+	}
+	fmt.Fprintf(w, "%s\t%s\t%.3f\t%.3f\t%.3f\n", name, moved, t.P50, t.P90, t.P99)
+}
+
+func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }

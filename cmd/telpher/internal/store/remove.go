@@ -1,0 +1,169 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+)
+
+// A Removal is what Trim or Remove did.
+type Removal struct {
+	RemovedChunks int   `json:"removed_chunks"`
+	RemovedBytes  int64 `json:"removed_bytes"`
+	// Chunks and Bytes are what is left, as in a Summary.
+	Chunks       int   `json:"chunks"`
+	Bytes        int64 `json:"bytes"`
+	ForeignBytes int64 `json:"foreign_bytes"`
+	// Kept has the files that bear a chunk's name, but do not begin as Telpher's do.
+	Kept []string `json:"kept"`
+}
+
+func (s *Store) newRemoval() *Removal {
+	sum := s.Stat()
+	return &Removal{Chunks: sum.Chunks, Bytes: sum.Bytes, ForeignBytes: sum.ForeignBytes, Kept: []string{}}
+}
+
+// Remove removes the chunks of one identity.
+func (s *Store) Remove(ctx context.Context, id Identity) (*Removal, error) {
+	if err := s.readHeaders(ctx, id.entries); err != nil {
+		return nil, err
+	}
+	r := s.newRemoval()
+	return r, s.remove(ctx, id.entries, r)
+}
+
+// Trim removes the oldest chunks, each before its parent, until the directory takes at most capacity.
+// Where others' files alone take more, no trimming could do that, and capacity caps Telpher's share.
+func (s *Store) Trim(ctx context.Context, capacity int64) (*Removal, error) {
+	if s.foreignBytes < capacity {
+		capacity -= s.foreignBytes
+	}
+	r := s.newRemoval()
+	if r.Bytes <= capacity {
+		return r, nil
+	}
+	if err := s.readHeaders(ctx, s.entries); err != nil {
+		return nil, err
+	}
+	// A file that turns out not to be Telpher's frees nothing, and calls for another round.
+	for queue := s.oldestFirst(); r.Bytes > capacity && len(queue) > 0; {
+		n := 0
+		for excess := r.Bytes - capacity; excess > 0 && n < len(queue); n++ {
+			excess -= queue[n].diskBytes()
+		}
+		if err := s.remove(ctx, queue[:n], r); err != nil {
+			return r, err
+		}
+		queue = queue[n:]
+	}
+	return r, nil
+}
+
+// oldestFirst orders the entries by age, except that a parent waits for its last child.
+func (s *Store) oldestFirst() []entry {
+	type node struct {
+		written     int64
+		parent      *node
+		entry       *entry
+		children    int
+		due, queued bool
+	}
+	nodes := make([]node, len(s.entries))
+	byAge := make([]*node, len(nodes))
+	for i := range nodes {
+		n, e := &nodes[i], &s.entries[i]
+		n.entry, n.written, byAge[i] = e, e.written(), n
+		parent, found := slices.BinarySearchFunc(s.entries, &chunk.Part{Shelf: e.shelf(), Key: e.parent},
+			func(e entry, p *chunk.Part) int { return compareChunks(&e.files[0].Part, p) })
+		if found {
+			n.parent = &nodes[parent]
+			n.parent.children++
+		}
+	}
+	slices.SortFunc(byAge, func(a, b *node) int { return cmp.Compare(a.written, b.written) })
+
+	queue := make([]entry, 0, len(nodes))
+	for _, n := range byAge {
+		for n.due = true; n != nil && n.due && n.children == 0; n = n.parent {
+			queue, n.queued = append(queue, *n.entry), true
+			if n.parent != nil {
+				n.parent.children--
+			}
+		}
+	}
+	// Keys are the caller's to choose, so parents can form a ring.
+	for _, n := range byAge {
+		if !n.queued {
+			queue = append(queue, *n.entry)
+		}
+	}
+	return queue
+}
+
+func (s *Store) remove(ctx context.Context, entries []entry, r *Removal) error {
+	var mu sync.Mutex
+	defer func() { slices.Sort(r.Kept) }()
+	return s.each(ctx, "removing", entries, func(e *entry, _ *[]byte) error {
+		whole := e.whole()
+		for _, file := range e.files {
+			path := s.folder.Path(file.Part)
+			gone, err := removeIfOurs(path)
+			if err != nil {
+				return err
+			}
+			mu.Lock()
+			if gone {
+				r.RemovedBytes += drive.DiskBytes(file.Bytes)
+				r.Bytes -= drive.DiskBytes(file.Bytes)
+			} else {
+				r.Kept = append(r.Kept, path)
+			}
+			if gone && whole {
+				r.RemovedChunks++
+				r.Chunks--
+				whole = false
+			}
+			mu.Unlock()
+		}
+		return nil
+	})
+}
+
+// removeIfOurs is the only way in which this package removes a file. It leaves
+// a link, and a file that does not begin with this release's magic and version.
+func removeIfOurs(path string) (gone bool, err error) {
+	ours, err := beginsAsOurs(path)
+	if ours {
+		err = drive.OS{}.Remove(path)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return true, nil
+	}
+	return ours && err == nil, err
+}
+
+func beginsAsOurs(path string) (bool, error) {
+	file, err := drive.OS{}.Open(path, unix.O_RDONLY)
+	if errors.Is(err, unix.ELOOP) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer file.Close()
+	// Zeros stand in for what a short file lacks, so that its magic is still checked.
+	start := make([]byte, chunk.PageBytes)
+	if _, err := file.Read(start, 0); err != nil {
+		return false, nil // What cannot be read cannot be shown to be Telpher's.
+	}
+	_, err = chunkfile.HeaderBytes(start)
+	return !errors.Is(err, chunkfile.ErrForeign) && !errors.Is(err, chunkfile.ErrNewer), nil
+}

@@ -1,0 +1,176 @@
+// Package store inspects and prunes a cache's directory. It takes no lock and makes
+// no file, so an owner may be using the directory: any file can vanish at any time.
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+)
+
+// threads is how many files are worked on at once.
+const threads = 16
+
+// Progress is told that a stage of total steps begins, or of an unknown number if total is
+// negative. It returns what to call, from any goroutine, after each.
+type Progress func(stage string, total int) (step func())
+
+// A Store is what a directory held when it was opened.
+type Store struct {
+	folder   drive.Folder
+	progress Progress
+	entries  []entry
+	// temporary counts unfinished files.
+	temporary int
+	// overheadBytes are taken by Telpher's folders and unfinished files, and foreignBytes by everything else.
+	overheadBytes, foreignBytes int64
+}
+
+// An entry is the files of one chunk in one group, by rank. Some ranks may be missing.
+type entry struct {
+	files []drive.Stored
+	// parent is set by readHeaders.
+	parent chunk.Key
+}
+
+func (e *entry) shelf() chunk.Shelf { return e.files[0].Part.Shelf }
+func (e *entry) key() chunk.Key     { return e.files[0].Part.Key }
+func (e *entry) whole() bool        { return len(e.files) == int(e.shelf().Ranks) }
+
+func (e *entry) diskBytes() (total int64) {
+	for _, file := range e.files {
+		total += drive.DiskBytes(file.Bytes)
+	}
+	return total
+}
+
+// written returns the time of the newest file, in Unix nanoseconds.
+func (e *entry) written() int64 {
+	return slices.MaxFunc(e.files, func(a, b drive.Stored) int { return cmp.Compare(a.Modified, b.Modified) }).Modified
+}
+
+// Open lists a directory. It refuses one that a later release has written to.
+func Open(ctx context.Context, dir string, progress Progress) (*Store, error) {
+	if info, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("directory %q does not exist", dir)
+	} else if err != nil {
+		return nil, err
+	} else if !info.IsDir() {
+		return nil, fmt.Errorf("%q is not a directory", dir)
+	}
+	s := &Store{folder: drive.NewFolder(drive.OS{}, dir), progress: progress}
+	if err := s.folder.CheckVersion(); err != nil {
+		return nil, err
+	}
+	if err := s.measureRest(ctx); err != nil {
+		return nil, err
+	}
+	listing, err := s.folder.List(ctx, progress("listing", -1))
+	if err != nil {
+		return nil, err
+	}
+	s.temporary = len(listing.Temporary)
+	s.group(listing.Files)
+	return s, nil
+}
+
+// group makes the entries, in the order of compareChunks.
+func (s *Store) group(files []drive.Stored) {
+	slices.SortFunc(files, func(a, b drive.Stored) int {
+		return cmp.Or(compareChunks(&a.Part, &b.Part), cmp.Compare(a.Part.Rank, b.Part.Rank))
+	})
+	for len(files) > 0 {
+		n := 1
+		for n < len(files) && compareChunks(&files[0].Part, &files[n].Part) == 0 {
+			n++
+		}
+		s.entries, files = append(s.entries, entry{files: files[:n]}), files[n:]
+	}
+}
+
+func compareChunks(a, b *chunk.Part) int {
+	if a.Shelf.Namespace != b.Shelf.Namespace {
+		return slices.Compare(a.Shelf.Namespace[:], b.Shelf.Namespace[:])
+	}
+	return cmp.Or(slices.Compare(a.Key[:], b.Key[:]), cmp.Compare(a.Shelf.Group, b.Shelf.Group), cmp.Compare(a.Shelf.Ranks, b.Shelf.Ranks))
+}
+
+// measureRest adds up, as du does, all but the parts' files.
+func (s *Store) measureRest(ctx context.Context) error {
+	root := filepath.Dir(filepath.Dir(s.folder.Path(chunk.Part{})))
+	// The slash follows a link that the user named. WalkDir follows no other.
+	top := s.folder.Dir() + "/"
+	return filepath.WalkDir(top, func(path string, found fs.DirEntry, err error) error {
+		parent := filepath.Dir(path)
+		folder := path == root || parent == root && len(filepath.Base(path)) == 1
+		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case err != nil:
+			return nil // Such as lost+found. The listing reports a folder of Telpher's that cannot be read.
+		case folder && found.Type() == fs.ModeSymlink:
+			return fmt.Errorf("%q is a symbolic link, and this command follows none", path)
+		}
+		part, named := chunkfile.ParseName(found.Name())
+		if named && found.Type().IsRegular() && path == s.folder.Path(part) {
+			return nil
+		}
+		info, _ := drive.OS{}.Stat(path) // What has gone takes no space.
+		if path == top || folder || filepath.Dir(parent) == root && chunkfile.IsTemp(found.Name()) {
+			s.overheadBytes += info.DiskBytes
+		} else {
+			s.foreignBytes += info.DiskBytes
+		}
+		return nil
+	})
+}
+
+// each visits entries on several threads, each of which has a buffer of its own.
+func (s *Store) each(ctx context.Context, stage string, entries []entry, visit func(e *entry, buffer *[]byte) error) error {
+	step := s.progress(stage, len(entries))
+	var next atomic.Int64
+	group, ctx := errgroup.WithContext(ctx)
+	for range threads {
+		group.Go(func() error {
+			var buffer []byte
+			for i := int(next.Add(1) - 1); i < len(entries); i = int(next.Add(1) - 1) {
+				if err := context.Cause(ctx); err != nil {
+					return err
+				}
+				if err := visit(&entries[i], &buffer); err != nil {
+					return err
+				}
+				step()
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+// readHeaders finds each entry's parent, and refuses a file of a newer format.
+func (s *Store) readHeaders(ctx context.Context, entries []entry) error {
+	return s.each(ctx, "reading headers", entries, func(e *entry, _ *[]byte) error {
+		for _, file := range e.files {
+			switch header, err := s.folder.Header(file.Part); {
+			case err == nil:
+				e.parent = header.Parent
+			case errors.Is(err, chunkfile.ErrNewer), !isDamage(err) && !errors.Is(err, fs.ErrNotExist):
+				return err
+			}
+		}
+		return nil
+	})
+}

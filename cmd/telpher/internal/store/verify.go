@@ -1,0 +1,82 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+)
+
+// A Verdict is what reading every file has shown.
+type Verdict struct {
+	// Chunks counts the whole chunks that were read, and Corrupt the chunks with a damaged file.
+	Chunks  int      `json:"chunks"`
+	Corrupt int      `json:"corrupt"`
+	Damaged []Damage `json:"damaged"`
+}
+
+// A Damage is one file that a load would refuse.
+type Damage struct {
+	Path    string `json:"path"`
+	Reason  string `json:"reason"`
+	Removed bool   `json:"removed"`
+
+	cause error
+}
+
+func isDamage(err error) bool { return errors.Is(err, chunk.ErrCorrupt) || errors.Is(err, unix.EIO) }
+
+// Verify checks every file against its checksums.
+func (s *Store) Verify(ctx context.Context) (Verdict, error) {
+	verdict := Verdict{Damaged: []Damage{}}
+	var mu sync.Mutex
+	err := s.each(ctx, "verifying", s.entries, func(e *entry, buffer *[]byte) error {
+		var damaged []Damage
+		whole := e.whole()
+		for _, file := range e.files {
+			switch err := s.folder.Verify(file.Part, buffer); {
+			case errors.Is(err, fs.ErrNotExist):
+				whole = false
+			case isDamage(err):
+				reason := strings.TrimPrefix(cmp.Or(errors.Unwrap(err), err).Error(), chunk.ErrCorrupt.Error()+": ")
+				damaged = append(damaged, Damage{Path: s.folder.Path(file.Part), Reason: reason, cause: err})
+			case err != nil:
+				return err
+			}
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		if whole {
+			verdict.Chunks++
+		}
+		verdict.Corrupt += min(len(damaged), 1)
+		verdict.Damaged = append(verdict.Damaged, damaged...)
+		return nil
+	})
+	slices.SortFunc(verdict.Damaged, func(a, b Damage) int { return cmp.Compare(a.Path, b.Path) })
+	return verdict, err
+}
+
+// RemoveDamaged removes those of the damaged files that are Telpher's, unless any is of a newer format.
+func (v *Verdict) RemoveDamaged() error {
+	for _, damage := range v.Damaged {
+		if errors.Is(damage.cause, chunkfile.ErrNewer) {
+			return damage.cause
+		}
+	}
+	for i := range v.Damaged {
+		var err error
+		if v.Damaged[i].Removed, err = removeIfOurs(v.Damaged[i].Path); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// The generated workload's caps are small enough for it to hit in, and evict from, both tiers.
+const (
+	generatedModel      = "tiny"
+	generatedRequests   = 200
+	generatedRAMChunks  = 32
+	generatedDiskChunks = 128
+	maxGenerated        = trace.MaxReferences / workload.ChatMaxChunks
+)
+
+type replayCommand struct {
+	Trace    string `arg:"" optional:"" help:"Requests, one JSON object with hash_ids on each line. Without it, a chat workload is generated."`
+	Requests *int   `placeholder:"N" help:"Requests to replay. Default: the whole trace, or 200 generated ones."`
+	Seed     uint64 `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
+
+	Model       string    `placeholder:"NAME" help:"Built-in model or Hugging Face config.json, which shapes a chunk. Default: llama-3.1-8b, or tiny without a trace."`
+	TP          int       `name:"tp" default:"1" help:"Tensor-parallel size: so many ranks share the device."`
+	ChunkBytes  *byteSize `placeholder:"SIZE" help:"A chunk's data over all ranks, in place of the model's size."`
+	ChunkTokens int       `default:"256" help:"Tokens that an id of the trace stands for. Mooncake's traces have 512."`
+	Device      string    `placeholder:"NAME" help:"Device such as host or cuda:1. Default: the best."`
+
+	RAM      *byteSize `xor:"ram" placeholder:"SIZE" help:"Size of the RAM tier. Default: as for serve, or 32 chunks without a trace."`
+	Dir      []string  `xor:"dir" sep:"none" placeholder:"DIR" help:"Directory behind it, which is kept. Give it once for each drive."`
+	Capacity *byteSize `xor:"capacity" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
+	Policy   string    `xor:"policy" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
+	DirectIO bool      `xor:"direct-io" name:"direct-io" help:"Bypass the page cache."`
+	Server   string    `xor:"ram,dir,capacity,policy,direct-io" placeholder:"SOCKET" help:"Use a running telpher serve, whose own flags set the tiers."`
+}
+
+func (*replayCommand) Help() string {
+	return "Each request is looked up, its hits are loaded and checked byte by byte, and the rest is stored.\n\n" +
+		"Without --dir, --capacity caps a temporary directory, which is removed at the end. " +
+		"It is 128 chunks by default for the generated workload and 0 for a trace; 0 keeps the cache in RAM alone."
+}
+
+func (c *replayCommand) Run(ctx context.Context, out *output) error {
+	options, err := c.options()
+	if err != nil {
+		return usageError{err}
+	}
+	requests, err := c.requests()
+	if err != nil {
+		return err
+	}
+	report, err := replayWithProgress(ctx, requests, options)
+	if report != nil {
+		err = cmp.Or(err, out.report(report, report.WriteText))
+	}
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return errors.New("interrupted")
+	case err == nil && report.Mismatches+report.Corrupt > 0:
+		return fmt.Errorf("chunks with wrong bytes: %d; damaged or missing, and stored again: %d", report.Mismatches, report.Corrupt)
+	}
+	return err
+}
+
+// replayWithProgress supplies a temporary directory where there is a capacity but no directory.
+func replayWithProgress(ctx context.Context, requests []trace.Request, options replay.Options) (report *replay.Report, err error) {
+	if options.Cache.CapacityBytes > 0 && len(options.Cache.Dirs) == 0 {
+		dir, failure := os.MkdirTemp("", "telpher-replay-")
+		if failure != nil {
+			return nil, fmt.Errorf("making a temporary directory, for want of --dir: %w", failure)
+		}
+		defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
+		options.Cache.Dirs = []string{dir}
+	}
+	var shown progress
+	defer shown.end()
+	options.Progress = shown.stage("replaying", len(requests))
+	return replay.Run(ctx, requests, options)
+}
+
+func (c *replayCommand) options() (options replay.Options, err error) {
+	switch {
+	case c.Requests != nil && *c.Requests < 1:
+		return options, fmt.Errorf("--requests %d: want at least 1", *c.Requests)
+	case c.Trace == "" && valueOr(c.Requests, 0) > maxGenerated:
+		return options, fmt.Errorf("--requests %d: at most %d are generated", *c.Requests, maxGenerated)
+	case valueOr(c.ChunkBytes, 1) == 0:
+		return options, errors.New("--chunk-bytes 0: a chunk has at least one byte")
+	case valueOr(c.RAM, 1) == 0:
+		return options, errors.New("--ram 0: every chunk passes through RAM, so it has to hold at least one")
+	case valueOr(c.Capacity, 1) == 0 && len(c.Dir) > 0:
+		return options, errors.New("--capacity 0 keeps the cache in RAM alone, so leave out --dir")
+	}
+	options.Device = c.Device
+	if options.Shape, err = c.shape(); err != nil {
+		return options, err
+	}
+	var ram, capacity int64
+	if c.Trace == "" && c.Server == "" {
+		ram = generatedRAMChunks * options.Shape.RAMBytes()
+		// A cap that the user did not ask for must not evict from the user's directory.
+		if len(c.Dir) == 0 {
+			capacity = max(generatedDiskChunks*options.Shape.RAMBytes(), 1<<20)
+		}
+	}
+	options.Cache = kvcache.Options{
+		RAMBytes: int64(valueOr(c.RAM, byteSize(ram))), CapacityBytes: int64(valueOr(c.Capacity, byteSize(capacity))),
+		Dirs: c.Dir, Policy: c.Policy, DirectIO: c.DirectIO, Server: c.Server,
+	}
+	if c.DirectIO && len(c.Dir) == 0 && options.Cache.CapacityBytes == 0 {
+		return options, errors.New("--direct-io is for a directory: give --dir or --capacity")
+	}
+	return options, nil
+}
+
+func (c *replayCommand) shape() (replay.Shape, error) {
+	if c.ChunkTokens < 1 || c.ChunkTokens > maxChunkTokens || c.ChunkTokens%model.BlockTokens != 0 {
+		return replay.Shape{}, fmt.Errorf("--chunk-tokens %d is not a multiple of %d between that and %d", c.ChunkTokens, model.BlockTokens, maxChunkTokens)
+	}
+	name := model.Default
+	if c.Trace == "" {
+		name = generatedModel
+	}
+	m, err := model.Load(cmp.Or(c.Model, name))
+	if err != nil {
+		return replay.Shape{}, err
+	}
+	return replay.NewShape(m, c.TP, c.ChunkTokens/model.BlockTokens, int64(valueOr(c.ChunkBytes, 0)))
+}
+
+func (c *replayCommand) requests() ([]trace.Request, error) {
+	if c.Trace == "" {
+		return workload.Chat(c.Seed, valueOr(c.Requests, generatedRequests)), nil
+	}
+	requests, err := trace.Read(c.Trace)
+	return requests[:min(valueOr(c.Requests, len(requests)), len(requests))], err
+}
+
+// valueOr returns a flag's value, or fallback if it was not given.
+func valueOr[T any](flag *T, fallback T) T {
+	if flag == nil {
+		return fallback
+	}
+	return *flag
+}

@@ -1,0 +1,178 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"strconv"
+	"time"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
+)
+
+type storeCommand struct {
+	Stat   storeStatCommand   `cmd:"" help:"Count a directory's chunks and their disk space."`
+	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
+	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums."`
+	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
+	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity."`
+}
+
+// StoreDir is the argument that every store command has. The parser sees only exported embedded types.
+type StoreDir struct {
+	Dir string `arg:"" help:"The cache's directory, as given to --dir. A server may be using it."`
+}
+
+// use runs work on the directory, with progress shown meanwhile.
+func (d StoreDir) use(ctx context.Context, work func(*store.Store) error) error {
+	var shown progress
+	defer shown.end()
+	s, err := store.Open(ctx, d.Dir, shown.stage)
+	if err != nil {
+		return err
+	}
+	return work(s)
+}
+
+type storeStatCommand struct{ StoreDir }
+
+func (c *storeStatCommand) Run(ctx context.Context, out *output) error {
+	var sum store.Summary
+	if err := c.use(ctx, func(s *store.Store) error { sum = s.Stat(); return nil }); err != nil {
+		return err
+	}
+	return out.report(sum, func(w io.Writer) {
+		fmt.Fprintf(w, "chunks\t%d\ndisk space\t%v\nidentities\t%d\n", sum.Chunks, byteSize(sum.Bytes), sum.Identities)
+		if sum.Partial > 0 {
+			fmt.Fprintf(w, "chunks that lack a rank\t%d\n", sum.Partial)
+		}
+		if sum.Temporary > 0 {
+			fmt.Fprintf(w, "unfinished files\t%d\n", sum.Temporary)
+		}
+		if sum.ForeignBytes > 0 {
+			fmt.Fprintf(w, "not Telpher's\t%v\n", byteSize(sum.ForeignBytes))
+		}
+	})
+}
+
+type storeListCommand struct {
+	StoreDir
+	Identity *string `arg:"" optional:"" help:"List this identity's chunks: a digest, the start of one, or a model's name."`
+}
+
+func (c *storeListCommand) Run(ctx context.Context, out *output) error {
+	if c.Identity != nil {
+		return c.listChunks(ctx, out)
+	}
+	var identities []store.Identity
+	if err := c.use(ctx, func(s *store.Store) error { identities = s.Identities(); return nil }); err != nil {
+		return err
+	}
+	return out.report(map[string]any{"identities": identities}, func(w io.Writer) {
+		fmt.Fprintln(w, "identity\tchunks\tsize\tlast written\tmodel")
+		for _, id := range identities {
+			fmt.Fprintf(w, "%s\t%d\t%v\t%s\t%s\n", id.Digest, id.Chunks, byteSize(id.Bytes), id.Written.Format(time.DateTime), asText(id.Model))
+		}
+	})
+}
+
+func (c *storeListCommand) listChunks(ctx context.Context, out *output) error {
+	var id store.Identity
+	var chunks []store.Chunk
+	err := c.use(ctx, func(s *store.Store) (err error) {
+		if id, err = s.Find(*c.Identity); err == nil {
+			chunks, err = s.Chunks(ctx, id)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return out.report(map[string]any{"identity": id.Digest, "model": id.Model, "chunks": chunks}, func(w io.Writer) {
+		fmt.Fprintln(w, "key\tparent\tgroup\tranks\tsize\twritten")
+		for _, c := range chunks {
+			fmt.Fprintf(w, "%s\t%.12s\t%d\t%d of %d\t%v\t%s\n",
+				c.Key, cmp.Or(c.Parent, "-"), c.Group, c.Files, c.Ranks, byteSize(c.Bytes), c.Written.Format(time.DateTime))
+		}
+	})
+}
+
+type storeVerifyCommand struct {
+	StoreDir
+	Remove bool `help:"Remove the damaged files."`
+}
+
+func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
+	var verdict store.Verdict
+	if err := c.use(ctx, func(s *store.Store) (err error) { verdict, err = s.Verify(ctx); return err }); err != nil {
+		return err
+	}
+	var failure error
+	if c.Remove {
+		failure = verdict.RemoveDamaged()
+	}
+	if failure == nil && verdict.Corrupt > 0 {
+		failure = fmt.Errorf("damaged chunks: %d", verdict.Corrupt)
+	}
+	return cmp.Or(out.report(verdict, func(w io.Writer) {
+		for _, damage := range verdict.Damaged {
+			fate := "damaged"
+			if damage.Removed {
+				fate = "removed"
+			}
+			fmt.Fprintf(w, "%s %s: %s\n", fate, asText(damage.Path), damage.Reason)
+		}
+		fmt.Fprintf(w, "Chunks read: %d. Damaged: %d.\n", verdict.Chunks, verdict.Corrupt)
+	}), failure)
+}
+
+type storeTrimCommand struct {
+	StoreDir
+	Capacity byteSize `required:"" placeholder:"SIZE" help:"Disk space that the directory may take afterwards."`
+}
+
+func (c *storeTrimCommand) Run(ctx context.Context, out *output) error {
+	return c.remove(ctx, out, func(s *store.Store) (*store.Removal, error) { return s.Trim(ctx, int64(c.Capacity)) })
+}
+
+type storeRemoveCommand struct {
+	StoreDir
+	Identity string `arg:"" help:"A digest, the start of one, or a model's name, as store ls shows them."`
+}
+
+func (c *storeRemoveCommand) Run(ctx context.Context, out *output) error {
+	return c.remove(ctx, out, func(s *store.Store) (*store.Removal, error) {
+		id, err := s.Find(c.Identity)
+		if err != nil {
+			return nil, err
+		}
+		return s.Remove(ctx, id)
+	})
+}
+
+// remove reports what work has removed, also when it failed halfway.
+func (d StoreDir) remove(ctx context.Context, out *output, work func(*store.Store) (*store.Removal, error)) error {
+	var r *store.Removal
+	err := d.use(ctx, func(s *store.Store) (err error) { r, err = work(s); return err })
+	if r == nil {
+		return err
+	}
+	return cmp.Or(err, out.report(r, func(w io.Writer) {
+		for _, path := range r.Kept {
+			fmt.Fprintf(w, "kept %s: not a Telpher file\n", asText(path))
+		}
+		fmt.Fprintf(w, "\tchunks\tsize\nremoved\t%d\t%v\nleft\t%d\t%v\n", r.RemovedChunks, byteSize(r.RemovedBytes), r.Chunks, byteSize(r.Bytes))
+		if r.ForeignBytes > 0 {
+			fmt.Fprintf(w, "not Telpher's\t\t%v\n", byteSize(r.ForeignBytes))
+		}
+	}))
+}
+
+// asText quotes a name that has anything in it which a terminal or a table would act on.
+func asText(name string) string {
+	if quoted := strconv.Quote(name); name == "" || quoted[1:len(quoted)-1] != name {
+		return quoted
+	}
+	return name
+}
