@@ -6,9 +6,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"unsafe"
 
+	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 )
 
@@ -45,12 +45,11 @@ var (
 	// ErrNewer marks a format that a later release wrote.
 	ErrNewer = errors.New("newer format")
 
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-	little     = binary.LittleEndian
+	little = binary.LittleEndian
 )
 
 // Sum extends a CRC32C over data.
-func Sum(sum uint32, data []byte) uint32 { return crc32.Update(sum, castagnoli, data) }
+func Sum(sum uint32, data []byte) uint32 { return crc32c.Update(sum, data) }
 
 // A Header describes the data that follows it in a file.
 type Header struct {

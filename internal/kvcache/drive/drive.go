@@ -56,7 +56,7 @@ type Drive struct {
 
 // New returns the drive for dir without touching it. Call Prepare before anything else.
 func New(dir string, o Options) *Drive {
-	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, readers: newGate(o.Threads), strays: map[string]int64{}}
+	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, readers: &gate{threads: o.Threads}, strays: map[string]int64{}}
 	d.direct.Store(o.DirectIO)
 	return d
 }
@@ -153,7 +153,7 @@ func (d *Drive) Scan(ctx context.Context, progress func()) ([]Stored, error) {
 
 // Probe is Find within the limit on reading threads.
 func (d *Drive) Probe(ctx context.Context, p chunk.Part) (Stored, error) {
-	turn, err := d.readers.enter(ctx)
+	turn, err := d.readers.enter(ctx, d.readers.newTicket())
 	if err != nil {
 		return Stored{}, err
 	}

@@ -1,7 +1,10 @@
 package drive
 
 import (
+	"cmp"
 	"context"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -12,84 +15,131 @@ const (
 	slowRead     = 500 * time.Millisecond
 	maxSlowReads = 64
 	// writerPause is how long a writer gives way to readers before it writes one piece anyway.
-	writerPause = 50 * time.Millisecond
+	writerPause = 25 * time.Millisecond
 )
 
-// A gate bounds the threads that read, serves them in order of arrival, and
-// tells writers when to give way.
+// A gate bounds the threads that read, and tells writers when to give way.
+//
+// Threads go to the lowest ticket first. So files finish one after another and
+// cross the bus while the next is read, where equal shares would finish them all at the end.
 type gate struct {
-	places chan struct{}
-	slow   chan struct{}
-	// idle is closed, and replaced, when the last reader leaves.
-	idle atomic.Pointer[chan struct{}]
-}
+	threads int
+	tickets atomic.Uint64
 
-func newGate(threads int) *gate {
-	g := &gate{places: make(chan struct{}, threads), slow: make(chan struct{}, maxSlowReads)}
-	g.idle.Store(new(make(chan struct{})))
-	return g
+	mu           sync.Mutex
+	inside, slow int
+	// waiting is sorted by ticket.
+	waiting []*turn
+	// idle is nil unless a writer waits. It is closed when the last reader leaves.
+	idle chan struct{}
 }
 
 // A turn is one thread's stay inside the gate.
 type turn struct {
-	gate  *gate
-	timer *time.Timer
-	// replaced reports, once the timer has fired, whether the place was given away.
-	replaced chan bool
-	late     bool
+	gate     *gate
+	ticket   uint64
+	admitted chan struct{}
+	timer    *time.Timer
+	// These are guarded by the gate's mutex.
+	replaced, left bool
 }
 
-func (g *gate) enter(ctx context.Context) (*turn, error) {
-	select {
-	case g.places <- struct{}{}:
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
-	}
-	t := &turn{gate: g, replaced: make(chan bool, 1)}
-	t.timer = time.AfterFunc(slowRead, func() {
-		select {
-		case g.slow <- struct{}{}:
-			g.vacate()
-			t.replaced <- true
-		default:
-			t.replaced <- false
+func (g *gate) newTicket() uint64 { return g.tickets.Add(1) }
+
+func (g *gate) enter(ctx context.Context, ticket uint64) (*turn, error) {
+	t := &turn{gate: g, ticket: ticket}
+	g.mu.Lock()
+	if g.inside < g.threads {
+		g.inside++
+		g.mu.Unlock()
+	} else {
+		t.admitted = make(chan struct{})
+		at, _ := slices.BinarySearchFunc(g.waiting, ticket+1, func(t *turn, ticket uint64) int { return cmp.Compare(t.ticket, ticket) })
+		g.waiting = slices.Insert(g.waiting, at, t)
+		g.mu.Unlock()
+		if err := t.await(ctx); err != nil {
+			return nil, err
 		}
-	})
+	}
+	t.timer = time.AfterFunc(slowRead, t.replace)
 	return t, nil
 }
 
-// renew restarts the clock for another read. If it returns false, the turn has run out.
-func (t *turn) renew() bool {
-	if t.late = t.late || !t.timer.Stop(); t.late {
-		return false
+func (t *turn) await(ctx context.Context) error {
+	select {
+	case <-t.admitted:
+		return nil
+	case <-ctx.Done():
 	}
-	t.timer.Reset(slowRead)
-	return true
+	g := t.gate
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if at := slices.Index(g.waiting, t); at >= 0 {
+		g.waiting = slices.Delete(g.waiting, at, at+1)
+	} else {
+		g.vacate()
+	}
+	return context.Cause(ctx)
+}
+
+func (t *turn) replace() {
+	g := t.gate
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !t.left && !t.replaced && g.slow < maxSlowReads {
+		t.replaced = true
+		g.slow++
+		g.vacate()
+	}
+}
+
+// renew restarts the clock for another read. If it returns false, the place is another's now.
+func (t *turn) renew() bool {
+	g := t.gate
+	g.mu.Lock()
+	over := t.replaced || len(g.waiting) > 0 && g.waiting[0].ticket < t.ticket
+	g.mu.Unlock()
+	if !over {
+		t.timer.Reset(slowRead)
+	}
+	return !over
 }
 
 func (t *turn) leave() {
-	if (t.late || !t.timer.Stop()) && <-t.replaced {
-		<-t.gate.slow
-		return
+	t.timer.Stop()
+	g := t.gate
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if t.left = true; t.replaced {
+		g.slow--
+	} else {
+		g.vacate()
 	}
-	t.gate.vacate()
 }
 
+// vacate passes a place on. The mutex is held.
 func (g *gate) vacate() {
-	<-g.places
-	if len(g.places) == 0 {
-		close(*g.idle.Swap(new(make(chan struct{}))))
+	if len(g.waiting) > 0 {
+		close(g.waiting[0].admitted)
+		g.waiting[0], g.waiting = nil, g.waiting[1:]
+	} else if g.inside--; g.inside == 0 && g.idle != nil {
+		close(g.idle)
+		g.idle = nil
 	}
 }
 
 // giveWay holds a writer back while anything is being read.
 func (g *gate) giveWay() {
-	idle := *g.idle.Load()
-	if len(g.places) == 0 {
-		return
+	g.mu.Lock()
+	if g.inside > 0 && g.idle == nil {
+		g.idle = make(chan struct{})
 	}
-	select {
-	case <-idle:
-	case <-time.After(writerPause):
+	idle := g.idle
+	g.mu.Unlock()
+	if idle != nil {
+		select {
+		case <-idle:
+		case <-time.After(writerPause):
+		}
 	}
 }

@@ -20,7 +20,7 @@ import (
 func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers [][]byte, progress func()) (Timing, error) {
 	var timing Timing
 	err := d.withFlags(func(flags int) error {
-		r := &reading{gate: d.readers, buffers: buffers, progress: progress}
+		r := &reading{gate: d.readers, ticket: d.readers.newTicket(), buffers: buffers, progress: progress}
 		r.ctx, r.fail = context.WithCancelCause(ctx)
 		defer r.fail(nil)
 		err := r.run(d.Folder, p, dataBytes, flags)
@@ -38,6 +38,7 @@ type reading struct {
 	ctx      context.Context
 	fail     context.CancelCauseFunc
 	gate     *gate
+	ticket   uint64
 	progress func()
 	file     File
 	header   *chunkfile.Header
@@ -48,7 +49,7 @@ type reading struct {
 }
 
 func (r *reading) run(folder Folder, p chunk.Part, dataBytes int64, flags int) error {
-	turn, err := r.gate.enter(r.ctx)
+	turn, err := r.gate.enter(r.ctx, r.ticket)
 	if err != nil {
 		return err
 	}
@@ -68,7 +69,7 @@ func (r *reading) run(folder Folder, p chunk.Part, dataBytes int64, flags int) e
 	// Helpers that are still outside the gate when the pieces run out are sent home.
 	wanted, dismiss := context.WithCancel(r.ctx)
 	var helpers sync.WaitGroup
-	for range min(r.header.Pieces(), cap(r.gate.places)) - 1 {
+	for range min(r.header.Pieces(), r.gate.threads) - 1 {
 		helpers.Go(func() { r.work(wanted, nil) })
 	}
 	r.work(wanted, turn)
@@ -84,7 +85,7 @@ func (r *reading) run(folder Folder, p chunk.Part, dataBytes int64, flags int) e
 func (r *reading) work(wanted context.Context, turn *turn) {
 	for {
 		if turn == nil {
-			if turn, _ = r.gate.enter(wanted); turn == nil {
+			if turn, _ = r.gate.enter(wanted, r.ticket); turn == nil {
 				return
 			}
 		}
@@ -100,7 +101,9 @@ func (r *reading) work(wanted context.Context, turn *turn) {
 			}
 		}
 		turn.leave()
-		turn = nil
+		if turn = nil; int(r.next.Load()) >= r.header.Pieces() {
+			return
+		}
 	}
 }
 

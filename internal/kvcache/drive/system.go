@@ -25,6 +25,7 @@ type System interface {
 type File interface {
 	Read(b []byte, offset int64) (int, error)
 	Write(b []byte, offset int64) (int, error)
+	Allocate(size int64) error
 	Size() (int64, error)
 	Close() error
 }
@@ -116,6 +117,8 @@ func (d descriptor) Read(b []byte, offset int64) (int, error) {
 func (d descriptor) Write(b []byte, offset int64) (int, error) {
 	return retry(func() (int, error) { return unix.Pwrite(int(d), b, offset) })
 }
+
+func (d descriptor) Allocate(size int64) error { return unix.Fallocate(int(d), 0, 0, size) }
 
 func (d descriptor) Size() (int64, error) {
 	var stat unix.Stat_t

@@ -13,7 +13,7 @@ import (
 )
 
 // pieceBytes is small enough to be checksummed from the CPU's cache, and large enough to hide a system call.
-var pieceBytes int64 = 1 << 20
+const pieceBytes = 512 << 10
 
 // GrowthBytes is the most that a folder grows by when a file is added to it.
 const GrowthBytes = 3 * chunk.PageBytes
@@ -76,6 +76,10 @@ func (w *writing) create(system System, path string, flags int) error {
 }
 
 func (w *writing) fill(file File) error {
+	if len(w.header.Sums) > 1 {
+		// One allocation costs less than one for each page. Where it fails, so may the writes, or nothing is lost.
+		_ = file.Allocate(w.header.FileBytes())
+	}
 	for piece := range w.header.Sums {
 		began := time.Now()
 		w.gate.giveWay()

@@ -1,0 +1,50 @@
+package crc32c
+
+import (
+	"errors"
+	"hash/crc32"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/testenv"
+)
+
+func noise(size int) []byte {
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	return b
+}
+
+func TestKnownValue(t *testing.T) {
+	if got := Update(Update(0, []byte("1234")), []byte("56789")); got != 0xE3069283 {
+		t.Errorf("got %#x", got)
+	}
+}
+
+func TestWideEqualsTheStandardLibrary(t *testing.T) {
+	if !hasWide {
+		testenv.Need(t, "avx512", errors.New("the CPU lacks VPCLMULQDQ on 512 bits"))
+	}
+	data, random := noise(2<<20), rand.New(rand.NewPCG(1, 2))
+	for range 3000 {
+		start, piece := random.Uint32(), data[random.IntN(256):][:random.IntN(1<<random.IntN(21))]
+		if got, want := Update(start, piece), crc32.Update(start, table, piece); got != want {
+			t.Fatalf("%d bytes after %#x: got %#x, want %#x", len(piece), start, got, want)
+		}
+	}
+}
+
+func BenchmarkUpdate(b *testing.B) {
+	data := noise(512 << 10)
+	for name, update := range map[string]func(){
+		"ours":     func() { Update(0, data) },
+		"standard": func() { crc32.Update(0, table, data) },
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(int64(len(data)))
+			for b.Loop() {
+				update()
+			}
+		})
+	}
+}
