@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"unsafe"
 )
 
 // A codec either appends fields to b or reads them from it, so that each
@@ -84,11 +85,17 @@ func list[T any](c *codec, p *[]T, itemBytes, most int, item func(*codec, *T)) {
 	}
 }
 
+// byteList is list in one copy, for items that are only bytes.
+func byteList[T ~uint8 | ~[32]byte](c *codec, p *[]T, most int) {
+	itemBytes := int(unsafe.Sizeof(*new(T)))
+	length(c, p, itemBytes, most)
+	c.raw(unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(*p))), len(*p)*itemBytes))
+}
+
 // text codes a string, cut to most bytes.
 func (c *codec) text(p *string, most int) {
 	b := []byte((*p)[:min(len(*p), most)])
-	length(c, &b, 1, most)
-	if c.raw(b); c.reading {
+	if byteList(c, &b, most); c.reading {
 		*p = string(b)
 	}
 }

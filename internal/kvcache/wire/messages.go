@@ -88,7 +88,7 @@ type Lookup session.Query
 
 func (m *Lookup) code(c *codec) uint8 {
 	list(c, &m.Shelves, shelfBytes, chunk.MaxGroups, codeShelf)
-	list(c, &m.Keys, len(chunk.Key{}), session.MaxLookupKeys, func(c *codec, key *chunk.Key) { c.raw(key[:]) })
+	byteList(c, &m.Keys, session.MaxLookupKeys)
 	c.text(&m.Label, chunk.MaxLabelBytes)
 	c.flag(&m.Each)
 	c.flag(&m.Peek)
@@ -101,7 +101,7 @@ func (m *Lookup) code(c *codec) uint8 {
 type Answer session.Answer
 
 func (m *Answer) code(c *codec) uint8 {
-	list(c, &m.Tiers, 1, session.MaxLookupKeys, func(c *codec, tier *session.Tier) { number(c, 1, tier) })
+	byteList(c, &m.Tiers, session.MaxLookupKeys)
 	c.float(&m.RAMRate)
 	c.float(&m.DiskRate)
 	return 5
