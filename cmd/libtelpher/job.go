@@ -1,0 +1,127 @@
+package main
+
+// #include "telpher.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// A job is a store, a load, or a task without chunks.
+type job struct {
+	done   <-chan struct{}
+	cancel func()
+	// outcome is called only once done has closed.
+	outcome func(context.Context) ([]kvcache.Result, error)
+}
+
+func (*job) kind() string { return "job" }
+func (*job) free()        {}
+
+// startTask runs work as a job, with a timeout unless that is zero.
+func startTask(timeout int64, work func(context.Context) error) *job {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	var err error
+	go func() {
+		defer close(done)
+		defer cancel()
+		if timeout > 0 {
+			var stop context.CancelFunc
+			ctx, stop = context.WithTimeout(ctx, time.Duration(timeout))
+			defer stop()
+		}
+		err = contain(func() error { return work(ctx) })
+	}()
+	return &job{done: done, cancel: cancel, outcome: func(context.Context) ([]kvcache.Result, error) { return nil, err }}
+}
+
+// finished returns the job of a handle once it is done, or errPending after the timeout.
+func finished(handle C.telpher_handle, timeout C.int64_t) (*job, error) {
+	j, err := find[*job](handle, "job")
+	if err != nil {
+		return nil, err
+	}
+	if timeout != 0 {
+		ctx, cancel := within(timeout)
+		defer cancel()
+		select {
+		case <-j.done:
+		case <-ctx.Done():
+		}
+	}
+	select {
+	case <-j.done:
+		return j, nil
+	default:
+		return nil, errPending
+	}
+}
+
+func resultsOf(handle C.telpher_handle) ([]kvcache.Result, error) {
+	j, err := finished(handle, 0)
+	if err != nil {
+		return nil, err
+	}
+	results, _ := j.outcome(context.Background())
+	return results, nil
+}
+
+//export telpherJobWait
+func telpherJobWait(handle C.telpher_handle, timeout C.int64_t) C.telpher_status {
+	return serve(func() error {
+		j, err := finished(handle, timeout)
+		if err == nil {
+			_, err = j.outcome(context.Background())
+		}
+		return err
+	})
+}
+
+//export telpherJobCancel
+func telpherJobCancel(handle C.telpher_handle) C.telpher_status {
+	return serve(func() error {
+		j, err := find[*job](handle, "job")
+		if err == nil {
+			j.cancel()
+		}
+		return err
+	})
+}
+
+//export telpherJobResults
+func telpherJobResults(handle C.telpher_handle, firstStatus *C.telpher_status, firstTier *C.uint8_t, count C.size_t) C.telpher_status {
+	return serve(func() error {
+		statuses, statusesErr := array("statuses", firstStatus, count)
+		tiers, tiersErr := array("tiers", firstTier, count)
+		results, jobErr := resultsOf(handle)
+		if err := cmp.Or(statusesErr, tiersErr, jobErr); err != nil {
+			return err
+		}
+		if len(results) != len(statuses) {
+			return invalidf("room for %d results, where the job has %d", count, len(results))
+		}
+		for i, r := range results {
+			statuses[i], tiers[i] = statusOf(r.Err), C.uint8_t(r.Tier)
+		}
+		return nil
+	})
+}
+
+//export telpherJobChunk
+func telpherJobChunk(handle C.telpher_handle, index C.size_t) C.telpher_status {
+	return serve(func() error {
+		results, err := resultsOf(handle)
+		if err != nil {
+			return err
+		}
+		if index >= C.size_t(len(results)) {
+			return invalidf("chunk %d, where the job has %d", index, len(results))
+		}
+		return results[index].Err
+	})
+}

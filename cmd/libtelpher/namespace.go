@@ -1,0 +1,119 @@
+package main
+
+// #include "telpher.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"time"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+const digestBytes = 65
+
+type namespace struct {
+	*kvcache.Namespace
+	cache  *cache
+	groups []kvcache.Group
+}
+
+func (*namespace) kind() string { return "namespace" }
+func (*namespace) free()        {}
+
+//export telpherNamespace
+func telpherNamespace(handle C.telpher_handle, identity *C.telpher_identity, out *C.telpher_handle, digest *C.char) C.telpher_status {
+	return create(out, func() (object, error) {
+		c, handleErr := find[*cache](handle, "cache")
+		id, identityErr := readIdentity(identity)
+		if err := cmp.Or(handleErr, identityErr); err != nil {
+			return nil, err
+		}
+		n, err := c.Namespace(id)
+		if err == nil && digest != nil {
+			copy(unsafe.Slice((*byte)(unsafe.Pointer(digest)), digestBytes), n.String()+"\x00")
+		}
+		return &namespace{n, c, id.Groups}, err
+	})
+}
+
+func readIdentity(id *C.telpher_identity) (kvcache.Identity, error) {
+	if err := input("identity", id); err != nil {
+		return kvcache.Identity{}, err
+	}
+	groups, groupsErr := convert("groups", id.groups, id.group_count, func(_ int, g *C.telpher_group) (kvcache.Group, error) {
+		pageBytes, err := integers[int64]("page_bytes", g.page_bytes, g.tensor_count)
+		return kvcache.Group{PageBytes: pageBytes, ChunkBlocks: int(g.chunk_blocks), Replicated: g.replicated != 0}, err
+	})
+	extra, extraErr := readExtra(id)
+	return kvcache.Identity{
+		Model: C.GoString(id.model), Weights: C.GoString(id.weights), DataType: C.GoString(id.data_type),
+		Ranks: int(id.ranks), Groups: groups, Extra: extra,
+	}, cmp.Or(groupsErr, extraErr)
+}
+
+func readExtra(id *C.telpher_identity) (map[string]string, error) {
+	pairs, err := texts("extra", id.extra, 2*min(id.extra_count, maxElements))
+	extra := map[string]string{}
+	for ; len(pairs) > 0; pairs = pairs[2:] {
+		if _, repeated := extra[pairs[0]]; repeated {
+			return nil, invalidf("extra has the name %q twice", pairs[0])
+		}
+		extra[pairs[0]] = pairs[1]
+	}
+	return extra, err
+}
+
+type hold struct{ kvcache.Match }
+
+func (*hold) kind() string { return "hold" }
+func (*hold) free()        {}
+
+//export telpherLookup
+func telpherLookup(handle C.telpher_handle, query *C.telpher_query, out *C.telpher_match, tiers *C.uint8_t) C.telpher_status {
+	return serve(func() error {
+		n, handleErr := find[*namespace](handle, "namespace")
+		match, outErr := sizedArray("match", out, 1)
+		if err := cmp.Or(handleErr, outErr, input("query", query)); err != nil {
+			return err
+		}
+		m, err := n.lookup(query)
+		if err != nil {
+			return err
+		}
+		if tiers != nil {
+			all := unsafe.Slice((*kvcache.Tier)(tiers), query.key_count)
+			clear(all[copy(all, m.Tiers):])
+		}
+		found := C.telpher_match{prefix: C.size_t(m.Prefix), ram_rate: C.double(m.Rate(kvcache.RAM)), disk_rate: C.double(m.Rate(kvcache.Disk))}
+		if query.hold_ns != 0 {
+			found.hold = register(&hold{m})
+		}
+		match.write(0, found)
+		return nil
+	})
+}
+
+func (n *namespace) lookup(q *C.telpher_query) (kvcache.Match, error) {
+	keys, keysErr := array("keys", (*kvcache.Key)(unsafe.Pointer(q.keys)), q.key_count)
+	groups, groupsErr := integers[int]("groups", q.groups, q.group_count)
+	if err := cmp.Or(keysErr, groupsErr); err != nil {
+		return kvcache.Match{}, err
+	}
+	// The keys are copied so that a bad pointer faults here, and not under the cache's lock.
+	return n.Lookup(context.Background(), append([]kvcache.Key(nil), keys...),
+		kvcache.LookupOptions{Each: q.each != 0, Groups: groups, Hold: time.Duration(q.hold_ns), Peek: q.peek != 0})
+}
+
+//export telpherRelease
+func telpherRelease(handle C.telpher_handle) C.telpher_status {
+	return serve(func() error {
+		h, err := take[*hold](handle, "hold")
+		if err == nil {
+			h.Release()
+		}
+		return err
+	})
+}

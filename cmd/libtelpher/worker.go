@@ -1,0 +1,176 @@
+package main
+
+// #include "telpher.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+type worker struct {
+	*kvcache.Worker
+	device  *device.Device
+	wrapped []device.Memory
+	// open is read-locked by each submit and locked for good by close, so a submit never queues behind a close.
+	open sync.RWMutex
+}
+
+func (*worker) kind() string { return "worker" }
+
+//export telpherAttach
+func telpherAttach(handle C.telpher_handle, layout *C.telpher_layout, out *C.telpher_handle) C.telpher_status {
+	return create(out, func() (object, error) {
+		n, err := find[*namespace](handle, "namespace")
+		if err := cmp.Or(err, input("layout", layout)); err != nil {
+			return nil, err
+		}
+		name := C.GoString(layout.device)
+		if name == "" {
+			return nil, invalidf(`the layout names no device: want "host", "cuda" or "cuda:N"`)
+		}
+		w := &worker{}
+		if w.device, err = n.cache.device(name); err != nil {
+			return nil, err
+		}
+		if err := w.attach(n, layout); err != nil {
+			return nil, errors.Join(err, w.unwrap())
+		}
+		return w, nil
+	})
+}
+
+func (w *worker) attach(n *namespace, layout *C.telpher_layout) error {
+	wanted := 0
+	for _, g := range n.groups {
+		wanted += len(g.PageBytes)
+	}
+	if layout.tensor_count != C.size_t(wanted) {
+		return invalidf("the layout has %d tensors, and the identity %d", layout.tensor_count, wanted)
+	}
+	tensors, err := convert("tensors", layout.tensors, layout.tensor_count, w.wrap)
+	if err != nil {
+		return err
+	}
+	groups := make([][]kvcache.Tensor, len(n.groups))
+	for i, g := range n.groups {
+		groups[i], tensors = tensors[:len(g.PageBytes)], tensors[len(g.PageBytes):]
+	}
+	w.Worker, err = n.Attach(kvcache.Layout{Rank: int(layout.rank), Groups: groups})
+	return err
+}
+
+func (w *worker) wrap(i int, t *C.telpher_tensor) (kvcache.Tensor, error) {
+	memory, err := w.device.WrapMemory(uintptr(t.address), int64(t.bytes))
+	if err != nil {
+		return kvcache.Tensor{}, fmt.Errorf("tensor %d: %w", i, err)
+	}
+	w.wrapped = append(w.wrapped, memory)
+	return kvcache.Tensor{Memory: memory, Stride: int64(t.stride)}, nil
+}
+
+func (w *worker) unwrap() (err error) {
+	for _, memory := range w.wrapped {
+		// A cache that closed first has freed them with its devices.
+		if failure := memory.Free(); !errors.Is(failure, device.ErrClosed) {
+			err = cmp.Or(err, failure)
+		}
+	}
+	return err
+}
+
+func (w *worker) close(context.Context) error {
+	w.open.Lock()
+	return errors.Join(w.Close(), w.unwrap())
+}
+
+//export telpherReady
+func telpherReady(handle C.telpher_handle, out *C.telpher_handle) C.telpher_status {
+	return create(out, func() (object, error) {
+		w, err := find[*worker](handle, "worker")
+		if err != nil {
+			return nil, err
+		}
+		return startTask(0, w.WaitReady), nil
+	})
+}
+
+type move func(*kvcache.Worker, context.Context, []kvcache.Chunk, kvcache.JobOptions) (*kvcache.Job, error)
+
+//export telpherStore
+func telpherStore(handle C.telpher_handle, request *C.telpher_request, out *C.telpher_handle) C.telpher_status {
+	return create(out, func() (object, error) { return submit(handle, request, (*kvcache.Worker).Store) })
+}
+
+//export telpherLoad
+func telpherLoad(handle C.telpher_handle, request *C.telpher_request, out *C.telpher_handle) C.telpher_status {
+	return create(out, func() (object, error) { return submit(handle, request, (*kvcache.Worker).Load) })
+}
+
+func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*job, error) {
+	w, handleErr := find[*worker](handle, "worker")
+	chunks, chunksErr := readChunks(request)
+	if err := cmp.Or(handleErr, chunksErr); err != nil {
+		return nil, err
+	}
+	if !w.open.TryRLock() {
+		return nil, gone("worker")
+	}
+	defer w.open.RUnlock()
+	after, err := w.mark(request)
+	if err != nil {
+		return nil, err
+	}
+	started, err := start(w.Worker, context.Background(), chunks, kvcache.JobOptions{After: after, Wait: request.wait != 0})
+	if err != nil {
+		return nil, errors.Join(err, after.Close())
+	}
+	if after != nil {
+		go func() {
+			<-started.Done()
+			after.Close()
+		}()
+	}
+	return &job{done: started.Done(), cancel: started.Cancel, outcome: started.Wait}, nil
+}
+
+// mark returns an event that follows what the request's stream holds now, or nil if there is nothing to follow.
+func (w *worker) mark(request *C.telpher_request) (*device.Event, error) {
+	if request.unordered != 0 || request.stream == nil && w.device.Info().Driver == "host" {
+		return nil, nil
+	}
+	queue, err := w.device.WrapQueue(uintptr(request.stream))
+	if err != nil {
+		return nil, err
+	}
+	defer queue.Close()
+	return queue.Record()
+}
+
+func readChunks(request *C.telpher_request) ([]kvcache.Chunk, error) {
+	if err := input("request", request); err != nil {
+		return nil, err
+	}
+	blocks, err := integers[int]("blocks", request.blocks, request.block_count)
+	if err != nil {
+		return nil, err
+	}
+	chunks, err := convert("chunks", request.chunks, request.chunk_count, func(i int, c *C.telpher_chunk) (kvcache.Chunk, error) {
+		if c.block_count > C.size_t(len(blocks)) {
+			return kvcache.Chunk{}, invalidf("chunk %d has %d blocks, but only %d of the request's are left", i, c.block_count, len(blocks))
+		}
+		own := blocks[:c.block_count]
+		blocks = blocks[c.block_count:]
+		return kvcache.Chunk{Key: keyOf(&c.key), Parent: keyOf(&c.parent), Group: int(c.group), Blocks: own, FirstBlock: int(c.first_block)}, nil
+	})
+	if err == nil && len(blocks) > 0 {
+		return nil, invalidf("%d of the request's blocks belong to no chunk", len(blocks))
+	}
+	return chunks, err
+}

@@ -1,0 +1,59 @@
+"""Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus.
+
+Open a Cache, get the Namespace of an Identity, and attach the engine's paged tensors to get a Worker.
+Then, for each request, look its keys up, load the hits and store the rest. docs/python.md is the manual.
+"""
+
+from ._cache import Cache, Stats
+from ._errors import (
+    CancelledError,
+    ClosedError,
+    CorruptError,
+    DeadlineError,
+    DroppedError,
+    Error,
+    ForkError,
+    InvalidError,
+    LimitError,
+    NotFoundError,
+    UnavailableError,
+)
+from ._events import Event, EventKind, Subscription
+from ._identity import NO_KEY, Group, Identity, next_key
+from ._job import Job, Result, Tier
+from ._library import command_path
+from ._namespace import Match, Namespace
+from ._tensors import page_bytes
+from ._worker import Chunk, Worker
+
+__all__ = [
+    "NO_KEY",
+    "Cache",
+    "CancelledError",
+    "Chunk",
+    "ClosedError",
+    "CorruptError",
+    "DeadlineError",
+    "DroppedError",
+    "Error",
+    "Event",
+    "EventKind",
+    "ForkError",
+    "Group",
+    "Identity",
+    "InvalidError",
+    "Job",
+    "LimitError",
+    "Match",
+    "Namespace",
+    "NotFoundError",
+    "Result",
+    "Stats",
+    "Subscription",
+    "Tier",
+    "UnavailableError",
+    "Worker",
+    "command_path",
+    "next_key",
+    "page_bytes",
+]

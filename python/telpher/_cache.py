@@ -1,0 +1,142 @@
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from . import _abi
+from ._identity import Identity
+from ._library import interruptibly, library, run_task
+from ._lifetime import cache_closer
+from ._namespace import Namespace
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Describes the whole cache: through a server, every client's use of it.
+
+    The fields from ram_hits on count from the cache's start. A part is one rank's share of a chunk in one group.
+    """
+
+    chunks: int
+    ram_bytes: int
+    ram_capacity_bytes: int
+    disk_bytes: int
+    disk_capacity_bytes: int
+    unwritten_bytes: int
+    queued_loads: int
+    queued_stores: int
+    queued_writes: int
+    holds: int
+    clients: int
+    dirs: int
+    dirs_down: int
+    dirs_indexing: int
+    ram_hits: int
+    disk_hits: int
+    misses: int
+    loaded_bytes: int
+    stored_bytes: int
+    read_bytes: int
+    written_bytes: int
+    ram_evictions: int
+    disk_evictions: int
+    dropped_stores: int
+    dropped_writes: int
+    corrupt_parts: int
+    missing_parts: int
+    failed_reads: int
+    failed_writes: int
+
+
+class _RawStats(_abi.Sized):
+    _fields_ = (("size", ctypes.c_size_t), *((field.name, ctypes.c_int64) for field in fields(Stats)))
+
+
+class Cache:
+    """An open cache, in this process or in a `telpher serve`. Zero or None is each option's default.
+
+    Args:
+        ram_bytes: the arena, which is the RAM tier: 4 GiB, or a quarter of the memory limit if that is less.
+        dirs: the directory behind the arena, or one for each drive. One process at a time can use a directory.
+        capacity_bytes: the cap on all of dirs together: half of their file systems.
+        min_free_bytes: what is kept free on each file system: 1 GiB, or 5% if that is less. Negative keeps none.
+        write_bytes_per_day: spares the flash: chunks beyond it stay in RAM only.
+        direct_io: bypasses the page cache, where the file system allows it.
+        threads: how many reads, and how many writes, each directory runs at once: 16.
+        policy: "adaptive" or "lru".
+        server: the socket of a `telpher serve`. The options above are then the server's to set.
+        server_may_be_down: opens even while the server cannot be reached, and connects when it can.
+        timeout: the seconds that a job may go without progress before it fails: 30.
+    """
+
+    def __init__(
+        self,
+        *,
+        ram_bytes: int = 0,
+        dirs: StrPath | Sequence[StrPath] = (),
+        capacity_bytes: int = 0,
+        min_free_bytes: int = 0,
+        write_bytes_per_day: int = 0,
+        direct_io: bool = False,
+        threads: int = 0,
+        policy: str | None = None,
+        server: StrPath | None = None,
+        server_may_be_down: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        paths = [_abi.text("a directory", path) for path in ([dirs] if isinstance(dirs, str | os.PathLike) else dirs)]
+        options = _abi.Options(
+            ram_bytes=ram_bytes,
+            dirs=_abi.array(ctypes.c_char_p, paths),
+            dir_count=len(paths),
+            capacity_bytes=capacity_bytes,
+            min_free_bytes=min_free_bytes,
+            write_bytes_per_day=write_bytes_per_day,
+            direct_io=direct_io,
+            threads=threads,
+            policy=_abi.text("policy", policy or ""),
+            server=_abi.text("server", server or ""),
+            server_may_be_down=server_may_be_down,
+            timeout_ns=_abi.nanoseconds("timeout", timeout or 0),
+        )
+        lib = library()
+
+        def open_cache() -> None:
+            self._handle = lib.create(lib.open, options)
+            self._closer = cache_closer(self, self._handle)
+
+        interruptibly(open_cache)
+
+    def namespace(self, identity: Identity) -> Namespace:
+        """Returns the namespace of an identity. It refuses one whose chunks are larger than a tier."""
+        return Namespace(self, self._handle, identity)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until the stores submitted so far are in their files.
+
+        It raises if a chunk stored since the last flush could not be written: a full disk is reported here.
+        """
+        run_task(library().flush, self._handle, timeout, "the flush is not done")
+
+    def stats(self) -> Stats:
+        """Returns the cache's figures, or raises UnavailableError while the server is down."""
+        lib, raw = library(), _RawStats()
+        lib.check(lib.get_stats(self._handle, ctypes.byref(raw)))
+        return Stats(*(getattr(raw, field.name) for field in fields(Stats)))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flushes for `timeout` seconds at most, by default the cache's own, and then cancels what still runs.
+
+        It returns once nothing can touch any worker's tensors, and raises what flush would. Later calls do nothing.
+        """
+        self._closer.close(0 if timeout is None else max(1, _abi.nanoseconds("timeout", timeout)))
+
+    def __enter__(self) -> Cache:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

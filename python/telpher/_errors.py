@@ -1,0 +1,57 @@
+class Error(Exception):
+    """The base of Telpher's errors. By itself, a failure of the system or the driver."""
+
+
+class InvalidError(Error, ValueError):
+    """The caller's mistake. No byte has moved."""
+
+
+class ClosedError(Error):
+    """The cache, worker or subscription has been closed."""
+
+
+class NotFoundError(Error):
+    """A chunk to be loaded is not in the cache, or its file has gone."""
+
+
+class CorruptError(Error):
+    """A chunk's file is damaged. The next lookup misses."""
+
+
+class DroppedError(Error):
+    """The cache had no room or no time for a chunk."""
+
+
+class LimitError(Error):
+    """The call is over one of the stated limits."""
+
+
+class UnavailableError(Error):
+    """The server, a directory or the device is down. The cache tries the first two again by itself."""
+
+
+class CancelledError(Error):
+    """The job was cancelled before it came to this chunk."""
+
+
+class DeadlineError(Error):
+    """The work made no progress in time, and is over. A wait that leaves it running raises TimeoutError."""
+
+
+class ForkError(Error):
+    """Telpher was used in this process's parent before the fork, and cannot work here."""
+
+
+BY_STATUS: dict[int, type[Error]] = {
+    -1: Error,
+    -2: InvalidError,
+    -3: ClosedError,
+    -4: NotFoundError,
+    -5: CorruptError,
+    -6: DroppedError,
+    -7: LimitError,
+    -8: UnavailableError,
+    -9: CancelledError,
+    -10: DeadlineError,
+    -11: ForkError,
+}

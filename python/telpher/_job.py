@@ -1,0 +1,76 @@
+import ctypes
+import enum
+from typing import NamedTuple
+
+from . import _abi
+from ._errors import Error
+from ._library import library, wait
+from ._lifetime import free_job, when_dropped
+
+
+class Tier(enum.IntEnum):
+    """Where a chunk is, from the fastest to the slowest. Later releases may add more."""
+
+    NONE = 0
+    RAM = 1
+    DISK = 2
+
+
+TIERS = tuple(Tier)
+
+
+class Result(NamedTuple):
+    """What came of one of a job's chunks."""
+
+    error: Error | None
+    """None if the chunk was loaded, or is in the cache."""
+    tier: Tier
+    """Where the chunk was loaded from, or where it is."""
+
+
+_SUCCESSES = tuple(Result(None, tier) for tier in Tier)
+
+
+class Job:
+    """A store or a load under way. Its blocks are the caller's again only once it is done. Dropped, it runs on."""
+
+    def __init__(self, worker: object, handle: int, chunk_count: int) -> None:
+        self._handle, self._chunk_count = handle, chunk_count
+        self._needed = [worker]
+        when_dropped(self, free_job, handle, self._needed)
+
+    def poll(self) -> list[Result] | None:
+        """Returns a result for each chunk, in order, or None while the job runs. It never waits."""
+        if library().job_poll(self._handle) == _abi.PENDING:
+            return None
+        return self._results()
+
+    def wait(self, timeout: float | None = None, *, check: bool = True) -> list[Result]:
+        """Waits for the job, and returns a result for each chunk, in order.
+
+        With `check`, it raises the first chunk's error instead, if there is one.
+        TimeoutError and KeyboardInterrupt leave the job running.
+        """
+        status = wait(self._handle, timeout)
+        if status == _abi.PENDING:
+            raise TimeoutError(f"the job is still running after {timeout} s")
+        if check and status != _abi.OK:
+            error = library().error(status)
+            self._needed.clear()
+            raise error
+        return self._results()
+
+    def cancel(self) -> None:
+        """Asks the job to end soon, and returns at once. Wait for it before reusing the blocks."""
+        lib = library()
+        lib.check(lib.job_cancel(self._handle))
+
+    def _results(self) -> list[Result]:
+        self._needed.clear()
+        lib, count = library(), self._chunk_count
+        statuses, tiers = (ctypes.c_int32 * count)(), ctypes.create_string_buffer(count)
+        lib.check(lib.job_results(self._handle, statuses, tiers, count))
+        return [
+            Result(lib.error(lib.job_chunk(self._handle, index)), TIERS[tier]) if status else _SUCCESSES[tier]
+            for index, (status, tier) in enumerate(zip(statuses[:], tiers.raw, strict=True))
+        ]

@@ -1,0 +1,115 @@
+"""Ends the handles of dropped objects, and keeps their tensors until nothing can touch them.
+
+A finalizer can run on any thread and under any lock, so it leaves all waiting to one background thread.
+"""
+
+import atexit
+import logging
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ._errors import Error
+from ._library import forked, library, wait
+
+_chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+_janitor_lock = threading.Lock()
+_janitor: threading.Thread | None = None
+_unclosed_caches: set["Closer"] = set()
+
+
+def when_dropped(owner: object, action: Callable[..., None], *arguments: Any) -> None:
+    # At exit the caches are closed instead, which lets running stores finish.
+    weakref.finalize(owner, _unless_forked, action, *arguments).atexit = False
+
+
+def _unless_forked(action: Callable[..., None], *arguments: Any) -> None:
+    if not forked():
+        action(*arguments)
+
+
+def free(handle: int) -> None:
+    library().free(handle)
+
+
+def free_job(handle: int, needed: list[Any]) -> None:
+    """Frees a job's handle. `needed` has to outlive the job, and is empty once that is known to be done."""
+    if needed:
+        _chores.put(partial(_outlive, handle, needed))
+    else:
+        free(handle)
+
+
+def _outlive(job: int, needed: list[Any]) -> None:
+    wait(job, None)
+    needed.clear()
+    free(job)
+
+
+class Closer:
+    """Closes a cache or a worker once, by request or when it is dropped, and then lets go of what it needed."""
+
+    def __init__(self, owner: object, handle: int, *needed: object) -> None:
+        self._handle = handle
+        self._needed = needed
+        self._lock = threading.Lock()
+        self._job = 0
+        when_dropped(owner, _chores.put, self.close_unasked)
+
+    def close(self, timeout_ns: int = 0) -> None:
+        """Every call waits for the end, and the first reports how it went."""
+        lib = library()
+        with self._lock:
+            if first := not self._job:
+                self._job = lib.create(lib.close, self._handle, timeout_ns)
+                when_dropped(self, free, self._job)
+        try:
+            status = wait(self._job, None)
+        except KeyboardInterrupt:
+            lib.job_cancel(self._job)
+            raise
+        error = lib.error(status) if first and status < 0 else None
+        self._needed = ()
+        _unclosed_caches.discard(self)
+        if error:
+            raise error
+
+    def close_unasked(self) -> None:
+        try:
+            self.close()
+        except Error as error:
+            logging.getLogger("telpher").warning("while closing what was left open: %s", error)
+
+
+def cache_closer(cache: object, handle: int) -> Closer:
+    global _janitor
+    closer = Closer(cache, handle)
+    _unclosed_caches.add(closer)
+    with _janitor_lock:
+        if _janitor is None:
+            _janitor = threading.Thread(target=_do_chores, name="telpher-janitor", daemon=True)
+            _janitor.start()
+    return closer
+
+
+def _do_chores() -> None:
+    while chore := _chores.get():
+        chore()
+        del chore  # It must not hold its tensors until the next one comes.
+
+
+@atexit.register
+def _finish() -> None:
+    if _janitor is None or forked():
+        return
+    for closer in _unclosed_caches.copy():
+        try:
+            closer.close_unasked()
+        except KeyboardInterrupt:
+            closer.close_unasked()  # The flush has been given up, but the tensors are still in use.
+    # A thread that frees a tensor while the interpreter shuts down can abort the process.
+    _chores.put(None)
+    _janitor.join()

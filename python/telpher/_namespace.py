@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from . import _abi, _tensors
+from ._events import Subscription
+from ._identity import Identity, encode
+from ._job import TIERS, Tier
+from ._library import interruptibly, library
+from ._lifetime import free, when_dropped
+from ._worker import Worker
+
+
+class Match:
+    """The result of a lookup. A chunk is a hit only if every rank has stored it."""
+
+    prefix: int
+    """The number of leading keys that hit."""
+    tiers: list[Tier]
+    """The slowest tier that loading each key would use: `prefix` of them, or with `each` one for every key."""
+
+    def __init__(self, raw: _abi.Match, tiers: bytes) -> None:
+        self.prefix = raw.prefix
+        self.tiers = [TIERS[tier] for tier in tiers]
+        self._raw = raw
+        if raw.hold:
+            when_dropped(self, free, raw.hold)
+
+    def rate(self, tier: Tier) -> float:
+        """Returns the bytes a second, over all ranks, at which a tier has lately served loads, or 0 if unknown."""
+        return float({Tier.RAM: self._raw.ram_rate, Tier.DISK: self._raw.disk_rate}.get(tier, 0))
+
+    def release(self) -> None:
+        """Ends the hold, if there is one. Without this call, it lasts its time."""
+        if self._raw.hold:
+            library().release(self._raw.hold)  # Its only error is that it has been called before.
+
+    def __enter__(self) -> Match:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"Match(prefix={self.prefix})"
+
+
+class Namespace:
+    """The chunks of one Identity. It needs no device and no closing. Cache.namespace makes one."""
+
+    identity: Identity
+    digest: str
+    """The namespace's name, as `telpher store ls` shows it."""
+
+    def __init__(self, cache: object, cache_handle: int, identity: Identity) -> None:
+        lib, handle, digest = library(), ctypes.c_uint64(), ctypes.create_string_buffer(_abi.DIGEST_BYTES)
+        lib.check(lib.namespace(cache_handle, encode(identity), handle, digest))
+        self.identity, self.digest = identity, digest.value.decode()
+        self._cache, self._handle = cache, handle.value
+        when_dropped(self, free, self._handle)
+
+    def lookup(
+        self,
+        keys: Sequence[bytes],
+        *,
+        each: bool = False,
+        groups: Sequence[int] = (),
+        hold: float = 0,
+        peek: bool = False,
+    ) -> Match:
+        """Finds the chunks of a request, whose keys are given in order.
+
+        While the server is down or does not answer within a second, every key misses.
+
+        Args:
+            each: looks every key up for itself, instead of stopping at the first miss.
+            groups: those that a hit must have. The default is all.
+            hold: keeps the hits from eviction until Match.release, or for this many seconds: an hour at most.
+            peek: does not count as a use of the chunks, as suits a repeated lookup.
+        """
+        for key in keys:
+            _abi.check_key("a key", key)
+        query = _abi.Query(
+            keys=b"".join(keys),
+            key_count=len(keys),
+            groups=_abi.integers("a group", groups, ctypes.c_int32),
+            group_count=len(groups),
+            hold_ns=_abi.nanoseconds("hold", hold),
+            each=each,
+            peek=peek,
+        )
+        lib, match, tiers = library(), _abi.Match(), ctypes.create_string_buffer(len(keys))
+        lib.check(lib.lookup(self._handle, query, match, tiers))
+        return Match(match, tiers.raw if each else tiers.raw[: match.prefix])
+
+    def attach(self, *groups: _tensors.Tensors, rank: int = 0) -> Worker:
+        """Returns the worker for one rank's tensors, which it uses in place and keeps alive.
+
+        Each argument has the tensors of one of the identity's groups: a list, or a dict whose names
+        errors will use. They are PyTorch tensors or NumPy arrays on one device. `tensor[i]` is block i's
+        page, which has to be dense; the pages may lie any distance apart.
+        """
+        layout = _tensors.Layout(self.identity, groups)
+        lib, raw = library(), layout.encode(rank)
+        return interruptibly(lambda: Worker(self, lib.create(lib.attach, self._handle, raw), layout))
+
+    def subscribe(self) -> Subscription:
+        """Starts queueing the namespace's events, and goes on across restarts of the server."""
+        lib = library()
+        return Subscription(self, lib.create(lib.subscribe, self._handle))
+
+    def __repr__(self) -> str:
+        return f"Namespace({self.identity.model!r}, {self.digest})"

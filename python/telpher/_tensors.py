@@ -1,0 +1,97 @@
+"""Finds the pages of PyTorch tensors and NumPy arrays, and imports neither library."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import _abi
+from ._errors import InvalidError
+from ._identity import Identity
+
+Tensors = Sequence[Any] | Mapping[str, Any]
+
+
+class Pages(NamedTuple):
+    # An alias keeps the memory even if the caller points the tensor itself elsewhere.
+    alias: Any
+    device: str
+    address: int
+    blocks: int
+    page_bytes: int
+    stride: int
+
+
+def page_bytes(tensor: Any) -> int:
+    """Returns the size of `tensor[i]`, which is what a Group needs to know of a tensor."""
+    return pages_of("the tensor", tensor).page_bytes
+
+
+def pages_of(name: str, tensor: Any) -> Pages:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(tensor, torch.Tensor):
+        if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+            raise InvalidError(f"{name} is {tensor.layout} on {tensor.device}: want a strided tensor on cpu or cuda")
+        alias, device, address = tensor.detach(), str(tensor.device) if tensor.is_cuda else "host", tensor.data_ptr()
+        item_bytes = tensor.element_size()
+        strides = [stride * item_bytes for stride in tensor.stride()]
+    elif numpy and isinstance(tensor, numpy.ndarray):
+        if tensor.dtype.hasobject or not tensor.flags.writeable:
+            raise InvalidError(f"{name} {'holds Python objects' if tensor.dtype.hasobject else 'is read-only'}")
+        alias, device, address = tensor.view(), "host", tensor.ctypes.data
+        item_bytes, strides = tensor.itemsize, list(tensor.strides)
+    else:
+        raise InvalidError(f"{name} is a {type(tensor).__name__}: want a PyTorch tensor or a NumPy array")
+
+    shape = tuple(tensor.shape)
+    if not shape or 0 in shape:
+        raise InvalidError(f"{name} has shape {shape}: want at least one block along its first dimension")
+    described = f"{name} has shape {shape} and strides {tuple(strides)} in bytes"
+    # A page's dimensions may lie in any order, as long as they leave no gap.
+    size = item_bytes
+    for stride, length in sorted(zip(strides[1:], shape[1:], strict=True)):
+        if length > 1 and stride != size:
+            raise InvalidError(f"{described}, so its pages are not dense: pass each dense part as a tensor of its own")
+        size *= length
+    if shape[0] > 1 and strides[0] < size:
+        raise InvalidError(f"{described}, so its pages overlap or run backwards")
+    return Pages(alias, device, address, shape[0], size, strides[0] if shape[0] > 1 else size)
+
+
+class Layout:
+    """One rank's tensors, checked against an identity."""
+
+    def __init__(self, identity: Identity, groups: Sequence[Tensors]) -> None:
+        if len(groups) != len(identity.groups):
+            raise InvalidError(f"{len(groups)} lists of tensors, where the identity has {len(identity.groups)} groups")
+        self.tensors: list[Pages] = []
+        for number, (group, tensors) in enumerate(zip(identity.groups, groups, strict=True)):
+            if not isinstance(tensors, Sequence | Mapping):
+                raise InvalidError(f"group {number} is a {type(tensors).__name__}: want a list or a dict of tensors")
+            if len(tensors) != len(group.page_bytes):
+                raise InvalidError(
+                    f"group {number} has {len(tensors)} tensors, and the identity {len(group.page_bytes)}"
+                )
+            named = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
+            for (name, tensor), size in zip(named, group.page_bytes, strict=True):
+                self._add(f"tensor {name!r} of group {number}", tensor, size)
+
+    @property
+    def device(self) -> str:
+        return self.tensors[0].device
+
+    def _add(self, name: str, tensor: Any, size: int) -> None:
+        pages = pages_of(name, tensor)
+        if pages.page_bytes != size:
+            raise InvalidError(f"{name} has pages of {pages.page_bytes} bytes, and the identity says {size}")
+        if self.tensors and pages.device != self.device:
+            raise InvalidError(f"{name} is on {pages.device}, and the first tensor on {self.device}")
+        self.tensors.append(pages)
+
+    def encode(self, rank: int) -> _abi.Layout:
+        tensors = [
+            _abi.Tensor(address=t.address, bytes=(t.blocks - 1) * t.stride + t.page_bytes, stride=t.stride)
+            for t in self.tensors
+        ]
+        return _abi.Layout(
+            device=self.device.encode(), rank=rank, tensors=_abi.array(_abi.Tensor, tensors), tensor_count=len(tensors)
+        )

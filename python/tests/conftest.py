@@ -1,0 +1,28 @@
+import importlib
+import os
+from collections.abc import Callable
+from types import ModuleType
+
+import pytest
+
+
+def _need(part: str) -> ModuleType:
+    """Returns the module of an optional part: `torch`, `transformers`, `vllm`, or `cuda`, whose module is torch.
+
+    If the part is missing, the test is skipped, or fails when the comma list TELPHER_REQUIRE names it.
+    """
+    try:
+        module = importlib.import_module("torch" if part == "cuda" else part)
+        if part != "cuda" or module.cuda.is_available():
+            return module
+        reason = "PyTorch sees no GPU"
+    except ImportError as error:
+        reason = str(error)
+    if part in os.environ.get("TELPHER_REQUIRE", "").split(","):
+        pytest.fail(f"TELPHER_REQUIRE names {part}, but: {reason}", pytrace=False)
+    pytest.skip(f"no {part}: {reason}", allow_module_level=True)
+
+
+@pytest.fixture(scope="session")
+def need() -> Callable[[str], ModuleType]:
+    return _need
