@@ -130,13 +130,15 @@ func (p *player) store(ctx context.Context, chunks []kvcache.Chunk) error {
 		}
 	}
 	results, err := p.runJobs(ctx, (*kvcache.Worker).Store, &p.storeTime, kvcache.ErrDropped)
+	stored := map[kvcache.Key]bool{}
 	for i, result := range results {
 		if result.Err != nil {
 			p.report.Declined++
 		} else if before.Tiers[i] == kvcache.NoTier {
-			p.report.StoredBytes += p.report.ChunkBytes
+			stored[chunks[i].Key] = true
 		}
 	}
+	p.report.StoredBytes += int64(len(stored)) * p.report.ChunkBytes
 	return err
 }
 

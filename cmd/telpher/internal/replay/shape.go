@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
@@ -28,6 +29,9 @@ func NewShape(m model.Model, ranks, chunkBlocks int, chunkBytes int64) (Shape, e
 		return s, err
 	}
 	partBytes := max(chunkBytes/int64(s.Parts(ranks)), 1)
+	if partBytes > chunk.MaxPartBytes {
+		return s, fmt.Errorf("chunks of %s: one rank's part may take %s at most", size(chunkBytes), size(chunk.MaxPartBytes))
+	}
 	// Fewer blocks and tensors make any size come out exactly.
 	for partBytes%int64(s.ChunkBlocks) != 0 {
 		s.ChunkBlocks--

@@ -1,0 +1,124 @@
+package replay
+
+import (
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
+	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/kvcache/policy"
+	"github.com/telpher-io/telpher/internal/kvcache/seam"
+	"github.com/telpher-io/telpher/internal/testenv"
+)
+
+func conversations(t testing.TB, requests int) []trace.Request {
+	const path = "../../../../../shared/traces/conversation_trace.jsonl"
+	_, err := os.Stat(path)
+	testenv.Need(t, "traces", err)
+	return devicetest.Must(trace.Read(path))(t)[:requests]
+}
+
+func TestConversationTrace(t *testing.T) {
+	requests := conversations(t, 40)
+	options := inDirectory(t, shapeOf(t, "llama-3.1-8b", 1, 4096), 256)
+	expect(t, requests, options, unlimited(requests))
+	expect(t, requests, options, faults{hits: int64(trace.References(requests))})
+}
+
+// A stillSystem can hold files still, since a walk beside evictions would count both a victim and its successor.
+type stillSystem struct {
+	drive.OS
+	still sync.Mutex
+}
+
+func (s *stillSystem) Remove(path string) error {
+	s.still.Lock()
+	defer s.still.Unlock()
+	return s.OS.Remove(path)
+}
+
+func (s *stillSystem) Rename(from, to string) error {
+	s.still.Lock()
+	defer s.still.Unlock()
+	return s.OS.Rename(from, to)
+}
+
+func (s *stillSystem) du(dir string) (total int64) {
+	s.still.Lock()
+	defer s.still.Unlock()
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		info, _ := s.Stat(path)
+		total += info.DiskBytes
+		return nil
+	})
+	return total
+}
+
+func TestCapHoldsOnDisk(t *testing.T) {
+	const capacity = 2 << 20
+	options := inDirectory(t, shapeOf(t, "tiny", 2, 32<<10), 16)
+	system, most := new(stillSystem), int64(0)
+	options.Cache.CapacityBytes = capacity
+	options.Progress = func() { most = max(most, system.du(options.Cache.Dirs[0])) }
+	r := devicetest.Must(Run(seam.With(t.Context(), seam.Hooks{System: system}), workload.Chat(1, 80), options))(t)
+	if most > capacity || most < capacity*8/10 || r.Disk.Evictions == 0 || r.Corrupt+r.Mismatches > 0 {
+		t.Errorf("up to %d bytes on disk under a cap of %d: %+v", most, capacity, r)
+	}
+}
+
+func TestAgreesWithPlan(t *testing.T) {
+	t.Run("generated", func(t *testing.T) { agreeWithPlan(t, workload.Documents(1, 400, 200, 8), 300, true) })
+	t.Run("conversations", func(t *testing.T) { agreeWithPlan(t, conversations(t, 800), 2000, false) })
+}
+
+func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskToo bool) {
+	shape := shapeOf(t, "tiny", 1, 4096)
+	for _, name := range policy.Names() {
+		want := devicetest.Must(plan.Run(t.Context(), requests, plan.Options{Policy: name, Sizes: []int64{chunks}}))(t).Results[0].Hits
+		if int64(want) > unlimited(requests).hits*9/10 {
+			t.Fatalf("%d chunks get %d hits, which is no test of eviction", chunks, want)
+		}
+		inRAM := inDirectory(t, shape, chunks)
+		inRAM.Cache.Dirs = nil
+		caches := []Options{inRAM}
+		if onDiskToo {
+			onDisk := inDirectory(t, shape, 8)
+			// Folders count against the cap, which shows in so small a cache.
+			onDisk.Cache.CapacityBytes = chunks*drive.FileBytes(shape.ChunkBytes()) + folderBytes(t)
+			caches = append(caches, onDisk)
+		}
+		for _, options := range caches {
+			options.Cache.Policy = name
+			r := devicetest.Must(Run(t.Context(), requests, options))(t)
+			t.Logf("%s with %d directories: %d hits, and %d planned", name, len(options.Cache.Dirs), r.Hits, want)
+			if math.Abs(float64(r.Hits)/float64(want)-1) > 0.03 {
+				t.Error("that is more than 3% apart")
+			}
+		}
+	}
+}
+
+// folderBytes measures an empty cache's directory.
+func folderBytes(t *testing.T) int64 {
+	options := inDirectory(t, shapeOf(t, "tiny", 1, 4096), 1)
+	expect(t, nil, options, faults{})
+	return new(stillSystem).du(options.Cache.Dirs[0])
+}
+
+// BenchmarkSmallChunks shows the cache's cost for each chunk, where its bytes hardly count.
+func BenchmarkSmallChunks(b *testing.B) {
+	requests := conversations(b, 2000)
+	for b.Loop() {
+		options := inDirectory(b, shapeOf(b, "llama-3.1-8b", 1, 16<<10), 1024)
+		options.Cache.CapacityBytes = 200 << 20
+		r := devicetest.Must(Run(b.Context(), requests, options))(b)
+		b.ReportMetric(r.Seconds*1e6/float64(r.References), "µs/chunk")
+	}
+}

@@ -1,0 +1,111 @@
+package replay
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"slices"
+	"sync/atomic"
+	"testing"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+func TestNoWordRepeats(t *testing.T) {
+	seen := map[uint64]bool{}
+	page := make([]byte, 520)
+	for _, c := range chain(kvcache.Key{}, []uint64{0, 1, 2}) {
+		for n := range 64 {
+			contentOf(c.Key, n%2).page(n/2, int64(len(page))).fill(page)
+			for word := range slices.Chunk(page, 8) {
+				seen[binary.LittleEndian.Uint64(word)] = true
+			}
+		}
+	}
+	if want := 3 * 64 * len(page) / 8; len(seen) != want {
+		t.Errorf("%d different words, of %d", len(seen), want)
+	}
+}
+
+func TestEveryByteIsCompared(t *testing.T) {
+	var scratch [compareBytes]byte
+	for _, size := range []int{1, 7, 33, compareBytes + 45} {
+		b := make([]byte, size)
+		content(7).fill(b)
+		for i := range b {
+			right := content(7).matches(b, &scratch)
+			b[i] ^= 1
+			if !right || content(7).matches(b, &scratch) {
+				t.Fatalf("byte %d of %d is not told from a wrong one", i, size)
+			}
+			b[i] ^= 1
+		}
+	}
+}
+
+// Directories keep what earlier builds wrote, so the bytes may change only with contentVersion.
+func TestContentIsStable(t *testing.T) {
+	b := make([]byte, 12)
+	contentOf(chain(kvcache.Key{}, []uint64{1})[0].Key, 1).page(3, 12).fill(b)
+	if got := contentVersion + ":" + hex.EncodeToString(b); got != "1:2c992aa48981b508f96f058d" {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestCheckFindsFaultsOnTheDevice(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		ctx, shape := t.Context(), shapeOf(t, "tiny", 1, 0)
+		cache := devicetest.Must(kvcache.Open(ctx, kvcache.Options{RAMBytes: 1 << 20}))(t)
+		defer cache.Close(ctx)
+		r := devicetest.Must(newRank(dev, devicetest.Must(cache.Namespace(shape.identity()))(t), shape, 0, 3))(t)
+		r.place(chain(kvcache.Key{}, []uint64{1, 2, 3}))
+		page := func(tensor, position int) device.Memory {
+			return devicetest.Must(r.memory.Slice(int64(tensor)*r.tensorBytes+int64(r.blocks[position])*shape.PageBytes, shape.PageBytes))(t)
+		}
+		for name, test := range map[string]struct {
+			fault func() error
+			want  [4]bool // three chunks, and the blocks between them
+		}{
+			"none":                {func() error { return nil }, [4]bool{}},
+			"nothing loaded":      {func() error { return r.poison(ctx) }, [4]bool{true, true, true}},
+			"another block":       {func() error { return r.queue.Copy(page(0, 17), page(0, 18)) }, [4]bool{1: true}},
+			"another tensor":      {func() error { return r.queue.Copy(page(7, 47), page(6, 47)) }, [4]bool{2: true}},
+			"another chunk":       {func() error { return r.queue.Copy(page(3, 0), page(3, 16)) }, [4]bool{0: true}},
+			"a block of no chunk": {func() error { return r.queue.Fill(page(7, 48), []byte{0}) }, [4]bool{3: true}},
+		} {
+			devicetest.Check(t, r.poison(ctx))
+			devicetest.Check(t, r.copy(ctx, r.mirror, r.memory))
+			devicetest.Check(t, r.fill(ctx))
+			devicetest.Check(t, test.fault())
+			wrong := make([]atomic.Bool, 3)
+			strayed := devicetest.Must(r.check(ctx, wrong))(t)
+			if got := [4]bool{wrong[0].Load(), wrong[1].Load(), wrong[2].Load(), strayed}; got != test.want {
+				t.Errorf("%s: found %v, want %v", name, got, test.want)
+			}
+		}
+	})
+}
+
+func BenchmarkContent(b *testing.B) {
+	var scratch [compareBytes]byte
+	chunk := make([]byte, 32<<20)
+	for _, step := range []struct {
+		name string
+		run  func() bool
+	}{
+		{"limit: clear", func() bool { clear(chunk); return true }},
+		{"fill", func() bool { return content(1).fill(chunk) != 1 }},
+		{"check", func() bool { return content(1).matches(chunk, &scratch) }},
+	} {
+		content(1).fill(chunk)
+		b.Run(step.name, func(b *testing.B) {
+			b.SetBytes(int64(len(chunk)))
+			for b.Loop() {
+				if !step.run() {
+					b.Fatal("wrong bytes")
+				}
+			}
+		})
+	}
+}

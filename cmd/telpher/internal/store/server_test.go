@@ -1,0 +1,74 @@
+package store
+
+import (
+	"context"
+	"log/slog"
+	"path/filepath"
+	"testing"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
+	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/server"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+func TestBesideABusyServer(t *testing.T) {
+	dir, socket, log := t.TempDir(), filepath.Join(t.TempDir(), "s"), slog.New(slog.DiscardHandler)
+	ctx, stop := context.WithCancel(t.Context())
+	cache := devicetest.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20}))(t)
+	listener := devicetest.Must(server.Listen(ctx, socket, ""))(t)
+	var serving errgroup.Group
+	serving.Go(func() error {
+		defer listener.Close()
+		server.Serve(ctx, listener, cache, log)
+		return cache.Close(context.WithoutCancel(ctx))
+	})
+	defer func() { stop(); check(t, serving.Wait()) }()
+
+	// Each pass runs while the client goes on to its next requests, and the server writes and evicts.
+	var passes errgroup.Group
+	passes.SetLimit(1)
+	requests, removed := 0, 0
+	options := replay.Options{Device: "host", Cache: kvcache.Options{Server: socket, Logger: log}, Progress: func() {
+		if requests++; requests%10 != 0 {
+			return
+		}
+		pass := requests / 10
+		passes.Go(func() error {
+			r, err := inspectAndPrune(t, dir, pass)
+			if r != nil {
+				removed += r.RemovedChunks
+			}
+			return err
+		})
+	}}
+	options.Shape = devicetest.Must(replay.NewShape(devicetest.Must(model.Load("tiny"))(t), 2, model.ChunkBlocks, 32<<10))(t)
+	report, err := replay.Run(ctx, workload.Chat(1, 150), options)
+	check(t, passes.Wait())
+	check(t, err)
+	stats := cache.Stats()
+	if removed == 0 || report.Mismatches > 0 || report.Disk.Hits == 0 || stats.MissingParts == 0 ||
+		stats.CorruptParts+stats.FailedWrites+stats.FailedReads+stats.DirsDown > 0 {
+		t.Errorf("%d chunks were removed: %+v, %+v", removed, report, stats)
+	}
+}
+
+func inspectAndPrune(t *testing.T, dir string, pass int) (*Removal, error) {
+	s, err := Open(t.Context(), dir, quiet)
+	if err != nil {
+		return nil, err
+	}
+	if verdict, err := s.Verify(t.Context()); err != nil || verdict.Corrupt > 0 {
+		t.Errorf("verifying: %+v, %v", verdict, err)
+	}
+	identities := s.Identities()
+	if pass%5 == 0 && len(identities) > 0 {
+		return s.Remove(t.Context(), identities[0])
+	}
+	return s.Trim(t.Context(), 512<<10)
+}

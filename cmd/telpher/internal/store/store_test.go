@@ -1,0 +1,276 @@
+package store
+
+import (
+	"errors"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+)
+
+const (
+	dataBytes = 2 * chunk.PageBytes
+	fileBytes = dataBytes + chunk.PageBytes
+)
+
+var check = devicetest.Check
+
+func quiet(string, int) func() { return func() {} }
+
+// A directory has files from the real writer, each a second newer than the last.
+type directory struct {
+	*drive.Drive
+	t     *testing.T
+	clock time.Time
+}
+
+func newDirectory(t *testing.T) *directory {
+	d := drive.New(t.TempDir(), drive.Options{System: drive.OS{}, Threads: 1, Log: slog.Default()})
+	check(t, d.Prepare())
+	t.Cleanup(d.Close)
+	return &directory{d, t, time.Now().Add(-time.Hour)}
+}
+
+func shelf(namespace, ranks byte) chunk.Shelf {
+	return chunk.Shelf{Namespace: chunk.Namespace{namespace}, Ranks: ranks}
+}
+
+// add writes a chunk, and returns the path of each rank's file. Parent 0 is none.
+func (d *directory) add(s chunk.Shelf, label string, key, parent byte) (paths []string) {
+	d.clock = d.clock.Add(time.Second)
+	for rank := range s.Ranks {
+		part := chunk.Part{Shelf: s, Key: chunk.Key{key}, Rank: rank}
+		header := chunkfile.Header{Part: part, Parent: chunk.Key{parent}, Label: label, DataBytes: dataBytes}
+		devicetest.Must(d.Write(d.t.Context(), header, [][]byte{make([]byte, dataBytes)}, func() {}))(d.t)
+		check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
+		paths = append(paths, d.Path(part))
+	}
+	return paths
+}
+
+func (d *directory) open() *Store { return devicetest.Must(Open(d.t.Context(), d.Dir(), quiet))(d.t) }
+
+func (d *directory) trim(capacity int64) *Removal {
+	return devicetest.Must(d.open().Trim(d.t.Context(), capacity))(d.t)
+}
+
+// contents has the disk space of everything in the directory, by path.
+func (d *directory) contents() map[string]int64 {
+	sizes := map[string]int64{}
+	check(d.t, filepath.WalkDir(d.Dir(), func(path string, _ fs.DirEntry, err error) error {
+		sizes[path] = devicetest.Must(drive.OS{}.Stat(path))(d.t).DiskBytes
+		return err
+	}))
+	return sizes
+}
+
+func (d *directory) du() (total int64) {
+	for _, size := range d.contents() {
+		total += size
+	}
+	return total
+}
+
+func (d *directory) keys() (keys []byte) {
+	for _, e := range d.open().entries {
+		keys = append(keys, e.key()[0])
+	}
+	return keys
+}
+
+func overwrite(t *testing.T, path string, offset int64, text string) {
+	file := devicetest.Must(os.OpenFile(path, os.O_WRONLY, 0))(t)
+	devicetest.Must(file.WriteAt([]byte(text), offset))(t)
+	check(t, file.Close())
+}
+
+func TestStatAgreesWithDu(t *testing.T) {
+	d := newDirectory(t)
+	d.add(shelf(1, 2), "a", 1, 0)
+	half := d.add(shelf(1, 2), "a", 2, 1)
+	check(t, os.Rename(half[1], half[1]+chunkfile.TempSuffix()))
+	d.add(shelf(2, 1), "b", 1, 0)
+	own := d.du()
+	check(t, os.WriteFile(filepath.Join(filepath.Dir(half[0]), "notes"), make([]byte, 9000), 0o600))
+	want := Summary{Tally: Tally{Chunks: 2, Partial: 1, Files: 4, Bytes: own}, Identities: 2, Temporary: 1, ForeignBytes: d.du() - own}
+
+	link := filepath.Join(t.TempDir(), "link")
+	check(t, os.Symlink(d.Dir(), link))
+	t.Chdir(d.Dir())
+	for _, dir := range []string{d.Dir(), d.Dir() + "//", ".", link} {
+		got := devicetest.Must(Open(t.Context(), dir, quiet))(t).Stat()
+		if got != want {
+			t.Errorf("%s: got %+v, want %+v", dir, got, want)
+		}
+	}
+}
+
+func TestFind(t *testing.T) {
+	d := newDirectory(t)
+	for namespace, label := range map[byte]string{0xa1: "twin", 0xa2: "twin", 0xb0: "only", 0xc0: "b0"} {
+		overwrite(t, d.add(shelf(namespace, 1), label, 1, 0)[0], 50, "a damaged header")
+		d.add(shelf(namespace, 1), label, 2, 1)
+	}
+	s := d.open()
+	for name, want := range map[string]byte{
+		"only": 0xb0, "a1": 0xa1, "A2": 0xa2, "c": 0xc0, chunk.Namespace{0xb0}.String(): 0xb0,
+		"twin": 0, "a": 0, "b0": 0, "onl": 0, "": 0,
+	} {
+		id, err := s.Find(name)
+		if want == 0 && !errors.Is(err, chunk.ErrInvalid) || want != 0 && id.Digest != (chunk.Namespace{want}).String() {
+			t.Errorf("%q: got %q, %v", name, id.Digest, err)
+		}
+	}
+	r := devicetest.Must(s.Remove(t.Context(), devicetest.Must(s.Find("a2"))(t)))(t)
+	if _, err := d.open().Find("twin"); err != nil || r.RemovedChunks != 2 || r.Chunks != 6 || r.Bytes != d.du() {
+		t.Errorf("after removing one twin: %+v, %v", r, err)
+	}
+}
+
+func TestTrimTakesTheOldestButChildrenFirst(t *testing.T) {
+	d := newDirectory(t)
+	// 7 and 8 are each other's parents, and the parent of 6 has gone.
+	for _, c := range [][2]byte{{7, 8}, {8, 7}, {1, 0}, {2, 1}, {3, 0}, {4, 3}, {5, 1}, {6, 99}} {
+		d.add(shelf(1, 2), "a", c[0], c[1])
+	}
+	if r := d.trim(d.du()); r.RemovedBytes != 0 {
+		t.Fatalf("a directory that fits lost %d bytes", r.RemovedBytes)
+	}
+	for _, victim := range []byte{2, 4, 3, 5, 1, 6, 7, 8} {
+		want := slices.DeleteFunc(d.keys(), func(key byte) bool { return key == victim })
+		r := d.trim(d.du() - 1)
+		if got := d.keys(); !slices.Equal(got, want) || r.RemovedBytes != 2*fileBytes || r.Chunks != len(want) || r.Bytes != d.du() {
+			t.Fatalf("left %v, want %v: %+v", got, want, r)
+		}
+	}
+}
+
+func TestTrimBesideOthersFiles(t *testing.T) {
+	d := newDirectory(t)
+	for key := range byte(40) {
+		d.add(shelf(1, 1), "a", key+1, 0)
+	}
+	overwrite(t, d.Path(chunk.Part{Shelf: shelf(1, 1), Key: chunk.Key{1}}), 0, "no magic")
+	check(t, os.Chtimes(d.Path(chunk.Part{Shelf: shelf(1, 1), Key: chunk.Key{1}}), time.Time{}, time.Unix(1, 0)))
+	notes := filepath.Join(d.Dir(), "notes")
+	check(t, os.WriteFile(notes, make([]byte, 100<<10), 0o600))
+	if d.trim(500 << 10); d.du() > 500<<10 || d.du() <= 500<<10-fileBytes {
+		t.Errorf("%d bytes are left", d.du())
+	}
+	check(t, os.WriteFile(notes, make([]byte, 1<<20), 0o600))
+	if r := d.trim(300 << 10); r.Bytes > 300<<10 || r.Bytes <= 300<<10-fileBytes {
+		t.Errorf("beside a larger file, %d bytes are left", r.Bytes)
+	}
+}
+
+func TestVerify(t *testing.T) {
+	d := newDirectory(t)
+	var files [][]string
+	for key := range byte(7) {
+		files = append(files, d.add(shelf(1, 2), "a", key+1, key))
+	}
+	overwrite(t, files[0][0], fileBytes-1, "x")
+	overwrite(t, files[0][1], 200, "x")
+	check(t, os.Truncate(files[1][1], 5000))
+	check(t, os.Truncate(files[2][0], 10))
+	check(t, os.WriteFile(files[3][0], devicetest.Must(os.ReadFile(files[3][1]))(t), 0o600))
+	s := d.open()
+	check(t, os.Remove(files[4][0]))
+
+	before := d.contents()
+	verdict := devicetest.Must(s.Verify(t.Context()))(t)
+	var got []string
+	for _, damage := range verdict.Damaged {
+		got = append(got, damage.Path)
+	}
+	want := slices.Sorted(slices.Values([]string{files[0][0], files[0][1], files[1][1], files[2][0], files[3][0]}))
+	if verdict.Chunks != 6 || verdict.Corrupt != 4 || !slices.Equal(got, want) || !maps.Equal(before, d.contents()) {
+		t.Fatalf("got %+v", verdict)
+	}
+	check(t, verdict.RemoveDamaged())
+	if again := devicetest.Must(d.open().Verify(t.Context()))(t); again.Chunks != 2 || again.Corrupt != 0 || len(d.contents()) != len(before)-5 {
+		t.Errorf("after removing the damage: %+v", again)
+	}
+}
+
+// removers try to remove all they can.
+var removers = map[string]func(*testing.T, *Store) error{
+	"trim": func(t *testing.T, s *Store) error {
+		_, err := s.Trim(t.Context(), 0)
+		return err
+	},
+	"rm": func(t *testing.T, s *Store) error {
+		_, err := s.Remove(t.Context(), devicetest.Must(s.Find("01"))(t))
+		return err
+	},
+	"verify": func(t *testing.T, s *Store) error {
+		verdict := devicetest.Must(s.Verify(t.Context()))(t)
+		return verdict.RemoveDamaged()
+	},
+}
+
+func TestOnlyTelphersFilesAreRemoved(t *testing.T) {
+	for name, remove := range removers {
+		t.Run(name, func(t *testing.T) {
+			d, elsewhere := newDirectory(t), newDirectory(t)
+			target := elsewhere.add(shelf(1, 1), "a", 1, 0)[0]
+			for i, replace := range []func(path string) error{
+				func(path string) error { return os.Symlink(target, path) },
+				func(path string) error { return os.WriteFile(path, []byte(strings.Repeat("mine ", 2000)), 0o600) },
+				func(path string) error { return os.WriteFile(path, []byte("mine"), 0o600) },
+				func(path string) error { return os.WriteFile(path, nil, 0o600) },
+				func(path string) error { return os.Mkdir(path, 0o700) },
+				func(path string) error { return unix.Mkfifo(path, 0o600) },
+				func(path string) error { return os.Link(target, path+chunkfile.TempSuffix()) },
+				func(path string) error { return os.Link(target, path+".bak") },
+			} {
+				check(t, replace(d.Path(chunk.Part{Shelf: shelf(1, 1), Key: chunk.Key{byte(i + 1)}})))
+			}
+			check(t, os.Symlink(elsewhere.Dir(), filepath.Join(d.Dir(), "link")))
+			want := slices.Sorted(maps.Keys(d.contents()))
+			overwrite(t, d.add(shelf(1, 1), "a", 99, 0)[0], 5000, "x")
+
+			check(t, remove(t, d.open()))
+			if got := slices.Sorted(maps.Keys(d.contents())); !slices.Equal(got, want) || len(elsewhere.keys()) != 1 {
+				t.Errorf("left %q, want %q", got, want)
+			}
+		})
+	}
+}
+
+func TestNewerFormatChangesNothing(t *testing.T) {
+	d := newDirectory(t)
+	overwrite(t, d.add(shelf(1, 1), "a", 1, 0)[0], 5000, "x")
+	newer := d.add(shelf(1, 1), "a", 2, 0)[0]
+	overwrite(t, newer, 8, "\x02")
+	for name, remove := range removers {
+		err := remove(t, d.open())
+		if !errors.Is(err, chunkfile.ErrNewer) || !strings.Contains(err.Error(), newer) || len(d.keys()) != 2 {
+			t.Errorf("%s: %v, and %d chunks are left", name, err, len(d.keys()))
+		}
+	}
+}
+
+func TestLinkedFolderIsRefused(t *testing.T) {
+	for _, up := range []string{"..", "../.."} {
+		d := newDirectory(t)
+		folder, moved := filepath.Join(d.add(shelf(1, 1), "a", 1, 0)[0], up), filepath.Join(t.TempDir(), "moved")
+		check(t, os.Rename(folder, moved))
+		check(t, os.Symlink(moved, folder))
+		if _, err := Open(t.Context(), d.Dir(), quiet); err == nil || !strings.Contains(err.Error(), folder+`" is a symbolic link`) {
+			t.Errorf("got %v", err)
+		}
+	}
+}
