@@ -1,5 +1,7 @@
 package policy
 
+import "cmp"
+
 // maxLinkWalk bounds the search for a cycle. It is four million tokens of prefix.
 const maxLinkWalk = 1 << 14
 
@@ -30,6 +32,11 @@ type forest struct {
 	nodes    slab[node]
 	queues   [queues]paged[Handle] // binary heaps, oldest on top
 	resident int
+	// newest is each queue's most recently used leaf, if that is still there.
+	newest [queues]struct {
+		handle Handle
+		stamp  int64
+	}
 }
 
 func (f *forest) holds(h Handle) bool { return f.nodes.issued(h) && f.nodes.at(h).resident }
@@ -101,17 +108,30 @@ func (f *forest) enqueue(h Handle) {
 }
 
 func (f *forest) enqueueIn(queue uint8, h Handle) {
-	f.nodes.at(h).queue = queue
+	n := f.nodes.at(h)
+	n.queue = queue
+	if newest := &f.newest[queue]; n.stamp >= newest.stamp {
+		newest.handle, newest.stamp = h, n.stamp
+	}
 	q := &f.queues[queue]
 	f.settle(q, q.push(h), h)
 }
 
 func (f *forest) dequeue(h Handle) {
 	n := f.nodes.at(h)
+	if newest := &f.newest[n.queue]; newest.handle == h {
+		newest.handle = None
+	}
 	q := &f.queues[n.queue]
 	if last := q.pop(); last != h {
 		f.settle(q, n.slot, last)
 	}
+}
+
+// ends returns the oldest leaf of a queue that is not empty, and the newest or one near it.
+func (f *forest) ends(queue int) [2]Handle {
+	q := &f.queues[queue]
+	return [2]Handle{*q.at(0), cmp.Or(f.newest[queue].handle, *q.at(q.len - 1))}
 }
 
 // settle puts h in the heap q, starting from the vacant slot i.

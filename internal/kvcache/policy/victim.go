@@ -95,11 +95,10 @@ func (a *adaptive) cheapestLeaf() Handle {
 	oldest := candidate{stamp: math.MaxInt64}
 	cheapest := candidate{worth: worth{high: math.MaxFloat32}}
 	for class := range classes {
-		q := &a.queues[class]
-		if q.len == 0 {
+		if a.queues[class].len == 0 {
 			continue
 		}
-		for _, h := range [...]Handle{*q.at(0), *q.at(q.len - 1)} {
+		for _, h := range a.ends(class) {
 			stamp := a.nodes.at(h).stamp
 			c := candidate{h, stamp, a.hazards.worth[class][bandOf(a.census.age(stamp))]}
 			if c.stamp < oldest.stamp {

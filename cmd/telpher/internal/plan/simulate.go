@@ -38,7 +38,8 @@ func number(requests []trace.Request) numbered {
 	return t
 }
 
-// A tier drives a policy as the owner does.
+// A tier drives a policy as the owner does for its directories: a request's
+// chunks are all added before any makes way.
 type tier struct {
 	policy  policy.Policy
 	handles []policy.Handle // by chunk number
@@ -59,6 +60,7 @@ func (t numbered) simulate(ctx context.Context, name string, capacity int64) (hi
 		found := cache.lookUp(request)
 		hits += found
 		cache.store(request, found)
+		cache.trim()
 	}
 	return hits, nil
 }
@@ -80,18 +82,20 @@ func (t *tier) store(request []uint32, from int) {
 		chunk := policy.Chunk{Ref: request[i], ID: mix(request[i])}
 		if i > 0 {
 			chunk.Parent = t.handles[request[i-1]]
-			chunk.Orphan = chunk.Parent == policy.None
 		}
 		if h := t.handles[chunk.Ref]; h != policy.None {
 			t.policy.Touch(append(t.run[:0], chunk.Parent, h))
 			continue
 		}
 		t.handles[chunk.Ref] = t.policy.Add(chunk)
-		if t.room > 0 {
-			t.room--
-		} else if victim, ok := t.policy.Evict(func(uint32) bool { return true }); ok {
-			t.handles[victim] = policy.None
-		}
+		t.room--
+	}
+}
+
+func (t *tier) trim() {
+	for ; t.room < 0; t.room++ {
+		victim, _ := t.policy.Evict(func(uint32) bool { return true })
+		t.handles[victim] = policy.None
 	}
 }
 
