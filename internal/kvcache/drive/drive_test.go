@@ -1,0 +1,144 @@
+package drive
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+)
+
+var somePart = chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// cut splits b at random page boundaries, as a fragmented arena would.
+func cut(b []byte, random *rand.Rand) (buffers [][]byte) {
+	for len(b) > 0 {
+		size := min(len(b), (1+random.IntN(200))*chunk.PageBytes)
+		buffers, b = append(buffers, b[:size]), b[size:]
+	}
+	return buffers
+}
+
+// meeting makes each read of data wait until some number of them are under way.
+type meeting struct {
+	OS
+	File
+	wanted, arrived *atomic.Int64
+}
+
+func (m meeting) Open(path string, flags int) (file File, err error) {
+	m.File, err = m.OS.Open(path, flags)
+	return m, err
+}
+
+func (m meeting) Read(b []byte, offset int64) (int, error) {
+	if offset > 0 {
+		m.arrived.Add(1)
+	}
+	for began := time.Now(); offset > 0 && m.arrived.Load() < m.wanted.Load(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > 10*time.Second {
+			return 0, errors.New("no other thread came")
+		}
+	}
+	return m.File.Read(b, offset)
+}
+
+func TestOneFileIsReadBySeveralThreads(t *testing.T) {
+	system := meeting{wanted: new(atomic.Int64), arrived: new(atomic.Int64)}
+	system.wanted.Store(4)
+	d := New(t.TempDir(), Options{System: system, Threads: 4, Log: slog.Default()})
+	check(t, d.Prepare())
+	defer d.Close()
+	random := rand.New(rand.NewPCG(1, 1))
+	const size = 9*pieceBytes + 5
+	written, read := make([]byte, chunk.RoundUp(size)), make([]byte, chunk.RoundUp(size))
+	_, _ = rand.NewChaCha8([32]byte{}).Read(written[:size])
+
+	_, err := d.Write(t.Context(), chunkfile.Header{Part: somePart, DataBytes: size}, cut(written, random), func() {})
+	check(t, err)
+	_, err = d.Read(t.Context(), somePart, size, cut(read, random), func() {})
+	check(t, err)
+	if !bytes.Equal(read, written) {
+		t.Error("other bytes were read")
+	}
+	if _, err = d.Read(t.Context(), somePart, size-1, cut(read, random), func() {}); !errors.Is(err, chunk.ErrCorrupt) {
+		t.Errorf("a file of another length gave %v", err)
+	}
+}
+
+func TestCancelledWriteLeavesNothing(t *testing.T) {
+	d := New(t.TempDir(), Options{System: OS{}, Threads: 1, Log: slog.Default()})
+	check(t, d.Prepare())
+	defer d.Close()
+	for steps := 1; steps <= 4; steps++ {
+		ctx, cancel := context.WithCancel(t.Context())
+		left := steps
+		_, err := d.Write(ctx, chunkfile.Header{Part: somePart, DataBytes: 2 * pieceBytes}, [][]byte{make([]byte, 2*pieceBytes)}, func() {
+			if left--; left == 0 {
+				cancel()
+			}
+		})
+		cancel()
+		listing, listErr := d.List(t.Context(), func() {})
+		if !errors.Is(err, context.Canceled) || listErr != nil || len(listing.Files)+len(listing.Temporary) > 0 {
+			t.Errorf("cancelled at step %d: %v, leaving %+v, %v", steps, err, listing, listErr)
+		}
+	}
+}
+
+func TestGateServesTheOldestReadFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := &gate{threads: 1}
+		holder, _ := g.enter(t.Context(), 5)
+		var order []byte
+		var waiters sync.WaitGroup
+		for _, ticket := range []byte{9, 2, 7} {
+			waiters.Go(func() {
+				turn, _ := g.enter(t.Context(), uint64(ticket))
+				order = append(order, ticket)
+				turn.leave()
+			})
+		}
+		synctest.Wait()
+		if holder.renew() {
+			t.Error("a later read kept its thread from an earlier one")
+		}
+		holder.leave()
+		if waiters.Wait(); !bytes.Equal(order, []byte{2, 7, 9}) {
+			t.Errorf("order %v", order)
+		}
+	})
+}
+
+func TestWritersGiveWayToReadersButNotForEver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := &gate{threads: 1}
+		pause := func() time.Duration {
+			began := time.Now()
+			g.giveWay()
+			return time.Since(began)
+		}
+		idle := pause()
+		reader, _ := g.enter(t.Context(), 1)
+		busy := pause()
+		time.AfterFunc(time.Millisecond, reader.leave)
+		if brief := pause(); idle != 0 || busy != writerPause || brief != time.Millisecond {
+			t.Errorf("paused for %v, %v and %v", idle, busy, brief)
+		}
+	})
+}

@@ -1,0 +1,188 @@
+package kvcache_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+func TestUnusedTailsLeaveFirst(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.open(kvcache.Options{RAMBytes: 8 * chunkBytes})
+		e, a, b, c := s.attach(model(), 0, 12), prompt("a", 4), prompt("b", 4), prompt("c", 3)
+		e.store(a)
+		e.store(b)
+		e.lookup(a, kvcache.LookupOptions{})
+		e.lookup(b, kvcache.LookupOptions{Peek: true})
+		e.store(c)
+		equal(s, "tiers", e.tiers(a)+" "+e.tiers(b)+" "+e.tiers(c), "rrrr rnnn rrr")
+
+		long := prompt("long", 12)
+		results, err := e.tryStore(long, kvcache.JobOptions{Wait: true})
+		wantError(s, err, kvcache.ErrDropped, "4 of 12")
+		wantError(s, results[8].Err, kvcache.ErrDropped)
+		equal(s, "a request longer than the cache", e.tiers(long), "rrrrrrrrnnnn")
+		equal(s, "dropped", s.stats().DroppedStores, 4)
+	})
+}
+
+func TestRanksLeaveTogether(t *testing.T) {
+	everywhere(t, func(s *site) {
+		identity := model()
+		identity.Ranks = 2
+		s.open(kvcache.Options{RAMBytes: 4 * chunkBytes})
+		ranks := []*engine{s.attach(identity, 0, 1), s.attach(identity, 1, 1)}
+		for _, name := range []string{"a", "b"} {
+			ranks[0].store(prompt(name, 1))
+			ranks[1].store(prompt(name, 1))
+		}
+		ranks[0].store(prompt("c", 1))
+		equal(s, "RAM in use", s.stats().RAMBytes, 3*chunkBytes)
+		for _, e := range ranks {
+			_, err := e.tryLoad(e.chunks(prompt("a", 1)))
+			wantError(s, err, kvcache.ErrNotFound)
+		}
+	})
+}
+
+func TestHoldKeepsChunksUntilReleasedOrExpired(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.open(kvcache.Options{RAMBytes: 2 * chunkBytes})
+		e, a, b := s.attach(model(), 0, 2), prompt("a", 2), prompt("b", 2)
+		e.store(a)
+		match := e.lookup(a, kvcache.LookupOptions{Hold: time.Hour})
+		_, err := e.tryStore(b, kvcache.JobOptions{})
+		wantError(s, err, kvcache.ErrDropped, "held")
+		e.load(a, kvcache.RAM)
+		match.Release()
+		match.Release()
+		e.store(b)
+		equal(s, "after the release", e.tiers(a)+e.tiers(b), "nnrr")
+
+		e.lookup(b, kvcache.LookupOptions{Hold: 50 * time.Millisecond})
+		e.store(a) // It waits for the hold to expire.
+		equal(s, "after the expiry", e.tiers(a)+e.tiers(b), "rrnn")
+		equal(s, "holds", s.stats().Holds, 0)
+	})
+}
+
+func TestHoldTakesNoRoomInTheArena(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.openDir(kvcache.Options{RAMBytes: 4 * chunkBytes, CapacityBytes: MiB})
+		e, held := s.attach(model(), 0, 4), prompt("held", 4)
+		e.store(held)
+		defer e.lookup(held, kvcache.LookupOptions{Hold: time.Hour}).Release()
+		for i := range 10 {
+			e.store(prompt(fmt.Sprint(i), 4))
+			s.flush()
+		}
+		equal(s, "tiers", e.tiers(held)+" "+e.tiers(prompt("0", 4)), "dddd nnnn")
+		e.load(held, kvcache.Disk)
+	})
+}
+
+func TestCapHoldsOnDiskAcrossRestarts(t *testing.T) {
+	for _, policy := range []string{"lru", "adaptive"} {
+		t.Run(policy, func(t *testing.T) {
+			everywhere(t, func(s *site) {
+				const capacity = 10 * MiB
+				opts := kvcache.Options{RAMBytes: 2 * MiB, CapacityBytes: capacity, Policy: policy}
+				s.openDir(opts)
+				e := s.attach(model(), 0, 16)
+				for i := range 2 * 30 { // A prompt has 1 MiB.
+					if i == 30 {
+						s.openDir(opts)
+						e.reattach()
+					}
+					e.store(prompt(fmt.Sprint(i), 16))
+					s.flush()
+					if used := s.usage().DiskBytes; used > capacity || i > 10 && used < capacity*9/10 {
+						s.Fatalf("after %d MiB, the directory takes %d bytes", i+1, used)
+					}
+				}
+				equal(s, "the first", e.tiers(prompt("0", 16)), strings.Repeat("n", 16))
+				e.load(prompt("55", 16), kvcache.Disk)
+
+				opts.CapacityBytes = 3 * MiB
+				s.openDir(opts)
+				e.reattach()
+				s.await("a smaller cap", func() bool { return s.stats().DiskBytes <= 3*MiB })
+				equal(s, "bytes as the cache counts them", s.usage().DiskBytes, s.stats().DiskBytes)
+				e.load(prompt("59", 16), kvcache.Disk)
+			})
+		})
+	}
+}
+
+func TestFloorOfFreeSpace(t *testing.T) {
+	everywhere(t, func(s *site) {
+		// The file system has 4 MiB, which the cache shares with someone else.
+		var others atomic.Int64
+		s.faults.space.Store(new(func() drive.Space {
+			listing, _ := drive.NewFolder(drive.OS{}, s.dir).List(context.Background(), func() {})
+			return drive.Space{TotalBytes: 4 * MiB, FreeBytes: 4*MiB - others.Load() - int64(len(listing.Files))*(chunkBytes+4*KiB)}
+		}))
+		free := func() int64 { return (*s.faults.space.Load())().FreeBytes }
+		s.stall = 2 * time.Second
+		s.openDir(kvcache.Options{CapacityBytes: 100 * MiB, MinFreeBytes: 2 * MiB})
+		e := s.attach(model(), 0, 4)
+		for i := range 20 {
+			e.store(prompt(fmt.Sprint(i), 4))
+			if s.flush(); free() < 2*MiB {
+				s.Fatalf("%d bytes are free", free())
+			}
+		}
+		if s.fileOf(prompt("19", 4)[3]); free() > 2*MiB+8*chunkBytes {
+			s.Errorf("%d bytes are free, far more than the floor", free())
+		}
+
+		others.Store(MiB)
+		s.await("room for the other user", func() bool { return free() >= 2*MiB })
+		others.Store(3 * MiB)
+		e.store(prompt("no room", 1))
+		wantError(s, s.cache.Flush(s.Context()), unix.ENOSPC, "2.0 MiB is to stay free")
+	})
+}
+
+func TestWriteBudget(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.openDir(kvcache.Options{WriteBytesPerDay: 24 * (3*chunkBytes + KiB)})
+		e, keys := s.attach(model(), 0, 5), prompt("a", 5)
+		e.store(keys)
+		wantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "2 stored parts", "write budget")
+		equal(s, "files", len(s.usage().Files), 3)
+		e.load(keys, kvcache.RAM)
+	})
+}
+
+func TestSubscriberHearsOfItsOwnNamespace(t *testing.T) {
+	everywhere(t, func(s *site) {
+		identity := model()
+		identity.Ranks = 2
+		s.open(kvcache.Options{RAMBytes: 2 * chunkBytes})
+		first, second, other := s.attach(identity, 0, 1), s.attach(identity, 1, 1), s.attach(model(), 0, 1)
+		subscription := must(first.namespace.Subscribe(s.Context()))(s)
+		keys := prompt("a", 1)
+		other.store(prompt("other", 1))
+		first.store(keys)
+		second.store(keys)
+		other.store(prompt("other", 1))
+
+		var events []kvcache.Event
+		for len(events) < 2 {
+			events = append(events, must(subscription.Next(s.Context()))(s)...)
+		}
+		equal(s, "events", fmt.Sprint(events), fmt.Sprint([]kvcache.Event{{Kind: kvcache.Stored, Key: keys[0]}, {Kind: kvcache.Evicted, Key: keys[0]}}))
+		time.AfterFunc(10*time.Millisecond, subscription.Close)
+		_, err := subscription.Next(s.Context())
+		wantError(s, err, kvcache.ErrClosed)
+	})
+}

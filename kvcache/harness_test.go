@@ -1,0 +1,235 @@
+package kvcache_test
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/kvcache/chaos"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/seam"
+	"github.com/telpher-io/telpher/internal/kvcache/server/servertest"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+const (
+	KiB = 1 << 10
+	MiB = 1 << 20
+)
+
+var check = devicetest.Check
+
+func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A site is one way to run a cache: on some device, embedded or through a server.
+type site struct {
+	*testing.T
+	device *device.Device
+	served bool
+	dir    string
+	faults faults
+	// stall, if set, shortens the time after which I/O counts as stuck.
+	stall time.Duration
+
+	cache  *kvcache.Cache
+	server *servertest.Server
+}
+
+// everywhere runs a test on every driver, embedded and through a server.
+func everywhere(t *testing.T, test func(*site)) {
+	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		for _, mode := range []string{"embedded", "server"} {
+			t.Run(mode, func(t *testing.T) {
+				s := &site{T: t, device: dev, served: mode == "server", dir: t.TempDir()}
+				defer s.stop()
+				test(s)
+			})
+		}
+	})
+}
+
+// open closes the site's cache, if there is one, and opens another, so that the arena is cold.
+func (s *site) open(opts kvcache.Options) {
+	s.Helper()
+	if s.cache != nil {
+		check(s, s.cache.Close(s.Context()))
+	}
+	s.stop()
+	opts.RAMBytes = cmp.Or(opts.RAMBytes, 8*MiB)
+	opts.Policy = cmp.Or(opts.Policy, "lru")
+	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	if s.served {
+		s.server = servertest.Start(s, owner.Config{
+			RAMBytes: opts.RAMBytes, Dirs: opts.Dirs, CapacityBytes: opts.CapacityBytes, MinFreeBytes: opts.MinFreeBytes,
+			WriteBytesPerDay: opts.WriteBytesPerDay, DirectIO: opts.DirectIO, Threads: opts.Threads, Policy: opts.Policy,
+			Log: opts.Logger, System: &s.faults, Stall: s.stall,
+		})
+		opts = kvcache.Options{Server: s.server.Socket, Timeout: opts.Timeout, Logger: opts.Logger}
+	}
+	s.cache = must(kvcache.Open(seam.With(s.Context(), seam.Hooks{System: &s.faults, Stall: s.stall}), opts))(s)
+}
+
+// openDir is open with the site's directory behind the arena, and waits until that is indexed.
+func (s *site) openDir(opts kvcache.Options) {
+	s.Helper()
+	if opts.Dirs == nil {
+		opts.Dirs = []string{s.dir}
+	}
+	s.open(opts)
+	s.await("the index", func() bool { return s.stats().DirsIndexing == 0 })
+}
+
+func (s *site) stop() {
+	if s.cache != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+		defer cancel()
+		_ = s.cache.Close(ctx) // Tests that care call Close themselves.
+	}
+	if s.server != nil {
+		s.server.Stop()
+	}
+	s.cache, s.server = nil, nil
+}
+
+func (s *site) stats() kvcache.Stats { return must(s.cache.Stats(s.Context()))(s) }
+
+func (s *site) flush() {
+	s.Helper()
+	check(s, s.cache.Flush(s.Context()))
+}
+
+func (s *site) await(what string, happened func() bool) {
+	s.Helper()
+	for began := time.Now(); !happened(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > 30*time.Second {
+			s.Fatalf("still waiting for %s: %+v", what, s.stats())
+		}
+	}
+}
+
+func (s *site) usage() chaos.Usage { return must(chaos.Measure([]string{s.dir}))(s) }
+
+// fileOf returns the path of a key's first file.
+func (s *site) fileOf(key kvcache.Key) string {
+	s.Helper()
+	paths := must(filepath.Glob(filepath.Join(s.dir, "*", "*", "*"+key.String()+"*")))(s)
+	if len(paths) == 0 {
+		s.Fatalf("no file for %v", key)
+	}
+	return paths[0]
+}
+
+func wantError(t testing.TB, err, want error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Fatalf("got error %v, want %v", err, want)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Errorf("error %q does not name %q", err, word)
+		}
+	}
+}
+
+func equal[T comparable](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+// faults is the real file system, with a hook that can delay or fail any call.
+type faults struct {
+	drive.OS
+	hook atomic.Pointer[func(call) error]
+	// space, if set, replaces what the file system says of itself.
+	space atomic.Pointer[func() drive.Space]
+}
+
+type call struct {
+	op, path string
+	flags    int
+	offset   int64
+}
+
+func (f *faults) set(hook func(call) error) { f.hook.Store(&hook) }
+func (f *faults) clear()                    { f.hook.Store(nil) }
+
+// block holds the calls that match until release is called. blocked counts them.
+func (f *faults) block(matches func(call) bool) (blocked *atomic.Int64, release func()) {
+	gate, release := context.WithCancel(context.Background())
+	blocked = new(atomic.Int64)
+	f.set(func(c call) error {
+		if matches(c) {
+			blocked.Add(1)
+			<-gate.Done()
+		}
+		return nil
+	})
+	return blocked, release
+}
+
+func (f *faults) before(c call) error {
+	if hook := f.hook.Load(); hook != nil {
+		if err := (*hook)(c); err != nil {
+			return &fs.PathError{Op: c.op, Path: c.path, Err: err}
+		}
+	}
+	return nil
+}
+
+func (f *faults) Open(path string, flags int) (drive.File, error) {
+	if err := f.before(call{op: "open", path: path, flags: flags}); err != nil {
+		return nil, err
+	}
+	file, err := f.OS.Open(path, flags)
+	return faultyFile{file, f, path}, err
+}
+
+func (f *faults) List(dir string) ([]string, error) {
+	if err := f.before(call{op: "list", path: dir}); err != nil {
+		return nil, err
+	}
+	return f.OS.List(dir)
+}
+
+func (f *faults) Space(string) (drive.Space, error) {
+	if space := f.space.Load(); space != nil {
+		return (*space)(), nil
+	}
+	return drive.Space{TotalBytes: 1 << 40, FreeBytes: 1 << 40}, nil
+}
+
+type faultyFile struct {
+	drive.File
+	faults *faults
+	path   string
+}
+
+func (f faultyFile) Read(b []byte, offset int64) (int, error) {
+	if err := f.faults.before(call{op: "read", path: f.path, offset: offset}); err != nil {
+		return 0, err
+	}
+	return f.File.Read(b, offset)
+}
+
+func (f faultyFile) Write(b []byte, offset int64) (int, error) {
+	if err := f.faults.before(call{op: "write", path: f.path, offset: offset}); err != nil {
+		return 0, err
+	}
+	return f.File.Write(b, offset)
+}

@@ -1,0 +1,239 @@
+package kvcache_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+func isWrite(c call) bool { return c.op == "write" }
+
+func TestStalledWritesStopNothingElse(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		opts := kvcache.Options{RAMBytes: 64 * chunkBytes}
+		s.openDir(opts)
+		e, onDisk, hot := s.attach(model(), 0, 4), prompt("on disk", 4), prompt("hot", 4)
+		e.store(onDisk)
+		s.openDir(opts)
+		e.reattach()
+		_, release := s.faults.block(isWrite)
+		defer release()
+		e.store(hot)
+
+		// Not one write returns until the end, so whatever ends before that has not waited for one.
+		const stores = 2000
+		chunk := e.chunks(hot[:1])[0]
+		var jobs []*kvcache.Job
+		for i := range stores {
+			chunk.Key = prompt(fmt.Sprint(i), 1)[0]
+			jobs = append(jobs, must(e.worker.Store(s.Context(), []kvcache.Chunk{chunk}, kvcache.JobOptions{}))(s))
+			if i%10 == 0 {
+				jobs[i].Cancel()
+			}
+		}
+		var accepted int64
+		for _, job := range jobs {
+			if _, err := job.Wait(s.Context()); err == nil {
+				accepted++
+			} else {
+				wantError(s, err, context.Canceled)
+			}
+		}
+		e.load(hot, kvcache.RAM)
+		e.load(onDisk, kvcache.Disk)
+		soon, cancel := context.WithTimeout(s.Context(), 10*time.Millisecond)
+		defer cancel()
+		wantError(s, s.cache.Flush(soon), context.DeadlineExceeded, "not written yet")
+
+		release()
+		err := s.cache.Flush(s.Context())
+		dropped := s.stats().DroppedWrites
+		wantError(s, err, kvcache.ErrDropped, fmt.Sprint(dropped, " stored parts"), "too slow")
+		equal(s, "written and dropped", int64(len(s.usage().Files))+dropped, accepted+8)
+	})
+}
+
+func TestPatientStoreWaitsAndCloseDoesNot(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{RAMBytes: 4 * chunkBytes, Timeout: time.Second})
+		_, release := s.faults.block(isWrite)
+		defer release()
+		e := s.attach(model(), 0, 3)
+		results, err := e.tryStore(prompt("a", 3), kvcache.JobOptions{Wait: true})
+		wantError(s, err, context.DeadlineExceeded, "no progress for 1s")
+		equal(s, "those within the budget", fmt.Sprint(results[:2]), "[{<nil> ram} {<nil> ram}]")
+		wantError(s, s.cache.Close(s.Context()), context.DeadlineExceeded, "not written yet")
+	})
+}
+
+func TestReadThatNeverReturns(t *testing.T) {
+	// Enough pieces to take every reading thread.
+	identity := kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{MiB}, ChunkBlocks: 1}}}
+	everywhere(t, func(s *site) {
+		s.stall = 2 * time.Second
+		opts := kvcache.Options{RAMBytes: 8 * MiB, Threads: 2}
+		s.openDir(opts)
+		e, stuck, sound, later := s.attach(identity, 0, 7), prompt("stuck", 1), prompt("sound", 1), prompt("later", 7)
+		e.store(stuck)
+		e.store(sound)
+		s.openDir(opts)
+		e.reattach()
+		blocked, release := s.faults.block(func(c call) bool {
+			return c.op == "read" && c.offset > 0 && strings.Contains(c.path, stuck[0].String())
+		})
+		defer release()
+
+		soon, cancel := context.WithTimeout(s.Context(), 100*time.Millisecond)
+		defer cancel()
+		patient := must(e.worker.Load(s.Context(), e.chunks(stuck), kvcache.JobOptions{}))(s)
+		_, err := must(e.worker.Load(soon, e.chunks(stuck), kvcache.JobOptions{}))(s).Wait(s.Context())
+		wantError(s, err, context.DeadlineExceeded)
+		s.await("both threads to be stuck", func() bool { return blocked.Load() == 2 })
+		e.load(sound, kvcache.Disk)
+		_, err = patient.Wait(s.Context())
+		wantError(s, err, context.DeadlineExceeded, "no answer for 2s")
+		equal(s, "the next lookup", e.tiers(stuck), "n")
+
+		// Fill all the arena that can be had, and only then let the late bytes land.
+		e.store(later)
+		s.flush()
+		equal(s, "tiers", e.tiers(later), "rrrrrrr")
+		e.compute(nil)
+		release()
+		s.await("the late read", func() bool { return s.stats().RAMBytes == 7*MiB })
+		e.verify(nil)
+		e.load(later, kvcache.RAM)
+	})
+}
+
+func TestConcurrentLoadsShareOneRead(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.openDir(kvcache.Options{})
+		keys := prompt("a", 1)
+		engines := []*engine{s.attach(model(), 0, 1), s.attach(model(), 0, 1), s.attach(model(), 0, 1)}
+		engines[0].store(keys)
+		s.openDir(kvcache.Options{})
+		opened, release := s.faults.block(func(c call) bool { return c.op == "open" })
+		defer release()
+		jobs, chunks := make([]*kvcache.Job, 3), engines[0].chunks(keys)
+		for i, e := range engines {
+			e.reattach()
+			e.compute(nil)
+			jobs[i] = must(e.worker.Load(s.Context(), chunks, kvcache.JobOptions{}))(s)
+			s.await("the read", func() bool { return opened.Load() > 0 })
+		}
+		// The load that started the read leaves, and the others still get it.
+		jobs[0].Cancel()
+		<-jobs[0].Done()
+		release()
+		for i, e := range engines[1:] {
+			must(jobs[i+1].Wait(s.Context()))(s)
+			e.verify(chunks)
+		}
+		equal(s, "files opened", opened.Load(), 1)
+	})
+}
+
+func TestDiskFillsAndEmpties(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.openDir(kvcache.Options{})
+		s.faults.set(func(c call) error {
+			if isWrite(c) && c.offset == 0 {
+				return unix.ENOSPC
+			}
+			return nil
+		})
+		e, first, second := s.attach(model(), 0, 20), prompt("a", 20), prompt("b", 3)
+		e.store(first)
+		wantError(s, s.cache.Flush(s.Context()), unix.ENOSPC, "20 stored parts", s.dir)
+		usage := s.usage()
+		equal(s, "files left", len(usage.Files)+len(usage.Temporary), 0)
+		e.load(first, kvcache.RAM)
+
+		s.faults.clear()
+		e.store(second)
+		e.lookup(first[:2], kvcache.LookupOptions{}) // A hit gets its chunk another write.
+		s.openDir(kvcache.Options{})
+		e.reattach()
+		equal(s, "tiers", e.tiers(first[:3])+" "+e.tiers(second), "ddn ddd")
+		e.load(second, kvcache.Disk)
+	})
+}
+
+func TestHitsAreServedWhileIndexing(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{})
+		e, a, b, c := s.attach(model(), 0, 4), prompt("a", 4), prompt("b", 2), prompt("c", 2)
+		e.store(a[:3])
+		e.store(b)
+		e.store(c)
+		s.flush()
+		_, release := s.faults.block(func(c call) bool { return c.op == "list" && c.path != s.dir })
+		defer release()
+		s.open(kvcache.Options{Dirs: []string{s.dir}})
+		e.reattach()
+		equal(s, "directories being indexed", s.stats().DirsIndexing, 1)
+		equal(s, "prefix", e.lookup(a, kvcache.LookupOptions{}).Prefix, 3)
+		e.load(b, kvcache.Disk)
+		e.store(a)
+		e.store(c)
+		equal(s, "written before the directory's size is known", s.stats().WrittenBytes, 0)
+
+		release()
+		s.flush()
+		equal(s, "written", s.stats().WrittenBytes, chunkBytes)
+		equal(s, "chunks", s.stats().Chunks, 8)
+		equal(s, "bytes as the cache counts them", s.stats().DiskBytes, s.usage().DiskBytes)
+	})
+}
+
+func TestFailedDriveBecomesMisses(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = 2 * time.Second
+		opts := kvcache.Options{Dirs: []string{s.dir + "/good", s.dir + "/bad"}}
+		s.openDir(opts)
+		e, keys := s.attach(model(), 0, 40), prompt("a", 40)
+		for i := range keys {
+			e.store(keys[i : i+1])
+			s.flush()
+		}
+		s.openDir(opts)
+		e.reattach()
+		var broken atomic.Bool
+		broken.Store(true)
+		s.faults.set(func(c call) error {
+			if broken.Load() && strings.HasPrefix(c.path, opts.Dirs[1]) {
+				return unix.EIO
+			}
+			return nil
+		})
+
+		_, err := e.tryLoad(e.chunks(keys))
+		if err == nil || !strings.Contains(err.Error(), "20 of 40") {
+			s.Fatalf("got %v, want half to fail", err)
+		}
+		s.await("the drive to be down", func() bool { return s.stats().DirsDown == 1 })
+		equal(s, "misses", strings.Count(e.tiers(keys), "n"), 20)
+		e.store(keys)
+		s.flush()
+
+		// It starts with the drive still broken, and takes it back with no second copies.
+		s.openDir(opts)
+		e.reattach()
+		equal(s, "down", s.stats().DirsDown, 1)
+		e.load(keys, kvcache.Disk)
+		broken.Store(false)
+		s.await("the drive to be up", func() bool { stats := s.stats(); return stats.DirsDown+stats.DirsIndexing == 0 })
+		equal(s, "files", len(s.usage().Files), 40)
+	})
+}
