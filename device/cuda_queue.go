@@ -13,7 +13,7 @@ type cudaQueue struct {
 	device   *cudaDevice
 	stream   cuda.Stream
 	borrowed bool
-	worked   atomic.Bool // something that touches memory was queued
+	worked   atomic.Bool // something that touches memory was queued, or someone relies on idle
 
 	recording sync.Mutex // makes the events' numbers follow the stream's order
 	recorded  uint64
@@ -105,6 +105,14 @@ func (q *cudaQueue) record(timed bool) (nativeEvent, error) {
 func (q *cudaQueue) waitFor(event nativeEvent) error {
 	return q.device.do(func() error { return q.stream.WaitFor(event.(*cudaEvent).handle) })
 }
+
+func (q *cudaQueue) idle() bool {
+	var busy bool
+	err := q.work(func() (err error) { busy, err = q.stream.Busy(); return err })
+	return err == nil && !busy
+}
+
+func (q *cudaQueue) closeWaits() bool { return !q.borrowed || q.worked.Load() }
 
 func (q *cudaQueue) drain() error { return q.device.do(q.stream.Synchronize) }
 

@@ -41,6 +41,9 @@ type nativeQueue interface {
 	launch(kernel nativeKernel, grid Grid, args []any) error
 	record(timed bool) (nativeEvent, error)
 	waitFor(event nativeEvent) error
+	// idle never waits, and says false when in doubt. After it, closeWaits is true.
+	idle() bool
+	closeWaits() bool
 	// write, read and drain return once their work is done.
 	write(dst Memory, src []byte) error
 	read(dst []byte, src Memory) error

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 )
 
@@ -15,7 +16,8 @@ const hostQueueDepth = 4096
 type hostQueue struct {
 	work    chan func()
 	stopped chan struct{}
-	failure error // belongs to the goroutine
+	failure error        // belongs to the goroutine
+	pending atomic.Int64 // work other than events that is not over
 }
 
 func newHostQueue() *hostQueue {
@@ -60,7 +62,9 @@ func (q *hostQueue) enqueue(run func() error, touched ...[]Memory) error {
 	if err != nil {
 		return err
 	}
+	q.pending.Add(1)
 	q.work <- func() {
+		defer q.pending.Add(-1)
 		defer kept.release()
 		if q.failure == nil {
 			q.failure = run()
@@ -125,9 +129,17 @@ func (q *hostQueue) mark() *hostEvent {
 func (q *hostQueue) record(bool) (nativeEvent, error) { return q.mark(), nil }
 
 func (q *hostQueue) waitFor(event nativeEvent) error {
-	q.work <- func() { q.failure = cmp.Or(q.failure, event.(*hostEvent).wait()) }
+	q.pending.Add(1)
+	q.work <- func() {
+		defer q.pending.Add(-1)
+		q.failure = cmp.Or(q.failure, event.(*hostEvent).wait())
+	}
 	return nil
 }
+
+func (q *hostQueue) idle() bool { return q.pending.Load() == 0 }
+
+func (q *hostQueue) closeWaits() bool { return true }
 
 func (q *hostQueue) drain() error { return q.mark().wait() }
 

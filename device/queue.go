@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 )
 
 const maxPatternBytes = 128
@@ -21,6 +22,7 @@ type Queue struct {
 	device *Device
 	native nativeQueue
 	life   lifetime
+	gone   atomic.Bool // Close has finished
 }
 
 // NewQueue makes a queue that is not ordered against any other.
@@ -136,14 +138,27 @@ func (q *Queue) Sync(ctx context.Context) error {
 	return err
 }
 
+// Idle reports, without waiting, whether the work queued so far is known to be
+// over. It answers for a closed queue too, unless that was a borrowed stream
+// which Close did not wait for: then the error is [ErrClosed].
+func (q *Queue) Idle() (idle bool, err error) {
+	err = q.do(func() error { idle = q.native.idle(); return nil })
+	if errors.Is(err, ErrClosed) && q.native.closeWaits() {
+		return q.gone.Load(), nil
+	}
+	return idle, err
+}
+
 // Close waits for the queue's work and releases it. Of a borrowed stream it
-// waits only if work other than events went through this queue.
+// waits only if work other than events went through this queue, or Idle was
+// asked.
 func (q *Queue) Close() error {
 	if q == nil || q.native == nil {
 		return nil
 	}
 	return q.life.end(func() error {
 		defer q.device.queues.remove(q)
+		defer q.gone.Store(true)
 		return q.native.close()
 	})
 }

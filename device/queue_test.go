@@ -3,6 +3,7 @@ package device_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -125,5 +126,26 @@ func TestQueueCloseDrains(t *testing.T) {
 			}
 			wantErrors(t, device.ErrClosed, map[string]error{"fill": q.Fill(m, []byte{1})})
 		}
+	})
+}
+
+func TestIdleFollowsWorkWaitsAndClose(t *testing.T) {
+	each(t, func(t *testing.T, dev *device.Device) {
+		held, waiting := newQueue(t, dev), newQueue(t, dev)
+		want := func(when string, want bool) {
+			t.Helper()
+			if a, b := must(held.Idle())(t), must(waiting.Idle())(t); a != want || b != want {
+				t.Errorf("%s: the queues are idle: %v and %v", when, a, b)
+			}
+		}
+		want("new", true)
+		release := devicetest.Hold(t, held)
+		check(t, waiting.WaitFor(must(held.Record())(t)))
+		want("held", false)
+		release()
+		check(t, errors.Join(held.Sync(t.Context()), waiting.Sync(t.Context())))
+		want("after Sync", true)
+		check(t, dev.Close())
+		want("closed", true)
 	})
 }

@@ -133,6 +133,25 @@ func TestMoveLargerThanTheScratchIsTimed(t *testing.T) {
 	})
 }
 
+func TestMemoryIsWithinItsLimitAndGoesBack(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		r := &resources{device: dev}
+		for range 2 * defaults.slots {
+			r.memory(device.Local, defaults.slotBytes)
+		}
+		check(t, r.err)
+		if reserved := r.pools[device.Local].Stats().ReservedBytes; reserved != 240<<20 {
+			t.Errorf("the scratch reserves %d bytes, want 240 MiB", reserved)
+		}
+		if r.memory(device.Local, 17<<20); !errors.Is(r.err, device.ErrOutOfMemory) {
+			t.Errorf("beyond 256 MiB: %v", r.err)
+		}
+		if check(t, r.release()); r.pools[device.Local].Stats().ReservedBytes != 0 {
+			t.Error("memory stayed reserved")
+		}
+	})
+}
+
 func TestBadMovesAreRefusedWhole(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		memory, m := newModel(t, dev, 400), start(t, dev, Options{}, tiny)

@@ -1,12 +1,17 @@
 package mover
 
 import (
+	"context"
 	_ "embed" // for the kernels
 	"errors"
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/pool"
 )
+
+// limitBytes is the most memory of one kind that a mover takes.
+const limitBytes = 256 << 20
 
 //go:generate go run github.com/telpher-io/telpher/internal/ptxgen kernels.cu
 //go:embed kernels.ptx
@@ -17,6 +22,7 @@ var kernelsPTX string
 type resources struct {
 	device   *device.Device
 	module   *device.Module
+	pools    [device.Pinned + 1]*pool.Pool // by kind
 	releases []func() error
 	err      error
 }
@@ -35,7 +41,14 @@ func acquire[T any](r *resources, obtain func() (T, error), release func(T) erro
 }
 
 func (r *resources) memory(kind device.Kind, size int64) device.Memory {
-	return acquire(r, func() (device.Memory, error) { return r.device.Alloc(kind, size) }, device.Memory.Free)
+	if r.pools[kind] == nil {
+		upstream, opts := pool.FromDevice(r.device, kind), pool.Options{LimitBytes: limitBytes}
+		r.pools[kind] = acquire(r, func() (*pool.Pool, error) { return pool.New(upstream, opts) }, (*pool.Pool).Close)
+	}
+	// No queue is named: a mover frees its memory only after its last batch.
+	from := r.pools[kind]
+	obtain := func() (pool.Block, error) { return from.Alloc(context.Background(), size, nil) }
+	return acquire(r, obtain, func(b pool.Block) error { return from.Free(b) }).Memory()
 }
 
 func (r *resources) queue() *device.Queue {

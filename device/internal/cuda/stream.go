@@ -13,6 +13,7 @@ var (
 	cuStreamCreateWithPriority  = required("cuStreamCreateWithPriority")
 	cuStreamDestroy             = required("cuStreamDestroy_v2")
 	cuStreamGetCtx              = required("cuStreamGetCtx")
+	cuStreamQuery               = required("cuStreamQuery")
 	cuStreamSynchronize         = required("cuStreamSynchronize")
 	cuStreamWaitEvent           = required("cuStreamWaitEvent")
 	cuMemcpyAsync               = required("cuMemcpyAsync")
@@ -65,6 +66,15 @@ func (s Stream) BelongsTo(c *Context) (bool, error) {
 	var handle uintptr
 	err := cuStreamGetCtx.call(uintptr(s), uintptr(unsafe.Pointer(&handle)))
 	return handle == c.handle, err
+}
+
+// Busy reports whether the stream has work left.
+func (s Stream) Busy() (bool, error) {
+	err := cuStreamQuery.call(uintptr(s))
+	if errors.Is(err, errNotReady) {
+		return true, nil
+	}
+	return false, err
 }
 
 // Synchronize blocks the thread until the stream is empty.

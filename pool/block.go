@@ -1,0 +1,162 @@
+package pool
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+// A Block is one allocation. It is a comparable value, and any copy can free it.
+type Block struct {
+	span
+	memory device.Memory
+	queue  *device.Queue
+	serial uint64 // never used twice in a pool
+}
+
+// Memory returns the block's bytes, exactly as many as were asked for. They go
+// back through [Pool.Free], never through the Memory's own Free.
+func (b Block) Memory() device.Memory { return b.memory }
+
+// Alloc returns a block of undefined contents for work that is queued on queue
+// from now on. Work that was queued there before may still be using it, so
+// other queues and the host must first wait for this queue. With a nil queue,
+// nothing is using the block and anyone may at once.
+//
+// Alloc waits only if the pool cannot grow, and then only for memory that has
+// been freed. Where there is none it fails with [device.ErrOutOfMemory].
+func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (Block, error) {
+	if !p.made() {
+		return Block{}, errNotMade
+	}
+	if size <= 0 || size > maxBlockBytes {
+		return Block{}, invalid("allocate %d bytes: the size must be from 1 to %d", size, int64(maxBlockBytes))
+	}
+	var from *site
+	if p.opts.TraceLeaks {
+		from = callSite()
+	}
+	block, rounded := Block{queue: queue}, roundUp(size, alignment)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var err error
+	if l := p.laneOf(queue); l != nil && !p.closed && size <= p.opts.BypassBytes && p.reuse(&block.span, rounded, l) {
+		p.stats.Hits++
+	} else if block.span, err = p.miss(ctx, size, queue); err != nil {
+		return Block{}, err
+	}
+	p.stats.Blocks++
+	p.stats.UsedBytes += rounded
+	p.stats.PeakUsedBytes = max(p.stats.PeakUsedBytes, p.stats.UsedBytes)
+	block.serial = p.nodes.issue(block.id)
+	if from != nil {
+		p.sites[block.id] = *from
+	}
+	if block.memory, err = block.segment.memory.Slice(block.offset, size); err != nil {
+		// The device was closed, or a user freed the whole segment's Memory.
+		_ = p.free(&block, rounded, nil)
+		return Block{}, fmt.Errorf("the pool's own %w", err)
+	}
+	return block, nil
+}
+
+// reuse takes memory that the lane's queue may have without asking anyone.
+func (p *Pool) reuse(into *span, size int64, l *lane) (found bool) {
+	if *into, found = l.cache.pop(size); !found {
+		n := p.atRest.closerFit(l.closerFit(nil, size), size)
+		if n == nil {
+			return false
+		}
+		p.nodes.cut(n, size)
+		*into = n.span()
+	}
+	p.occupy(into.segment)
+	return true
+}
+
+// closerFit returns a node of the lane that fits better than best, or else best.
+func (l *lane) closerFit(best *node, size int64) *node {
+	for _, b := range [...]*bins{&l.shared, &l.tailored} {
+		if b.usedRows == 0 || best != nil && best.size == size {
+			continue
+		}
+		if n := b.find(size); n != nil && (best == nil || n.size < best.size) && n.segment.suits(size) {
+			best = n
+		}
+	}
+	return best
+}
+
+// Free gives a block back, and does not wait for the work on it. That work
+// must be queued already, on the block's own queue or on the further ones. The
+// block is reused at once by a queue that is its only user, and by others once
+// that work is over.
+//
+// A second Free gets [device.ErrClosed] and another pool's block
+// [device.ErrInvalid]. Neither changes anything.
+func (p *Pool) Free(block Block, further ...*device.Queue) error {
+	if !p.made() {
+		return errNotMade
+	}
+	if block.segment == nil {
+		return invalid("free the zero Block")
+	}
+	if block.segment.pool != p {
+		return invalid("free a block of %d bytes that another pool allocated", block.memory.Size())
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.free(&block, roundUp(block.memory.Size(), alignment), further)
+}
+
+func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
+	for p.laneOf(block.queue) == nil || !p.admitted(further) {
+		if err := p.admit(append([]*device.Queue{block.queue}, further...)...); err != nil {
+			return err
+		}
+	}
+	if p.closed {
+		return errClosed
+	}
+	if p.nodes.serials[block.id] != block.serial {
+		return fmt.Errorf("block of %d bytes: %w", block.memory.Size(), device.ErrClosed)
+	}
+	p.nodes.serials[block.id] = 0
+	p.stats.Blocks--
+	p.stats.UsedBytes -= size
+	l := p.laneOf(block.queue)
+	switch own := l.stamp(); {
+	case block.segment.purpose == bypass:
+		return p.freeBypassed(p.usedBy(block.node, own, further))
+	case len(further) > 0:
+		p.handOver(p.usedBy(block.node, own, further), l)
+	case !l.cache.push(block.span, size):
+		p.nodes.merge(block.node, l, own.epoch)
+	}
+	p.vacate(block.segment)
+	return nil
+}
+
+func (p *Pool) usedBy(n *node, own use, further []*device.Queue) *node {
+	n.uses = own.addTo(n.uses[:0])
+	for _, queue := range further {
+		n.uses = p.laneOf(queue).stamp().addTo(n.uses)
+	}
+	return n
+}
+
+// handOver files a node that may not return to its allocator's lane by itself.
+// Fences start before anyone misses it: between queues that are never idle,
+// each miss would find the last fence too old, and grow the pool.
+func (p *Pool) handOver(n *node, allocator *lane) {
+	if len(n.uses) > 1 || len(n.uses) == 1 && n.uses[0].lane != allocator {
+		p.handedOver += n.size
+	}
+	if p.file(n); p.handedOver > p.stats.ReservedBytes/8 {
+		p.handedOver = 0
+		for _, l := range p.lanes {
+			p.want(l.lastUse())
+		}
+	}
+}

@@ -1,0 +1,189 @@
+package pool
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/telpher-io/telpher/device"
+)
+
+const minPruneAt = 64
+
+// A lane holds the free memory that one queue may still be using.
+//
+// Freeing calls no driver: it only stamps the node with the lane's epoch. When
+// someone else needs the memory, the epoch is sealed and then the queue is
+// asked, so the answer covers all work that came before any of those frees.
+type lane struct {
+	queue   *device.Queue
+	epoch   uint64 // what a free is stamped with now
+	stamped uint64 // the last epoch that had a free
+	passed  uint64 // the last epoch whose work is known to be over
+	wanted  uint64 // the epoch that fence works towards
+	fencing bool
+
+	cache            cache
+	shared, tailored bins // by their segment's purpose
+	parked           bins // nodes that wait for other queues too, or are leaving
+}
+
+func (l *lane) allBins() [3]*bins { return [...]*bins{&l.shared, &l.tailored, &l.parked} }
+
+func (l *lane) stamp() use {
+	l.stamped = l.epoch
+	return use{l, l.epoch}
+}
+
+func (l *lane) lastUse() use { return use{l, l.stamped} }
+
+// A use is the work on a lane's queue up to the end of an epoch.
+type use struct {
+	lane  *lane
+	epoch uint64
+}
+
+func (u use) over() bool { return u.epoch <= u.lane.passed }
+
+// addTo keeps one use of each lane, and none that is over.
+func (u use) addTo(uses []use) []use {
+	if u.over() {
+		return uses
+	}
+	for i := range uses {
+		if uses[i].lane == u.lane {
+			uses[i].epoch = max(uses[i].epoch, u.epoch)
+			return uses
+		}
+	}
+	return append(uses, u)
+}
+
+// laneOf returns nil for a queue that is not admitted.
+func (p *Pool) laneOf(queue *device.Queue) *lane {
+	if queue == nil {
+		return p.atRest
+	}
+	if p.recent.queue != queue {
+		l := p.lanes[queue]
+		if l == nil {
+			return nil
+		}
+		p.recent = l
+	}
+	return p.recent
+}
+
+func (p *Pool) allLanes() []*lane { return slices.AppendSeq([]*lane{p.atRest}, maps.Values(p.lanes)) }
+
+func (p *Pool) admitted(queues []*device.Queue) bool {
+	return !slices.ContainsFunc(queues, func(queue *device.Queue) bool { return p.laneOf(queue) == nil })
+}
+
+// admit gives each queue a lane, and gives up the lock to do so. Asking whether
+// a queue is idle also makes its Close wait for a borrowed stream, so that a
+// closed queue never hides pending work.
+func (p *Pool) admit(queues ...*device.Queue) (err error) {
+	if len(p.lanes) >= p.pruneAt {
+		p.prune()
+	}
+	for _, queue := range queues {
+		if p.laneOf(queue) != nil {
+			continue
+		}
+		if p.unlocked(func() { _, err = queue.Idle() }); err != nil {
+			return fmt.Errorf("the pool cannot follow the work of this queue: %w", err)
+		}
+		if p.lanes[queue] == nil {
+			p.lanes[queue] = &lane{queue: queue, epoch: 1}
+		}
+	}
+	return nil
+}
+
+// prune drops the lanes that hold nothing, or short-lived queues would pile up.
+func (p *Pool) prune() {
+	p.settle()
+	maps.DeleteFunc(p.lanes, func(_ *device.Queue, l *lane) bool { return l.lastUse().over() && !l.fencing })
+	p.recent, p.pruneAt = p.atRest, max(minPruneAt, 2*len(p.lanes))
+}
+
+// seal ends the lane's epoch, and returns it.
+func (p *Pool) seal(l *lane) use {
+	p.flush(l)
+	l.epoch++
+	return use{l, l.epoch - 1}
+}
+
+// settle frees for everyone what idle queues hold, and fences the busy ones.
+// It gives up the lock meanwhile, but waits for no work.
+func (p *Pool) settle() {
+	var sealed []use
+	for _, l := range p.lanes {
+		if !l.lastUse().over() {
+			sealed = append(sealed, p.seal(l))
+		}
+	}
+	for _, u := range sealed {
+		var idle bool
+		if p.unlocked(func() { idle, _ = u.lane.queue.Idle() }); idle {
+			p.pass(u)
+		} else {
+			p.want(u)
+		}
+	}
+}
+
+// want sees to it that the use is passed once it is over.
+func (p *Pool) want(u use) {
+	l := u.lane
+	if u.over() || p.life.Err() != nil {
+		return
+	}
+	if l.wanted = max(l.wanted, u.epoch); !l.fencing {
+		l.fencing = true
+		p.background.Go(func() { p.fence(l) })
+	}
+}
+
+func (p *Pool) fence(l *lane) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l.passed < l.wanted {
+		sealed := p.seal(l)
+		// Work that failed, or whose queue was closed, is over too.
+		if p.unlocked(func() { _ = l.queue.Sync(p.life) }); p.life.Err() != nil {
+			break
+		}
+		p.pass(sealed)
+	}
+	l.fencing = false
+}
+
+// pass notes that a sealed use is over, and moves on the nodes that waited for it.
+func (p *Pool) pass(sealed use) {
+	if sealed.over() {
+		return
+	}
+	l := sealed.lane
+	l.passed = sealed.epoch
+	var due []*node
+	for _, b := range l.allBins() {
+		for n := range b.largestFirst() {
+			if n.parked() && slices.ContainsFunc(n.uses, use.over) || !n.parked() && n.epoch <= l.passed {
+				due = append(due, n)
+			}
+		}
+	}
+	// All come out before any goes back, since filing one can merge away another.
+	for _, n := range due {
+		if !n.parked() {
+			n.uses = n.uses[:0]
+		}
+		n.unfile()
+	}
+	for _, n := range due {
+		p.file(n)
+	}
+	p.signal()
+}
