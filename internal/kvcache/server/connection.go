@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -28,6 +29,8 @@ type connection struct {
 	frames  *wire.Reader
 	outbox  *wire.Outbox
 	waiting errgroup.Group
+	// awaitedHolds has the holds of waiting lookups, until they are made or released.
+	awaitedHolds sync.Map
 	// losing is set while events are being dropped. The owner's mutex guards it.
 	losing bool
 }
@@ -61,11 +64,12 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 	switch m := message.(type) {
 	case *wire.Lookup:
 		if c.owner.NeedsProbing() {
-			c.later(call, func() { c.lookup(ctx, call, m) })
+			c.lookupLater(ctx, call, m)
 		} else {
 			c.lookup(ctx, call, m)
 		}
 	case *wire.Release:
+		c.awaitedHolds.Delete(m.Hold)
 		c.client.Release(m.Hold)
 	case *wire.Begin:
 		return c.client.Begin(session.Batch(*m), func(g session.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
@@ -90,9 +94,24 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 func (c *connection) reply(call uint64, err error) { c.outbox.Send(call, &wire.Reply{Err: err}) }
 
 // later runs a call that may wait, so that it does not hold up those behind it.
-func (c *connection) later(call uint64, run func()) {
-	if !c.waiting.TryGo(func() error { run(); return nil }) {
+func (c *connection) later(call uint64, run func()) (started bool) {
+	if started = c.waiting.TryGo(func() error { run(); return nil }); !started {
 		c.reply(call, fmt.Errorf("%w: %d calls of this client are waiting", chunk.ErrLimit, maxWaitingCalls))
+	}
+	return started
+}
+
+// lookupLater is for a lookup that may wait for a directory, and be overtaken by the release of its hold.
+func (c *connection) lookupLater(ctx context.Context, call uint64, m *wire.Lookup) {
+	c.awaitedHolds.Store(m.Hold, nil)
+	started := c.later(call, func() {
+		c.lookup(ctx, call, m)
+		if _, wanted := c.awaitedHolds.LoadAndDelete(m.Hold); !wanted {
+			c.client.Release(m.Hold)
+		}
+	})
+	if !started {
+		c.awaitedHolds.Delete(m.Hold)
 	}
 }
 

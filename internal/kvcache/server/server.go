@@ -13,8 +13,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/owner"
 	"github.com/telpher-io/telpher/internal/kvcache/wire"
@@ -24,8 +22,8 @@ const (
 	// MaxClients bounds the connections at any time.
 	MaxClients       = 1024
 	handshakeTimeout = 5 * time.Second
-	// pause is how long the server waits after a failed accept, and between looks at whether it is closing.
-	pause = 100 * time.Millisecond
+	// acceptPause is how long the server waits after a failed accept.
+	acceptPause = 100 * time.Millisecond
 )
 
 type server struct {
@@ -47,7 +45,7 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 			return
 		} else if err != nil {
 			log.Warn("cannot accept a client", "error", err)
-			time.Sleep(pause)
+			time.Sleep(acceptPause)
 			continue
 		}
 		select {
@@ -76,6 +74,10 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	if err == nil {
 		err = checkHello(greeting, files)
 	}
+	var watch *drainWatch
+	if err == nil {
+		watch, err = watchDrain(files, func() { conn.Close() })
+	}
 	if err != nil {
 		// Connecting and leaving is how scripts see whether the server is up.
 		if !errors.Is(err, io.EOF) && ctx.Err() == nil {
@@ -84,6 +86,8 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 		}
 		return
 	}
+	defer watch.close()
+	defer context.AfterFunc(ctx, watch.close)()
 
 	client := s.owner.Connect()
 	welcome := &wire.Welcome{Version: wire.Version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
@@ -97,7 +101,7 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 		level = slog.LevelWarn
 	}
 	s.log.Log(ctx, level, "a client left", "error", err)
-	if leased := client.Abandon(); !leased || awaitDrained(ctx, files) {
+	if leased := client.Abandon(); !leased || watch.wait() {
 		client.Close()
 	}
 }
@@ -114,19 +118,4 @@ func checkHello(greeting wire.Frame, files []*os.File) error {
 		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", chunk.ErrUnavailable, len(files))
 	}
 	return nil
-}
-
-// awaitDrained waits until a client's process has exited, or has signalled that none
-// of its copies can touch the arena. A closed socket proves neither.
-func awaitDrained(ctx context.Context, files []*os.File) bool {
-	var watched []unix.PollFd
-	for _, file := range files {
-		watched = append(watched, unix.PollFd{Fd: int32(file.Fd()), Events: unix.POLLIN})
-	}
-	for ctx.Err() == nil {
-		if ready, _ := unix.Poll(watched, int(pause.Milliseconds())); ready > 0 {
-			return true
-		}
-	}
-	return false
 }
