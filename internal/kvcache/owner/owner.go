@@ -53,6 +53,8 @@ type Owner struct {
 	waiters map[*resident]*queue[*lease]
 	// moving counts granted leases, which will free their extents soon.
 	moving int
+	// detachedBytes is the space that only waits for a lost client or stuck I/O to let go of it.
+	detachedBytes int64
 
 	dirs []*dir
 	// unscanned counts the directories whose size is not known yet. Nothing is written until it is 0.

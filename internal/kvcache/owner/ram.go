@@ -69,8 +69,9 @@ func (o *Owner) allocate(l *lease, newcomer *entry) (extents []arena.Extent, dec
 		fits := o.space.FreeBytes() >= size
 		var victim *entry
 		if o.space.FreeBytes() < size+o.config.RAMBytes/slackDivisor {
-			// The newcomer may lose only on its merits: not for tidiness, nor because a worse chunk is busy.
-			spared := fits
+			// The newcomer may lose only on its merits: not for tidiness, nor because a worse
+			// chunk is busy, nor to extents that hold no chunk at all.
+			spared := fits || size > o.config.RAMBytes-o.detachedBytes
 			victim = o.victim(o.ram(), func(e *entry) bool {
 				if e == newcomer {
 					return !spared && e.mayLeaveRAM()
@@ -129,6 +130,7 @@ func (o *Owner) discard(e *entry, r *resident, cause error) {
 		link = &(*link).next
 	}
 	*link, r.next, r.detached = r.next, nil, true
+	o.detachedBytes += chunk.RoundUp(r.bytes)
 	o.unprotect(r)
 	o.settle(e)
 	o.wake(r, func(l *lease) {
@@ -142,6 +144,7 @@ func (o *Owner) discard(e *entry, r *resident, cause error) {
 
 func (o *Owner) unpin(r *resident) {
 	if r.pins--; r.pins == 0 && r.detached {
+		o.detachedBytes -= chunk.RoundUp(r.bytes)
 		o.space.Free(r.extents)
 	}
 }
