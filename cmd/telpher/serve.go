@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
@@ -29,7 +30,20 @@ type serveCommand struct {
 	ShutdownTimeout time.Duration `env:"TELPHER_SHUTDOWN_TIMEOUT" default:"25s" help:"How long to go on writing pending chunks after SIGTERM."`
 }
 
+// BeforeReset makes an empty variable count as unset, since deployment templates leave them so.
+func (*commandLine) BeforeReset() error {
+	for _, variable := range os.Environ() {
+		if name, value, _ := strings.Cut(variable, "="); value == "" && strings.HasPrefix(name, "TELPHER_") {
+			os.Unsetenv(name)
+		}
+	}
+	return nil
+}
+
 func (c *serveCommand) Run(ctx context.Context) error {
+	if c.ShutdownTimeout < 0 {
+		return usagef("--shutdown-timeout: %v is negative", c.ShutdownTimeout)
+	}
 	log, err := logging.FromEnv(slog.LevelInfo)
 	if err != nil {
 		return usageError{err}

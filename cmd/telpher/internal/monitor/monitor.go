@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"regexp"
 	"sync/atomic"
 	"time"
 
@@ -47,7 +48,9 @@ func Start(ctx context.Context, address string, log *slog.Logger) (*Monitor, err
 			Buckets: prometheus.ExponentialBuckets(10e-6, 3, 14),
 		}, []string{"stage"}),
 	}
-	m.registry.MustRegister(m.stages, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	// The live heap shows a leak where the default figures only swing with the collector.
+	liveHeap := collectors.WithGoCollectorRuntimeMetrics(collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile("^/gc/heap/live:")})
+	m.registry.MustRegister(m.stages, collectors.NewGoCollector(liveHeap), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}))
 	routes.HandleFunc("GET /healthz", m.health)

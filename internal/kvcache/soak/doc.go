@@ -1,0 +1,3 @@
+// Package soak has only tests: the cache under random disk faults, under kill -9,
+// and as a service in real processes. docs/operations.md tells how to run their long forms.
+package soak
