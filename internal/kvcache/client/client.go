@@ -101,6 +101,7 @@ func (c *Client) supervise(l *link) {
 }
 
 func (c *Client) redial() *link {
+	warned := false
 	for pause := minRedial; ; pause = min(2*pause, maxRedial) {
 		select {
 		case <-time.After(pause):
@@ -113,6 +114,13 @@ func (c *Client) redial() *link {
 			l := c.install(s)
 			c.subscribers.resume(l)
 			return l
+		}
+		// Whatever keeps a session from starting, lookups are to miss and not to fail.
+		if !errors.Is(err, chunk.ErrUnavailable) {
+			if !warned {
+				c.config.Log.Error("the server refuses this client", "error", err)
+			}
+			err, warned = fmt.Errorf("%w: %w", chunk.ErrUnavailable, err), true
 		}
 		c.mu.Lock()
 		c.failure = err

@@ -1,0 +1,37 @@
+package soak
+
+import (
+	"errors"
+	"net"
+	"strings"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/server/servertest"
+	"github.com/telpher-io/telpher/internal/kvcache/wire"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// A server that comes back in a version that refuses a client is, to that client, still down.
+func TestLookupsMissWhileTheNewServerRefuses(t *testing.T) {
+	s := servertest.Start(t, owner.Config{RAMBytes: 1 << 20})
+	a := open(t.Context(), t, kvcache.Options{Server: s.Socket}, "host", small)
+	s.Stop()
+	listener := devicetest.Must(net.ListenUnix("unix", &net.UnixAddr{Name: s.Socket}))(t)
+	defer listener.Close()
+	go func() {
+		for conn, err := listener.AcceptUnix(); err == nil; conn, err = listener.AcceptUnix() {
+			_ = wire.Greet(conn, wire.Frame{Message: &wire.Reply{Err: errors.New("upgrade")}}, nil)
+			conn.Close()
+		}
+	}()
+	eventually(t, func() error {
+		_, err := a.cache.Stats(t.Context())
+		return want(err != nil && strings.Contains(err.Error(), "upgrade"), "Stats ended with %v", err)
+	})
+	checkDown(t, a, keys(0, 1))
+
+	_, err := kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket, ServerMayBeDown: true})
+	check(t, want(err != nil && strings.Contains(err.Error(), "upgrade"), "Open ended with %v", err))
+}
