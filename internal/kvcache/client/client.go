@@ -40,6 +40,8 @@ type Client struct {
 	stopped chan struct{}
 	// numbers is the source of hold, lease and job numbers.
 	numbers atomic.Uint64
+	// lostWrites is set when a session is lost with unflushed stores, until a Flush reports that.
+	lostWrites atomic.Bool
 
 	mu sync.Mutex
 	// link is nil while there is no session, for the reason in failure.
@@ -59,6 +61,8 @@ type link struct {
 	life  context.Context
 	end   context.CancelCauseFunc
 	users sync.WaitGroup
+	// unflushed is set by a store, and cleared by a Flush.
+	unflushed atomic.Bool
 	// pins is guarded by the client's mutex.
 	pins map[*Port]*pins
 }
@@ -155,6 +159,9 @@ func (c *Client) retire(l *link) {
 	}
 	l.end(lost)
 	l.users.Wait()
+	if l.unflushed.Load() && l.Caps().DiskBytes > 0 {
+		c.lostWrites.Store(true)
+	}
 	for _, p := range l.pins {
 		p.close()
 	}
@@ -227,11 +234,24 @@ func (c *Client) Flush(ctx context.Context) error {
 		}
 	}
 	l, err := c.acquire()
-	if err != nil {
-		return err
+	if err == nil {
+		defer l.users.Done()
+		err = l.flush(ctx)
 	}
-	defer l.users.Done()
-	return l.Flush(ctx)
+	if c.life.Err() == nil && c.lostWrites.Swap(false) {
+		lost := fmt.Errorf("%w: the server was lost, and what was stored before may not have reached its directory", chunk.ErrUnavailable)
+		return errors.Join(err, lost)
+	}
+	return err
+}
+
+func (l *link) flush(ctx context.Context) error {
+	unflushed := l.unflushed.Swap(false)
+	err := l.Flush(ctx)
+	if unflushed && ctx.Err() != nil {
+		l.unflushed.Store(true)
+	}
+	return err
 }
 
 func (c *Client) runningJobs(wanted func(*Job) bool) []*Job {
@@ -253,7 +273,7 @@ func (c *Client) Close(ctx context.Context) error {
 	connected := c.link != nil
 	c.mu.Unlock()
 	var err error
-	if connected {
+	if connected || c.lostWrites.Load() {
 		err = c.Flush(ctx)
 	}
 	c.end(chunk.ErrClosed)

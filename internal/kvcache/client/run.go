@@ -251,6 +251,8 @@ func (r *run) endLeases() {
 				r.results[ending.Lease-r.firstLease] = Result{Err: err}
 			}
 		}
+	} else if r.spec.Store {
+		r.link.unflushed.Store(true)
 	}
 	r.endings = r.endings[:0]
 }

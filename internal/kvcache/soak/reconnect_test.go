@@ -1,12 +1,14 @@
 package soak
 
 import (
+	"context"
 	"errors"
 	"net"
 	"strings"
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
 	"github.com/telpher-io/telpher/internal/kvcache/owner"
 	"github.com/telpher-io/telpher/internal/kvcache/server/servertest"
 	"github.com/telpher-io/telpher/internal/kvcache/wire"
@@ -34,4 +36,30 @@ func TestLookupsMissWhileTheNewServerRefuses(t *testing.T) {
 
 	_, err := kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket, ServerMayBeDown: true})
 	check(t, want(err != nil && strings.Contains(err.Error(), "upgrade"), "Open ended with %v", err))
+}
+
+// heldWrites keeps files from appearing until the test ends.
+type heldWrites struct {
+	drive.OS
+	released <-chan struct{}
+}
+
+func (s heldWrites) Rename(string, string) error {
+	<-s.released
+	return context.Canceled
+}
+
+func TestFlushReportsWritesThatALostServerHad(t *testing.T) {
+	config := owner.Config{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}, System: heldWrites{released: t.Context().Done()}}
+	s := servertest.Start(t, config)
+	a := open(t.Context(), t, kvcache.Options{Server: s.Socket}, "host", small)
+	check(t, a.must(store, keys(0, 1)))
+	s.Stop()
+	config.System = nil
+	servertest.StartAt(t, s.Socket, config)
+	a.await(t, idle)
+
+	err := a.cache.Flush(t.Context())
+	check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Flush ended with %v, though a chunk never got its file", err))
+	check(t, a.cache.Flush(t.Context()))
 }
