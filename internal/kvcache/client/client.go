@@ -246,6 +246,10 @@ func (c *Client) Flush(ctx context.Context) error {
 }
 
 func (l *link) flush(ctx context.Context) error {
+	// Closing waits for the link's users, so it has to end this wait.
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(l.life, func() { cancel(context.Cause(l.life)) })()
 	unflushed := l.unflushed.Swap(false)
 	err := l.Flush(ctx)
 	if unflushed && ctx.Err() != nil {

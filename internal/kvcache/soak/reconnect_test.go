@@ -6,10 +6,12 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/kvcache/drive"
 	"github.com/telpher-io/telpher/internal/kvcache/owner"
+	"github.com/telpher-io/telpher/internal/kvcache/seam"
 	"github.com/telpher-io/telpher/internal/kvcache/server/servertest"
 	"github.com/telpher-io/telpher/internal/kvcache/wire"
 	"github.com/telpher-io/telpher/kvcache"
@@ -62,4 +64,22 @@ func TestFlushReportsWritesThatALostServerHad(t *testing.T) {
 	err := a.cache.Flush(t.Context())
 	check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Flush ended with %v, though a chunk never got its file", err))
 	check(t, a.cache.Flush(t.Context()))
+}
+
+func TestCloseEndsAFlush(t *testing.T) {
+	ctx := seam.With(t.Context(), seam.Hooks{System: heldWrites{released: t.Context().Done()}, Stall: time.Hour})
+	a := open(ctx, t, kvcache.Options{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}}, "host", small)
+	check(t, a.must(store, keys(0, 1)))
+	flushed := make(chan error, 1)
+	go func() {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		flushed <- a.cache.Flush(ctx)
+	}()
+	deadline, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	err := a.cache.Close(deadline)
+	check(t, want(errors.Is(err, context.DeadlineExceeded), "Close ended with %v", err))
+	err = <-flushed
+	check(t, want(errors.Is(err, kvcache.ErrClosed), "Flush ended with %v", err))
 }
