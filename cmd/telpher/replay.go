@@ -24,9 +24,9 @@ const (
 )
 
 type replayCommand struct {
-	Trace    string `arg:"" optional:"" help:"Requests, one JSON object with hash_ids on each line. Without it, a chat workload is generated."`
-	Requests *int   `placeholder:"N" help:"Requests to replay. Default: the whole trace, or 200 generated ones."`
-	Seed     uint64 `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
+	Trace    *string `arg:"" optional:"" help:"Requests, one JSON object with hash_ids on each line. Without it, a chat workload is generated."`
+	Requests *int    `placeholder:"N" help:"Requests to replay. Default: the whole trace, or 200 generated ones."`
+	Seed     uint64  `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
 
 	Model       string    `placeholder:"NAME" help:"Built-in model or Hugging Face config.json, which shapes a chunk. Default: llama-3.1-8b, or tiny without a trace."`
 	TP          int       `name:"tp" default:"1" help:"Tensor-parallel size: so many ranks share the device."`
@@ -39,7 +39,7 @@ type replayCommand struct {
 	Capacity *byteSize `xor:"capacity" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
 	Policy   string    `xor:"policy" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
 	DirectIO bool      `xor:"direct-io" name:"direct-io" help:"Bypass the page cache."`
-	Server   string    `xor:"ram,dir,capacity,policy,direct-io" placeholder:"SOCKET" help:"Use a running telpher serve, whose own flags set the tiers."`
+	Server   *string   `xor:"ram,dir,capacity,policy,direct-io" placeholder:"SOCKET" help:"Use a running telpher serve, whose own flags set the tiers."`
 }
 
 func (*replayCommand) Help() string {
@@ -90,8 +90,10 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 	switch {
 	case c.Requests != nil && *c.Requests < 1:
 		return options, fmt.Errorf("--requests %d: want at least 1", *c.Requests)
-	case c.Trace == "" && valueOr(c.Requests, 0) > maxGenerated:
+	case c.Trace == nil && valueOr(c.Requests, 0) > maxGenerated:
 		return options, fmt.Errorf("--requests %d: at most %d are generated", *c.Requests, maxGenerated)
+	case c.Server != nil && *c.Server == "":
+		return options, errors.New("--server is empty: want the path of a socket")
 	case valueOr(c.ChunkBytes, 1) == 0:
 		return options, errors.New("--chunk-bytes 0: a chunk has at least one byte")
 	case valueOr(c.RAM, 1) == 0:
@@ -104,7 +106,7 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 		return options, err
 	}
 	var ram, capacity int64
-	if c.Trace == "" && c.Server == "" {
+	if c.Trace == nil && c.Server == nil {
 		ram = generatedRAMChunks * options.Shape.RAMBytes()
 		// A cap that the user did not ask for must not evict from the user's directory.
 		if len(c.Dir) == 0 {
@@ -113,7 +115,7 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 	}
 	options.Cache = kvcache.Options{
 		RAMBytes: int64(valueOr(c.RAM, byteSize(ram))), CapacityBytes: int64(valueOr(c.Capacity, byteSize(capacity))),
-		Dirs: c.Dir, Policy: c.Policy, DirectIO: c.DirectIO, Server: c.Server,
+		Dirs: c.Dir, Policy: c.Policy, DirectIO: c.DirectIO, Server: valueOr(c.Server, ""),
 	}
 	if c.DirectIO && len(c.Dir) == 0 && options.Cache.CapacityBytes == 0 {
 		return options, errors.New("--direct-io is for a directory: give --dir or --capacity")
@@ -126,7 +128,7 @@ func (c *replayCommand) shape() (replay.Shape, error) {
 		return replay.Shape{}, fmt.Errorf("--chunk-tokens %d is not a multiple of %d between that and %d", c.ChunkTokens, model.BlockTokens, maxChunkTokens)
 	}
 	name := model.Default
-	if c.Trace == "" {
+	if c.Trace == nil {
 		name = generatedModel
 	}
 	m, err := model.Load(cmp.Or(c.Model, name))
@@ -137,10 +139,10 @@ func (c *replayCommand) shape() (replay.Shape, error) {
 }
 
 func (c *replayCommand) requests() ([]trace.Request, error) {
-	if c.Trace == "" {
+	if c.Trace == nil {
 		return workload.Chat(c.Seed, valueOr(c.Requests, generatedRequests)), nil
 	}
-	requests, err := trace.Read(c.Trace)
+	requests, err := trace.Read(*c.Trace)
 	return requests[:min(valueOr(c.Requests, len(requests)), len(requests))], err
 }
 

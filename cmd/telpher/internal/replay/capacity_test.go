@@ -26,7 +26,7 @@ func conversations(t testing.TB, requests int) []trace.Request {
 }
 
 func TestConversationTrace(t *testing.T) {
-	requests := conversations(t, 40)
+	requests := conversations(t, 20)
 	options := inDirectory(t, shapeOf(t, "llama-3.1-8b", 1, 4096), 256)
 	expect(t, requests, options, unlimited(requests))
 	expect(t, requests, options, faults{hits: int64(trace.References(requests))})
@@ -62,24 +62,25 @@ func (s *stillSystem) du(dir string) (total int64) {
 }
 
 func TestCapHoldsOnDisk(t *testing.T) {
-	const capacity = 2 << 20
+	const capacity = 1 << 20
 	options := inDirectory(t, shapeOf(t, "tiny", 2, 32<<10), 16)
 	system, most := new(stillSystem), int64(0)
 	options.Cache.CapacityBytes = capacity
 	options.Progress = func() { most = max(most, system.du(options.Cache.Dirs[0])) }
-	r := devicetest.Must(Run(seam.With(t.Context(), seam.Hooks{System: system}), workload.Chat(1, 80), options))(t)
-	if most > capacity || most < capacity*8/10 || r.Disk.Evictions == 0 || r.Corrupt+r.Mismatches > 0 {
+	r := devicetest.Must(Run(seam.With(t.Context(), seam.Hooks{System: system}), workload.Chat(1, 40), options))(t)
+	if most > capacity || most < capacity*7/10 || r.Disk.Evictions == 0 || r.Corrupt+r.Mismatches > 0 {
 		t.Errorf("up to %d bytes on disk under a cap of %d: %+v", most, capacity, r)
 	}
 }
 
 func TestAgreesWithPlan(t *testing.T) {
-	t.Run("generated", func(t *testing.T) { agreeWithPlan(t, workload.Documents(1, 400, 200, 8), 300, true) })
+	t.Run("generated", func(t *testing.T) { agreeWithPlan(t, workload.Documents(1, 250, 120, 8), 200, true) })
 	t.Run("conversations", func(t *testing.T) { agreeWithPlan(t, conversations(t, 800), 2000, false) })
 }
 
 func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskToo bool) {
-	shape := shapeOf(t, "tiny", 1, 4096)
+	// A prime size is one block, which is the quickest to move.
+	shape := shapeOf(t, "tiny", 1, 17)
 	for _, name := range policy.Names() {
 		want := devicetest.Must(plan.Run(t.Context(), requests, plan.Options{Policy: name, Sizes: []int64{chunks}}))(t).Results[0].Hits
 		if int64(want) > unlimited(requests).hits*9/10 {

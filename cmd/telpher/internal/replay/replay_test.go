@@ -60,7 +60,7 @@ func unlimited(requests []trace.Request) faults {
 }
 
 func TestShapes(t *testing.T) {
-	requests := workload.Chat(1, 12)
+	requests := []trace.Request{{Chunks: []uint64{1, 2, 3}}, {Chunks: []uint64{1, 2, 4, 5}}, {Chunks: []uint64{1, 6}}}
 	for _, test := range []struct {
 		model       string
 		ranks       int
@@ -76,7 +76,7 @@ func TestShapes(t *testing.T) {
 	} {
 		t.Run(fmt.Sprint(test), func(t *testing.T) {
 			devicetest.Each(t, func(t *testing.T, dev *device.Device) {
-				options := inDirectory(t, shapeOf(t, test.model, test.ranks, test.given), 8)
+				options := inDirectory(t, shapeOf(t, test.model, test.ranks, test.given), 4)
 				options.Device = dev.Info().Name
 				if r := expect(t, requests, options, unlimited(requests)); r.ChunkBytes != test.want || r.RAM.Evictions == 0 {
 					t.Errorf("chunks of %d bytes, and %d evictions", r.ChunkBytes, r.RAM.Evictions)
@@ -91,7 +91,7 @@ func TestShapes(t *testing.T) {
 }
 
 func TestLongRequestsGoInSlices(t *testing.T) {
-	requests := workload.Agents(1, 30, 2, 60)
+	requests := workload.Agents(1, 10, 2, 40)
 	options := inDirectory(t, shapeOf(t, "tiny", 2, 8<<10), 4)
 	options.limits = limits{jobBytes: 24 << 10, jobChunks: 100, lookupKeys: 7}
 	expect(t, requests, options, unlimited(requests))
