@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -48,7 +49,8 @@ type Session struct {
 	calls      map[uint64]chan<- wire.Message
 	deliveries map[uint64]func(session.Grant)
 	notify     func(session.Event)
-	// unreported is what the server answered to a Flush whose caller had left.
+	// Of the flushes whose callers have left, unheard awaits the answers and unreported is the first failure.
+	unheard    []<-chan wire.Message
 	unreported error
 }
 
@@ -211,28 +213,25 @@ func (s *Session) End(endings []session.Ending) error {
 	return err
 }
 
-// Flush implements session.Session.
+// Flush implements session.Session. The server reports a failed write only once, so
+// the answers that a caller did not stay for are left to the next.
 func (s *Session) Flush(ctx context.Context) error {
-	pending := s.start(&wire.Flush{})
-	// The server reports a failed write once, so its answer is kept even if the caller leaves.
-	answered := make(chan struct{})
-	go func() {
-		defer close(answered)
-		_, err := await[*wire.Reply](context.Background(), s, pending)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.unreported = cmp.Or(s.unreported, err)
-	}()
-	select {
-	case <-answered:
-	case <-ctx.Done():
-		return fmt.Errorf("parts are not written yet: %w", context.Cause(ctx))
-	}
+	own := s.start(&wire.Flush{})
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	err := s.unreported
-	s.unreported = nil
-	return err
+	pending, failure := append(s.unheard, own), s.unreported
+	s.unheard, s.unreported = nil, nil
+	s.mu.Unlock()
+	for i, answer := range pending {
+		_, err := await[*wire.Reply](ctx, s, answer)
+		if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.unheard, s.unreported = append(s.unheard, pending[i:]...), cmp.Or(s.unreported, failure)
+			return fmt.Errorf("parts are not written yet: %w", err)
+		}
+		failure = cmp.Or(failure, err)
+	}
+	return failure
 }
 
 // Stats implements session.Session.

@@ -86,8 +86,9 @@ func (o *Outbox) drain() {
 		o.mu.Lock()
 		spare = batch
 	}
-	if cap(spare) > cap(o.backlog) && cap(spare) <= maxSpareBytes {
-		o.backlog = spare[:0]
+	// One burst must not leave its buffer with the connection for good.
+	if o.backlog = spare[:0]; cap(spare) > maxSpareBytes {
+		o.backlog = nil
 	}
 	o.writing = false
 }
