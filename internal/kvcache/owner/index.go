@@ -3,6 +3,9 @@ package owner
 import (
 	"hash/maphash"
 	"unique"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 )
@@ -10,7 +13,7 @@ import (
 const (
 	slabEntries = 1 << 10
 	// probeBatch is how many keys findAll fetches from memory side by side.
-	probeBatch = 32
+	probeBatch = 64
 )
 
 // An index finds entries by shelf and key. It is an open-addressed table over
@@ -107,7 +110,7 @@ func (x *index) obtain(s *shelf, key *chunk.Key) *entry {
 	}
 	if x.count++; x.count > len(x.slots)/8*5 {
 		old := x.slots
-		x.slots = make([]uint64, 2*len(old))
+		x.slots = newSlots(2 * len(old))
 		for _, slot := range old {
 			if slot != 0 {
 				x.place(slot)
@@ -119,6 +122,15 @@ func (x *index) obtain(s *shelf, key *chunk.Key) *entry {
 	e := x.at(ref)
 	*e = entry{key: *key, shelf: s.handle, ref: ref}
 	return e
+}
+
+// newSlots asks for huge pages for a large table, where nearly every probe would otherwise miss the TLB too.
+func newSlots(count int) []uint64 {
+	slots := make([]uint64, count)
+	if size := 8 * count; size >= 4<<20 {
+		_ = unix.Madvise(unsafe.Slice((*byte)(unsafe.Pointer(&slots[0])), size), unix.MADV_HUGEPAGE) // Only advice.
+	}
+	return slots
 }
 
 func (x *index) place(slot uint64) {

@@ -67,6 +67,7 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 			c.lookupLater(ctx, call, m)
 		} else {
 			c.lookup(ctx, call, m)
+			c.frames.Recycle(m)
 		}
 	case *wire.Release:
 		c.awaitedHolds.Delete(m.Hold)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"slices"
 	"unsafe"
 )
 
@@ -75,7 +76,7 @@ func length[T any](c *codec, p *[]T, itemBytes, most int) {
 		c.failf("a list of %d items, in %d bytes and with a limit of %d", n, len(c.b), most)
 		return
 	}
-	*p = make([]T, n)
+	*p = slices.Grow(*p, n)[:n]
 }
 
 func list[T any](c *codec, p *[]T, itemBytes, most int, item func(*codec, *T)) {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 )
 
 // The most that one frame's body may hold.
@@ -47,11 +49,21 @@ func Append(b []byte, f Frame) []byte {
 type Reader struct {
 	source   *bufio.Reader
 	maxBytes int
+	// spareKeys is where the next Lookup's keys go.
+	spareKeys []chunk.Key
 }
 
 // NewReader returns a reader that refuses a body of more than maxBytes.
 func NewReader(source io.Reader, maxBytes int) *Reader {
-	return &Reader{bufio.NewReaderSize(source, 64<<10), maxBytes}
+	return &Reader{source: bufio.NewReaderSize(source, 64<<10), maxBytes: maxBytes}
+}
+
+// Recycle takes back a Lookup that nobody uses any more. Memory that is still in
+// the CPU's cache makes the next one several microseconds faster.
+func (r *Reader) Recycle(m *Lookup) {
+	if cap(m.Keys)*len(chunk.Key{}) <= r.source.Size() {
+		r.spareKeys = m.Keys[:0]
+	}
 }
 
 // Next returns the next frame, which shares no memory with the reader.
@@ -73,6 +85,9 @@ func (r *Reader) Next() (Frame, error) {
 		return Frame{}, err
 	}
 	f.Message = newMessage[number]()
+	if lookup, ok := f.Message.(*Lookup); ok {
+		lookup.Keys, r.spareKeys = r.spareKeys, nil
+	}
 	c := codec{b: body[headerBytes:], reading: true}
 	if f.Message.code(&c); len(c.b) > 0 {
 		c.failf("%d bytes follow its last field", len(c.b))
