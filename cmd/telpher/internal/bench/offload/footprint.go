@@ -1,7 +1,6 @@
 package offload
 
 import (
-	"fmt"
 	"path/filepath"
 	"runtime"
 	"time"
@@ -45,6 +44,7 @@ func (s *suite) memory() error {
 		}
 	}
 	count := s.pick(200_000, 4*promptChunks)
+	baseline := mapBytes(count * 2 / 3)
 	inRAM := int64(count) * chunk.PageBytes
 	dirs := []string{filepath.Join(s.Dir, "index")}
 	for _, c := range []struct {
@@ -53,6 +53,7 @@ func (s *suite) memory() error {
 	}{
 		// Half as many chunks again pass through, so that the policy remembers evicted ones.
 		{"in RAM", kvcache.Options{RAMBytes: inRAM * 2 / 3}},
+		// Last, because its stopped timers keep it in the heap for a while after it has closed.
 		{"on disk", kvcache.Options{RAMBytes: inRAM / 64, Dirs: dirs, CapacityBytes: 2 * inRAM * 2 / 3}},
 	} {
 		before := heapBytes()
@@ -66,8 +67,7 @@ func (s *suite) memory() error {
 		if t.close(); err != nil {
 			return err
 		}
-		s.add(fmt.Sprintf("index of a chunk %s", c.where), used/float64(stats.Chunks), "bytes",
-			"a Go map from key to parent's key", mapBytes(int(stats.Chunks)))
+		s.add("index of a chunk "+c.where, used/float64(stats.Chunks), "bytes", "a Go map from key to parent's key", baseline)
 	}
 	return nil
 }
