@@ -21,6 +21,7 @@ extern "C" {
 #define TELPHER_ABI_VERSION 1
 
 #define TELPHER_KEY_BYTES 32
+#define TELPHER_DIGEST_BYTES 33 /* hexadecimal, with its NUL */
 
 /* Names an object. Zero names none, and no number is used twice. */
 typedef uint64_t telpher_handle;
@@ -170,7 +171,7 @@ const char *telpher_error_message(void);
 /* Gives the namespace of an identity. digest, unless NULL, receives the name
  * under which `telpher store ls` shows it. */
 telpher_status telpher_namespace(telpher_handle cache, const telpher_identity *identity, telpher_handle *space,
-                                 char digest[65]);
+                                 char digest[TELPHER_DIGEST_BYTES]);
 
 /* Start a job, which has the blocks to itself until it is done. */
 telpher_status telpher_store(telpher_handle worker, const telpher_request *request, telpher_handle *job);

@@ -30,7 +30,7 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
 
     def build_go(self, package: str, output: Path, *flags: str, cgo: bool) -> None:
-        command = ["go", "build", "-buildvcs=false", "-ldflags=-s -w", *flags, "-o", str(output), package]
+        command = ["go", "build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", *flags, "-o", str(output), package]
         if subprocess.run(command, cwd=self.root, env=os.environ | {"CGO_ENABLED": str(int(cgo))}).returncode:
             raise SystemExit(f"Building {package} failed: see Go's messages above.")
 

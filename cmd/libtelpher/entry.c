@@ -47,7 +47,7 @@ telpher_status telpher_flush(telpher_handle cache, telpher_handle *job) { ENTER(
 telpher_status telpher_get_stats(telpher_handle cache, telpher_stats *stats) { ENTER(telpherStats(cache, stats)); }
 
 telpher_status telpher_namespace(telpher_handle cache, const telpher_identity *identity, telpher_handle *space,
-                                 char digest[65]) {
+                                 char digest[TELPHER_DIGEST_BYTES]) {
     ENTER(telpherNamespace(cache, (telpher_identity *)identity, space, digest));
 }
 

@@ -12,8 +12,6 @@ import (
 	"github.com/telpher-io/telpher/kvcache"
 )
 
-const digestBytes = 65
-
 type namespace struct {
 	*kvcache.Namespace
 	cache  *cache
@@ -33,7 +31,7 @@ func telpherNamespace(handle C.telpher_handle, identity *C.telpher_identity, out
 		}
 		n, err := c.Namespace(id)
 		if err == nil && digest != nil {
-			copy(unsafe.Slice((*byte)(unsafe.Pointer(digest)), digestBytes), n.String()+"\x00")
+			copy(unsafe.Slice((*byte)(unsafe.Pointer(digest)), C.TELPHER_DIGEST_BYTES), n.String()+"\x00")
 		}
 		return &namespace{n, c, id.Groups}, err
 	})

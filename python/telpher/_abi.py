@@ -13,7 +13,7 @@ from ._errors import InvalidError
 VERSION = 1
 OK, PENDING = 0, 1
 KEY_BYTES = 32
-DIGEST_BYTES = 65
+DIGEST_BYTES = 33
 
 # Arrays of these are long, and struct packs them several times faster than ctypes.
 CHUNK = struct.Struct("N32s32siiN")

@@ -1,0 +1,49 @@
+//go:build cgo
+
+package main
+
+import (
+	"context"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+)
+
+func run(t *testing.T, limit time.Duration, name string, args ...string) string {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
+	defer cancel()
+	output, err := exec.CommandContext(ctx, name, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", name, err, output)
+	}
+	return string(output)
+}
+
+func TestFromC(t *testing.T) {
+	const buildLimit = 8 * time.Minute
+	lib := t.TempDir()
+	run(t, buildLimit, "go", "build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", "-buildmode=c-shared", "-o", filepath.Join(lib, "libtelpher.so"), ".")
+	for source, want := range map[string]string{
+		"../../examples/c/roundtrip.c": "2 chunks found, 16 of 16 pages equal\n",
+		"testdata/contract.c":          "kept\n",
+	} {
+		t.Run(filepath.Base(source), func(t *testing.T) {
+			program := filepath.Join(t.TempDir(), "program")
+			run(t, buildLimit, "cc", "-std=gnu99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I../../include",
+				source, "-L"+lib, "-ltelpher", "-Wl,-rpath,"+lib, "-o", program)
+			if got := run(t, time.Minute, program, t.TempDir()); got != want {
+				t.Errorf("printed %q, want %q", got, want)
+			}
+		})
+	}
+}
+
+func TestPanicBecomesError(t *testing.T) {
+	err := contain(func() error { panic("boom") })
+	if err == nil || !strings.Contains(err.Error(), "boom") {
+		t.Errorf("got %v, want an error that names the panic", err)
+	}
+}
