@@ -139,3 +139,11 @@ func TestMetrics(t *testing.T) {
 		check(t, want(strings.Contains(string(manual), "`"+name[1]+name[2]+"`"), "docs/operations.md lacks %s", name[0]))
 	}
 }
+
+// The digest in the manual was worked out from the manual's own rules.
+func TestDocumentedDigest(t *testing.T) {
+	m := model{kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{4096}}}}, 0}
+	digest := open(t.Context(), t, kvcache.Options{RAMBytes: 1 << 20}, "host", m).namespace.String()
+	manual := string(devicetest.Must(os.ReadFile("../../../docs/formats.md"))(t))
+	check(t, want(strings.Contains(manual, digest), "docs/formats.md lacks the digest %s", digest))
+}
