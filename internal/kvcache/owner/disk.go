@@ -178,15 +178,18 @@ func (o *Owner) removeFiles(removals []removal, progress func(), then func()) (f
 	return failure
 }
 
-// adopt enters a file that a scan or a probe has found. It returns false for a
-// second copy, whose chunk is in another directory.
+// adopt enters a file that a scan or a probe has found. It returns false for a file to
+// be removed: a second copy, whose chunk is in another directory, or one that was on its way out.
 func (o *Owner) adopt(d *dir, s *shelf, file drive.Stored) bool {
 	e := o.index.obtain(s, &file.Part.Key)
 	switch {
 	case (e.onDisk != 0 || e.fileUsers > 0) && e.dir != d.number:
 		return false
-	case e.hasFile(file.Part.Rank) || e.removals > 0:
+	case e.hasFile(file.Part.Rank):
 		return true
+	case e.removals > 0:
+		// A removal from an earlier term gives up, and would leave the file outside the cap.
+		return false
 	}
 	if e.diskHandle == policy.None {
 		// Its parent is in its header, which is not read. The first lookup tells the policy.
