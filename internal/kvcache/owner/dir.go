@@ -35,7 +35,7 @@ type dir struct {
 	*drive.Drive
 	number uint8
 	state  dirState
-	// term lasts from the start of a scan until the next failure. I/O from an earlier term changes no books.
+	// term lasts from the start of a scan until the next failure. I/O from an earlier term adds nothing to the index.
 	term    context.Context
 	endTerm context.CancelCauseFunc
 	failure error
@@ -278,7 +278,8 @@ func (o *Owner) takeDown(d *dir, cause error) {
 	}
 	o.config.Log.Error("directory is down, and its chunks are misses until it works again", "dir", d.Dir(), "error", cause)
 	d.assumedBytes = max(d.assumedBytes, d.usedBytes+d.OverheadBytes())
-	d.usedBytes, d.reservedBytes = 0, 0
+	// A running write can still make its file after the next scan, so it counts until it returns.
+	d.usedBytes = d.reservedBytes
 	for e := range o.index.all {
 		if e.onDisk != 0 && e.dir == d.number {
 			e.onDisk, e.diskPages = 0, 0

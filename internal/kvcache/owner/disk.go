@@ -76,10 +76,8 @@ func (o *Owner) makeRoom(watch *watchdog, w *write, bytes int64) (reserved int64
 // replaceFiles removes a write's victims and, in the same step, counts bytes of their space as the write's.
 func (o *Owner) replaceFiles(watch *watchdog, w *write, removals []removal, bytes int64) error {
 	return o.removeFiles(removals, watch.progress, func() {
-		if w.term.Err() == nil {
-			w.dir.usedBytes += bytes
-			w.dir.reservedBytes += bytes
-		}
+		w.dir.usedBytes += bytes
+		w.dir.reservedBytes += bytes
 	})
 }
 

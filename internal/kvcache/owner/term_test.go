@@ -3,6 +3,7 @@ package owner
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -65,5 +66,51 @@ func TestFilesOfAnAbandonedRemovalAreCounted(t *testing.T) {
 	if o.removeFiles([]removal{files}, func() {}, nil) == nil {
 		t.Fatal("a removal from an earlier term claims to have succeeded")
 	}
+	checkAllIsCounted(t, o)
+}
+
+// lateFile hands control to the test before it makes its next file, and before it closes that.
+type lateFile struct {
+	drive.OS
+	armed *atomic.Bool
+	turns chan struct{}
+}
+
+type lateClose struct {
+	drive.File
+	turns chan struct{}
+}
+
+func handOver(turns chan struct{}) {
+	turns <- struct{}{}
+	<-turns
+}
+
+func (s lateFile) Open(path string, flags int) (drive.File, error) {
+	if !s.armed.Swap(false) {
+		return s.OS.Open(path, flags)
+	}
+	handOver(s.turns)
+	file, err := s.OS.Open(path, flags)
+	if err == nil {
+		_, err = file.Write(make([]byte, 1<<20), 0)
+	}
+	return lateClose{file, s.turns}, err
+}
+
+func (f lateClose) Close() error {
+	handOver(f.turns)
+	return f.File.Close()
+}
+
+func TestLateWriteIsCounted(t *testing.T) {
+	system := lateFile{armed: new(atomic.Bool), turns: make(chan struct{})}
+	o := openOneDir(t, system)
+	system.armed.Store(true)
+	storeBlank(t, o, chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}})
+	<-system.turns
+	bounce(t, o)
+	handOver(system.turns)
+	defer close(system.turns)
 	checkAllIsCounted(t, o)
 }

@@ -147,10 +147,8 @@ func (o *Owner) runWrite(w *write, part chunk.Part) {
 		o.mu.Lock()
 		err = context.Cause(watch.ctx)
 	}
-	if w.term.Err() == nil {
-		d.usedBytes -= reserved
-		d.reservedBytes -= reserved
-	}
+	d.usedBytes -= reserved
+	d.reservedBytes -= reserved
 	if err == nil {
 		o.recordFile(d, e, r.rank, fileBytes)
 		o.stats.WrittenBytes += r.bytes
