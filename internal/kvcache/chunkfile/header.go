@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"unsafe"
 
 	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
@@ -78,9 +77,12 @@ func (h *Header) DataOffset() int64 { return chunk.RoundUp(atSums + 4*int64(h.Pi
 // FileBytes returns the length of the whole file.
 func (h *Header) FileBytes() int64 { return h.DataOffset() + chunk.RoundUp(h.DataBytes) }
 
-// Encode returns the header's bytes, in a buffer fit for direct I/O.
-func (h *Header) Encode() []byte {
-	b := AlignedBuffer(h.DataOffset())
+// Encode returns the header's bytes.
+func (h *Header) Encode() []byte { return h.EncodeInto(make([]byte, h.DataOffset())) }
+
+// EncodeInto is Encode into a buffer of DataOffset bytes.
+func (h *Header) EncodeInto(b []byte) []byte {
+	clear(b)
 	copy(b, magic)
 	little.PutUint32(b[atVersion:], Version)
 	little.PutUint32(b[atHeaderBytes:], uint32(len(b)))
@@ -189,11 +191,4 @@ func (h *Header) CheckPiece(i int, sum uint32) error {
 
 func corruptf(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", chunk.ErrCorrupt, fmt.Sprintf(format, args...))
-}
-
-// AlignedBuffer returns zeroed memory that starts on a page boundary.
-func AlignedBuffer(size int64) []byte {
-	b := make([]byte, size+chunk.PageBytes)
-	skip := int64(-uintptr(unsafe.Pointer(&b[0])) % chunk.PageBytes)
-	return b[skip : skip+size : skip+size]
 }

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"maps"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -142,13 +143,14 @@ func (d *Drive) Scan(ctx context.Context, progress func()) ([]Stored, error) {
 		if err := unlessGone(d.system.Remove(path)); err != nil {
 			return nil, err
 		}
+		d.setStray(path, 0)
 	}
-	// What could not be removed is in the listing now, and must not count twice.
+	// What could not be removed counts as overhead already, and is Sweep's.
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	clear(d.strays)
-	d.strayBytes.Store(0)
-	return listing.Files, nil
+	return slices.DeleteFunc(listing.Files, func(file Stored) bool {
+		return len(d.strays) > 0 && d.strays[d.Path(file.Part)] > 0
+	}), nil
 }
 
 // Probe is Find within the limit on reading threads.
@@ -188,6 +190,8 @@ func (d *Drive) remove(path string, diskBytes int64) error {
 	err := unlessGone(d.system.Remove(path))
 	if err == nil {
 		diskBytes = 0
+	} else if info, err := d.system.Stat(path); err == nil {
+		diskBytes = max(diskBytes, info.DiskBytes) // The caller may know only an average.
 	}
 	d.setStray(path, diskBytes)
 	return err
@@ -232,23 +236,6 @@ func (d *Drive) withFlags(run func(flags int) error) error {
 		d.log.Warn("the file system refuses direct I/O, so files go through the page cache", "dir", d.dir)
 	}
 	return run(0)
-}
-
-// window returns size bytes from offset on, out of the concatenation of buffers.
-func window(buffers [][]byte, offset, size int64) [][]byte {
-	var slices [][]byte
-	for _, b := range buffers {
-		if offset >= int64(len(b)) {
-			offset -= int64(len(b))
-			continue
-		}
-		b = b[offset:min(int64(len(b)), offset+size)]
-		slices, offset, size = append(slices, b), 0, size-int64(len(b))
-		if size == 0 {
-			break
-		}
-	}
-	return slices
 }
 
 func pathError(op, path string, err error) error { return fmt.Errorf("%s %s: %w", op, path, err) }

@@ -46,6 +46,16 @@ type turn struct {
 
 func (g *gate) newTicket() uint64 { return g.tickets.Add(1) }
 
+// share returns how many threads one file is worth: all, unless other files can keep them busy for less.
+func (g *gate) share() int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(g.waiting) > 0 {
+		return (g.threads + 3) / 4
+	}
+	return g.threads
+}
+
 func (g *gate) enter(ctx context.Context, ticket uint64) (*turn, error) {
 	t := &turn{gate: g, ticket: ticket}
 	g.mu.Lock()

@@ -69,7 +69,7 @@ func (r *reading) run(folder Folder, p chunk.Part, dataBytes int64, flags int) e
 	// Helpers that are still outside the gate when the pieces run out are sent home.
 	wanted, dismiss := context.WithCancel(r.ctx)
 	var helpers sync.WaitGroup
-	for range min(r.header.Pieces(), r.gate.threads) - 1 {
+	for range min(r.header.Pieces(), r.gate.share()) - 1 {
 		helpers.Go(func() { r.work(wanted, nil) })
 	}
 	r.work(wanted, turn)
@@ -170,12 +170,14 @@ func readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
 	if err != nil {
 		return nil, err
 	}
-	start, err := readStart(file, chunk.PageBytes, fileBytes)
+	page := headerBuffer(chunk.PageBytes)
+	defer recycle(page)
+	start, err := readStart(file, page, fileBytes)
 	if err != nil {
 		return nil, err
 	}
 	if size, err := chunkfile.HeaderBytes(start); err == nil && size > chunk.PageBytes {
-		if start, err = readStart(file, size, fileBytes); err != nil {
+		if start, err = readStart(file, headerBuffer(size), fileBytes); err != nil {
 			return nil, err
 		}
 	}
@@ -186,10 +188,9 @@ func readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
 	return header, header.Describes(p, fileBytes)
 }
 
-// readStart returns the first size bytes of a file, or all of a shorter one.
-func readStart(file File, size, fileBytes int64) ([]byte, error) {
-	b := chunkfile.AlignedBuffer(size)
-	if fileBytes < size {
+// readStart fills b from the start of a file, and returns as much of it as the file has.
+func readStart(file File, b []byte, fileBytes int64) ([]byte, error) {
+	if fileBytes < int64(len(b)) {
 		// Direct I/O would refuse a second read from where this one ends.
 		n, err := file.Read(b, 0)
 		return b[:max(n, 0)], err

@@ -93,7 +93,9 @@ func (w *writing) fill(file File) error {
 		}
 	}
 	w.progress()
-	return writeFull(file, w.header.Encode(), 0)
+	header := headerBuffer(w.header.DataOffset())
+	defer recycle(header)
+	return writeFull(file, w.header.EncodeInto(header), 0)
 }
 
 // writePiece checksums after writing, when the kernel's copy has brought the data into the CPU's cache.

@@ -1,0 +1,48 @@
+package drive
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+)
+
+// headerPages spares the garbage collector, whose cycles stall I/O threads that have every core busy.
+var headerPages = sync.Pool{New: func() any { return (*[chunk.PageBytes]byte)(aligned(chunk.PageBytes)) }}
+
+// headerBuffer returns memory for a header that is fit for direct I/O. Hand it to recycle afterwards.
+func headerBuffer(size int64) []byte {
+	if size == chunk.PageBytes {
+		return headerPages.Get().(*[chunk.PageBytes]byte)[:]
+	}
+	return aligned(size)
+}
+
+func recycle(b []byte) {
+	if len(b) == chunk.PageBytes {
+		headerPages.Put((*[chunk.PageBytes]byte)(b))
+	}
+}
+
+func aligned(size int64) []byte {
+	b := make([]byte, size+chunk.PageBytes)
+	skip := int64(-uintptr(unsafe.Pointer(&b[0])) % chunk.PageBytes)
+	return b[skip : skip+size]
+}
+
+// window returns size bytes from offset on, out of the concatenation of buffers.
+func window(buffers [][]byte, offset, size int64) [][]byte {
+	var slices [][]byte
+	for _, b := range buffers {
+		if offset >= int64(len(b)) {
+			offset -= int64(len(b))
+			continue
+		}
+		b = b[offset:min(int64(len(b)), offset+size)]
+		slices, offset, size = append(slices, b), 0, size-int64(len(b))
+		if size == 0 {
+			break
+		}
+	}
+	return slices
+}
