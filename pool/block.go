@@ -24,9 +24,9 @@ func (b Block) Memory() device.Memory { return b.memory }
 // other queues and the host must first wait for this queue. With a nil queue,
 // nothing is using the block and anyone may at once.
 //
-// Alloc waits only if the pool cannot grow, and then only for memory that has
-// been freed. Where there is none it fails with [device.ErrOutOfMemory].
-func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (Block, error) {
+// Alloc waits for work only if the pool cannot grow, and then only for work on
+// freed memory. Where there is none it fails with [device.ErrOutOfMemory].
+func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (block Block, err error) {
 	if !p.made() {
 		return Block{}, errNotMade
 	}
@@ -37,10 +37,10 @@ func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (Bloc
 	if p.opts.TraceLeaks {
 		from = callSite()
 	}
-	block, rounded := Block{queue: queue}, roundUp(size, alignment)
+	block.queue = queue
+	rounded := roundUp(size, alignment)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var err error
 	if l := p.laneOf(queue); l != nil && !p.closed && size <= p.opts.BypassBytes && p.reuse(&block.span, rounded, l) {
 		p.stats.Hits++
 	} else if block.span, err = p.miss(ctx, size, queue); err != nil {
@@ -62,14 +62,16 @@ func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (Bloc
 }
 
 // reuse takes memory that the lane's queue may have without asking anyone.
-func (p *Pool) reuse(into *span, size int64, l *lane) (found bool) {
-	if *into, found = l.cache.pop(size); !found {
+func (p *Pool) reuse(into *span, size int64, l *lane) bool {
+	if cached := l.cache.pop(size); cached != nil {
+		*into = *cached
+	} else {
 		n := p.atRest.closerFit(l.closerFit(nil, size), size)
 		if n == nil {
 			return false
 		}
 		p.nodes.cut(n, size)
-		*into = n.span()
+		into.set(n)
 	}
 	p.occupy(into.segment)
 	return true
@@ -77,13 +79,18 @@ func (p *Pool) reuse(into *span, size int64, l *lane) (found bool) {
 
 // closerFit returns a node of the lane that fits better than best, or else best.
 func (l *lane) closerFit(best *node, size int64) *node {
-	for _, b := range [...]*bins{&l.shared, &l.tailored} {
-		if b.usedRows == 0 || best != nil && best.size == size {
-			continue
-		}
-		if n := b.find(size); n != nil && (best == nil || n.size < best.size) && n.segment.suits(size) {
-			best = n
-		}
+	if l.shared.usedRows != 0 {
+		best = closer(best, l.shared.find(size), size)
+	}
+	if l.tailored.usedRows != 0 {
+		best = closer(best, l.tailored.find(size), size)
+	}
+	return best
+}
+
+func closer(best, n *node, size int64) *node {
+	if n != nil && (best == nil || n.size < best.size) && n.segment.suits(size) {
+		return n
 	}
 	return best
 }
@@ -131,7 +138,7 @@ func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
 		return p.freeBypassed(p.usedBy(block.node, own, further))
 	case len(further) > 0:
 		p.handOver(p.usedBy(block.node, own, further), l)
-	case !l.cache.push(block.span, size):
+	case !l.cache.push(&block.span, size):
 		p.nodes.merge(block.node, l, own.epoch)
 	}
 	p.vacate(block.segment)

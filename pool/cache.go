@@ -15,7 +15,12 @@ type span struct {
 	id      int32
 }
 
-func (n *node) span() span { return span{n, n.segment, n.offset, n.id} }
+func (s *span) set(n *node) { s.node, s.segment, s.offset, s.id = n, n.segment, n.offset, n.id }
+
+func (n *node) span() (s span) {
+	s.set(n)
+	return s
+}
 
 // A cache keeps a lane's last small blocks by exact size, unmerged. All were
 // freed in the lane's present epoch.
@@ -24,7 +29,7 @@ type cache struct {
 	count  int
 }
 
-func (c *cache) push(s span, size int64) bool {
+func (c *cache) push(s *span, size int64) bool {
 	if size > maxCachedBytes {
 		return false
 	}
@@ -35,29 +40,30 @@ func (c *cache) push(s span, size int64) bool {
 	if len(*stack) == cacheDepth {
 		return false
 	}
-	*stack = append(*stack, s)
+	*stack = append(*stack, *s)
 	c.count++
 	return true
 }
 
-func (c *cache) pop(size int64) (s span, found bool) {
+// pop returns nil, or a span that is valid until the next push.
+func (c *cache) pop(size int64) (s *span) {
 	if size > maxCachedBytes || c.count == 0 {
-		return s, false
+		return nil
 	}
 	stack := &c.stacks[size/alignment]
 	last := len(*stack) - 1
 	if last < 0 {
-		return s, false
+		return nil
 	}
-	s, *stack = (*stack)[last], (*stack)[:last]
+	s, *stack = &(*stack)[last], (*stack)[:last]
 	c.count--
-	return s, true
+	return s
 }
 
 // flush merges the lane's cached blocks into its bins.
 func (p *Pool) flush(l *lane) {
 	for size := int64(alignment); l.cache.count > 0; size += alignment {
-		for s, found := l.cache.pop(size); found; s, found = l.cache.pop(size) {
+		for s := l.cache.pop(size); s != nil; s = l.cache.pop(size) {
 			p.nodes.merge(s.node, l, l.epoch)
 		}
 	}

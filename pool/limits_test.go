@@ -128,6 +128,22 @@ func TestAStuckReleaseStopsNobodyElse(t *testing.T) {
 	wantError(t, "a block that needs the room", errOf(r.Alloc(briefly(t), 16*mib, nil)), context.DeadlineExceeded)
 }
 
+func TestAllocationsCannotOutrunReleases(t *testing.T) {
+	r := newRig(t, devicetest.Open(t, "host"), device.Local, pool.Options{BypassBytes: mib})
+	stuck := make(chan struct{})
+	r.upstream.beforeFree = func() error { <-stuck; return nil }
+	r.free(r.alloc(600*mib, r.a), r.alloc(600*mib, r.a), r.alloc(600*mib, r.a))
+	r.eventually("a wait for the releases", func(pool.Stats) bool {
+		block, err := r.Alloc(briefly(t), 2*mib, r.a)
+		if err == nil {
+			r.free(block)
+		}
+		return errors.Is(err, context.DeadlineExceeded)
+	})
+	close(stuck)
+	r.free(r.alloc(2*mib, r.a))
+}
+
 func TestPoolsOverAPoolShareItsLimit(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		parent, ctx := newRig(t, dev, device.Local, fixed(8*mib)), t.Context()

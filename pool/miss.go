@@ -34,10 +34,12 @@ func (p *Pool) miss(ctx context.Context, asked int64, queue *device.Queue) (span
 		case r.pooled && !r.settled && (queue == nil || len(p.lanes) > 1): // a lone queue has nobody to ask
 			p.settle()
 			r.settled = true
-		case r.refusal == nil && r.size <= p.room():
-			s, err = p.grow(ctx, &r)
-		default:
+		case r.refusal != nil || r.size > p.room():
 			s, err = p.makeDo(ctx, &r)
+		case p.readyBytes > maxReadyBytes:
+			err = p.await(ctx)
+		default:
+			s, err = p.grow(ctx, &r)
 		}
 		if s.node != nil || err != nil {
 			return s, err

@@ -208,3 +208,21 @@ func TestHandingOverToABusyQueueNeedsBoundedMemory(t *testing.T) {
 		t.Errorf("%+v", s)
 	}
 }
+
+// Only the host can queue a second hold behind a running one.
+func TestAnOldFenceDoesNotCoverALaterFree(t *testing.T) {
+	dev := devicetest.Open(t, "host")
+	for older := range 2 {
+		r := newRig(t, dev, device.Pinned, fixed(2*mib))
+		blocks := []pool.Block{r.alloc(mib, r.a), r.alloc(mib, r.a)}
+		release := devicetest.Hold(t, r.a)
+		r.free(blocks[older])
+		wantError(t, "behind the first hold", errOf(r.Alloc(briefly(t), mib, nil)), context.DeadlineExceeded)
+		devicetest.Hold(t, r.a)
+		r.free(blocks[1-older])
+		front := r.alloc(kib, r.a) // what is left of the merged pair must not forget either
+		release()
+		wantError(t, "behind the second hold", errOf(r.Alloc(briefly(t), mib+kib, nil)), context.DeadlineExceeded)
+		r.free(front)
+	}
+}

@@ -70,8 +70,9 @@ type Pool struct {
 	growingBytes int64                 // being asked of the upstream
 	leavingBytes int64                 // reserved, but on the way back
 	ready        []*segment            // leaving, and at rest
-	releasing    bool                  // a goroutine is emptying ready
-	failure      error                 // the first failed release that nobody was told of
+	readyBytes   int64
+	releasing    bool  // a goroutine is emptying ready
+	failure      error // the first failed release that nobody was told of
 
 	life       context.Context // of the background goroutines
 	stop       context.CancelFunc

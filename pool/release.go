@@ -10,6 +10,10 @@ import (
 	"github.com/telpher-io/telpher/device"
 )
 
+// maxReadyBytes is how far releases may lag before the pool stops growing. A
+// loop over bypassed blocks could otherwise outrun them and fill the device.
+const maxReadyBytes = 1 << 30
+
 // Trim gives back segments without a live block until at most keepBytes of the
 // pool are unused. It waits for the work on them, and on a GPU the driver then
 // waits for all running kernels. If ctx ends first, they still go back.
@@ -79,7 +83,8 @@ func (p *Pool) freeBypassed(n *node) error {
 // releaseSoon leaves a segment to the one goroutine that releases them, since
 // each release can hold a thread for as long as kernels run.
 func (p *Pool) releaseSoon(s *segment) {
-	if p.ready = append(p.ready, s); p.releasing {
+	p.ready, p.readyBytes = append(p.ready, s), p.readyBytes+s.size
+	if p.releasing {
 		return
 	}
 	p.releasing = true
@@ -88,7 +93,8 @@ func (p *Pool) releaseSoon(s *segment) {
 		defer p.mu.Unlock()
 		for len(p.ready) > 0 {
 			next := p.ready[0]
-			p.ready = p.ready[1:]
+			p.ready, p.readyBytes = p.ready[1:], p.readyBytes-next.size
+			p.signal()
 			if err := p.release(next); p.failure == nil {
 				p.failure = err
 			}
