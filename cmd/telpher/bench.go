@@ -7,6 +7,7 @@ import (
 
 type benchCommand struct {
 	Offload       benchOffloadCommand       `cmd:"" help:"Store and load a KV cache, through each tier and through a server."`
+	Pool          benchPoolCommand          `cmd:"" help:"Allocate and free through the memory pool, beside the driver."`
 	OffloadClient benchOffloadClientCommand `cmd:"" hidden:""`
 }
 
