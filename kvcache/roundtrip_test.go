@@ -140,7 +140,7 @@ func TestPrefixAndKeyByKey(t *testing.T) {
 		e.store(keys[36:])
 		prefix, each := e.lookup(keys, kvcache.LookupOptions{}), e.lookup(keys, kvcache.LookupOptions{Each: true})
 		equal(s, "prefix", fmt.Sprint(prefix.Prefix, len(prefix.Tiers)), "35 35")
-		equal(s, "each", fmt.Sprint(each.Prefix, len(each.Tiers), each.Tiers[34:37]), "35 70 [ram none ram]")
+		equal(s, "each", fmt.Sprint(each.Prefix, len(each.Tiers), each.Tiers[34], each.Tiers[35], each.Tiers[36]), "35 70 ram none ram")
 		equal(s, "no keys", e.lookup(nil, kvcache.LookupOptions{}).Prefix, 0)
 		equal(s, "hits", s.stats().RAMHits, 35+69)
 

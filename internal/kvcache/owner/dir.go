@@ -249,12 +249,12 @@ func (o *Owner) trim(d *dir) {
 	o.mu.Lock()
 	defer o.unlock()
 	if watch.finish() && err != nil {
-		o.judge(d, term, err)
+		o.judge(term, d, err)
 	}
 }
 
 // judge counts the result of an operation towards a directory's health.
-func (o *Owner) judge(d *dir, term context.Context, err error) {
+func (o *Owner) judge(term context.Context, d *dir, err error) {
 	switch {
 	case term.Err() != nil || isShortage(err) || drive.IsFull(err):
 	case err == nil:

@@ -72,7 +72,10 @@ func startBookRun(t *testing.T, seed uint64, config Config) *bookRun {
 		o, err = Open(t.Context(), config)
 	}
 	devicetest.Check(t, err)
-	t.Cleanup(func() { _ = o.Close(context.Background()) })
+	t.Cleanup(func() {
+		_ = o.Close(context.Background()) // It may not outwait a stall, which the next line does.
+		o.background.Wait()
+	})
 	o.mu.Lock()
 	o.ramPolicy, o.diskPolicy = newLedger(o.ramPolicy), newLedger(o.diskPolicy)
 	o.mu.Unlock()

@@ -60,7 +60,7 @@ func (o *Owner) runRead(job *read, part chunk.Part) {
 	if watch.finish() {
 		o.finishRead(job, timing, err)
 		if !errors.Is(err, chunk.ErrCorrupt) && !errors.Is(err, chunk.ErrNotFound) {
-			o.judge(job.dir, job.term, err)
+			o.judge(job.term, job.dir, err)
 		}
 	}
 	o.unpin(r)

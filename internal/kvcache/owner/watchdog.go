@@ -41,7 +41,7 @@ func (o *Owner) watch(term context.Context, d *dir, bytes int64, giveUp func(cau
 		cause := fmt.Errorf("directory %s: %w", d.Dir(), o.stuckError())
 		w.cancel(cause)
 		giveUp(cause)
-		o.judge(d, term, cause)
+		o.judge(term, d, cause)
 	})
 	return w
 }

@@ -156,7 +156,7 @@ func (o *Owner) runWrite(w *write, part chunk.Part) {
 	if inTime {
 		o.stopWriting(w, err)
 		if !errors.Is(err, errEvicted) && !errors.Is(err, chunk.ErrDropped) {
-			o.judge(d, w.term, err)
+			o.judge(w.term, d, err)
 		}
 	}
 	r.write = nil
