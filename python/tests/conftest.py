@@ -1,9 +1,14 @@
 import importlib
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 
 import pytest
+import support
+
+import telpher
 
 
 def _need(part: str) -> ModuleType:
@@ -26,3 +31,18 @@ def _need(part: str) -> ModuleType:
 @pytest.fixture(scope="session")
 def need() -> Callable[[str], ModuleType]:
     return _need
+
+
+@pytest.fixture
+def ram_cache() -> Iterator[telpher.Cache]:
+    with telpher.Cache(ram_bytes=support.RAM_BYTES) as cache:
+        yield cache
+
+
+@pytest.fixture
+def ram_server() -> Iterator[support.Server]:
+    # Not tmp_path, which can be too long for a socket.
+    with tempfile.TemporaryDirectory() as folder:
+        server = support.Server(Path(folder, "socket"))
+        yield server
+        server.kill()

@@ -1,0 +1,175 @@
+import dataclasses
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import RAM_BYTES, attach, chunks, eventually, identity, is_up, keys, random_pages
+
+import telpher
+from telpher import Chunk, EventKind, Tier
+
+KEY = keys(1)[0]
+
+
+def test_a_load_fills_exactly_its_blocks(ram_cache):
+    pages = random_pages()
+    namespace, worker = attach(ram_cache, pages)
+    assert worker.store(chunks([7, 1, 4, 2, 0, 3, 6, 5])).wait() == [(None, Tier.RAM)] * 2
+    match = namespace.lookup(keys(3))
+    assert (match.prefix, match.tiers) == (2, [Tier.RAM] * 2)
+
+    expected = pages.copy()
+    expected[[30, 9, 20, 11, 15, 14]] = pages[[7, 1, 4, 2, 6, 5]]
+    job = worker.load([Chunk(KEY, np.array([30, 9, 20, 11])), Chunk(keys(2)[1], (15, 14), first_block=2)])
+    eventually(job.poll)
+    assert job.poll() == job.wait() == [(None, Tier.RAM)] * 2
+    assert np.array_equal(pages, expected)
+    stats = ram_cache.stats()
+    assert (stats.chunks, stats.ram_hits, stats.ram_capacity_bytes) == (2, 2, RAM_BYTES)
+
+
+def test_a_damaged_file_fails_only_its_chunk(tmp_path):
+    pages, folder = random_pages(), tmp_path / "kv caché"
+    with telpher.Cache(dirs=folder, ram_bytes=RAM_BYTES) as cache:
+        attach(cache, pages)[1].store(chunks(range(8)))
+        cache.flush()
+        assert cache.stats().written_bytes == pages[:8].nbytes
+    (file,) = folder.rglob(f"*{keys(2)[1].hex()}*")
+    file.write_bytes(file.read_bytes().replace(pages[5].tobytes(), pages[6].tobytes()))
+
+    with telpher.Cache(dirs=[str(folder)], ram_bytes=RAM_BYTES) as cache:
+        namespace, worker = attach(cache, pages)
+        assert namespace.lookup(keys(2)).tiers == [Tier.DISK] * 2
+        job = worker.load(chunks(range(8, 20)))
+        with pytest.raises(telpher.CorruptError, match="2 of 3 chunks failed"):
+            job.wait()
+        good, damaged, missing = job.wait(check=False)
+        assert good == (None, Tier.DISK)
+        assert (type(damaged.error), type(missing.error)) == (telpher.CorruptError, telpher.NotFoundError)
+        assert keys(3)[2].hex() in str(missing.error)
+        assert np.array_equal(pages[8:12], pages[:4])
+        assert namespace.lookup(keys(2)).prefix == 1
+
+
+def test_every_field_of_an_identity_counts(ram_cache):
+    base = telpher.Identity(model="m", groups=[telpher.Group([64])], ranks=2, extra={"a": "b"})
+    changes = [{"model": "n"}, {"weights": "w"}, {"data_type": "w"}, {"ranks": 3}, {"extra": {"ab": ""}}]
+    groups = [telpher.Group([65]), telpher.Group([64], 8), telpher.Group([64], replicated=True)]
+    changes += [{"groups": [group]} for group in groups]
+    digests = {ram_cache.namespace(dataclasses.replace(base, **change)).digest for change in [{}, {}, *changes]}
+    assert len(digests) == 1 + len(changes)
+
+
+def test_a_hit_needs_every_rank_and_group(ram_cache):
+    wide, narrow = random_pages(), random_pages(page_bytes=8)
+    groups = [telpher.Group([256], 4), telpher.Group([8], 1)]
+    namespace = ram_cache.namespace(telpher.Identity(model="m", groups=groups, ranks=2))
+    workers = [namespace.attach([wide], [narrow], rank=rank) for rank in range(2)]
+    for worker in workers:
+        assert namespace.lookup([KEY], groups=[1]).prefix == 0
+        worker.store([Chunk(KEY, [3], group=1)]).wait()
+    assert namespace.lookup([KEY]).prefix == 0
+    assert namespace.lookup([keys(2)[1], KEY], groups=[1], each=True).tiers == [Tier.NONE, Tier.RAM]
+    workers[1].load([Chunk(KEY, [9], group=1)]).wait()
+    assert np.array_equal(narrow[9], narrow[3])
+
+
+def test_a_hold_lasts_until_released_and_a_peek_is_no_use(ram_cache):
+    namespace, worker = attach(ram_cache, random_pages())
+    worker.store(chunks(range(4))).wait()
+    with namespace.lookup([KEY], hold=600, peek=True) as match:
+        assert (ram_cache.stats().holds, ram_cache.stats().ram_hits) == (1, 0)
+    assert ram_cache.stats().holds == 0
+    match.release()
+    namespace.lookup([KEY], hold=600)
+    assert ram_cache.stats().holds == 1
+
+
+def test_events(ram_cache):
+    namespace, worker = attach(ram_cache, random_pages(4000, 8))
+    with namespace.subscribe() as events, ThreadPoolExecutor() as threads:
+        assert events.poll() == events.next(timeout=0.01) == []
+        waiting = threads.submit(events.next)
+        worker.store(chunks(range(4))).wait()
+        assert waiting.result() == [(EventKind.STORED, KEY, 0)]
+        worker.store(chunks(range(4000)), wait=True).wait()
+        assert sorted(event.key for event in events.poll()) == sorted(keys(1000)[1:])
+        waiting = threads.submit(events.next)
+        events.close()
+        assert isinstance(waiting.exception(), telpher.ClosedError)
+
+
+def test_a_dead_server_is_a_miss(ram_server):
+    with telpher.Cache(server=ram_server.socket) as cache:
+        namespace, worker = attach(cache, random_pages())
+        worker.store(chunks(range(4))).wait()
+        ram_server.kill()
+        eventually(lambda: not is_up(cache))
+        assert namespace.lookup([KEY]).prefix == 0
+        with pytest.raises(telpher.UnavailableError):
+            worker.load(chunks(range(4))).wait()
+    with pytest.raises(telpher.UnavailableError, match=re.escape(str(ram_server.socket))):
+        telpher.Cache(server=ram_server.socket)
+
+
+def test_use_after_close(ram_cache):
+    pages = random_pages()
+    namespace, worker = attach(ram_cache, pages)
+    ram_cache.close()
+    ram_cache.close()
+    calls = [ram_cache.flush, ram_cache.stats, namespace.subscribe, worker.wait_ready, lambda: namespace.lookup([KEY])]
+    for call in [*calls, lambda: namespace.attach([pages]), lambda: worker.store(chunks(range(4)))]:
+        with pytest.raises(telpher.ClosedError):
+            call()
+    worker.close()
+
+
+def test_empty_requests(ram_cache):
+    namespace, worker = attach(ram_cache, random_pages())
+    assert namespace.lookup([]).tiers == worker.load([]).wait() == worker.store([]).wait() == []
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (Chunk(b"short", range(4)), "chunk 1: its key is b'short'"),
+        (Chunk(KEY + b"long", range(4)), "want 32 bytes"),
+        (Chunk("x" * 32, range(4)), "its key is 'xxx"),
+        (Chunk(KEY, range(4), None), "its parent is None"),
+        (Chunk(KEY, [0, 1, 2, 32]), "block id 32"),
+        (Chunk(KEY, [0, 1, 2, -1]), "block id -1"),
+        (Chunk(KEY, [0, 1, 2, 2**32]), "4294967296, which is out of range"),
+        (Chunk(KEY, [0, 1, 2, 3.0]), "3.0: want an integer"),
+        (Chunk(KEY, 3), "its blocks are 3"),
+        (Chunk(KEY, [0]), "a store needs all 4"),
+        (Chunk(KEY, range(4), group=1), "group 1"),
+        (KEY, "chunk 1 is a bytes"),
+    ],
+)
+def test_a_bad_chunk_is_named_and_nothing_moves(ram_cache, bad, message):
+    _, worker = attach(ram_cache, random_pages())
+    with pytest.raises(telpher.InvalidError, match=re.escape(message)):
+        worker.store([*chunks(range(4)), bad])
+    ram_cache.flush()
+    assert ram_cache.stats().chunks == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda _: telpher.Cache(ram_bytes=2**64 + 2**24), "ram_bytes is 18446744073726328832"),
+        (lambda _: telpher.Cache(ram_bytes="4GiB"), "ram_bytes is '4GiB'"),
+        (lambda _: telpher.Cache(policy="fifo"), "fifo"),
+        (lambda _: telpher.Cache(timeout=float("nan")), "timeout is nan"),
+        (lambda cache: cache.namespace(identity(random_pages(), weights="a\0b")), "weights has a NUL"),
+        (lambda cache: cache.namespace(identity(random_pages(), extra={"theta": 1e4})), "extra['theta'] is 10000.0"),
+        (lambda cache: attach(cache, random_pages())[0].lookup([b"a" * 31, b"b" * 33]), "want 32 bytes"),
+        (lambda cache: attach(cache, random_pages())[0].lookup([KEY], hold=-1), "hold is -1"),
+        (lambda cache: attach(cache, random_pages())[1].store(Chunk(KEY, range(4))), "want a list"),
+        (lambda cache: attach(cache, random_pages())[1].store([], stream=7), "no stream of host"),
+    ],
+)
+def test_a_bad_argument_is_named(ram_cache, call, message):
+    with pytest.raises(telpher.InvalidError, match=re.escape(message)):
+        call(ram_cache)

@@ -1,0 +1,34 @@
+import json
+import re
+import sys
+
+import pytest
+from support import ROOT, run
+
+
+def test_the_manual_s_first_example(need, tmp_path):
+    need("torch")
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    assert [run(sys.executable, "-c", source, cwd=tmp_path).stdout for _ in range(2)] == ["0 hits\n", "4 hits\n"]
+
+
+@pytest.mark.download
+def test_transformers_resumes_in_a_new_process(need, tmp_path):
+    need("torch")
+    need("transformers")
+    # The answer is in the first chunk, so only a right cache gives it.
+    prompt = "The password is marmalade. The password is marmalade. " + "It was a quiet day in the village. " * 15
+    command = [sys.executable, ROOT / "examples/transformers/resume.py", "--dir", tmp_path, prompt + "The password is"]
+    first, second = (run(*command, "--new-tokens", 4).stdout.split("\n", 1) for _ in range(2))
+    assert first[0].startswith("loaded 0 of")
+    assert second[0].startswith("loaded 128 of")
+    assert "marmalade" in first[1]
+    assert second[1] == first[1]
+
+
+def test_the_benchmarks_run(need):
+    need("torch")
+    need("transformers")
+    rows = json.loads(run(sys.executable, ROOT / "python/benchmarks/bench.py", "--quick", "--json").stdout)["rows"]
+    assert {row["name"].split()[0] for row in rows} == {"arena", "submit", "cache", "product", "store", "load"}
+    assert all(row["value"] > 0 and row["baseline"] > 0 for row in rows)
