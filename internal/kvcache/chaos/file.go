@@ -50,6 +50,13 @@ func (f *file) Write(b []byte, offset int64) (n int, err error) {
 	return n, err
 }
 
+func (f *file) Allocate(size int64) error {
+	if f.system.suffers(Full, f.path) {
+		return syscall.ENOSPC
+	}
+	return f.system.change(f.path, false, func() error { return f.File.Allocate(size) })
+}
+
 // Close may report an earlier write's failure, as network file systems do.
 func (f *file) Close() error {
 	if err := f.File.Close(); err != nil {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -223,7 +222,7 @@ func (s *Session) Flush(ctx context.Context) error {
 	s.mu.Unlock()
 	for i, answer := range pending {
 		_, err := await[*wire.Reply](ctx, s, answer)
-		if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) {
+		if err != nil && err == context.Cause(ctx) { //nolint:errorlint // An answer can wrap the same error, if a write timed out.
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			s.unheard, s.unreported = append(s.unheard, pending[i:]...), cmp.Or(s.unreported, failure)

@@ -6,6 +6,7 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/kvcache/arena"
@@ -78,6 +79,32 @@ func TestFlushReportsWhatAnAbandonedOneWasTold(t *testing.T) {
 	server.send(wire.Frame{Epoch: epoch, Call: abandoned, Message: &wire.Reply{Err: chunk.ErrDropped}})
 	if err := <-result; !errors.Is(err, chunk.ErrDropped) {
 		t.Fatalf("got %v, want the first flush's failure", err)
+	}
+}
+
+func TestFlushTellsItsDeadlineFromAWrites(t *testing.T) {
+	s, server := dialScript(t)
+	expired, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	// From the second round on, an answer and the deadline are ready together.
+	for range 20 {
+		_ = s.Flush(expired)
+		server.send(wire.Frame{Epoch: epoch, Call: server.nextCall(), Message: &wire.Reply{Err: context.DeadlineExceeded}})
+		time.Sleep(time.Millisecond)
+	}
+	result := flushInBackground(s)
+	server.send(wire.Frame{Epoch: epoch, Call: server.nextCall(), Message: &wire.Reply{}})
+	if err := <-result; !errors.Is(err, context.DeadlineExceeded) || isLost(s) {
+		t.Fatalf("got %v, want the writes' failure from a live session", err)
+	}
+}
+
+func isLost(s session.Session) bool {
+	select {
+	case <-s.Done():
+		return true
+	default:
+		return false
 	}
 }
 

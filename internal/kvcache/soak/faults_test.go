@@ -72,6 +72,12 @@ func (run faultRun) test(t *testing.T, seed uint64) {
 	t.Logf("%d requests, %d MiB checked, %d chunks failed, peak of %d bytes on disk\n%v\n%+v",
 		sum.steps.Load(), sum.checkedBytes.Load()>>20, sum.failed.Load(), peakBytes, system.Counts(), stats)
 
+	for _, a := range actors {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		_ = a.cache.Flush(ctx) // It reports the writes that were made to fail.
+		check(t, want(ctx.Err() == nil, "Flush hangs"))
+		cancel()
+	}
 	checkEvents(t, actors[1], events)
 	checkWholeArenaIsUsable(t, first)
 	checkDiskBooks(t, actors[:len(smallModels)], system)
@@ -138,7 +144,7 @@ func checkWholeArenaIsUsable(t *testing.T, beside *actor) {
 	t.Helper()
 	whole := model{kvcache.Identity{Model: "whole arena", Ranks: 1, Groups: []kvcache.Group{group(3, faultsRAMBytes/3)}}, 1}
 	a := devicetest.Must(newActor(beside.cache, beside.ranks[0].memory.Device(), whole, 0, new(tally)))(t)
-	eventually(t, func() error { return a.must(job{store: true, wait: true}, keys(0, 1)) })
+	check(t, a.must(store, keys(0, 1)))
 	a.await(t, func(s kvcache.Stats) bool { return idle(s) && s.RAMBytes == faultsRAMBytes })
 }
 

@@ -46,6 +46,8 @@ func TestMain(m *testing.M) {
 		fmt.Fprintln(os.Stderr, "the client ended:", err)
 		os.Exit(1)
 	}
+	// The runtime opens its poller's descriptors with the first timer, which must not pass for a leak.
+	time.Sleep(time.Nanosecond)
 	var err error
 	if scratch, err = os.MkdirTemp("", "soak"); err != nil {
 		panic(err)
