@@ -22,3 +22,11 @@ func (s *byteSize) UnmarshalText(text []byte) error {
 }
 
 func (s byteSize) String() string { return humanize.IBytes(uint64(s)) }
+
+// valueOr returns a flag's value, or fallback if it was not given.
+func valueOr[T any](flag *T, fallback T) T {
+	if flag == nil {
+		return fallback
+	}
+	return *flag
+}

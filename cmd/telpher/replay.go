@@ -28,11 +28,8 @@ type replayCommand struct {
 	Requests *int    `placeholder:"N" help:"Requests to replay. Default: the whole trace, or 200 generated ones."`
 	Seed     uint64  `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
 
-	Model       string    `placeholder:"NAME" help:"Built-in model or Hugging Face config.json, which shapes a chunk. Default: llama-3.1-8b, or tiny without a trace."`
-	TP          int       `name:"tp" default:"1" help:"Tensor-parallel size: so many ranks share the device."`
-	ChunkBytes  *byteSize `placeholder:"SIZE" help:"A chunk's data over all ranks, in place of the model's size."`
-	ChunkTokens int       `default:"256" help:"Tokens that an id of the trace stands for. Mooncake's traces have 512."`
-	Device      string    `placeholder:"NAME" help:"Device such as host or cuda:1. Default: the best."`
+	shapeFlags
+	Device string `placeholder:"NAME" help:"Device such as host or cuda:1. Default: the best."`
 
 	RAM      *byteSize `xor:"ram" placeholder:"SIZE" help:"Size of the RAM tier. Default: as for serve, or 32 chunks without a trace."`
 	Dir      []string  `xor:"dir" sep:"none" placeholder:"DIR" help:"Directory behind it, which is kept. Give it once for each drive."`
@@ -94,15 +91,17 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 		return options, fmt.Errorf("--requests %d: at most %d are generated", *c.Requests, maxGenerated)
 	case c.Server != nil && *c.Server == "":
 		return options, errors.New("--server is empty: want the path of a socket")
-	case valueOr(c.ChunkBytes, 1) == 0:
-		return options, errors.New("--chunk-bytes 0: a chunk has at least one byte")
 	case valueOr(c.RAM, 1) == 0:
 		return options, errors.New("--ram 0: every chunk passes through RAM, so it has to hold at least one")
 	case valueOr(c.Capacity, 1) == 0 && len(c.Dir) > 0:
 		return options, errors.New("--capacity 0 keeps the cache in RAM alone, so leave out --dir")
 	}
 	options.Device = c.Device
-	if options.Shape, err = c.shape(); err != nil {
+	defaultModel := model.Default
+	if c.Trace == nil {
+		defaultModel = generatedModel
+	}
+	if options.Shape, err = c.shape(defaultModel); err != nil {
 		return options, err
 	}
 	var ram, capacity int64
@@ -123,33 +122,10 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 	return options, nil
 }
 
-func (c *replayCommand) shape() (replay.Shape, error) {
-	if c.ChunkTokens < 1 || c.ChunkTokens > maxChunkTokens || c.ChunkTokens%model.BlockTokens != 0 {
-		return replay.Shape{}, fmt.Errorf("--chunk-tokens %d is not a multiple of %d between that and %d", c.ChunkTokens, model.BlockTokens, maxChunkTokens)
-	}
-	name := model.Default
-	if c.Trace == nil {
-		name = generatedModel
-	}
-	m, err := model.Load(cmp.Or(c.Model, name))
-	if err != nil {
-		return replay.Shape{}, err
-	}
-	return replay.NewShape(m, c.TP, c.ChunkTokens/model.BlockTokens, int64(valueOr(c.ChunkBytes, 0)))
-}
-
 func (c *replayCommand) requests() ([]trace.Request, error) {
 	if c.Trace == nil {
 		return workload.Chat(c.Seed, valueOr(c.Requests, generatedRequests)), nil
 	}
 	requests, err := trace.Read(*c.Trace)
 	return requests[:min(valueOr(c.Requests, len(requests)), len(requests))], err
-}
-
-// valueOr returns a flag's value, or fallback if it was not given.
-func valueOr[T any](flag *T, fallback T) T {
-	if flag == nil {
-		return fallback
-	}
-	return *flag
 }

@@ -30,8 +30,8 @@ type Options struct {
 	Sizes []int64
 	// ChunkBytes is the disk space of one chunk, or 0 if unknown.
 	ChunkBytes int64
-	// Progress, if set, is called as each of total simulations ends, from several goroutines.
-	Progress func(total int)
+	// Progress, if set, is told the number of simulations. step is called as each ends, from several goroutines.
+	Progress func(total int) (step func())
 }
 
 // A Report is the outcome of a plan.
@@ -69,6 +69,10 @@ func Run(ctx context.Context, requests []trace.Request, options Options) (*Repor
 		r.sizes = roundSizes(int64(t.distinct)/1000, int64(t.distinct))
 	}
 	r.Results = make([]Result, len(r.policies)*len(r.sizes))
+	step := func() {}
+	if options.Progress != nil {
+		step = options.Progress(len(r.Results))
+	}
 	next := t.nextUses()
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
@@ -82,9 +86,7 @@ func Run(ctx context.Context, requests []trace.Request, options Options) (*Repor
 				result.Hits, err = t.simulate(ctx, result.Policy, result.Chunks)
 			}
 			result.HitRate = float64(result.Hits) / float64(max(t.references, 1))
-			if options.Progress != nil {
-				options.Progress(len(r.Results))
-			}
+			step()
 			return err
 		})
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -25,12 +26,18 @@ type Shape struct {
 func NewShape(m model.Model, ranks, chunkBlocks int, chunkBytes int64) (Shape, error) {
 	share, err := m.Shape(ranks)
 	s := Shape{Shape: share, Model: m, Ranks: ranks, ChunkBlocks: chunkBlocks}
-	if err != nil || chunkBytes == 0 {
+	if err != nil {
 		return s, err
 	}
-	partBytes := max(chunkBytes/int64(s.Parts(ranks)), 1)
+	partBytes := s.partBytes()
+	if chunkBytes != 0 {
+		partBytes = max(chunkBytes/int64(s.Parts(ranks)), 1)
+	}
 	if partBytes > chunk.MaxPartBytes {
-		return s, fmt.Errorf("chunks of %s: one rank's part may take %s at most", size(chunkBytes), size(chunk.MaxPartBytes))
+		return s, fmt.Errorf("one rank's part of a chunk would take %s, and the most is %s", size(partBytes), size(chunk.MaxPartBytes))
+	}
+	if chunkBytes == 0 {
+		return s, nil
 	}
 	// Fewer blocks and tensors make any size come out exactly.
 	for partBytes%int64(s.ChunkBlocks) != 0 {
@@ -51,6 +58,11 @@ func (s Shape) ChunkBytes() int64 { return int64(s.Parts(s.Ranks)) * s.partBytes
 
 // RAMBytes is the space that one chunk takes in the arena.
 func (s Shape) RAMBytes() int64 { return int64(s.Parts(s.Ranks)) * chunk.RoundUp(s.partBytes()) }
+
+// DiskBytes is the space that one chunk takes of a directory's capacity.
+func (s Shape) DiskBytes() int64 {
+	return int64(s.Parts(s.Ranks)) * drive.DiskBytes(drive.FileBytes(s.partBytes()))
+}
 
 // identity differs from any real model's, so a replay may share a cache with one.
 func (s Shape) identity() kvcache.Identity {
