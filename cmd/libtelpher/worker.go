@@ -20,6 +20,11 @@ type worker struct {
 	wrapped []device.Memory
 	// open is read-locked by each submit and locked for good by close, so a submit never queues behind a close.
 	open sync.RWMutex
+
+	// queue borrows the stream of the latest submit, which is nearly always that of the next.
+	recording sync.Mutex
+	queue     *device.Queue
+	stream    uintptr
 }
 
 func (*worker) kind() string { return "worker" }
@@ -87,7 +92,7 @@ func (w *worker) unwrap() (err error) {
 
 func (w *worker) close(context.Context) error {
 	w.open.Lock()
-	return errors.Join(w.Close(), w.unwrap())
+	return errors.Join(w.Close(), w.queue.Close(), w.unwrap())
 }
 
 //export telpherReady
@@ -145,12 +150,17 @@ func (w *worker) mark(request *C.telpher_request) (*device.Event, error) {
 	if request.unordered != 0 || request.stream == nil && w.device.Info().Driver == "host" {
 		return nil, nil
 	}
-	queue, err := w.device.WrapQueue(uintptr(request.stream))
-	if err != nil {
-		return nil, err
+	w.recording.Lock()
+	defer w.recording.Unlock()
+	if stream := uintptr(request.stream); w.queue == nil || w.stream != stream {
+		queue, err := w.device.WrapQueue(stream)
+		if err != nil {
+			return nil, err
+		}
+		w.queue.Close()
+		w.queue, w.stream = queue, stream
 	}
-	defer queue.Close()
-	return queue.Record()
+	return w.queue.Record()
 }
 
 func readChunks(request *C.telpher_request) ([]kvcache.Chunk, error) {

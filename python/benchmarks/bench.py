@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 
 import torch
@@ -37,21 +37,31 @@ def rates(rig: Rig, go: dict[str, float], rounds: int) -> Iterator[Row]:
         yield Row(name, rig.workload.bytes / 1e9 / median(column), "GB/s", "the same from Go", go[name])
 
 
+def submit_twice(start: Callable[..., telpher.Job], chunks: list[telpher.Chunk]) -> tuple[float, float, float]:
+    """Returns the seconds of two submits in a row, and of the first one's job."""
+    began = time.perf_counter()
+    first = start(chunks)
+    between = time.perf_counter()
+    second = start(chunks)
+    ended = time.perf_counter()
+    first.wait()
+    whole = time.perf_counter() - began
+    second.wait()
+    return between - began, ended - between, whole
+
+
 def submit(rig: Rig, rounds: int) -> Iterator[Row]:
-    """Times the call alone, from a list of Chunks to the Job."""
-    times: dict[str, list[tuple[float, float]]] = {"store": [], "load": []}
+    """Times the call from a list of Chunks to the Job. After a wait, the core is cold and Go's threads are asleep."""
+    stores, loads = [], []
     for _ in range(rounds):
         with rig.checked():
-            for (kind, samples), chunks in zip(times.items(), rig.new_prompt(), strict=True):
-                start = getattr(rig.worker, kind)
-                began = time.perf_counter()
-                job = start(chunks)
-                submitted = time.perf_counter()
-                job.wait()
-                samples.append((submitted - began, time.perf_counter() - began))
-    for kind, samples in times.items():
-        call, whole = (median(column) * 1e6 for column in zip(*samples, strict=True))
-        yield Row(f"submit a {kind} of {rig.workload.blocks} blocks", call, "µs", "the whole job", whole)
+            sources, targets = rig.new_prompt()
+            stores.append(submit_twice(rig.worker.store, sources))
+            loads.append(submit_twice(rig.worker.load, targets))
+    for kind, samples in ("store", stores), ("load", loads):
+        cold, warm, whole = (median(column) * 1e6 for column in zip(*samples, strict=True))
+        for when, value in ("after a wait", cold), ("after a submit", warm):
+            yield Row(f"submit {rig.workload.blocks} blocks to {kind}, {when}", value, "µs", "the whole job", whole)
 
 
 def measure(sections: list[str], device: torch.device, quick: bool) -> Iterator[Row]:
@@ -85,10 +95,10 @@ def main() -> None:
         torch.cuda.set_device(args.device.index or 0)
         name = torch.cuda.get_device_name()
     table, rows = sys.stderr if args.json else sys.stdout, []
-    print(f"{name:42}{'value':>10}{'baseline':>16}{'ratio':>8}  baseline is", file=table)
+    print(f"{name:46}{'value':>10}{'baseline':>16}{'ratio':>8}  baseline is", file=table)
     for row in measure(args.only, args.device, args.quick):
         figures = f"{row.value:10.2f} {row.unit:5}{row.baseline:10.2f}{row.value / row.baseline:8.3f}"
-        print(f"{row.name:42}{figures}  {row.baseline_name}", file=table, flush=True)
+        print(f"{row.name:46}{figures}  {row.baseline_name}", file=table, flush=True)
         rows.append(row._asdict())
     if args.json:
         print(json.dumps({"device": name, "rows": rows}))

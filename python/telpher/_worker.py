@@ -74,9 +74,8 @@ class Worker:
 
     def _stream(self, stream: Any) -> int:
         if stream is None:
-            if self._gpu is None:
-                return 0
-            stream = sys.modules["torch"].cuda.current_stream(self._gpu)
+            # Triton asks this way too. torch.cuda.current_stream would be a fifth of a submit's time.
+            return 0 if self._gpu is None else int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self._gpu))
         if self._gpu is None or not hasattr(stream, "cuda_stream"):
             raise InvalidError(f"stream is {stream!r}, which is no stream of {self.device}")
         return int(stream.cuda_stream)
@@ -97,7 +96,7 @@ class Worker:
 
 
 def _pack(chunks: Sequence[Chunk]) -> tuple[bytes, bytes, int]:
-    """Returns the chunks and their block ids as C arrays, and the number of ids. It is most of a submit's time."""
+    """Returns the chunks and their block ids as C arrays, and the number of ids."""
     pack, size, key_bytes = _abi.CHUNK.pack, _abi.CHUNK.size, _abi.KEY_BYTES
     packed = []
     ids: list[int] = []
@@ -107,7 +106,7 @@ def _pack(chunks: Sequence[Chunk]) -> tuple[bytes, bytes, int]:
                 raise ValueError("a key has the wrong length")
             packed.append(pack(size, key, parent, group, first_block, len(blocks)))
             ids.extend(blocks)
-        return b"".join(packed), struct.pack(f"{len(ids)}i", *ids), len(ids)
+        return b"".join(packed), struct.Struct(f"{len(ids)}i").pack(*ids), len(ids)
     except (TypeError, ValueError, OverflowError, struct.error) as error:
         _explain(chunks)
         raise InvalidError(f"the chunks cannot be read: {error}") from None

@@ -16,6 +16,7 @@ def attached(torch, ram_cache):
     pages = torch.zeros(16, 4096, dtype=torch.uint8, device="cuda")
     _, worker = attach(ram_cache, pages)
     worker.wait_ready()
+    worker.load([], stream=torch.cuda.Stream()).wait()  # The worker must not stay with the stream it saw last.
     # The first launch of a kernel waits for the whole GPU, which would order everything.
     torch.cuda._sleep(1)
     pages[:4].fill_(0)
