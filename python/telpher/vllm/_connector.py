@@ -1,0 +1,190 @@
+"""vLLM's interface, passed on to the scheduler's half or a worker's."""
+
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_events import KVCacheEvent
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from ._geometry import Geometry
+from ._identity import build_identity
+from ._layout import pages_by_group
+from ._messages import Introduction, Orders, Report
+from ._metrics import Counts, PrometheusCounters
+from ._scheduler import SchedulerSide
+from ._server import ensure_server
+from ._settings import read_settings
+from ._support import check_engine, check_failure_policy
+from ._worker import WorkerSide
+
+
+class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, unused-ignore]
+    """Keeps vLLM's KV cache in a `telpher serve`. vLLM makes one for its scheduler and one for each worker."""
+
+    # Each half opens the library only once its process has its tensors or its workers, which is after vLLM's forks.
+    _scheduler: SchedulerSide
+    _worker: WorkerSide
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        ranks = vllm_config.parallel_config.tensor_parallel_size
+        self._settings = read_settings(self._kv_transfer_config.kv_connector_extra_config, ranks)
+        check_engine(vllm_config, kv_cache_config)
+        if role == KVConnectorRole.WORKER:
+            check_failure_policy(vllm_config)
+        self._geometry = Geometry.of(kv_cache_config, self._settings.chunk_tokens)
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        for half in "_scheduler", "_worker":
+            if hasattr(self, half):
+                getattr(self, half).close()
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        config, cache, settings = self._vllm_config, self._kv_cache_config, self._settings
+        pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches)
+        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages)
+        if settings.server is None:
+            ensure_server(settings)
+        self._worker = WorkerSide(settings, self._geometry, identity, pages, get_tensor_model_parallel_rank())
+
+    def get_handshake_metadata(self) -> Introduction:
+        return Introduction(self._worker.identity, platform.node())
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.detach()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.attach()
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        for load in self._orders().loads:
+            self._worker.load(load)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """No step waits for a load: its request is scheduled afterwards."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any) -> None:
+        """All layers are stored together, after the step."""
+
+    def wait_for_save(self) -> None:
+        if store := self._orders().store:
+            self._worker.store(store)
+
+    def _orders(self) -> Orders:
+        orders = self._get_connector_metadata()
+        assert isinstance(orders, Orders)
+        return orders
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.finished_loads(finished_req_ids)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_bad_blocks()
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, KVConnectorHandshakeMetadata]) -> None:
+        first, *others = [word for word in metadata.values() if isinstance(word, Introduction)]
+        for other in others:
+            if other != first:
+                raise ValueError(
+                    f"Telpher needs every rank on one host, with one layout, and found {first} and {other}"
+                )
+        # vLLM repeats this after every sleep.
+        if not hasattr(self, "_scheduler"):
+            assert self._kv_cache_manager is not None
+            self._scheduler = SchedulerSide(
+                self._vllm_config, self._settings, self._geometry, first.identity, self._kv_cache_manager
+            )
+
+    def may_load_async(self, request: Request) -> bool:
+        return bool(self._kv_transfer_config.is_kv_consumer and request.num_tokens >= self._geometry.chunk_tokens)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        tokens = self._scheduler.offer(request, num_computed_tokens)
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
+        return self._scheduler.hit_sources(request) if num_external_tokens else {}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        return self._scheduler.orders(scheduler_output)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        report = connector_output.kv_connector_worker_meta
+        self._scheduler.hear(report if isinstance(report, Report) else Report())
+
+    def request_finished(self, request: Request, block_ids: object) -> tuple[bool, None]:
+        self._scheduler.forget(request)
+        return False, None
+
+    def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, None]:
+        return self.request_finished(request, block_ids)
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.jobs.is_storing()
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.jobs.will_free_blocks()
+
+    def take_events(self) -> Iterable[KVCacheEvent]:
+        return self._scheduler.announcer.take() if self._scheduler.announcer else ()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    def get_kv_connector_stats(self) -> Counts | None:
+        if self.role == KVConnectorRole.WORKER or self._scheduler.counts.is_empty():
+            return None
+        counts, self._scheduler.counts = self._scheduler.counts, Counts()
+        return counts
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Counts:
+        return Counts(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **named: Any) -> PrometheusCounters:
+        return PrometheusCounters(*arguments, **named)
+
+
+# MultiConnector finds its children's statistics by their registered names.
+with suppress(ValueError):
+    KVConnectorFactory.register_connector("TelpherConnector", __name__, "TelpherConnector")

@@ -1,0 +1,122 @@
+"""Looks a request's chunks up, and picks the hit that saves the most time."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .. import Chunk, Error, Identity, Match, Namespace, Tier
+from ._geometry import Geometry
+from ._log import logger
+
+_HOLD_SECONDS = 120
+# A lookup holds up every request, so after a slow one the server is left alone for a while.
+_SLOW_SECONDS = 0.9
+_REST_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Found:
+    """Where each group has each chunk, and how many bytes a second the tiers serve, or 0 if that is unknown."""
+
+    tiers: list[list[Tier]]
+    rates: dict[Tier, float]
+
+    def has(self, group: int, chunk: int) -> bool:
+        return chunk < len(self.tiers[group]) and self.tiers[group][chunk] != Tier.NONE
+
+
+@dataclass(frozen=True)
+class Hit:
+    """The tokens from start to end are worth loading. Those from there to available would be slower loaded."""
+
+    start: int
+    end: int
+    available: int
+
+
+class Finder:
+    def __init__(
+        self, namespace: Namespace, identity: Identity, geometry: Geometry, first_needed: Sequence[Callable[[int], int]]
+    ) -> None:
+        """first_needed gives, for each group and the end of a hit, the first token that attention still reads."""
+        self._namespace = namespace
+        self._geometry = geometry
+        self._first_needed = first_needed
+        self._resting_until = 0.0
+        self._block_bytes = [
+            sum(group.page_bytes) * (1 if group.replicated else identity.ranks) for group in identity.groups
+        ]
+
+    def bytes_of(self, chunks: Sequence[Chunk]) -> int:
+        return sum(len(chunk.blocks) * self._block_bytes[chunk.group] for chunk in chunks)
+
+    def find(self, keys: Sequence[bytes], peek: bool) -> Found:
+        found = Found([[] for _ in self._geometry.groups], {})
+        for is_full in True, False:
+            groups = [number for number, shape in enumerate(self._geometry.groups) if shape.is_full == is_full]
+            if groups and (match := self._lookup(keys, groups, each=not is_full, peek=peek)):
+                for group in groups:
+                    found.tiers[group] = list(match.tiers)
+                found.rates.update({tier: match.rate(tier) for tier in set(match.tiers) - {Tier.NONE}})
+        return found
+
+    def present(self, keys: Sequence[bytes], group: int) -> set[bytes]:
+        match = self._lookup(keys, [group], each=True)
+        return {key for key, tier in zip(keys, match.tiers, strict=True) if tier != Tier.NONE} if match else set()
+
+    def hold(self, chunks: Sequence[Chunk]) -> list[Match]:
+        """Keeps the chunks from eviction. One that has gone already will fail its load."""
+        groups_by_keys: dict[tuple[bytes, ...], list[int]] = {}
+        for group in range(len(self._geometry.groups)):
+            groups_by_keys.setdefault(tuple(chunk.key for chunk in chunks if chunk.group == group), []).append(group)
+        holds = (self._lookup(keys, groups, hold=_HOLD_SECONDS) for keys, groups in groups_by_keys.items())
+        return [hold for hold in holds if hold is not None]
+
+    def _lookup(
+        self, keys: Sequence[bytes], groups: list[int], each: bool = False, peek: bool = True, hold: float = 0
+    ) -> Match | None:
+        began = time.monotonic()
+        if not keys or began < self._resting_until:
+            return None
+        try:
+            return self._namespace.lookup(keys, groups=groups, each=each, peek=peek, hold=hold)
+        except Error as error:
+            logger.warning("Telpher's lookup failed, and counts as a miss: %s", error)
+            return None
+        finally:
+            if time.monotonic() - began > _SLOW_SECONDS:
+                logger.warning("Telpher's server is slow to answer: lookups miss for %d seconds", _REST_SECONDS)
+                self._resting_until = time.monotonic() + _REST_SECONDS
+
+    def first_token(self, group: int, start: int, end: int) -> int:
+        """Returns where a group's share of a load begins."""
+        return max(start, self._first_needed[group](end))
+
+    def choose(self, found: Found, start: int, limit: int, tokens_per_second: float | None) -> Hit:
+        """Picks where, between the start that vLLM has and the limit, a load should end."""
+        size = self._geometry.chunk_tokens
+        chunks = min(math.ceil(limit / size), max(map(len, found.tiers)))
+        totals = [self._running_totals(found, group, chunks) for group in range(len(found.tiers))]
+        best, best_saving, available = start, 0.0, start
+        for count in range(start // size + 1, chunks + 1):
+            end, missing, seconds = min(count * size, limit), 0, 0.0
+            for group, (missing_before, seconds_before) in enumerate(totals):
+                first = self.first_token(group, start, end) // size
+                missing += missing_before[count] - missing_before[first]
+                seconds += seconds_before[count] - seconds_before[first]
+            if not missing and end > start:
+                available = end
+                saving = end - start - seconds * (tokens_per_second or 0)
+                if saving > best_saving:
+                    best, best_saving = end, saving
+        return Hit(start, best, available)
+
+    def _running_totals(self, found: Found, group: int, chunks: int) -> tuple[list[int], list[float]]:
+        """Returns how many chunks are missing before each one, and how long those that are there take to load."""
+        size = self._block_bytes[group] * self._geometry.groups[group].kept_blocks
+        tiers = (found.tiers[group] + [Tier.NONE] * chunks)[:chunks]
+        missing = (int(tier == Tier.NONE) for tier in tiers)
+        seconds = (size / (found.rates.get(tier) or math.inf) for tier in tiers)
+        return list(accumulate(missing, initial=0)), list(accumulate(seconds, initial=0.0))

@@ -1,0 +1,130 @@
+"""Collects everything that decides the bytes of an engine's pages."""
+
+import hashlib
+import platform
+from collections.abc import Mapping, Sequence
+
+import torch
+import vllm
+from vllm.config import ModelConfig, VllmConfig
+from vllm.config.utils import normalize_value
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from .. import Group, Identity
+from ._geometry import Geometry
+from ._log import logger
+from ._settings import Settings
+from ._weights import Checkpoint
+
+# These loaders read the model's folder, and nothing else.
+_FILE_LOADERS = frozenset(
+    {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "gguf", "bitsandbytes"}
+    | {"sharded_state", "runai_streamer", "runai_streamer_sharded"}
+)
+
+
+def engine_start_ns(config: VllmConfig) -> int:
+    """Returns a time before any weights were read. vLLM names an instance after it."""
+    return int(config.instance_id)
+
+
+def build_identity(
+    config: VllmConfig,
+    cache: KVCacheConfig,
+    settings: Settings,
+    geometry: Geometry,
+    layers: Mapping[str, torch.Tensor],
+    pages: Sequence[Sequence[torch.Tensor]],
+) -> Identity:
+    """Is for workers, since only they know the attention back end. They hand the result to the scheduler."""
+    ranks = config.parallel_config.tensor_parallel_size
+    replicated = ranks > 1 and cache.kv_tp_replicas == ranks
+    groups = [
+        Group(
+            page_bytes=tuple(tensor.shape[1] for tensor in tensors),
+            chunk_blocks=shape.kept_blocks,
+            replicated=replicated,
+        )
+        for shape, tensors in zip(geometry.groups, pages, strict=True)
+    ]
+    return Identity(
+        model=config.model_config.model,
+        weights=settings.weights or _fingerprint_models(config),
+        data_type=f"{config.model_config.dtype} {config.cache_config.cache_dtype}",
+        ranks=ranks,
+        groups=tuple(groups),
+        extra={
+            "vllm": vllm.__version__,
+            "chunk_tokens": str(geometry.chunk_tokens),
+            "hardware": _hardware(pages[0][0].device),
+            "model": _digest([_describe_model(model) for model in _models(config)]),
+            "attention": _digest(config.attention_config),
+            "layout": _digest(_describe_layout(config, cache, layers)),
+        },
+    )
+
+
+def _models(config: VllmConfig) -> list[ModelConfig]:
+    """A draft model's layers have pages too."""
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    return [config.model_config] + ([draft] if draft and draft is not config.model_config else [])
+
+
+def _fingerprint_models(config: VllmConfig) -> str:
+    try:
+        checkpoints = [_find_checkpoint(config, model) for model in _models(config)]
+        fingerprint = " ".join(checkpoint.fingerprint() for checkpoint in checkpoints)
+    except (OSError, ValueError) as cause:
+        raise ValueError(
+            f"Telpher cannot fingerprint the weights of {config.model_config.model}: {cause}. "
+            "Set its 'weights' to a string that changes whenever they do"
+        ) from cause
+    if any(checkpoint.changed_since(engine_start_ns(config)) for checkpoint in checkpoints):
+        logger.warning("The model's files changed while vLLM started, so Telpher shares nothing with other engines")
+        return f"whatever engine {config.instance_id} on {platform.node()} read"
+    return fingerprint
+
+
+def _find_checkpoint(config: VllmConfig, model: ModelConfig) -> Checkpoint:
+    if config.load_config.load_format not in _FILE_LOADERS or model.model_weights:
+        raise ValueError(f"they come from {model.model_weights or f'the {config.load_config.load_format!r} loader'}")
+    checkpoint = Checkpoint.find(model.model, model.revision, config.load_config.download_dir)
+    commit = getattr(model.hf_config, "_commit_hash", None)
+    if checkpoint.from_hub and commit and checkpoint.folder.name != commit:
+        raise ValueError(f"the repository moved from {commit} to {checkpoint.folder.name} while vLLM started")
+    return checkpoint
+
+
+def _describe_model(model: ModelConfig) -> object:
+    """vLLM's own list of what shapes the computation covers RoPE, quantisation and --hf-overrides."""
+    media = model.multimodal_config
+    return model.compile_factors(), media and (
+        media.mm_processor_kwargs,
+        media.media_io_kwargs,
+        media.video_pruning_rate,
+        media.video_pruning_method,
+        media.mm_encoder_attn_dtype,
+    )
+
+
+def _describe_layout(config: VllmConfig, cache: KVCacheConfig, layers: Mapping[str, torch.Tensor]) -> object:
+    modules = config.compilation_config.static_forward_context
+    switches = {name: getattr(vllm.envs, name) for name in vllm.envs.environment_variables if "LAYOUT" in name}
+    described: list[object] = [config.cache_config.kv_cache_layout, switches, config.num_hash_lookahead_tokens]
+    for group in cache.kv_cache_groups:
+        described.append(group.manager_config.params)
+        for name, spec in group.kv_cache_specs.items():
+            backend = modules[name].get_attn_backend() if name in modules else None
+            described.append((name, repr(spec), backend, tuple(layers[name].shape[1:])))
+    return described
+
+
+def _hardware(device: torch.device) -> str:
+    """A back end may order a page's elements to suit the instructions that it finds."""
+    if device.type == "cuda":
+        return "cuda {}.{}".format(*torch.cuda.get_device_capability(device))
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} amx={torch.cpu._is_amx_tile_supported()}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(normalize_value(value)).encode()).hexdigest()

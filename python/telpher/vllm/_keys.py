@@ -1,0 +1,72 @@
+"""Derives the keys of a request's chunks. vLLM's block hashes may be seeded at random, so they are not used."""
+
+import hashlib
+import secrets
+from array import array
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_utils import generate_lookahead_block_hash_extra_keys
+from vllm.v1.request import Request
+
+from .. import next_key
+from ._adapters import Adapters
+
+
+class KeyChain:
+    """One request's keys, which grow with its tokens."""
+
+    def __init__(self, request: Request, root: bytes, chunk_tokens: int, lookahead: int) -> None:
+        self.root = root
+        self.keys: list[bytes] = []
+        self._request = request
+        self._chunk_tokens = chunk_tokens
+        # A draft model's KV for one token depends on the tokens after it.
+        self._lookahead = lookahead
+        self._next_media = 0
+
+    def extend(self) -> None:
+        known = (self._request.num_tokens - self._lookahead) // self._chunk_tokens
+        for chunk in range(len(self.keys), known):
+            self.keys.append(next_key(self.keys[-1] if chunk else self.root, self._content(chunk)))
+
+    def _content(self, chunk: int) -> bytes:
+        request, start = self._request, chunk * self._chunk_tokens
+        end = start + self._chunk_tokens
+        seen = end + self._lookahead
+        # These are the cache salt, the media's hashes and places, and a digest of any embeddings.
+        extras, self._next_media = generate_lookahead_block_hash_extra_keys(request, start, end, seen, self._next_media)
+        is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[start:seen]
+        return array("q", request.all_token_ids[start:seen]).tobytes() + repr((extras, is_token)).encode()
+
+
+class KeySpace:
+    """Starts each chain from what all its chunks depend on: the adapter, and the latest reset."""
+
+    def __init__(self, config: VllmConfig, chunk_tokens: int) -> None:
+        self._config = config
+        self._chunk_tokens = chunk_tokens
+        self._adapters = Adapters(config)
+        self._epoch = ""
+        # With both of these off, vLLM names media by a counter instead of their contents.
+        media = config.model_config.multimodal_config
+        self._hashes_media = bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb))
+        if config.weight_transfer_config is not None:
+            # This engine's weights will stop being those of its files, without notice.
+            self.reset()
+
+    def reset(self) -> None:
+        """Moves to keys that no other engine, and no later run, will ever derive."""
+        self._epoch = secrets.token_hex(16)
+
+    def start(self, request: Request) -> KeyChain | None:
+        """Returns None for a request whose KV its keys could not vouch for."""
+        if (root := self.root(request)) is None:
+            return None
+        return KeyChain(request, root, self._chunk_tokens, self._config.num_hash_lookahead_tokens)
+
+    def root(self, request: Request) -> bytes | None:
+        # A streaming session takes tokens back.
+        if request.resumable or (request.mm_features and not self._hashes_media):
+            return None
+        adapter = self._adapters.name(request.lora_request) if request.lora_request else ""
+        return None if adapter is None else hashlib.sha256(repr((self._epoch, adapter)).encode()).digest()

@@ -1,0 +1,96 @@
+"""Finds the host's `telpher serve` for some directories, and starts it if there is none."""
+
+import fcntl
+import hashlib
+import os
+import stat
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from .. import Cache, UnavailableError, command_path
+from ._log import logger
+from ._settings import Settings
+
+_START_SECONDS = 60
+
+
+def socket_path(settings: Settings) -> Path:
+    if settings.server:
+        return Path(settings.server)
+    # Not TMPDIR: engines that were launched differently still have to meet.
+    name = hashlib.sha256(b"\0".join(map(os.fsencode, settings.dir))).hexdigest()[:16]
+    return Path(f"/tmp/telpher-{os.getuid()}/{name}.sock")
+
+
+def connect(settings: Settings) -> Cache:
+    return Cache(server=socket_path(settings), server_may_be_down=True)
+
+
+def ensure_server(settings: Settings) -> None:
+    """Returns once a server answers. It outlives the engine, and so does its RAM tier."""
+    socket = socket_path(settings)
+    _make_private(socket.parent)
+    with socket.with_suffix(".start").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _answers(socket):
+            logger.info("Telpher is using the server at %s, with the sizes that it was started with", socket)
+            return
+        _start(settings, socket)
+    logger.info("Telpher started a server at %s. To stop it: kill $(cat %s)", socket, socket.with_suffix(".pid"))
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not this user's private directory: remove it, or set Telpher's 'server'")
+
+
+def _answers(socket: Path) -> bool:
+    try:
+        Cache(server=socket).close()
+    except UnavailableError:
+        return False
+    return True
+
+
+def _start(settings: Settings, socket: Path) -> None:
+    log = socket.with_suffix(".log")
+    deadline = time.monotonic() + _START_SECONDS
+    with log.open("ab") as output:
+        logged = output.tell()
+        # The shell leaves at once, which hides the server from vLLM: it kills its descendants when it stops.
+        shell = subprocess.run(
+            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *_command(settings, socket)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            cwd="/",
+            env={name: value for name, value in os.environ.items() if name != "TELPHER_DIR"},
+            start_new_session=True,
+            check=True,
+        )
+    pid = int(shell.stdout)
+    while not _answers(socket):
+        if not _is_running(pid) or time.monotonic() > deadline:
+            said = log.read_bytes()[logged:].decode(errors="replace").strip()
+            raise UnavailableError(f"`telpher serve` (process {pid}) did not start: {said}")
+        time.sleep(0.02)
+    socket.with_suffix(".pid").write_text(f"{pid}\n")
+
+
+def _command(settings: Settings, socket: Path) -> list[str]:
+    flags = [("socket", socket), ("ram", settings.ram), ("capacity", settings.capacity), ("threads", settings.threads)]
+    flags += [("dir", folder) for folder in settings.dir]
+    return [str(command_path()), "serve", *(f"--{name}={value}" for name, value in flags if value is not None)]
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        # A container's first process may never collect it.
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,89 @@
+"""Reads `kv_connector_extra_config`, under Telpher's names or llm-d's."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    server: str | None = None
+    dir: tuple[Path, ...] = ()
+    ram: str | None = None
+    capacity: str | None = None
+    threads: int | None = None
+    chunk_tokens: int | None = None
+    weights: str | None = None
+    prefill_tokens_per_second: float | None = None
+
+
+def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
+    """Raises ValueError, naming the setting and its value, for whatever it cannot use."""
+    readers: dict[str, tuple[str, Callable[[Any], Any]]] = {
+        "server": ("server", _text),
+        "dir": ("dir", _folders),
+        "ram": ("ram", _size),
+        "capacity": ("capacity", _size),
+        "threads": ("threads", _count),
+        "chunk_tokens": ("chunk_tokens", _count),
+        "weights": ("weights", _text),
+        "prefill_tokens_per_second": ("prefill_tokens_per_second", _positive),
+        "shared_storage_path": ("dir", _folders),
+        "block_size": ("chunk_tokens", _count),
+        "threads_per_gpu": ("threads", lambda value: _count(value) * ranks),
+        "max_staging_memory_gb": ("ram", lambda value: str(math.ceil(_positive(value) * 2**30))),
+    }
+    values: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    for name, value in given.items():
+        if name not in readers:
+            raise ValueError(f"Telpher has no setting {name!r}: remove it, or use one of {', '.join(readers)}")
+        field, read = readers[name]
+        if field in names:
+            raise ValueError(f"Telpher's settings {names[field]!r} and {name!r} mean the same: keep one")
+        try:
+            values[field], names[field] = read(value), name
+        except ValueError as wanted:
+            raise ValueError(f"Telpher's setting {name!r} is {value!r}: want {wanted}") from None
+    for field in "dir", "ram", "capacity", "threads":
+        if field in names and "server" in names:
+            raise ValueError(f"Telpher's setting {names[field]!r} is the named server's to set: remove it, or 'server'")
+    return Settings(**values)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("a string that is not empty")
+    return value
+
+
+def _folders(value: Any) -> tuple[Path, ...]:
+    paths = value if isinstance(value, list) else [value]
+    return tuple(sorted({Path(_text(path)).expanduser().resolve() for path in paths}))
+
+
+def _size(value: Any) -> str:
+    """Leaves units to `telpher serve`, which knows them."""
+    try:
+        return _text(value) if isinstance(value, str) else str(_count(value))
+    except ValueError:
+        raise ValueError('a number of bytes, or a size such as "64GiB"') from None
+
+
+def _positive(value: Any) -> float:
+    try:
+        # llm-d's examples write numbers as strings.
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not 0 < number < math.inf:
+        raise ValueError("a number above 0")
+    return number
+
+
+def _count(value: Any) -> int:
+    if not (number := _positive(value)).is_integer():
+        raise ValueError("a whole number")
+    return int(number)

@@ -1,0 +1,51 @@
+"""Refuses, at start-up, the engines whose cache Telpher could get wrong."""
+
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+# Subclasses free and reuse blocks by rules of their own, so only these very classes will do.
+_MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
+
+
+def check_engine(config: VllmConfig, cache: KVCacheConfig) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    unsupported = {
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        # There each rank has a scheduler, and their lookups could disagree.
+        "the external_launcher executor": parallel.distributed_executor_backend == "external_launcher",
+        f"{config.device_config.device_type} devices": config.device_config.device_type not in ("cuda", "cpu"),
+        "a model without a KV cache": not cache.kv_cache_groups,
+        "a model whose KV depends on later tokens": _reads_ahead(config),
+        "pooling over the whole prompt": model.runner_type == "pooling" and not model.is_prefix_caching_supported,
+        "auxiliary outputs, such as routed experts": config.aux_output_config.enabled,
+        "Mamba layers without --enable-prefix-caching": cache.has_mamba_layers
+        and not config.cache_config.enable_prefix_caching,
+        "ReplaySSM, which keeps state outside the pages": config.cache_config.use_replayssm,
+    }
+    for number, group in enumerate(cache.kv_cache_groups):
+        usable = group.manager_cls in _MANAGERS and number in cache.prefix_cacheable_group_ids
+        unsupported[f"KV cache group {number} ({group.manager_cls.__name__})"] = not usable or group.host_resident
+    if reasons := [feature for feature, present in unsupported.items() if present]:
+        raise ValueError(f"Telpher does not support {', or '.join(reasons)}")
+
+
+def _reads_ahead(config: VllmConfig) -> bool:
+    prefix_lm = "PrefixLM" in str(config.scheduler_config.scheduler_cls)
+    return bool(prefix_lm or config.model_config.is_diffusion or config.attention_config.use_non_causal)
+
+
+def check_failure_policy(config: VllmConfig) -> None:
+    """Is for workers. Under MultiConnector the outer policy counts, which only they can see."""
+    transfer = (get_current_vllm_config_or_none() or config).kv_transfer_config
+    if transfer is not None and transfer.kv_load_failure_policy != "recompute":
+        raise ValueError(
+            f"kv_load_failure_policy is {transfer.kv_load_failure_policy!r}, so a chunk that Telpher cannot load would "
+            'fail its request: add "kv_load_failure_policy": "recompute" at the top level of --kv-transfer-config'
+        )

@@ -1,0 +1,110 @@
+"""Fingerprints a model or an adapter by the contents of its files."""
+
+import fcntl
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+from vllm import envs
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_BESIDE_WEIGHTS = ("config.json", "params.json", ".index.json", ".py")
+_HUB_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "params.json",
+    "pytorch_model.bin",
+    "adapter_config.json",
+)
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    # Unlike the time of modification, no copying tool can set this one.
+    changed_ns: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The state of a set of weights' files. Two are equal if no file has been touched in between."""
+
+    folder: Path
+    files: tuple[_File, ...]
+    from_hub: bool
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, hub_cache: str | None = None) -> "Checkpoint":
+        """Takes a path, or a repository that has been downloaded. Raises OSError or ValueError without weights."""
+        path = Path(name).expanduser().absolute()
+        if from_hub := not path.exists():
+            found = (try_to_load_from_cache(name, file, hub_cache, revision) for file in _HUB_FILES)
+            path = next((Path(file).parent for file in found if isinstance(file, str)), path)
+        folder, names = (path.parent, [path.name]) if path.is_file() else (path, _names_in(path))
+        if not any(name.endswith(_WEIGHTS) for name in names):
+            raise FileNotFoundError(f"{path} holds no weights")
+        return cls(folder, tuple(_describe(folder, name) for name in names), from_hub)
+
+    def changed_since(self, time_ns: int) -> bool:
+        """Says whether the path may have led to other bytes at that time. A hub's snapshot never does."""
+        if self.from_hub:
+            return False
+        paths = [self.folder, *(self.folder / file.name for file in self.files)]
+        links = [parent for parent in self.folder.parents if parent.is_symlink()]
+        times = [path.lstat().st_ctime_ns for path in paths + links] + [file.changed_ns for file in self.files]
+        return max(times) >= time_ns
+
+    def fingerprint(self) -> str:
+        """Reads every byte, once for each host: the result is kept until a file changes."""
+        state = hashlib.sha256(repr(self.files).encode()).hexdigest()
+        memo = Path(envs.VLLM_CACHE_ROOT, "telpher", state)
+        # A read-only home costs time, and nothing else.
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            with memo.open("a+", errors="replace") as kept:
+                fcntl.flock(kept, fcntl.LOCK_EX)
+                kept.seek(0)
+                if len(digest := kept.read()) != len(state):
+                    digest = self._read()
+                    kept.truncate(0)
+                    kept.write(digest)
+                return digest
+        return self._read()
+
+    def _read(self) -> str:
+        names = [file.name for file in self.files]
+        with ThreadPoolExecutor() as pool:
+            digests = list(pool.map(_hash_file, [self.folder / name for name in names]))
+        if self.files != tuple(_describe(self.folder, name) for name in names):
+            raise OSError(f"{self.folder} changed while it was read")
+        return hashlib.sha256(repr((names, digests)).encode()).hexdigest()
+
+
+def _names_in(folder: Path) -> list[str]:
+    names = {path.name for path in folder.iterdir() if path.name.endswith(_WEIGHTS + _BESIDE_WEIGHTS)}
+    for index in [name for name in names if name.endswith(".index.json")]:
+        # An index may put its shards in other folders.
+        names.update(json.loads((folder / index).read_bytes()).get("weight_map", {}).values())
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def _describe(folder: Path, name: str) -> _File:
+    status = (folder / name).stat()
+    return _File(name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
