@@ -38,16 +38,32 @@ type Unavailable struct {
 
 // List returns this machine's devices, best first, and the drivers that have none.
 func List() ([]Info, []Unavailable) {
-	var devices []Info
+	var devices, last []Info
 	var missing []Unavailable
 	for _, d := range drivers {
 		found, err := d.list()
 		if err != nil {
 			missing = append(missing, Unavailable{Driver: d.name, Reason: err.Error()})
 		}
-		devices = append(devices, found...)
+		for _, info := range found {
+			if worseThanHost(info) {
+				last = append(last, info)
+			} else {
+				devices = append(devices, info)
+			}
+		}
 	}
-	return devices, missing
+	return append(devices, last...), missing
+}
+
+// best names List's first device, without loading the drivers after its own.
+func best() string {
+	for _, d := range drivers {
+		if found, _ := d.list(); len(found) > 0 && !worseThanHost(found[0]) {
+			return found[0].Name
+		}
+	}
+	return "host"
 }
 
 // A Device owns the memory, queues, events and modules made from it.
@@ -65,8 +81,7 @@ type Device struct {
 // "cuda:1". The empty name picks the best device. "host:N" exists for every N.
 func Open(name string) (*Device, error) {
 	if name == "" {
-		devices, _ := List()
-		name = devices[0].Name
+		name = best()
 	}
 	d, ordinal, err := parseName(name)
 	if err != nil {
@@ -98,7 +113,8 @@ func parseName(name string) (driver, int, error) {
 // Info describes the device.
 func (d *Device) Info() Info { return d.info }
 
-// FreeBytes returns how much of the device's memory no process has taken.
+// FreeBytes returns how much of the device's memory no process has taken. On
+// opencl, which cannot tell, the error is [errors.ErrUnsupported].
 func (d *Device) FreeBytes() (int64, error) {
 	if err := d.enter(); err != nil {
 		return 0, err

@@ -68,11 +68,14 @@ func TestCloseReleasesEverything(t *testing.T) {
 
 func TestFreeBytes(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		if free, all := must(dev.FreeBytes())(t), dev.Info().MemoryBytes; free <= 0 || free >= all {
-			t.Errorf("%d of %d bytes are free", free, all)
+		free, err := dev.FreeBytes()
+		if all := dev.Info().MemoryBytes; dev.Info().Driver == "opencl" {
+			wantErrors(t, errors.ErrUnsupported, map[string]error{"OpenCL has no such query": err})
+		} else if err != nil || free <= 0 || free >= all {
+			t.Errorf("%d of %d bytes are free: %v", free, all, err)
 		}
 		check(t, dev.Close())
-		_, err := dev.FreeBytes()
+		_, err = dev.FreeBytes()
 		wantErrors(t, device.ErrClosed, map[string]error{"after Close": err})
 	})
 }

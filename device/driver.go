@@ -13,6 +13,7 @@ type driver struct {
 // drivers is ordered best first. The last one always has a device.
 var drivers = []driver{
 	{"cuda", listCUDA, openCUDA},
+	{"opencl", listOpenCL, openOpenCL},
 	{"host", listHost, openHost},
 }
 
@@ -32,6 +33,7 @@ type region struct {
 	kind    Kind
 	address uintptr
 	bytes   []byte       // nil unless the host can touch the memory
+	native  any          // what else the driver knows of it
 	release func() error // nil when there is nothing to undo
 }
 

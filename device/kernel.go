@@ -9,8 +9,9 @@ const maxThreads = 1024
 
 // Source holds a set of kernels, in the form that each driver runs.
 type Source struct {
-	PTX  string                // for cuda
-	Host map[string]HostKernel // for host, by name
+	PTX    string                // for cuda
+	OpenCL string                // for opencl, in OpenCL C
+	Host   map[string]HostKernel // for host, by name
 }
 
 // A HostKernel is called once for each block of the grid, on many cores at

@@ -15,7 +15,10 @@ import (
 //go:embed testdata/kernels.ptx
 var testPTX string
 
-var testKernels = device.Source{PTX: testPTX, Host: map[string]device.HostKernel{
+//go:embed testdata/kernels.cl
+var testOpenCL string
+
+var testKernels = device.Source{PTX: testPTX, OpenCL: testOpenCL, Host: map[string]device.HostKernel{
 	"nothing": func(int, device.Grid, []any) error { return nil },
 	"affine": func(block int, grid device.Grid, args []any) error {
 		for i := block * grid.Threads; i < min((block+1)*grid.Threads, int(args[3].(int64))); i++ {
@@ -34,7 +37,7 @@ func TestKernelsGetTheirArguments(t *testing.T) {
 		q, module := newQueue(t, dev), must(dev.LoadModule(testKernels))(t)
 		check(t, q.Launch(must(module.Kernel("nothing"))(t), device.Grid{Blocks: 1}))
 		grid := device.Grid{Blocks: 8, Threads: 128, SharedBytes: dev.Info().SharedBytes}
-		for _, kind := range kinds {
+		for _, kind := range kinds(t, dev) {
 			want := noise(8 * 1024)
 			m := holding(t, q, kind, want)
 			check(t, q.Launch(must(module.Kernel("affine"))(t), grid, uint32(3), must(m.Slice(8, 8000))(t), float32(17), int64(1000)))
@@ -51,7 +54,7 @@ func TestKernelMistakes(t *testing.T) {
 		q, module := newQueue(t, dev), must(dev.LoadModule(testKernels))(t)
 		kernel, one := must(module.Kernel("nothing"))(t), device.Grid{Blocks: 1}
 		wantErrors(t, device.ErrInvalid, map[string]error{
-			"no source": errOf(dev.LoadModule(device.Source{})), "bad source": errOf(dev.LoadModule(device.Source{PTX: testPTX + "}"})),
+			"no source": errOf(dev.LoadModule(device.Source{})), "bad source": errOf(dev.LoadModule(device.Source{PTX: testPTX + "}", OpenCL: testOpenCL + "}"})),
 			"name": errOf(module.Kernel("missing")), "no blocks": q.Launch(kernel, device.Grid{}),
 			"threads": q.Launch(kernel, device.Grid{Blocks: 1, Threads: 1025}), "untyped argument": q.Launch(kernel, one, 1),
 			"shared":       q.Launch(kernel, device.Grid{Blocks: 1, SharedBytes: 1 << 30}),

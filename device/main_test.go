@@ -19,7 +19,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 var (
 	each  = devicetest.Each
 	check = devicetest.Check
-	kinds = []device.Kind{device.Local, device.Managed, device.Pinned}
+	kinds = devicetest.Kinds
 )
 
 func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }

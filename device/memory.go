@@ -38,7 +38,8 @@ type allocation struct {
 	freed  atomic.Bool // set later than life ends: queued host work still needs Bytes
 }
 
-// Alloc allocates size bytes, whose contents are undefined.
+// Alloc allocates size bytes, whose contents are undefined. An OpenCL device
+// without Managed memory gives [errors.ErrUnsupported].
 func (d *Device) Alloc(kind Kind, size int64) (Memory, error) {
 	if kind < Local || kind > Pinned {
 		return Memory{}, invalid("memory kind %d", int(kind))
@@ -55,7 +56,7 @@ func (d *Device) Register(b []byte) (Memory, error) {
 
 // WrapMemory borrows memory that someone else allocated on this device, such
 // as a PyTorch tensor's. Its owner must keep it until Free, which releases
-// only the wrapper.
+// only the wrapper. On opencl the address is a cl_mem, as from [Memory.Handle].
 func (d *Device) WrapMemory(address uintptr, size int64) (Memory, error) {
 	if address == 0 || size > 0 && uint64(size) > math.MaxUint64-uint64(address) {
 		return Memory{}, invalid("wrap %d bytes at address %#x", size, address)
@@ -103,12 +104,26 @@ func (m Memory) Bytes() []byte {
 	return m.of.bytes[m.offset : m.offset+m.size : m.offset+m.size]
 }
 
-// Address returns where the device's kernels see the first byte.
+// Address returns where the device's kernels see the first byte. Local memory
+// on opencl has no such place, and gets a number that is good only to compare.
 func (m Memory) Address() uintptr {
 	if m.of == nil {
 		return 0
 	}
 	return m.of.address + uintptr(m.offset)
+}
+
+// Handle returns the driver's name for m's allocation, and m's offset in it: a
+// cl_mem for Local memory on opencl, and otherwise an address. It is valid
+// until Free.
+func (m Memory) Handle() (handle uintptr, offset int64) {
+	if !m.live() {
+		return 0, 0
+	}
+	if native, ok := m.of.native.(*openclMemory); ok && native.buffer != 0 {
+		return uintptr(native.buffer), m.offset
+	}
+	return m.of.address, m.offset
 }
 
 // Kind says where the memory lives.

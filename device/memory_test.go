@@ -12,7 +12,7 @@ import (
 func TestHostSeesPinnedAndManagedMemory(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q, data := newQueue(t, dev), noise(5000)
-		for _, kind := range kinds {
+		for _, kind := range kinds(t, dev) {
 			m := holding(t, q, kind, data)
 			part := must(m.Slice(7, 100))(t)
 			if part.Kind() != kind || part.Device() != dev || part.Address() != m.Address()+7 {
@@ -56,14 +56,23 @@ func TestMemoryMistakes(t *testing.T) {
 func TestWrappedMemoryIsAnAlias(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q := newQueue(t, dev)
-		for _, kind := range kinds {
+		for _, kind := range kinds(t, dev) {
 			data := noise(1000)
 			owner := holding(t, q, kind, data)
-			borrowed := must(dev.WrapMemory(owner.Address()+10, 990))(t)
+			handle, offset := must(owner.Slice(10, 990))(t).Handle()
+			var borrowed device.Memory
+			switch {
+			case dev.Info().Driver != "opencl":
+				borrowed = must(dev.WrapMemory(handle+uintptr(offset), 990))(t)
+			case kind == device.Local:
+				borrowed = must(dev.WrapMemory(handle, 1000))(t)
+			default:
+				continue // only a cl_mem can be wrapped
+			}
 			if dev.Info().Driver != "host" && borrowed.Kind() != kind {
 				t.Errorf("wrapped %s memory is %s", kind, borrowed.Kind())
 			}
-			check(t, q.Fill(borrowed, []byte{0}))
+			check(t, q.Fill(must(borrowed.Slice(borrowed.Size()-990, 990))(t), []byte{0}))
 			check(t, q.Sync(t.Context()))
 			check(t, borrowed.Free())
 			clear(data[10:])
@@ -84,7 +93,9 @@ func TestRegistrationsAreCounted(t *testing.T) {
 			check(t, q.Copy(first, src))
 			wantContents(t, q, second, data)
 			check(t, other.Close())
-			check(t, must(dev.WrapMemory(second.Address(), second.Size()))(t).Free()) // the driver still knows it
+			if dev.Info().Driver != "opencl" {
+				check(t, must(dev.WrapMemory(second.Address(), second.Size()))(t).Free()) // the driver still knows it
+			}
 			check(t, q.Fill(second, []byte{7}))
 			check(t, q.Sync(t.Context()))
 			if bytes.Count(shared, []byte{7}) != len(shared) || second.Kind() != device.Pinned {

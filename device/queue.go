@@ -31,7 +31,7 @@ func (d *Device) NewQueue(opts QueueOptions) (*Queue, error) {
 }
 
 // WrapQueue borrows someone else's CUDA stream, which must outlive the queue.
-// Zero is the default stream, and the only stream that the host has.
+// Zero is the default stream, and the only stream of other drivers.
 func (d *Device) WrapQueue(stream uintptr) (*Queue, error) {
 	return d.newQueue(func() (nativeQueue, error) { return d.native.wrapQueue(stream) })
 }

@@ -15,9 +15,9 @@ import (
 func TestCopyBetweenAllKinds(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q, data := newQueue(t, dev), noise(1<<20+321984+7)
-		for _, from := range kinds {
+		for _, from := range kinds(t, dev) {
 			src := holding(t, q, from, data)
-			for _, to := range kinds {
+			for _, to := range kinds(t, dev) {
 				want := make([]byte, len(data))
 				dst := holding(t, q, to, want)
 				for _, c := range []struct{ to, from, size int64 }{{5, 9, 0}, {0, 1, 1}, {1, 64, 4100}, {321984, 3, 1<<20 + 5}} {
@@ -59,7 +59,7 @@ func TestCopyBatchScatters(t *testing.T) {
 func TestFillRepeatsAnyPattern(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q := newQueue(t, dev)
-		for _, kind := range kinds {
+		for _, kind := range kinds(t, dev) {
 			want := make([]byte, 1<<20)
 			m := holding(t, q, kind, want)
 			for _, c := range []struct{ offset, pattern, count int }{

@@ -25,7 +25,7 @@ func TestDefaultPoolsOnlyWhatIsAskedFor(t *testing.T) {
 		} {
 			t.Setenv("TELPHER_POOL", c.setting)
 			d := must(pool.NewDefault(dev, pool.DefaultOptions{Pooled: c.option}))(t)
-			for _, kind := range kinds {
+			for _, kind := range kinds(t, dev) {
 				block := must(d.Alloc(t.Context(), kind, 1, nil))(t)
 				check(t, d.Free(block))
 				wantError(t, "twice", d.Free(block), device.ErrClosed)
@@ -49,7 +49,7 @@ func TestDefaultRefusesUnknownWordsAndKinds(t *testing.T) {
 	for what, err := range map[string]error{
 		"no device":   errOf(pool.NewDefault(nil, pool.DefaultOptions{})),
 		"pooled kind": errOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: []device.Kind{7}})),
-		"bad options": errOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: kinds[2:], Pool: pool.Options{LimitBytes: -1}})),
+		"bad options": errOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: kinds(t, dev)[2:], Pool: pool.Options{LimitBytes: -1}})),
 		"kind":        errOf(d.Alloc(t.Context(), -1, 1, nil)),
 		"no block":    d.Free(pool.Block{}),
 	} {

@@ -27,7 +27,7 @@ const (
 var (
 	each  = devicetest.Each
 	check = devicetest.Check
-	kinds = []device.Kind{device.Local, device.Managed, device.Pinned}
+	kinds = devicetest.Kinds
 )
 
 func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }

@@ -126,7 +126,7 @@ func TestTheHostAndOtherDriversWaitForTheWork(t *testing.T) {
 		if dev.Info().Driver != "host" {
 			askers = append(askers, newQueue(t, devicetest.Open(t, "host")))
 		}
-		for _, kind := range []device.Kind{device.Managed, device.Pinned} {
+		for _, kind := range kinds(t, dev)[1:] {
 			for _, asker := range askers {
 				r := newRig(t, dev, kind, fixed(mib))
 				first := r.alloc(mib, r.a)

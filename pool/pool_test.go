@@ -116,7 +116,7 @@ func TestBadFreesChangeNothing(t *testing.T) {
 
 func TestALoopCallsTheDriverOnce(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		for _, kind := range kinds {
+		for _, kind := range kinds(t, dev) {
 			r := newRig(t, dev, kind, pool.Options{})
 			owners, users := []*device.Queue{r.a, r.b, nil}, []*device.Queue{r.a, r.b, r.a}
 			for i := range 90 {

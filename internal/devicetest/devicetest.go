@@ -2,7 +2,11 @@
 package devicetest
 
 import (
+	"cmp"
 	_ "embed" // for the kernel
+	"errors"
+	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -12,11 +16,19 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/queuehook"
 	"github.com/telpher-io/telpher/internal/testenv"
 )
 
 // Drivers names every driver.
-var Drivers = []string{"host", "cuda"}
+var Drivers = []string{"host", "cuda", "opencl"}
+
+// PoCL reads this when it is loaded, and then offers opencl:0 and opencl:1.
+func init() {
+	if os.Getenv("POCL_DEVICES") == "" {
+		_ = os.Setenv("POCL_DEVICES", "pthread pthread") // the name is valid
+	}
+}
 
 // A GPU's context takes most of a second to make, so one handle keeps it for
 // the whole test binary.
@@ -29,7 +41,11 @@ func Open(t testing.TB, driver string) *device.Device {
 		_, err := keepContext()
 		testenv.Need(t, driver, err)
 	}
-	dev := Must(device.Open(driver))(t)
+	dev, err := device.Open(driver)
+	if strings.HasPrefix(driver, "opencl") {
+		testenv.Need(t, "opencl", err)
+	}
+	Check(t, err)
 	t.Cleanup(func() { Check(t, dev.Close()) })
 	return dev
 }
@@ -40,6 +56,17 @@ func Each(t *testing.T, test func(t *testing.T, dev *device.Device)) {
 	for _, driver := range Drivers {
 		t.Run(driver, func(t *testing.T) { test(t, Open(t, driver)) })
 	}
+}
+
+// Kinds returns the kinds of memory that the device has.
+func Kinds(t testing.TB, dev *device.Device) []device.Kind {
+	t.Helper()
+	managed, err := dev.Alloc(device.Managed, 1)
+	if errors.Is(err, errors.ErrUnsupported) && dev.Info().Driver == "opencl" {
+		return []device.Kind{device.Local, device.Pinned}
+	}
+	Check(t, cmp.Or(err, managed.Free()))
+	return []device.Kind{device.Local, device.Managed, device.Pinned}
 }
 
 // Check ends the test if err is not nil.
@@ -78,12 +105,17 @@ var holdPTX string
 const holdLimit = time.Minute
 
 // Hold keeps later work on the queue from starting until release is called or
-// the test ends. On a GPU the hold is a running kernel, so freeing memory and
+// the test ends. On cuda the hold is a running kernel, so freeing memory and
 // loading a module, as opening a mover does, may wait for release.
 func Hold(t testing.TB, queue *device.Queue) (release func()) {
 	t.Helper()
 	dev := queue.Device()
 	released := make(chan struct{})
+	if queuehook.Call(queue, func() { <-released }) {
+		release = sync.OnceFunc(func() { close(released) })
+		t.Cleanup(release)
+		return release
+	}
 	module := Must(dev.LoadModule(device.Source{PTX: holdPTX, Host: map[string]device.HostKernel{
 		"hold": func(int, device.Grid, []any) error { <-released; return nil },
 	}}))(t)
