@@ -34,7 +34,9 @@ type serveCommand struct {
 func (*commandLine) BeforeReset() error {
 	for _, variable := range os.Environ() {
 		if name, value, _ := strings.Cut(variable, "="); value == "" && strings.HasPrefix(name, "TELPHER_") {
-			os.Unsetenv(name)
+			if err := os.Unsetenv(name); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

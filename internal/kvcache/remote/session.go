@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -217,7 +218,7 @@ func (s *Session) End(endings []session.Ending) error {
 func (s *Session) Flush(ctx context.Context) error {
 	own := s.start(&wire.Flush{})
 	s.mu.Lock()
-	pending, failure := append(s.unheard, own), s.unreported
+	pending, failure := slices.Concat(s.unheard, []<-chan wire.Message{own}), s.unreported
 	s.unheard, s.unreported = nil, nil
 	s.mu.Unlock()
 	for i, answer := range pending {

@@ -155,7 +155,7 @@ func TestTooManyClients(t *testing.T) {
 	if err := receive[*wire.Reply](dial(t, s)).Err; !errors.Is(err, chunk.ErrLimit) || !errors.Is(err, chunk.ErrUnavailable) {
 		t.Fatalf("one client too many got %v", err)
 	}
-	last.store(1, 1)
+	last.store(2, 1)
 }
 
 // A subscriber that does not read loses events, hears so, and slows nobody down.

@@ -90,7 +90,7 @@ func (r *killRun) phase(t *testing.T, kills, serverEvery int) {
 func (r *killRun) startVictim(t *testing.T, i int) {
 	options := r.options()
 	options.ServerMayBeDown = true
-	m := r.models[r.random.IntN(len(r.models))]
+	m := r.models[i%len(r.models)] // Every model stays at work, since the smallest alone would fit the cap.
 	r.victims[i] = childSpec{Role: worker, Options: options, Device: *deviceFlag, Model: m, Seed: r.random.Uint64()}.start(t)
 }
 
@@ -127,7 +127,12 @@ func (r *killRun) noteUsage(t *testing.T, usage chaos.Usage) {
 type use struct{ Descriptors, Goroutines, HeapKiB, ResidentKiB int }
 
 func (r *killRun) serverUse(t *testing.T) use {
+	// Each scrape makes garbage, which in time brings a fresh collection.
+	const collections = "go_gc_duration_seconds_count"
 	m := r.metrics(t)
+	for stale := m[collections]; m[collections] == stale; {
+		m = r.metrics(t)
+	}
 	return use{
 		int(m["process_open_fds"]), int(m["go_goroutines"]),
 		int(m["go_gc_heap_live_bytes"]) >> 10, int(m["process_resident_memory_bytes"]) >> 10,

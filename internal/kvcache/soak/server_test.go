@@ -27,7 +27,7 @@ type service struct {
 func newService(t *testing.T, dirs int, args ...string) *service {
 	t.Helper()
 	s := &service{socket: servertest.SocketPath(t)}
-	s.args = append(args, "--socket", s.socket, "--metrics", "127.0.0.1:0")
+	s.args = append([]string{"--socket", s.socket, "--metrics", "127.0.0.1:0"}, args...)
 	for range dirs {
 		s.dirs = append(s.dirs, t.TempDir())
 		s.args = append(s.args, "--dir", s.dirs[len(s.dirs)-1])
