@@ -152,13 +152,14 @@ func (l *openclLaunch) run() error {
 			}
 		}
 	}
-	if err := q.transferAll(in); err != nil {
-		return err
+	err := q.transferAll(in)
+	if err == nil {
+		err = q.finish(q.commands.Launch(l.kernel, l.grid.Blocks, l.grid.Threads, l.arguments))
 	}
-	if err := q.finish(q.commands.Launch(l.kernel, l.grid.Blocks, l.grid.Threads, l.arguments)); err != nil {
-		return err
+	if err == nil {
+		err = q.transferAll(out)
 	}
-	return q.transferAll(out)
+	return err
 }
 
 // argument returns what to pass, and the buffer that it made for that, if any.

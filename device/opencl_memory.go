@@ -3,6 +3,7 @@ package device
 import (
 	"errors"
 	"fmt"
+	"os"
 	"sync/atomic"
 
 	"github.com/telpher-io/telpher/device/internal/opencl"
@@ -69,8 +70,17 @@ func openclHostRegion(kind Kind, size int64, allocate func(int64) (uintptr, func
 	return region{kind: kind, address: address, bytes: bytesAt(address, size), release: free}, nil
 }
 
-// register locks nothing: OpenCL has no call for it, and copies from any memory.
-func (openclDevice) register(b []byte) (region, error) { return hostRegion(Pinned, b), nil }
+// register cannot fail: OpenCL copies from any memory, and locking only makes
+// that faster. It locks whole pages alone, which no other range can share.
+func (d openclDevice) register(b []byte) (region, error) {
+	r, page := hostRegion(Pinned, b), os.Getpagesize()
+	if r.address%uintptr(page) == 0 && len(b)%page == 0 {
+		if unlock, err := d.context.Lock(b); err == nil {
+			r.release = unlock
+		}
+	}
+	return r, nil
+}
 
 // wrapMemory takes a cl_mem, and holds a reference to it.
 func (d openclDevice) wrapMemory(handle uintptr, size int64) (region, error) {

@@ -80,11 +80,11 @@ func (q *openclQueue) copy(dst, src []Memory) error {
 
 func (q *openclQueue) transferAll(copies []openclCopy) (err error) {
 	for i := 0; i < len(copies) && err == nil; i++ {
-		if err = q.transfer(copies[i].dst, copies[i].src); (i+1)%openclMaxCommands == 0 {
+		err = q.transfer(copies[i].dst, copies[i].src)
+		if err != nil || i+1 == len(copies) || (i+1)%openclMaxCommands == 0 {
 			err = q.finish(err)
 		}
 	}
-	err = q.finish(err)
 	runtime.KeepAlive(copies) // the driver was using their bytes
 	return err
 }

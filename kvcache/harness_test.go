@@ -53,6 +53,9 @@ type site struct {
 func everywhere(t *testing.T, test func(*site)) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		for _, mode := range []string{"embedded", "server"} {
+			if mode == "server" && dev.Info().Driver == "opencl" {
+				continue // The server knows nothing of devices, and the other drivers cover it.
+			}
 			t.Run(mode, func(t *testing.T) {
 				s := &site{T: t, device: dev, served: mode == "server", dir: t.TempDir()}
 				defer s.stop()

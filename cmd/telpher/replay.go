@@ -29,7 +29,7 @@ type replayCommand struct {
 	Seed     uint64  `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
 
 	shapeFlags
-	Device string `placeholder:"NAME" help:"Device such as host or cuda:1. Default: the best."`
+	Device string `placeholder:"NAME" help:"Device such as host, cuda:1 or opencl. Default: the best."`
 
 	RAM      *byteSize `xor:"ram" placeholder:"SIZE" help:"Size of the RAM tier. Default: as for serve, or 32 chunks without a trace."`
 	Dir      []string  `xor:"dir" sep:"none" placeholder:"DIR" help:"Directory behind it, which is kept. Give it once for each drive."`

@@ -22,6 +22,8 @@ var (
 
 const (
 	clMemReadWrite           = 1 << 0
+	clMemReadOnly            = 1 << 2
+	clMemUseHostPtr          = 1 << 3
 	clMemAllocHostPtr        = 1 << 4
 	clMemSVMFineGrainBuffer  = 1 << 10
 	clMapRead                = 1 << 0
@@ -92,6 +94,14 @@ func (c *Context) AllocPinned(size int64) (address uintptr, free func() error, e
 	return address, func() error {
 		return errors.Join(clEnqueueUnmapMemObject.call(uintptr(c.Service), b, address, 0, 0, 0), c.Service.Finish(), Buffer(b).Release())
 	}, nil
+}
+
+// Lock makes a buffer over the caller's memory, which is how drivers are told to
+// page-lock it. No command ever names the buffer, so the driver has no occasion
+// to write a stale copy of it back.
+func (c *Context) Lock(b []byte) (unlock func() error, err error) {
+	buffer, err := clCreateBuffer.create(c.Handle, clMemReadOnly|clMemUseHostPtr, uintptr(len(b)), uintptr(unsafe.Pointer(&b[0])))
+	return Buffer(buffer).Release, err
 }
 
 // AllocShared allocates fine-grained shared virtual memory.

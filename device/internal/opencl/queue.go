@@ -1,15 +1,22 @@
 package opencl
 
-import "unsafe"
+import (
+	"cmp"
+	"errors"
+	"unsafe"
+)
 
 var (
-	clCreateCommandQueue  = bind("clCreateCommandQueue")
-	clReleaseCommandQueue = bind("clReleaseCommandQueue")
-	clFinish              = bind("clFinish")
-	clEnqueueReadBuffer   = bind("clEnqueueReadBuffer")
-	clEnqueueWriteBuffer  = bind("clEnqueueWriteBuffer")
-	clEnqueueCopyBuffer   = bind("clEnqueueCopyBuffer")
-	clEnqueueFillBuffer   = bind("clEnqueueFillBuffer")
+	clCreateCommandQueue        = bind("clCreateCommandQueue")
+	clReleaseCommandQueue       = bind("clReleaseCommandQueue")
+	clFinish                    = bind("clFinish")
+	clEnqueueMarkerWithWaitList = bind("clEnqueueMarkerWithWaitList")
+	clWaitForEvents             = bind("clWaitForEvents")
+	clReleaseEvent              = bind("clReleaseEvent")
+	clEnqueueReadBuffer         = bind("clEnqueueReadBuffer")
+	clEnqueueWriteBuffer        = bind("clEnqueueWriteBuffer")
+	clEnqueueCopyBuffer         = bind("clEnqueueCopyBuffer")
+	clEnqueueFillBuffer         = bind("clEnqueueFillBuffer")
 )
 
 const (
@@ -28,8 +35,15 @@ func (c *Context) NewQueue() (Queue, error) {
 	return Queue(q), err
 }
 
-// Finish waits for the queue's commands.
-func (q Queue) Finish() error { return clFinish.call(uintptr(q)) }
+// Finish waits for the queue's commands. It asks a marker too, because clFinish
+// need not report a command that failed.
+func (q Queue) Finish() error {
+	var marker uintptr
+	if err := clEnqueueMarkerWithWaitList.call(uintptr(q), 0, 0, uintptr(unsafe.Pointer(&marker))); err != nil {
+		return errors.Join(err, clFinish.call(uintptr(q)))
+	}
+	return cmp.Or(clFinish.call(uintptr(q)), clWaitForEvents.call(1, uintptr(unsafe.Pointer(&marker))), clReleaseEvent.call(marker))
+}
 
 // Release drops the queue.
 func (q Queue) Release() error { return clReleaseCommandQueue.call(uintptr(q)) }

@@ -9,6 +9,9 @@ import (
 
 func TestCheckSeesEveryLaunch(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		if dev.Info().Driver == "opencl" {
+			t.Skip("the kernel has no OpenCL form")
+		}
 		b, queue := devicetest.Must(New(dev))(t), devicetest.Must(dev.NewQueue(device.QueueOptions{}))(t)
 		for range 3 {
 			devicetest.Check(t, b.Launch(queue))

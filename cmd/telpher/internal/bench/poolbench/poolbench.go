@@ -66,6 +66,9 @@ func (r *runner) fitDevice() error {
 		return nil
 	}
 	free, err := r.device.FreeBytes()
+	if errors.Is(err, errors.ErrUnsupported) {
+		return fmt.Errorf("this benchmark sizes itself by free memory, which %s cannot tell: use cuda or host", r.device.Info().Name)
+	}
 	if err == nil && free < minFreeBytes {
 		err = fmt.Errorf("%s has %s free, and the benchmark needs %s",
 			r.device.Info().Name, humanize.IBytes(uint64(free)), humanize.IBytes(minFreeBytes))
