@@ -189,7 +189,7 @@ func BenchmarkCopy(b *testing.B) {
 			dev := devicetest.Open(b, driver)
 			q, local := newQueue(b, dev), must(dev.Alloc(device.Local, size))(b)
 			pinned, registered := must(dev.Alloc(device.Pinned, size))(b), must(dev.Register(devicetest.SharedMemory(b, size)))(b)
-			defer registered.Free()
+			defer func() { check(b, registered.Free()) }()
 			for _, c := range []struct {
 				name     string
 				dst, src device.Memory

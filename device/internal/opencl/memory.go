@@ -74,6 +74,8 @@ func (c *Context) Inspect(b Buffer) (size int64, isPart bool, err error) {
 }
 
 // firstWord returns zero for an address that cannot be read.
+//
+//go:nocheckptr
 func firstWord(address uintptr) uintptr {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() { _ = recover() }()

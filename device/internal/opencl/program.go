@@ -98,11 +98,11 @@ func (p Program) Kernel(name string) (*Kernel, error) {
 	return k, kernel.err
 }
 
-// An argument is a Buffer, the bytes of a value, or one of these.
-type (
-	SharedPointer uintptr // into memory from AllocShared
-	LocalBytes    int     // the size of what a local pointer points to
-)
+// A SharedPointer points into memory from AllocShared.
+type SharedPointer uintptr
+
+// LocalBytes is the size of what a local pointer points to.
+type LocalBytes int
 
 func (k *Kernel) set(index int, argument any) error {
 	switch i := uintptr(index); a := argument.(type) {
@@ -125,7 +125,8 @@ func (k *Kernel) Accepts(index int, value []byte) error {
 	return k.set(index, value)
 }
 
-// Launch enqueues the kernel, with one argument for each parameter.
+// Launch enqueues the kernel, with one argument for each parameter: a Buffer,
+// a SharedPointer, LocalBytes or the bytes of a value.
 func (q Queue) Launch(k *Kernel, groups, groupSize int, arguments []any) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
