@@ -8,6 +8,7 @@ import (
 type benchCommand struct {
 	Offload       benchOffloadCommand       `cmd:"" help:"Store and load a KV cache, through each tier and through a server."`
 	Pool          benchPoolCommand          `cmd:"" help:"Allocate and free through the memory pool, beside the driver."`
+	Buffer        benchBufferCommand        `cmd:"" help:"Read, write and migrate buffers, beside the driver."`
 	OffloadClient benchOffloadClientCommand `cmd:"" hidden:""`
 }
 

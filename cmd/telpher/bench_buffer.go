@@ -1,0 +1,25 @@
+package main
+
+import (
+	"context"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
+	"github.com/telpher-io/telpher/cmd/telpher/internal/bench/bufferbench"
+	"github.com/telpher-io/telpher/device"
+)
+
+type benchBufferCommand struct {
+	benchFlags
+	Peer string `placeholder:"NAME" default:"host:1" help:"Second device, to migrate to. Default: ${default}."`
+}
+
+func (c *benchBufferCommand) Run(ctx context.Context, out *output) error {
+	return c.measure(out, func(dev *device.Device) ([]bench.Row, error) {
+		peer, err := device.Open(c.Peer)
+		if err != nil {
+			return nil, err
+		}
+		defer peer.Close()
+		return bufferbench.Run(ctx, dev, peer, c.Quick)
+	})
+}
