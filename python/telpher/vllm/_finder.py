@@ -23,8 +23,8 @@ class Found:
     tiers: list[list[Tier]]
     rates: dict[Tier, float]
 
-    def has(self, group: int, chunk: int) -> bool:
-        return chunk < len(self.tiers[group]) and self.tiers[group][chunk] != Tier.NONE
+    def tier(self, group: int, chunk: int) -> Tier:
+        return self.tiers[group][chunk] if chunk < len(self.tiers[group]) else Tier.NONE
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Finder:
     def _running_totals(self, found: Found, group: int, chunks: int) -> tuple[list[int], list[float]]:
         """Returns how many chunks are missing before each one, and how long those that are there take to load."""
         size = self._block_bytes[group] * self._geometry.groups[group].kept_blocks
-        tiers = (found.tiers[group] + [Tier.NONE] * chunks)[:chunks]
+        tiers = [found.tier(group, chunk) for chunk in range(chunks)]
         missing = (int(tier == Tier.NONE) for tier in tiers)
         seconds = (size / (found.rates.get(tier) or math.inf) for tier in tiers)
         return list(accumulate(missing, initial=0)), list(accumulate(seconds, initial=0.0))

@@ -81,7 +81,7 @@ def _fingerprint_models(config: VllmConfig) -> str:
         ) from cause
     if any(checkpoint.changed_since(engine_start_ns(config)) for checkpoint in checkpoints):
         logger.warning("The model's files changed while vLLM started, so Telpher shares nothing with other engines")
-        return f"whatever engine {config.instance_id} on {platform.node()} read"
+        return f"unknown {platform.node()} {config.instance_id} {config.parallel_config.data_parallel_index}"
     return fingerprint
 
 

@@ -8,7 +8,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash
 from vllm.v1.request import Request
 
-from .. import NO_KEY, Chunk
+from .. import NO_KEY, Chunk, Tier
 from ._finder import Finder, Found, Hit
 from ._geometry import Geometry
 from ._keys import KeyChain
@@ -74,7 +74,7 @@ class Progress:
         return self._source(group, count - 1, [block])
 
     def _is_cached(self, group: int, number: int) -> bool:
-        return self.found is not None and self.found.has(group, number)
+        return self.found is not None and self.found.tier(group, number) != Tier.NONE
 
     def _source(self, group: int, number: int, blocks: Sequence[KVCacheBlock], first_block: int = 0) -> Source:
         # A window or a state is of use without the one before it.

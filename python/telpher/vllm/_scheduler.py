@@ -88,9 +88,10 @@ class SchedulerSide:
     def hit_sources(self, request: Request) -> dict[CacheHitSource, int]:
         progress, size = self._requests[request.request_id], self._geometry.chunk_tokens
         assert progress.found is not None
+        groups = range(len(self._geometry.groups))
         tokens: Counter[CacheHitSource] = Counter()
         for start in progress.loaded[:: self._geometry.aligned_tokens]:
-            on_disk = any(tiers[start // size] > Tier.RAM for tiers in progress.found.tiers)
+            on_disk = any(progress.found.tier(group, start // size) > Tier.RAM for group in groups)
             tokens[CacheHitSource.DISK if on_disk else CacheHitSource.HOST] += self._geometry.aligned_tokens
         return dict(tokens)
 

@@ -93,7 +93,9 @@ def _names_in(folder: Path) -> list[str]:
     names = {path.name for path in folder.iterdir() if path.name.endswith(_WEIGHTS + _BESIDE_WEIGHTS)}
     for index in [name for name in names if name.endswith(".index.json")]:
         # An index may put its shards in other folders.
-        names.update(json.loads((folder / index).read_bytes()).get("weight_map", {}).values())
+        match json.loads((folder / index).read_bytes()):
+            case {"weight_map": dict(shards)}:
+                names.update(map(str, shards.values()))
     return sorted(name for name in names if (folder / name).is_file())
 
 
