@@ -1,0 +1,77 @@
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from conftest import _need
+
+from .servers import Server, stop_started
+
+# vLLM must not report usage, or probe an outside address to learn its own.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    # Two ranks have to fit on two cores.
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    OMP_NUM_THREADS="1",
+)
+
+
+class ModuleThatNeedsVllm(pytest.Module):
+    def collect(self):
+        _need("vllm")
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleThatNeedsVllm.from_parent(parent, path=module_path)
+
+
+@pytest.fixture
+def server(tmp_path):
+    # A socket's path has to be short.
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(folder, "telpher.sock"), tmp_path / "chunks")
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    """A directory for which the connector starts its own server."""
+    folder = tmp_path / "kv cache"
+    yield folder
+    stop_started(folder)
+
+
+@pytest.fixture
+def model(tmp_path):
+    """The files of a model that nothing will load."""
+    folder = tmp_path / "model"
+    folder.mkdir()
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 50000, "dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "pytorch_model.bin").write_bytes(b"first weights")
+    return folder
+
+
+@pytest.fixture
+def start(model, server):
+    """Returns a function that starts an Engine on the test's model and server."""
+    from .engine import Engine
+
+    engines = []
+
+    def start(**options):
+        settings = {"server": str(server.socket), "chunk_tokens": 64, "prefill_tokens_per_second": 1}
+        engines.append(Engine(model, settings | options.pop("settings", {}), **options))
+        return engines[-1]
+
+    yield start
+    server.resume()
+    for engine in engines:
+        engine.close()

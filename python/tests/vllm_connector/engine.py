@@ -1,0 +1,192 @@
+"""vLLM's real planner and scheduler, stepped by hand so that a test can act between any two steps."""
+
+import itertools
+import pickle
+import time
+from collections import Counter, deque
+from copy import deepcopy
+
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.engine.arg_utils import EngineArgs
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from .layers import BLOCK, FULL
+from .rank import Rank, Work
+
+WRONG_DRAFT = 7
+
+
+def prompt(length, seed=0):
+    return [1000 + (seed * 7919 + position * 31) % 40000 for position in range(length)]
+
+
+def answer(position):
+    """The token that the model gives at a position."""
+    return 100 + position % 800
+
+
+def telpher_config(settings):
+    return {
+        "kv_connector": "TelpherConnector",
+        "kv_connector_module_path": "telpher.vllm",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {name: value for name, value in settings.items() if value is not None},
+    }
+
+
+def make_config(model, settings, beside=(), transfer=None, **arguments):
+    connector = telpher_config(settings)
+    if beside:
+        children = {"connectors": [child or connector for child in beside]}
+        connector = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
+    transfer = KVTransferConfig(**connector | {"kv_load_failure_policy": "recompute"} | (transfer or {}))
+    defaults = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "enable_prefix_caching": True, "dtype": "bfloat16"}
+    return EngineArgs(
+        model=str(model),
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        block_size=BLOCK,
+        kv_transfer_config=transfer,
+        **defaults | arguments,
+    ).create_engine_config()
+
+
+def plan(config, layers, layout, blocks):
+    """Returns each rank's KV cache config, and the scheduler's."""
+    config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = layout, blocks
+    ranks = config.parallel_config.tensor_parallel_size
+    named = [{f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)} for _ in range(ranks)]
+    groups = kv_cache_planning.get_global_kv_cache_groups(config, named)
+    caches = kv_cache_planning.get_kv_cache_configs(config, named, [1 << 30] * ranks, groups)
+    config.cache_config.num_gpu_blocks = blocks
+    return caches, kv_cache_utils.generate_scheduler_kv_cache_config(caches)
+
+
+class Engine:
+    def __init__(
+        self,
+        model,
+        settings,
+        *,
+        layers=(FULL, FULL),
+        layout="LBHNC",
+        blocks=256,
+        kernel_block=None,
+        overlap=False,
+        adjust=None,
+        make_rank=Rank,
+        **arguments,
+    ):
+        """overlap is async scheduling, which vLLM turns off on a CPU. adjust may change the config likewise."""
+        self.config = config = make_config(model, settings, **{"max_model_len": 512} | arguments)
+        config.scheduler_config.async_scheduling = overlap
+        if adjust:
+            adjust(config)
+        caches, cache = plan(config, layers, layout, blocks)
+        self.ranks = [make_rank(config, deepcopy(own), number, kernel_block) for number, own in enumerate(caches)]
+        block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
+        self.scheduler = (AsyncScheduler if overlap else Scheduler)(
+            config, cache, StructuredOutputManager(config), block_size, hash_size, collect_stats=True
+        )
+        self.introduce()
+        kv_cache_utils.init_none_hash(sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256, config.num_hash_lookahead_tokens)
+        self._aggregator = KVOutputAggregator(len(self.ranks))
+        self._unanswered = deque()
+        self._depth = config.max_concurrent_batches
+        self._numbers = itertools.count()
+        self._flavours, self._positions = {}, {}
+        self.weights = (model / "pytorch_model.bin").read_bytes()
+        self.computed = Counter()
+        self.counts = Counter()
+        self.stats = []
+        self.events = []
+        self.scheduler.kv_event_publisher.publish = lambda batch: self.events.extend(batch.events)
+
+    def introduce(self):
+        words = {(0, number): rank.call("get_handshake_metadata") for number, rank in enumerate(self.ranks)}
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(words)))
+
+    def add(self, tokens, new_tokens=1, flavour="", sampling=None, **fields):
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling or {})
+        request = Request(str(next(self._numbers)), tokens, params, None, block_hasher=self._hasher, **fields)
+        self._flavours[request.request_id] = flavour
+        self.scheduler.add_request(request)
+        return request
+
+    def ask(self, tokens, new_tokens=1, **fields):
+        """Runs a request to its end, and returns how many of its prompt's tokens were not computed."""
+        request = self.add(tokens, new_tokens, **fields)
+        self.drain()
+        assert request.num_output_tokens == new_tokens
+        return request.num_tokens - 1 - self.computed[request.request_id]
+
+    def run_until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "the engine hangs"
+            self.step()
+
+    def drain(self):
+        self.run_until(lambda: not self.scheduler.has_requests() and not self._unanswered)
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "blocks have leaked"
+
+    def step(self, before_workers=None):
+        if busy := self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            if before_workers:
+                before_workers()
+            self._unanswered.append((step, self._execute(step)))
+        if self._unanswered and (len(self._unanswered) >= self._depth or not busy):
+            self._answer(*self._unanswered.popleft())
+
+    def _execute(self, step):
+        self._positions.update({new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs})
+        ids = list(step.num_scheduled_tokens)
+        works = [self._work(step, self.scheduler.requests[request_id]) for request_id in ids]
+        sampled = [self._sample(self.scheduler.requests[request_id]) for request_id in ids]
+        output = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)
+        sent = pickle.dumps((step, works, output))
+        outputs = [rank.execute(*pickle.loads(sent)) for rank in self.ranks]
+        if not works:
+            time.sleep(0.001)
+        return self._aggregator.aggregate(pickle.loads(pickle.dumps(outputs)))
+
+    def _work(self, step, request):
+        name, manager = request.request_id, self.scheduler.kv_cache_manager
+        drafts = len(step.scheduled_spec_decode_tokens.get(name, ()))
+        start, count = self._positions[name], step.num_scheduled_tokens[name] - drafts
+        self._positions[name] += count
+        self.computed[name] += count
+        known = list(request.all_token_ids)[: start + count]
+        tokens = known + [answer(position) for position in range(len(known), start + count)] + [WRONG_DRAFT] * drafts
+        reads_from = [max(0, group.get_num_skipped_tokens(start)) for group in manager.coordinator.single_type_managers]
+        return Work(tokens, start, manager.get_block_ids(name), reads_from, repr((self.weights, self._flavours[name])))
+
+    def _sample(self, request):
+        position = self._positions[request.request_id]
+        return [answer(position)] if position >= request.num_tokens else []
+
+    def _answer(self, step, output):
+        for outputs in self.scheduler.update_from_output(step, output).values():
+            if stats := outputs.scheduler_stats:
+                self.stats.append(stats)
+                data = stats.kv_connector_stats or {}
+                self.counts.update(data.get("TelpherConnector", data))
+        if (drafts := self.config.num_speculative_tokens) and self._depth == 1:
+            ids = [request.request_id for request in self.scheduler.running]
+            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, [[WRONG_DRAFT] * drafts for _ in ids]))
+
+    def close(self):
+        self.scheduler.shutdown()
+        while self.ranks:
+            self.ranks.pop().call("shutdown")

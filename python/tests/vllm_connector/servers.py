@@ -1,0 +1,79 @@
+"""Starts, stops and damages real servers."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+from support import eventually
+
+import telpher
+
+
+def stats(socket):
+    with telpher.Cache(server=socket) as cache:
+        return cache.stats()
+
+
+def answers(socket):
+    with suppress(telpher.UnavailableError):
+        return stats(socket).dirs_indexing == 0
+    return False
+
+
+def chunk_files(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.stat().st_size > 1024)
+
+
+def damage(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) * 3 // 4] ^= 1
+    path.write_bytes(data)
+
+
+class Server:
+    def __init__(self, socket, folder):
+        self.socket, self.folder = socket, folder
+        self.start()
+
+    def start(self, *flags):
+        flags = flags or (f"--dir={self.folder}", "--ram=64MiB")
+        self._process = subprocess.Popen([telpher.command_path(), "serve", f"--socket={self.socket}", *flags])
+        eventually(lambda: answers(self.socket))
+
+    def pause(self):
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def stop(self):
+        """Leaves every chunk in its file."""
+        self.resume()
+        self._process.terminate()
+        self._process.wait()
+
+
+def started_socket(folder):
+    from telpher.vllm._server import socket_path
+    from telpher.vllm._settings import read_settings
+
+    return socket_path(read_settings({"dir": str(folder)}, 1))
+
+
+def stop_started(folder):
+    """Stops the server that the connector started for a directory, as the manual says to."""
+    from telpher.vllm._server import _is_running
+
+    socket = started_socket(folder)
+    if socket.exists():
+        pid = int(socket.with_suffix(".pid").read_text())
+        os.kill(pid, signal.SIGTERM)
+        eventually(lambda: not _is_running(pid))
+    for path in socket.parent.glob(f"{socket.stem}.*"):
+        path.unlink()

@@ -1,0 +1,68 @@
+"""A real vLLM gives the same tokens from a loaded cache as from a computed one."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from support import eventually, run
+
+from .served import serve
+from .servers import chunk_files, damage, started_socket, stats, stop_started
+
+GPT2 = "openai-community/gpt2"
+# The answer is in the first chunk, so it cannot come out right without that chunk's bytes.
+PROMPT = (
+    "The secret password is: purple elephant seven.\n"
+    + "".join(f"On day {day} the harbour was calm, and {day * 7 % 31} ships came in.\n" for day in range(54))
+    + "The secret password is:"
+)
+
+
+def assert_same(got, first, loaded):
+    (tokens, logprobs, cached), (first_tokens, first_logprobs, first_cached) = got, first
+    assert (first_cached, cached) == (0, loaded)
+    assert tokens == first_tokens
+    assert logprobs == pytest.approx(first_logprobs, abs=1e-3)
+
+
+def test_restarts_and_a_damaged_file(cache_dir):
+    settings = {"dir": str(cache_dir), "ram": "256MiB"}
+    with serve(GPT2, settings) as vllm:
+        first = vllm.complete(PROMPT)
+
+    with serve(GPT2, settings) as vllm:
+        assert_same(vllm.complete(PROMPT), first, loaded=768)
+        assert vllm.metric("vllm:telpher_loaded_tokens_total") == 768
+        assert stats(started_socket(cache_dir)).disk_hits == 0
+
+    stop_started(cache_dir)
+    files = chunk_files(cache_dir)
+    assert len(files) == 3
+    damage(files[1])
+    with serve(GPT2, settings) as vllm:
+        tokens, logprobs, _ = vllm.complete(PROMPT)
+        assert_same((tokens, logprobs, 0), first, loaded=0)
+        assert vllm.metric("vllm:telpher_failed_loads_total") == 1
+        assert stats(started_socket(cache_dir)).corrupt_parts == 1
+        eventually(lambda: json.loads(vllm.fetch("/reset_prefix_cache", {}))["success"])
+        assert_same(vllm.complete(PROMPT), first, loaded=768)
+
+
+def test_two_ranks(cache_dir):
+    settings = {"shared_storage_path": str(cache_dir), "max_staging_memory_gb": 0.25, "threads_per_gpu": "2"}
+    with serve(GPT2, settings, "--tensor-parallel-size=2") as vllm:
+        first = vllm.complete(PROMPT)
+    stop_started(cache_dir)
+    assert len(chunk_files(cache_dir)) == 6
+    with serve(GPT2, settings, "--tensor-parallel-size=2") as vllm:
+        assert_same(vllm.complete(PROMPT), first, loaded=768)
+
+
+@pytest.mark.parametrize("kind", ["sliding window", "recurrent", "latent"])
+def test_other_attention(server, tmp_path, kind):
+    command = sys.executable, "-m", f"{__package__}.offline", kind, tmp_path / "model", server.socket
+    run(*command, cwd=Path(__file__).parents[1], timeout=900)
+    first, other, again = json.loads((tmp_path / "answers.json").read_text())
+    assert other[1] != pytest.approx(first[1], abs=1e-3), "the answer has to depend on the loaded tokens"
+    assert_same(again, first, loaded=256)

@@ -1,0 +1,109 @@
+"""Settings, refusals, the server that the connector starts, and forked workers."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from support import run
+
+import telpher
+from telpher.vllm._server import ensure_server
+from telpher.vllm._settings import Settings, read_settings
+
+from .engine import prompt
+from .layers import FULL, MAMBA, SINK
+from .rank import Rank
+from .servers import started_socket, stats
+
+
+def test_llm_ds_settings():
+    theirs = {"shared_storage_path": "/kv/", "block_size": 256, "threads_per_gpu": "64", "max_staging_memory_gb": 1.5}
+    assert read_settings(theirs, 2) == Settings(dir=(Path("/kv"),), chunk_tokens=256, threads=128, ram=str(3 << 29))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"spec_name": "SharedStorageOffloadingSpec"}, "no setting 'spec_name'"),
+        ({"block_size": 64, "chunk_tokens": 64}, "'block_size' and 'chunk_tokens' mean the same"),
+        ({"server": "/s", "shared_storage_path": "/kv"}, "'shared_storage_path' is the named server's"),
+        ({"threads": True}, "'threads' is True"),
+        ({"chunk_tokens": 0}, "'chunk_tokens' is 0"),
+        ({"chunk_tokens": 1.5}, "whole number"),
+        ({"max_staging_memory_gb": "nan"}, "is 'nan'"),
+        ({"ram": None}, "'ram' is None"),
+        ({"dir": ["/kv", ""]}, "not empty"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(ValueError, match=message):
+        read_settings(settings, 1)
+
+
+def setting(path, value):
+    section, name = path.split(".")
+    return {"adjust": lambda config: setattr(getattr(config, section), name, value)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"transfer": {"kv_load_failure_policy": "fail"}}, '"kv_load_failure_policy": "recompute"'),
+        ({"transfer": {"kv_load_failure_policy": "fail"}, "beside": [None]}, "top level"),
+        ({"settings": {"chunk_tokens": 100}}, "100 tokens are no multiple of vLLM's blocks of 16"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        (setting("parallel_config.decode_context_parallel_size", 2), "context parallelism"),
+        (setting("parallel_config.distributed_executor_backend", "external_launcher"), "external_launcher"),
+        (setting("attention_config.use_non_causal", True), "depends on later tokens"),
+        ({"layers": [SINK]}, "SinkFullAttentionManager"),
+        ({"layers": [FULL, MAMBA], "enable_prefix_caching": False}, "--enable-prefix-caching"),
+        ({"load_format": "dummy"}, "the 'dummy' loader. Set its 'weights'"),
+    ],
+)
+def test_refusals(start, options, message):
+    with pytest.raises(ValueError, match=message):
+        start(**options)
+
+
+def test_ranks_on_two_hosts_are_refused(start, monkeypatch):
+    class Elsewhere(Rank):
+        def call(self, method):
+            monkeypatch.setattr("platform.node", lambda: f"host {id(self)}")
+            return super().call(method)
+
+    with pytest.raises(ValueError, match="every rank on one host"):
+        start(tensor_parallel_size=2, make_rank=Elsewhere)
+
+
+def test_the_started_server_outlives_its_engine(start, cache_dir):
+    settings = {"server": None, "dir": str(cache_dir), "ram": "32MiB"}
+    first = start(settings=settings)
+    first.ask(prompt(200))
+    first.close()
+    pid = int(started_socket(cache_dir).with_suffix(".pid").read_text())
+    assert pid not in [child.pid for child in psutil.Process().children(recursive=True)]
+    assert start(settings=settings | {"dir": f"{cache_dir}/../{cache_dir.name}/"}).ask(prompt(200)) == 192
+    figures = stats(started_socket(cache_dir))
+    assert (figures.ram_hits, figures.disk_hits, figures.ram_capacity_bytes) == (3, 0, 32 << 20)
+
+
+def test_engines_that_start_together_share_one_server(cache_dir):
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(ensure_server, [read_settings({"dir": str(cache_dir), "ram": "32MiB"}, 1)] * 6))
+    said = started_socket(cache_dir).with_suffix(".log").read_text()
+    assert said.count("msg=serving") == 1
+    assert "another server" not in said
+
+
+def test_a_server_that_cannot_start_says_why(cache_dir):
+    with pytest.raises(telpher.UnavailableError, match='"lots" is not a size'):
+        ensure_server(read_settings({"dir": str(cache_dir), "ram": "lots"}, 1))
+
+
+def test_forked_workers(model, server):
+    # Here the library is loaded already, so this takes a new interpreter.
+    tests = Path(__file__).parents[1]
+    done = run(sys.executable, "-m", f"{__package__}.forked", model, server.socket, cwd=tests, timeout=900)
+    assert done.stdout.splitlines()[-1] == "0 192"
