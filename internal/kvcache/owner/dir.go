@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -46,6 +47,9 @@ type dir struct {
 
 	// usedBytes counts indexed files, files being removed, and reservedBytes for running writes.
 	usedBytes, reservedBytes int64
+	// admittedBytes adds up the room that writes were ever given, and landedBytes that of those which have ended.
+	admittedBytes int64
+	landedBytes   atomic.Int64
 	// assumedBytes stands in for usedBytes against the cap, while the files are not all indexed.
 	assumedBytes int64
 	// full is set while new files would cut into the floor of free space.
@@ -234,8 +238,8 @@ func (o *Owner) trim(d *dir) {
 	err := d.Sweep(watch.progress)
 	for more := true; more && err == nil; {
 		watch.progress()
-		var space drive.Space
-		if space, err = d.Space(); err != nil {
+		var space spaceReading
+		if space, err = d.readSpace(); err != nil {
 			break
 		}
 		var removals []removal

@@ -43,7 +43,7 @@ func (o *Owner) makeRoom(watch *watchdog, w *write, bytes int64) (reserved int64
 	d, e := w.dir, w.entry
 	for {
 		watch.progress()
-		space, err := d.Space()
+		space, err := d.readSpace()
 		if err != nil {
 			return 0, err
 		}
@@ -62,6 +62,7 @@ func (o *Owner) makeRoom(watch *watchdog, w *write, bytes int64) (reserved int64
 			reserved = max(0, bytes-totalBytes(removals))
 			d.usedBytes += reserved
 			d.reservedBytes += reserved
+			d.admittedBytes += bytes
 		}
 		o.unlock()
 		if fits {
@@ -83,10 +84,9 @@ func (o *Owner) replaceFiles(watch *watchdog, w *write, removals []removal, byte
 
 // chooseVictims takes entries out of the disk tier until d has room for bytes more, or
 // maxVictims is reached. newcomer, if not nil, is the entry that wants the room, and may be the victim.
-func (o *Owner) chooseVictims(d *dir, space drive.Space, bytes int64, newcomer *entry) ([]removal, error) {
+func (o *Owner) chooseVictims(d *dir, space spaceReading, bytes int64, newcomer *entry) ([]removal, error) {
 	overCap := o.diskBytes() + bytes - o.config.CapacityBytes
-	// Running writes may not show in the file system's figure yet.
-	belowFloor := o.floor(space) + d.reservedBytes + bytes - space.FreeBytes
+	belowFloor := o.floor(space) + d.admittedBytes - space.landedBytes + bytes - space.FreeBytes
 	d.full = belowFloor > 0
 	var removals []removal
 	for (overCap > 0 || belowFloor > 0) && len(removals) < maxVictims {
@@ -120,8 +120,21 @@ func (o *Owner) chooseVictims(d *dir, space drive.Space, bytes int64, newcomer *
 	return removals, nil
 }
 
+// A spaceReading is a file system's figures, which are sure to show only the writes that had ended before it was taken.
+type spaceReading struct {
+	drive.Space
+	landedBytes int64
+}
+
+// readSpace needs no mutex.
+func (d *dir) readSpace() (reading spaceReading, err error) {
+	reading.landedBytes = d.landedBytes.Load()
+	reading.Space, err = d.Space()
+	return reading, err
+}
+
 // floor returns how much of a file system is to stay free.
-func (o *Owner) floor(space drive.Space) int64 {
+func (o *Owner) floor(space spaceReading) int64 {
 	if o.config.MinFreeBytes == 0 {
 		return min(1<<30, space.TotalBytes/20)
 	}

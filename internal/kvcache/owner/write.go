@@ -149,6 +149,7 @@ func (o *Owner) runWrite(w *write, part chunk.Part) {
 	}
 	d.usedBytes -= reserved
 	d.reservedBytes -= reserved
+	d.landedBytes.Add(reserved)
 	if err == nil {
 		o.recordFile(d, e, r.rank, fileBytes)
 		o.stats.WrittenBytes += r.bytes
