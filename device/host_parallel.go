@@ -29,6 +29,8 @@ func inParallel(n int, run func(i int) error) error {
 				break
 			}
 			err = run(i)
+			// With every core copying, the program's other goroutines would wait to be preempted in.
+			runtime.Gosched()
 		}
 		return err
 	}
