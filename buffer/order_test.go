@@ -1,7 +1,10 @@
 package buffer_test
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"sync"
 	"testing"
 	"time"
 
@@ -108,4 +111,42 @@ func TestCloseFreesWhatIsLeft(t *testing.T) {
 	wantError(t, errOf(r.NewQueue(r.a.device, buffer.QueueOptions{})), device.ErrClosed)
 	wantError(t, b.Release(), buffer.ErrReleased)
 	wantBytes(t, m.Bytes(), nil)
+}
+
+func TestCloseWhileOthersWork(t *testing.T) {
+	for range 20 {
+		r := onHost(t)
+		b := r.holding(r.a, []byte{0})
+		var working, begun sync.WaitGroup
+		for _, q := range r.queues {
+			begun.Add(1)
+			working.Go(func() {
+				err := churn(r, q, b)
+				for begun.Done(); err == nil; {
+					err = churn(r, q, b)
+				}
+				if !errors.Is(err, device.ErrClosed) {
+					t.Error(err)
+				}
+			})
+		}
+		begun.Wait()
+		check(t, r.Close())
+		working.Wait()
+	}
+}
+
+// churn makes, fills, maps and releases a buffer, and waits for none of it.
+func churn(r *rig, q *station, shared *buffer.Buffer) error {
+	b, err := r.NewBuffer(1, buffer.Options{})
+	if err != nil {
+		return err
+	}
+	_, mixErr := r.mix(q, shared, shared, 1, 1, async)
+	_, copyErr := q.Copy(r.ctx, b, 0, shared, 0, 1, async)
+	m, _, err := q.Map(r.ctx, b, 0, 1, buffer.MapWrite, async)
+	if err == nil {
+		_, err = q.Unmap(r.ctx, m, async)
+	}
+	return cmp.Or(mixErr, copyErr, err, b.Release())
 }

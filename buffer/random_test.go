@@ -37,6 +37,7 @@ type script struct {
 	*rig
 	*rand.Rand
 	wholes []view
+	parts  []*buffer.Buffer // of the present step
 	loans  []loan
 	recent []*buffer.Event
 	failed *buffer.Event
@@ -73,6 +74,10 @@ func runScript(t *testing.T, r rig, seed uint64) {
 	steps := []func(){s.write, s.read, s.read, s.fill, s.copy, s.rect, s.rect, s.launch, s.launch, s.borrow, s.giveBack}
 	for i := range 1000 {
 		steps[s.IntN(len(steps))]()
+		for _, part := range s.parts {
+			check(t, part.Release())
+		}
+		s.parts = nil
 		if i%100 == 99 {
 			s.replace(s.IntN(len(s.wholes)))
 		}
@@ -122,11 +127,13 @@ func (s *script) expect(event *buffer.Event, got, want []byte) {
 	s.checks = append(s.checks, func() { check(s.t, event.Wait(s.ctx)); wantBytes(s.t, got, want) })
 }
 
-// part returns a sub-buffer, which the caller releases.
+// part returns a sub-buffer, which is released after the step.
 func (s *script) part(size int64, access buffer.Access) view {
 	v := s.wholes[s.IntN(len(s.wholes))]
 	start := s.Int64N(modelBytes - size + 1)
-	return view{must(v.Sub(start, size, access))(s.t), v.model[start : start+size], v.whole, start}
+	sub := must(v.Sub(start, size, access))(s.t)
+	s.parts = append(s.parts, sub)
+	return view{sub, v.model[start : start+size], v.whole, start}
 }
 
 func (s *script) size() int64 { return 1 + s.Int64N(1+s.Int64N(modelBytes)) }
@@ -171,7 +178,6 @@ func when(condition bool, err error) error {
 
 func (s *script) write() {
 	v := s.part(s.size(), 0)
-	defer v.Release()
 	data := s.bytes(v.Size())
 	if s.try(when(s.lent(v, true), buffer.ErrMapped), func(q *station, order buffer.Order) (*buffer.Event, error) {
 		return q.Write(s.ctx, v.Buffer, 0, data, order)
@@ -182,7 +188,6 @@ func (s *script) write() {
 
 func (s *script) read() {
 	v := s.part(s.size(), 0)
-	defer v.Release()
 	got := make([]byte, v.Size())
 	if event := s.try(when(s.lent(v, false), buffer.ErrMapped), func(q *station, order buffer.Order) (*buffer.Event, error) {
 		return q.Read(s.ctx, got, v.Buffer, 0, order)
@@ -194,7 +199,6 @@ func (s *script) read() {
 func (s *script) fill() {
 	pattern, repeats := s.bytes(1+s.Int64N(9)), 1+s.IntN(30)
 	v := s.part(int64(len(pattern)*repeats), 0)
-	defer v.Release()
 	if s.try(when(s.lent(v, true), buffer.ErrMapped), func(q *station, order buffer.Order) (*buffer.Event, error) {
 		return q.Fill(s.ctx, v.Buffer, 0, v.Size(), pattern, order)
 	}) != nil {
@@ -206,8 +210,6 @@ func (s *script) fill() {
 func (s *script) copy() {
 	size := s.size()
 	dst, src := s.part(size, 0), s.part(size, 0)
-	defer dst.Release()
-	defer src.Release()
 	refusal := when(s.lent(dst, true) || s.lent(src, false), buffer.ErrMapped)
 	if dst.meets(src) {
 		refusal = buffer.ErrOverlap
@@ -221,8 +223,6 @@ func (s *script) copy() {
 
 func (s *script) launch() {
 	dst, src := s.part(s.size(), buffer.WriteOnly), s.part(s.size(), buffer.ReadOnly)
-	defer dst.Release()
-	defer src.Release()
 	if dst.meets(src) {
 		return
 	}
@@ -242,8 +242,6 @@ func (s *script) layout(region [3]int64) buffer.Layout {
 func (s *script) rect() {
 	const size = 300 // holds any of the layouts
 	dst, src := s.part(size, 0), s.part(size, 0)
-	defer dst.Release()
-	defer src.Release()
 	if s.lent(dst, true) || s.lent(src, false) {
 		return
 	}
@@ -273,7 +271,6 @@ func rowsMeet(dst, src view, rect buffer.Rect) bool {
 
 func (s *script) borrow() {
 	l := loan{view: s.part(1+s.Int64N(40), 0), mode: buffer.MapRead << s.IntN(3)}
-	defer l.Release()
 	var err error
 	l.Mapping, l.event, err = s.queue().Map(s.ctx, l.Buffer, 0, l.Size(), l.mode, async)
 	if wantError(s.t, err, when(s.lent(l.view, l.mode != buffer.MapRead), buffer.ErrMapped)); !errors.Is(err, buffer.ErrMapped) {

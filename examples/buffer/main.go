@@ -78,7 +78,7 @@ func run(ctx context.Context, out io.Writer, names []string) error {
 	if _, err := first.Read(ctx, contents, whole, 0, buffer.Order{Block: true}); err != nil {
 		return err
 	}
-	_, err = fmt.Fprintln(out, contents, "after migrating", shared.Stats().MigratedBytes, "bytes")
+	_, err = fmt.Fprintf(out, "%d after migrating %d bytes\n", contents, shared.Stats().MigratedBytes)
 	return err
 }
 

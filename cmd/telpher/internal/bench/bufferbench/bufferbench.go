@@ -3,6 +3,7 @@ package bufferbench
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -86,7 +87,7 @@ func (r *runner) add(name string, value float64, unit, baselineName string, base
 // race times the two in turn, after a pass that warms up. reset runs before each.
 func (r *runner) race(reset, ours, raw func() error) (mine, theirs bench.Samples, err error) {
 	for range r.passes + 1 {
-		if err := errors.Join(reset(), theirs.Time(raw), reset(), mine.Time(ours)); err != nil {
+		if err := cmp.Or(reset(), theirs.Time(raw), reset(), mine.Time(ours)); err != nil {
 			return nil, nil, err
 		}
 	}

@@ -2,9 +2,9 @@ package bufferbench
 
 import (
 	"bytes"
+	"cmp"
 	_ "embed" // for the kernel
 	"encoding/binary"
-	"errors"
 	"time"
 
 	"github.com/telpher-io/telpher/buffer"
@@ -41,11 +41,11 @@ func (r *runner) enqueues(b *buffer.Buffer) error {
 	tick, kernelErr := module.Kernel("tick")
 	first, firstErr := s.memory.Slice(0, smallBytes)
 	second, secondErr := s.memory.Slice(smallBytes, smallBytes)
-	if err := errors.Join(kernelErr, firstErr, secondErr); err != nil {
+	if err := cmp.Or(kernelErr, firstErr, secondErr); err != nil {
 		return err
 	}
 	launch := func() error { return errOf(s.queue.Launch(r.ctx, tick, grid, later, b)) }
-	if err := errors.Join(
+	if err := cmp.Or(
 		r.enqueue("fill",
 			func() error { return errOf(s.queue.Fill(r.ctx, b, 0, smallBytes, pattern, later)) },
 			func() error { return s.raw.Fill(first, pattern) }),
@@ -56,7 +56,7 @@ func (r *runner) enqueues(b *buffer.Buffer) error {
 		r.enqueue("launch beside one with an event", launch, func() error {
 			launchErr := s.raw.Launch(tick, grid, first)
 			event, err := s.raw.Record()
-			return errors.Join(launchErr, err, event.Close())
+			return cmp.Or(launchErr, err, event.Close())
 		}),
 	); err != nil {
 		return err
@@ -75,9 +75,9 @@ func (r *runner) enqueue(name string, ours, raw func() error) error {
 			if err := whole[i].Time(func() error {
 				err := calls[i].Time(func() error { return repeat(contender) })
 				if i == 0 {
-					return errors.Join(err, r.here.queue.Sync(r.ctx))
+					return cmp.Or(err, r.here.queue.Sync(r.ctx))
 				}
-				return errors.Join(err, r.here.raw.Sync(r.ctx))
+				return cmp.Or(err, r.here.raw.Sync(r.ctx))
 			}); err != nil {
 				return err
 			}

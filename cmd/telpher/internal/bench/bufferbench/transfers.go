@@ -1,7 +1,7 @@
 package bufferbench
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"time"
 
@@ -12,9 +12,9 @@ import (
 func (r *runner) transfers(b *buffer.Buffer) error {
 	s := r.here
 	dma := func(dst, src device.Memory) func() error {
-		return func() error { return errors.Join(s.raw.Copy(dst, src), s.raw.Sync(r.ctx)) }
+		return func() error { return cmp.Or(s.raw.Copy(dst, src), s.raw.Sync(r.ctx)) }
 	}
-	return errors.Join(
+	return cmp.Or(
 		r.transfer(b, "pageable", r.got,
 			func() error { return s.raw.Write(r.ctx, s.memory, r.got) }, func() error { return s.raw.Read(r.ctx, r.got, s.memory) }),
 		r.transfer(b, "pinned", r.pinned.Bytes(), dma(s.memory, r.pinned), dma(r.pinned, s.memory)))
@@ -43,7 +43,7 @@ func (r *runner) migrations(b *buffer.Buffer) error {
 	if _, err := r.here.queue.Write(r.ctx, b, 0, r.want, blocking); err != nil {
 		return err
 	}
-	return errors.Join(r.migration(b, 0, r.size), r.migration(b, r.size/3, mebibyte))
+	return cmp.Or(r.migration(b, 0, r.size), r.migration(b, r.size/3, mebibyte))
 }
 
 // migration changes a range here, and then asks for the whole buffer there.
@@ -51,7 +51,7 @@ func (r *runner) migration(b *buffer.Buffer, offset, size int64) error {
 	changed, staging := r.want[offset:][:size], r.pinned.Bytes()[:size]
 	from, fromErr := r.here.memory.Slice(offset, size)
 	to, toErr := r.there.memory.Slice(offset, size)
-	if err := errors.Join(fromErr, toErr); err != nil {
+	if err := cmp.Or(fromErr, toErr); err != nil {
 		return err
 	}
 	change := func() error {
@@ -69,7 +69,7 @@ func (r *runner) migration(b *buffer.Buffer, offset, size int64) error {
 		}
 		return errOf(r.there.queue.Unmap(r.ctx, m, buffer.Order{}))
 	}, func() error {
-		return errors.Join(r.here.raw.Read(r.ctx, staging, from), r.there.raw.Write(r.ctx, to, staging))
+		return cmp.Or(r.here.raw.Read(r.ctx, staging, from), r.there.raw.Write(r.ctx, to, staging))
 	})
 	if err != nil {
 		return err
