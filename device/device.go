@@ -111,7 +111,12 @@ func parseName(name string) (driver, int, error) {
 }
 
 // Info describes the device.
-func (d *Device) Info() Info { return d.info }
+func (d *Device) Info() Info {
+	if d == nil {
+		return Info{}
+	}
+	return d.info
+}
 
 // FreeBytes returns how much of the device's memory no process has taken. On
 // opencl, which cannot tell, the error is [errors.ErrUnsupported].

@@ -48,6 +48,9 @@ func TestZeroValuesAreRefused(t *testing.T) {
 		"free":   device.Memory{}.Free(),
 	})
 	check(t, errors.Join(new(device.Device).Close(), new(device.Queue).Close(), new(device.Event).Close()))
+	if info := (*device.Queue)(nil).Device().Info(); info != (device.Info{}) {
+		t.Errorf("no queue has the device %+v", info)
+	}
 }
 
 func TestCloseReleasesEverything(t *testing.T) {

@@ -1,6 +1,9 @@
 package device
 
-import "time"
+import (
+	"errors"
+	"time"
+)
 
 // A driver is a back end. The exported types check arguments and lifetimes, so
 // the interfaces below see only live objects of their own driver.
@@ -52,6 +55,13 @@ type nativeQueue interface {
 	drain() error
 	close() error
 }
+
+// A patientQueue can stop waiting for room, and then returns errStillFull.
+type patientQueue interface {
+	recordUnless(cancel <-chan struct{}) (nativeEvent, error)
+}
+
+var errStillFull = errors.New("the queue is still full")
 
 type nativeEvent interface {
 	query() (done bool, err error)

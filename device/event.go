@@ -15,15 +15,23 @@ type Event struct {
 }
 
 // Record returns an event that is done once the work queued so far is.
-func (q *Queue) Record() (*Event, error) { return q.record(false) }
+func (q *Queue) Record() (*Event, error) { return q.record(context.Background(), false) }
 
 // RecordTimed is Record for an event that [Event.Since] can measure. It costs
 // a GPU a little more.
-func (q *Queue) RecordTimed() (*Event, error) { return q.record(true) }
+func (q *Queue) RecordTimed() (*Event, error) { return q.record(context.Background(), true) }
 
-func (q *Queue) record(timed bool) (event *Event, err error) {
+// recordNative gives up with ctx where the driver lets it.
+func (q *Queue) recordNative(ctx context.Context, timed bool) (nativeEvent, error) {
+	if native, ok := q.native.(patientQueue); ok {
+		return native.recordUnless(ctx.Done())
+	}
+	return q.native.record(timed)
+}
+
+func (q *Queue) record(ctx context.Context, timed bool) (event *Event, err error) {
 	err = q.do(func() error {
-		native, err := q.native.record(timed)
+		native, err := q.recordNative(ctx, timed)
 		if err == nil {
 			event = &Event{device: q.device, native: native, timed: timed, closed: make(chan struct{})}
 			q.device.events.add(event)

@@ -117,16 +117,34 @@ func copyNow(touched Memory, span hostSpan) error {
 	return copySpans([]hostSpan{span})
 }
 
-func (q *hostQueue) mark() *hostEvent {
+// mark returns nil if the queue is full until cancel closes.
+func (q *hostQueue) mark(cancel <-chan struct{}) *hostEvent {
 	e := &hostEvent{finished: make(chan struct{})}
-	q.work <- func() {
+	finish := func() {
 		e.at, e.failure = time.Now(), q.failure
 		close(e.finished)
 	}
-	return e
+	select {
+	case q.work <- finish:
+		return e
+	default:
+	}
+	select {
+	case q.work <- finish:
+		return e
+	case <-cancel:
+		return nil
+	}
 }
 
-func (q *hostQueue) record(bool) (nativeEvent, error) { return q.mark(), nil }
+func (q *hostQueue) record(bool) (nativeEvent, error) { return q.mark(nil), nil }
+
+func (q *hostQueue) recordUnless(cancel <-chan struct{}) (nativeEvent, error) {
+	if e := q.mark(cancel); e != nil {
+		return e, nil
+	}
+	return nil, errStillFull
+}
 
 func (q *hostQueue) waitFor(event nativeEvent) error {
 	q.pending.Add(1)
@@ -141,7 +159,7 @@ func (q *hostQueue) idle() bool { return q.pending.Load() == 0 }
 
 func (q *hostQueue) closeWaits() bool { return true }
 
-func (q *hostQueue) drain() error { return q.mark().wait() }
+func (q *hostQueue) drain() error { return q.mark(nil).wait() }
 
 func (q *hostQueue) close() error {
 	close(q.work)

@@ -51,7 +51,12 @@ func (d *Device) newQueue(obtain func() (nativeQueue, error)) (*Queue, error) {
 }
 
 // Device returns the device that the queue runs on.
-func (q *Queue) Device() *Device { return q.device }
+func (q *Queue) Device() *Device {
+	if q == nil {
+		return nil
+	}
+	return q.device
+}
 
 // Copy copies src to dst. They must be of one size, of the queue's driver, and
 // must not overlap.
@@ -127,10 +132,13 @@ func (q *Queue) Read(ctx context.Context, dst []byte, src Memory) error {
 // Sync waits for the work queued so far. Unless it returns because ctx ended,
 // that work is over, whatever the error.
 func (q *Queue) Sync(ctx context.Context) error {
-	event, err := q.Record()
+	event, err := q.record(ctx, false)
 	if err == nil {
 		defer event.Close()
 		return event.Wait(ctx)
+	}
+	if errors.Is(err, errStillFull) {
+		return context.Cause(ctx)
 	}
 	if errors.Is(q.do(func() error { return q.native.drain() }), ErrClosed) {
 		_ = q.Close() // only waits: whoever closed the queue first gets its error

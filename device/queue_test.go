@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/devicetest"
@@ -110,6 +111,28 @@ func TestWaitsEndWithTheirContext(t *testing.T) {
 			t.Error("a cancelled Read wrote bytes")
 		}
 	})
+}
+
+func TestWaitsOnAFullQueueEndWithTheirContext(t *testing.T) {
+	for _, driver := range []string{"host", "opencl"} {
+		t.Run(driver, func(t *testing.T) {
+			q, data := newQueue(t, devicetest.Open(t, driver)), noise(8)
+			m := holding(t, q, device.Local, data)
+			release := devicetest.Hold(t, q)
+			defer time.AfterFunc(time.Minute, release).Stop() // so that a hang is a failure
+			ctx, cancel := context.WithCancel(t.Context())
+			cancel()
+			for range 5000 { // each leaves an event, until the queue is full
+				wantErrors(t, context.Canceled, map[string]error{"sync": q.Sync(ctx)})
+			}
+			wantErrors(t, context.Canceled, map[string]error{"write": q.Write(ctx, m, make([]byte, 8))})
+			if must(q.Idle())(t) {
+				t.Fatal("a wait outlasted the hold")
+			}
+			release()
+			wantContents(t, q, m, data)
+		})
+	}
 }
 
 func TestQueueCloseDrains(t *testing.T) {
