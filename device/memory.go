@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"sync/atomic"
+
+	"github.com/telpher-io/telpher/internal/memoryhook"
 )
 
 // Kind says where memory lives.
@@ -168,6 +170,21 @@ func (a *allocation) free() error {
 		return nil
 	}
 	return a.release()
+}
+
+func init() {
+	memoryhook.Whole = func(memory any) bool {
+		m := memory.(Memory)
+		return m.of != nil && m.size == m.of.size
+	}
+	memoryhook.Hold = func(memory any) (func(), error) {
+		m := memory.(Memory)
+		if !m.live() {
+			return nil, m.whyDead()
+		}
+		kept, err := keep([]Memory{m})
+		return kept.release, err
+	}
 }
 
 func (m Memory) live() bool { return m.of != nil && !m.of.life.ended.Load() }

@@ -3,10 +3,12 @@ package device_test
 import (
 	"bytes"
 	"math"
+	"runtime"
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/memoryhook"
 )
 
 func TestHostSeesPinnedAndManagedMemory(t *testing.T) {
@@ -116,5 +118,23 @@ func TestFreeOutlastsQueuedWork(t *testing.T) {
 		soon(release)
 		check(t, src.Free())
 		wantContents(t, q, dst, data)
+	})
+}
+
+func TestFreeOutlastsAHold(t *testing.T) {
+	each(t, func(t *testing.T, dev *device.Device) {
+		m := must(dev.Alloc(device.Pinned, 8))(t)
+		release, bytes := must(memoryhook.Hold(m))(t), m.Bytes()
+		freed := make(chan error, 1)
+		go func() { freed <- m.Free() }()
+		for errOf(m.Slice(0, 0)) == nil {
+			runtime.Gosched()
+		}
+		wantErrors(t, device.ErrClosed, map[string]error{"a second hold": errOf(memoryhook.Hold(m))})
+		if copy(bytes, "still in"); len(freed) > 0 {
+			t.Error("Free did not wait")
+		}
+		release()
+		check(t, <-freed)
 	})
 }
