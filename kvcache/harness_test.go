@@ -210,6 +210,13 @@ func (f *faults) List(dir string) ([]string, error) {
 	return f.OS.List(dir)
 }
 
+func (f *faults) Remove(path string) error {
+	if err := f.before(call{op: "remove", path: path}); err != nil {
+		return err
+	}
+	return f.OS.Remove(path)
+}
+
 func (f *faults) Space(string) (drive.Space, error) {
 	if space := f.space.Load(); space != nil {
 		return (*space)(), nil

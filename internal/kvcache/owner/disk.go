@@ -37,6 +37,13 @@ func (o *Owner) diskBytes() int64 {
 	return total
 }
 
+// overCap returns how much to evict for bytes more. While the cap is broken, as by a smaller
+// setting, each write frees its own room, and as much of the excess as nobody is removing yet.
+func (o *Owner) overCap(bytes int64) int64 {
+	over := o.diskBytes() + bytes - o.config.CapacityBytes
+	return max(min(over, bytes), over-o.leavingBytes)
+}
+
 // makeRoom evicts until a write's bytes fit under the cap and above the floor,
 // and counts them as used. It returns how many it counted. It takes the mutex itself.
 func (o *Owner) makeRoom(watch *watchdog, w *write, bytes int64) (reserved int64, err error) {
@@ -85,7 +92,7 @@ func (o *Owner) replaceFiles(watch *watchdog, w *write, removals []removal, byte
 // chooseVictims takes entries out of the disk tier until d has room for bytes more, or
 // maxVictims is reached. newcomer, if not nil, is the entry that wants the room, and may be the victim.
 func (o *Owner) chooseVictims(d *dir, space spaceReading, bytes int64, newcomer *entry) ([]removal, error) {
-	overCap := o.diskBytes() + bytes - o.config.CapacityBytes
+	overCap := o.overCap(bytes)
 	belowFloor := o.floor(space) + d.admittedBytes - space.landedBytes + bytes - space.FreeBytes
 	d.full = belowFloor > 0
 	var removals []removal
@@ -94,7 +101,8 @@ func (o *Owner) chooseVictims(d *dir, space spaceReading, bytes int64, newcomer 
 		e := o.victim(o.disk(), func(e *entry) bool {
 			if e == newcomer {
 				// A newcomer cannot win room that is not there: that has to be reported.
-				return e.holds == 0 && e.fileUsers == 1 && (!onlyHere || d.usedBytes-d.reservedBytes >= belowFloor)
+				// Nor may it leave while the cap is broken without it, since its leaving ends the round.
+				return e.holds == 0 && e.fileUsers == 1 && overCap <= bytes && (!onlyHere || d.usedBytes-d.reservedBytes >= belowFloor)
 			}
 			return e.holds == 0 && e.fileUsers == 0 && (!onlyHere || e.onDisk != 0 && e.dir == d.number)
 		})
@@ -147,6 +155,7 @@ func (o *Owner) takeFiles(e *entry) removal {
 	files := removal{e, e.part(0), e.onDisk, d, d.term, int64(e.diskPages) * chunk.PageBytes}
 	e.onDisk, e.diskPages = 0, 0
 	e.removals++
+	o.leavingBytes += files.diskBytes
 	return files
 }
 
@@ -180,6 +189,7 @@ func (o *Owner) removeFiles(removals []removal, progress func(), then func()) (f
 		// Where the term has ended, the files may still be there.
 		failure = cmp.Or(failure, errs[i], context.Cause(files.term))
 		files.entry.removals--
+		o.leavingBytes -= files.diskBytes
 		o.settle(files.entry)
 	}
 	if then != nil {
