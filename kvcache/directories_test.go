@@ -2,8 +2,11 @@ package kvcache_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -39,4 +42,25 @@ func TestWritesRestoreASmallerCapAndEvictNoMore(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestFullDriveAmongSeveralLosesNoWrite(t *testing.T) {
+	everywhere(t, func(s *site) {
+		full := s.dir + "/full"
+		s.openDir(kvcache.Options{Dirs: []string{full, s.dir + "/roomy"}, Threads: 2})
+		// As with a quota, only a write finds out. The drive with room is the slower to answer.
+		s.faults.set(func(c call) error {
+			if !isWrite(c) {
+				return nil
+			} else if strings.HasPrefix(c.path, full) {
+				return unix.EDQUOT
+			}
+			time.Sleep(time.Millisecond)
+			return nil
+		})
+		e := s.attach(model(), 0, 40)
+		e.store(prompt("a", 40))
+		s.flush()
+		equal(s, "bytes written", s.stats().WrittenBytes, 40*chunkBytes)
+	})
 }

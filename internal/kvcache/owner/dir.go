@@ -54,21 +54,14 @@ type dir struct {
 	assumedBytes int64
 	// full is set while new files would cut into the floor of free space.
 	full bool
+	// refusesUntil lies ahead for a while after a write has found no space.
+	refusesUntil time.Time
 
 	loads              queue[*lease]
 	readings, writings int
 	readingBytes       int64
 	stuck              int
 	stuckBytes         int64
-}
-
-// weight orders directories for a new chunk: the least used first, and those with room before those without.
-func (d *dir) weight() int64 {
-	weight := d.usedBytes + int64(d.writings)
-	if d.full {
-		weight += 1 << 62
-	}
-	return weight
 }
 
 // openDirs prepares the directories and starts their scans, without the mutex.

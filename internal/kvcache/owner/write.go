@@ -27,6 +27,8 @@ type write struct {
 	// dir and term are set when it starts.
 	dir  *dir
 	term context.Context
+	// redirected is set once it has been given a second directory.
+	redirected bool
 }
 
 // An origin is what a write knows of the store or the lookup that caused it.
@@ -104,25 +106,6 @@ func (o *Owner) startWrite(w *write) bool {
 	return true
 }
 
-// dirFor returns the directory for an entry's next file, or nil if the write has to wait.
-// A chunk's ranks share one directory, so that a failed drive costs as few chunks as possible.
-func (o *Owner) dirFor(e *entry) *dir {
-	free := func(d *dir) bool { return d.state == up && d.writings < o.config.Threads }
-	if e.onDisk != 0 || e.fileUsers > 0 {
-		if d := o.dirs[e.dir]; d.state == down || free(d) {
-			return d
-		}
-		return nil
-	}
-	var best *dir
-	for _, d := range o.dirs {
-		if free(d) && (best == nil || d.weight() < best.weight()) {
-			best = d
-		}
-	}
-	return best
-}
-
 // runWrite makes room for a file and writes it, without the mutex.
 func (o *Owner) runWrite(w *write, part chunk.Part) {
 	d, e, r := w.dir, w.entry, w.resident
@@ -154,13 +137,17 @@ func (o *Owner) runWrite(w *write, part chunk.Part) {
 		o.recordFile(d, e, r.rank, fileBytes)
 		o.stats.WrittenBytes += r.bytes
 	}
-	if inTime {
+	switch {
+	case !inTime:
+		r.write = nil
+	case drive.IsFull(err) && o.redirect(w):
+	default:
 		o.stopWriting(w, err)
 		if !errors.Is(err, errEvicted) && !errors.Is(err, chunk.ErrDropped) {
 			o.judge(w.term, d, err)
 		}
+		r.write = nil
 	}
-	r.write = nil
 	e.fileUsers--
 	o.unpin(r)
 	o.settle(e)
