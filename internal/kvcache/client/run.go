@@ -244,7 +244,7 @@ func (r *run) endLeases() {
 	if len(r.endings) == 0 {
 		return
 	}
-	if err := r.link.End(r.endings); err != nil {
+	if err := r.link.End(r.ctx, r.endings); err != nil {
 		r.cancel(err)
 		for _, ending := range r.endings {
 			if r.spec.Store && ending.Moved {

@@ -1,6 +1,7 @@
 package owner
 
 import (
+	"context"
 	"fmt"
 	"time"
 
@@ -198,7 +199,7 @@ func (o *Owner) grant(l *lease, e *entry, r *resident, from session.Tier, read d
 }
 
 // End implements session.Session.
-func (c *Client) End(endings []session.Ending) error {
+func (c *Client) End(_ context.Context, endings []session.Ending) error {
 	o := c.owner
 	o.mu.Lock()
 	defer o.unlock()

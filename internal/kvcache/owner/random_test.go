@@ -149,7 +149,7 @@ func (r *bookRun) endOne() {
 	} else if grant == nil && r.random.IntN(20) > 0 {
 		return
 	}
-	if a.client.End([]session.Ending{{Lease: a.Lease, Moved: moved && r.random.IntN(10) > 0}}) == nil {
+	if a.client.End(context.Background(), []session.Ending{{Lease: a.Lease, Moved: moved && r.random.IntN(10) > 0}}) == nil {
 		r.grants = slices.Delete(r.grants, i, i+1)
 	}
 }

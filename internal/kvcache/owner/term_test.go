@@ -29,7 +29,7 @@ func storeBlank(t *testing.T, o *Owner, part chunk.Part) {
 	c := o.Connect()
 	defer c.Close()
 	devicetest.Check(t, c.Begin(session.Batch{Store: true, Requests: []session.Request{{Lease: 1, Part: part, Bytes: 2 << 20}}}, func(session.Grant) {}))
-	devicetest.Check(t, c.End([]session.Ending{{Lease: 1, Moved: true}}))
+	devicetest.Check(t, c.End(t.Context(), []session.Ending{{Lease: 1, Moved: true}}))
 }
 
 // bounce takes the directory down, and waits until it is back.

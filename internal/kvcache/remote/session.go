@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -22,6 +23,8 @@ import (
 const (
 	// lookupTimeout is how long a lookup waits before it counts as a miss.
 	lookupTimeout = time.Second
+	// endGrace is how long a cancelled job still waits to hear that what it stored counts.
+	endGrace = 500 * time.Millisecond
 	// A server that is silent for maxSilence pings counts as lost.
 	pingInterval = time.Second
 	maxSilence   = 4
@@ -203,13 +206,19 @@ func (s *Session) Begin(b session.Batch, deliver func(session.Grant)) error {
 }
 
 // End implements session.Session.
-func (s *Session) End(endings []session.Ending) error {
+func (s *Session) End(ctx context.Context, endings []session.Ending) error {
 	s.mu.Lock()
 	for _, ending := range endings {
 		delete(s.deliveries, ending.Lease)
 	}
 	s.mu.Unlock()
-	_, err := await[*wire.Reply](context.Background(), s, s.start(&wire.End{Endings: endings}))
+	answer := s.start(&wire.End{Endings: endings})
+	_, err := await[*wire.Reply](ctx, s, answer)
+	if err != nil && errors.Is(err, context.Cause(ctx)) {
+		grace, cancel := context.WithTimeoutCause(context.WithoutCancel(ctx), endGrace, err)
+		defer cancel()
+		_, err = await[*wire.Reply](grace, s, answer)
+	}
 	return err
 }
 

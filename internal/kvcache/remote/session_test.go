@@ -139,3 +139,12 @@ func TestBadAnswersEndTheSession(t *testing.T) {
 		<-s.Done()
 	}
 }
+
+func TestCancelledEndDoesNotWaitForAFrozenServer(t *testing.T) {
+	s, _ := dialScript(t)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := s.End(ended, []session.Ending{{Lease: 1, Moved: true}}); !errors.Is(err, context.Canceled) || isLost(s) {
+		t.Fatalf("got %v, want the cancellation from a live session", err)
+	}
+}

@@ -75,7 +75,7 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 	case *wire.Begin:
 		return c.client.Begin(session.Batch(*m), func(g session.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
 	case *wire.End:
-		c.reply(call, c.client.End(m.Endings))
+		c.reply(call, c.client.End(ctx, m.Endings))
 	case *wire.Flush:
 		c.later(call, func() { c.reply(call, c.client.Flush(ctx)) })
 	case *wire.GetStats:

@@ -169,7 +169,7 @@ func TestSlowSubscriber(t *testing.T) {
 	for i := range uint64(stores) {
 		request := session.Request{Lease: i + 1, Part: chunk.Part{Shelf: shelf, Key: chunk.Key{byte(i)}}, Bytes: chunk.PageBytes}
 		check(t, busy.Begin(session.Batch{Store: true, Requests: []session.Request{request}}, func(session.Grant) {}))
-		check(t, busy.End([]session.Ending{{Lease: i + 1, Moved: true}}))
+		check(t, busy.End(t.Context(), []session.Ending{{Lease: i + 1, Moved: true}}))
 	}
 	for heard := 0; receive[*wire.Event](slow).Kind != session.Lost; heard++ {
 		if heard == 2*stores-2 {

@@ -46,7 +46,8 @@ type Session interface {
 	Begin(b Batch, deliver func(Grant)) error
 	// End returns leases, or withdraws requests. The client must not touch their
 	// extents any more. Once End has returned nil, every client finds what was stored.
-	End(endings []Ending) error
+	// They are returned even if ctx has ended, which only shortens the wait for the owner's answer.
+	End(ctx context.Context, endings []Ending) error
 
 	// Flush waits until what is in the arena now is in its files, and reports
 	// the parts of this session that were not written since its last Flush.
