@@ -92,21 +92,28 @@ func (q *Queue) lend(ctx context.Context, m *Mapping, how MapMode, op *operation
 func (m *Mapping) openOnHost(mv *mover, u *use, member int) error {
 	s := u.buffer.store
 	if bounds := u.area.bounds(); s.resident {
-		m.view.bytes = s.host().bytes[bounds.Start:bounds.End:bounds.End]
-		return nil
+		return holding(s.host().owner, func() error {
+			m.view.bytes = s.host().bytes[bounds.Start:bounds.End:bounds.End]
+			return nil
+		})
 	}
 	allocator := s.context.members[member].allocator
 	block, err := allocator.Alloc(context.Background(), device.Pinned, u.area.width, nil)
 	if err != nil {
 		return err
 	}
+	view := place{bytes: block.Memory().Bytes(), owner: block.Memory()}
 	if u.mode&reads != 0 {
-		if err := mv.exchange(u, block.Memory().Bytes(), span(0, u.area.width)); err != nil {
+		if err := mv.exchangeView(u, view); err != nil {
 			return firstOf(err, allocator.Free(block))
 		}
 	}
-	m.view.bytes, m.free = block.Memory().Bytes(), func() error { return allocator.Free(block) }
+	m.view, m.free = view, func() error { return allocator.Free(block) }
 	return nil
+}
+
+func (m *mover) exchangeView(u *use, view place) error {
+	return holding(view.owner, func() error { return m.exchange(u, view.bytes, span(0, u.area.width)) })
 }
 
 // Bytes returns the range of a [Queue.Map]. It is nil before the event is done,
@@ -146,7 +153,7 @@ func (q *Queue) Unmap(ctx context.Context, m *Mapping, order Order) (*Event, err
 	}
 	op.perform = func(mv *mover, uses []use) error {
 		if u := &uses[0]; m.free != nil && u.mode == writes {
-			return mv.exchange(u, m.view.bytes, span(0, u.area.width))
+			return mv.exchangeView(u, m.view)
 		}
 		return nil
 	}

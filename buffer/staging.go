@@ -40,7 +40,7 @@ func (m *mover) stage(dst, src place, pieces iter.Seq[piece]) error {
 
 func (m *mover) through(at place, work func(*port) error) (err error) {
 	if at.bytes != nil {
-		return work(&port{place: at})
+		return holding(at.owner, func() error { return work(&port{place: at}) })
 	}
 	l := &m.links[at.member]
 	if l.staging.Memory().Size() == 0 {
@@ -51,7 +51,7 @@ func (m *mover) through(at place, work func(*port) error) (err error) {
 	}
 	return m.on(at.member, func(q *device.Queue) error {
 		p := &port{place: at, queue: q, staging: l.staging.Memory()}
-		return firstOf(work(p), p.wait(0), p.wait(1))
+		return holding(p.staging, func() error { return firstOf(work(p), p.wait(0), p.wait(1)) })
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer/internal/ranges"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/memoryhook"
 )
 
 // A storage is the memory behind a buffer and its sub-buffers.
@@ -49,7 +50,21 @@ type replica struct {
 type place struct {
 	member int // whose memory it is
 	memory device.Memory
-	bytes  []byte // only where the CPU is the best way to reach them
+	bytes  []byte        // only where the CPU is the best way to reach them
+	owner  device.Memory // of the bytes, unless they are Go's or the caller's
+}
+
+// holding runs work while memory, if there is any, stays allocated. A device that
+// is closed too early would otherwise unmap it under the CPU.
+func holding(memory device.Memory, work func() error) error {
+	if memory != (device.Memory{}) {
+		release, err := memoryhook.Hold(memory)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
+	return work()
 }
 
 func (p place) onDevice() bool { return p.memory != device.Memory{} }
@@ -59,7 +74,7 @@ func (p place) exists() bool { return p.onDevice() || p.bytes != nil }
 func (c *Context) placeOf(member int, memory device.Memory) place {
 	p := place{member: member, memory: memory}
 	if c.members[member].driver == "host" {
-		p.bytes = memory.Bytes()
+		p.bytes, p.owner = memory.Bytes(), memory
 	}
 	return p
 }
@@ -126,7 +141,8 @@ func (s *storage) pin(contents []byte) error {
 		return err
 	}
 	host := s.host()
-	host.bytes, host.release = block.Memory().Bytes(), func() error { return members[i].allocator.Free(block) }
+	host.bytes, host.owner = block.Memory().Bytes(), block.Memory()
+	host.release = func() error { return members[i].allocator.Free(block) }
 	copy(host.bytes, contents)
 	for j, m := range members {
 		if m.driver == members[i].driver && m.addressed() {

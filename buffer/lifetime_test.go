@@ -1,0 +1,51 @@
+package buffer_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/telpher-io/telpher/buffer"
+	"github.com/telpher-io/telpher/device"
+)
+
+var everyOtherRow = buffer.Rect{Region: [3]int64{4, 512, 1}, Src: buffer.Layout{RowPitch: 8}}
+
+func TestADeviceThatClosesFirstFailsWhatNeedsItsMemory(t *testing.T) {
+	for _, names := range []string{"host+host:1", "host+opencl", "opencl+host", "opencl:0+opencl:1"} {
+		t.Run(names, func(t *testing.T) {
+			r, data := newRig(t, names, buffer.ContextOptions{}), noise(4096)
+			local, mapped := r.holding(r.a, data), r.holding(r.b, data)
+			pinned := must(r.NewBuffer(4096, buffer.Options{Pinned: true}))(t)
+			m, _, err := r.a.Map(r.ctx, mapped, 0, 4096, buffer.MapWrite, blocking)
+			check(t, errors.Join(err, r.a.device.Close()))
+
+			wantError(t, errOf(r.a.ReadRect(r.ctx, data, local, everyOtherRow, blocking)), device.ErrClosed)
+			wantError(t, errOf(r.b.Read(r.ctx, data, local, 0, blocking)), device.ErrClosed)
+			wantError(t, errOf(r.b.Read(r.ctx, data, pinned, 0, blocking)), device.ErrClosed)
+			_, _, err = r.b.Map(r.ctx, pinned, 0, 1, buffer.MapRead, blocking)
+			wantError(t, err, device.ErrClosed)
+			wantError(t, errOf(r.b.Unmap(r.ctx, m, blocking)), device.ErrClosed)
+		})
+	}
+}
+
+func TestADeviceMayCloseUnderPendingReads(t *testing.T) {
+	for _, names := range []string{"host+host:1", "opencl+host"} {
+		t.Run(names, func(t *testing.T) {
+			r, data := newRig(t, names, buffer.ContextOptions{}), noise(4096)
+			b, got, want := r.holding(r.a, data), make([]byte, 2048), make([]byte, 2048)
+			must(r.a.ReadRect(r.ctx, want, b, everyOtherRow, blocking))(t)
+			events := make([]*buffer.Event, 500)
+			for i := range events {
+				events[i] = must(r.a.ReadRect(r.ctx, got, b, everyOtherRow, async))(t)
+			}
+			check(t, errors.Join(events[0].Wait(r.ctx), r.a.device.Close()))
+			for _, event := range events {
+				if err := event.Wait(r.ctx); err != nil {
+					wantError(t, err, device.ErrClosed)
+				}
+			}
+			wantBytes(t, got, want)
+		})
+	}
+}
