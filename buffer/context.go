@@ -10,6 +10,7 @@
 package buffer
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"slices"
@@ -49,6 +50,7 @@ type Context struct {
 	borrowed ranges.Map[bool] // the addresses of aliased and imported memory
 	failure  error            // the first of freeing a buffer in the background
 
+	freeing sync.Map       // a channel for each free in the background, which closes with it
 	alive   sync.WaitGroup // queues and storages
 	closing sync.Once
 }
@@ -114,12 +116,30 @@ func (c *Context) Stats() Stats {
 
 // inBackground is for freeing memory, which a GPU does only after all running kernels.
 func (c *Context) inBackground(free func() error) {
+	done := make(chan struct{})
+	c.freeing.Store(done, nil)
 	c.alive.Go(func() {
 		err := free()
+		c.freeing.Delete(done)
+		close(done)
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.failure = firstOf(c.failure, err)
 	})
+}
+
+// alloc takes memory that nothing is using. Before it gives up it waits for the
+// frees in the background, so those must not call it.
+func (c *Context) alloc(member int, kind device.Kind, size int64) (pool.Block, error) {
+	allocator := c.members[member].allocator
+	block, err := allocator.Alloc(context.Background(), kind, size, nil)
+	if !errors.Is(err, device.ErrOutOfMemory) {
+		return block, err
+	}
+	for done := range c.freeing.Range {
+		<-done.(chan struct{})
+	}
+	return allocator.Alloc(context.Background(), kind, size, nil)
 }
 
 // Close waits for the queues, then frees every buffer. Changes to mappings that

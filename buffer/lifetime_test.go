@@ -6,6 +6,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/pool"
 )
 
 var everyOtherRow = buffer.Rect{Region: [3]int64{4, 512, 1}, Src: buffer.Layout{RowPitch: 8}}
@@ -48,4 +49,19 @@ func TestADeviceMayCloseUnderPendingReads(t *testing.T) {
 			wantBytes(t, got, want)
 		})
 	}
+}
+
+func TestAReleasedBufferMakesRoomForTheNext(t *testing.T) {
+	const size = 1 << 20
+	r := newRig(t, "host+host:1", buffer.ContextOptions{Memory: pool.DefaultOptions{
+		Pooled: []device.Kind{device.Local, device.Pinned}, Pool: pool.Options{LimitBytes: size},
+	}})
+	_, release := r.hold(r.a)
+	for range 50 {
+		b := must(r.NewBuffer(size, buffer.Options{}))(t)
+		m, _, err := r.a.Map(r.ctx, b, 0, size, buffer.MapInvalidate, async)
+		check(t, errors.Join(err, errOf(r.a.Unmap(r.ctx, m, async)), b.Release()))
+	}
+	release()
+	check(t, r.a.Sync(r.ctx))
 }

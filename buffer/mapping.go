@@ -98,7 +98,7 @@ func (m *Mapping) openOnHost(mv *mover, u *use, member int) error {
 		})
 	}
 	allocator := s.context.members[member].allocator
-	block, err := allocator.Alloc(context.Background(), device.Pinned, u.area.width, nil)
+	block, err := s.context.alloc(member, device.Pinned, u.area.width)
 	if err != nil {
 		return err
 	}

@@ -2,7 +2,6 @@ package buffer
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -136,7 +135,7 @@ func (s *storage) adopt(opts Options) (*replica, error) {
 func (s *storage) pin(contents []byte) error {
 	members := s.context.members
 	i := max(0, slices.IndexFunc(members, func(m member) bool { return m.driver == "cuda" }))
-	block, err := members[i].allocator.Alloc(context.Background(), device.Pinned, s.size, nil)
+	block, err := s.context.alloc(i, device.Pinned, s.size)
 	if err != nil {
 		return err
 	}
@@ -206,7 +205,7 @@ func (s *storage) allocate(i int) error {
 	}
 	inPlace := r.release != nil
 	if !inPlace {
-		block, err := m.allocator.Alloc(context.Background(), device.Local, s.size, nil)
+		block, err := s.context.alloc(i, device.Local, s.size)
 		if err != nil {
 			return err
 		}
