@@ -98,3 +98,12 @@ func (f *fault) hiddenFrom(ticket uint64) bool {
 	at := f.reportedAt.Load()
 	return at == 0 || at > ticket
 }
+
+// asSeenBy returns the fault of an operation that fails because of f. If f had
+// been reported before it was queued, that said nothing of this operation.
+func (f *fault) asSeenBy(ticket uint64) *fault {
+	if f == nil || f.hiddenFrom(ticket) {
+		return f
+	}
+	return &fault{cause: f.cause}
+}

@@ -58,6 +58,16 @@ func TestACrashLosesOnlyWhatHadNoOtherCopy(t *testing.T) {
 	r.want(fresh, b, []byte{1, 4})
 }
 
+func TestAWriteOnABrokenQueueIsNotLostInSilence(t *testing.T) {
+	r := onHost(t)
+	broken := r.newQueue(r.a.device)
+	wantError(t, r.call(broken, func([]any) error { return errCrash }).Wait(r.ctx), errCrash)
+	b := r.holding(r.b, []byte{1})
+	must(broken.Write(r.ctx, b, 0, []byte{2}, async))(t)
+	wantError(t, errOf(r.b.Read(r.ctx, make([]byte, 1), b, 0, blocking)), buffer.ErrDependency, errCrash)
+	r.want(r.b, b, []byte{1})
+}
+
 func TestNoMemoryOnOneDevice(t *testing.T) {
 	r := newRig(t, "host+host:1", buffer.ContextOptions{Memory: pool.DefaultOptions{
 		Pooled: []device.Kind{device.Local}, Pool: pool.Options{LimitBytes: 2 << 20},

@@ -133,7 +133,7 @@ func (w *worker) locate(op *operation) (ready bool) {
 // that is still in flight will break the queue, and so fail op later.
 func (w *worker) blocker(op *operation, ready bool) *fault {
 	if f := w.broken.Load(); f != nil {
-		return f
+		return f.asSeenBy(op.event.ticket)
 	}
 	f := w.barred
 	if !f.hiddenFrom(op.event.ticket) {
