@@ -65,3 +65,20 @@ func TestAReleasedBufferMakesRoomForTheNext(t *testing.T) {
 	release()
 	check(t, r.a.Sync(r.ctx))
 }
+
+func TestOnlyAWholeAllocationCanBeOwned(t *testing.T) {
+	r := onHost(t)
+	half := must(must(r.a.device.Alloc(device.Local, 8))(t).Slice(0, 4))(t)
+	wantError(t, errOf(r.NewBuffer(4, buffer.Options{Import: half, Owned: true})), buffer.ErrFlags)
+	check(t, must(r.NewBuffer(4, buffer.Options{Import: half}))(t).Release())
+}
+
+func TestASecondUnmapDoesNotRaceWithTheFree(t *testing.T) {
+	r := onHost(t)
+	for range 50 {
+		b := r.holding(r.a, []byte{1})
+		m, _, err := r.a.Map(r.ctx, b, 0, 1, buffer.MapRead, blocking)
+		check(t, errors.Join(err, b.Release(), errOf(r.a.Unmap(r.ctx, m, blocking))))
+		wantError(t, errOf(r.a.Unmap(r.ctx, m, async)), device.ErrClosed)
+	}
+}

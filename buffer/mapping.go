@@ -162,9 +162,12 @@ func (q *Queue) Unmap(ctx context.Context, m *Mapping, order Order) (*Event, err
 
 // end reports whether the mapping was open. It needs the context's lock.
 func (m *Mapping) end() bool {
+	if m.ended.Swap(true) {
+		return false // and its storage may be being freed, without the lock
+	}
 	s := m.use.buffer.store
 	s.mappings = slices.DeleteFunc(s.mappings, func(other *Mapping) bool { return other == m })
-	return !m.ended.Swap(true)
+	return true
 }
 
 // dropUseless keeps the unmap of a map that failed from writing anything.

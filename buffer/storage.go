@@ -155,6 +155,9 @@ func (s *storage) adoptMemory(memory device.Memory, owned bool) (*replica, error
 	if _, err := memory.Slice(0, s.size); err != nil {
 		return nil, err
 	}
+	if owned && !memoryhook.Whole(memory) {
+		return nil, detail(ErrFlags, "Owned, but the %d bytes of Import are only part of an allocation", s.size)
+	}
 	i, err := s.context.indexOf(memory.Device())
 	if err != nil {
 		return nil, err
