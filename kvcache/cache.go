@@ -59,8 +59,11 @@ func (c *Cache) Flush(ctx context.Context) error { return c.client.Flush(ctx) }
 
 // Close flushes until ctx ends, cancels what still runs, and releases everything,
 // its workers included. It reports what Flush would. Close the devices afterwards.
-// Later calls do nothing.
+// Later calls do nothing, nor does one on the nil that a failed Open returns.
 func (c *Cache) Close(ctx context.Context) (err error) {
+	if c == nil {
+		return nil
+	}
 	c.closing.Do(func() {
 		if _, bounded := ctx.Deadline(); !bounded {
 			var cancel context.CancelFunc

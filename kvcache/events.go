@@ -50,4 +50,8 @@ func (s *Subscription) Next(ctx context.Context) ([]Event, error) {
 }
 
 // Close ends the subscription.
-func (s *Subscription) Close() { s.queue.Close() }
+func (s *Subscription) Close() {
+	if s != nil {
+		s.queue.Close()
+	}
+}

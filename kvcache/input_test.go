@@ -139,3 +139,11 @@ func TestFailedOpenNamesTheCauseAndKeepsNothing(t *testing.T) {
 	equal(t, "descriptors", descriptorsAfter, descriptors)
 	equal(t, "arenas", arenasAfter, arenas)
 }
+
+func TestClosingWhatFailedToOpen(t *testing.T) {
+	cache, err := kvcache.Open(t.Context(), kvcache.Options{Policy: "none"})
+	wantError(t, err, kvcache.ErrInvalid)
+	check(t, cache.Close(t.Context()))
+	check(t, (*kvcache.Worker)(nil).Close())
+	(*kvcache.Subscription)(nil).Close()
+}

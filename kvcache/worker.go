@@ -46,6 +46,9 @@ func (w *Worker) WaitReady(ctx context.Context) error { return w.port.WaitReady(
 
 // Close cancels the worker's jobs, and returns once nothing can touch its memory. Later calls do nothing.
 func (w *Worker) Close() error {
+	if w == nil {
+		return nil
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed {
