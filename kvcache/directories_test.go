@@ -2,6 +2,7 @@ package kvcache_test
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -62,5 +63,39 @@ func TestFullDriveAmongSeveralLosesNoWrite(t *testing.T) {
 		e.store(prompt("a", 40))
 		s.flush()
 		equal(s, "bytes written", s.stats().WrittenBytes, 40*chunkBytes)
+	})
+}
+
+func TestScanBringsNoRemovedFileBack(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{})
+		e, keys := s.attach(model(), 0, 1), prompt("a", 1)
+		e.store(keys)
+		s.flush()
+		path := s.fileOf(keys[0])
+		flipByte(s, path, 5000)
+		// A scan removes unfinished files between listing the others and indexing them.
+		unfinished := path + ".1f.tmp"
+		check(s, os.WriteFile(unfinished, nil, 0o600))
+		listed, release := s.faults.block(func(c call) bool { return c.path == unfinished })
+		defer release()
+		s.open(kvcache.Options{Dirs: []string{s.dir}})
+		e.reattach()
+		s.await("the listing", func() bool { return listed.Load() > 0 })
+		_, err := e.tryLoad(e.chunks(keys))
+		wantError(s, err, kvcache.ErrCorrupt)
+		s.await("the removal", func() bool { return len(s.usage().Files) == 0 })
+
+		release()
+		s.await("the index", func() bool { return s.stats().DirsIndexing == 0 })
+		equal(s, "the next lookup", e.tiers(keys), "n")
+	})
+}
+
+func TestDefaultCapacityCountsAFileSystemOnce(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.openDir(kvcache.Options{Dirs: []string{s.dir + "/a", s.dir + "/b"}})
+		equal(s, "capacity", s.stats().DiskCapacityBytes, must(s.faults.Space(s.dir))(s).TotalBytes/2)
 	})
 }

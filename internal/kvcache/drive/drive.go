@@ -3,6 +3,7 @@
 package drive
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,8 +44,9 @@ type Drive struct {
 	Folder
 	log     *slog.Logger
 	direct  atomic.Bool
-	readers *gate
+	readers *readers
 
+	fileSystem  atomic.Uint64
 	folderBytes [chunkfile.Shards + 2]atomic.Int64
 
 	mu     sync.Mutex
@@ -57,7 +59,7 @@ type Drive struct {
 
 // New returns the drive for dir without touching it. Call Prepare before anything else.
 func New(dir string, o Options) *Drive {
-	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, readers: &gate{threads: o.Threads}, strays: map[string]int64{}}
+	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, readers: &readers{threads: o.Threads}, strays: map[string]int64{}}
 	d.direct.Store(o.DirectIO)
 	return d
 }
@@ -77,7 +79,7 @@ func (d *Drive) Prepare() error {
 		}
 		d.measureFolder(shard, d.shardPath(shard))
 	}
-	d.measureFolder(chunkfile.Shards, d.root)
+	d.fileSystem.Store(d.measureFolder(chunkfile.Shards, d.root).FileSystem)
 	d.measureFolder(chunkfile.Shards+1, d.dir)
 	if err := d.claim(); err != nil {
 		return err
@@ -154,17 +156,19 @@ func (d *Drive) Scan(ctx context.Context, progress func()) ([]Stored, error) {
 }
 
 // Probe is Find within the limit on reading threads.
-func (d *Drive) Probe(ctx context.Context, p chunk.Part) (Stored, error) {
-	turn, err := d.readers.enter(ctx, d.readers.newTicket())
-	if err != nil {
-		return Stored{}, err
-	}
-	defer turn.leave()
-	return d.Find(p)
+func (d *Drive) Probe(ctx context.Context, p chunk.Part) (file Stored, err error) {
+	ended := d.readers.run(ctx, func(int) int {
+		file, err = d.Find(p)
+		return 0
+	})
+	return file, cmp.Or(ended, err)
 }
 
 // Space describes the file system.
 func (d *Drive) Space() (Space, error) { return d.system.Space(d.dir) }
+
+// FileSystem returns a number that directories on one file system share, as Prepare found it.
+func (d *Drive) FileSystem() uint64 { return d.fileSystem.Load() }
 
 // OverheadBytes returns the space taken by folders and by files that could not be removed.
 func (d *Drive) OverheadBytes() int64 {
@@ -175,12 +179,13 @@ func (d *Drive) OverheadBytes() int64 {
 	return total
 }
 
-func (d *Drive) measureFolder(i int, path string) {
+func (d *Drive) measureFolder(i int, path string) Info {
 	info, err := d.system.Stat(path)
 	// Writers measure side by side, and a stale figure must not replace a larger one.
 	for old := d.folderBytes[i].Load(); err == nil && old < info.DiskBytes; old = d.folderBytes[i].Load() {
 		d.folderBytes[i].CompareAndSwap(old, info.DiskBytes)
 	}
+	return info
 }
 
 // Remove deletes a part's file. If it cannot, diskBytes count as overhead until Sweep succeeds.

@@ -101,43 +101,44 @@ func TestCancelledWriteLeavesNothing(t *testing.T) {
 	}
 }
 
-func TestGateServesTheOldestReadFirst(t *testing.T) {
+func TestOldestTaskGoesFirstAndCancelledOnesAreSkipped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		g := &gate{threads: 1}
-		holder, _ := g.enter(t.Context(), 5)
+		r := &readers{threads: 1}
 		var order []byte
-		var waiters sync.WaitGroup
-		for _, ticket := range []byte{9, 2, 7} {
-			waiters.Go(func() {
-				turn, _ := g.enter(t.Context(), uint64(ticket))
-				order = append(order, ticket)
-				turn.leave()
+		var tasks sync.WaitGroup
+		for _, name := range []byte("abc") {
+			ctx, cancel := context.WithTimeout(t.Context(), map[byte]time.Duration{'a': time.Hour, 'b': time.Millisecond, 'c': time.Hour}[name])
+			defer cancel()
+			tasks.Go(func() {
+				err := r.run(ctx, func(i int) int {
+					time.Sleep(10 * time.Millisecond)
+					order = append(order, name, '0'+byte(i))
+					return 2 * max(0, 1-i)
+				})
+				if (err != nil) != (name == 'b') {
+					t.Errorf("task %c: %v", name, err)
+				}
 			})
+			synctest.Wait()
 		}
-		synctest.Wait()
-		if holder.renew() {
-			t.Error("a later read kept its thread from an earlier one")
-		}
-		holder.leave()
-		if waiters.Wait(); !bytes.Equal(order, []byte{2, 7, 9}) {
-			t.Errorf("order %v", order)
+		if tasks.Wait(); string(order) != "a0a1a2c0c1c2" {
+			t.Errorf("order %s", order)
 		}
 	})
 }
 
 func TestWritersGiveWayToReadersButNotForEver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		g := &gate{threads: 1}
+		r := &readers{threads: 1}
 		pause := func() time.Duration {
 			began := time.Now()
-			g.giveWay()
+			r.giveWay()
 			return time.Since(began)
 		}
 		idle := pause()
-		reader, _ := g.enter(t.Context(), 1)
-		busy := pause()
-		time.AfterFunc(time.Millisecond, reader.leave)
-		if brief := pause(); idle != 0 || busy != writerPause || brief != time.Millisecond {
+		go r.run(t.Context(), func(int) int { time.Sleep(writerPause + time.Millisecond); return 0 }) //nolint:errcheck // Its context outlasts it.
+		synctest.Wait()
+		if busy, brief := pause(), pause(); idle != 0 || busy != writerPause || brief != time.Millisecond {
 			t.Errorf("paused for %v, %v and %v", idle, busy, brief)
 		}
 	})

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,10 +19,13 @@ import (
 func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers [][]byte, progress func()) (Timing, error) {
 	var timing Timing
 	err := d.withFlags(func(flags int) error {
-		r := &reading{gate: d.readers, ticket: d.readers.newTicket(), buffers: buffers, progress: progress}
+		r := &reading{folder: d.Folder, part: p, dataBytes: dataBytes, flags: flags, buffers: buffers, progress: progress}
 		r.ctx, r.fail = context.WithCancelCause(ctx)
 		defer r.fail(nil)
-		err := r.run(d.Folder, p, dataBytes, flags)
+		err := d.readers.run(r.ctx, r.step)
+		if r.file != nil {
+			r.file.Close()
+		}
 		timing = Timing{time.Duration(r.io.Load()), time.Duration(r.checksum.Load())}
 		return err
 	})
@@ -35,84 +37,52 @@ func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers
 
 // A reading is one file being read by several threads, a piece at a time.
 type reading struct {
-	ctx      context.Context
-	fail     context.CancelCauseFunc
-	gate     *gate
-	ticket   uint64
-	progress func()
-	file     File
-	header   *chunkfile.Header
-	buffers  [][]byte
+	ctx       context.Context
+	fail      context.CancelCauseFunc
+	folder    Folder
+	part      chunk.Part
+	dataBytes int64
+	flags     int
+	buffers   [][]byte
+	progress  func()
 
-	next         atomic.Int64
+	file         File
+	header       *chunkfile.Header
 	io, checksum atomic.Int64
 }
 
-func (r *reading) run(folder Folder, p chunk.Part, dataBytes int64, flags int) error {
-	turn, err := r.gate.enter(r.ctx, r.ticket)
-	if err != nil {
-		return err
+// step opens the file first, and then reads each piece.
+func (r *reading) step(i int) (more int) {
+	if r.ctx.Err() != nil {
+		return 0
 	}
 	r.progress()
-	began := time.Now()
-	r.file, r.header, err = folder.open(p, flags)
-	r.io.Add(int64(time.Since(began)))
-	if err != nil {
-		turn.leave()
-		return err
+	if i == 0 {
+		return r.open()
 	}
-	defer r.file.Close()
-	if r.header.DataBytes != dataBytes {
-		r.fail(fmt.Errorf("%w: it has %d bytes of data, not %d", chunk.ErrCorrupt, r.header.DataBytes, dataBytes))
-	}
-
-	// Helpers that are still outside the gate when the pieces run out are sent home.
-	wanted, dismiss := context.WithCancel(r.ctx)
-	var helpers sync.WaitGroup
-	for range min(r.header.Pieces(), r.gate.share()) - 1 {
-		helpers.Go(func() { r.work(wanted, nil) })
-	}
-	r.work(wanted, turn)
-	dismiss()
-	helpers.Wait()
-	if err := context.Cause(r.ctx); err != nil {
-		return pathError("read", folder.Path(p), err)
-	}
-	return nil
-}
-
-// work reads pieces until none is left. It starts with the turn it is given, if any.
-func (r *reading) work(wanted context.Context, turn *turn) {
-	for {
-		if turn == nil {
-			if turn, _ = r.gate.enter(wanted, r.ticket); turn == nil {
-				return
-			}
-		}
-		for turn.renew() {
-			piece := int(r.next.Add(1) - 1)
-			if piece >= r.header.Pieces() || r.ctx.Err() != nil {
-				turn.leave()
-				return
-			}
-			r.progress()
-			if err := r.readPiece(piece); err != nil {
-				r.fail(err)
-			}
-		}
-		turn.leave()
-		if turn = nil; int(r.next.Load()) >= r.header.Pieces() {
-			return
-		}
-	}
-}
-
-func (r *reading) readPiece(piece int) error {
-	offset, size := r.header.Piece(piece)
-	timing, err := readPiece(r.file, r.header, piece, window(r.buffers, offset, size))
+	offset, size := r.header.Piece(i - 1)
+	timing, err := readPiece(r.file, r.header, i-1, window(r.buffers, offset, size))
 	r.io.Add(int64(timing.IO))
 	r.checksum.Add(int64(timing.Checksum))
-	return err
+	if err != nil {
+		r.fail(pathError("read", r.folder.Path(r.part), err))
+	}
+	return 0
+}
+
+func (r *reading) open() (pieces int) {
+	began := time.Now()
+	var err error
+	r.file, r.header, err = r.folder.open(r.part, r.flags)
+	r.io.Add(int64(time.Since(began)))
+	if err == nil && r.header.DataBytes != r.dataBytes {
+		err = pathError("read", r.folder.Path(r.part), fmt.Errorf("%w: it has %d bytes of data, not %d", chunk.ErrCorrupt, r.header.DataBytes, r.dataBytes))
+	}
+	if err != nil {
+		r.fail(err)
+		return 0
+	}
+	return r.header.Pieces()
 }
 
 // readPiece checksums each buffer right after reading it, while it is still in the CPU's cache.

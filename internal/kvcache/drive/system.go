@@ -36,6 +36,8 @@ type Info struct {
 	// Bytes is the file's length, and DiskBytes the space allocated to it.
 	Bytes, DiskBytes int64
 	Modified         time.Time
+	// FileSystem numbers the file system that it is on.
+	FileSystem uint64
 }
 
 // Space is the size of a file system and how much of it an ordinary user can still fill.
@@ -63,10 +65,11 @@ func (OS) Stat(path string) (Info, error) {
 		return Info{}, &fs.PathError{Op: "stat", Path: path, Err: err}
 	}
 	return Info{
-		Regular:   stat.Mode&unix.S_IFMT == unix.S_IFREG,
-		Bytes:     stat.Size,
-		DiskBytes: stat.Blocks * 512,
-		Modified:  time.Unix(stat.Mtim.Unix()),
+		Regular:    stat.Mode&unix.S_IFMT == unix.S_IFREG,
+		Bytes:      stat.Size,
+		DiskBytes:  stat.Blocks * 512,
+		Modified:   time.Unix(stat.Mtim.Unix()),
+		FileSystem: stat.Dev,
 	}, nil
 }
 

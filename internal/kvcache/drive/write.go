@@ -31,7 +31,7 @@ func (d *Drive) Write(ctx context.Context, header chunkfile.Header, buffers [][]
 	header.PieceBytes = pieceBytes
 	header.Sums = make([]uint32, header.Pieces())
 	path := d.Path(header.Part)
-	w := writing{ctx: ctx, gate: d.readers, header: &header, buffers: buffers, progress: progress}
+	w := writing{ctx: ctx, readers: d.readers, header: &header, buffers: buffers, progress: progress}
 	began := time.Now()
 	err := d.withFlags(func(flags int) error {
 		temp := path + chunkfile.TempSuffix()
@@ -55,7 +55,7 @@ func (d *Drive) Write(ctx context.Context, header chunkfile.Header, buffers [][]
 // let only one at a time write to a file through the page cache.
 type writing struct {
 	ctx      context.Context
-	gate     *gate
+	readers  *readers
 	header   *chunkfile.Header
 	buffers  [][]byte
 	progress func()
@@ -82,7 +82,7 @@ func (w *writing) fill(file File) error {
 	}
 	for piece := range w.header.Sums {
 		began := time.Now()
-		w.gate.giveWay()
+		w.readers.giveWay()
 		w.paused += time.Since(began)
 		if err := context.Cause(w.ctx); err != nil {
 			return err

@@ -42,6 +42,8 @@ type dir struct {
 	failure error
 	// failures counts failed operations since the last good one.
 	failures int
+	// taken has the chunks whose files have left the index during this scan, which may still list them.
+	taken map[chunk.Part]bool
 	// measured is set once the first scan has ended, well or badly.
 	measured bool
 
@@ -68,12 +70,13 @@ type dir struct {
 func (o *Owner) openDirs(ctx context.Context) error {
 	options := drive.Options{System: o.config.System, Threads: o.config.Threads, DirectIO: o.config.DirectIO, Log: o.config.Log}
 	for i, path := range o.config.Dirs {
-		d := &dir{Drive: drive.New(path, options), number: uint8(i)}
+		d := &dir{Drive: drive.New(path, options), number: uint8(i), taken: map[chunk.Part]bool{}}
 		d.term, d.endTerm = context.WithCancelCause(o.life)
 		o.dirs = append(o.dirs, d)
 	}
 	failures := make([]error, len(o.dirs))
 	var halves int64
+	counted := map[uint64]bool{}
 	for i, d := range o.dirs {
 		space, err := o.prepare(ctx, d)
 		if err != nil {
@@ -83,7 +86,10 @@ func (o *Owner) openDirs(ctx context.Context) error {
 				return failures[i]
 			}
 		}
-		halves += space.TotalBytes / 2
+		if err == nil && !counted[d.FileSystem()] {
+			counted[d.FileSystem()] = true
+			halves += space.TotalBytes / 2
+		}
 	}
 	if len(o.dirs) > 0 && !slices.Contains(failures, nil) {
 		return errors.Join(failures...)
@@ -167,7 +173,7 @@ func (o *Owner) revive(d *dir) bool {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	d.state, d.failures = scanning, 0
+	d.state, d.failures, d.taken = scanning, 0, map[chunk.Part]bool{}
 	d.term, d.endTerm = context.WithCancelCause(o.life)
 	o.config.Log.Info("directory works again", "dir", d.Dir())
 	return true
@@ -208,7 +214,7 @@ func (o *Owner) scan(d *dir) {
 		o.takeDown(d, err)
 		return
 	}
-	d.state, d.assumedBytes = up, 0
+	d.state, d.assumedBytes, d.taken = up, 0, nil
 	o.markMeasured(d)
 	o.config.Log.Info("directory is indexed", "dir", d.Dir(), "files", len(files), "bytes", d.usedBytes)
 }

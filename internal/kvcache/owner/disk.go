@@ -154,6 +154,9 @@ func (o *Owner) takeFiles(e *entry) removal {
 	d := o.dirs[e.dir]
 	files := removal{e, e.part(0), e.onDisk, d, d.term, int64(e.diskPages) * chunk.PageBytes}
 	e.onDisk, e.diskPages = 0, 0
+	if d.state == scanning {
+		d.taken[files.part] = true
+	}
 	e.removals++
 	o.leavingBytes += files.diskBytes
 	return files
@@ -202,6 +205,9 @@ func (o *Owner) removeFiles(removals []removal, progress func(), then func()) (f
 // adopt enters a file that a scan or a probe has found. It returns false for a file to
 // be removed: a second copy, whose chunk is in another directory, or one that was on its way out.
 func (o *Owner) adopt(d *dir, s *shelf, file drive.Stored) bool {
+	if d.taken[chunk.Part{Shelf: s.Shelf, Key: file.Part.Key}] {
+		return false
+	}
 	e := o.index.obtain(s, &file.Part.Key)
 	switch {
 	case (e.onDisk != 0 || e.fileUsers > 0) && e.dir != d.number:
