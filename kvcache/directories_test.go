@@ -3,6 +3,7 @@ package kvcache_test
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -97,5 +98,22 @@ func TestDefaultCapacityCountsAFileSystemOnce(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.openDir(kvcache.Options{Dirs: []string{s.dir + "/a", s.dir + "/b"}})
 		equal(s, "capacity", s.stats().DiskCapacityBytes, must(s.faults.Space(s.dir))(s).TotalBytes/2)
+	})
+}
+
+func TestRemovedFolderIsMadeAgain(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = 2 * time.Second
+		s.openDir(kvcache.Options{})
+		e, keys := s.attach(model(), 0, 1), prompt("a", 1)
+		e.store(keys)
+		s.flush()
+		folder := filepath.Dir(s.fileOf(keys[0]))
+		check(s, os.RemoveAll(folder))
+		// One write to that folder, among others that succeed.
+		for i := 0; s.cache.Flush(s.Context()) == nil; i++ {
+			e.store(prompt(fmt.Sprint(i), 1))
+		}
+		s.await("the folder", func() bool { _, err := os.Stat(folder); return err == nil })
 	})
 }

@@ -263,7 +263,8 @@ func (o *Owner) judge(term context.Context, d *dir, err error) {
 	case err == nil:
 		d.failures = 0
 	default:
-		if d.failures++; d.failures >= maxFailures || o.clogged(d) {
+		// A folder that has gone comes back only with a new term, however well the others work.
+		if d.failures++; d.failures >= maxFailures || o.clogged(d) || errors.Is(err, unix.ENOENT) {
 			o.takeDown(d, err)
 		}
 	}
