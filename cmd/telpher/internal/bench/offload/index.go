@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io/fs"
 	"math/rand/v2"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -57,7 +56,7 @@ func (s *suite) lookup() error {
 func (s *suite) reopen() error {
 	chunks := s.pick(1_000_000, 2_000)
 	dir := filepath.Join(s.Dir, "reopen")
-	defer os.RemoveAll(dir)
+	defer removeFiles(dir) //nolint:errcheck // Run removes what is left.
 	opts := kvcache.Options{RAMBytes: 64 << 20, Dirs: []string{dir}, CapacityBytes: int64(chunks) * 4 * chunk.PageBytes}
 	t, err := openTiny(s.ctx, opts)
 	if err != nil {
