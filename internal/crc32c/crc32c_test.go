@@ -1,6 +1,7 @@
 package crc32c
 
 import (
+	"bytes"
 	"errors"
 	"hash/crc32"
 	"math/rand/v2"
@@ -21,16 +22,23 @@ func TestKnownValue(t *testing.T) {
 	}
 }
 
-func TestWideEqualsTheStandardLibrary(t *testing.T) {
-	if !hasWide {
-		testenv.Need(t, "avx512", errors.New("the CPU lacks VPCLMULQDQ on 512 bits"))
-	}
-	data, random := noise(2<<20), rand.New(rand.NewPCG(1, 2))
-	for range 3000 {
+func TestEqualsTheStandardLibrary(t *testing.T) {
+	data, target, random := noise(2<<20), make([]byte, 2<<20), rand.New(rand.NewPCG(1, 2))
+	for range 1000 {
 		start, piece := random.Uint32(), data[random.IntN(256):][:random.IntN(1<<random.IntN(21))]
-		if got, want := Update(start, piece), crc32.Update(start, table, piece); got != want {
-			t.Fatalf("%d bytes after %#x: got %#x, want %#x", len(piece), start, got, want)
+		at := 32 * random.IntN(8)
+		dst := target[at : at+len(piece)+1]
+		clear(dst)
+		want := crc32.Update(start, table, piece)
+		if got, copied := Update(start, piece), Copy(start, dst, piece); got != want || copied != want {
+			t.Fatalf("%d bytes after %#x: got %#x, and %#x while copying; want %#x", len(piece), start, got, copied, want)
 		}
+		if !bytes.Equal(dst[:len(piece)], piece) || dst[len(piece)] != 0 {
+			t.Fatalf("%d bytes were not copied exactly to offset %d", len(piece), at)
+		}
+	}
+	if !Wide() {
+		testenv.Need(t, "avx512", errors.New("only the plain path ran, since the CPU lacks VPCLMULQDQ on 512 bits"))
 	}
 }
 

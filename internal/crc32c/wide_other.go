@@ -2,6 +2,7 @@
 
 package crc32c
 
-const hasWide = false
+// Wide reports whether this CPU has the fast path.
+func Wide() bool { return false }
 
-func updateWide(sum uint32, data []byte) (uint32, []byte) { return sum, data }
+func updateWide(sum uint32, _ []byte, _ *byte) (uint32, int) { return sum, 0 }

@@ -71,10 +71,14 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 
 	_, err := d.Write(t.Context(), chunkfile.Header{Part: somePart, DataBytes: size}, cut(written, random), func() {})
 	check(t, err)
-	_, err = d.Read(t.Context(), somePart, size, cut(read, random), func() {})
-	check(t, err)
-	if !bytes.Equal(read, written) {
-		t.Error("other bytes were read")
+	defer func(usual bool) { stagedReads = usual }(stagedReads)
+	for _, stagedReads = range []bool{false, true} {
+		clear(read)
+		_, err = d.Read(t.Context(), somePart, size, cut(read, random), func() {})
+		check(t, err)
+		if !bytes.Equal(read, written) {
+			t.Errorf("other bytes were read, with stagedReads %v", stagedReads)
+		}
 	}
 	if _, err = d.Read(t.Context(), somePart, size-1, cut(read, random), func() {}); !errors.Is(err, chunk.ErrCorrupt) {
 		t.Errorf("a file of another length gave %v", err)
@@ -85,7 +89,7 @@ func TestCancelledWriteLeavesNothing(t *testing.T) {
 	d := New(t.TempDir(), Options{System: OS{}, Threads: 1, Log: slog.Default()})
 	check(t, d.Prepare())
 	defer d.Close()
-	for steps := 1; steps <= 4; steps++ {
+	for steps := 1; steps <= 5; steps++ {
 		ctx, cancel := context.WithCancel(t.Context())
 		left := steps
 		_, err := d.Write(ctx, chunkfile.Header{Part: somePart, DataBytes: 2 * pieceBytes}, [][]byte{make([]byte, 2*pieceBytes)}, func() {

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
 )
@@ -61,7 +62,13 @@ func (r *reading) step(i int) (more int) {
 		return r.open()
 	}
 	offset, size := r.header.Piece(i - 1)
-	timing, err := readPiece(r.file, r.header, i-1, window(r.buffers, offset, size))
+	var stage []byte
+	if stagedReads && r.flags&unix.O_DIRECT == 0 {
+		pooled := stages.Get().(*[stageBytes]byte)
+		defer stages.Put(pooled)
+		stage = pooled[:]
+	}
+	timing, err := readPiece(r.file, r.header, i-1, window(r.buffers, offset, size), stage)
 	r.io.Add(int64(timing.IO))
 	r.checksum.Add(int64(timing.Checksum))
 	if err != nil {
@@ -86,23 +93,35 @@ func (r *reading) open() (pieces int) {
 }
 
 // readPiece checksums each buffer right after reading it, while it is still in the CPU's cache.
-func readPiece(file File, header *chunkfile.Header, piece int, buffers [][]byte) (timing Timing, err error) {
+// If there is a stage, it reads into that instead, and copies from there while it checksums.
+func readPiece(file File, header *chunkfile.Header, piece int, buffers [][]byte, stage []byte) (timing Timing, err error) {
 	offset, _ := header.Piece(piece)
 	offset += header.DataOffset()
 	var sum uint32
 	for _, b := range buffers {
-		began := time.Now()
-		n, err := readFull(file, b, offset)
-		if err != nil {
-			return timing, err
+		for len(b) > 0 {
+			into := b
+			if stage != nil {
+				into = stage[:min(len(stage), len(b))]
+			}
+			began := time.Now()
+			n, err := readFull(file, into, offset)
+			if err != nil {
+				return timing, err
+			}
+			if offset += int64(n); n < len(into) {
+				return timing, fmt.Errorf("%w: the file ends after %d bytes", chunk.ErrCorrupt, offset)
+			}
+			read := time.Now()
+			if stage != nil {
+				sum = crc32c.Copy(sum, b, into)
+			} else {
+				sum = crc32c.Update(sum, into)
+			}
+			b = b[n:]
+			timing.IO += read.Sub(began)
+			timing.Checksum += time.Since(read)
 		}
-		if offset += int64(n); n < len(b) {
-			return timing, fmt.Errorf("%w: the file ends after %d bytes", chunk.ErrCorrupt, offset)
-		}
-		read := time.Now()
-		sum = chunkfile.Sum(sum, b)
-		timing.IO += read.Sub(began)
-		timing.Checksum += time.Since(read)
 	}
 	return timing, header.CheckPiece(piece, sum)
 }
@@ -190,7 +209,7 @@ func (f Folder) Verify(p chunk.Part, buffer *[]byte) error {
 		if int64(len(*buffer)) < size {
 			*buffer = make([]byte, size)
 		}
-		if _, err := readPiece(file, header, piece, [][]byte{(*buffer)[:size]}); err != nil {
+		if _, err := readPiece(file, header, piece, [][]byte{(*buffer)[:size]}, nil); err != nil {
 			return pathError("read", f.Path(p), err)
 		}
 	}

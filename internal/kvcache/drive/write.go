@@ -80,7 +80,8 @@ func (w *writing) fill(file File) error {
 		// One allocation costs less than one for each page. Where it fails, so may the writes, or nothing is lost.
 		_ = file.Allocate(w.header.FileBytes())
 	}
-	for piece := range w.header.Sums {
+	clear(w.header.Sums)
+	for at, end := int64(0), chunk.RoundUp(w.header.DataBytes); at < end; {
 		began := time.Now()
 		w.readers.giveWay()
 		w.paused += time.Since(began)
@@ -88,9 +89,12 @@ func (w *writing) fill(file File) error {
 			return err
 		}
 		w.progress()
-		if err := w.writePiece(file, piece); err != nil {
+		// Writes end on round offsets of the file, not of the data, so that the page cache can use its largest pages.
+		size := min(pieceBytes-(w.header.DataOffset()+at)%pieceBytes, end-at)
+		if err := w.writeRange(file, at, size); err != nil {
 			return err
 		}
+		at += size
 	}
 	w.progress()
 	header := headerBuffer(w.header.DataOffset())
@@ -98,20 +102,20 @@ func (w *writing) fill(file File) error {
 	return writeFull(file, w.header.EncodeInto(header), 0)
 }
 
-// writePiece checksums after writing, when the kernel's copy has brought the data into the CPU's cache.
-func (w *writing) writePiece(file File, piece int) error {
-	offset, size := w.header.Piece(piece)
-	var sum uint32
-	for _, b := range window(w.buffers, offset, size) {
-		if err := writeFull(file, b, w.header.DataOffset()+offset); err != nil {
+// writeRange checksums after writing, when the kernel's copy has brought the data into the CPU's cache.
+func (w *writing) writeRange(file File, at, size int64) error {
+	for _, b := range window(w.buffers, at, size) {
+		if err := writeFull(file, b, w.header.DataOffset()+at); err != nil {
 			return err
 		}
-		offset += int64(len(b))
 		began := time.Now()
-		sum = chunkfile.Sum(sum, b)
+		for len(b) > 0 {
+			sum, n := &w.header.Sums[at/pieceBytes], min(int64(len(b)), pieceBytes-at%pieceBytes)
+			*sum = chunkfile.Sum(*sum, b[:n])
+			b, at = b[n:], at+n
+		}
 		w.checksum += time.Since(began)
 	}
-	w.header.Sums[piece] = sum
 	return nil
 }
 
