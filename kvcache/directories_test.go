@@ -5,11 +5,14 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/kvcache/drive"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -115,5 +118,28 @@ func TestRemovedFolderIsMadeAgain(t *testing.T) {
 			e.store(prompt(fmt.Sprint(i), 1))
 		}
 		s.await("the folder", func() bool { _, err := os.Stat(folder); return err == nil })
+	})
+}
+
+func TestWriteDoesNotWaitForAllOfALongTrim(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{})
+		folder := drive.NewFolder(drive.OS{}, s.dir)
+		for _, key := range prompt("old", 1600) {
+			check(s, os.WriteFile(folder.Path(chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key(key)}), []byte("x"), 0o600))
+		}
+		_, list := s.faults.block(func(c call) bool { return c.op == "list" && c.path != s.dir })
+		defer list()
+		s.open(kvcache.Options{Dirs: []string{s.dir}, CapacityBytes: MiB})
+		e := s.attach(model(), 0, 1)
+		e.store(prompt("new", 1))
+
+		// Only the first round of removals returns.
+		var removals atomic.Int64
+		_, remove := s.faults.block(func(c call) bool { return c.op == "remove" && removals.Add(1) > 1024 })
+		defer remove()
+		list()
+		s.await("the write", func() bool { return s.stats().WrittenBytes == chunkBytes })
 	})
 }

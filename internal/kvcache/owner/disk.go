@@ -63,7 +63,8 @@ func (o *Owner) makeRoom(watch *watchdog, w *write, bytes int64) (reserved int64
 			return 0, err
 		}
 		removals, err := o.chooseVictims(d, space, bytes, e)
-		fits := err == nil && len(removals) < maxVictims
+		// Far above a smaller cap, one round is a write's share: stores that wait for it would time out before the last.
+		fits := err == nil && (len(removals) < maxVictims || !d.full && totalBytes(removals) >= bytes)
 		if fits {
 			// What the victims free is this write's, so it adds only the rest for now.
 			reserved = max(0, bytes-totalBytes(removals))
