@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from . import _abi
+from ._errors import InvalidError
 
 NO_KEY = bytes(_abi.KEY_BYTES)
 """The parent of a first chunk. A key is any other 32 bytes, and names a chunk with everything before it."""
@@ -12,7 +13,12 @@ NO_KEY = bytes(_abi.KEY_BYTES)
 def next_key(parent: bytes, content: bytes) -> bytes:
     """Returns the key of the chunk that follows `parent` and has the given content, such as its tokens."""
     _abi.check_key("parent", parent)
-    return hashlib.sha256(parent + content).digest()
+    key = hashlib.sha256(parent)
+    try:
+        key.update(content)
+    except (TypeError, ValueError, BufferError):
+        raise InvalidError(f"content is a {type(content).__name__}: want bytes, as struct.pack makes") from None
+    return key.digest()
 
 
 @dataclass(frozen=True)

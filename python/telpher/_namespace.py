@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from . import _abi, _tensors
+from ._errors import InvalidError
 from ._events import Subscription
 from ._identity import Identity, encode
 from ._job import TIERS, Tier
@@ -79,6 +80,8 @@ class Namespace:
             hold: keeps the hits from eviction until Match.release, or for this many seconds: an hour at most.
             peek: does not count as a use of the chunks, as suits a repeated lookup.
         """
+        if isinstance(keys, bytes):
+            raise InvalidError("keys is one key: want a list of them")
         for key in keys:
             _abi.check_key("a key", key)
         query = _abi.Query(

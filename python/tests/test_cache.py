@@ -165,6 +165,8 @@ def test_a_bad_chunk_is_named_and_nothing_moves(ram_cache, bad, message):
         (lambda cache: cache.namespace(identity(random_pages(), weights="a\0b")), "weights has a NUL"),
         (lambda cache: cache.namespace(identity(random_pages(), extra={"theta": 1e4})), "extra['theta'] is 10000.0"),
         (lambda cache: attach(cache, random_pages())[0].lookup([b"a" * 31, b"b" * 33]), "want 32 bytes"),
+        (lambda _: telpher.next_key(KEY, [1, 2]), "content is a list: want bytes"),
+        (lambda cache: attach(cache, random_pages())[0].lookup(KEY), "keys is one key"),
         (lambda cache: attach(cache, random_pages())[0].lookup([KEY], hold=-1), "hold is -1"),
         (lambda cache: attach(cache, random_pages())[1].store(Chunk(KEY, range(4))), "want a list"),
         (lambda cache: attach(cache, random_pages())[1].store([], stream=7), "no stream of host"),
