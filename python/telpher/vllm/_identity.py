@@ -24,8 +24,8 @@ _FILE_LOADERS = frozenset(
 
 
 def engine_start_ns(config: VllmConfig) -> int:
-    """Returns a time before any weights were read. vLLM names an instance after it."""
-    return int(config.instance_id)
+    """Returns a time before any weights were read. vLLM names an instance after it, and under Ray adds "_dp1"."""
+    return int(config.instance_id.partition("_")[0])
 
 
 def build_identity(

@@ -10,6 +10,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.engine.utils import _apply_dp_identity_suffix
 from vllm.v1.request import Request
 
 from telpher.vllm._keys import KeySpace
@@ -76,6 +77,11 @@ def test_weights_that_change_while_the_engine_starts(start, model):
     assert start().ask(prompt(200)) == 0
 
 
+def test_an_engine_that_ray_has_named(start):
+    start().ask(prompt(200))
+    assert start(adjust=lambda config: _apply_dp_identity_suffix(config, 1)).ask(prompt(200)) == 192
+
+
 def test_shards_in_another_folder_count(start, model):
     (model / "shards").mkdir()
     (model / "shards/1.bin").write_bytes(b"1")
@@ -106,6 +112,17 @@ def test_a_lora_that_workers_read_before_its_files_changed(start, adapter):
     overwrite(adapter / "adapter_model.safetensors", b"other")
     ask_with(engine, adapter, "first")
     assert ask_with(start(enable_lora=True), adapter, "other") == 0
+
+
+def test_a_lora_id_that_is_given_another_path(start, adapter):
+    other = shutil.copytree(adapter, adapter.with_name("other"))
+    overwrite(other / "adapter_model.safetensors", b"other")
+    engine = start(enable_lora=True)
+    ask_with(engine, adapter, "first")
+    # Workers keep the weights that they have under the id, and vLLM's own cache then serves those blocks to a new id.
+    ask_with(engine, other, "first")
+    ask_with(engine, other, "first", number=2)
+    assert ask_with(start(enable_lora=True), other, "other") == 0
 
 
 def test_a_lora_that_is_added_while_the_engine_runs(start, adapter):
