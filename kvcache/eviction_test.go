@@ -152,6 +152,29 @@ func TestFloorOfFreeSpace(t *testing.T) {
 	})
 }
 
+func TestWritersShareTheWorkOfRestoringTheFloor(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{MinFreeBytes: 100 * MiB})
+		e := s.attach(model(), 0, 60)
+		e.store(prompt("old", 60))
+		s.flush()
+		// Someone has cut ten files' worth into the floor, and no removal shows until all writers have chosen theirs.
+		s.faults.space.Store(new(func() drive.Space {
+			return drive.Space{TotalBytes: 1 << 40, FreeBytes: 100*MiB - 10*(chunkBytes+4*KiB)}
+		}))
+		removing, release := s.faults.block(func(c call) bool { return c.op == "remove" })
+		defer release()
+		for i := range 4 {
+			e.store(prompt(fmt.Sprint(i), 1))
+			s.await("the writer", func() bool { return removing.Load() > int64(i) })
+		}
+		if evicted := s.stats().DiskEvictions; evicted > 10+4*2 {
+			s.Errorf("%d chunks were evicted", evicted)
+		}
+	})
+}
+
 func TestWriteBudget(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.openDir(kvcache.Options{WriteBytesPerDay: 24 * (3*chunkBytes + KiB)})

@@ -172,7 +172,9 @@ func (a *audit) totals() {
 func (a *audit) settledTotals() {
 	a.balance("bytes in the arena", a.config.RAMBytes-a.space.FreeBytes())
 	a.balance("detached bytes", a.detachedBytes)
-	a.balance("bytes being removed", a.leavingBytes)
+	for _, d := range a.dirs {
+		a.balance("bytes being removed", d.leavingBytes)
+	}
 	for _, name := range []string{"pins of I/O", "parts with a write", "empty entries"} {
 		a.balance(name, 0)
 	}

@@ -49,6 +49,8 @@ type dir struct {
 
 	// usedBytes counts indexed files, files being removed, and reservedBytes for running writes.
 	usedBytes, reservedBytes int64
+	// leavingBytes is the space of the files that are being removed.
+	leavingBytes int64
 	// admittedBytes adds up the room that writes were ever given, and landedBytes that of those which have ended.
 	admittedBytes int64
 	landedBytes   atomic.Int64

@@ -37,11 +37,14 @@ func (o *Owner) diskBytes() int64 {
 	return total
 }
 
-// overCap returns how much to evict for bytes more. While the cap is broken, as by a smaller
-// setting, each write frees its own room, and as much of the excess as nobody is removing yet.
-func (o *Owner) overCap(bytes int64) int64 {
-	over := o.diskBytes() + bytes - o.config.CapacityBytes
-	return max(min(over, bytes), over-o.leavingBytes)
+// toEvict returns how much a write of bytes has to evict, if it would go excess beyond a limit. While the
+// limit is broken already, each write frees its own room, and as much of the rest as nobody is removing yet.
+func toEvict(excess, bytes int64, dirs ...*dir) int64 {
+	unclaimed := excess
+	for _, d := range dirs {
+		unclaimed -= d.leavingBytes
+	}
+	return max(min(excess, bytes), unclaimed)
 }
 
 // makeRoom evicts until a write's bytes fit under the cap and above the floor,
@@ -93,8 +96,8 @@ func (o *Owner) replaceFiles(watch *watchdog, w *write, removals []removal, byte
 // chooseVictims takes entries out of the disk tier until d has room for bytes more, or
 // maxVictims is reached. newcomer, if not nil, is the entry that wants the room, and may be the victim.
 func (o *Owner) chooseVictims(d *dir, space spaceReading, bytes int64, newcomer *entry) ([]removal, error) {
-	overCap := o.overCap(bytes)
-	belowFloor := o.floor(space) + d.admittedBytes - space.landedBytes + bytes - space.FreeBytes
+	overCap := toEvict(o.diskBytes()+bytes-o.config.CapacityBytes, bytes, o.dirs...)
+	belowFloor := toEvict(o.floor(space)+d.admittedBytes-space.landedBytes+bytes-space.FreeBytes, bytes, d)
 	d.full = belowFloor > 0
 	var removals []removal
 	for (overCap > 0 || belowFloor > 0) && len(removals) < maxVictims {
@@ -103,7 +106,7 @@ func (o *Owner) chooseVictims(d *dir, space spaceReading, bytes int64, newcomer 
 			if e == newcomer {
 				// A newcomer cannot win room that is not there: that has to be reported.
 				// Nor may it leave while the cap is broken without it, since its leaving ends the round.
-				return e.holds == 0 && e.fileUsers == 1 && overCap <= bytes && (!onlyHere || d.usedBytes-d.reservedBytes >= belowFloor)
+				return e.holds == 0 && e.fileUsers == 1 && overCap <= bytes && (!onlyHere || d.usedBytes-d.reservedBytes-d.leavingBytes >= belowFloor)
 			}
 			return e.holds == 0 && e.fileUsers == 0 && (!onlyHere || e.onDisk != 0 && e.dir == d.number)
 		})
@@ -159,7 +162,7 @@ func (o *Owner) takeFiles(e *entry) removal {
 		d.taken[files.part] = true
 	}
 	e.removals++
-	o.leavingBytes += files.diskBytes
+	d.leavingBytes += files.diskBytes
 	return files
 }
 
@@ -193,7 +196,7 @@ func (o *Owner) removeFiles(removals []removal, progress func(), then func()) (f
 		// Where the term has ended, the files may still be there.
 		failure = cmp.Or(failure, errs[i], context.Cause(files.term))
 		files.entry.removals--
-		o.leavingBytes -= files.diskBytes
+		files.dir.leavingBytes -= files.diskBytes
 		o.settle(files.entry)
 	}
 	if then != nil {

@@ -60,8 +60,6 @@ type Owner struct {
 	// unscanned counts the directories whose size is not known yet. Nothing is written until it is 0.
 	unscanned int
 	writer    writer
-	// leavingBytes is the space of the files that are being removed.
-	leavingBytes int64
 	// removed is signalled when files have been removed.
 	removed *sync.Cond
 }
