@@ -153,11 +153,12 @@ func (c *Client) retire(l *link) {
 	c.mu.Lock()
 	c.link, c.failure = nil, lost
 	c.mu.Unlock()
+	// A link that ends with its client gets the client's cause, which must not lose a race with this one.
 	if c.life.Err() == nil {
 		c.config.Log.Warn("lost the server: lookups miss and jobs fail until it is back")
 		c.subscribers.notify(session.Event{Kind: session.Lost})
+		l.end(lost)
 	}
-	l.end(lost)
 	l.users.Wait()
 	if l.unflushed.Load() && l.Caps().DiskBytes > 0 {
 		c.lostWrites.Store(true)
