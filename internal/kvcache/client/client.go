@@ -275,11 +275,12 @@ func (c *Client) runningJobs(wanted func(*Job) bool) []*Job {
 func (c *Client) Close(ctx context.Context) error {
 	c.mu.Lock()
 	c.closing = true
-	connected := c.link != nil
+	atStake := len(c.jobs) > 0 || c.lostWrites.Load() || c.link != nil && c.link.unflushed.Load()
 	c.mu.Unlock()
-	var err error
-	if connected || c.lostWrites.Load() {
-		err = c.Flush(ctx)
+	err := c.Flush(ctx)
+	// A server that is gone is no failure to a client with nothing to flush, whether or not it has noticed yet.
+	if !atStake && errors.Is(err, chunk.ErrUnavailable) {
+		err = nil
 	}
 	c.end(chunk.ErrClosed)
 	<-c.stopped

@@ -66,6 +66,15 @@ func TestFlushReportsWritesThatALostServerHad(t *testing.T) {
 	check(t, a.cache.Flush(t.Context()))
 }
 
+func TestCloseWithNothingStoredIgnoresALostServer(t *testing.T) {
+	for range 50 {
+		s := servertest.Start(t, owner.Config{RAMBytes: 1 << 20})
+		cache := devicetest.Must(kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket}))(t)
+		go s.Stop()
+		check(t, cache.Close(t.Context()))
+	}
+}
+
 func TestCloseEndsAFlush(t *testing.T) {
 	ctx := seam.With(t.Context(), seam.Hooks{System: heldWrites{released: t.Context().Done()}, Stall: time.Hour})
 	a := open(ctx, t, kvcache.Options{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}}, "host", small)
