@@ -19,7 +19,7 @@ from ._keys import KeySpace
 from ._messages import Load, Orders, Report
 from ._metrics import Counts
 from ._progress import Progress, Source
-from ._server import connect
+from ._server import connect, disconnect
 from ._settings import Settings
 from ._speed import PrefillMeter
 
@@ -178,4 +178,4 @@ class SchedulerSide:
             self.announcer.withdraw_all()
 
     def close(self) -> None:
-        self._cache.close()
+        disconnect(self._cache)

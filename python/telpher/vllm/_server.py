@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from .. import Cache, UnavailableError, command_path
+from .. import Cache, Error, UnavailableError, command_path
 from ._log import logger
 from ._settings import Settings
 
@@ -27,6 +27,14 @@ def socket_path(settings: Settings) -> Path:
 
 def connect(settings: Settings) -> Cache:
     return Cache(server=socket_path(settings), server_may_be_down=True)
+
+
+def disconnect(cache: Cache) -> None:
+    """A slow or lost server must not fail vLLM's shutdown."""
+    try:
+        cache.close()
+    except Error as error:
+        logger.warning("Telpher could not keep every chunk: %s", error)
 
 
 def ensure_server(settings: Settings) -> None:

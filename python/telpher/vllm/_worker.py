@@ -10,7 +10,7 @@ from .. import CancelledError, Chunk, Error, Identity, Job, Worker
 from ._geometry import Geometry
 from ._log import logger
 from ._messages import Load, Report, Store
-from ._server import connect
+from ._server import connect, disconnect
 from ._settings import Settings
 
 
@@ -103,10 +103,7 @@ class WorkerSide:
             yield started, errors
 
     def close(self) -> None:
-        try:
-            self._cache.close()
-        except Error as error:
-            logger.warning("Telpher could not keep every chunk: %s", error)
+        disconnect(self._cache)
 
 
 def _submit(start: Callable[[list[Chunk]], Job], chunks: list[Chunk]) -> Job | None:
