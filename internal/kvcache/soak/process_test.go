@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"weak"
 
 	"golang.org/x/sys/unix"
 
@@ -63,9 +64,13 @@ func start(t *testing.T, command *exec.Cmd, env ...string) *process {
 		_ = p.Wait() // ProcessState tells.
 		close(p.exited)
 	}()
+	// Weak, or the test would keep every dead process, and take that for the growth of its own client.
+	unfinished := weak.Make(p)
 	t.Cleanup(func() {
-		_ = p.Process.Kill()
-		<-p.exited
+		if p := unfinished.Value(); p != nil {
+			_ = p.Process.Kill()
+			<-p.exited
+		}
 	})
 	return p
 }
