@@ -47,9 +47,6 @@ var (
 	little = binary.LittleEndian
 )
 
-// Sum extends a CRC32C over data.
-func Sum(sum uint32, data []byte) uint32 { return crc32c.Update(sum, data) }
-
 // A Header describes the data that follows it in a file.
 type Header struct {
 	Part   chunk.Part
@@ -100,7 +97,9 @@ func (h *Header) EncodeInto(b []byte) []byte {
 	return b
 }
 
-func headerSum(b []byte) uint32 { return Sum(Sum(0, b[:atHeaderSum]), b[atNamespace:]) }
+func headerSum(b []byte) uint32 {
+	return crc32c.Update(crc32c.Update(0, b[:atHeaderSum]), b[atNamespace:])
+}
 
 // HeaderBytes returns the header's length, given the first page of a file or as much of it as there is.
 func HeaderBytes(start []byte) (int64, error) {

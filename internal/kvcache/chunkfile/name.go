@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 )
 
@@ -18,7 +19,7 @@ const (
 )
 
 // Shard returns the folder of a key. Keys are hashed because callers' keys need not be random.
-func Shard(key chunk.Key) int { return int(Sum(0, key[:]) % Shards) }
+func Shard(key chunk.Key) int { return int(crc32c.Update(0, key[:]) % Shards) }
 
 // Name returns the file name of a part. It holds all that an index needs, so
 // that opening a directory reads no file.

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
 )
@@ -111,7 +112,7 @@ func (w *writing) writeRange(file File, at, size int64) error {
 		began := time.Now()
 		for len(b) > 0 {
 			sum, n := &w.header.Sums[at/pieceBytes], min(int64(len(b)), pieceBytes-at%pieceBytes)
-			*sum = chunkfile.Sum(*sum, b[:n])
+			*sum = crc32c.Update(*sum, b[:n])
 			b, at = b[n:], at+n
 		}
 		w.checksum += time.Since(began)

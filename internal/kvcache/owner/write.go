@@ -10,7 +10,6 @@ import (
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
 	"github.com/telpher-io/telpher/internal/kvcache/drive"
-	"github.com/telpher-io/telpher/internal/kvcache/policy"
 )
 
 // errEvicted ends a write whose chunk the directory has no wish to keep. Nobody is told.
@@ -172,7 +171,7 @@ func (o *Owner) recordFile(d *dir, e *entry, rank uint8, diskBytes int64) {
 
 // cancelWrites ends the queued writes of an entry that the directory has evicted.
 func (o *Owner) cancelWrites(e *entry) {
-	for r := e.residents; r != nil && e.diskHandle == policy.None; r = r.next {
+	for r := e.residents; r != nil; r = r.next {
 		if r.write != nil && r.write.dir == nil {
 			o.finishWrite(r.write, errEvicted)
 		}
