@@ -9,7 +9,7 @@ type benchCommand struct {
 	Offload          benchOffloadCommand          `cmd:"" help:"Store and load a KV cache, through each tier and through a server."`
 	Pool             benchPoolCommand             `cmd:"" help:"Allocate and free through the memory pool, beside the driver."`
 	Buffer           benchBufferCommand           `cmd:"" help:"Read, write and migrate buffers, beside the driver."`
-	Transfer         benchTransferCommand         `cmd:"" help:"Put and get between two processes, on each transport."`
+	Transfer         benchTransferCommand         `cmd:"" help:"Put and get between two processes, on each path."`
 	Kernel           benchKernelCommand           `cmd:"" help:"Put and signal from a running kernel, beside posting from the host."`
 	S3               benchS3Command               `cmd:"" name:"s3" help:"Look up and load from an S3 bucket, beside plain downloads."`
 	TransferPerftest benchTransferPerftestCommand `cmd:"" hidden:""`

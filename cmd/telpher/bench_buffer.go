@@ -10,16 +10,16 @@ import (
 
 type benchBufferCommand struct {
 	benchFlags
-	Peer string `placeholder:"NAME" default:"host:1" help:"Second device, to migrate to. Default: ${default}."`
+	SecondDevice string `placeholder:"NAME" default:"host:1" help:"Second device, to migrate to. Default: ${default}."`
 }
 
 func (c *benchBufferCommand) Run(ctx context.Context, out *output) error {
 	return c.measure(out, func(dev *device.Device) ([]bench.Row, error) {
-		peer, err := device.Open(c.Peer)
+		second, err := device.Open(c.SecondDevice)
 		if err != nil {
 			return nil, err
 		}
-		defer peer.Close()
-		return bufferbench.Run(ctx, dev, peer, c.Quick)
+		defer second.Close()
+		return bufferbench.Run(ctx, dev, second, c.Quick)
 	})
 }

@@ -11,7 +11,7 @@ import (
 
 type benchTransferCommand struct {
 	benchFlags
-	Transport   []string   `enum:"${transports}" placeholder:"NAME" help:"Transports to measure, of ${transports}. Default: all that work."`
+	Path        []string   `enum:"${paths}" placeholder:"NAME" help:"Paths to measure, of ${paths}. Default: all that work."`
 	Memory      []string   `enum:"${memories}" placeholder:"KIND" help:"Kinds of memory on both sides, of ${memories}. Default: host, and device for a GPU."`
 	Size        []byteSize `placeholder:"SIZE" help:"Bytes of a descriptor. Default: a mix from 8 bytes to 64MiB."`
 	Batch       []int      `placeholder:"N" help:"Scattered descriptors in a request."`
@@ -19,14 +19,14 @@ type benchTransferCommand struct {
 	Streams     int        `placeholder:"N" help:"TCP streams. Default: an agent's own."`
 	UCXPerftest string     `name:"ucx-perftest" type:"existingfile" placeholder:"FILE" help:"Use this ucx_perftest as the baseline of TCP and UCX, in place of a bare socket."`
 
-	Serve  bool     `xor:"role" help:"Be the target for another host: print what its --peer needs, and wait."`
+	Serve  bool     `xor:"role" help:"Be the target for another host: print what its --target needs, and wait."`
 	Listen string   `placeholder:"ADDR" help:"Host and port to listen on, with --serve or for UCX. Default: loopback."`
-	Peer   *os.File `xor:"role" placeholder:"FILE" help:"Measure against the target whose output is in FILE, or - for standard input. Default: start one."`
+	Target *os.File `xor:"role" placeholder:"FILE" help:"Measure against the target whose output is in FILE, or - for standard input. Default: start one."`
 }
 
 func (c *benchTransferCommand) Run(ctx context.Context, out *output) (err error) {
 	opts := transferbench.Options{
-		Quick: c.Quick, Transports: c.Transport, Memories: c.Memory, Batches: c.Batch, InFlight: c.InFlight,
+		Quick: c.Quick, Paths: c.Path, Memories: c.Memory, Batches: c.Batch, InFlight: c.InFlight,
 		Streams: c.Streams, Listen: c.Listen, Perftest: c.UCXPerftest, Progress: os.Stderr,
 	}
 	for _, size := range c.Size {
@@ -39,10 +39,10 @@ func (c *benchTransferCommand) Run(ctx context.Context, out *output) (err error)
 		defer opts.Device.Close()
 		return transferbench.Serve(ctx, opts, out.stdout)
 	}
-	if c.Peer != nil {
-		defer c.Peer.Close()
-		if opts.Peer, err = transferbench.ReadCard(c.Peer); err != nil {
-			return usagef("--peer %s: %w", c.Peer.Name(), err)
+	if c.Target != nil {
+		defer c.Target.Close()
+		if opts.Target, err = transferbench.ReadCard(c.Target); err != nil {
+			return usagef("--target %s: %w", c.Target.Name(), err)
 		}
 	}
 	if opts.Command, err = os.Executable(); err != nil {

@@ -43,7 +43,7 @@ func newParser(line *commandLine) *kong.Kong {
 	return kong.Must(line, kong.Name("telpher"), kong.Vars{"version": "telpher " + version},
 		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
 		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
-		kong.Vars{"transports": transferbench.TransportNames(), "memories": transferbench.MemoryNames},
+		kong.Vars{"paths": transferbench.PathNames(), "memories": transferbench.MemoryNames},
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 }
 

@@ -37,7 +37,7 @@ func (s *suite) peers() error {
 func (s *suite) plainGets(path string) (bench.Row, error) {
 	rows, err := transferbench.Run(s.ctx, transferbench.Options{
 		Device: s.Device, Quick: s.Quick, Command: s.Command, Progress: io.Discard,
-		Transports: []string{path}, Memories: []string{"host"}, Sizes: []int64{int64(s.pick(32, 1)) << 20}, InFlight: []int{16},
+		Paths: []string{path}, Memories: []string{"host"}, Sizes: []int64{int64(s.pick(32, 1)) << 20}, InFlight: []int{16},
 	})
 	for _, row := range rows {
 		if strings.HasPrefix(row.Name, path+" get") {

@@ -71,17 +71,17 @@ func pump(move func([]byte) (int, error), buffer []byte, size int64) error {
 
 // plain times the bytes of a shape's requests over one bare socket, all of those in flight to a round trip.
 func (s *suite) plain(sh shape, direction int) (micros float64, err error) {
-	address, err := url.Parse(s.Peer.Address.String())
+	address, err := url.Parse(s.Target.Address.String())
 	if err != nil {
 		return 0, err
 	}
-	conn, err := net.DialTimeout("tcp", net.JoinHostPort(address.Hostname(), s.Peer.Plain), plainTimeout)
+	conn, err := net.DialTimeout("tcp", net.JoinHostPort(address.Hostname(), s.Target.Plain), plainTimeout)
 	if err != nil {
 		return 0, err
 	}
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(plainTimeout))
-	if _, err := io.WriteString(conn, s.Peer.Token); err != nil {
+	if _, err := io.WriteString(conn, s.Target.Token); err != nil {
 		return 0, err
 	}
 	sizes, buffer := [2]int64{sh.bytes() * int64(sh.inFlight), 1}, make([]byte, plainBufferBytes)

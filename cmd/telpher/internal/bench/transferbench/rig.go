@@ -40,15 +40,15 @@ type figure struct {
 	latencies bench.Samples
 }
 
-func (s *suite) openRig(transport, memory string, remote transfer.Key) (_ *rig, err error) {
-	r := &rig{suite: s, path: transfer.Path(transport), remote: remote}
+func (s *suite) openRig(path, memory string, remote transfer.Key) (_ *rig, err error) {
+	r := &rig{suite: s, path: transfer.Path(path), remote: remote}
 	opts := transfer.Options{Streams: s.Streams}
-	switch transport {
+	switch path {
 	case cleartext:
 		r.path, opts.Cleartext = transfer.TCP, true
 	case string(transfer.UCX):
-		if s.Peer.NoUCX != "" {
-			return nil, fmt.Errorf("%w: the target has no UCX: %s", transfer.ErrNoPath, s.Peer.NoUCX)
+		if s.Target.NoUCX != "" {
+			return nil, fmt.Errorf("%w: the target has no UCX: %s", transfer.ErrNoPath, s.Target.NoUCX)
 		}
 		// UCX keeps to loopback unless the agent listens more widely.
 		opts.Transports, opts.Listen = []transfer.Transport{ucx.New(ucx.Options{})}, s.Listen
@@ -57,7 +57,7 @@ func (s *suite) openRig(transport, memory string, remote transfer.Key) (_ *rig, 
 		return nil, err
 	}
 	if r.queue, err = s.Device.NewQueue(device.QueueOptions{}); err == nil {
-		r.endpoint, err = r.agent.Connect(s.ctx, s.Peer.Address, transfer.EndpointOptions{Path: r.path})
+		r.endpoint, err = r.agent.Connect(s.ctx, s.Target.Address, transfer.EndpointOptions{Path: r.path})
 	}
 	if err == nil {
 		r.local, err = allocate(s.ctx, r.agent, s.Device, memory, regionBytes(s.Quick))

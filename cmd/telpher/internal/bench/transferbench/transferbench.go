@@ -20,23 +20,23 @@ import (
 // cleartext is the name of TCP without TLS.
 const cleartext = "tcp-cleartext"
 
-var transports = []string{string(transfer.SharedMemory), string(transfer.CUDAIPC), cleartext, string(transfer.TCP), string(transfer.UCX)}
+var paths = []string{string(transfer.SharedMemory), string(transfer.CUDAIPC), cleartext, string(transfer.TCP), string(transfer.UCX)}
 
-// TransportNames is a comma list of what Options.Transports takes.
-func TransportNames() string { return strings.Join(transports, ",") }
+// PathNames is a comma list of what Options.Paths takes.
+func PathNames() string { return strings.Join(paths, ",") }
 
 // Options say what to measure. Empty lists take defaults.
 type Options struct {
 	Device *device.Device
 	Quick  bool
-	// Transports and Memories that are named have to work. Of the defaults, those that do not are left out.
-	Transports, Memories []string
+	// Paths and Memories that are named have to work. Of the defaults, those that do not are left out.
+	Paths, Memories []string
 	// Each size is tried at each batch, which is the descriptors of one request, and with each number in flight.
 	Sizes             []int64
 	Batches, InFlight []int
 	Streams           int
-	// Peer is the target. Without one, Command is started as that.
-	Peer    *Card
+	// Target is the other process. Without one, Command is started as that.
+	Target  *Card
 	Command string
 	// Listen is where this side listens while it uses UCX.
 	Listen string
@@ -97,14 +97,14 @@ func orDefault[T any](given []T, defaults ...T) []T {
 	return given
 }
 
-// memories returns the kinds of memory to try on a transport.
-func (o *Options) memories(transport string) []string {
+// memories returns the kinds of memory to try on a path.
+func (o *Options) memories(path string) []string {
 	switch {
 	case len(o.Memories) > 0:
 		return o.Memories
-	case transport == string(transfer.CUDAIPC):
+	case path == string(transfer.CUDAIPC):
 		return []string{deviceMemory}
-	case transport == cleartext && o.Device.Info().Driver != "host":
+	case path == cleartext && o.Device.Info().Driver != "host":
 		return []string{hostMemory, deviceMemory}
 	}
 	return []string{hostMemory}
@@ -126,7 +126,7 @@ func Run(ctx context.Context, opts Options) (rows []bench.Row, err error) {
 	if s.Quick {
 		s.round = 10 * time.Millisecond
 	}
-	if s.Peer != nil && s.Perftest != "" {
+	if s.Target != nil && s.Perftest != "" {
 		return nil, fmt.Errorf("%w: ucx_perftest would run on this host alone, and so is no baseline for a peer", transfer.ErrInvalid)
 	}
 	for _, sh := range s.shapes() {
@@ -138,34 +138,34 @@ func Run(ctx context.Context, opts Options) (rows []bench.Row, err error) {
 	if err := bench.NeedMemory(4*regionBytes(s.Quick), s.Quick); err != nil {
 		return nil, err
 	}
-	if s.Peer == nil {
+	if s.Target == nil {
 		var stop func() error
-		if s.Peer, stop, err = s.startTarget(); err != nil {
+		if s.Target, stop, err = s.startTarget(); err != nil {
 			return nil, err
 		}
 		defer func() { err = errors.Join(err, stop()) }()
 	}
-	for _, transport := range orDefault(s.Transports, transports...) {
-		for _, memory := range s.memories(transport) {
-			err := s.measurePath(transport, memory)
-			if errors.Is(err, transfer.ErrNoPath) && (len(s.Transports) == 0 || len(s.Memories) > 1) {
-				fmt.Fprintf(s.Progress, "Left out: %s with %s memory: %v\n", transport, memory, err)
+	for _, path := range orDefault(s.Paths, paths...) {
+		for _, memory := range s.memories(path) {
+			err := s.measurePath(path, memory)
+			if errors.Is(err, transfer.ErrNoPath) && (len(s.Paths) == 0 || len(s.Memories) > 1) {
+				fmt.Fprintf(s.Progress, "Left out: %s with %s memory: %v\n", path, memory, err)
 			} else if err != nil {
-				return nil, fmt.Errorf("%s with %s memory: %w", transport, memory, err)
+				return nil, fmt.Errorf("%s with %s memory: %w", path, memory, err)
 			}
 		}
 	}
 	return s.rows, nil
 }
 
-func (s *suite) measurePath(transport, memory string) (err error) {
-	remote, found := s.Peer.Keys[memory]
+func (s *suite) measurePath(path, memory string) (err error) {
+	remote, found := s.Target.Keys[memory]
 	if !found {
 		return fmt.Errorf("%w: the target has no %s memory; give both sides the same --memory", transfer.ErrInvalid, memory)
 	} else if remote.Size() < regionBytes(s.Quick) {
 		return fmt.Errorf("%w: the target was started with --quick, so this side needs it too", transfer.ErrInvalid)
 	}
-	r, err := s.openRig(transport, memory, remote)
+	r, err := s.openRig(path, memory, remote)
 	if err != nil {
 		return err
 	}
@@ -180,7 +180,7 @@ func (s *suite) measurePath(transport, memory string) (err error) {
 			if err != nil {
 				return fmt.Errorf("the baseline of %s: %w", sh, err)
 			}
-			s.add(fmt.Sprintf("%s %s, %s, %s", transport, directions[direction], memory, sh), sh, f, base)
+			s.add(fmt.Sprintf("%s %s, %s, %s", path, directions[direction], memory, sh), sh, f, base)
 		}
 	}
 	return nil
