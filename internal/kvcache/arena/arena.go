@@ -4,7 +4,6 @@ package arena
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/hostmem"
+	"github.com/telpher-io/telpher/internal/memfd"
 )
 
 // MaxSegments keeps an arena's descriptors within one socket message.
@@ -97,7 +97,7 @@ func Create(size int64) (*Arena, error) {
 	geometry := NewGeometry(size, nodes)
 	var files []*os.File
 	for i := range geometry.Nodes {
-		file, err := createSegment(geometry.Segment(i).Size)
+		file, err := memfd.Create("telpher-arena", geometry.Segment(i).Size)
 		if err != nil {
 			closeAll(files)
 			return nil, fmt.Errorf("creating an arena segment: %w", err)
@@ -122,22 +122,6 @@ func Create(size int64) (*Arena, error) {
 	return a, nil
 }
 
-func createSegment(size int64) (*os.File, error) {
-	fd, err := unix.MemfdCreate("telpher-arena", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return nil, err
-	}
-	file := os.NewFile(uintptr(fd), "telpher-arena")
-	if err = file.Truncate(size); err == nil {
-		// Without the seals, one client could shrink the file and crash every other.
-		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
-	}
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return file, nil
-}
-
 // Open maps the segments of an arena. It takes the files over, also when it fails.
 func Open(geometry Geometry, files []*os.File) (*Arena, error) {
 	if len(files) != len(geometry.Nodes) {
@@ -150,14 +134,14 @@ func Open(geometry Geometry, files []*os.File) (*Arena, error) {
 		a.segments[i].file = file
 	}
 	for i, file := range files {
-		data, err := unix.Mmap(int(file.Fd()), 0, int(geometry.Segment(i).Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		data, err := memfd.Map(file, geometry.Segment(i).Size, true)
 		if err != nil {
 			a.Release()
 			return nil, fmt.Errorf("mapping arena segment %d: %w", i, err)
 		}
 		a.segments[i].data = data
-		// Only advice: huge pages where the system allows them, and no cache contents in core dumps or forked children.
-		for _, advice := range []int{unix.MADV_HUGEPAGE, unix.MADV_DONTDUMP, unix.MADV_DONTFORK} {
+		// Only advice: no cache contents in core dumps or forked children.
+		for _, advice := range []int{unix.MADV_DONTDUMP, unix.MADV_DONTFORK} {
 			_ = unix.Madvise(data, advice)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/memfd"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -55,7 +56,7 @@ func (*shm) Attach(ctx context.Context, area memory.Description, ticket []byte) 
 		return nil, fault.Errorf(fault.ErrNoPath, "the region's descriptor did not arrive: raise the limit on open files (ulimit -n)")
 	}
 	defer got.file.Close()
-	b, err := memory.MapShared(got.file, area.Size, area.Access&memory.Write != 0)
+	b, err := memfd.Map(got.file, area.Size, area.Access&memory.Write != 0)
 	if err != nil {
 		giveBack()
 		return nil, fault.Errorf(fault.ErrNoPath, "mapping the peer's region: %v", err)
