@@ -15,7 +15,7 @@ var (
 	ErrCorrupt = chunk.ErrCorrupt
 	// ErrDropped says that the cache had no room or no time for a chunk.
 	ErrDropped = chunk.ErrDropped
-	// ErrLimit says that a call is over one of the stated limits.
+	// ErrLimit says that a call is over one of the stated limits. It is transfer.ErrLimit.
 	ErrLimit = chunk.ErrLimit
 	// ErrUnavailable says that the server or a directory is down. The cache tries it again by itself.
 	ErrUnavailable = chunk.ErrUnavailable

@@ -16,7 +16,7 @@ var (
 	ErrUnreachable = fault.ErrUnreachable
 	// ErrNoPath says why the path that was demanded cannot be used.
 	ErrNoPath = fault.ErrNoPath
-	// ErrLimit says that one of the package's limits, here or at the peer, is reached.
+	// ErrLimit says that one of the package's limits, here or at the peer, is reached. It is kvcache.ErrLimit.
 	ErrLimit = fault.ErrLimit
 )
 

@@ -39,7 +39,6 @@ var statuses = []struct {
 	{kvcache.ErrLimit, C.TELPHER_LIMIT},
 	{kvcache.ErrUnavailable, C.TELPHER_UNAVAILABLE},
 	{device.ErrUnavailable, C.TELPHER_UNAVAILABLE},
-	{transfer.ErrLimit, C.TELPHER_LIMIT},
 	{transfer.ErrStale, C.TELPHER_STALE},
 	{transfer.ErrDenied, C.TELPHER_DENIED},
 	{transfer.ErrUnreachable, C.TELPHER_UNREACHABLE},

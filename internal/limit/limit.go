@@ -1,6 +1,12 @@
-// Package limit has the limits of package transfer, which a later release may raise. docs/transfer.md states them.
+// Package limit has the error for a limit that is reached, and the limits that package transfer shares with the C ABI.
 package limit
 
+import "errors"
+
+// Err is the ErrLimit of every package.
+var Err = errors.New("limit reached")
+
+// A later release may raise these. docs/transfer.md states them.
 const (
 	// Regions bounds an agent's registered regions.
 	Regions = 1 << 16

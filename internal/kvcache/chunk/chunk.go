@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/limit"
 )
 
 // Limits on what a name can express and a part can hold.
@@ -29,7 +30,7 @@ var (
 	ErrCorrupt     = errors.New("chunk is damaged")
 	ErrDropped     = errors.New("dropped")
 	ErrInvalid     = device.ErrInvalid
-	ErrLimit       = errors.New("limit reached")
+	ErrLimit       = limit.Err
 	ErrUnavailable = errors.New("cache is unavailable")
 	ErrClosed      = fmt.Errorf("the cache is %w", device.ErrClosed)
 )

@@ -9,6 +9,7 @@ import (
 	"unicode"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/limit"
 )
 
 // Package transfer documents these.
@@ -19,7 +20,7 @@ var (
 	ErrDenied      = errors.New("access denied")
 	ErrUnreachable = errors.New("peer unreachable")
 	ErrNoPath      = errors.New("path unavailable")
-	ErrLimit       = errors.New("over a limit")
+	ErrLimit       = limit.Err
 )
 
 // MaxEncodedBytes bounds what Encode returns.
