@@ -6,7 +6,12 @@
  *
  * Every struct starts with its own size, and zero is each field's default:
  *     telpher_options options = {.size = sizeof options, .ram_bytes = 1 << 30};
- * Later releases only append fields. In an array, every element has its size set.
+ * Set the size of a struct that the library fills too, and of every element of an array.
+ *
+ * Later releases only append fields, and the library never reads or writes beyond the size.
+ *   - In a shorter struct, from an earlier header, the missing fields count as zero.
+ *   - In a longer one, from a later header, the fields that the library does not know
+ *     have to be zero if it reads the struct, and are set to zero if it fills it.
  */
 #ifndef TELPHER_H
 #define TELPHER_H
@@ -57,7 +62,7 @@ enum {
 /* Where a chunk is, from the fastest to the slowest. Later releases may add more. */
 enum { TELPHER_TIER_NONE, TELPHER_TIER_RAM, TELPHER_TIER_DISK, TELPHER_TIER_PEER, TELPHER_TIER_SHARED, TELPHER_TIER_S3 };
 
-/* TELPHER_EVENT_LOST says that events are missing: look up again whatever matters. */
+/* TELPHER_EVENT_LOST says that events are missing: look up again whatever matters. Skip a kind that is not listed. */
 enum { TELPHER_EVENT_STORED = 1, TELPHER_EVENT_EVICTED, TELPHER_EVENT_LOST };
 
 typedef struct {

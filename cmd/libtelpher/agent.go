@@ -9,7 +9,6 @@ import (
 	"errors"
 	"sync"
 	"time"
-	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/transfer"
@@ -50,7 +49,7 @@ func readAgentOptions(o *C.telpher_agent_options) (opts transfer.Options, err er
 	if o == nil {
 		return opts, nil
 	}
-	if err := input("options", o); err != nil {
+	if o, err = input("options", o); err != nil {
 		return opts, err
 	}
 	if o.ucx != 0 {
@@ -92,9 +91,7 @@ func telpherReceive(handle C.telpher_handle, timeout C.int64_t, out *C.telpher_n
 			return err
 		}
 		// Written before one is taken, so that a bad pointer loses none.
-		known, newer := room.element(0)
-		known.bytes, known.sender[0], known.data[len(known.data)-1] = 0, 0, 0
-		clear(newer)
+		room.update(0, func(to *C.telpher_notification) { to.bytes, to.sender[0], to.data[len(to.data)-1] = 0, 0, 0 })
 
 		ctx, cancel := within(timeout)
 		defer cancel()
@@ -102,8 +99,10 @@ func telpherReceive(handle C.telpher_handle, timeout C.int64_t, out *C.telpher_n
 		if errors.Is(err, context.DeadlineExceeded) {
 			return errPending
 		}
-		setText(known.sender[:], n.Sender)
-		known.bytes = C.size_t(copy(unsafe.Slice((*byte)(&known.data[0]), len(known.data)), n.Data))
+		room.update(0, func(to *C.telpher_notification) {
+			setText(to.sender[:], n.Sender)
+			to.bytes = C.size_t(copy(bytesOf(&to.data), n.Data))
+		})
 		return err
 	})
 }

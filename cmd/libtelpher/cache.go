@@ -40,7 +40,8 @@ func readOptions(o *C.telpher_options) (kvcache.Options, error) {
 	if o == nil {
 		return kvcache.Options{}, nil
 	}
-	if err := input("options", o); err != nil {
+	o, err := input("options", o)
+	if err != nil {
 		return kvcache.Options{}, err
 	}
 	dirs, err := texts("dirs", o.dirs, o.dir_count)

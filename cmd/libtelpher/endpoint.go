@@ -29,8 +29,12 @@ func (e *endpoint) close(context.Context) error {
 func telpherConnect(handle C.telpher_handle, peer *C.telpher_peer, out *C.telpher_handle) C.telpher_status {
 	return create(out, func() (object, error) {
 		a, handleErr := find[*agent](handle, "agent")
-		address, addressErr := readAddress(peer)
-		if err := cmp.Or(handleErr, addressErr); err != nil {
+		peer, peerErr := input("peer", peer)
+		if err := cmp.Or(handleErr, peerErr); err != nil {
+			return nil, err
+		}
+		address, err := readAddress(peer)
+		if err != nil {
 			return nil, err
 		}
 		connected, err := a.Connect(context.Background(), address, transfer.EndpointOptions{Path: transfer.Path(C.GoString(peer.path))})
@@ -39,9 +43,6 @@ func telpherConnect(handle C.telpher_handle, peer *C.telpher_peer, out *C.telphe
 }
 
 func readAddress(peer *C.telpher_peer) (transfer.Address, error) {
-	if err := input("peer", peer); err != nil {
-		return transfer.Address{}, err
-	}
 	if secret := C.GoString(peer.secret); secret != "" {
 		return transfer.AddressFor(C.GoString(peer.address), secret)
 	}

@@ -27,10 +27,28 @@ func run(t *testing.T, limit time.Duration, name string, args ...string) string 
 	return string(output)
 }
 
-func TestFromC(t *testing.T) {
-	const buildLimit = 8 * time.Minute
+const buildLimit = 8 * time.Minute
+
+// buildLibrary returns the folder of a new libtelpher.so.
+func buildLibrary(t *testing.T, flags ...string) string {
 	lib := t.TempDir()
-	run(t, buildLimit, "go", "build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", "-buildmode=c-shared", "-o", filepath.Join(lib, "libtelpher.so"), ".")
+	build := []string{"build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", "-buildmode=c-shared", "-o", filepath.Join(lib, "libtelpher.so")}
+	run(t, buildLimit, "go", slices.Concat(build, flags, []string{"."})...)
+	return lib
+}
+
+// checkProgram compiles source with the header in one folder, and runs it with the library in another.
+func checkProgram(t *testing.T, source, include, lib, want string) {
+	program := filepath.Join(t.TempDir(), "program")
+	run(t, buildLimit, "cc", "-std=gnu99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"+include,
+		source, "-L"+lib, "-ltelpher", "-Wl,-rpath,"+lib, "-o", program)
+	if got := run(t, time.Minute, program, t.TempDir()); got != want {
+		t.Errorf("printed %q, want %q", got, want)
+	}
+}
+
+func TestFromC(t *testing.T) {
+	lib := buildLibrary(t)
 	t.Run("exports", func(t *testing.T) { checkExports(t, filepath.Join(lib, "libtelpher.so")) })
 	for source, want := range map[string]string{
 		"../../examples/c/roundtrip.c": "2 chunks found, 16 of 16 pages equal\n",
@@ -38,15 +56,9 @@ func TestFromC(t *testing.T) {
 		"testdata/agents.c":            "kept\n",
 		"testdata/contract.c":          "kept\n",
 	} {
-		t.Run(filepath.Base(source), func(t *testing.T) {
-			program := filepath.Join(t.TempDir(), "program")
-			run(t, buildLimit, "cc", "-std=gnu99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I../../include",
-				source, "-L"+lib, "-ltelpher", "-Wl,-rpath,"+lib, "-o", program)
-			if got := run(t, time.Minute, program, t.TempDir()); got != want {
-				t.Errorf("printed %q, want %q", got, want)
-			}
-		})
+		t.Run(filepath.Base(source), func(t *testing.T) { checkProgram(t, source, "../../include", lib, want) })
 	}
+	t.Run("growth", func(t *testing.T) { checkGrowth(t, lib) })
 }
 
 // checkExports holds the library to the header, which api/c.txt records. The other symbols are those that cgo always exports.

@@ -38,7 +38,8 @@ func telpherNamespace(handle C.telpher_handle, identity *C.telpher_identity, out
 }
 
 func readIdentity(id *C.telpher_identity) (kvcache.Identity, error) {
-	if err := input("identity", id); err != nil {
+	id, err := input("identity", id)
+	if err != nil {
 		return kvcache.Identity{}, err
 	}
 	groups, groupsErr := convert("groups", id.groups, id.group_count, func(_ int, g *C.telpher_group) (kvcache.Group, error) {
@@ -74,7 +75,8 @@ func telpherLookup(handle C.telpher_handle, query *C.telpher_query, out *C.telph
 	return serve(func() error {
 		n, handleErr := find[*namespace](handle, "namespace")
 		match, outErr := sizedArray("match", out, 1)
-		if err := cmp.Or(handleErr, outErr, input("query", query)); err != nil {
+		query, queryErr := input("query", query)
+		if err := cmp.Or(handleErr, outErr, queryErr); err != nil {
 			return err
 		}
 		m, err := n.lookup(query)

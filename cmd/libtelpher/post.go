@@ -31,8 +31,9 @@ func telpherGet(handle C.telpher_handle, p *C.telpher_post, out *C.telpher_handl
 
 func post(handle C.telpher_handle, p *C.telpher_post, get bool, out *C.telpher_handle) C.telpher_status {
 	return create(out, func() (object, error) {
-		target, err := find[poster](handle, "endpoint or list")
-		if err := cmp.Or(err, input("post", p)); err != nil {
+		target, handleErr := find[poster](handle, "endpoint or list")
+		p, postErr := input("post", p)
+		if err := cmp.Or(handleErr, postErr); err != nil {
 			return nil, err
 		}
 		return target.post(p, get)
@@ -58,7 +59,8 @@ func (e *endpoint) post(p *C.telpher_post, get bool) (*job, error) {
 }
 
 func readLoneSpan(name string, s *C.telpher_span) (transfer.Span, error) {
-	if err := input(name, s); err != nil {
+	s, err := input(name, s)
+	if err != nil {
 		return transfer.Span{}, err
 	}
 	if s.indices != nil || s.lengths != nil {

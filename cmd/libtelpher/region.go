@@ -33,7 +33,8 @@ func telpherRegister(handle C.telpher_handle, memory *C.telpher_memory, out *C.t
 	return serve(func() error {
 		a, handleErr := find[*agent](handle, "agent")
 		room, outErr := sizedArray("region", out, 1)
-		if err := cmp.Or(handleErr, outErr, input("memory", memory)); err != nil {
+		memory, memoryErr := input("memory", memory)
+		if err := cmp.Or(handleErr, outErr, memoryErr); err != nil {
 			return err
 		}
 		room.write(0, C.telpher_region{})

@@ -29,7 +29,8 @@ func (*worker) kind() string { return "worker" }
 func telpherAttach(handle C.telpher_handle, layout *C.telpher_layout, out *C.telpher_handle) C.telpher_status {
 	return create(out, func() (object, error) {
 		n, err := find[*namespace](handle, "namespace")
-		if err := cmp.Or(err, input("layout", layout)); err != nil {
+		layout, layoutErr := input("layout", layout)
+		if err := cmp.Or(err, layoutErr); err != nil {
 			return nil, err
 		}
 		w := &worker{}
@@ -109,8 +110,12 @@ func telpherLoad(handle C.telpher_handle, request *C.telpher_request, out *C.tel
 
 func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*job, error) {
 	w, handleErr := find[*worker](handle, "worker")
-	chunks, chunksErr := readChunks(request)
-	if err := cmp.Or(handleErr, chunksErr); err != nil {
+	request, requestErr := input("request", request)
+	if err := cmp.Or(handleErr, requestErr); err != nil {
+		return nil, err
+	}
+	chunks, err := readChunks(request)
+	if err != nil {
 		return nil, err
 	}
 	if !w.open.TryRLock() {
@@ -135,9 +140,6 @@ func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*j
 }
 
 func readChunks(request *C.telpher_request) ([]kvcache.Chunk, error) {
-	if err := input("request", request); err != nil {
-		return nil, err
-	}
 	blocks, err := integers[int]("blocks", request.blocks, request.block_count)
 	if err != nil {
 		return nil, err

@@ -60,33 +60,22 @@ static void pointers(void) {
     layout.device = "host";
 }
 
-// A caller with a newer header has longer structs.
+// These are sizes that no release has. growth.c has those of other releases.
 static void sizes(void) {
     telpher_handle job;
-    struct {
-        telpher_chunk known;
-        int64_t newer;
-    } longer[2] = {{chunks[0], 0}, {chunks[1], 1}};
-    longer[0].known.size = longer[1].known.size = sizeof *longer;
-    telpher_request newer = request;
-    newer.chunks = &longer[0].known;
-    FAILS(telpher_store(worker, &newer, &job), INVALID, "sets a field that ABI version");
-    longer[1].newer = 0;
-    OK(telpher_store(worker, &newer, &job));
+    chunks[1].size = 0;
+    FAILS(telpher_store(worker, &request, &job), INVALID, "chunks[1] has a size of 0");
+    chunks[1].size = sizeof *chunks;
+    const size_t wrong[] = {0, sizeof(void *), sizeof request + 4, 1 << 20};
+    for (int i = 0; i < 4; i++) {
+        request.size = wrong[i];
+        FAILS(telpher_store(worker, &request, &job), INVALID, "request has a size of");
+    }
+    request.size = sizeof request;
+    telpher_stats stats = {.size = 240};
+    FAILS(telpher_get_stats(cache, &stats), INVALID, "stats has a size of 240");
+    OK(telpher_store(worker, &request, &job));
     OK(finish(job));
-    longer[1].known.size = 0;
-    FAILS(telpher_store(worker, &newer, &job), INVALID, "chunks[1] has a size of 0");
-    newer.size = 0;
-    FAILS(telpher_store(worker, &newer, &job), INVALID, "request has a size of 0");
-
-    struct {
-        telpher_stats known;
-        int64_t newer, beyond;
-    } stats = {{.size = sizeof(telpher_stats) + 8}, 7, 7};
-    OK(telpher_get_stats(cache, &stats.known));
-    ENSURE(stats.known.chunks == 2 && stats.newer == 0 && stats.beyond == 7);
-    stats.known.size = sizeof(telpher_stats) - 8;
-    FAILS(telpher_get_stats(cache, &stats.known), INVALID, "stats has a size");
 }
 
 static void results(void) {

@@ -1,0 +1,129 @@
+// Passes every struct to a library of another release. LATER is defined if this program's header is the later one.
+
+#include <sys/mman.h>
+
+#include "ensure.h"
+
+static const char *kinds[64];
+static int kind_count;
+
+// Copies structs to the very end of readable memory, so that a library that goes beyond them faults.
+static void *at_the_edge(const char *kind, const void *structs, size_t bytes) {
+    int seen = 0;
+    while (seen < kind_count && strcmp(kinds[seen], kind)) seen++;
+    if (seen == kind_count) kinds[kind_count++] = kind;
+    const size_t room = 1 << 17;
+    char *memory = mmap(NULL, 2 * room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ENSURE(!mprotect(memory + room, room, PROT_NONE));
+    return memcpy(memory + room - bytes, structs, bytes);
+}
+
+#define ONE(kind, ...) {.size = sizeof(telpher_##kind), __VA_ARGS__}
+#define MANY(kind, ...) \
+    ((telpher_##kind *)at_the_edge(#kind, (telpher_##kind[]){__VA_ARGS__}, sizeof((telpher_##kind[]){__VA_ARGS__})))
+#define IN(kind, ...) MANY(kind, ONE(kind, __VA_ARGS__))
+
+#ifdef LATER
+#define OUT(kind) IN(kind, .later = 7)
+#define FILLED(out) ENSURE((out)->size == sizeof *(out) && (out)->later == 0)
+// The call is refused while the input sets a field that the library does not know.
+#define TAKES(in, call) ((in)->later = 1, FAILS(call, INVALID, "sets a field that ABI"), (in)->later = 0, OK(call))
+#else
+#define OUT(kind) IN(kind, )
+#define FILLED(out) ENSURE((out)->size == sizeof *(out))
+#define TAKES(in, call) OK(call)
+#endif
+
+static void cache(void) {
+    static char pages[2][4][8] = {{"a", "b"}, {"c", "d"}};
+    const int64_t page_bytes = 8;
+    telpher_handle cache, space, worker, subscription, job;
+    telpher_options *options = IN(options, .ram_bytes = 16 << 20);
+    TAKES(options, telpher_open(options, &cache));
+
+    const telpher_group group = ONE(group, .page_bytes = &page_bytes, .tensor_count = 1, .chunk_blocks = 1);
+    telpher_group *groups = MANY(group, group, group);
+    telpher_identity *identity = IN(identity, .model = "m", .groups = groups, .group_count = 2);
+    TAKES(identity, telpher_namespace(cache, identity, &space, NULL));
+    TAKES(groups + 1, telpher_namespace(cache, identity, &space, NULL));
+    telpher_tensor *tensors = MANY(tensor, ONE(tensor, .address = (uintptr_t)pages[0], .bytes = 32),
+                                   ONE(tensor, .address = (uintptr_t)pages[1], .bytes = 32));
+    telpher_layout *layout = IN(layout, .device = "host", .tensors = tensors, .tensor_count = 2);
+    TAKES(layout, telpher_attach(space, layout, &worker));
+    TAKES(tensors + 1, telpher_attach(space, layout, &worker));
+    OK(telpher_subscribe(space, &subscription));
+
+    int32_t blocks[] = {0, 1};
+    telpher_chunk *chunks = MANY(chunk, ONE(chunk, .key = {1}, .block_count = 1), ONE(chunk, .key = {1}, .group = 1, .block_count = 1));
+    telpher_request *request = IN(request, .chunks = chunks, .chunk_count = 2, .blocks = blocks, .block_count = 2);
+    TAKES(request, telpher_store(worker, request, &job));
+    OK(finish(job));
+    blocks[0] = 2, blocks[1] = 3;
+    TAKES(chunks + 1, telpher_load(worker, request, &job));
+    OK(finish(job));
+    ENSURE(*pages[0][2] == 'a' && *pages[1][3] == 'd');
+
+    telpher_query *query = IN(query, .keys = chunks->key, .key_count = 1);
+    telpher_match *match = OUT(match);
+    TAKES(query, telpher_lookup(space, query, match, NULL));
+    FILLED(match);
+    telpher_stats *stats = OUT(stats);
+    OK(telpher_get_stats(cache, stats));
+    FILLED(stats);
+    telpher_tier_stats *tier = OUT(tier_stats);
+    tier->members_stale = 7;
+    OK(telpher_get_tier_stats(cache, TELPHER_TIER_S3, tier));
+    FILLED(tier);
+    ENSURE(match->prefix == 1 && stats->stored_bytes == 16 && tier->members_stale == 0);
+
+    size_t count;
+    telpher_event *events = MANY(event, *OUT(event), *OUT(event));
+    OK(telpher_events_poll(subscription, events, 2, &count));
+    FILLED(events + 1);
+    ENSURE(count == 2 && events[1].key[0] == 1 && events[0].group + events[1].group == 1);
+}
+
+static void transfers(void) {
+    static char address[TELPHER_ADDRESS_BYTES], letters[] = "abcd....";
+    telpher_handle agent, endpoint, list, job;
+    telpher_agent_options *options = IN(agent_options, .name = "self");
+    TAKES(options, telpher_agent(options, &agent, address));
+    telpher_memory *memory = IN(memory, .access = TELPHER_ACCESS_READ_WRITE, .device = "host", .address = (uintptr_t)letters, .bytes = 8);
+    telpher_region *region = OUT(region);
+    TAKES(memory, telpher_register(agent, memory, region));
+    FILLED(region);
+    telpher_peer *peer = IN(peer, .address = address);
+    TAKES(peer, telpher_connect(agent, peer, &endpoint));
+    telpher_route *route = OUT(route);
+    OK(telpher_get_route(endpoint, region->key, region->key, route));
+    FILLED(route);
+    ENSURE(!strcmp(route->path, "process"));
+
+    telpher_span *from = MANY(span, ONE(span, .key = region->key, .offset = 2, .bytes = 2), ONE(span, .key = region->key, .bytes = 2));
+    telpher_span *to = IN(span, .key = region->key, .offset = 4, .bytes = 4);
+    TAKES(from + 1, telpher_prepare(endpoint, from, 2, to, 1, &list));
+    telpher_post *post = IN(post, .notification = "hi", .notification_bytes = 2);
+    TAKES(post, telpher_put(list, post, &job));
+    OK(finish(job));
+    post = IN(post, .local = from + 1, .remote = to);
+    to->bytes = 2;
+    TAKES(to, telpher_put(endpoint, post, &job));
+    OK(finish(job));
+    ENSURE(!strcmp(letters, "abcdabab"));
+
+    telpher_notification *notification = OUT(notification);
+    OK(telpher_notification_wait(agent, -1, notification));
+    FILLED(notification);
+    ENSURE(notification->bytes == 2 && !memcmp(notification->data, "hi", 2) && !strcmp(notification->sender, "self"));
+}
+
+int main(void) {
+    cache();
+    transfers();
+
+    telpher_handle none;
+    int theirs;
+    FAILS(telpher_open(&(telpher_options){0}, &none), INVALID, "sizeof, ");
+    ENSURE(sscanf(strstr(telpher_error_message(), "sizeof, "), "sizeof, %d", &theirs) == 1);
+    printf("%d structs; the library's options have %d bytes more than the program's\n", kind_count, theirs - (int)sizeof(telpher_options));
+}
