@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _abi
 from ._library import library, slices
@@ -20,7 +20,8 @@ class EventKind(enum.IntEnum):
     """Events are missing here: the subscriber fell 65,536 behind, or the server was down."""
 
 
-class Event(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Event:
     """Reports a change to one group of a chunk."""
 
     kind: EventKind

@@ -1,6 +1,6 @@
 import ctypes
 import enum
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _abi
 from ._errors import Error
@@ -24,7 +24,8 @@ class Tier(enum.IntEnum):
 TIERS = tuple(Tier)
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Result:
     """What came of one of a job's chunks."""
 
     error: Error | None

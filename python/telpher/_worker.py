@@ -3,7 +3,8 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from . import _abi
 from ._errors import InvalidError
@@ -14,7 +15,8 @@ from ._lifetime import Closer
 from ._tensors import Layout, gpu_of, raw_stream
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Chunk:
     """Says which blocks hold a chunk, or are to receive it. With several groups, list it once for each."""
 
     key: bytes
@@ -25,6 +27,10 @@ class Chunk(NamedTuple):
     group: int = 0
     first_block: int = 0
     """Lets a load take part of a chunk: blocks[0] receives the chunk's block of this number."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An engine pickles each step's chunks for its ranks, and a dataclass's own way is several times slower.
+        return type(self), (self.key, self.blocks, self.parent, self.group, self.first_block)
 
 
 class Worker:
@@ -92,13 +98,14 @@ def _pack(chunks: Sequence[Chunk]) -> tuple[bytes, bytes, int]:
     packed = []
     ids: list[int] = []
     try:
-        for key, blocks, parent, group, first_block in chunks:
+        for chunk in chunks:
+            key, parent, blocks = chunk.key, chunk.parent, chunk.blocks
             if len(key) != key_bytes or len(parent) != key_bytes:
                 raise ValueError("a key has the wrong length")
-            packed.append(pack(size, key, parent, group, first_block, len(blocks)))
+            packed.append(pack(size, key, parent, chunk.group, chunk.first_block, len(blocks)))
             ids.extend(blocks)
         return b"".join(packed), struct.Struct(f"{len(ids)}i").pack(*ids), len(ids)
-    except (TypeError, ValueError, OverflowError, struct.error) as error:
+    except (AttributeError, TypeError, ValueError, OverflowError, struct.error) as error:
         _explain(chunks)
         raise InvalidError(f"the chunks cannot be read: {error}") from None
 

@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 from support import RAM_BYTES, attach, chunks, eventually, identity, is_up, keys, random_pages, run_python
 
 import telpher
-from telpher import Chunk, EventKind, Tier
+from telpher import Chunk, Event, EventKind, Result, Tier
 
 KEY = keys(1)[0]
 
@@ -17,7 +18,7 @@ KEY = keys(1)[0]
 def test_a_load_fills_exactly_its_blocks(ram_cache):
     pages = random_pages()
     namespace, worker = attach(ram_cache, pages)
-    assert worker.store(chunks([7, 1, 4, 2, 0, 3, 6, 5])).wait() == [(None, Tier.RAM)] * 2
+    assert worker.store(chunks([7, 1, 4, 2, 0, 3, 6, 5])).wait() == [Result(None, Tier.RAM)] * 2
     match = namespace.lookup(keys(3))
     assert (match.prefix, match.tiers) == (2, [Tier.RAM] * 2)
 
@@ -25,7 +26,7 @@ def test_a_load_fills_exactly_its_blocks(ram_cache):
     expected[[30, 9, 20, 11, 15, 14]] = pages[[7, 1, 4, 2, 6, 5]]
     job = worker.load([Chunk(KEY, np.array([30, 9, 20, 11])), Chunk(keys(2)[1], (15, 14), first_block=2)])
     eventually(job.poll)
-    assert job.poll() == job.wait() == [(None, Tier.RAM)] * 2
+    assert job.poll() == job.wait() == [Result(None, Tier.RAM)] * 2
     assert np.array_equal(pages, expected)
     stats = ram_cache.stats()
     assert (stats.chunks, stats.ram_hits, stats.ram_capacity_bytes) == (2, 2, RAM_BYTES)
@@ -47,7 +48,7 @@ def test_a_damaged_file_fails_only_its_chunk(tmp_path):
         with pytest.raises(telpher.CorruptError, match="2 of 3 chunks failed"):
             job.wait()
         good, damaged, missing = job.wait(check=False)
-        assert good == (None, Tier.DISK)
+        assert good == Result(None, Tier.DISK)
         assert (type(damaged.error), type(missing.error)) == (telpher.CorruptError, telpher.NotFoundError)
         assert keys(3)[2].hex() in str(missing.error)
         assert np.array_equal(pages[8:12], pages[:4])
@@ -94,7 +95,7 @@ def test_events(ram_cache):
         assert events.poll() == events.next(timeout=0.01) == []
         waiting = threads.submit(events.next)
         worker.store(chunks(range(4))).wait()
-        assert waiting.result() == [(EventKind.STORED, KEY, 0)]
+        assert waiting.result() == [Event(EventKind.STORED, KEY, 0)]
         worker.store(chunks(range(4000)), wait=True).wait()
         assert sorted(event.key for event in events.poll()) == sorted(keys(1000)[1:])
         waiting = threads.submit(events.next)
@@ -125,6 +126,11 @@ def test_use_after_close(ram_cache):
         with pytest.raises(telpher.ClosedError):
             call()
     worker.close()
+
+
+def test_a_chunk_pickles_with_every_field():
+    chunk = Chunk(*range(1, 1 + len(dataclasses.fields(Chunk))))
+    assert pickle.loads(pickle.dumps(chunk)) == chunk
 
 
 def test_empty_requests(ram_cache):
@@ -188,7 +194,7 @@ def test_a_directory_that_two_caches_share(tmp_path):
         namespace, worker = attach(second, pages)
         assert namespace.lookup(keys(2), local=True).prefix == 0
         assert namespace.lookup(keys(2)).tiers == [Tier.SHARED] * 2
-        assert worker.load(chunks(range(4))).wait() == [(None, Tier.SHARED)]
+        assert worker.load(chunks(range(4))).wait() == [Result(None, Tier.SHARED)]
         assert np.array_equal(pages[:4], random_pages()[:4])
         match = namespace.lookup(keys(2), peek=True)
         assert [tier for tier in Tier if tier > Tier.DISK and match.rate(tier)] == [Tier.SHARED]

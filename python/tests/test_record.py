@@ -10,8 +10,8 @@ import telpher.transfer
 # Special methods that are part of a class's use. Python's own versions add others.
 SPECIAL = ["__enter__", "__exit__", "__iter__", "__next__", "__len__", "__getitem__", "__bool__", "__await__"]
 # Their constructors are not for users.
-MADE_BY_TELPHER = {"Job", "Match", "Namespace", "Stats", "Subscription", "TierStats", "Worker"}
-MADE_BY_TELPHER |= {"Endpoint", "List", "Region", "Request", "Span"}
+MADE_BY_TELPHER = {"Event", "Job", "Match", "Namespace", "Result", "Stats", "Subscription", "TierStats", "Worker"}
+MADE_BY_TELPHER |= {"Endpoint", "List", "Notification", "Region", "Request", "Route", "Span"}
 
 
 def describe_call(name, function):
@@ -28,8 +28,7 @@ def describe_class(name, kind):
     for base in kind.__mro__[1:]:
         if issubclass(base, Exception) or base is int:
             yield f"{name} derives from {base.__name__}"
-    if issubclass(kind, tuple):
-        yield f"{name} unpacks as {', '.join(kind._fields)}"
+    assert not issubclass(kind, tuple), f"callers would unpack {name}, and it could never gain a field"
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in kind)
     elif not issubclass(kind, BaseException):

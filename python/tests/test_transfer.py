@@ -20,15 +20,15 @@ def test_put_get_and_notify(agent, peer, shared):
     key = peer.offer(noise(3 << 20), shared=shared)
     data = np.zeros(3 << 20, np.uint8)
     region, endpoint = agent.register(data), agent.connect(peer.address)
-    path, reason = endpoint.route(region, key)
-    assert path == ("shm" if shared else "tcp")
-    assert reason.startswith("process: ")
+    route = endpoint.route(region, key)
+    assert route.path == ("shm" if shared else "tcp")
+    assert route.reason.startswith("process: ")
 
     assert endpoint.get(region, key).wait() is None
     assert np.array_equal(data, noise(3 << 20))
     data[:] = noise(3 << 20, seed=1)
     endpoint.put(region.span(0, 1000), key.span(key.size - 1000), notify=b"with\0data")
-    assert peer("agent.receive(60)") == ("test", b"with\0data")
+    assert peer("agent.receive(60)") == transfer.Notification("test", b"with\0data")
     assert np.array_equal(peer("data"), np.concatenate([noise(3 << 20)[:-1000], data[:1000]]))
 
 
@@ -38,7 +38,7 @@ def test_notifications_at_their_limits(agent, data):
     assert (agent.receive(0), agent.receive(0.01)) == (None, None)
     endpoint.notify(data).wait()
     endpoint.put(region.span(0, 0), region.span(0, 0), notify=data).wait()
-    assert [agent.receive(0) for _ in range(3)] == [("test", data), ("test", data), None]
+    assert [agent.receive(0) for _ in range(3)] == [transfer.Notification("test", data)] * 2 + [None]
     with pytest.raises(telpher.LimitError, match="65537 bytes"):
         endpoint.notify(bytes(65537)).wait()
 

@@ -5,7 +5,8 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from .. import _abi
 from .._errors import InvalidError
@@ -29,7 +30,10 @@ _ACCESS = {
 }
 
 
-class Notification(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Notification:
+    """A message from a peer."""
+
     sender: str
     """The name that the sending agent gave itself."""
     data: bytes

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _abi
 from .._errors import InvalidError
@@ -17,7 +18,10 @@ from ._span import Key, Span, Spannable
 Side = Span | Region | Key | Sequence[Span | Region | Key]
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Route:
+    """The way that bytes take between two regions."""
+
     path: str
     """One of "process", "shm", "cuda-ipc", "ucx" and "tcp"."""
     reason: str
