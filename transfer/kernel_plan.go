@@ -186,7 +186,8 @@ func (p *kernelPlan) routeInline(ctx context.Context, d descriptor) error {
 	}
 	// Only the peer knows whether the region is aligned, and adding nothing makes it say.
 	added := make(chan error, 1)
-	kernelCarrier{p.anchor}.Add(ctx, d.key, min(d.offset, remote.Size/signalBytes*signalBytes-signalBytes), 0, func(err error) { added <- err })
+	probe := ring.Signal{Remote: d.key, Offset: min(d.offset, remote.Size/signalBytes*signalBytes-signalBytes)}
+	kernelCarrier{p.anchor}.Add(ctx, []ring.Signal{probe}, func(err error) { added <- err })
 	return <-added
 }
 
@@ -210,32 +211,4 @@ func (p *kernelPlan) listEntries(lists *kernelLists) {
 	for _, d := range lists.inline.descriptors {
 		p.Inline = append(p.Inline, entry(d))
 	}
-}
-
-// A kernelCarrier gives the proxy's batches straight to the links, since the anchor has entered all that they need.
-type kernelCarrier struct{ anchor *Request }
-
-func (c kernelCarrier) Move(ctx context.Context, direction transport.Direction, pieces []transport.Piece, done func(error)) {
-	b, err := c.anchor.bind(pieces, false, false)
-	if err != nil {
-		done(err)
-		return
-	}
-	each := afterAll(len(b.plans), func(err error) {
-		b.closePlans()
-		done(err)
-	})
-	for _, plan := range b.plans {
-		plan.Start(ctx, direction, each)
-	}
-}
-
-func (c kernelCarrier) Add(ctx context.Context, remote uint32, offset int64, delta uint64, done func(error)) {
-	s := c.anchor.session.Load()
-	path, attached, err := s.route(ctx, nil, c.anchor.remotes[remote], false)
-	if err != nil {
-		done(err)
-		return
-	}
-	s.links[path].Atomic(ctx, attached, offset, memory.Atomic{Value: delta}, func(_ uint64, err error) { done(err) })
 }

@@ -74,6 +74,8 @@ func (l *link) Atomic(_ context.Context, _ transport.Remote, _ int64, _ memory.A
 	done(0, errNoAtomics)
 }
 
+func (l *link) Add(_ context.Context, _ []transport.Sum, done func(error)) { done(errNoAtomics) }
+
 type plan struct {
 	driver *driver
 	list   *transport.List

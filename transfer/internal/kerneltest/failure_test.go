@@ -57,6 +57,20 @@ func TestAMistakeIsFinalAndMovesNothing(t *testing.T) {
 	})
 }
 
+func TestNoSignalFollowsAPutThatThePeerRefuses(t *testing.T) {
+	each(t, []way{nearProxy}, func(t *testing.T, r *rig) {
+		local, remote, flag := r.local(t, open(64)), r.remote(t, open(64)), r.remote(t, open(8))
+		request, handle := r.prepare(t, local.whole(), remote.whole(), flag.whole(), transfer.KernelOptions{})
+		r.ask(t, "Deregister", remote.Key, nil)
+		l := launch{handle: handle, level: levels[0], steps: []step{{call: put}, {call: signal, amount: 1}, {call: flush}}}
+		if r.start(t, l); r.finish(t, l)[2] != ring.Stale {
+			t.Errorf("the kernel was not told; the host has %v", request.Err())
+		}
+		check(t, request.Close(t.Context()))
+		r.verify(t, flag)
+	})
+}
+
 // A scene is a kernel that would go on for ever.
 type scene struct {
 	*rig

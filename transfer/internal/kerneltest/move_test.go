@@ -1,12 +1,15 @@
 package kerneltest
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math/rand/v2"
+	"syscall"
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/transfer"
+	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 
 // A model makes random scripts, and keeps what their areas should hold afterwards.
@@ -159,6 +162,28 @@ func TestEveryCallMovesTheRightBytes(t *testing.T) {
 		t.Run("the later write wins", func(t *testing.T) {
 			r.eachLevel(t, func(t *testing.T, l level) { r.testMoves(t, l, layouts[0], true) })
 		})
+	})
+}
+
+// The peer is stopped at first, so that one batch has more signal words than a frame takes, in two regions.
+func TestEachPutCanHaveASignalWordOfItsOwn(t *testing.T) {
+	const words = 3 * memory.MaxSums
+	each(t, []way{proxy, overUCX}, func(t *testing.T, r *rig) {
+		source, target := r.local(t, open(words*8)), r.remote(t, open(words*8))
+		flags := []*area{r.remote(t, open(words*8)), r.remote(t, sized(Allocation{Plain: true}, words*8))}
+		r.scramble(t, rand.NewChaCha8([32]byte{}), source, flags[0], flags[1])
+		request, handle := r.prepare(t, source.whole(), target.whole(), append(flags[0].whole(), flags[1].whole()...), transfer.KernelOptions{RingCommands: 1 << 14})
+		var steps []step
+		for i := range uint64(words) {
+			region, delta := uint32(i/5%2), i<<32|1
+			steps = append(steps, step{call: putPart, offset: 8 * i, amount: 8}, step{call: signal, index: region, offset: 8 * i, amount: delta})
+			view[uint64](flags[region].want)[i] += delta
+		}
+		r.stopPeer(t)
+		r.expect(t, launch{handle: handle, level: levels[0], steps: steps})
+		check(t, cmp.Or(r.process.Process.Signal(syscall.SIGCONT), request.Flush(t.Context())))
+		copy(target.want, source.want)
+		r.verify(t, target, flags[0], flags[1])
 	})
 }
 

@@ -261,6 +261,37 @@ func (a *agent) checkAtomics(remote transport.Remote) {
 	}
 }
 
+// Each word is named twice, so a GPU's threads meet on it.
+func TestSums(t *testing.T) {
+	for _, kind := range []string{"shared", "cuda/local", "cuda/managed", "cuda/pinned"} {
+		t.Run(kind, func(t *testing.T) {
+			const words = memory.MaxSums / 4
+			a := newAgent(t)
+			remotes := []transport.Remote{a.borrow(a.area(kind, 8*words)), a.borrow(a.area("shared", 8*words))}
+			add := func(sums []transport.Sum) error {
+				result := make(chan error, 1)
+				a.link().Add(t.Context(), sums, func(err error) { result <- err })
+				return <-result
+			}
+			var sums []transport.Sum
+			var before []uint64
+			for i := range 2 * words {
+				s := transport.Sum{Remote: remotes[i%2], Offset: int64(i / 2 * 8), Delta: uint64(i+1)<<32 | 1}
+				sums, before = append(sums, s), append(before, must(a.atomic(s.Remote, s.Offset, memory.Atomic{}))(t))
+			}
+			wantError(t, add([]transport.Sum{sums[0], sums[1], {Remote: remotes[0], Offset: 4}}), fault.ErrInvalid, "not aligned")
+			if err := errors.Join(add(slices.Concat(sums, sums)), add(sums[:33]), add(sums[33:])); err != nil {
+				t.Fatal(err)
+			}
+			for i, s := range sums {
+				if got := must(a.atomic(s.Remote, s.Offset, memory.Atomic{}))(t); got != before[i]+3*s.Delta {
+					t.Fatalf("word %d went from %#x to %#x, after three sums of %#x", i, before[i], got, s.Delta)
+				}
+			}
+		})
+	}
+}
+
 func TestAtomics(t *testing.T) {
 	for _, kind := range []string{"shared", "host/local", "cuda/local", "cuda/managed", "cuda/pinned"} {
 		t.Run(kind, func(t *testing.T) {

@@ -37,6 +37,7 @@ type attacher interface {
 	Carries(local *memory.Area, remote transport.Remote) error
 	Plan(list *transport.List, reused bool) (transport.Plan, error)
 	Atomic(ctx context.Context, remote transport.Remote, offset int64, op memory.Atomic, done func(old uint64, err error))
+	Add(ctx context.Context, sums []transport.Sum, done func(error))
 }
 
 func (link) Close() {}

@@ -3,6 +3,7 @@ package mapped
 import (
 	"context"
 	"os"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -35,6 +36,28 @@ func (c *copier) atomic(ctx context.Context, area *memory.Area, offset int64, op
 	}
 	defer leave(area)
 	return c.engine.Atomic(ctx, area, offset, op)
+}
+
+func (c *copier) Add(ctx context.Context, sums []transport.Sum, done func(error)) {
+	var areas []*memory.Area
+	mapped := make([]memory.Sum, len(sums))
+	for i, s := range sums {
+		if mapped[i] = (memory.Sum{Area: s.Remote.Mapped(), Offset: s.Offset, Delta: s.Delta}); i == 0 || s.Remote != sums[i-1].Remote {
+			areas = append(areas, mapped[i].Area)
+		}
+	}
+	add := func() error {
+		if err := enter(ctx, areas...); err != nil {
+			return err
+		}
+		defer leave(areas...)
+		return c.engine.Add(ctx, mapped)
+	}
+	if slices.ContainsFunc(areas, func(a *memory.Area) bool { return a.Bytes == nil }) {
+		go func() { done(add()) }()
+	} else {
+		done(add())
+	}
 }
 
 // A plan is a transport.Plan. A long one that is not reused does its thinking after Start has returned.

@@ -22,3 +22,13 @@ extern "C" __global__ void update(u64 *word, u32 swap, u64 compare, u64 value, u
   }
   *old = was;
 }
+
+// Sum is the Go type sumRecord.
+struct Sum {
+  u64 *word, delta;
+};
+
+extern "C" __global__ void addSums(const Sum *sums, u32 count) {
+  const u32 i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) asm volatile("red.sys.add.u64 [%0], %1;" ::"l"(sums[i].word), "l"(sums[i].delta) : "memory");
+}

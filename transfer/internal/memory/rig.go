@@ -22,6 +22,7 @@ const (
 	// Work of at most briefBytes has a queue of its own, so that it never waits behind a long copy.
 	briefBytes = 256 << 10
 	wordBytes  = 8
+	noteBytes  = MaxSums * sumRecordBytes
 )
 
 // A Rig is all that transfers need of one device. It has its own handle, so it
@@ -32,12 +33,12 @@ type Rig struct {
 	mover       *mover.Mover
 	// Local copies have stages of their own, which a slow peer cannot hold.
 	peerStages, copyStages *shelf
-	// turns holds a pinned word for each operation that may be queued, in which a kernel can answer.
+	// turns holds a pinned note for each operation that may be queued, which a kernel can read or answer in.
 	turns chan device.Memory
 
 	// These are nil unless HasKernels.
-	copyTiles, update *device.Kernel
-	tables            *pool.Pool
+	copyTiles, update, addSums *device.Kernel
+	tables                     *pool.Pool
 	// passingTable holds a long table for one launch. uploading keeps the two together in the bulk queue.
 	passingTable device.Memory
 	uploading    sync.Mutex
@@ -75,11 +76,11 @@ func (r *Rig) pin() (err error) {
 	if r.copyStages, err = pinnedShelf(r, CopyStages); err != nil {
 		return err
 	}
-	words, err := r.device.Alloc(device.Pinned, maxTurns*wordBytes)
-	for at := int64(0); err == nil && at < words.Size(); at += wordBytes {
-		var word device.Memory
-		word, err = words.Slice(at, wordBytes)
-		r.turns <- word
+	notes, err := r.device.Alloc(device.Pinned, maxTurns*noteBytes)
+	for at := int64(0); err == nil && at < notes.Size(); at += noteBytes {
+		var note device.Memory
+		note, err = notes.Slice(at, noteBytes)
+		r.turns <- note
 	}
 	return err
 }
@@ -92,13 +93,14 @@ func (r *Rig) loadKernels() error {
 	if err != nil {
 		return err
 	}
-	var errs [4]error
+	var errs [5]error
 	r.copyTiles, errs[0] = module.Kernel("copyTiles")
 	r.update, errs[1] = module.Kernel("update")
+	r.addSums, errs[2] = module.Kernel("addSums")
 	// The pool keeps what it has taken, because giving memory back waits for running kernels.
-	r.tables, errs[2] = pool.New(pool.FromDevice(r.device, device.Local),
+	r.tables, errs[3] = pool.New(pool.FromDevice(r.device, device.Local),
 		pool.Options{InitialBytes: StageBytes, LimitBytes: maxTableBytes})
-	r.passingTable, errs[3] = r.device.Alloc(device.Local, StageBytes)
+	r.passingTable, errs[4] = r.device.Alloc(device.Local, StageBytes)
 	return errors.Join(errs[:]...)
 }
 
@@ -109,23 +111,23 @@ func (r *Rig) Device() *device.Device { return r.device }
 func (r *Rig) HasKernels() bool { return r.device.Info().Driver == "cuda" }
 
 // run queues work on about size bytes, and waits for it. ctx ends only the wait for a turn:
-// queued work cannot be recalled. then, unless nil, reads the word that work was given.
-func (r *Rig) run(ctx context.Context, size int64, work func(q *device.Queue, word device.Memory) error, then func(word []byte)) error {
+// queued work cannot be recalled. then, unless nil, reads the note that work was given.
+func (r *Rig) run(ctx context.Context, size int64, work func(q *device.Queue, note device.Memory) error, then func(note []byte)) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	word, err := receive(ctx, r.turns)
+	note, err := receive(ctx, r.turns)
 	if err != nil {
 		return err
 	}
-	defer func() { r.turns <- word }()
+	defer func() { r.turns <- note }()
 	queue := r.bulk
 	if size <= briefBytes {
 		queue = r.brief
 	}
 	// Work that failed may be queued in part.
-	if err = cmp.Or(work(queue, word), queue.Sync(context.Background())); err == nil && then != nil {
-		then(word.Bytes())
+	if err = cmp.Or(work(queue, note), queue.Sync(context.Background())); err == nil && then != nil {
+		then(note.Bytes())
 	}
 	return err
 }

@@ -18,7 +18,7 @@ type batch struct {
 	handle  *Handle
 	pieces  [2][]transport.Piece
 	bytes   int64
-	signals []signal
+	signals []Signal
 	places  map[word]int
 	// values are the bytes of inline writes and pockets. valuesAt says where they begin, to the carrier.
 	values   []byte
@@ -31,9 +31,11 @@ type word struct {
 	offset int64
 }
 
-type signal struct {
-	word
-	delta uint64
+// A Signal is all that a batch adds to one word. Remote is as in a piece.
+type Signal struct {
+	Remote uint32
+	Offset int64
+	Delta  uint64
 }
 
 // fill replaces the batch with the commands from a ticket on, and returns the ticket after them.
@@ -121,7 +123,7 @@ func (b *batch) addSignal(w word, delta uint64) {
 	place, known := b.places[w]
 	if !known {
 		place = len(b.signals)
-		b.places[w], b.signals = place, append(b.signals, signal{word: w})
+		b.places[w], b.signals = place, append(b.signals, Signal{Remote: w.remote, Offset: w.offset})
 	}
-	b.signals[place].delta += delta
+	b.signals[place].Delta += delta
 }

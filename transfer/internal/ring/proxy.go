@@ -9,11 +9,12 @@ import (
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
-// A Carrier moves bytes for the proxy. Its methods keep the promises of transport.Plan.Start.
+// A Carrier moves bytes for the proxy. Its methods keep the promises of transport.Plan.Start, and none of their slices.
 type Carrier interface {
-	// Move does not keep pieces.
 	Move(ctx context.Context, direction transport.Direction, pieces []transport.Piece, done func(error))
-	Add(ctx context.Context, remote uint32, offset int64, delta uint64, done func(error))
+	Add(ctx context.Context, signals []Signal, done func(error))
+	// PutAndAdd is both in one trip, the signals after the bytes. Where it cannot be, it returns false and does not call done.
+	PutAndAdd(ctx context.Context, pieces []transport.Piece, signals []Signal, done func(error)) bool
 }
 
 // A Proxy is what Serve needs.
@@ -93,7 +94,7 @@ func (p *Proxy) serve(ctx context.Context, c *channel, b *batch, linger time.Dur
 	}
 }
 
-// carry takes what the channel has, and moves first its data and then its signals. The kernel refills the ring meanwhile.
+// carry takes what the channel has, and sends it. The kernel refills the ring meanwhile.
 func (p *Proxy) carry(ctx context.Context, c *channel, b *batch) error {
 	taken, err := b.fill(c.queue, c.taken.Load())
 	if err != nil {
@@ -106,25 +107,32 @@ func (p *Proxy) carry(ctx context.Context, c *channel, b *batch) error {
 	defer context.AfterFunc(ctx, func() {
 		p.Fail(fmt.Errorf("a batch was not carried out within %v: %w", p.Timeout, context.Cause(ctx)))
 	})()
+	if err := p.send(ctx, b); err != nil {
+		return err
+	}
+	c.done.Store(taken)
+	return nil
+}
 
+// send moves first a batch's data and then its signals.
+func (p *Proxy) send(ctx context.Context, b *batch) error {
+	if len(b.pieces[transport.Get]) == 0 && len(b.pieces[transport.Put]) > 0 && len(b.signals) > 0 && b.bytes <= transport.JoinedBytes {
+		if both := newGroup(); p.Carrier.PutAndAdd(ctx, b.pieces[transport.Put], b.signals, both.add()) {
+			return both.wait()
+		}
+	}
 	data := newGroup()
 	for direction, pieces := range b.pieces {
 		if len(pieces) > 0 {
 			p.Carrier.Move(ctx, transport.Direction(direction), pieces, data.add())
 		}
 	}
-	if err := data.wait(); err != nil {
+	if err := data.wait(); err != nil || len(b.signals) == 0 {
 		return err
 	}
 	signals := newGroup()
-	for _, s := range b.signals {
-		p.Carrier.Add(ctx, s.remote, s.offset, s.delta, signals.add())
-	}
-	if err := signals.wait(); err != nil {
-		return err
-	}
-	c.done.Store(taken)
-	return nil
+	p.Carrier.Add(ctx, b.signals, signals.add())
+	return signals.wait()
 }
 
 // A group is operations that are in flight together.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -63,8 +64,26 @@ func (r recorder) Move(_ context.Context, direction transport.Direction, pieces 
 	r <- operation{fmt.Sprintf("move %d of %d pieces", direction, len(pieces)), done}
 }
 
-func (r recorder) Add(_ context.Context, _ uint32, offset int64, delta uint64, done func(error)) {
-	r <- operation{fmt.Sprintf("add %d at %d", delta, offset), done}
+func (r recorder) Add(_ context.Context, signals []Signal, done func(error)) {
+	r <- operation{describe(signals), done}
+}
+
+// PutAndAdd takes exactly joinedPieces.
+func (r recorder) PutAndAdd(_ context.Context, pieces []transport.Piece, signals []Signal, done func(error)) bool {
+	if len(pieces) == joinedPieces {
+		r <- operation{"put and " + describe(signals), done}
+	}
+	return len(pieces) == joinedPieces
+}
+
+const joinedPieces = 2
+
+func describe(signals []Signal) string {
+	var sums []string
+	for _, s := range signals {
+		sums = append(sums, fmt.Sprintf("%d at %d", s.Delta, s.Offset))
+	}
+	return "add " + strings.Join(sums, ", ")
 }
 
 func (r recorder) expect(t *testing.T, want string) (done func(error)) {
@@ -110,10 +129,34 @@ func TestABatchIsOneListAndThenItsSums(t *testing.T) {
 		t.Error("a channel has waited for another's data, or has not waited for its own")
 	}
 	landed(nil)
-	carrier.expect(t, "add 150 at 0")(nil)
-	carrier.expect(t, "add 150 at 8")(nil)
+	carrier.expect(t, "add 150 at 0, 150 at 8")(nil)
 	if !h.Flush(nil) || c.Poll() != OK {
 		t.Error("the channel is not complete")
+	}
+}
+
+func TestSignalsJoinShortPutsButWaitForGets(t *testing.T) {
+	for _, gets := range []bool{false, true} {
+		_, h, serve := openProxied(t)
+		c := Channel{Handle: h.Value}
+		for i := range int64(joinedPieces) {
+			c.MovePart(true, 0, 128*i, 64)
+		}
+		if gets {
+			c.MovePart(false, 0, 1024, 64)
+		}
+		c.Signal(0, 8, 1)
+		carrier, last := serve(), "put and add 1 at 8"
+		if gets {
+			carrier.expect(t, "move 0 of 2 pieces")(nil)
+			carrier.expect(t, "move 1 of 1 pieces")(nil)
+			last = "add 1 at 8"
+		}
+		added := carrier.expect(t, last)
+		before := c.Poll()
+		if added(nil); before != Pending || !h.Flush(nil) || len(carrier) > 0 {
+			t.Errorf("the channel had status %d before its signal, and %d operations after it", before, len(carrier))
+		}
 	}
 }
 

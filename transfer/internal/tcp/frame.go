@@ -27,7 +27,11 @@ const (
 	opSwap
 	opDone
 	opRefused
+	opPutAndAdd
 )
+
+// puts reports whether a request's bytes follow it, and none its answer.
+func (op opcode) puts() bool { return op == opPut || op == opPutAndAdd }
 
 var (
 	order        = binary.LittleEndian
@@ -51,7 +55,7 @@ func parseHead(b []byte) head {
 
 func (h head) checkRequest() error {
 	switch h.op {
-	case opPut, opGet:
+	case opPut, opGet, opPutAndAdd:
 		if h.pieces > 0 && h.pieces <= maxFramePieces && h.size <= maxFrameBytes {
 			return nil
 		}
@@ -65,7 +69,7 @@ func (h head) checkRequest() error {
 
 func (h head) checkReplyTo(request head) error {
 	want := request.size
-	if request.op == opPut {
+	if request.op.puts() {
 		want = 0
 	}
 	if h.pieces == 0 && (h.op == opDone && h.size == want || h.op == opRefused && h.size <= fault.MaxEncodedBytes) {

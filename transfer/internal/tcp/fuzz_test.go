@@ -44,6 +44,13 @@ func FuzzRequests(f *testing.F) {
 	f.Add(slices.Concat(frame(opPut, 12, 12, piece{1, 0, 4}, piece{1, 56, 8}), frame(opGet, 64, 0, piece{2, 0, 64})))
 	f.Add(slices.Concat(frame(opAdd, 8, 16, piece{1, 8, 8}), frame(opSwap, 8, 16, piece{2, 8, 8}), frame(opAdd, 8, 16, piece{1, 64, 8})))
 	f.Add(slices.Concat(frame(opPut, 8, 8, piece{1, 60, 8}), frame(opPut, 8, 8, piece{1, -8, 8}), frame(opPut, 16, 16, piece{1, 0, 8}, piece{2, 0, 8})))
+	summing := func(sums byte, size int64, pieces ...piece) []byte {
+		return slices.Insert(frame(opPutAndAdd, size, int(size), pieces...), headBytes, sums, 0)
+	}
+	f.Add(slices.Concat(summing(1, 12, piece{1, 0, 4}, piece{1, 56, 8}), summing(2, 16, piece{1, 8, 8}, piece{2, 8, 8}), summing(1, 8, piece{1, 4, 8})))
+	f.Add(summing(1, 1, piece{1, 63, 1}))
+	f.Add(summing(2, 8, piece{1, 0, 8}))
+	f.Add(summing(0, 8, piece{1, 0, 8}))
 	f.Add(frame(opPut, 64, 64, piece{1, 56, 8}))
 	f.Add(frame(opPut, 0, 0, piece{1, 0, 0}))
 	f.Add(frame(opPut, 1<<32-1, 9, piece{1, 0, 1<<32 - 1}))

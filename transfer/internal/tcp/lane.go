@@ -172,7 +172,7 @@ func (n *lane) encode() {
 
 func (n *lane) encodeFrame(f *frame) error {
 	start := len(n.out.own)
-	if n.out.own = f.appendTo(n.out.own); f.op != opPut {
+	if n.out.own = f.appendTo(n.out.own); !f.op.puts() {
 		return nil
 	}
 	n.sources = f.appendLocals(n.sources[:0])
@@ -232,7 +232,7 @@ func (n *lane) readBody(reply head) (failed, broken error) {
 		return nil, err
 	case reply.op == opRefused:
 		return fault.Decode(body), nil
-	case f.op != opPut && n.hold() == nil:
+	case !f.op.puts() && n.hold() == nil:
 		f.request.old = order.Uint64(body)
 	}
 	return nil, nil

@@ -90,7 +90,9 @@ func (l *link) watch(r *request) {
 func (l *link) enqueue(r *request) {
 	t, size := l.transport, r.list.Bytes
 	r.uncut, r.stripe, r.queue = size, t.maxStripeBytes, &l.small
-	if size+int64(len(r.list.Pieces)-1)*pieceBytes > expressBytes {
+	if r.op == opPutAndAdd {
+		r.stripe = size // Only within a frame do the sums follow the bytes.
+	} else if size+int64(len(r.list.Pieces)-1)*pieceBytes > expressBytes {
 		if r.queue = &l.medium; size > t.maxStripeBytes {
 			r.queue = &l.large
 		}

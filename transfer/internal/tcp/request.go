@@ -17,6 +17,7 @@ type request struct {
 	gathers bool // Sending waits for a stage.
 	atomic  memory.Atomic
 	old     uint64
+	sums    int // how many of the last pieces are added to
 	done    func(error)
 
 	// The link's lock guards the rest.
@@ -88,6 +89,9 @@ func (f *frame) all() iter.Seq[transport.Piece] {
 // appendTo encodes all of the frame but a put's payload.
 func (f *frame) appendTo(b []byte) []byte {
 	b = f.head.appendTo(b)
+	if f.op == opPutAndAdd {
+		b = order.AppendUint16(b, uint16(f.request.sums))
+	}
 	remotes := f.request.list.Remotes
 	for p := range f.all() {
 		b = piece{remotes[p.Remote].(*remote).id, p.RemoteOffset, p.Size}.appendTo(b)

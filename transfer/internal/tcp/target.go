@@ -56,6 +56,10 @@ func (s *server) serveFrame() error {
 			return err
 		}
 	}
+	sums, err := s.countSums(h)
+	if err != nil {
+		return err
+	}
 	pieces, err := s.in.next(int64(h.pieces) * pieceBytes)
 	if err != nil {
 		return err
@@ -68,6 +72,8 @@ func (s *server) serveFrame() error {
 	switch h.op {
 	case opPut:
 		refused, err = s.put(h, refused)
+	case opPutAndAdd:
+		refused, err = s.putAndAdd(h, sums, refused)
 	case opGet:
 		refused = s.get(h, refused)
 	default:
@@ -124,7 +130,7 @@ func (s *server) find(op opcode, p piece) (*memory.Area, error) {
 	}
 	s.areas[p.area] = area
 	switch op {
-	case opPut:
+	case opPut, opPutAndAdd:
 		return area, area.CheckAccess(memory.Write)
 	case opGet:
 		return area, area.CheckAccess(memory.Read)

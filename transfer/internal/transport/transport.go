@@ -80,8 +80,27 @@ type Link interface {
 	Plan(list *List, reused bool) (Plan, error)
 	// Atomic is like Plan.Start. done gets the word's earlier value.
 	Atomic(ctx context.Context, remote Remote, offset int64, op memory.Atomic, done func(old uint64, err error))
+	// Add is like Plan.Start, for 1 to memory.MaxSums, which it may keep until done. They are added in no order.
+	Add(ctx context.Context, sums []Sum, done func(error))
 	// Close is called after every remote and plan is closed.
 	Close()
+}
+
+// A Sum adds Delta to a 64-bit word, atomically.
+type Sum struct {
+	Remote Remote
+	Offset int64
+	Delta  uint64
+}
+
+// JoinedBytes is the most that a Joiner can be expected to put.
+const JoinedBytes = 64 << 10
+
+// A Joiner is a Link that can spare sums the wait for the answer to a short put.
+type Joiner interface {
+	// PutAndAdd is a put and then an Add, which happens only once the put's bytes are visible.
+	// If the two are too long, it does nothing, not even call done, and returns false.
+	PutAndAdd(ctx context.Context, list *List, sums []Sum, done func(error)) bool
 }
 
 // A Remote is a peer's area.

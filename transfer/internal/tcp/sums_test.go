@@ -1,0 +1,91 @@
+package tcp
+
+import (
+	"bytes"
+	"encoding/binary"
+	"slices"
+	"testing"
+
+	"github.com/telpher-io/telpher/transfer/internal/fault"
+	"github.com/telpher-io/telpher/transfer/internal/memory"
+	"github.com/telpher-io/telpher/transfer/internal/transport"
+)
+
+func putAndAdd(t *testing.T, l *link, list *transport.List, sums ...transport.Sum) error {
+	t.Helper()
+	done := make(chan error, 1)
+	if !l.PutAndAdd(t.Context(), list, sums, func(err error) { done <- err }) {
+		t.Fatalf("%d bytes and %d sums were not joined", list.Bytes, len(sums))
+	}
+	return receive(t, done)
+}
+
+// The sum is to the put's own last word, so the result shows which came first.
+func TestSumsFollowTheirPut(t *testing.T) {
+	bothModes(t, func(t *testing.T, cleartext bool) {
+		initiator, target := newSide(t, 2, cleartext), newSide(t, 2, cleartext)
+		initiator.maxStripeBytes = 4 * kib
+		l := initiator.connect(t, target.listen(t))
+		for _, kind := range []memory.Kind{memory.Host, memory.File} {
+			for _, size := range []int{wordBytes, smallPayloadBytes, transport.JoinedBytes - kib} {
+				want, region := random(size), target.host(make([]byte, size))
+				sum := transport.Sum{Remote: &remote{region.ID}, Offset: int64(size - wordBytes), Delta: 1<<40 | 3}
+				err := putAndAdd(t, l, whole(initiator.area(t, kind, want), region), sum, sum)
+				last := want[sum.Offset:]
+				if binary.NativeEndian.PutUint64(last, binary.NativeEndian.Uint64(last)+2*sum.Delta); err != nil || !bytes.Equal(region.Bytes, want) {
+					t.Errorf("%d bytes from %v: got %v, and a last word of %x for %x", size, kind, err, region.Bytes[sum.Offset:], last)
+				}
+			}
+		}
+	})
+}
+
+func TestOnlyWhatSuitsTheFirstStreamIsJoined(t *testing.T) {
+	s := newSide(t, 1, true)
+	l, region := s.connect(t, s.listen(t)), s.host(make([]byte, transport.JoinedBytes))
+	for size, sums := range map[int64]int{transport.JoinedBytes: 1, wordBytes: memory.MaxSums + 1} {
+		list := listOf(region, region.ID, transport.Piece{Size: size})
+		if l.PutAndAdd(t.Context(), list, slices.Repeat([]transport.Sum{{Remote: list.Remotes[0]}}, sums), func(error) {}) {
+			t.Errorf("%d bytes and %d sums were joined", size, sums)
+		}
+	}
+}
+
+func TestNothingIsAddedAfterAFailure(t *testing.T) {
+	bothModes(t, func(t *testing.T, cleartext bool) {
+		initiator, target := newSide(t, 1, cleartext), newSide(t, 1, cleartext)
+		l := initiator.connect(t, target.listen(t))
+		local, open, word := initiator.host(filled('p', 64)), target.host(make([]byte, 64)), target.host(make([]byte, wordBytes))
+		only := func(access memory.Access) *memory.Area { return target.register(memory.Host, access, 64, open.Backing) }
+		shrunk := func(s *side) *memory.Area {
+			file := s.area(t, memory.File, open.Bytes)
+			if err := file.File.Truncate(0); err != nil {
+				t.Fatal(err)
+			}
+			return file
+		}
+		good := transport.Sum{Remote: &remote{word.ID}, Delta: 1}
+		for _, c := range []struct {
+			put  *transport.List
+			sum  transport.Sum
+			want error
+			text string
+		}{
+			{whole(local, only(memory.Read)), good, fault.ErrDenied, "writing"},
+			{whole(local, word), good, fault.ErrInvalid, "outside"},
+			{whole(local, shrunk(target)), good, fault.ErrInvalid, ""},
+			{whole(shrunk(initiator), open), good, fault.ErrInvalid, ""},
+			{whole(local, open), transport.Sum{Remote: &remote{999}}, fault.ErrStale, "no such region"},
+			{whole(local, open), transport.Sum{Remote: &remote{only(memory.Write).ID}}, fault.ErrDenied, "reading"},
+			{whole(local, open), transport.Sum{Remote: &remote{open.ID}, Offset: 4}, fault.ErrInvalid, "multiple of 8"},
+			{whole(local, open), transport.Sum{Remote: &remote{shrunk(target).ID}}, fault.ErrInvalid, "a file"},
+		} {
+			wantError(t, putAndAdd(t, l, c.put, good, c.sum), c.want, c.text)
+		}
+		wantOnly(t, open, 0)
+		wantOnly(t, word, 0)
+		if err := putAndAdd(t, l, whole(local, open), good); err != nil || binary.NativeEndian.Uint64(word.Bytes) != 1 {
+			t.Errorf("after the refusals, got %v and the word %x", err, word.Bytes)
+		}
+	})
+}
