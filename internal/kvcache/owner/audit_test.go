@@ -137,7 +137,8 @@ func (a *audit) entry(e *entry) {
 	a.expect(e.diskHandle == a.diskPolicy.(*ledger).handles[e.ref], "entry %d has a stale disk handle", e.ref)
 	a.expect(e.residents == nil || e.ramHandle != policy.None, "entry %d can never leave the arena", e.ref)
 	a.expect(e.onDisk == 0 || e.diskHandle != policy.None, "entry %d can never leave the disk", e.ref)
-	a.expect((e.onDisk == 0) == (e.diskPages == 0), "entry %d has %d pages for ranks %b", e.ref, e.diskPages, e.onDisk)
+	// The reverse need not hold: a scan adopts a file that has been cut to nothing.
+	a.expect(e.onDisk != 0 || e.diskPages == 0, "entry %d has %d pages and no file", e.ref, e.diskPages)
 	a.add("entries", true, 1)
 	a.add("whole chunks", e.whole, 1)
 	a.add("RAM handles", e.ramHandle != policy.None, 1)
@@ -152,7 +153,7 @@ func (a *audit) entry(e *entry) {
 		for _, w := range a.writers {
 			a.add("bytes protected for "+w.name, r.protected&w.bit() != 0, chunk.RoundUp(r.bytes))
 			a.add("parts protected for "+w.name, r.protected&w.bit() != 0, 1)
-			a.add("parts with a write", r.writes[w.slot] != nil, 1)
+			a.add("parts with a write", r.writeIn(w.slot) != nil, 1)
 		}
 		if r.filled {
 			filled |= 1 << r.rank

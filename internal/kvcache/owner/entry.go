@@ -38,7 +38,8 @@ type resident struct {
 	next    *resident
 	extents []arena.Extent
 	// writes has the part's pending or running write, if any, in each writer's slot.
-	writes [writerSlots]*write
+	// It is nil while there is none, which keeps a resident within 64 bytes.
+	writes *[writerSlots]*write
 	bytes  int64
 	// pins counts the leases and the I/O that use the extents.
 	pins int32
@@ -52,6 +53,23 @@ type resident struct {
 	protected, owed uint8
 	// A detached resident belongs to no entry. It only keeps its extents from reuse until its pins are gone.
 	detached bool
+}
+
+func (r *resident) writeIn(slot int) *write {
+	if r.writes == nil {
+		return nil
+	}
+	return r.writes[slot]
+}
+
+// setWrite fills a slot, or with nil empties it.
+func (r *resident) setWrite(slot int, w *write) {
+	if r.writes == nil {
+		r.writes = new([writerSlots]*write)
+	}
+	if r.writes[slot] = w; *r.writes == [writerSlots]*write{} {
+		r.writes = nil
+	}
 }
 
 func (e *entry) part(rank uint8) chunk.Part {
@@ -87,7 +105,7 @@ func (e *entry) tier(allRanks uint64) session.Tier {
 // boundForDisk reports whether the entry has files, or may be about to.
 func (e *entry) boundForDisk() bool {
 	for r := e.residents; r != nil; r = r.next {
-		if r.writes[fileSlot] != nil || !r.filled {
+		if r.writeIn(fileSlot) != nil || !r.filled {
 			return true
 		}
 	}

@@ -105,8 +105,8 @@ func (o *Owner) evictFromRAM(e *entry) {
 		o.stats.RAMEvictions++
 	}
 	for r := e.residents; r != nil; r = r.next {
-		for _, w := range r.writes {
-			if w != nil {
+		for slot := range int(writerSlots) {
+			if w := r.writeIn(slot); w != nil {
 				o.finishWrite(w, w.writer.errTooSlow)
 			}
 		}

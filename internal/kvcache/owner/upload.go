@@ -21,7 +21,7 @@ func (o *Owner) queueUploads(e *entry, r *resident, from origin) {
 func (o *Owner) retryUploads(e *entry, from origin) {
 	for r := e.residents; r != nil; r = r.next {
 		for _, b := range o.backends {
-			if w := b.writer; w != nil && r.owed&w.bit() != 0 && r.writes[w.slot] == nil && b.takesWrites() {
+			if w := b.writer; w != nil && r.owed&w.bit() != 0 && r.writeIn(w.slot) == nil && b.takesWrites() {
 				o.queueWrite(w, e, r, from)
 			}
 		}
@@ -56,7 +56,7 @@ func (o *Owner) runUpload(b *backend, w *write, part chunk.Part) {
 	r, began := w.resident, time.Now()
 	watch := o.watchLane(o.life, &b.lane, r.bytes, func(cause error) {
 		o.stopUploading(b, w, cause)
-		r.writes[w.writer.slot] = w // Nothing else is to write this part meanwhile.
+		r.setWrite(w.writer.slot, w) // Nothing else is to write this part meanwhile.
 		o.judgeBackend(b, cause)
 	})
 	err := b.Write(watch.ctx, w.header(part), o.memory(r, watch))
@@ -72,7 +72,7 @@ func (o *Owner) runUpload(b *backend, w *write, part chunk.Part) {
 		}
 		o.stopUploading(b, w, err)
 	}
-	r.writes[w.writer.slot] = nil
+	r.setWrite(w.writer.slot, nil)
 	o.unpin(r)
 }
 

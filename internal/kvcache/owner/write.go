@@ -50,7 +50,7 @@ func (o *Owner) rewrite(e *entry, s *shelf, from origin) {
 		return
 	}
 	for r := e.residents; r != nil; r = r.next {
-		if r.filled && r.writes[fileSlot] == nil && !e.hasFile(r.rank) && o.writer.affords(r.bytes) {
+		if r.filled && r.writeIn(fileSlot) == nil && !e.hasFile(r.rank) && o.writer.affords(r.bytes) {
 			o.enrol(o.disk(), e, s, &from.parent)
 			o.queueWrite(o.writer, e, r, from)
 		}
@@ -143,14 +143,14 @@ func (o *Owner) runWrite(w *write, part chunk.Part) {
 	}
 	switch {
 	case !inTime:
-		r.writes[fileSlot] = nil
+		r.setWrite(fileSlot, nil)
 	case drive.IsFull(err) && o.redirect(w):
 	default:
 		o.stopWriting(w, err)
 		if !errors.Is(err, errEvicted) && !errors.Is(err, chunk.ErrDropped) {
 			o.judge(w.term, d, err)
 		}
-		r.writes[fileSlot] = nil
+		r.setWrite(fileSlot, nil)
 	}
 	e.fileUsers--
 	o.unpin(r)
@@ -163,7 +163,7 @@ func (o *Owner) stopWriting(w *write, err error) {
 	w.dir.writings--
 	o.writer.runningBytes -= w.resident.bytes
 	o.finishWrite(w, err)
-	w.resident.writes[fileSlot] = w
+	w.resident.setWrite(fileSlot, w)
 }
 
 // recordFile enters a file in the index. Its entry must be known to the disk policy.
@@ -177,7 +177,7 @@ func (o *Owner) recordFile(d *dir, e *entry, rank uint8, diskBytes int64) {
 // cancelWrites ends the queued writes of an entry that the directory has evicted.
 func (o *Owner) cancelWrites(e *entry) {
 	for r := e.residents; r != nil; r = r.next {
-		if w := r.writes[fileSlot]; w != nil && w.dir == nil {
+		if w := r.writeIn(fileSlot); w != nil && w.dir == nil {
 			o.finishWrite(w, errEvicted)
 		}
 	}

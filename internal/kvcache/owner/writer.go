@@ -153,7 +153,8 @@ func (o *Owner) queueWrite(by *writer, e *entry, r *resident, from origin) {
 	by.pending++
 	by.unwrittenBytes += r.bytes
 	w := &write{origin: from, writer: by, entry: e, resident: r, number: o.backlog.numbered, queued: time.Now()}
-	w.place.item, r.writes[by.slot] = w, w
+	w.place.item = w
+	r.setWrite(by.slot, w)
 	if r.protected&by.bit() != 0 {
 		by.protected.push(&w.place)
 	} else {
@@ -165,7 +166,7 @@ func (o *Owner) queueWrite(by *writer, e *entry, r *resident, from origin) {
 // finishWrite closes the books on a write, and reports err to the client that stored the part.
 func (o *Owner) finishWrite(w *write, err error) {
 	w.place.leave()
-	w.resident.writes[w.writer.slot] = nil
+	w.resident.setWrite(w.writer.slot, nil)
 	w.writer.unprotect(w.resident)
 	w.writer.pending--
 	w.writer.unwrittenBytes -= w.resident.bytes

@@ -51,6 +51,7 @@ func (s *suite) memory() error {
 	}{
 		// Half as many chunks again pass through, so that the policy remembers evicted ones.
 		{"in RAM", kvcache.Options{RAMBytes: inRAM * 2 / 3}},
+		{"in both tiers", kvcache.Options{RAMBytes: inRAM * 2 / 3, Dirs: []string{filepath.Join(s.Dir, "both")}, CapacityBytes: 2 * inRAM * 2 / 3}},
 		// Last, because its stopped timers keep it in the heap for a while after it has closed.
 		{"on disk", kvcache.Options{RAMBytes: inRAM / 64, Dirs: dirs, CapacityBytes: 2 * inRAM * 2 / 3}},
 	} {
