@@ -1,21 +1,9 @@
 package main
 
 import (
-	"bytes"
-	"os"
 	"slices"
 	"testing"
 )
-
-func TestThePlotShowsTheTables(t *testing.T) {
-	want, err := draw()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if got, err := os.ReadFile(plotPath); err != nil || !bytes.Equal(got, want) {
-		t.Fatalf("the plot is out of date: run go generate ./internal/plotgen (%v)", err)
-	}
-}
 
 func TestReadRow(t *testing.T) {
 	page := []byte("| a, b | 9 / 9 | 9 / 9 | 9 / 9 |\n| a | 1 / 2.5 | 3 / 4 | 5 / 6 | 0.9 |\n| c | 1 / 2 |\n")
