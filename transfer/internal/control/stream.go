@@ -7,8 +7,8 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/telpher-io/telpher/internal/fdlimit"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
-	"github.com/telpher-io/telpher/transfer/internal/fdlimit"
 )
 
 // A Stream is the net.Conn that OpenStream returns and Config.Stream gets.

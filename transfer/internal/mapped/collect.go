@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/fdlimit"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
-	"github.com/telpher-io/telpher/transfer/internal/fdlimit"
 )
 
 const maxParcelBytes = 256

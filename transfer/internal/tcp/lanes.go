@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/fdlimit"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
-	"github.com/telpher-io/telpher/transfer/internal/fdlimit"
 )
 
 // choose returns the lightest open lane of those at from to to, or nil, and starts to open another if that would help.
