@@ -11,8 +11,10 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/fdlimit"
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/owner"
 	"github.com/telpher-io/telpher/internal/kvcache/wire"
@@ -38,7 +40,7 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 	defer context.AfterFunc(ctx, func() { l.socket.Close() })()
 	var clients sync.WaitGroup
 	defer clients.Wait()
-	places := make(chan struct{}, MaxClients)
+	var connected atomic.Int32
 	for {
 		conn, err := l.socket.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
@@ -48,17 +50,28 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 			time.Sleep(acceptPause)
 			continue
 		}
-		select {
-		case places <- struct{}{}:
-			clients.Go(func() {
-				defer func() { <-places }()
-				s.serve(ctx, conn)
-			})
-		default:
-			refuse(conn, fmt.Errorf("%w: %w: the server has %d clients", chunk.ErrUnavailable, chunk.ErrLimit, MaxClients))
+		if err := room(connected.Load()); err != nil {
+			refuse(conn, fmt.Errorf("%w: %w: %w", chunk.ErrUnavailable, chunk.ErrLimit, err))
 			conn.Close()
+			continue
 		}
+		connected.Add(1)
+		clients.Go(func() {
+			defer connected.Add(-1)
+			s.serve(ctx, conn)
+		})
 	}
+}
+
+// room says why there is none for a further client. The last descriptors are kept for the chunks' files.
+func room(clients int32) error {
+	if clients >= MaxClients {
+		return fmt.Errorf("the server has %d clients", clients)
+	}
+	if err := fdlimit.Spare(); err != nil {
+		return fmt.Errorf("in the server, which has %d clients, %w", clients, err)
+	}
+	return nil
 }
 
 func refuse(conn *net.UnixConn, reason error) {

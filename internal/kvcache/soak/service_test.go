@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/kvcache/chaos"
 	"github.com/telpher-io/telpher/kvcache"
@@ -153,6 +155,22 @@ func TestClientStartsBeforeTheServer(t *testing.T) {
 	s.start(t)
 	a.await(t, idle)
 	check(t, errors.Join(a.must(store, keys(0, 1)), a.must(load, keys(0, 1))))
+}
+
+func TestServerShortOfDescriptorsSaysSoAndServesOn(t *testing.T) {
+	const limit = 128
+	s := newService(t, 1, "--ram", "4MiB").start(t)
+	check(t, unix.Prlimit(s.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: limit}, nil))
+	a := open(t.Context(), t, s.options(), "host", small)
+	var err error
+	for clients := 0; err == nil && clients < limit; clients++ {
+		var cache *kvcache.Cache
+		if cache, err = kvcache.Open(t.Context(), s.options()); err == nil {
+			defer cache.Close(t.Context())
+		}
+	}
+	check(t, want(errors.Is(err, kvcache.ErrLimit) && strings.Contains(err.Error(), "ulimit -n"), "Open ended with %v", err))
+	check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
 }
 
 func TestSIGTERM(t *testing.T) {
