@@ -285,12 +285,14 @@ __device__ inline u64 refresh(Ring *ring) {
 // A place in a ring, and how many commands the proxy is known to have taken.
 struct Ticket {
   u64 number, taken;
+  Progress *progress;
 };
 
 // Takes a ticket, and waits until its place is free. Only the first waiter of a full ring polls the host.
 __device__ inline Status reserve(Channel c, const Request &r, Ticket &ticket) {
   Ring *ring = r.rings + c.number;
-  ticket.taken = load(&ring->seen), ticket.number = fetch_add(&ring->tickets, 1);
+  // The three accesses overlap, which a later look at progress would not.
+  ticket.progress = ring->progress, ticket.taken = load(&ring->seen), ticket.number = fetch_add(&ring->tickets, 1);
   for (u32 spin = 0; ticket.number >= ticket.taken + r.ring_commands; spin++) {
     const Status status = status_at_spin(c.handle, spin);
     if (status != Status::Ok) return status;
@@ -301,11 +303,11 @@ __device__ inline Status reserve(Channel c, const Request &r, Ticket &ticket) {
   return Status::Ok;
 }
 
-__device__ inline Command *commands(Channel c, const Request &r) { return reinterpret_cast<Command *>(r.rings[c.number].progress + 1); }
+__device__ inline Command *commands(Ticket ticket) { return reinterpret_cast<Command *>(ticket.progress + 1); }
 
 // The fence puts the source's bytes, and the channel's direct writes, before the command.
-__device__ inline void publish(Channel c, const Request &r, Ticket ticket, u32 operation, u32 index, u64 offset, u64 amount, u32 bytes) {
-  Command *command = commands(c, r) + (ticket.number & (r.ring_commands - 1));
+__device__ inline void publish(const Request &r, Ticket ticket, u32 operation, u32 index, u64 offset, u64 amount, u32 bytes) {
+  Command *command = commands(ticket) + (ticket.number & (r.ring_commands - 1));
   const u64 lap = ticket.number & r.ring_commands ? 0 : 1ull << 63, head = u64(index) << 16 | bytes << 8 | operation;
   asm volatile(TELPHER_FENCE TELPHER_STORE ".v2.u64 [%0], {%1, %2}; " TELPHER_STORE ".v2.u64 [%0+16], {%3, %4};" ::"l"(command),
                "l"(lap | head), "l"(lap | offset), "l"(lap | u32(amount)), "l"(lap | amount >> 32)
@@ -315,7 +317,7 @@ __device__ inline void publish(Channel c, const Request &r, Ticket ticket, u32 o
 __device__ inline Status enqueue(Channel c, const Request &r, u32 operation, u32 index, u64 offset, u64 amount, u32 bytes = 0) {
   Ticket ticket;
   const Status status = reserve(c, r, ticket);
-  if (status == Status::Ok) publish(c, r, ticket, operation, index, offset, amount, bytes);
+  if (status == Status::Ok) publish(r, ticket, operation, index, offset, amount, bytes);
   return status;
 }
 
@@ -413,20 +415,20 @@ __device__ TELPHER_INLINE inline Status move_one(Channel c, const Request &r, Te
   const u32 skew = here % 16;
   const bool posts = !d.remote && t.rank == 0;
   u64 there = d.remote ? d.remote + offset : 0;
-  Ticket ticket = {0, 0};
+  Ticket ticket = {0, 0, nullptr};
   Status status = posts ? reserve(c, r, ticket) : Status::Ok;
   const bool sends = put && !d.remote && d.local, crumb = sends && skew + size <= crumb_bytes;
   // Only for a lone descriptor is the team the whole group, which can share a barrier.
   const bool small = sends && !crumb && !choice.indices && skew + size <= pocket_bytes && size <= t.size * crumb_bytes;
   if (crumb && posts && status == Status::Ok) {
-    there = u64(commands(c, r) + r.ring_commands) + (ticket.number & (r.ring_commands - 1)) * crumb_bytes + skew, t.size = 1;
+    there = u64(commands(ticket) + r.ring_commands) + (ticket.number & (r.ring_commands - 1)) * crumb_bytes + skew, t.size = 1;
   } else if (small) {
     const u32 pocket = highest<L>(posts && status == Status::Ok ? free_pocket(r.rings + c.number, ticket) : 0);
     if (pocket) there = u64(r.rings[c.number].progress->pockets[pocket - 1]) + skew;
   }
   if (there) status = copy(c.handle, t, put ? there : here, put ? here : there, size);
   if (small) any<L>(false);
-  if (posts && status == Status::Ok) publish(c, r, ticket, there ? op_put_pocket : put ? op_put : op_get, index, offset, size, skew);
+  if (posts && status == Status::Ok) publish(r, ticket, there ? op_put_pocket : put ? op_put : op_get, index, offset, size, skew);
   return status;
 }
 
