@@ -71,6 +71,7 @@ func (c kernelCarrier) sums(ctx context.Context, signals []ring.Signal) (byPath 
 			if path, remote, err = s.route(ctx, nil, c.anchor.remotes[signal.Remote], false); err != nil {
 				return nil, err
 			}
+			byPath[path] = slices.Grow(byPath[path], len(signals)-i)
 		}
 		byPath[path] = append(byPath[path], transport.Sum{Remote: remote, Offset: signal.Offset, Delta: signal.Delta})
 	}

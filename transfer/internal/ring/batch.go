@@ -41,7 +41,11 @@ type Signal struct {
 // fill replaces the batch with the commands from a ticket on, and returns the ticket after them.
 func (b *batch) fill(q queue, ticket uint64) (uint64, error) {
 	b.pieces[transport.Put], b.pieces[transport.Get] = b.pieces[transport.Put][:0], b.pieces[transport.Get][:0]
-	b.bytes, b.signals, b.values, b.places = 0, b.signals[:0], b.values[:0], map[word]int{}
+	// Growing a new map would be half the work of a signal, and clear would cost every batch as much as the largest.
+	for _, s := range b.signals {
+		delete(b.places, word{s.Remote, s.Offset})
+	}
+	b.bytes, b.signals, b.values = 0, b.signals[:0], b.values[:0]
 	for end := ticket + uint64(len(q.commands)); ticket < end; ticket++ {
 		c, whole := q.read(ticket)
 		if !whole || c.op != opAdd && (b.bytes >= batchBytes || len(b.pieces[transport.Put])+len(b.pieces[transport.Get]) >= batchPieces) {

@@ -42,7 +42,11 @@ func (o *overlay) resolve(pieces []transport.Piece) []transport.Piece {
 	})
 	pieces = pieces[:0]
 	for rest := o.layers; len(rest) > 0; {
-		pieces, rest = o.flatten(pieces, rest)
+		if p := &o.given[rest[0].piece]; len(rest) > 1 && rest[1].offset >= end(p) {
+			pieces, rest = transport.AppendPiece(pieces, *p), rest[1:] // nothing overlaps it, as is usual
+		} else {
+			pieces, rest = o.flatten(pieces, rest)
+		}
 	}
 	return pieces
 }

@@ -75,7 +75,10 @@ func (h *Handle) Serve(ctx context.Context, p Proxy) {
 	}
 	for i, c := range h.channels {
 		each := len(p.Values) / len(h.channels)
-		b := &batch{handle: h, values: p.Values[i*each:][:0:each], valuesAt: transport.Piece{Local: p.ValuesArea, LocalOffset: int64(i * each)}}
+		b := &batch{
+			handle: h, places: map[word]int{},
+			values: p.Values[i*each:][:0:each], valuesAt: transport.Piece{Local: p.ValuesArea, LocalOffset: int64(i * each)},
+		}
 		h.workers.Go(func() { p.serve(ctx, c, b, linger) })
 	}
 }

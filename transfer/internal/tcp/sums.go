@@ -13,10 +13,9 @@ func (l *link) Add(ctx context.Context, sums []transport.Sum, done func(error)) 
 	l.submit(withSums(ctx, &transport.List{}, sums, done))
 }
 
-// PutAndAdd implements transport.Joiner, for what may go on the first stream.
+// PutAndAdd implements transport.Joiner, with one frame.
 func (l *link) PutAndAdd(ctx context.Context, list *transport.List, sums []transport.Sum, done func(error)) bool {
-	weight := list.Bytes + int64(len(list.Pieces))*pieceBytes + int64(len(sums))*(pieceBytes+wordBytes)
-	fits := weight <= transport.JoinedBytes && len(sums) <= memory.MaxSums
+	fits := list.Bytes <= transport.JoinedBytes && len(sums) <= memory.MaxSums && len(list.Pieces)+len(sums) <= maxFramePieces
 	if fits {
 		l.submit(withSums(ctx, list, sums, done))
 	}

@@ -27,7 +27,7 @@ func TestSumsFollowTheirPut(t *testing.T) {
 		initiator.maxStripeBytes = 4 * kib
 		l := initiator.connect(t, target.listen(t))
 		for _, kind := range []memory.Kind{memory.Host, memory.File} {
-			for _, size := range []int{wordBytes, smallPayloadBytes, transport.JoinedBytes - kib} {
+			for _, size := range []int{wordBytes, smallPayloadBytes, expressBytes - kib, transport.JoinedBytes} {
 				want, region := random(size), target.host(make([]byte, size))
 				sum := transport.Sum{Remote: &remote{region.ID}, Offset: int64(size - wordBytes), Delta: 1<<40 | 3}
 				err := putAndAdd(t, l, whole(initiator.area(t, kind, want), region), sum, sum)
@@ -40,14 +40,21 @@ func TestSumsFollowTheirPut(t *testing.T) {
 	})
 }
 
-func TestOnlyWhatSuitsTheFirstStreamIsJoined(t *testing.T) {
-	s := newSide(t, 1, true)
-	l, region := s.connect(t, s.listen(t)), s.host(make([]byte, transport.JoinedBytes))
-	for size, sums := range map[int64]int{transport.JoinedBytes: 1, wordBytes: memory.MaxSums + 1} {
-		list := listOf(region, region.ID, transport.Piece{Size: size})
-		if l.PutAndAdd(t.Context(), list, slices.Repeat([]transport.Sum{{Remote: list.Remotes[0]}}, sums), func(error) {}) {
-			t.Errorf("%d bytes and %d sums were joined", size, sums)
+func TestOnlyWhatFitsAFrameIsJoined(t *testing.T) {
+	s := newSide(t, 2, true)
+	l, local, region := s.connect(t, s.listen(t)), s.host(make([]byte, mib)), s.host(make([]byte, mib))
+	pieces := func(count int, size int64) *transport.List {
+		return listOf(local, region.ID, slices.Repeat([]transport.Piece{{RemoteOffset: wordBytes, Size: size}}, count)...)
+	}
+	sums := slices.Repeat([]transport.Sum{{Remote: &remote{region.ID}, Delta: 1}}, memory.MaxSums+1)
+	for list, count := range map[*transport.List]int{pieces(1, transport.JoinedBytes+1): 1, pieces(maxFramePieces, 1): 1, pieces(1, 1): len(sums)} {
+		if l.PutAndAdd(t.Context(), list, sums[:count], func(error) {}) {
+			t.Errorf("%d bytes in %d pieces were joined with %d sums", list.Bytes, len(list.Pieces), count)
 		}
+	}
+	err := putAndAdd(t, l, pieces(maxFramePieces-memory.MaxSums, 1), sums[:memory.MaxSums]...)
+	if got := binary.NativeEndian.Uint64(region.Bytes); err != nil || got != memory.MaxSums {
+		t.Errorf("a full frame ended with %v and a sum of %d", err, got)
 	}
 }
 

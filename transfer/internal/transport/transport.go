@@ -93,8 +93,8 @@ type Sum struct {
 	Delta  uint64
 }
 
-// JoinedBytes is the most that a Joiner can be expected to put.
-const JoinedBytes = 64 << 10
+// JoinedBytes is the most that a Joiner puts. More is better spread over several streams.
+const JoinedBytes = 256 << 10
 
 // A Joiner is a Link that can spare sums the wait for the answer to a short put.
 type Joiner interface {
