@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"math/bits"
-	"sync"
 	"time"
 
 	"github.com/telpher-io/telpher/transfer/internal/fault"
@@ -22,7 +21,7 @@ type link struct {
 	life      context.Context
 	end       context.CancelFunc
 
-	mu    sync.Mutex
+	mu    eagerMutex
 	lanes []*lane // nil while not needed
 	// narrow says that a stream has failed to open since the last sweep, so the link makes do with those that it has.
 	narrow  bool
@@ -90,14 +89,15 @@ func (l *link) watch(r *request) {
 func (l *link) enqueue(r *request) {
 	t, size := l.transport, r.list.Bytes
 	r.uncut, r.stripe, r.queue = size, t.maxStripeBytes, &l.small
-	if r.op == opPutAndAdd {
-		r.stripe = size // Only within a frame do the sums follow the bytes.
-	} else if size+int64(len(r.list.Pieces)-1)*pieceBytes > expressBytes {
+	if size+int64(len(r.list.Pieces)-1)*pieceBytes > expressBytes {
 		if r.queue = &l.medium; size > t.maxStripeBytes {
 			r.queue = &l.large
 		}
 		l.bulkBytes += size
 		r.stripe = t.stripe(size, l.bulkBytes, len(l.lanes)-l.firstBulk())
+	}
+	if r.op == opPutAndAdd {
+		r.stripe = size // Only within a frame do the sums follow the bytes.
 	}
 	r.place = r.queue.PushBack(r)
 	l.requests++

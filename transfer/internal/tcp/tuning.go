@@ -19,8 +19,11 @@ type tuning struct {
 	// A stream closes after between one and two idleTimes without a frame.
 	idleTime time.Duration
 	// A reader spins, then naps on its thread, then parks. So many in a process may spin, and spin or nap.
+	// The spin outlasts a frame under TLS, so a lane that ends early is awake for the next request.
 	spin, nap         time.Duration
 	spinners, nappers int32
+	// lockSpin is how long a link's lock is tried before sleeping on it.
+	lockSpin time.Duration
 }
 
 func defaultTuning() tuning {
@@ -35,11 +38,12 @@ func defaultTuning() tuning {
 		patience:       20 * time.Millisecond,
 		orphanTime:     30 * time.Second,
 		idleTime:       15 * time.Second,
-		spin:           200 * time.Microsecond,
+		spin:           500 * time.Microsecond,
 		nap:            2 * time.Millisecond,
 	}
 	if cores >= 4 {
 		t.spinners, t.nappers = int32(cores/2-1), int32(cores*3/4)
+		t.lockSpin = 50 * time.Microsecond
 	}
 	return t
 }
