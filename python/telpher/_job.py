@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from . import _abi
 from ._errors import Error
 from ._library import library, wait
-from ._lifetime import free_job, when_dropped
+from ._lifetime import JobHandle
 
 
 class Tier(enum.IntEnum):
@@ -37,13 +37,14 @@ class Result:
 _SUCCESSES = tuple(Result(None, tier) for tier in Tier)
 
 
-class Job:
+class Job(JobHandle):
     """A store or a load under way. Its blocks are the caller's again only once it is done. Dropped, it runs on."""
 
+    __slots__ = ("_chunk_count",)
+
     def __init__(self, worker: object, handle: int, chunk_count: int) -> None:
-        self._handle, self._chunk_count = handle, chunk_count
-        self._needed = [worker]
-        when_dropped(self, free_job, handle, self._needed)
+        super().__init__(handle, worker)
+        self._chunk_count = chunk_count
 
     def poll(self) -> list[Result] | None:
         """Returns a result for each chunk, in order, or None while the job runs. It never waits."""
@@ -62,7 +63,7 @@ class Job:
             raise TimeoutError(f"the job is still running after {timeout} s")
         if check and status != _abi.OK:
             error = library().error(status)
-            self._needed.clear()
+            self._let_go()
             raise error
         return self._results()
 
@@ -72,7 +73,7 @@ class Job:
         lib.check(lib.job_cancel(self._handle))
 
     def _results(self) -> list[Result]:
-        self._needed.clear()
+        self._let_go()
         lib, count = library(), self._chunk_count
         statuses, tiers = (ctypes.c_int32 * count)(), ctypes.create_string_buffer(count)
         lib.check(lib.job_results(self._handle, statuses, tiers, count))

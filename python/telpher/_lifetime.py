@@ -7,6 +7,7 @@ import atexit
 import ctypes
 import logging
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -16,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from ._abi import PENDING
-from ._errors import DeadlineError, Error
+from ._errors import DeadlineError, Error, InvalidError
 from ._library import forked, library, wait
 
 # A chore that depends on a peer does not wait for it, but returns True, and is tried again this often.
@@ -30,6 +31,8 @@ _chores: queue.SimpleQueue[Chore | None] = queue.SimpleQueue()
 _janitor_lock = threading.Lock()
 _janitor: threading.Thread | None = None
 _unclosed_roots: set["Closer"] = set()
+# Held by the job's own object, these would be finalized with it in a dropped cycle.
+_needed_by_job: dict[int, object] = {}
 
 
 def when_dropped(owner: object, action: Callable[..., None], *arguments: Any) -> None:
@@ -46,18 +49,36 @@ def free(handle: int) -> None:
     library().free(handle)
 
 
-def free_job(handle: int, needed: list[Any]) -> None:
-    """Frees a job's handle. `needed` has to outlive the job, and is empty once that is known to be done."""
-    if needed:
-        _chores.put(partial(_outlive, handle, needed))
-    else:
-        free(handle)
+class JobHandle:
+    """Owns a job's handle, and keeps what the job needs until it is done. Dropped, the job runs on."""
+
+    __slots__ = ("__weakref__", "_handle")
+
+    def __init__(self, handle: int, needed: object) -> None:
+        self._handle = handle
+        _needed_by_job[handle] = needed
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Not when_dropped, which would be a sixth of a small request's time.
+        if exiting() or forked():
+            return
+        if self._handle in _needed_by_job:
+            _chores.put(partial(_outlive, self._handle))
+        else:
+            free(self._handle)
+
+    def __reduce__(self) -> Any:
+        raise InvalidError(f"a {type(self).__name__} cannot be copied, or leave its process")
+
+    def _let_go(self) -> None:
+        """Is called once the job is known to be done."""
+        _needed_by_job.pop(self._handle, None)
 
 
-def _outlive(job: int, needed: list[Any]) -> bool:
+def _outlive(job: int) -> bool:
     if library().job_poll(job) == PENDING:
         return True
-    needed.clear()
+    del _needed_by_job[job]
     free(job)
     return False
 

@@ -1,3 +1,4 @@
+import copy
 import gc
 import os
 import signal
@@ -50,6 +51,13 @@ def test_closing_a_worker_lets_go_of_its_tensors(ram_cache):
     worker.close()
     assert job.poll() is not None
     assert alive() is None
+
+
+def test_a_job_has_one_owner(ram_cache):
+    job = attach(ram_cache, random_pages())[1].store(chunks(range(4)))
+    with pytest.raises(telpher.InvalidError, match="a Job cannot be copied"):
+        copy.copy(job)
+    assert len(job.wait()) == 1
 
 
 def test_a_timeout_leaves_the_job_running_and_cancel_ends_it(ram_server):

@@ -1,38 +1,26 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from .. import _abi
 from .._errors import InvalidError
-from .._library import forked, library, wait
-from .._lifetime import free_job
+from .._library import library, wait
+from .._lifetime import JobHandle
 from .._tensors import raw_stream
 
 T = TypeVar("T")
 
-# What each running request needs. Held by the request, it would be finalized with it in a dropped cycle.
-_needed: dict[int, list[object]] = {}
 
-
-class Request(Generic[T]):
+class Request(JobHandle, Generic[T]):
     """An operation under way. Its local memory is the caller's again only once it has ended. Dropped, it runs on."""
 
-    __slots__ = ("__weakref__", "_handle", "_has_value")
+    __slots__ = ("_has_value",)
 
     def __init__(self, handle: int, needed: object, has_value: bool = False) -> None:
-        self._handle, self._has_value = handle, has_value
-        _needed[handle] = [needed]
-
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Not when_dropped, which would be a sixth of a small request's time.
-        if not exiting() and not forked():
-            free_job(self._handle, _needed.pop(self._handle, []))
-
-    def __reduce__(self) -> Any:
-        raise InvalidError("a Request cannot be copied, or leave its process")
+        super().__init__(handle, needed)
+        self._has_value = has_value
 
     def poll(self) -> bool:
         """Returns whether the request has succeeded, or raises its error if it has failed. It never waits."""
@@ -62,7 +50,7 @@ class Request(Generic[T]):
         try:
             library().check(status)
         finally:
-            _needed.pop(self._handle, None)
+            self._let_go()
         return True
 
 
