@@ -182,18 +182,20 @@ func (w *Worker) problem(store bool, c *Chunk) string {
 
 // checkTargets refuses a load that would write one block twice, leaving either's bytes or a mix.
 func (w *Worker) checkTargets(items []client.Item) (err error) {
-	for i, item := range items {
-		targeted := w.targeted[item.Part.Shelf.Group]
-		for _, block := range item.Blocks {
-			if targeted[block/64]>>(block%64)&1 != 0 && err == nil {
+	for i := range items {
+		targeted := w.targeted[items[i].Part.Shelf.Group]
+		for _, block := range items[i].Blocks {
+			word, bit := &targeted[block>>6], uint64(1)<<(block&63)
+			if *word&bit != 0 && err == nil {
 				err = chunk.Invalidf("chunk %d: block id %d is loaded into twice", i, block)
 			}
-			targeted[block/64] |= 1 << (block % 64)
+			*word |= bit
 		}
 	}
-	for _, item := range items {
-		for _, block := range item.Blocks {
-			w.targeted[item.Part.Shelf.Group][block/64] = 0
+	for i := range items {
+		targeted := w.targeted[items[i].Part.Shelf.Group]
+		for _, block := range items[i].Blocks {
+			targeted[block>>6] = 0
 		}
 	}
 	return err

@@ -21,9 +21,7 @@ ACCESS_LOCAL_ONLY, ACCESS_READ_ONLY, ACCESS_WRITE_ONLY, ACCESS_READ_WRITE = rang
 MEMORY_BORROWED, MEMORY_ALLOCATED, MEMORY_FILE = range(3)
 
 # Arrays of these are long, and struct packs them several times faster than ctypes.
-CHUNK = struct.Struct("N32s32siiN")
 EVENT = struct.Struct("N32sii")
-REQUEST = struct.Struct("NPNPNPii")
 SPAN = struct.Struct("NPqqqNPP")
 POST = struct.Struct("NPPPNPNPNqPq")
 

@@ -34,12 +34,17 @@ def _native_file(name: str) -> Path:
 class Library:
     """Has each function of telpher.h as an attribute, without its prefix."""
 
+    submit: Callable[[int, bool, bool, int, tuple[object, ...]], int]
+    """Packs chunks and calls store or load: see cmd/libtelpher/python.c."""
+
     def __init__(self, path: Path) -> None:
         with_gil, without_gil = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
         if (version := with_gil.telpher_abi_version()) < _abi.VERSION:
             raise Error(f"{path} has ABI version {version}, and this package needs {_abi.VERSION}: install it again")
         self._message = with_gil.telpher_error_message
         self._message.restype = ctypes.c_char_p
+        with_gil.telpherPythonSubmit.restype = ctypes.py_object
+        self.submit = with_gil.telpherPythonSubmit()
         for dll, functions in (with_gil, _abi.NEVER_WAIT), (without_gil, _abi.MAY_WAIT):
             for name, arguments in functions.items():
                 function = dll["telpher_" + name]

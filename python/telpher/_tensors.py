@@ -74,7 +74,7 @@ def gpu_of(device: str) -> int | None:
 def raw_stream(gpu: int | None, stream: Any) -> int:
     """Returns the CUDA stream of a torch.cuda.Stream, or else the current one. The host has none."""
     if stream is None:
-        # Triton asks this way too. torch.cuda.current_stream would be a fifth of a submit's time.
+        # Triton asks this way too. torch.cuda.current_stream would build a Stream for every submit.
         return 0 if gpu is None else int(sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu))
     if gpu is None or not hasattr(stream, "cuda_stream"):
         raise InvalidError(f"stream is {stream!r}, which is no stream of {'host' if gpu is None else f'cuda:{gpu}'}")

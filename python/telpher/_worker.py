@@ -1,8 +1,7 @@
 from __future__ import annotations
 
 import ctypes
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,28 +53,26 @@ class Worker:
             wait: waits for a slow directory, or for room. Without it, what does not fit is dropped and reported.
             stream: the job follows the work that this torch.cuda.Stream holds now. The default is the current one.
         """
-        return self._submit(library().store, chunks, wait, stream)
+        return self._submit(chunks, True, bool(wait), stream)
 
     def load(self, chunks: Sequence[Chunk], *, stream: Any = None) -> Job:
         """Starts copying chunks into their blocks, and is otherwise like store.
 
         The blocks of a chunk that failed may hold anything, and have to be recomputed.
         """
-        return self._submit(library().load, chunks, False, stream)
+        return self._submit(chunks, False, False, stream)
 
-    def _submit(self, start: Callable[..., int], chunks: Sequence[Chunk], wait: bool, stream: Any) -> Job:
-        packed, blocks, block_count = _pack(chunks)
-        request = _abi.REQUEST.pack(
-            _abi.REQUEST.size,
-            _abi.address(packed),
-            len(chunks),
-            _abi.address(blocks),
-            block_count,
-            raw_stream(self._gpu, stream),
-            0,
-            wait,
-        )
-        return Job(self, library().create(start, self._handle, request), len(chunks))
+    def _submit(self, chunks: Sequence[Chunk], store: bool, wait: bool, stream: Any) -> Job:
+        lib, following = library(), raw_stream(self._gpu, stream)
+        try:
+            chunks = tuple(chunks)
+            job = lib.submit(self._handle, store, wait, following, chunks)
+        except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+            _explain(chunks)
+            raise InvalidError(f"the chunks cannot be read: {error}") from None
+        if job < 0:
+            raise lib.error(job)
+        return Job(self, job, len(chunks))
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Waits until the whole arena is page-locked. Jobs work before that, but more slowly."""
@@ -92,27 +89,9 @@ class Worker:
         self.close()
 
 
-def _pack(chunks: Sequence[Chunk]) -> tuple[bytes, bytes, int]:
-    """Returns the chunks and their block ids as C arrays, and the number of ids."""
-    pack, size, key_bytes = _abi.CHUNK.pack, _abi.CHUNK.size, _abi.KEY_BYTES
-    packed = []
-    ids: list[int] = []
-    try:
-        for chunk in chunks:
-            key, parent, blocks = chunk.key, chunk.parent, chunk.blocks
-            if len(key) != key_bytes or len(parent) != key_bytes:
-                raise ValueError("a key has the wrong length")
-            packed.append(pack(size, key, parent, chunk.group, chunk.first_block, len(blocks)))
-            ids.extend(blocks)
-        return b"".join(packed), struct.Struct(f"{len(ids)}i").pack(*ids), len(ids)
-    except (AttributeError, TypeError, ValueError, OverflowError, struct.error) as error:
-        _explain(chunks)
-        raise InvalidError(f"the chunks cannot be read: {error}") from None
-
-
-def _explain(chunks: Sequence[Chunk]) -> None:
-    if isinstance(chunks, Chunk):
-        raise InvalidError("chunks is one Chunk: want a list of them") from None
+def _explain(chunks: object) -> None:
+    if not isinstance(chunks, tuple):
+        raise InvalidError(f"chunks is a {type(chunks).__name__}: want a list of Chunks") from None
     for number, chunk in enumerate(chunks):
         if not isinstance(chunk, Chunk):
             raise InvalidError(f"chunk {number} is a {type(chunk).__name__}: want a Chunk") from None

@@ -16,7 +16,7 @@ def test_the_compiler_agrees_with_the_bindings(tmp_path):
     for status, error in _errors.BY_STATUS.items():
         words = "_".join(re.findall("[A-Z][a-z]+", error.__name__)[:-1]).upper()
         facts["TELPHER_" + {"": "FAILED", "FORK": "FORKED"}.get(words, words)] = status
-    for name in "chunk", "event", "request", "span", "post":
+    for name in "event", "span", "post":
         facts[f"sizeof(telpher_{name})"] = getattr(_abi, name.upper()).size
     for struct in _abi.Sized.__subclasses__():
         name = "telpher_" + "_".join(re.findall("[A-Z][a-z]+", struct.__name__.removeprefix("Raw"))).lower()

@@ -1,6 +1,10 @@
 import dataclasses
+import gc
+import itertools
+import os
 import pickle
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -128,6 +132,33 @@ def test_use_after_close(ram_cache):
     worker.close()
 
 
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_submit_keeps_no_reference_to_its_chunks(ram_cache, kind):
+    _, worker = attach(ram_cache, random_pages(2000, 8))
+    blocks = kind(range(1000, 1004))
+    chunk = Chunk(os.urandom(32), blocks, os.urandom(32), np.int32(0), np.int32(0))
+    parts = chunk, blocks, blocks[0], chunk.key, chunk.parent, chunk.group, chunk.first_block
+    before = [sys.getrefcount(part) for part in parts]
+    worker.store([chunk]).wait()
+    for bad in None, Chunk(b"short", blocks), Chunk(KEY, [0.5]), Chunk(KEY, [-1]):
+        with pytest.raises(telpher.InvalidError):
+            worker.store([chunk, bad, chunk])
+        del bad
+    gc.collect()
+    assert [sys.getrefcount(part) for part in parts] == before
+
+
+def test_blocks_that_shrink_while_they_are_read_are_refused(ram_cache):
+    class Clears:
+        def __index__(self):
+            blocks.clear()
+            return 0
+
+    blocks = [Clears(), 1, 2, 3]
+    with pytest.raises(telpher.InvalidError, match="cannot be read"):
+        attach(ram_cache, random_pages())[1].store([Chunk(KEY, blocks)])
+
+
 def test_a_chunk_pickles_with_every_field():
     chunk = Chunk(*range(1, 1 + len(dataclasses.fields(Chunk))))
     assert pickle.loads(pickle.dumps(chunk)) == chunk
@@ -149,7 +180,11 @@ def test_empty_requests(ram_cache):
         (Chunk(KEY, [0, 1, 2, -1]), "block id -1"),
         (Chunk(KEY, [0, 1, 2, 2**32]), "4294967296, which is out of range"),
         (Chunk(KEY, [0, 1, 2, 3.0]), "3.0: want an integer"),
+        (Chunk(KEY, [0, 1, 2, 2**64]), "18446744073709551616, which is out of range"),
+        (Chunk(KEY, range(4), group=2**32), "its group is 4294967296"),
+        (Chunk(KEY, range(4), first_block=None), "its first_block is None"),
         (Chunk(KEY, 3), "its blocks are 3"),
+        (Chunk(KEY, itertools.count()), "its blocks are count(0)"),
         (Chunk(KEY, [0]), "a store needs all 4"),
         (Chunk(KEY, range(4), group=1), "group 1"),
         (KEY, "chunk 1 is a bytes"),
