@@ -8,14 +8,19 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
+	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
-// spinTime is how long Wait polls before it sleeps. Waking a thread takes longer than a small transfer does.
-// Yielding costs microseconds too, so it starts only when a round trip should be over.
-const spinTime, selfishTime = 300 * time.Microsecond, 30 * time.Microsecond
+const (
+	// spinTime is how long Wait polls before it sleeps. Waking a thread takes longer than a small transfer does.
+	spinTime = time.Millisecond
+	// A yield wakes a thread, and may move a transport's goroutine away from the core that has its bytes in cache.
+	// So the first comes only when a round trip should be over, and the others seldom.
+	selfishTime, yieldPeriod = 30 * time.Microsecond, 200 * time.Microsecond
+)
 
-// spinners counts the goroutines that poll in Wait, which may take a quarter of the cores.
-var spinners, maxSpinners = new(atomic.Int32), int32(runtime.GOMAXPROCS(0) / 4)
+// Polling in Wait may take a quarter of the cores.
+var maxPollers = int32(runtime.GOMAXPROCS(0) / 4)
 
 // A Request is an operation in flight. It ends at the latest when the context that it was posted with does,
 // or after [Options.Timeout] if that has no deadline. It needs no release.
@@ -71,13 +76,18 @@ func (r *Request) spin() {
 	if r.ended() {
 		return
 	}
-	defer spinners.Add(-1)
-	if spinners.Add(1) > maxSpinners {
+	defer transport.Pollers.Add(-1)
+	if transport.Pollers.Add(1) > maxPollers {
 		return
 	}
+	yieldAt := selfishTime
 	for began, spun := time.Now(), time.Duration(0); !r.ended() && spun < spinTime; spun = time.Since(began) {
-		if spun > selfishTime || r.handedOn.Load() {
+		if spun > yieldAt || r.handedOn.Load() {
+			yieldAt = spun + yieldPeriod
 			runtime.Gosched()
+		}
+		if spun > selfishTime {
+			transport.YieldCore()
 		}
 	}
 }

@@ -186,11 +186,12 @@ func (d *driver) reap() error {
 		if !landed {
 			return err
 		}
+		polled := transport.Pollers.Load() > 0
 		for _, r := range f.completes {
 			d.complete(r, r.cutShort)
 		}
-		if len(d.session.flights) == 0 && d.queue.Len() == 0 {
-			// A caller that waits runs here and now, and not once a sleeping thread has woken.
+		if !polled && len(d.session.flights) == 0 && d.queue.Len() == 0 {
+			// A caller that sleeps runs here and now, and not once another thread has woken.
 			runtime.Gosched()
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/transfer/internal/transport"
 	"github.com/telpher-io/telpher/transfer/ucx/internal/ucp"
 )
 
@@ -102,8 +103,7 @@ func (l *loop) run(t task) {
 		case idleTurns%yieldTurns == 0:
 			runtime.Gosched()
 		default:
-			// On a busy machine, the thread that this one waits for may be waiting for this core.
-			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+			transport.YieldCore()
 		}
 	}
 	t.finish()

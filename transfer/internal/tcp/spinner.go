@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
 // spinning counts the process's readers that spin.
@@ -68,8 +68,7 @@ func (s *spinner) spin(vectors [][]byte) (n int, summoned bool, err error) {
 		if s.peek() {
 			n, err = s.try(vectors)
 		} else {
-			// The thread that we are waiting for may have been put on this core.
-			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+			transport.YieldCore()
 		}
 	}
 	return n, s.state.Swap(spinnerAway) == spinnerSummoned, err
