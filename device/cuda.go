@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/telpher-io/telpher/device/internal/cuda"
 )
@@ -14,6 +15,8 @@ import (
 type cudaDevice struct {
 	context *cuda.Context
 	watcher *watcher
+	spare   spareEvents
+	visits  sync.WaitGroup // of attached queues
 }
 
 func listCUDA() ([]Info, error) {
@@ -61,9 +64,11 @@ func openCUDA(ordinal int) (nativeDevice, Info, error) {
 	return &cudaDevice{context: context, watcher: &watcher{}}, devices[ordinal], nil
 }
 
-// do runs call in the device's context, and gives its error our sentinel.
-func (d *cudaDevice) do(call func() error) error {
-	err := d.context.Do(call)
+// do runs call in the device's context.
+func (d *cudaDevice) do(call func() error) error { return cudaError(d.context.Do(call)) }
+
+// cudaError gives the driver's error our sentinel.
+func cudaError(err error) error {
 	if err == nil {
 		return nil
 	}
@@ -86,5 +91,6 @@ func (d *cudaDevice) freeBytes() (free int64, err error) {
 
 func (d *cudaDevice) close() error {
 	d.watcher.polling.Wait()
-	return d.context.Release()
+	d.visits.Wait()
+	return errors.Join(d.do(d.spare.destroy), d.context.Release())
 }

@@ -1,22 +1,69 @@
 package device
 
 import (
+	"cmp"
 	"sync"
 	"time"
 
 	"github.com/telpher-io/telpher/device/internal/cuda"
 )
 
-type cudaEvent struct {
-	queue    *cudaQueue
-	number   uint64 // rises along the queue
-	handle   cuda.Event
-	finished chan struct{}
+// maxSpareEvents is about twice what a full stream holds.
+const maxSpareEvents = 2048
 
-	mu      sync.Mutex // keeps the watcher off a destroyed handle
-	done    bool
-	failure error
+// spareEvents keeps the handles of closed events that were not timed. Recording
+// one again costs a fraction of what a new one does.
+type spareEvents struct {
+	mu      sync.Mutex
+	handles []cuda.Event
 }
+
+// take and destroy need a current context.
+func (s *spareEvents) take(timed bool) (cuda.Event, error) {
+	s.mu.Lock()
+	last := len(s.handles) - 1
+	if timed || last < 0 {
+		s.mu.Unlock()
+		return cuda.NewEvent(timed)
+	}
+	defer s.mu.Unlock()
+	handle := s.handles[last]
+	s.handles = s.handles[:last]
+	return handle, nil
+}
+
+func (s *spareEvents) keep(handle cuda.Event) (kept bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if kept = len(s.handles) < maxSpareEvents; kept {
+		s.handles = append(s.handles, handle)
+	}
+	return kept
+}
+
+func (s *spareEvents) destroy() (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, handle := range s.handles {
+		err = cmp.Or(err, handle.Destroy())
+	}
+	s.handles = nil
+	return err
+}
+
+type cudaEvent struct {
+	queue  *cudaQueue
+	number uint64 // rises along the queue
+	handle cuda.Event
+	timed  bool
+
+	mu       sync.Mutex // keeps the watcher off the handle of a closed event
+	done     bool
+	failure  error
+	finished chan struct{} // made by the first watch
+}
+
+var errEventClosed = closed("event")
 
 func (e *cudaEvent) query() (bool, error) {
 	e.mu.Lock()
@@ -33,7 +80,9 @@ func (e *cudaEvent) query() (bool, error) {
 
 func (e *cudaEvent) finish(failure error) {
 	e.done, e.failure = true, failure
-	close(e.finished)
+	if e.finished != nil {
+		close(e.finished)
+	}
 }
 
 func (e *cudaEvent) poll() bool {
@@ -43,6 +92,13 @@ func (e *cudaEvent) poll() bool {
 
 func (e *cudaEvent) watch() <-chan struct{} {
 	e.queue.device.watcher.watch(e, e.queue, e.number)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.finished == nil {
+		if e.finished = make(chan struct{}); e.done {
+			close(e.finished)
+		}
+	}
 	return e.finished
 }
 
@@ -57,8 +113,11 @@ func (e *cudaEvent) since(start nativeEvent) (elapsed time.Duration, err error) 
 func (e *cudaEvent) close() error {
 	e.mu.Lock()
 	if !e.done {
-		e.finish(closed("event"))
+		e.finish(errEventClosed)
 	}
 	e.mu.Unlock()
+	if !e.timed && e.queue.device.spare.keep(e.handle) {
+		return nil
+	}
 	return e.queue.device.do(e.handle.Destroy)
 }

@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device/internal/cuda"
+	"github.com/telpher-io/telpher/internal/queuehook"
 )
 
 type cudaQueue struct {
@@ -15,6 +16,7 @@ type cudaQueue struct {
 	stream   cuda.Stream
 	borrowed bool
 	worked   atomic.Bool // something that touches memory was queued, or someone relies on idle
+	attached bool        // the queue's only user has the context current
 
 	recording sync.Mutex // makes the events' numbers follow the stream's order
 	recorded  uint64
@@ -46,9 +48,44 @@ func (d *cudaDevice) wrapQueue(handle uintptr) (nativeQueue, error) {
 	})
 }
 
+func init() {
+	queuehook.Attach = func(queue any) (detach func()) {
+		detach = func() {}
+		if q, ok := queue.(*Queue).native.(*cudaQueue); ok {
+			// A queue that fails to attach says why in its next call.
+			_ = queue.(*Queue).do(func() error {
+				visit, err := q.device.context.Enter()
+				if err == nil {
+					detach = q.attach(visit)
+				}
+				return err
+			})
+		}
+		return detach
+	}
+}
+
+func (q *cudaQueue) attach(visit *cuda.Visit) (detach func()) {
+	q.device.visits.Add(1)
+	q.attached = true
+	return func() {
+		defer q.device.visits.Done()
+		q.attached = false
+		_ = visit.Leave() // the calls have had their own answers
+	}
+}
+
+// do is the device's, but for the queue's user alone.
+func (q *cudaQueue) do(call func() error) error {
+	if q.attached {
+		return cudaError(call())
+	}
+	return q.device.do(call)
+}
+
 func (q *cudaQueue) work(call func() error) error {
 	q.worked.Store(true)
-	return q.device.do(call)
+	return q.do(call)
 }
 
 // A copyList is the driver's form of a batch.
@@ -102,8 +139,16 @@ func (q *cudaQueue) record(timed bool) (nativeEvent, error) {
 	q.recording.Lock()
 	defer q.recording.Unlock()
 	q.recorded++
-	e := &cudaEvent{queue: q, number: q.recorded, finished: make(chan struct{})}
-	return e, q.device.do(func() (err error) { e.handle, err = q.stream.Record(timed); return err })
+	e := &cudaEvent{queue: q, number: q.recorded, timed: timed}
+	return e, q.do(func() (err error) {
+		if e.handle, err = q.device.spare.take(timed); err != nil {
+			return err
+		}
+		if err = q.stream.Record(e.handle); err != nil {
+			_ = e.handle.Destroy() // the first error says more
+		}
+		return err
+	})
 }
 
 func (q *cudaQueue) waitFor(event nativeEvent) error {

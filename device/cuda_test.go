@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/queuehook"
 )
 
 // A framework calls the driver behind our back, from one thread, as PyTorch does.
@@ -89,6 +90,22 @@ func TestWrappedStreamStaysItsOwners(t *testing.T) {
 	if f.call("cuCtxGetCurrent", uintptr(unsafe.Pointer(&after))); after != before {
 		t.Errorf("the thread's context changed from %#x to %#x", before, after)
 	}
+}
+
+func TestAnAttachedQueueLeavesTheThreadAsItWas(t *testing.T) {
+	dev, f := devicetest.Open(t, "cuda"), newFramework(t)
+	f.call("cuCtxSetCurrent", 0)
+	q := newQueue(t, dev)
+	m := holding(t, q, device.Local, []byte{0})
+	detach := queuehook.Attach(q)
+	err := errors.Join(q.Fill(m, []byte{7}), q.Sync(t.Context()))
+	detach()
+	check(t, err)
+	var current uintptr
+	if f.call("cuCtxGetCurrent", uintptr(unsafe.Pointer(&current))); current != 0 {
+		t.Errorf("the thread was left in context %#x", current)
+	}
+	wantContents(t, q, m, []byte{7})
 }
 
 func TestWorkDoesNotBreakAGraphCapture(t *testing.T) {

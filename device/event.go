@@ -2,6 +2,7 @@ package device
 
 import (
 	"context"
+	"sync"
 	"time"
 )
 
@@ -11,7 +12,9 @@ type Event struct {
 	native nativeEvent
 	timed  bool
 	life   lifetime
-	closed chan struct{}
+
+	awaited sync.Once
+	closed  chan struct{} // made by the first waiter, since most events have none
 }
 
 // Record returns an event that is done once the work queued so far is.
@@ -33,7 +36,7 @@ func (q *Queue) record(ctx context.Context, timed bool) (event *Event, err error
 	err = q.do(func() error {
 		native, err := q.recordNative(ctx, timed)
 		if err == nil {
-			event = &Event{device: q.device, native: native, timed: timed, closed: make(chan struct{})}
+			event = &Event{device: q.device, native: native, timed: timed}
 			q.device.events.add(event)
 		}
 		return err
@@ -68,7 +71,11 @@ func (e *Event) Done() (done bool, err error) {
 // goroutine holds no thread.
 func (e *Event) Wait(ctx context.Context) error {
 	var finished <-chan struct{}
-	if err := e.do(func() error { finished = e.native.watch(); return nil }); err != nil {
+	if err := e.do(func() error {
+		e.awaited.Do(func() { e.closed = make(chan struct{}) })
+		finished = e.native.watch()
+		return nil
+	}); err != nil {
 		return err
 	}
 	select {
@@ -113,7 +120,9 @@ func (e *Event) Close() error {
 	}
 	return e.life.end(func() error {
 		defer e.device.events.remove(e)
-		close(e.closed)
+		if e.closed != nil {
+			close(e.closed)
+		}
 		return e.native.close()
 	})
 }

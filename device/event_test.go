@@ -35,6 +35,25 @@ func TestWaitForOrdersQueues(t *testing.T) {
 	})
 }
 
+// The driver may make the next event out of the closed one.
+func TestAClosedEventLeavesNoTraceInTheNext(t *testing.T) {
+	each(t, func(t *testing.T, dev *device.Device) {
+		held, waiting, idle := newQueue(t, dev), newQueue(t, dev), newQueue(t, dev)
+		release := devicetest.Hold(t, held)
+		pending := must(held.Record())(t)
+		check(t, errors.Join(waiting.WaitFor(pending), pending.Close(), idle.Sync(t.Context())))
+		start, behind := must(idle.RecordTimed())(t), must(waiting.Record())(t)
+		time.Sleep(moment)
+		if must(behind.Done())(t) {
+			t.Error("the waiting queue ran ahead")
+		}
+		release()
+		check(t, errors.Join(behind.Wait(t.Context()), behind.Close()))
+		end := must(idle.RecordTimed())(t)
+		check(t, errors.Join(end.Wait(t.Context()), errOf(end.Since(start))))
+	})
+}
+
 func TestEventsTimeTheWorkBetweenThem(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q, began := newQueue(t, dev), time.Now()

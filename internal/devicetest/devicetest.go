@@ -109,13 +109,21 @@ const holdLimit = time.Minute
 // loading a module, as opening a mover does, may wait for release.
 func Hold(t testing.TB, queue *device.Queue) (release func()) {
 	t.Helper()
-	dev := queue.Device()
 	released := make(chan struct{})
 	if queuehook.Call(queue, func() { <-released }) {
 		release = sync.OnceFunc(func() { close(released) })
 		t.Cleanup(release)
 		return release
 	}
+	kernel, args, release := HoldKernel(t, queue.Device())
+	Check(t, queue.Launch(kernel, device.Grid{Blocks: 1}, args...))
+	return release
+}
+
+// HoldKernel is Hold for a caller that launches the kernel itself, on host or cuda.
+func HoldKernel(t testing.TB, dev *device.Device) (kernel *device.Kernel, args []any, release func()) {
+	t.Helper()
+	released := make(chan struct{})
 	module := Must(dev.LoadModule(device.Source{PTX: holdPTX, Host: map[string]device.HostKernel{
 		"hold": func(int, device.Grid, []any) error { <-released; return nil },
 	}}))(t)
@@ -127,6 +135,5 @@ func Hold(t testing.TB, queue *device.Queue) (release func()) {
 		close(released)
 	})
 	t.Cleanup(release)
-	Check(t, queue.Launch(Must(module.Kernel("hold"))(t), device.Grid{Blocks: 1}, flag, uint64(holdLimit)))
-	return release
+	return Must(module.Kernel("hold"))(t), []any{uint64(flag.Address()), uint64(holdLimit)}, release
 }

@@ -86,24 +86,48 @@ func Retain(ordinal int) (*Context, error) {
 // Release drops the reference.
 func (c *Context) Release() error { return cuDevicePrimaryCtxRelease.call(c.device) }
 
-// Do runs call with the context current. That is a property of the thread,
-// which may be a foreign caller's, so Do leaves it as it was.
+// Do runs call with the context current.
+func (c *Context) Do(call func() error) (err error) {
+	visit, err := c.Enter()
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, visit.Leave()) }()
+	return call()
+}
+
+// A Visit is a goroutine's stay in a context.
+type Visit struct {
+	popped uintptr
+	mode   int32
+}
+
+// Enter makes the context current until the same goroutine leaves. That is a
+// property of the thread, which may be a foreign caller's and is left as it was.
 //
 // The capture mode is relaxed meanwhile: otherwise polling an event or
 // registering memory would break a CUDA graph that another thread is capturing.
-func (c *Context) Do(call func() error) error {
+func (c *Context) Enter() (*Visit, error) {
 	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
 	if err := cuCtxPushCurrent.call(c.handle); err != nil {
-		return err
+		runtime.UnlockOSThread()
+		return nil, err
 	}
-	out := &struct {
-		popped uintptr
-		mode   int32
-	}{mode: captureModeRelaxed}
-	err := cuThreadExchangeStreamCaptureMode.call(uintptr(unsafe.Pointer(&out.mode)))
-	if err == nil {
-		err = cmp.Or(call(), cuThreadExchangeStreamCaptureMode.call(uintptr(unsafe.Pointer(&out.mode))))
+	v := &Visit{mode: captureModeRelaxed}
+	if err := v.swapMode(); err != nil {
+		return nil, cmp.Or(err, v.pop())
 	}
-	return cmp.Or(err, cuCtxPopCurrent.call(uintptr(unsafe.Pointer(&out.popped))))
+	return v, nil
+}
+
+// Leave undoes Enter.
+func (v *Visit) Leave() error { return cmp.Or(v.swapMode(), v.pop()) }
+
+func (v *Visit) swapMode() error {
+	return cuThreadExchangeStreamCaptureMode.call(uintptr(unsafe.Pointer(&v.mode)))
+}
+
+func (v *Visit) pop() error {
+	defer runtime.UnlockOSThread()
+	return cuCtxPopCurrent.call(uintptr(unsafe.Pointer(&v.popped)))
 }

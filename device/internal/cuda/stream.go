@@ -152,21 +152,19 @@ func (s Stream) Fill(dst uintptr, pattern []byte, count uintptr) error {
 // An Event is a CUevent.
 type Event uintptr
 
-// Record makes an event and records it on the stream.
-func (s Stream) Record(timed bool) (e Event, err error) {
+// NewEvent makes an event that is not recorded yet.
+func NewEvent(timed bool) (e Event, err error) {
 	flags := uintptr(eventDisableTiming)
 	if timed {
 		flags = 0
 	}
-	if err := cuEventCreate.call(uintptr(unsafe.Pointer(&e)), flags); err != nil {
-		return 0, err
-	}
-	if err := cuEventRecord.call(uintptr(e), uintptr(s)); err != nil {
-		_ = e.Destroy() // the first error says more
-		return 0, err
-	}
-	return e, nil
+	err = cuEventCreate.call(uintptr(unsafe.Pointer(&e)), flags)
+	return e, err
 }
+
+// Record moves the event to the stream's end. Streams that wait for it already
+// still wait for its old place.
+func (s Stream) Record(e Event) error { return cuEventRecord.call(uintptr(e), uintptr(s)) }
 
 // Query reports whether the event is done. An error is final, so it counts as done.
 func (e Event) Query() (bool, error) {
