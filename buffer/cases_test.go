@@ -104,7 +104,7 @@ func TestAHundredThousandRowsMoveAlone(t *testing.T) {
 
 // The size takes each staging slot through more than one turn.
 func TestOnlyStaleBytesMove(t *testing.T) {
-	const size, changed = 35<<20 + 5, 1 << 20
+	const size, changed = 51<<20 + 5, 1 << 20
 	eachPair(t, func(t *testing.T, r *rig) {
 		want := noise(size)
 		b := r.holding(r.a, want)

@@ -7,15 +7,17 @@ import (
 	"math"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/pool"
 )
 
 const (
-	slotBytes   = 8 << 20 // a link stages through two of these
+	slotBytes   = 16 << 20 // a link stages through two, and each wakes the cores anew
 	batchPieces = 4096
-	shareBytes  = 1 << 20 // enough copying to be worth another core
+	shareBytes  = 512 << 10 // enough copying to be worth another core
+	minShares   = 4         // fewer are copied before a second core wakes
 )
 
 // A mover copies between places, and returns when nothing touches them any more.
@@ -153,16 +155,26 @@ func copyBatch(q *device.Queue, dst, src device.Memory, batch []piece) error {
 }
 
 // copyBytes uses several cores, because one is much slower than a GPU's link.
+// They wake one after another, so each takes shares for as long as there are any.
 func copyBytes(dst, src []byte) {
-	cores := min(len(src)/shareBytes, runtime.GOMAXPROCS(0))
-	if cores <= 1 {
+	shares := len(src) / shareBytes
+	if shares < minShares {
 		copy(dst, src)
 		return
 	}
-	var copying sync.WaitGroup
-	for i := range cores {
-		start, end := len(src)*i/cores, len(src)*(i+1)/cores
-		copying.Go(func() { copy(dst[start:end], src[start:end]) })
+	var taken atomic.Int64
+	var left sync.WaitGroup
+	work := func() {
+		for i := int(taken.Add(1)); i <= shares; i = int(taken.Add(1)) {
+			start, end := len(src)*(i-1)/shares, len(src)*i/shares
+			copy(dst[start:end], src[start:end])
+			left.Done()
+		}
 	}
-	copying.Wait()
+	left.Add(shares)
+	for range min(shares, runtime.GOMAXPROCS(0)) - 1 {
+		go work()
+	}
+	work()
+	left.Wait()
 }
