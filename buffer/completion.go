@@ -3,6 +3,7 @@ package buffer
 import (
 	"context"
 	"fmt"
+	"sort"
 
 	"github.com/telpher-io/telpher/device"
 )
@@ -12,6 +13,7 @@ type group struct {
 	operations []*operation
 	start, end *device.Event
 	err        error
+	passed     bool // its event, or a later one, is known to have succeeded
 }
 
 func (w *worker) flush() {
@@ -23,7 +25,7 @@ func (w *worker) flush() {
 
 // settle returns once every operation before the present one has ended.
 func (w *worker) settle() {
-	w.flush()
+	w.rest()
 	w.inFlight.Wait()
 }
 
@@ -41,18 +43,36 @@ func (w *worker) seal() group {
 	return g
 }
 
+// follow takes a streak's groups together. Being woken for each, and asking the
+// driver about each, would cost the feeder more than the launches do.
 func (w *worker) follow() {
 	for g := range w.groups {
-		first := g.operations[0]
-		result := w.finishGroup(g, first)
-		w.queue.end(first, result)
-		for _, op := range g.operations[1:] {
-			if result.fault != nil {
-				result = blocked(op, result.fault)
-			}
-			w.queue.end(op, result)
+		w.linger()
+		groups := append(make([]group, 0, 1+len(w.groups)), g)
+		for len(groups) < cap(groups) {
+			groups = append(groups, <-w.groups)
 		}
-		w.inFlight.Done()
+		passed := sort.Search(len(groups)-1, func(i int) bool {
+			done, err := groups[i].end.Done()
+			return !done || err != nil
+		})
+		for i, g := range groups {
+			g.passed = i < passed
+			w.endGroup(g)
+		}
+	}
+}
+
+func (w *worker) endGroup(g group) {
+	defer w.inFlight.Done()
+	first := g.operations[0]
+	result := w.finishGroup(g, first)
+	w.queue.end(first, result)
+	for _, op := range g.operations[1:] {
+		if result.fault != nil {
+			result = blocked(op, result.fault)
+		}
+		w.queue.end(op, result)
 	}
 }
 
@@ -60,7 +80,7 @@ func (w *worker) follow() {
 func (w *worker) finishGroup(g group, first *operation) outcome {
 	defer g.start.Close()
 	defer g.end.Close()
-	if g.err == nil {
+	if g.err == nil && !g.passed {
 		g.err = g.end.Wait(context.Background())
 	}
 	if f := w.broken.Load(); f != nil {

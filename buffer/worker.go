@@ -8,9 +8,6 @@ import (
 	"github.com/telpher-io/telpher/device"
 )
 
-// maxGroup is how many short operations may share a device event.
-const maxGroup = 64
-
 // A worker runs a queue, so that all waiting is its own and not a caller's. One
 // goroutine waits for other queues, migrates and keeps the device fed. Another
 // follows the device's progress. Operations end in order.
@@ -26,10 +23,19 @@ type worker struct {
 	broken   atomic.Pointer[fault] // the device's first failure, which is final
 	barred   *fault                // of the last barrier that failed
 	running  sync.WaitGroup
+
+	// A streak is operations that are submitted back to back.
+	streak    int
+	detach    func()        // nil unless one is under way
+	streaking atomic.Bool   // the same, for the follower
+	rested    chan struct{} // has a token once one has ended
 }
 
 func startWorker(q *Queue, native *device.Queue, timed bool) *worker {
-	w := &worker{queue: q, native: native, mover: newMover(q.context), timed: timed, groups: make(chan group, 1024)}
+	w := &worker{
+		queue: q, native: native, mover: newMover(q.context), timed: timed,
+		groups: make(chan group, 1024), rested: make(chan struct{}, 1),
+	}
 	w.running.Go(w.feed)
 	w.running.Go(w.follow)
 	return w
@@ -48,8 +54,8 @@ func (w *worker) feed() {
 	defer close(w.groups)
 	for op := range w.queue.waiting {
 		w.execute(op)
-		if len(w.queue.waiting) == 0 || len(w.open.operations) >= maxGroup {
-			w.flush()
+		if w.streak++; len(w.queue.waiting) == 0 || w.streak >= maxStreak {
+			w.rest()
 		}
 	}
 }
@@ -103,7 +109,7 @@ func (w *worker) take(op *operation) bool {
 func (w *worker) await(events []*Event) {
 	for _, e := range events {
 		if e.queue != w.queue && !e.over.Load() {
-			w.flush() // the other queue may be waiting for these
+			w.rest() // the other queue may be waiting for these
 			<-e.done
 		}
 	}
@@ -196,6 +202,7 @@ func (w *worker) start(op *operation) (err error) {
 	case op.perform != nil:
 		return op.perform(w.mover, op.uses)
 	case op.submit != nil:
+		w.hurry()
 		err = op.submit(w.native, op.uses)
 	}
 	if err == nil && !op.mirrored() {
