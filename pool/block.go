@@ -138,7 +138,10 @@ func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
 		return p.freeBypassed(p.usedBy(block.node, own, further))
 	case len(further) > 0:
 		p.handOver(p.usedBy(block.node, own, further), l)
-	case !l.cache.push(&block.span, size):
+	case l.cache.push(&block.span, size):
+	case size <= p.stats.UsedBytes/minorDivisor:
+		p.mergeSoon(block.node, l)
+	default:
 		p.nodes.merge(block.node, l, own.epoch)
 	}
 	p.vacate(block.segment)

@@ -3,6 +3,11 @@ package pool
 const (
 	maxCachedBytes = 64 << 10
 	cacheDepth     = 64 // blocks of one size
+
+	// Blocks of at most one part in minorDivisor of the bytes in use are merged in
+	// batches, which so hold back under 1% of those bytes.
+	minorDivisor = 4096
+	batchNodes   = 32
 )
 
 // A span is all that handing out a node needs, so that a small block can go
@@ -22,11 +27,12 @@ func (n *node) span() (s span) {
 	return s
 }
 
-// A cache keeps a lane's last small blocks by exact size, unmerged. All were
-// freed in the lane's present epoch.
+// A cache keeps a lane's last small blocks unmerged. All were freed in the
+// lane's present epoch.
 type cache struct {
-	stacks *[maxCachedBytes/alignment + 1][]span
-	count  int
+	stacks *[maxCachedBytes/alignment + 1][]span // by exact size
+	count  int                                   // in the stacks
+	batch  []*node                               // to be merged together
 }
 
 func (c *cache) push(s *span, size int64) bool {
@@ -60,8 +66,23 @@ func (c *cache) pop(size int64) (s *span) {
 	return s
 }
 
+func (p *Pool) mergeSoon(n *node, l *lane) {
+	if l.cache.batch = append(l.cache.batch, n); len(l.cache.batch) == batchNodes {
+		p.mergeBatch(l)
+	}
+}
+
+func (p *Pool) mergeBatch(l *lane) {
+	p.nodes.fetch(l.cache.batch)
+	for _, n := range l.cache.batch {
+		p.nodes.merge(n, l, l.epoch)
+	}
+	l.cache.batch = l.cache.batch[:0]
+}
+
 // flush merges the lane's cached blocks into its bins.
 func (p *Pool) flush(l *lane) {
+	p.mergeBatch(l)
 	for size := int64(alignment); l.cache.count > 0; size += alignment {
 		for s := l.cache.pop(size); s != nil; s = l.cache.pop(size) {
 			p.nodes.merge(s.node, l, l.epoch)

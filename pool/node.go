@@ -15,7 +15,8 @@ type node struct {
 	segment        *segment
 	offset         int64
 	id             int32
-	uses           []use // in place of epoch, while it is parked or has no home
+	uses           []use    // in place of epoch, while it is parked or has no home
+	_              [16]byte // to two cache lines, with all that a neighbour reads in the first
 }
 
 func (n *node) parked() bool { return n.bins == &n.home.parked }
@@ -61,6 +62,7 @@ type nodeStore struct {
 	// It is apart from the nodes so that it stays in the processor's cache.
 	serials []uint64
 	issued  uint64
+	fetched int64 // keeps the compiler from dropping the reads of fetch
 }
 
 func (s *nodeStore) issue(id int32) (serial uint64) {
@@ -71,7 +73,7 @@ func (s *nodeStore) issue(id int32) (serial uint64) {
 
 func (s *nodeStore) get() *node {
 	if s.spare == nil {
-		batch := make([]node, 64)
+		batch := make([]node, 512) // large enough for Go to start it on a page
 		for i := range batch {
 			batch[i].id = int32(len(s.serials))
 			s.serials = append(s.serials, 0)
@@ -115,6 +117,23 @@ func (s *nodeStore) absorbNext(n *node) {
 		n.after.before = n
 	}
 	s.put(next)
+}
+
+// fetch reads the nodes and their neighbours, as merging them will. Among very
+// many, each read misses the processor's cache, and here those misses overlap.
+func (s *nodeStore) fetch(nodes []*node) {
+	var sum int64
+	for _, n := range nodes {
+		sum += n.size + n.offset // they lie in different cache lines
+	}
+	for _, n := range nodes {
+		for _, neighbour := range [...]*node{n.before, n.after} {
+			if neighbour != nil {
+				sum += neighbour.size
+			}
+		}
+	}
+	s.fetched = sum
 }
 
 // merge frees n in a lane, joined with its neighbours there. It never joins

@@ -73,6 +73,27 @@ func TestAlternateBlocksOfTwoQueuesMerge(t *testing.T) {
 	})
 }
 
+// Beside the ballast, the blocks are minor enough to be merged in batches.
+func TestBlocksThatAwaitMergingAreNotLostNorTakenEarly(t *testing.T) {
+	const ballast, size, count = gib, 128 * kib, 100
+	r := newRig(t, devicetest.Open(t, "host"), device.Local, fixed(ballast+count*size))
+	defer r.free(r.alloc(ballast, r.a))
+	for _, heir := range []*device.Queue{r.a, r.b} {
+		blocks := make([]pool.Block, count)
+		for i := range blocks {
+			blocks[i] = r.alloc(size, r.a)
+		}
+		release := spoilLater(t, r.a, blocks[count-1])
+		for _, block := range blocks {
+			r.free(block)
+		}
+		check(t, r.Audit())
+		whole := r.alloc(count*size, heir)
+		wantIntact(t, heir, whole, release, r.a)
+		r.free(whole)
+	}
+}
+
 func TestPinnedMemoryIsNotRoundedToAPowerOfTwo(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		r := newRig(t, dev, device.Pinned, pool.Options{})
@@ -169,6 +190,22 @@ func TestWarmPoolLeavesTheHeapAlone(t *testing.T) {
 			t.Errorf("%v heap allocations a round", allocations)
 		}
 	})
+}
+
+func TestMergingInBatchesLeavesTheHeapAlone(t *testing.T) {
+	r := newRig(t, devicetest.Open(t, "host"), device.Local, fixed(gib+mib))
+	defer r.free(r.alloc(gib, r.a))
+	pairs := func() {
+		for range 100 { // the pool runs out every eighth time
+			block, err := r.Alloc(t.Context(), 128*kib, r.a)
+			if err != nil || r.Free(block) != nil {
+				t.Fatal("a pair failed:", err)
+			}
+		}
+	}
+	if count := testing.AllocsPerRun(10, pairs); count != 0 {
+		t.Errorf("%v heap allocations", count)
+	}
 }
 
 func TestCloseReportsLeaksAndKeepsThemValid(t *testing.T) {
