@@ -32,6 +32,8 @@ type server struct {
 	owner *owner.Owner
 	log   *slog.Logger
 	epoch uint64
+
+	connected atomic.Int32
 }
 
 // Serve serves clients until ctx ends, and then disconnects them. The caller closes the owner and the listener.
@@ -40,7 +42,6 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 	defer context.AfterFunc(ctx, func() { l.socket.Close() })()
 	var clients sync.WaitGroup
 	defer clients.Wait()
-	var connected atomic.Int32
 	for {
 		conn, err := l.socket.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
@@ -50,14 +51,14 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 			time.Sleep(acceptPause)
 			continue
 		}
-		if err := room(connected.Load()); err != nil {
-			refuse(conn, fmt.Errorf("%w: %w: %w", chunk.ErrUnavailable, chunk.ErrLimit, err))
+		if err := room(s.connected.Load()); err != nil {
+			refuse(conn, err)
 			conn.Close()
 			continue
 		}
-		connected.Add(1)
+		s.connected.Add(1)
 		clients.Go(func() {
-			defer connected.Add(-1)
+			defer s.connected.Add(-1)
 			s.serve(ctx, conn)
 		})
 	}
@@ -66,10 +67,10 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 // room says why there is none for a further client. The last descriptors are kept for the chunks' files.
 func room(clients int32) error {
 	if clients >= MaxClients {
-		return fmt.Errorf("the server has %d clients", clients)
+		return fmt.Errorf("%w: %w: the server has %d clients", chunk.ErrUnavailable, chunk.ErrLimit, clients)
 	}
 	if err := fdlimit.Spare(); err != nil {
-		return fmt.Errorf("in the server, which has %d clients, %w", clients, err)
+		return fmt.Errorf("%w: %w: in the server, which has %d clients, %w", chunk.ErrUnavailable, chunk.ErrLimit, clients, err)
 	}
 	return nil
 }
@@ -84,6 +85,10 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // Fails only on a closed connection, as the read then does.
 	greeting, files, err := wire.ReadGreeting(conn)
 	defer wire.CloseAll(files)
+	if err == nil {
+		// Clients that come at once are all accepted before their descriptors arrive.
+		err = room(s.connected.Load() - 1)
+	}
 	if err == nil {
 		err = checkHello(greeting, files)
 	}

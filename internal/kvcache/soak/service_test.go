@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/kvcache/chaos"
+	"github.com/telpher-io/telpher/internal/kvcache/wire"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -170,6 +173,40 @@ func TestServerShortOfDescriptorsSaysSoAndServesOn(t *testing.T) {
 		}
 	}
 	check(t, want(errors.Is(err, kvcache.ErrLimit) && strings.Contains(err.Error(), "ulimit -n"), "Open ended with %v", err))
+	check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
+}
+
+// So they come after a restart: each is accepted before any has sent its descriptors.
+func TestClientsThatComeAtOnceLeaveTheServerDescriptors(t *testing.T) {
+	const limit, clients = 128, 60
+	s := newService(t, 1, "--ram", "4MiB").start(t)
+	check(t, unix.Prlimit(s.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: limit}, nil))
+	a := open(t.Context(), t, s.options(), "host", small)
+	conns := make([]*net.UnixConn, clients)
+	for i := range conns {
+		conns[i] = devicetest.Must(net.DialUnix("unix", nil, &net.UnixAddr{Name: s.socket}))(t)
+		defer conns[i].Close()
+	}
+	s.await(t, func() error {
+		held := len(devicetest.Must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", s.Process.Pid)))(t))
+		return want(held > clients, "the server has %d descriptors", held)
+	})
+	never := devicetest.Must(unix.Eventfd(0, unix.EFD_CLOEXEC))(t)
+	defer unix.Close(never)
+	var welcomed int
+	for _, conn := range conns {
+		hello := wire.Frame{Message: &wire.Hello{Oldest: wire.Version, Newest: wire.Version}}
+		_ = wire.Greet(conn, hello, []int{never, never}) // a refusal may have come first
+		greeting, files, err := wire.ReadGreeting(conn)
+		wire.CloseAll(files)
+		check(t, err)
+		if reply, refused := greeting.Message.(*wire.Reply); refused {
+			check(t, want(errors.Is(reply.Err, kvcache.ErrLimit), "after %d clients, one was told: %v", welcomed, reply.Err))
+		} else {
+			welcomed++
+		}
+	}
+	check(t, want(welcomed > 0 && 4*welcomed <= limit/4*3, "%d clients were let in", welcomed))
 	check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
 }
 
