@@ -69,3 +69,25 @@ func TestSourceThatVanishesWhileItsFrameIsStalled(t *testing.T) {
 		wantError(t, receive(t, done), fault.ErrInvalid, "unmapped")
 	})
 }
+
+// TLS reads ahead if what follows a record looks like an alert, and so can report a stall along with a frame's last byte.
+func TestAStrayByteAfterAFramesLastRecord(t *testing.T) {
+	const alert = 21
+	s := newSide(t, 1, false)
+	region := s.host(make([]byte, recordBytes))
+	w := must(s.newWire(t.Context(), must(s.connect(t, s.listen(t)).peer.OpenStream(t.Context()))))
+	defer w.stream.Close()
+	defer w.close()
+	var sent []byte
+	for _, record := range [][]byte{piece{region.ID, 0, recordBytes}.appendTo(head{opPut, 1, recordBytes}.appendTo(nil)), filled('p', recordBytes)} {
+		sealed, _, err := w.out.sealer.seal([][]byte{record})
+		sent = append(sent, must(sealed, err)...)
+	}
+	if err := w.out.drain(&[][]byte{append(sent, alert)}, forever); err != nil {
+		t.Fatal(err)
+	}
+	if reply, err := w.in.head(); err != nil || reply.op != opDone {
+		t.Fatalf("got %+v and %v", reply, err)
+	}
+	wantOnly(t, region, 'p')
+}

@@ -77,6 +77,9 @@ func (in *inlet) fill(vectors [][]byte, size int64, deadline time.Time) (got int
 		}
 		got, vectors = got+int64(n), advance(vectors, n)
 	}
+	if got == size && errors.Is(err, errStalled) {
+		return got, nil // TLS has looked beyond the last byte.
+	}
 	return got, err
 }
 
