@@ -90,6 +90,15 @@ func (r *Rig) add(ctx context.Context, records []sumRecord) error {
 	}, nil)
 }
 
+// CheckWord refuses a word that Add would. One that passes speaks for all of its area's at multiples of 8.
+func (e *Engine) CheckWord(a *Area, offset int64) error {
+	err := a.checkWord(offset)
+	if err == nil && a.Bytes == nil {
+		_, err = e.atomicRig(a)
+	}
+	return err
+}
+
 func (a *Area) checkWord(offset int64) error {
 	if err := a.CheckRange(offset, wordBytes); err != nil {
 		return err

@@ -67,6 +67,9 @@ func (s *server) putAndAdd(h head, count int, refused error) (failed, broken err
 			return nil, fmt.Errorf("%w: a sum of %d bytes", errMalformed, word.Size)
 		}
 		sums[i], refused = memory.Sum{Area: word.Area, Offset: word.Offset}, word.Area.CheckAtomic(word.Offset)
+		if refused == nil && (i == 0 || word.Area != sums[i-1].Area) {
+			refused = s.env.Engine.CheckWord(word.Area, word.Offset)
+		}
 	}
 	if refused != nil {
 		s.release()

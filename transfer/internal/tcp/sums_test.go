@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
@@ -95,4 +96,41 @@ func TestNothingIsAddedAfterAFailure(t *testing.T) {
 			t.Errorf("after the refusals, got %v and the word %x", err, word.Bytes)
 		}
 	})
+}
+
+// A key does not say where a region begins, so only the target can know.
+func TestAWordThatIsNotAlignedInMemoryIsRefusedBeforeAnyByteLands(t *testing.T) {
+	s := newSide(t, 1, true)
+	l, local := s.connect(t, s.listen(t)), s.host(filled('p', 64))
+	open, skewed := s.host(make([]byte, 64)), s.host(make([]byte, 64)[4:])
+	good, bad := transport.Sum{Remote: &remote{open.ID}, Delta: 1}, transport.Sum{Remote: &remote{skewed.ID}, Delta: 1}
+	wantError(t, putAndAdd(t, l, whole(local, open), good, bad), fault.ErrInvalid, "not aligned in memory")
+	wantOnly(t, open, 0)
+	wantOnly(t, skewed, 0)
+}
+
+func TestAFrameThatStallsAddsNothingAndHoldsNothing(t *testing.T) {
+	const size, before = 32 * kib, headBytes + 2 + 2*pieceBytes
+	for _, kind := range []memory.Kind{memory.Host, memory.File} {
+		for _, sent := range []int{size / 2, size, size + wordBytes - 1} {
+			for _, deregister := range []bool{false, true} {
+				r := newStallRig(t, 1, true)
+				local, region := r.initiator.host(filled('p', size)), r.target.area(t, kind, make([]byte, size))
+				stalled, done := r.Up.StallAfter(before+sent), make(chan error, 1)
+				r.link.PutAndAdd(t.Context(), whole(local, region), []transport.Sum{{Remote: &remote{r.word.ID}, Delta: 1}}, func(err error) { done <- err })
+				receive(t, stalled)
+				time.Sleep(2 * r.target.patience)
+				if wantOnly(t, r.word, 0); deregister {
+					receive(t, r.word.End())
+				}
+				r.Up.Resume()
+				if err := receive(t, done); deregister {
+					wantError(t, err, fault.ErrStale, "")
+					wantOnly(t, r.word, 0)
+				} else if wantOnly(t, region, 'p'); err != nil || r.add(t, 0) != 1 {
+					t.Errorf("after a stall at byte %d into %v, got %v and the word %x", sent, kind, err, r.word.Bytes)
+				}
+			}
+		}
+	}
 }
