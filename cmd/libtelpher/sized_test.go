@@ -42,7 +42,7 @@ func TestShorterStructLacksOnlyZeros(t *testing.T) {
 	type later struct{ size, first, added uint64 }
 	earlier := [2][2]uint64{{16, 1}, {16, 2}}
 	got, err := sized[later]{bytes: bytesOf(&earlier), stride: 16}.read(0)
-	if err != nil || *got != (later{size: 16, first: 1}) {
+	if err != nil || *got != (later{size: 16, first: 1, added: 0}) {
 		t.Errorf("got %v, %v", got, err)
 	}
 }
