@@ -61,9 +61,7 @@ type rig struct {
 func each(t *testing.T, ways []way, test func(*testing.T, *rig)) {
 	for _, driver := range []string{"host", "cuda"} {
 		for _, w := range ways {
-			if w != overUCX || driver == "host" {
-				t.Run(driver+"/"+w.name, func(t *testing.T) { test(t, newRig(t, Config{Driver: driver}, w)) })
-			}
+			t.Run(driver+"/"+w.name, func(t *testing.T) { test(t, newRig(t, Config{Driver: driver}, w)) })
 		}
 	}
 }

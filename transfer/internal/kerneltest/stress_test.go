@@ -10,7 +10,7 @@ import (
 	"github.com/telpher-io/telpher/transfer"
 )
 
-var pairs = flag.Int("pairs", 0, "put-and-signal pairs of each stress run (default 2^20 on a GPU, and 2^15 on the host)")
+var pairs = flag.Int("pairs", 0, "put-and-signal pairs of each stress run (default 2^20 on a GPU, and 2^15 on the host or over UCX)")
 
 func (r *rig) lanes() int {
 	if r.onGPU() {
@@ -58,7 +58,8 @@ func (r *rig) stream(t *testing.T, l level, count int, signals Allocation, signa
 
 func (r *rig) testOrder(t *testing.T, l level, signals Allocation) {
 	count := 1 << 15
-	if r.onGPU() {
+	// UCX's TCP transport sends each record by itself.
+	if r.onGPU() && r.way != overUCX {
 		count = 1 << 20
 	}
 	count = cmp.Or(*pairs, count)
