@@ -3,6 +3,7 @@ package transfer
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 
@@ -22,6 +23,8 @@ type kernelPlan struct {
 	values uint32
 	// regions match the anchor's remotes.
 	regions []kernelRegion
+	// carried has the local areas that each path will carry.
+	carried map[int]map[*memory.Area]bool
 }
 
 type kernelRegion struct {
@@ -36,7 +39,7 @@ type kernelRegion struct {
 
 // planKernel sets up every path, so that the proxy never has to. What it adds to the anchor's locals is left with them.
 func planKernel(ctx context.Context, anchor *Request, lists *kernelLists, opts KernelOptions) (*kernelPlan, error) {
-	p := &kernelPlan{anchor: anchor, regions: make([]kernelRegion, len(anchor.remotes))}
+	p := &kernelPlan{anchor: anchor, regions: make([]kernelRegion, len(anchor.remotes)), carried: map[int]map[*memory.Area]bool{}}
 	p.Channels, p.RingCommands, p.OneGPU = opts.Channels, opts.RingCommands, true
 	if err := p.chooseDevice(opts.Device); err != nil {
 		return nil, err
@@ -61,18 +64,43 @@ func planKernel(ctx context.Context, anchor *Request, lists *kernelLists, opts K
 			return nil, fmt.Errorf("inline descriptor %d: %w", i, err)
 		}
 	}
+	var valuePaths []int
 	for i, region := range p.regions {
 		if region.proxied {
-			_, _, refusal := anchor.session.Load().route(ctx, values, anchor.remotes[i], true)
-			p.OneGPU, p.regions[i].pockets = false, refusal == nil
+			path, _, refusal := anchor.session.Load().route(ctx, values, anchor.remotes[i], true)
+			if p.OneGPU, p.regions[i].pockets = false, refusal == nil; refusal == nil {
+				valuePaths = append(valuePaths, path)
+			}
 		} else if !p.hold(region.mapped) {
 			return nil, errNoRegion
 		}
 	}
 	if p.listEntries(lists); !p.Direct() {
-		p.addValues(p.ValuesBytes())
+		values = p.addValues(p.ValuesBytes())
 	}
-	return p, nil
+	for _, path := range valuePaths {
+		p.carry(path, values)
+	}
+	return p, p.register(ctx)
+}
+
+func (p *kernelPlan) carry(path int, local *memory.Area) {
+	if p.carried[path] == nil {
+		p.carried[path] = map[*memory.Area]bool{}
+	}
+	p.carried[path][local] = true
+}
+
+// register spares the proxy a wait for the very kernel that it serves.
+func (p *kernelPlan) register(ctx context.Context) error {
+	for path, locals := range p.carried {
+		if registrar, ok := p.anchor.session.Load().links[path].(transport.Registrar); ok {
+			if err := registrar.Register(ctx, slices.Collect(maps.Keys(locals))); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 func (p *kernelPlan) hold(area *memory.Area) bool {
@@ -148,6 +176,9 @@ func (p *kernelPlan) route(ctx context.Context, local *memory.Area, remote uint3
 	path, attached, err := p.anchor.session.Load().route(ctx, local, p.anchor.remotes[remote], true)
 	if err != nil {
 		return err
+	}
+	if local != nil {
+		p.carry(path, local)
 	}
 	region, mapped := &p.regions[remote], attached.Mapped()
 	region.mapped = mapped

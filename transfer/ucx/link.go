@@ -50,12 +50,22 @@ func (l *link) Attach(ctx context.Context, area memory.Description, ticket []byt
 		return nil, l.err
 	}
 	r.packedKey, r.driver = append([]byte(nil), ticket[headerBytes:]...), l.driver
-	result := make(chan error, 1)
-	l.driver.submit(&request{ctx: ctx, list: &transport.List{}, attaches: r, done: func(err error) { result <- err }})
-	if err := <-result; err != nil {
+	if err := l.await(&request{ctx: ctx, list: &transport.List{}, attaches: r}); err != nil {
 		return nil, err
 	}
 	return r, nil
+}
+
+// Register implements transport.Registrar, with a put of nothing.
+func (l *link) Register(ctx context.Context, locals []*memory.Area) error {
+	return l.await(&request{ctx: ctx, list: &transport.List{Locals: locals}, direction: transport.Put})
+}
+
+func (l *link) await(r *request) error {
+	result := make(chan error, 1)
+	r.done = func(err error) { result <- err }
+	l.driver.submit(r)
+	return <-result
 }
 
 // An endpoint that survives its peer has no protocol for atomic operations, and one that has may abort

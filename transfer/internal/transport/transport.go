@@ -103,6 +103,12 @@ type Joiner interface {
 	PutAndAdd(ctx context.Context, list *List, sums []Sum, done func(error)) bool
 }
 
+// A Registrar is a Link that registers a local area at its first use, which may wait for running kernels.
+type Registrar interface {
+	// Register does that now, for as long as each area lives. The link has an attached Remote.
+	Register(ctx context.Context, locals []*memory.Area) error
+}
+
 // A Remote is a peer's area.
 type Remote interface {
 	// Mapped returns the area itself if it is in this process's address space, and otherwise nil.
