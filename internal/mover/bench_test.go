@@ -33,7 +33,7 @@ type rig struct {
 }
 
 func newRig(t testing.TB, driver string) *rig {
-	size := map[string]int{"host": 128 << 20, "cuda": 2 << 30}[driver]
+	size := map[string]int{"host": 128 << 20, "opencl": 128 << 20, "cuda": 2 << 30}[driver]
 	devicetest.Open(t, driver) // skips before memory is mapped
 	shared, dev := devicetest.SharedMemory(t, size), devicetest.Open(t, driver)
 	return &rig{
