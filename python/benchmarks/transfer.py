@@ -186,9 +186,7 @@ def main() -> None:
     if options.nixl:
         isolate()
     if "gpu" in options.only or options.nixl:
-        torch = __import__("torch")
-        if "gpu" in options.only and not torch.cuda.is_available():
-            parser.error("the gpu rows need a GPU, and PyTorch finds none")
+        __import__("torch")
     line: Callable[..., str] = (
         "{section:4}{case:30}{in_flight:3} in flight  {contender:24}{gb_per_s:10.3f} GB/s{p50_us:12.1f} µs at p50"
     ).format
