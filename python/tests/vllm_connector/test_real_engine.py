@@ -1,11 +1,9 @@
 """A real vLLM gives the same tokens from a loaded cache as from a computed one."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
-from support import eventually, run
+from support import eventually
 
 from .served import serve
 from .servers import chunk_files, damage, started_socket, stats, stop_started
@@ -57,12 +55,3 @@ def test_two_ranks(cache_dir):
     assert len(chunk_files(cache_dir)) == 6
     with serve(GPT2, settings, "--tensor-parallel-size=2") as vllm:
         assert_same(vllm.complete(PROMPT), first, loaded=768)
-
-
-@pytest.mark.parametrize("kind", ["sliding window", "recurrent", "latent"])
-def test_other_attention(server, tmp_path, kind):
-    command = sys.executable, "-m", f"{__package__}.offline", kind, tmp_path / "model", server.socket
-    run(*command, cwd=Path(__file__).parents[1], timeout=900)
-    first, other, again = json.loads((tmp_path / "answers.json").read_text())
-    assert other[1] != pytest.approx(first[1], abs=1e-3), "the answer has to depend on the loaded tokens"
-    assert_same(again, first, loaded=256)

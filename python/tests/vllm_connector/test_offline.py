@@ -1,0 +1,57 @@
+"""Each kind of model gives the same answer from Telpher as from vLLM's own prefix cache, on a CPU and on a GPU."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import run
+from vllm.platforms import current_platform
+
+GRAPHS_ALONE = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+# Not latent attention: on a CPU it has no prefix cache, and its answers depend on the batch even without a connector.
+ON_A_CPU = {"sliding window": "float32", "recurrent": "bfloat16"}
+ON_A_GPU = {
+    "defaults": ("full", {}),
+    "piecewise graphs": ("full", {"compilation_config": {"use_breakable_cudagraph": True}}),
+    "triton": ("full", GRAPHS_ALONE | {"attention_backend": "TRITON_ATTN"}),
+    "fp8": ("full", GRAPHS_ALONE | {"kv_cache_dtype": "fp8"}),
+    "sleep": ("full", GRAPHS_ALONE | {"enable_sleep_mode": True}),
+    "small steps": ("full", GRAPHS_ALONE | {"max_num_batched_tokens": 192}),
+    "sliding window": ("sliding window", GRAPHS_ALONE),
+    "recurrent": ("recurrent", GRAPHS_ALONE),
+    "latent": ("latent", GRAPHS_ALONE),
+}
+
+
+def run_module(name, *arguments):
+    *words, engine = arguments
+    command = sys.executable, "-m", f"{__package__}.{name}", *words, json.dumps(engine)
+    run(*command, cwd=Path(__file__).parents[1], timeout=900)
+
+
+@pytest.fixture
+def on_gpu(need):
+    """The arguments that every engine on a GPU has."""
+    need("cuda")
+    assert current_platform.is_cuda(), "this vLLM is one for CPUs"
+    return {"dtype": "bfloat16", "gpu_memory_utilization": 0.05}
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="vLLM has chosen a GPU")
+@pytest.mark.parametrize("kind", ON_A_CPU)
+def test_on_a_cpu(server, tmp_path, kind):
+    run_module("offline", kind, tmp_path / "model", server.socket, {"dtype": ON_A_CPU[kind], "enforce_eager": True})
+
+
+@pytest.mark.parametrize("case", ON_A_GPU)
+def test_on_a_gpu(on_gpu, server, tmp_path, case):
+    kind, arguments = ON_A_GPU[case]
+    run_module("offline", kind, tmp_path / "model", server.socket, arguments | on_gpu)
+
+
+def test_preemption_and_damage_on_a_gpu(on_gpu):
+    # A socket's path has to be short.
+    with tempfile.TemporaryDirectory() as folder:
+        run_module("crowd", folder, Path(folder, "telpher.sock"), GRAPHS_ALONE | on_gpu)
