@@ -117,6 +117,9 @@ def keep_in_flight(movers: list[Mover], seconds: float) -> tuple[int, float, lis
 def play(contender: Contender, section: str, options: Any, other: Connection, results: Connection | None) -> None:
     """Is the initiator if it has somewhere to send results, and otherwise the target, which only fills and checks."""
     is_initiator = results is not None
+    # Only after the fork, since asking starts CUDA.
+    if section == "gpu" and not sys.modules["torch"].cuda.is_available():
+        raise SystemExit("PyTorch sees no GPU")
     chosen = cases(section, options.quick)
     pattern = Pattern(contender.open(max(case.room for case in chosen), section == "gpu", is_initiator))
 
