@@ -18,12 +18,15 @@ FULL = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336
 QUICK = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 256}
 
 
+def config_of(sizes: dict[str, int]) -> LlamaConfig:
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return LlamaConfig(architectures=["LlamaForCausalLM"], max_position_embeddings=131072, **heads, **sizes)
+
+
 @torch.no_grad()
 def resume(device: torch.device, quick: bool, rounds: int) -> Iterator[Row]:
     length = 512 if quick else 16384
-    config = LlamaConfig(
-        num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=131072, **(QUICK if quick else FULL)
-    )
+    config = config_of(QUICK if quick else FULL)
     with device:
         # Without the output layer, which a cache does not need. The weights are random.
         model = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
