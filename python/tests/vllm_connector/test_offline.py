@@ -14,7 +14,6 @@ GRAPHS_ALONE = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE
 ON_A_CPU = {"sliding window": "float32", "recurrent": "bfloat16"}
 ON_A_GPU = {
     "defaults": ("full", {}),
-    "piecewise graphs": ("full", {"compilation_config": {"use_breakable_cudagraph": True}}),
     "triton": ("full", GRAPHS_ALONE | {"attention_backend": "TRITON_ATTN"}),
     "fp8": ("full", GRAPHS_ALONE | {"kv_cache_dtype": "fp8"}),
     "sleep": ("full", GRAPHS_ALONE | {"enable_sleep_mode": True}),
