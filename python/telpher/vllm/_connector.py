@@ -25,6 +25,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ._geometry import Geometry
+from ._hooks import required_caller
 from ._identity import build_identity
 from ._layout import pages_by_group
 from ._messages import Introduction, Orders, Report
@@ -70,7 +71,9 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, cache, settings = self._vllm_config, self._kv_cache_config, self._settings
         pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches)
-        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages)
+        worker = required_caller("model_runner", "worker")
+        models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages, models)
         if settings.server is None:
             ensure_server(settings)
         self._worker = WorkerSide(settings, self._geometry, identity, pages, get_tensor_model_parallel_rank())

@@ -35,6 +35,7 @@ def build_identity(
     geometry: Geometry,
     layers: Mapping[str, torch.Tensor],
     pages: Sequence[Sequence[torch.Tensor]],
+    models: Sequence[torch.nn.Module],
 ) -> Identity:
     """Is for workers, since only they know the attention back end. They hand the result to the scheduler."""
     ranks = config.parallel_config.tensor_parallel_size

@@ -5,6 +5,7 @@ A page is made from every token up to its end, so a wrong, stale or misplaced by
 
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -33,6 +34,8 @@ class Work:
 class Rank:
     def __init__(self, config, cache, number, kernel_block=None):
         self._cache, self._number = cache, number
+        self.model = self.make_model(config)
+        self.model_runner = SimpleNamespace(on_target_weights_replaced=lambda: None)
         kernel_blocks = kernel_block and [kernel_block] * len(cache.kv_cache_groups)
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self._layers = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
@@ -43,6 +46,15 @@ class Rank:
             mock.patch("telpher.vllm._connector.get_tensor_model_parallel_rank", return_value=number),
         ):
             self._driver = ActiveKVConnector(config, self._layers)
+
+    def make_model(self, config):
+        return torch.nn.Linear(256, 256).requires_grad_(False)
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
 
     def call(self, method):
         return getattr(self._connector, method)()
