@@ -1,4 +1,4 @@
-"""Names a LoRA adapter by its weights, as far as the scheduler can know which ones the workers hold."""
+"""Names a LoRA adapter by its weights, for as long as the workers can have read no others."""
 
 import secrets
 
@@ -7,24 +7,25 @@ from vllm.lora.request import LoRARequest
 
 from ._identity import engine_start_ns
 from ._log import logger
+from ._messages import AdapterRead
 from ._weights import Checkpoint
 
 
 class Adapters:
-    """Workers read an adapter when they please and tell nobody, so only files that stand still prove its weights."""
+    """Workers know an adapter by its id, and vLLM's prefix cache by its path. Each must only ever mean one thing."""
 
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
         self._private = secrets.token_hex(16)
-        self._first_seen: dict[str, tuple[Checkpoint, str | None]] = {}
         self._first_path: dict[int, str] = {}
-        self._confused_paths: set[str] = set()
+        self._first_files: dict[str, Checkpoint] = {}
+        self._fingerprints: dict[str, str | None] = {}
+        self._refusals: dict[str, str] = {}
 
     def name(self, adapter: LoRARequest) -> str | None:
         """Returns None if the weights cannot be known. Such requests are neither loaded nor stored."""
         try:
-            self._check_id(adapter)
-            fingerprint = self._fingerprint(adapter.lora_path)
+            fingerprint = self._fingerprint(adapter)
         except (OSError, ValueError) as cause:
             logger.warning_once("Telpher does not cache the LoRA at %s: %s", adapter.lora_path, str(cause))
             return None
@@ -32,21 +33,25 @@ class Adapters:
         applied = lora and (lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora)
         return repr((fingerprint or (self._private, adapter.lora_int_id), applied, adapter.is_3d_lora_weight))
 
-    def _check_id(self, adapter: LoRARequest) -> None:
-        """Workers know an adapter by its id alone, so once an id has had two paths, either may get the other's KV."""
-        first = self._first_path.setdefault(adapter.lora_int_id, adapter.lora_path)
-        if first != adapter.lora_path:
-            self._confused_paths |= {first, adapter.lora_path}
-        if adapter.lora_path in self._confused_paths:
-            raise ValueError("it has shared an id with an adapter at another path")
+    def note(self, read: AdapterRead) -> None:
+        """Takes what a worker has read, or what a request would have it read."""
+        first_path = self._first_path.setdefault(read.adapter_id, read.path)
+        if read.path != first_path:
+            for path in first_path, read.path:
+                self._refusals[path] = "it has shared an id with an adapter at another path"
+        elif read.files is None:
+            self._refusals[read.path] = "a worker has taken its weights from something other than those files"
+        elif read.files != self._first_files.setdefault(read.path, read.files):
+            self._refusals[read.path] = "its files changed while vLLM ran"
 
-    def _fingerprint(self, path: str) -> str | None:
-        """Returns None for files that are newer than the engine: the workers may have read what was there before."""
-        checkpoint = Checkpoint.find(path)
-        if path not in self._first_seen:
-            is_new = checkpoint.changed_since(engine_start_ns(self._config))
-            self._first_seen[path] = checkpoint, None if is_new else checkpoint.fingerprint()
-        first, fingerprint = self._first_seen[path]
-        if checkpoint != first:
-            raise ValueError("its files changed while vLLM ran")
-        return fingerprint
+    def _fingerprint(self, adapter: LoRARequest) -> str | None:
+        """Returns None for files that are newer than the engine."""
+        path = adapter.lora_path
+        files = Checkpoint.find(path)
+        self.note(AdapterRead(adapter.lora_int_id, path, files))
+        if path in self._refusals:
+            raise ValueError(self._refusals[path])
+        if path not in self._fingerprints:
+            is_new = files.changed_since(engine_start_ns(self._config))
+            self._fingerprints[path] = None if is_new else files.fingerprint()
+        return self._fingerprints[path]

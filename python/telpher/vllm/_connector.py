@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -24,12 +25,18 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ._engine import Engine
+from ._follower import Follower
 from ._geometry import Geometry
-from ._hooks import required_caller
+from ._hooks import caller_with, required_caller
 from ._identity import build_identity
 from ._layout import pages_by_group
+from ._log import logger
+from ._media import keep_clients_names_apart
 from ._messages import Introduction, Orders, Report
 from ._metrics import Counts, PrometheusCounters
+from ._parameters import models_of
+from ._reserve import release, reserve
 from ._scheduler import SchedulerSide
 from ._server import ensure_server
 from ._settings import read_settings
@@ -53,6 +60,15 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
             check_failure_policy(vllm_config)
         self._geometry = Geometry.of(kv_cache_config, self._settings.chunk_tokens)
 
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        """Is the only call that a worker makes to a connector before it measures its free memory."""
+        worker = caller_with("model_runner")
+        if worker and worker.model_runner and worker.device.type == "cuda":
+            ranks = worker.parallel_config.tensor_parallel_size
+            reserve(worker, read_settings(kv_transfer_config.kv_connector_extra_config, ranks))
+        return KVCacheAccess.IN_PROCESS
+
     @property
     def supports_transfer_polling(self) -> bool:
         return True
@@ -72,14 +88,15 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         config, cache, settings = self._vllm_config, self._kv_cache_config, self._settings
         pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches)
         worker = required_caller("model_runner", "worker")
-        models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
-        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages, models)
+        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages, models_of(worker))
         if settings.server is None:
             ensure_server(settings)
-        self._worker = WorkerSide(settings, self._geometry, identity, pages, get_tensor_model_parallel_rank())
+        release(worker, settings)
+        self._worker = WorkerSide(settings, self._geometry, identity, pages, get_tensor_model_parallel_rank(), worker)
 
     def get_handshake_metadata(self) -> Introduction:
-        return Introduction(self._worker.identity, platform.node())
+        self._worker.begin_watch(self._vllm_config)
+        return Introduction(self._worker.identity, platform.node(), self._worker.slot)
 
     def unregister_kv_caches(self) -> None:
         self._worker.detach()
@@ -88,8 +105,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         self._worker.attach()
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        for load in self._orders().loads:
-            self._worker.load(load)
+        self._worker.start_loads(self._orders())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """No step waits for a load: its request is scheduled afterwards."""
@@ -98,8 +114,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         """All layers are stored together, after the step."""
 
     def wait_for_save(self) -> None:
-        if store := self._orders().store:
-            self._worker.store(store)
+        self._worker.end_step(self._orders())
 
     def _orders(self) -> Orders:
         orders = self._get_connector_metadata()
@@ -113,7 +128,8 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         return self._worker.take_bad_blocks()
 
     def build_connector_worker_meta(self) -> Report | None:
-        return self._worker.take_report()
+        report = self._worker.take_report()
+        return None if report.is_empty() else report
 
     # In the scheduler.
 
@@ -126,10 +142,9 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
                 )
         # vLLM repeats this after every sleep.
         if not hasattr(self, "_scheduler"):
-            assert self._kv_cache_manager is not None
-            self._scheduler = SchedulerSide(
-                self._vllm_config, self._settings, self._geometry, first.identity, self._kv_cache_manager
-            )
+            engine = Engine(required_caller("model_executor", "engine core"), first.slot)
+            self._scheduler = SchedulerSide(self._vllm_config, self._settings, self._geometry, first.identity, engine)
+            Follower(engine, self._scheduler).start()
 
     def may_load_async(self, request: Request) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer and request.num_tokens >= self._geometry.chunk_tokens)
@@ -159,16 +174,21 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         return self.request_finished(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.jobs.is_storing()
+        return self._scheduler.is_storing()
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.jobs.will_free_blocks()
+        return self._scheduler.will_free_blocks()
 
     def take_events(self) -> Iterable[KVCacheEvent]:
         return self._scheduler.announcer.take() if self._scheduler.announcer else ()
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._scheduler.renew_keys()
+        logger.warning(
+            "Telpher has moved this engine to fresh keys, and erased nothing: what it stored before remains in the "
+            "cache, and hits in other engines and after a restart. `telpher store rm --namespace %s` erases it",
+            self._scheduler.namespace.digest,
+        )
         return True
 
     def get_kv_connector_stats(self) -> Counts | None:
@@ -187,6 +207,8 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
     def build_prom_metrics(cls, *arguments: Any, **named: Any) -> PrometheusCounters:
         return PrometheusCounters(*arguments, **named)
 
+
+keep_clients_names_apart()
 
 # MultiConnector finds its children's statistics by their registered names.
 with suppress(ValueError):

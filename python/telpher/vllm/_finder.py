@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -25,6 +25,11 @@ class Found:
 
     def tier(self, group: int, chunk: int) -> Tier:
         return self.tiers[group][chunk] if chunk < len(self.tiers[group]) else Tier.NONE
+
+    def without(self, barred: Collection[Tier]) -> "Found":
+        if not barred:
+            return self
+        return Found([[Tier.NONE if tier in barred else tier for tier in tiers] for tiers in self.tiers], self.rates)
 
     def add_other_hosts(self, earlier: "Found") -> None:
         for group, tiers in enumerate(self.tiers):

@@ -2,15 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-
-from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from .. import Match
 from ._finder import Hit
 from ._messages import Load, Report, Store
+from ._pins import Pins
 from ._progress import Source
 
 # While a store is this late, no other starts, so that a stuck server cannot take vLLM's blocks away.
@@ -23,65 +21,67 @@ class Running:
     ranks_left: int
     began: float = field(default_factory=time.monotonic)
     failed: bool = False
-    # Its keys are from before a reset.
-    outdated: bool = False
     # A load has these.
     request_id: str = ""
     hit: Hit | None = None
     holds: list[Match] = field(default_factory=list)
-    # A store has these.
-    pinned: list[KVCacheBlock] = field(default_factory=list)
 
 
 class Jobs:
-    """vLLM keeps a load's blocks until it is reported. A store's are pinned here, whatever befalls its request."""
+    """vLLM keeps a load's blocks until it is reported. A store's are pinned here."""
 
-    def __init__(self, pool: BlockPool, ranks: int) -> None:
-        self._pool = pool
+    def __init__(self, pin: Callable[[list[Source]], Pins], ranks: int) -> None:
+        self._pin = pin
         self._ranks = ranks
         self._numbers = itertools.count()
-        self._loads: dict[int, Running] = {}
-        self._stores: dict[int, Running] = {}
+        self._running: dict[int, Running] = {}
+        self._pins: dict[int, Pins] = {}
+        self._unsent_loads: list[Load] = []
+        self._unsent_stores: list[Store] = []
 
-    def start_load(self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match]) -> Load:
+    def start_load(self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match]) -> None:
         job = next(self._numbers)
-        self._loads[job] = Running(sources, self._ranks, request_id=request_id, hit=hit, holds=holds)
-        return Load(job, request_id, [source.chunk for source in sources])
+        self._running[job] = Running(sources, self._ranks, request_id=request_id, hit=hit, holds=holds)
+        self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources]))
 
-    def start_store(self, sources: list[Source]) -> Store:
+    def start_store(self, sources: list[Source]) -> None:
         job = next(self._numbers)
-        pinned = [self._pool.blocks[block] for source in sources for block in source.chunk.blocks]
-        self._pool.touch(pinned)
-        self._stores[job] = Running(sources, self._ranks, pinned=pinned)
-        return Store(job, [source.chunk for source in sources])
+        self._running[job], self._pins[job] = Running(sources, self._ranks), self._pin(sources)
+        self._unsent_stores.append(Store(job, [source.chunk for source in sources]))
+
+    def take_loads(self) -> list[Load]:
+        loads, self._unsent_loads = self._unsent_loads, []
+        return loads
+
+    def take_stores(self) -> list[Store]:
+        stores, self._unsent_stores = self._unsent_stores, []
+        return stores
 
     def settle(self, report: Report) -> Iterator[Running]:
         """Yields the jobs that every rank has now ended."""
         for job, ranks in sorted(report.ended.items()):
-            table = self._loads if job in self._loads else self._stores
-            running = table[job]
+            running = self._running[job]
             running.ranks_left -= ranks
             running.failed |= job in report.failed
             if running.ranks_left == 0:
-                del table[job]
+                del self._running[job]
                 for hold in running.holds:
                     hold.release()
-                # vLLM reuses first what is freed first, and a prefix is worth more than its end.
-                self._pool.free_blocks(reversed(running.pinned))
+                if pins := self._pins.pop(job, None):
+                    pins.release()
                 yield running
 
-    def outdate(self) -> None:
-        for running in (*self._loads.values(), *self._stores.values()):
-            running.outdated = True
+    def unpin_all(self) -> None:
+        """Is for when the workers have drained, though some of their reports are still on the way."""
+        while self._pins:
+            self._pins.popitem()[1].release()
 
     def is_storing(self) -> bool:
-        return bool(self._stores)
+        return bool(self._pins)
 
     def is_late(self) -> bool:
-        oldest = next(iter(self._stores.values()), None)
-        return oldest is not None and time.monotonic() - oldest.began > _LATE_SECONDS
+        oldest = next(iter(self._pins), None)
+        return oldest is not None and time.monotonic() - self._running[oldest].began > _LATE_SECONDS
 
-    def will_free_blocks(self) -> bool:
-        """Says whether waiting a moment does as well as preempting a request."""
-        pinned = (block for store in self._stores.values() for block in store.pinned)
-        return not self.is_late() and any(block.ref_cnt == 1 for block in pinned)
+    def pins(self) -> Iterator[Pins]:
+        return iter(self._pins.values())

@@ -1,6 +1,7 @@
 """Derives the keys of a request's chunks. vLLM's block hashes may be seeded at random, so they are not used."""
 
 import hashlib
+import math
 import secrets
 from array import array
 
@@ -10,18 +11,24 @@ from vllm.v1.request import Request
 
 from .. import next_key
 from ._adapters import Adapters
+from ._media import is_named_by_client
 
 
 class KeyChain:
     """One request's keys, which grow with its tokens."""
 
-    def __init__(self, request: Request, root: bytes, chunk_tokens: int, lookahead: int) -> None:
+    def __init__(
+        self, request: Request, root: bytes, chunk_tokens: int, lookahead: int, private_from: float, secret: bytes
+    ) -> None:
+        """The chunks that reach the token at private_from, and so all after them, get the secret into their keys."""
         self.root = root
         self.keys: list[bytes] = []
         self._request = request
         self._chunk_tokens = chunk_tokens
         # A draft model's KV for one token depends on the tokens after it.
         self._lookahead = lookahead
+        self._private_from = private_from
+        self._secret = secret
         self._next_media = 0
 
     def extend(self) -> None:
@@ -36,37 +43,52 @@ class KeyChain:
         # These are the cache salt, the media's hashes and places, and a digest of any embeddings.
         extras, self._next_media = generate_lookahead_block_hash_extra_keys(request, start, end, seen, self._next_media)
         is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[start:seen]
-        return array("q", request.all_token_ids[start:seen]).tobytes() + repr((extras, is_token)).encode()
+        content = array("q", request.all_token_ids[start:seen]).tobytes() + repr((extras, is_token)).encode()
+        return content + self._secret if seen > self._private_from else content
 
 
 class KeySpace:
-    """Starts each chain from what all its chunks depend on: the adapter, and the latest reset."""
+    """Starts each chain from what all its chunks depend on: the adapter, and the epoch."""
 
     def __init__(self, config: VllmConfig, chunk_tokens: int) -> None:
         self._config = config
         self._chunk_tokens = chunk_tokens
-        self._adapters = Adapters(config)
-        self._epoch = ""
+        self.adapters = Adapters(config)
+        # The weights stay the same through an epoch. Only the first one's keys can be shared.
+        self.epoch = 0
+        self._epoch_secret = ""
+        self.renew_media()
         # With both of these off, vLLM names media by a counter instead of their contents.
         media = config.model_config.multimodal_config
         self._hashes_media = bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb))
+        self._receives_embeddings = bool(config.ec_transfer_config and config.ec_transfer_config.is_ec_consumer)
         if config.weight_transfer_config is not None:
-            # This engine's weights will stop being those of its files, without notice.
-            self.reset()
+            # Its files are often just a place holder for a trainer's weights.
+            self.renew()
 
-    def reset(self) -> None:
+    def renew(self) -> None:
         """Moves to keys that no other engine, and no later run, will ever derive."""
-        self._epoch = secrets.token_hex(16)
+        self.epoch += 1
+        self._epoch_secret = secrets.token_hex(16)
+
+    def renew_media(self) -> None:
+        """Gives up the keys of those media that only vLLM's encoder cache ties to their embeddings."""
+        self._media_secret = secrets.token_bytes(16)
 
     def start(self, request: Request) -> KeyChain | None:
         """Returns None for a request whose KV its keys could not vouch for."""
         if (root := self.root(request)) is None:
             return None
-        return KeyChain(request, root, self._chunk_tokens, self._config.num_hash_lookahead_tokens)
+        # After the first epoch, the encoder cache may hold the embeddings of earlier weights.
+        doubts_all = self.epoch > 0 or self._receives_embeddings
+        doubtful = [media for media in request.mm_features if doubts_all or is_named_by_client(media)]
+        private_from = min((media.mm_position.offset for media in doubtful), default=math.inf)
+        lookahead = self._config.num_hash_lookahead_tokens
+        return KeyChain(request, root, self._chunk_tokens, lookahead, private_from, self._media_secret)
 
     def root(self, request: Request) -> bytes | None:
         # A streaming session takes tokens back.
         if request.resumable or (request.mm_features and not self._hashes_media):
             return None
-        adapter = self._adapters.name(request.lora_request) if request.lora_request else ""
-        return None if adapter is None else hashlib.sha256(repr((self._epoch, adapter)).encode()).digest()
+        adapter = self.adapters.name(request.lora_request) if request.lora_request else ""
+        return None if adapter is None else hashlib.sha256(repr((self._epoch_secret, adapter)).encode()).digest()

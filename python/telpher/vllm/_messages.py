@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -10,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from .. import Chunk, Identity
+from ._weights import Checkpoint
 
 
 @dataclass
@@ -18,6 +20,8 @@ class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-i
 
     identity: Identity
     host: str
+    # Which of the worker's Telpher connectors this is: MultiConnector may list several.
+    slot: int
 
 
 @dataclass
@@ -34,21 +38,48 @@ class Store:
     chunks: list[Chunk]
 
 
+class Check(NamedTuple):
+    """Asks whether, after a step, the weights are still those with which an epoch of keys began."""
+
+    number: int
+    epoch: int
+
+
+class AdapterRead(NamedTuple):
+    adapter_id: int
+    path: str
+    # None if it is not known what the worker got.
+    files: Checkpoint | None
+
+
 @dataclass
 class Orders(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
-    """One step's jobs, which every rank runs."""
+    """One step's jobs, which every rank runs. Loads come with a check; stores are of steps that have passed theirs."""
 
     loads: list[Load] = field(default_factory=list)
-    store: Store | None = None
+    stores: list[Store] = field(default_factory=list)
+    check: Check | None = None
 
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):  # type: ignore[misc, unused-ignore]
-    """The jobs that have ended since the last report, with the number of ranks that say so."""
+    """What has happened since the last report. Jobs and checks come with the number of ranks that have ended them."""
 
     ended: Counter[int] = field(default_factory=Counter)
     failed: set[int] = field(default_factory=set)
+    checked: Counter[int] = field(default_factory=Counter)
+    changed_epochs: set[int] = field(default_factory=set)
+    adapter_reads: list[AdapterRead] = field(default_factory=list)
+
+    def is_empty(self) -> bool:
+        return not (self.ended or self.checked or self.changed_epochs or self.adapter_reads)
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "Report":
         assert isinstance(other, Report)
-        return Report(self.ended + other.ended, self.failed | other.failed)
+        return Report(
+            self.ended + other.ended,
+            self.failed | other.failed,
+            self.checked + other.checked,
+            self.changed_epochs | other.changed_epochs,
+            self.adapter_reads + other.adapter_reads,
+        )

@@ -12,6 +12,7 @@ from .. import NO_KEY, Chunk, Tier
 from ._finder import Finder, Found, Hit
 from ._geometry import Geometry
 from ._keys import KeyChain
+from ._limits import Limits
 
 BlockTables = Sequence[Sequence[KVCacheBlock]]
 
@@ -22,6 +23,7 @@ class Source(NamedTuple):
     chunk: Chunk
     request: Request
     number: int
+    root: bytes
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Progress:
     request: Request
     chain: KeyChain
     geometry: Geometry
+    limits: Limits
     found: Found | None = None
     # The latest lookup's offer, until vLLM admits the request.
     hit: Hit | None = None
@@ -82,4 +85,5 @@ class Progress:
         # A window or a state is of use without the one before it.
         parent = self.chain.keys[number - 1] if number and self.geometry.groups[group].is_full else NO_KEY
         ids = [block.block_id for block in blocks]
-        return Source(Chunk(self.chain.keys[number], ids, parent, group, first_block), self.request, number)
+        chunk = Chunk(self.chain.keys[number], ids, parent, group, first_block)
+        return Source(chunk, self.request, number, self.chain.root)

@@ -2,27 +2,37 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from .. import Identity, Tier
+from ._candidates import Candidates
+from ._engine import Engine
 from ._events import Announcer
 from ._finder import Finder, Found
 from ._geometry import Geometry
 from ._jobs import Jobs, Running
 from ._keys import KeySpace
-from ._messages import Load, Orders, Report
+from ._limits import Limits
+from ._log import logger
+from ._messages import Orders, Report
 from ._metrics import Counts
+from ._pins import Pins
 from ._progress import Progress, Source
+from ._provenance import Provenance
 from ._searches import Searches
-from ._server import connect, disconnect
+from ._server import Lookout, connect, disconnect
 from ._settings import Settings
 from ._speed import PrefillMeter
+from ._stores import finished_by
 
 _SOURCES = {
     Tier.RAM: CacheHitSource.HOST,
@@ -34,7 +44,7 @@ _SOURCES = {
 
 class SchedulerSide:
     def __init__(
-        self, config: VllmConfig, settings: Settings, geometry: Geometry, identity: Identity, manager: KVCacheManager
+        self, config: VllmConfig, settings: Settings, geometry: Geometry, identity: Identity, engine: Engine
     ) -> None:
         assert config.kv_transfer_config is not None
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
@@ -42,56 +52,64 @@ class SchedulerSide:
         self._config = config
         self._settings = settings
         self._geometry = geometry
-        self._manager = manager
+        self._engine = engine
+        self._manager = manager = engine.scheduler.kv_cache_manager
         self._cache = connect(settings)
-        namespace = self._cache.namespace(identity)
+        self._lookout = Lookout(self._cache, settings)
+        self.namespace = namespace = self._cache.namespace(identity)
         first_needed = [group.get_num_skipped_tokens for group in manager.coordinator.single_type_managers]
         self._finder = Finder(namespace, identity, geometry, first_needed)
         self._searches = Searches(self._finder)
-        self._keys = KeySpace(config, geometry.chunk_tokens)
         self._meter = PrefillMeter()
         self._requests: dict[str, Progress] = {}
-        self._new_loads: list[Load] = []
-        self._unproven_steps = 0
-        self.jobs = Jobs(manager.block_pool, identity.ranks)
+        self._checked_epoch = 0
+        self.keys = KeySpace(config, geometry.chunk_tokens)
+        self.provenance = Provenance(manager, geometry)
+        self.candidates = Candidates(partial(Pins, manager.block_pool), identity.ranks)
+        self.jobs = Jobs(partial(Pins, manager.block_pool), identity.ranks)
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
 
     def offer(self, request: Request, computed: int) -> int | None:
         """Returns how many tokens are worth loading after those that vLLM has, or None to be asked again."""
+        self.provenance.offer(request, computed)
         if (progress := self._progress(request)) is None:
             return 0
         progress.chain.extend()
+        limits = progress.limits
         may_load = self._loads_wanted and progress.may_load and not request.skip_reading_external_kv
-        progress.found = self._find(progress, may_load)
+        most = min(request.get_max_cache_hit_length(), computed + limits.load_tokens) if may_load else 0
+        progress.found = self._find(progress, may_load and limits.may_ask_other_hosts())
         if progress.found is None:
             return None
         progress.next_chunk = 0
-        limit = self._geometry.longest_hit(request.get_max_cache_hit_length()) if may_load else 0
         speed = self._settings.prefill_tokens_per_second or self._meter.tokens_per_second()
-        progress.hit = self._finder.choose(progress.found, computed, limit, speed)
+        allowed = progress.found.without(limits.barred_tiers)
+        progress.hit = self._finder.choose(allowed, computed, self._geometry.longest_hit(most), speed)
         return progress.hit.end - computed
 
-    def _find(self, progress: Progress, may_load: bool) -> Found | None:
+    def _find(self, progress: Progress, anywhere: bool) -> Found | None:
         if progress.hit:
             return self._finder.find_again(progress.chain.keys, progress.found)
-        if may_load:
+        if anywhere:
             return self._searches.find(progress.request.request_id, progress.chain.keys)
         return self._finder.find(progress.chain.keys, local=True)
 
     def _progress(self, request: Request) -> Progress | None:
         progress = self._requests.get(request.request_id)
-        if progress is not None and self._keys.root(request) == progress.chain.root:
+        if progress is not None and self.keys.root(request) == progress.chain.root:
             return progress
-        self.forget(request)
-        if (chain := self._keys.start(request)) is None:
+        self._give_up(request.request_id)
+        if (keys := self.keys.start(request)) is None:
             return None
-        progress = self._requests[request.request_id] = Progress(request, chain, self._geometry)
+        limits = Limits.of(request, self._settings.offload_prompt_only)
+        progress = self._requests[request.request_id] = Progress(request, keys, self._geometry, limits)
         return progress
 
     def admit(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         """Starts the load that was offered, unless vLLM takes no tokens from this connector."""
+        self.provenance.admit(request, loads=tokens > 0)
         progress = self._requests.get(request.request_id)
         if progress is None or (hit := progress.hit) is None:
             return
@@ -100,7 +118,7 @@ class SchedulerSide:
         if tokens:
             sources = progress.to_load(hit, blocks.blocks, self._finder) if tokens == hit.end - hit.start else []
             holds = self._finder.hold([source.chunk for source in sources])
-            self._new_loads.append(self.jobs.start_load(request.request_id, hit, sources, holds))
+            self.jobs.start_load(request.request_id, hit, sources, holds)
             progress.loaded = range(hit.start, hit.end)
 
     def hit_sources(self, request: Request) -> dict[CacheHitSource, int]:
@@ -116,13 +134,18 @@ class SchedulerSide:
     def orders(self, step: SchedulerOutput) -> Orders:
         self._time_prefill(step)
         self._searches.end_step()
-        loads, self._new_loads = self._new_loads, []
-        # Another connector's load into this very step may yet fail, and vLLM learns it only from the step's output.
-        self._unproven_steps = self._config.max_concurrent_batches if step.has_sync_kv_loads else self._unproven_steps
-        may_store = self._stores_wanted and not self._unproven_steps and not self.jobs.is_late()
-        self._unproven_steps = max(0, self._unproven_steps - 1)
-        sources = [*self._finished_chunks(step), *self._finished_states(step)] if may_store else []
-        return Orders(loads, self.jobs.start_store(sources) if sources else None)
+        self.provenance.follow(step)
+        self.candidates.follow(step)
+        orders = Orders(self.jobs.take_loads(), self.jobs.take_stores())
+        may_store = self._stores_wanted and not self.jobs.is_late()
+        finished = finished_by(step, self._requests, self._config, self._manager) if may_store else ()
+        sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
+        # Workers have to note an epoch's weights with the first step that uses them.
+        begins_epoch = step.total_num_scheduled_tokens and self._checked_epoch != self.keys.epoch
+        if orders.loads or sources or begins_epoch:
+            orders.check = self.candidates.check(step, self.keys.epoch, sources)
+            self._checked_epoch = self.keys.epoch
+        return orders
 
     def _time_prefill(self, step: SchedulerOutput) -> None:
         self._meter.check()
@@ -130,49 +153,48 @@ class SchedulerSide:
             if tokens >= self._geometry.chunk_tokens and (progress := self._requests.get(request_id)):
                 self._meter.follow(progress.request, tokens, step.total_num_scheduled_tokens)
 
-    def _finished_chunks(self, step: SchedulerOutput) -> Iterator[Source]:
-        """Yields the chunks that are final once this step has run, which is when workers start to store them."""
-        for request_id, tokens in step.num_scheduled_tokens.items():
-            if (progress := self._requests.get(request_id)) is None:
-                continue
-            end_chunk = self._final_tokens(progress.request, tokens) // self._geometry.chunk_tokens
-            if end_chunk > progress.next_chunk and self._extend_keys(progress):
-                yield from progress.to_store(end_chunk, self._manager.get_blocks(request_id).blocks)
-                progress.next_chunk = end_chunk
-
-    def _final_tokens(self, request: Request, scheduled: int) -> int:
-        """Leaves out draft tokens and the placeholders of async scheduling, neither of which num_tokens counts."""
-        computed = request.num_computed_tokens + scheduled - self._config.num_reprefillable_tokens
-        return int(min(computed, request.num_tokens - self._config.num_hash_lookahead_tokens))
-
-    def _finished_states(self, step: SchedulerOutput) -> Iterator[Source]:
-        pool = self._manager.block_pool
-        offered = step.kv_connector_block_state.boundary_state_offloads if step.kv_connector_block_state else {}
-        for request_id, states in offered.items():
-            if (progress := self._requests.get(request_id)) is None or not self._extend_keys(progress):
-                continue
-            final = self._final_tokens(progress.request, step.num_scheduled_tokens.get(request_id, 0))
-            for group, block, tokens in states:
-                if tokens <= final and (source := progress.state_to_store(group, pool.blocks[block], tokens, pool)):
-                    yield source
-
-    def _extend_keys(self, progress: Progress) -> bool:
-        """Gives up on a request whose adapter has changed under it."""
-        if self._keys.root(progress.request) != progress.chain.root:
-            self.forget(progress.request)
-            return False
-        progress.chain.extend()
-        return True
+    def accept(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        """Takes a step whose output vLLM is about to use."""
+        requests = self._engine.scheduler.requests
+        if not self.candidates.accept(step):
+            self.candidates.drop_all()
+            self.provenance.doubt_all(requests)
+        if spoiled := {request_id for request_id, nans in (output.num_nans_in_logits or {}).items() if nans}:
+            self.candidates.drop_requests(spoiled)
+            for request in filter(None, map(requests.get, spoiled)):
+                self.provenance.doubt_from(
+                    request.request_id, request.num_computed_tokens - request.num_in_flight_tokens
+                )
 
     def hear(self, report: Report) -> None:
         self._meter.check()
+        for read in report.adapter_reads:
+            self.keys.adapters.note(read)
+        if self.keys.epoch in report.changed_epochs:
+            logger.info("The weights have changed, so Telpher gives this engine keys of its own")
+            self.renew_keys()
+        self.candidates.hear(report.checked)
         for job in self.jobs.settle(report):
-            self._count(job)
-            if job.failed and (progress := self._requests.get(job.request_id)):
+            is_current = len(self._current(job.sources)) == len(job.sources)
+            if job.hit and not is_current:
+                job.failed = True
+                self._engine.fail_load(job.request_id)
+            elif job.failed and (progress := self._requests.get(job.request_id)):
                 # What was found is in doubt, so all of it is stored again once it has been recomputed.
                 progress.may_load, progress.found = False, None
-            if self.announcer and not job.failed and not job.outdated:
+            self._count(job)
+            if self.announcer and is_current and not job.failed:
                 self.announcer.announce(job.sources)
+
+    def store_proven(self) -> None:
+        for sources in self.candidates.take_proven():
+            if current := self._current(sources):
+                self.jobs.start_store(current)
+
+    def _current(self, sources: Sequence[Source]) -> list[Source]:
+        """Leaves out the chunks whose weights or adapter have changed since their keys were made."""
+        roots = {request: self.keys.root(request) for request in {source.request for source in sources}}
+        return [source for source in sources if source.root == roots[source.request]]
 
     def _count(self, job: Running) -> None:
         size = self._finder.bytes_of([source.chunk for source in job.sources])
@@ -184,20 +206,33 @@ class SchedulerSide:
             tokens, seconds = job.hit.end - job.hit.start, time.monotonic() - job.began
             self.counts.add(loads=1, loaded_tokens=tokens, loaded_bytes=size, load_seconds=seconds)
 
-    def forget(self, request: Request) -> None:
-        self._meter.check()
-        self._searches.forget(request.request_id)
-        self._requests.pop(request.request_id, None)
+    def is_storing(self) -> bool:
+        return bool(self.candidates) or self.jobs.is_storing()
 
-    def reset(self) -> None:
-        """Requests under way store nothing more, since their blocks are from before the reset."""
-        self._keys.reset()
-        for progress in list(self._requests.values()):
-            self.forget(progress.request)
-        self.jobs.outdate()
+    def will_free_blocks(self) -> bool:
+        """Says whether waiting a moment does as well as preempting a request."""
+        pins = chain(self.candidates.pins(), self.jobs.pins())
+        return not self.jobs.is_late() and any(some.will_free_blocks() for some in pins)
+
+    def forget(self, request: Request) -> None:
+        self.provenance.forget(request.request_id)
+        self._give_up(request.request_id)
+
+    def _give_up(self, request_id: str) -> None:
+        self._meter.check()
+        self._searches.forget(request_id)
+        self._requests.pop(request_id, None)
+
+    def renew_keys(self) -> None:
+        """What vLLM has computed so far, and all that it goes on to compute from that, is not for the new keys."""
+        self.keys.renew()
+        self.provenance.doubt_all(self._engine.scheduler.requests)
+        for request_id in list(self._requests):
+            self._give_up(request_id)
         if self.announcer:
             self.announcer.withdraw_all()
 
     def close(self) -> None:
         self._searches.close()
+        self._lookout.close()
         disconnect(self._cache)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import stat
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ._log import logger
 from ._settings import Settings
 
 _START_SECONDS = 60
+_LOOKOUT_SECONDS = 10
 
 
 def socket_path(settings: Settings) -> Path:
@@ -36,6 +38,36 @@ def disconnect(cache: Cache) -> None:
         cache.close()
     except Error as error:
         logger.warning("Telpher could not keep every chunk: %s", error)
+
+
+class Lookout:
+    """Warns for as long as the server cannot be reached, from a thread: an idle engine takes no steps."""
+
+    def __init__(self, cache: Cache, settings: Settings) -> None:
+        self._cache = cache
+        self._socket = socket_path(settings)
+        self._closed = threading.Event()
+        self._is_down = False
+        self._look()
+        threading.Thread(target=self._keep_looking, name="telpher-lookout", daemon=True).start()
+
+    def _keep_looking(self) -> None:
+        while not self._closed.wait(_LOOKOUT_SECONDS):
+            self._look()
+
+    def _look(self) -> None:
+        was_down, self._is_down = self._is_down, False
+        try:
+            self._cache.stats()
+        except Error as error:
+            self._is_down = True
+            if not self._closed.is_set():
+                logger.warning("Telpher caches nothing, since no server answers at %s: %s", self._socket, error)
+        if was_down and not self._is_down:
+            logger.info("Telpher has reached its server at %s", self._socket)
+
+    def close(self) -> None:
+        self._closed.set()
 
 
 def ensure_server(settings: Settings) -> None:

@@ -18,6 +18,7 @@ class Settings:
     chunk_tokens: int | None = None
     weights: str | None = None
     prefill_tokens_per_second: float | None = None
+    offload_prompt_only: bool = False
 
 
 def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
@@ -32,6 +33,7 @@ def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
         "chunk_tokens": ("chunk_tokens", _count),
         "weights": ("weights", _text),
         "prefill_tokens_per_second": ("prefill_tokens_per_second", _positive),
+        "offload_prompt_only": ("offload_prompt_only", _switch),
         "shared_storage_path": ("dir", _folders),
         "block_size": ("chunk_tokens", _count),
         "threads_per_gpu": ("threads", lambda value: _count(value) * ranks),
@@ -59,6 +61,12 @@ def _text(value: Any) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError("a string that is not empty")
     return value
+
+
+def _switch(value: Any) -> bool:
+    if (word := str(value).lower()) not in ("true", "false", "1", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "1")
 
 
 def _folders(value: Any) -> tuple[Path, ...]:

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -81,3 +82,30 @@ def start(model, server):
     server.resume()
     for engine in engines:
         engine.close()
+
+
+@pytest.fixture
+def start_real(server):
+    """Returns a function that starts a RealEngine on the test's server."""
+    from .real import RealEngine
+
+    engines = []
+
+    def start(model, **options):
+        engines.append(RealEngine(model, {"server": str(server.socket), "prefill_tokens_per_second": 1}, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """The connector's warnings so far."""
+    from telpher.vllm._log import logger
+
+    lines, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    monkeypatch.setattr(logger, "handlers", [handler])
+    return lines

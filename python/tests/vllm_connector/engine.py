@@ -4,6 +4,7 @@ import itertools
 import pickle
 import time
 from collections import Counter, deque
+from contextlib import contextmanager
 from copy import deepcopy
 
 from vllm.config import KVTransferConfig
@@ -13,9 +14,10 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from .layers import BLOCK, FULL
@@ -42,19 +44,23 @@ def telpher_config(settings):
     }
 
 
-def make_config(model, settings, beside=(), transfer=None, **arguments):
+def transfer_config(settings, beside=(), fields=None):
+    """beside lists the connectors of a MultiConnector, with None for Telpher."""
     connector = telpher_config(settings)
     if beside:
         children = {"connectors": [child or connector for child in beside]}
         connector = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
-    transfer = KVTransferConfig(**connector | {"kv_load_failure_policy": "recompute"} | (transfer or {}))
+    return KVTransferConfig(**connector | {"kv_load_failure_policy": "recompute"} | (fields or {}))
+
+
+def make_config(model, settings, beside=(), transfer=None, **arguments):
     defaults = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "enable_prefix_caching": True, "dtype": "bfloat16"}
     return EngineArgs(
         model=str(model),
         skip_tokenizer_init=True,
         enforce_eager=True,
         block_size=BLOCK,
-        kv_transfer_config=transfer,
+        kv_transfer_config=transfer_config(settings, beside, transfer),
         **defaults | arguments,
     ).create_engine_config()
 
@@ -70,6 +76,16 @@ def plan(config, layers, layout, blocks):
     return caches, kv_cache_utils.generate_scheduler_kv_cache_config(caches)
 
 
+class Executor:
+    def __init__(self, ranks):
+        self._ranks = ranks
+
+    def collective_rpc(self, method, args):
+        return [
+            pickle.loads(pickle.dumps(rank.run(*pickle.loads(pickle.dumps((method, args)))))) for rank in self._ranks
+        ]
+
+
 class Engine:
     def __init__(
         self,
@@ -83,9 +99,13 @@ class Engine:
         overlap=False,
         adjust=None,
         make_rank=Rank,
+        in_process=False,
         **arguments,
     ):
-        """overlap is async scheduling, which vLLM turns off on a CPU. adjust may change the config likewise."""
+        """overlap is async scheduling, which vLLM turns off on a CPU. adjust may change the config likewise.
+
+        in_process makes it pass for an engine in its caller's process, which is stepped only for requests.
+        """
         self.config = config = make_config(model, settings, **{"max_model_len": 512} | arguments)
         config.scheduler_config.async_scheduling = overlap
         if adjust:
@@ -96,6 +116,9 @@ class Engine:
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             config, cache, StructuredOutputManager(config), block_size, hash_size, collect_stats=True
         )
+        self.model_executor = Executor(self.ranks)
+        if not in_process:
+            self.run_busy_loop = self.drain
         self.introduce()
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256, config.num_hash_lookahead_tokens)
@@ -105,6 +128,9 @@ class Engine:
         self._numbers = itertools.count()
         self._flavours, self._positions = {}, {}
         self.weights = (model / "pytorch_model.bin").read_bytes()
+        # Lets a request read what other weights or another connector left in vLLM's own cache.
+        self.is_credulous = False
+        self.nans = Counter()
         self.computed = Counter()
         self.counts = Counter()
         self.stats = []
@@ -115,12 +141,28 @@ class Engine:
         words = {(0, number): rank.call("get_handshake_metadata") for number, rank in enumerate(self.ranks)}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(words)))
 
-    def add(self, tokens, new_tokens=1, flavour="", sampling=None, **fields):
-        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling or {})
+    def add(self, tokens, new_tokens=1, flavour="", sampling=None, limits=None, **fields):
+        extra = limits and {"kv_transfer_params": limits}
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args=extra, **sampling or {})
         request = Request(str(next(self._numbers)), tokens, params, None, block_hasher=self._hasher, **fields)
         self._flavours[request.request_id] = flavour
         self.scheduler.add_request(request)
         return request
+
+    def train(self, rank=0, step=100):
+        """Changes one in so many of a rank's weights, and tells nobody."""
+        self.ranks[rank].model.weight.data.view(-1)[step - 1 :: step] += 1
+        self.weights += b" trained"
+
+    @contextmanager
+    def paused(self):
+        self.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        yield
+        self.scheduler.set_pause_state(PauseState.UNPAUSED)
+
+    def abort_requests(self, request_ids):
+        self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
 
     def ask(self, tokens, new_tokens=1, **fields):
         """Runs a request to its end, and returns how many of its prompt's tokens were not computed."""
@@ -139,6 +181,13 @@ class Engine:
         self.run_until(lambda: not self.scheduler.has_requests() and not self._unanswered)
         pool = self.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "blocks have leaked"
+        assert not any(block.ref_cnt for block in pool.blocks if not block.is_null)
+
+    def lose_outputs(self):
+        """Is how vLLM recovers from a fault in the steps under way."""
+        self._unanswered.clear()
+        self.scheduler.processed_step_seq = self.scheduler.sched_step_seq
+        self.abort_requests(None)
 
     def step(self, before_workers=None):
         if busy := self.scheduler.has_requests():
@@ -154,7 +203,7 @@ class Engine:
         ids = list(step.num_scheduled_tokens)
         works = [self._work(step, self.scheduler.requests[request_id]) for request_id in ids]
         sampled = [self._sample(self.scheduler.requests[request_id]) for request_id in ids]
-        output = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)
+        output = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, num_nans_in_logits=dict(self.nans))
         sent = pickle.dumps((step, works, output))
         outputs = [rank.execute(*pickle.loads(sent)) for rank in self.ranks]
         if not works:
@@ -170,6 +219,8 @@ class Engine:
         known = list(request.all_token_ids)[: start + count]
         tokens = known + [answer(position) for position in range(len(known), start + count)] + [WRONG_DRAFT] * drafts
         reads_from = [max(0, group.get_num_skipped_tokens(start)) for group in manager.coordinator.single_type_managers]
+        if self.is_credulous:
+            reads_from = [start] * len(reads_from)
         return Work(tokens, start, manager.get_block_ids(name), reads_from, repr((self.weights, self._flavours[name])))
 
     def _sample(self, request):

@@ -11,15 +11,13 @@ import sys
 import torch
 import transformers
 from vllm import LLM, SamplingParams
-from vllm.config import KVTransferConfig
 
 from telpher.vllm import _jobs
 
-from .engine import telpher_config
+from .engine import transfer_config
+from .real import SMALL, answer_of
 from .servers import stats
 
-SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.2}
 RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_num_value_heads": 2}
 RECURRENT |= {"linear_num_key_heads": 2, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 MODELS = {
@@ -40,8 +38,7 @@ def start(kind, folder, socket, arguments):
     name, fields = MODELS[kind]
     config = transformers.AutoConfig.for_model(name, **SMALL | fields)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    connector = telpher_config({"server": socket, "prefill_tokens_per_second": 1})
-    transfer = KVTransferConfig(**connector, kv_load_failure_policy="recompute")
+    transfer = transfer_config({"server": socket, "prefill_tokens_per_second": 1})
     return LLM(folder, max_num_seqs=PROMPTS, kv_transfer_config=transfer, **ENGINE | arguments)
 
 
@@ -50,16 +47,9 @@ def random_prompts(prefix):
 
 
 def together(llm, prompts, length=8):
-    """Returns each answer's tokens and their log-probabilities, and how many tokens were not computed."""
     params = SamplingParams(max_tokens=length, temperature=0, ignore_eos=True, logprobs=0, detokenize=False)
-    answers = []
-    for result in llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False):
-        [output] = result.outputs
-        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-        answers.append((list(output.token_ids), logprobs, result.num_cached_tokens))
-    while llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
-        llm.llm_engine.step()
-    return answers
+    results = llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
+    return [answer_of(result) for result in results]
 
 
 def one_by_one(llm, prompts, length=8):

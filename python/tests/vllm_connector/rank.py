@@ -35,7 +35,8 @@ class Rank:
     def __init__(self, config, cache, number, kernel_block=None):
         self._cache, self._number = cache, number
         self.model = self.make_model(config)
-        self.model_runner = SimpleNamespace(on_target_weights_replaced=lambda: None)
+        adapters = SimpleNamespace(_load_adapter=lambda adapter: None)
+        self.model_runner = SimpleNamespace(on_target_weights_replaced=lambda: None, lora_manager=adapters)
         kernel_blocks = kernel_block and [kernel_block] * len(cache.kv_cache_groups)
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self._layers = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
@@ -58,6 +59,12 @@ class Rank:
 
     def call(self, method):
         return getattr(self._connector, method)()
+
+    def run(self, method, arguments):
+        return method(self, *arguments)
+
+    def synchronize_device(self):
+        pass
 
     def execute(self, step, works, output):
         if not works:

@@ -104,11 +104,3 @@ def test_the_first_connector_with_a_hit_loads_and_all_store(start, server):
         assert stats(second.socket).loaded_bytes == 24 * FULL.spec.page_size_bytes
     finally:
         second.stop()
-
-
-def test_nothing_is_stored_while_another_connectors_load_may_yet_fail(start):
-    engine = start(beside=(None, SYNCHRONOUS), overlap=True)
-    engine.add(prompt(200), 5)
-    steps = [engine.scheduler.schedule() for _ in range(3)]
-    assert steps[0].has_sync_kv_loads
-    assert [step.kv_connector_metadata.metadata[0].store is None for step in steps] == [True, True, False]

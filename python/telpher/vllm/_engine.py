@@ -1,0 +1,65 @@
+"""What the scheduler's half needs of vLLM's engine core, beyond the connector interface."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import Request, RequestStatus
+
+from ._messages import Report
+from ._provenance import LOADED_BY_TELPHER
+from ._worker import call_side
+
+
+class Engine:
+    def __init__(self, core: Any, slot: int) -> None:
+        self.core = core
+        self.scheduler = core.scheduler
+        self._slot = slot
+
+    def call_workers(self, method: Callable[..., Report], *arguments: object) -> Report:
+        """Runs a method of WorkerSide on every rank, after the steps that they have been sent."""
+        reports = self.core.model_executor.collective_rpc(call_side, args=(self._slot, method, *arguments))
+        return reduce(Report.aggregate, reports)
+
+    def has_stopped_stepping(self) -> bool:
+        """An engine in its caller's process takes no step without a request, whatever a connector has left to do."""
+        return not hasattr(self.core, "run_busy_loop") and not self.scheduler.has_unfinished_requests()
+
+    def is_paused(self) -> bool:
+        return bool(self.scheduler.pause_state != PauseState.UNPAUSED)
+
+    def has_requests_under_way(self) -> bool:
+        """Without Telpher, a request that loads would be running."""
+        return bool(self.scheduler.running) or any(not request.is_finished() for request in self._loaders())
+
+    def fail_load(self, request_id: str) -> None:
+        self.scheduler._handle_failed_recving({request_id})
+
+    def reset_drained(self, reset: Callable[[], bool]) -> bool:
+        """Resets, after taking back the blocks that only a connector keeps in use. No job may be touching them."""
+        scheduler, manager = self.scheduler, self.scheduler.kv_cache_manager
+        for request in self._loaders():
+            self.fail_load(request.request_id)
+            manager.free(request)
+            request.num_computed_tokens = 0
+            scheduler._refresh_queued_workload(request)
+        # vLLM keeps a step's blocks from a connector's loads until it has the step's output. The device is idle now.
+        while scheduler.deferred_frees:
+            manager.block_pool.free_blocks(reversed(scheduler.deferred_frees.popleft()[1]))
+        defers, scheduler.defer_block_free = scheduler.defer_block_free, False
+        try:
+            return reset()
+        finally:
+            scheduler.defer_block_free = defers
+
+    def _loaders(self) -> list[Request]:
+        """Returns the requests that have blocks for a load and have not run since, even if they were aborted."""
+        return [
+            request
+            for request in self.scheduler.requests.values()
+            if request in LOADED_BY_TELPHER
+            and request.status != RequestStatus.RUNNING
+            and (self.scheduler._holds_kv_blocks(request) or request.request_id in self.scheduler._aborted_kv_loads)
+        ]

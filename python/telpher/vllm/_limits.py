@@ -1,0 +1,53 @@
+"""Reads what a request's `kv_transfer_params` allow, under the names and rules of vLLM's own offload."""
+
+import sys
+from dataclasses import dataclass
+
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import _parse_tier_filter
+from vllm.v1.kv_offload.base import Locality, Medium
+from vllm.v1.request import Request
+
+from .. import Tier
+from ._log import logger
+
+# RAM is missing since vLLM's filter, too, applies only to what lies behind its first tier.
+_KINDS = {
+    Tier.DISK: (Medium.STORAGE, Locality.LOCAL),
+    Tier.PEER: (Medium.CPU, Locality.REMOTE),
+    Tier.SHARED: (Medium.STORAGE, Locality.REMOTE),
+    Tier.S3: (Medium.STORAGE, Locality.REMOTE),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Counted from the request's start.
+    store_tokens: int
+    # Counted from the end of what vLLM has.
+    load_tokens: int
+    barred_tiers: frozenset[Tier]
+
+    @classmethod
+    def of(cls, request: Request, prompt_only: bool) -> "Limits":
+        store_tokens = _tokens(request, "max_offload_tokens")
+        barred: frozenset[Tier] = frozenset()
+        if (wanted := (request.kv_transfer_params or {}).get("kv_load_tiers")) is not None:
+            allows = _parse_tier_filter(wanted).allows
+            barred = frozenset(tier for tier, kind in _KINDS.items() if not allows(*kind))
+        return cls(
+            min(store_tokens, request.num_prompt_tokens) if prompt_only else store_tokens,
+            _tokens(request, "max_load_tokens"),
+            barred,
+        )
+
+    def may_ask_other_hosts(self) -> bool:
+        return any(tier > Tier.DISK for tier in _KINDS.keys() - self.barred_tiers)
+
+
+def _tokens(request: Request, name: str) -> int:
+    limit = (request.kv_transfer_params or {}).get(name)
+    if type(limit) is int and limit >= 0:
+        return limit
+    if limit is not None:
+        logger.warning("Telpher ignores a request's %s of %.40r, as vLLM does: want a whole number from 0", name, limit)
+    return sys.maxsize

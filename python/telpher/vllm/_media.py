@@ -1,0 +1,38 @@
+"""Tells media that vLLM has named by their contents from those that it names on a client's word."""
+
+from collections.abc import Callable
+
+from vllm.multimodal.hasher import _get_image_id_bytes
+from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.multimodal.processing.inputs import ProcessorInputs
+
+from ._hooks import intercept
+
+_BY_CONTENT, _BY_CLIENT = "content:", "uuid:"
+
+
+def is_named_by_client(media: MultiModalFeatureSpec) -> bool:
+    """Media that skip the processor's cache were rendered elsewhere, and bring their own hash."""
+    return bool(media.skip_mm_cache or (media.mm_hash and not media.mm_hash.startswith(_BY_CONTENT)))
+
+
+def keep_clients_names_apart() -> None:
+    """vLLM passes a uuid off as contents if there are processor arguments, or if it is in an image's EXIF data.
+
+    Only the front end can see that. It imports the connector when it reads its configuration, before any request.
+    """
+    intercept(ProcessorInputs, "get_mm_hashes", _marked_hashes)
+
+
+def _marked_hashes(
+    original: Callable[..., dict[str, list[str]]], inputs: ProcessorInputs, *arguments: object, **named: object
+) -> dict[str, list[str]]:
+    hashes = original(inputs, *arguments, **named)
+    for modality, names in hashes.items():
+        uuids = (inputs.mm_uuid_items or {}).get(modality) or [None] * len(names)
+        items = inputs.mm_data_items[modality].get_all_items_for_hash()
+        for place, (name, uuid, item) in enumerate(zip(names, uuids, items, strict=True)):
+            has_uuid = uuid is not None or _get_image_id_bytes(getattr(item, "media", item)) is not None
+            if has_uuid and name.startswith(_BY_CONTENT):
+                names[place] = _BY_CLIENT + name
+    return hashes

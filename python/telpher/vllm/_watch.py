@@ -1,0 +1,90 @@
+"""A worker's watch on its weights and adapters. It only reports: the scheduler draws the consequences."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+from ._hooks import intercept
+from ._messages import AdapterRead, Check, Report
+from ._parameters import Parameters
+from ._weights import Checkpoint
+from ._witness import CHANGED, Look, Witness
+
+
+class Watch:
+    """Compares the weights with those that its epoch began with. Epoch 0 has the weights of the engine's files."""
+
+    def __init__(self, worker: Any, config: VllmConfig) -> None:
+        self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
+        self._looks: deque[tuple[Check, Look]] = deque()
+        self._reads: list[AdapterRead] = []
+        self._begin(0)
+        intercept(worker.model_runner, "on_target_weights_replaced", self._note_replacement)
+        if adapters := getattr(worker.model_runner, "lora_manager", None):
+            intercept(adapters, "_load_adapter", self._note_read)
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
+    def _begin(self, epoch: int) -> None:
+        self._epoch, self._were_replaced, self._must_read_all = epoch, False, False
+        with gpu_sync_allowed():
+            self._witness = Witness(self._parameters.now())
+
+    def start(self, check: Check) -> None:
+        if check.epoch != self._epoch:
+            self._begin(check.epoch)
+        self._looks.append((check, self._look()))
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
+    def _look(self) -> Look:
+        if self._were_replaced:
+            return CHANGED
+        if not self._must_read_all:
+            return self._witness.look(self._parameters.now())
+        self._must_read_all = False
+        with gpu_sync_allowed():
+            return self._witness.look(self._parameters.now(), thorough=True)
+
+    def distrust(self) -> None:
+        """Makes the next look read every byte."""
+        self._must_read_all = True
+
+    def look_now(self, report: Report) -> None:
+        if self._look().saw_change():
+            report.changed_epochs.add(self._epoch)
+
+    def has_ended(self, check: Check) -> bool:
+        return not self._looks or self._looks[0][0].number > check.number
+
+    def collect(self, report: Report, wait: bool = False) -> None:
+        while self._looks and (wait or self._looks[0][1].is_done()):
+            check, look = self._looks.popleft()
+            report.checked[check.number] = 1
+            if look.saw_change():
+                report.changed_epochs.add(check.epoch)
+        report.adapter_reads += self._reads
+        self._reads.clear()
+
+    def _note_replacement(self, original: Callable[[], None]) -> None:
+        """Follows every reload and weight transfer, also of weights that a kernel has packed out of sight."""
+        self._were_replaced = True
+        original()
+
+    def _note_read(self, load: Callable[[LoRARequest], object], adapter: LoRARequest) -> object:
+        before, loaded, after = _files(adapter), load(adapter), _files(adapter)
+        stood_still = after is not None and (after == before or after.from_hub)
+        self._reads.append(AdapterRead(adapter.lora_int_id, adapter.lora_path, after if stood_still else None))
+        return loaded
+
+
+def _files(adapter: LoRARequest) -> Checkpoint | None:
+    # A trainer's subclass brings tensors of its own, whatever its path.
+    if type(adapter) is LoRARequest:
+        with suppress(OSError, ValueError):
+            return Checkpoint.find(adapter.lora_path)
+    return None

@@ -1,0 +1,81 @@
+"""vLLM's reset succeeds whenever it would without a connector, and no job outlives it."""
+
+import random
+
+import pytest
+from support import eventually
+from vllm.v1.request import RequestStatus
+
+from .engine import prompt
+from .layers import FULL, MAMBA, SHORT_WINDOW
+from .servers import stats
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_straight_after_a_request(start, ranks, overlap):
+    engine = start(blocks=20, overlap=overlap, tensor_parallel_size=ranks, max_model_len=256)
+    engine.run_until(engine.add(prompt(200)).is_finished)
+    assert engine.scheduler.reset_prefix_cache()
+    engine.ask(prompt(250, seed=1))
+    assert engine.ask(prompt(200)) == 192
+
+
+@pytest.mark.parametrize("ending", ["length", "stop string"])
+def test_an_engine_that_takes_no_further_step_has_stored(start, server, ending):
+    engine = start(in_process=True, overlap=True)
+    request = engine.add(prompt(200), 1 if ending == "length" else 50)
+    engine.run_until(lambda: request.num_output_tokens)
+    engine.abort_requests([request.request_id])
+    eventually(lambda: stats(server.socket).chunks == 3)
+
+
+def test_with_a_stuck_server(start, server, monkeypatch):
+    monkeypatch.setattr("telpher.vllm._worker._DRAIN_SECONDS", 0.1)
+    engine = start()
+    request = engine.add(prompt(200))
+    engine.step(before_workers=server.pause)
+    assert request.is_finished()
+    assert engine.scheduler.reset_prefix_cache()
+    assert engine.counts["stored_bytes"] == 0
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_under_a_load(start, server, aborted):
+    start().ask(prompt(200))
+    engine = start()
+    request = engine.add(prompt(200))
+    engine.step(before_workers=server.pause)
+    assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    if aborted:
+        engine.abort_requests([request.request_id])
+    assert engine.scheduler.reset_prefix_cache() == aborted, "as if the request were running"
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    server.resume()
+    engine.ask(prompt(300, seed=1))
+    assert request.num_output_tokens == (not aborted)
+
+
+def test_the_log_says_what_a_reset_leaves(start, warnings):
+    start().scheduler.reset_prefix_cache(reset_connector=True)
+    assert any("remains" in line and "telpher store rm" in line for line in warnings)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("layers", [(FULL,), (FULL, SHORT_WINDOW), (FULL, MAMBA)], ids=["full", "window", "mamba"])
+def test_random_traffic_with_resets_and_new_weights(start, layers, overlap):
+    dice = random.Random(7)
+    engine = start(layers=layers, overlap=overlap, blocks=90, max_num_batched_tokens=100, tensor_parallel_size=2)
+    requests = []
+    for _ in range(60):
+        requests.append(engine.add(prompt(dice.randrange(1, 330), dice.randrange(3)), dice.randrange(1, 6)))
+        for _ in range(dice.randrange(12)):
+            engine.step()
+        if dice.random() < 0.2:
+            engine.abort_requests([dice.choice(requests[-3:]).request_id])
+        if dice.random() < 0.4:
+            assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+            if dice.random() < 0.25:
+                engine.train(dice.randrange(2))
+    engine.drain()
+    assert engine.counts["loads"] > 0
