@@ -49,6 +49,7 @@ type Drive struct {
 	readers *readers
 	sharer  func() uint32
 
+	trusted     atomic.Pointer[trust]
 	fileSystem  atomic.Uint64
 	folderBytes [chunkfile.Shards + 2]atomic.Int64
 
@@ -64,11 +65,12 @@ type Drive struct {
 func New(dir string, o Options) *Drive {
 	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, sharer: o.Sharer, readers: &readers{threads: o.Threads}, strays: map[string]int64{}}
 	d.direct.Store(o.DirectIO)
+	d.trusted.Store(ownTrust())
 	return d
 }
 
-// Prepare makes the folders, claims them for this process, and checks that files
-// can be made there. It may be called again after a failure.
+// Prepare makes the folders, refuses those that other users can write to, claims them for this
+// process, and checks that files can be made there. It may be called again after a failure.
 func (d *Drive) Prepare() error {
 	if err := d.system.MakeDir(d.dir); err != nil {
 		return err
@@ -76,10 +78,10 @@ func (d *Drive) Prepare() error {
 	if err := d.CheckVersion(); err != nil {
 		return err
 	}
+	if err := d.makePrivateFolders(); err != nil {
+		return err
+	}
 	for shard := range chunkfile.Shards {
-		if err := d.system.MakeDir(d.shardPath(shard)); err != nil {
-			return err
-		}
 		d.measureFolder(shard, d.shardPath(shard))
 	}
 	d.fileSystem.Store(d.measureFolder(chunkfile.Shards, d.root).FileSystem)
@@ -107,11 +109,10 @@ func (d *Drive) tempSuffix() string {
 // claim locks the folder: two owners would each fill it to the cap. Sharers lock out only those that do not share.
 func (d *Drive) claim() error {
 	d.unlock(false)
-	how, prepare := unix.LOCK_EX, d.CheckUnshared
+	how := unix.LOCK_EX
 	if d.sharer != nil {
-		how, prepare = unix.LOCK_SH, func() error { return d.system.MakeDir(d.AccountsPath()) }
-	}
-	if err := prepare(); err != nil {
+		how = unix.LOCK_SH
+	} else if err := d.CheckUnshared(); err != nil {
 		return err
 	}
 	lock, err := os.Open(d.root)

@@ -25,11 +25,13 @@ type Folder struct {
 	system System
 	dir    string
 	root   string
+	// trust, if set, says whose files may be read.
+	trust *trust
 }
 
 // NewFolder returns the folder within dir, which need not exist.
 func NewFolder(system System, dir string) Folder {
-	return Folder{system, dir, filepath.Join(dir, versionPrefix+strconv.Itoa(chunkfile.Version))}
+	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(chunkfile.Version))}
 }
 
 // Dir returns the directory as it was given.

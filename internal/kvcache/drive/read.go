@@ -20,7 +20,7 @@ import (
 func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers [][]byte, progress func()) (Timing, error) {
 	var timing Timing
 	err := d.withFlags(func(flags int) error {
-		r := &reading{folder: d.Folder, part: p, dataBytes: dataBytes, flags: flags, buffers: buffers, progress: progress}
+		r := &reading{folder: d.guarded(), part: p, dataBytes: dataBytes, flags: flags, buffers: buffers, progress: progress}
 		r.ctx, r.fail = context.WithCancelCause(ctx)
 		defer r.fail(nil)
 		err := d.readers.run(r.ctx, r.step)
@@ -146,7 +146,7 @@ func (f Folder) open(p chunk.Part, flags int) (File, *chunkfile.Header, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	header, err := readHeader(file, p)
+	header, err := f.readHeader(file, p)
 	if err != nil {
 		file.Close()
 		return nil, nil, pathError("read", path, err)
@@ -154,11 +154,15 @@ func (f Folder) open(p chunk.Part, flags int) (File, *chunkfile.Header, error) {
 	return file, header, nil
 }
 
-func readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
-	fileBytes, err := file.Size()
+func (f Folder) readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
+	info, err := file.Info()
 	if err != nil {
 		return nil, err
 	}
+	if doubt := f.trust.doubt(info); doubt != "" {
+		return nil, fmt.Errorf("%w, or may be forged: %s", chunk.ErrCorrupt, doubt)
+	}
+	fileBytes := info.Bytes
 	page := headerBuffer(chunk.PageBytes)
 	defer recycle(page)
 	start, err := readStart(file, page, fileBytes)

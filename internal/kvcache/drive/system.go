@@ -28,7 +28,7 @@ type File interface {
 	Read(b []byte, offset int64) (int, error)
 	Write(b []byte, offset int64) (int, error)
 	Allocate(size int64) error
-	Size() (int64, error)
+	Info() (Info, error)
 	Close() error
 }
 
@@ -40,6 +40,8 @@ type Info struct {
 	Modified         time.Time
 	// FileSystem numbers the file system that it is on.
 	FileSystem uint64
+	// Mode has the permission, sticky and set-ID bits, as chmod takes them.
+	Owner, Group, Mode uint32
 }
 
 // Space is the size of a file system and how much of it an ordinary user can still fill.
@@ -66,13 +68,20 @@ func (OS) Stat(path string) (Info, error) {
 	if _, err := retry(func() (int, error) { return 0, unix.Lstat(path, &stat) }); err != nil {
 		return Info{}, &fs.PathError{Op: "stat", Path: path, Err: err}
 	}
+	return describe(&stat), nil
+}
+
+func describe(stat *unix.Stat_t) Info {
 	return Info{
 		Regular:    stat.Mode&unix.S_IFMT == unix.S_IFREG,
 		Bytes:      stat.Size,
 		DiskBytes:  stat.Blocks * 512,
 		Modified:   time.Unix(stat.Mtim.Unix()),
 		FileSystem: stat.Dev,
-	}, nil
+		Owner:      stat.Uid,
+		Group:      stat.Gid,
+		Mode:       stat.Mode &^ unix.S_IFMT,
+	}
 }
 
 // List returns the names in a folder, in no order.
@@ -133,10 +142,10 @@ func (d descriptor) Write(b []byte, offset int64) (int, error) {
 
 func (d descriptor) Allocate(size int64) error { return unix.Fallocate(int(d), 0, 0, size) }
 
-func (d descriptor) Size() (int64, error) {
+func (d descriptor) Info() (Info, error) {
 	var stat unix.Stat_t
 	_, err := retry(func() (int, error) { return 0, unix.Fstat(int(d), &stat) })
-	return stat.Size, err
+	return describe(&stat), err
 }
 
 func (d descriptor) Close() error { return unix.Close(int(d)) }
