@@ -22,6 +22,8 @@ import (
 type Listener struct {
 	socket *net.UnixListener
 	lock   *os.File
+	// group is -1 if there is none.
+	group int
 }
 
 // Listen takes over path, where a dead server may have left its socket.
@@ -37,8 +39,7 @@ func Listen(ctx context.Context, path, group string) (l *Listener, err error) {
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
 		return nil, chunk.Invalidf("socket %s: something else is there already", path)
 	}
-	// Others may pass through the folder: the socket's own mode is what keeps them out.
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+	if err := makePassable(filepath.Dir(path)); err != nil {
 		return nil, err
 	}
 	lock, err := os.OpenFile(path+".lock", os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
@@ -65,7 +66,44 @@ func Listen(ctx context.Context, path, group string) (l *Listener, err error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{socket, lock}, nil
+	return &Listener{socket, lock, gid}, nil
+}
+
+// makePassable makes the folders that are missing, whatever the umask. Others
+// may pass through them: the socket's own mode is what keeps them out.
+func makePassable(folder string) error {
+	if _, err := os.Lstat(folder); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := makePassable(filepath.Dir(folder)); err != nil {
+		return err
+	}
+	if err := os.Mkdir(folder, 0o755); errors.Is(err, fs.ErrExist) {
+		return nil // Another server has just made it.
+	} else if err != nil {
+		return err
+	}
+	return os.Chmod(folder, 0o755)
+}
+
+// ClosedFolder returns a folder whose mode keeps the group from the socket, or "".
+// That need not be a mistake: an ACL or a container's mount may let the group in.
+func (l *Listener) ClosedFolder() string {
+	path, _ := filepath.Abs(l.socket.Addr().String())
+	for folder := filepath.Dir(path); l.group >= 0 && len(folder) > 1; folder = filepath.Dir(folder) {
+		var stat unix.Stat_t
+		if unix.Stat(folder, &stat) != nil {
+			continue
+		}
+		needed := uint32(unix.S_IXOTH)
+		if int(stat.Gid) == l.group {
+			needed = unix.S_IXGRP
+		}
+		if stat.Mode&needed == 0 {
+			return folder
+		}
+	}
+	return ""
 }
 
 // listenPrivately sets the mode before the socket has a name, so that it is never open to others.
