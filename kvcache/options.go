@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"log/slog"
 	"reflect"
+	"slices"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/owner"
 	"github.com/telpher-io/telpher/internal/kvcache/tier"
 	"github.com/telpher-io/telpher/internal/logging"
+	"github.com/telpher-io/telpher/internal/userpath"
 )
 
 const defaultTimeout = 30 * time.Second
@@ -19,12 +21,16 @@ const defaultTimeout = 30 * time.Second
 type Backend = tier.Backend
 
 // Options configure a [Cache]. The zero value is a cache in this process's RAM.
+//
+// A path may begin with ~ or file:///. One with another scheme, an unexpanded
+// variable, or quotes or white space around it is refused.
 type Options struct {
 	// RAMBytes is the size of the arena, which is the RAM tier. The default is
 	// 4 GiB, or a quarter of the process's memory limit if that is less.
 	RAMBytes int64
 	// Dirs are the directories behind the arena, one for each drive. They are
-	// made if they are missing. One process at a time can use a directory.
+	// made if they are missing. One process at a time can use a directory,
+	// and one that other users can write to is refused.
 	Dirs []string
 	// CapacityBytes caps the disk space that all of Dirs take together.
 	// The default is half the size of their file systems.
@@ -70,12 +76,36 @@ func (o *Options) complete() (err error) {
 	if o.Server != "" && !reflect.ValueOf(o.ownerConfig()).IsZero() {
 		return chunk.Invalidf("with the server at %s, its own flags set the tiers and the policy: leave them out here", o.Server)
 	}
+	if err := o.expandPaths(); err != nil {
+		return err
+	}
 	if o.Logger == nil {
 		if o.Logger, err = logging.FromEnv(slog.LevelWarn); err != nil {
 			return chunk.Invalidf("%v", err)
 		}
 	}
 	return nil
+}
+
+func (o *Options) expandPaths() (err error) {
+	expand := func(path *string, kind string, read func(string) (string, error)) {
+		expanded, cause := read(*path)
+		if cause != nil && err == nil {
+			err = chunk.Invalidf("%q is not the path of a %s: %v", *path, kind, cause)
+		}
+		*path = expanded
+	}
+	o.Dirs = slices.Clone(o.Dirs)
+	for i := range o.Dirs {
+		expand(&o.Dirs[i], "directory", userpath.ExpandDir)
+	}
+	if o.SharedDir != "" {
+		expand(&o.SharedDir, "shared directory", userpath.ExpandDir)
+	}
+	if o.Server != "" {
+		expand(&o.Server, "socket", userpath.Expand)
+	}
+	return err
 }
 
 func (o *Options) ownerConfig() owner.Config {

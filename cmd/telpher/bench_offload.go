@@ -11,7 +11,7 @@ import (
 
 type benchOffloadCommand struct {
 	benchFlags
-	Dir      string   `type:"existingdir" placeholder:"DIR" help:"Directory on the drive to measure, with 16GB free. Default: the temporary directory."`
+	Dir      string   `type:"existingdir" path:"file" placeholder:"DIR" help:"Directory on the drive to measure, with 16GB free. Default: the temporary directory."`
 	Only     []string `enum:"${sections}" placeholder:"SECTION" help:"Sections to run, of ${sections}. Default: all."`
 	Workload []string `enum:"${workloads}" placeholder:"NAME" help:"Workloads to run, of ${workloads}. Default: all."`
 }

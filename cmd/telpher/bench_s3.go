@@ -13,7 +13,7 @@ type benchS3Command struct {
 	benchFlags
 	S3 string `name:"s3" required:"" placeholder:"URL" help:"Bucket to measure, as s3://bucket/prefix."`
 	s3Flags
-	Size byteSize `placeholder:"SIZE" help:"Size of a prompt. Default: 2GiB for 8b-tp1, and 1.25GiB for 70b-tp8."`
+	Size byteSize `nonzero:"" placeholder:"SIZE" help:"Size of a prompt. Default: 2GiB for 8b-tp1, and 1.25GiB for 70b-tp8."`
 }
 
 func (*benchS3Command) Help() string {

@@ -13,15 +13,15 @@ type benchTransferCommand struct {
 	benchFlags
 	Path        []string   `enum:"${paths}" placeholder:"NAME" help:"Paths to measure, of ${paths}. Default: all that work."`
 	Memory      []string   `enum:"${memories}" placeholder:"KIND" help:"Kinds of memory on both sides, of ${memories}. Default: host, and device for a GPU."`
-	Size        []byteSize `placeholder:"SIZE" help:"Bytes of a descriptor. Default: a mix from 8 bytes to 64MiB."`
+	Size        []byteSize `small:"" placeholder:"SIZE" help:"Bytes of a descriptor. Default: a mix from 8 bytes to 64MiB."`
 	Batch       []int      `placeholder:"N" help:"Scattered descriptors in a request."`
 	InFlight    []int      `placeholder:"N" help:"Requests in flight."`
-	Streams     int        `placeholder:"N" help:"TCP streams. Default: an agent's own."`
-	UCXPerftest string     `name:"ucx-perftest" type:"existingfile" placeholder:"FILE" help:"Use this ucx_perftest as the baseline of TCP and UCX, in place of a bare socket."`
+	Streams     int        `nonzero:"" placeholder:"N" help:"TCP streams. Default: an agent's own."`
+	UCXPerftest string     `name:"ucx-perftest" type:"existingfile" path:"file" placeholder:"FILE" help:"Use this ucx_perftest as the baseline of TCP and UCX, in place of a bare socket."`
 
 	Serve  bool     `xor:"role" help:"Be the target for another host: print what its --target needs, and wait."`
 	Listen string   `placeholder:"ADDR" help:"Host and port to listen on, with --serve or for UCX. Default: loopback."`
-	Target *os.File `xor:"role" placeholder:"FILE" help:"Measure against the target whose output is in FILE, or - for standard input. Default: start one."`
+	Target *os.File `xor:"role" path:"stream" placeholder:"FILE" help:"Measure against the target whose output is in FILE, or - for standard input. Default: start one."`
 }
 
 func (c *benchTransferCommand) Run(ctx context.Context, out *output) (err error) {

@@ -44,7 +44,7 @@ func newParser(line *commandLine) *kong.Kong {
 		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
 		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
 		kong.Vars{"paths": transferbench.PathNames(), "memories": transferbench.MemoryNames},
-		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+		kong.PostBuild(readStrictly), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 }
 
 func run(args []string) int {

@@ -26,9 +26,9 @@ type peerFlags struct {
 	Etcd       []string `env:"TELPHER_ETCD" placeholder:"URL" help:"Members of an etcd cluster in which to find peers, whose chunks then hit here."`
 	EtcdPrefix string   `env:"TELPHER_ETCD_PREFIX" default:"/telpher/peers/" placeholder:"PATH" help:"Folder of the group's keys in etcd. Default: ${default}."`
 	EtcdUser   string   `env:"TELPHER_ETCD_USER" placeholder:"NAME" help:"User of etcd, whose password is in TELPHER_ETCD_PASSWORD."`
-	EtcdCA     string   `env:"TELPHER_ETCD_CA" name:"etcd-ca" type:"existingfile" placeholder:"FILE" help:"Authority that signed etcd's certificate. Default: the system's."`
-	EtcdCert   string   `env:"TELPHER_ETCD_CERT" type:"existingfile" placeholder:"FILE" help:"Certificate to show to etcd."`
-	EtcdKey    string   `env:"TELPHER_ETCD_KEY" type:"existingfile" placeholder:"FILE" help:"Key of that certificate."`
+	EtcdCA     string   `env:"TELPHER_ETCD_CA" name:"etcd-ca" type:"existingfile" path:"file" placeholder:"FILE" help:"Authority that signed etcd's certificate. Default: the system's."`
+	EtcdCert   string   `env:"TELPHER_ETCD_CERT" type:"existingfile" path:"file" placeholder:"FILE" help:"Certificate to show to etcd."`
+	EtcdKey    string   `env:"TELPHER_ETCD_KEY" type:"existingfile" path:"file" placeholder:"FILE" help:"Key of that certificate."`
 
 	Peers         []string `env:"TELPHER_PEERS" placeholder:"HOST:PORT" help:"Peers that all have one secret in TELPHER_PEER_SECRET. This host may be among them."`
 	PeerListen    string   `env:"TELPHER_PEER_LISTEN" default:":7400" placeholder:"ADDR" help:"Where to listen for peers, if there are any. Default: ${default}."`

@@ -9,17 +9,17 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
-	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/internal/kvcache/policy"
+	"github.com/telpher-io/telpher/internal/userpath"
 )
 
 type planCommand struct {
-	Trace    string     `arg:"" help:"Requests, one JSON object with hash_ids on each line."`
+	Trace    string     `arg:"" help:"Requests, one JSON object with hash_ids on each line: a file, perhaps in gzip, or - for standard input."`
 	Chunks   []int64    `xor:"size" placeholder:"N" help:"Cache sizes in chunks. By default, a range up to the whole trace."`
 	Capacity []byteSize `xor:"size" placeholder:"SIZE" help:"Cache sizes in bytes of disk."`
 	shapeFlags
 	Policy string `placeholder:"NAME" help:"Policy to show beside LRU and the optimum: adaptive, the default, or lru."`
-	HTML   string `name:"html" placeholder:"FILE" help:"Also write a page that plots hit rate against capacity."`
+	HTML   string `name:"html" path:"file" placeholder:"FILE" help:"Also write a page that plots hit rate against capacity."`
 }
 
 func (c *planCommand) Run(ctx context.Context, out *output) error {
@@ -27,7 +27,7 @@ func (c *planCommand) Run(ctx context.Context, out *output) error {
 	if err != nil {
 		return usageError{err}
 	}
-	requests, err := trace.Read(c.Trace)
+	requests, err := readTrace(ctx, c.Trace)
 	if err != nil {
 		return err
 	}
@@ -56,7 +56,8 @@ func (c *planCommand) options() (options plan.Options, err error) {
 	if _, err := policy.New(c.Policy); err != nil {
 		return options, err
 	}
-	if sameFile(c.HTML, c.Trace) {
+	// Reading the trace reports a bad path.
+	if path, _ := userpath.Expand(c.Trace); sameFile(c.HTML, path) {
 		return options, fmt.Errorf("--html %q would overwrite the trace", c.HTML)
 	}
 	if n := len(c.Chunks) + len(c.Capacity); n > plan.MaxSizes {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
@@ -25,7 +24,7 @@ const (
 )
 
 type replayCommand struct {
-	Trace    *string `arg:"" optional:"" help:"Requests, one JSON object with hash_ids on each line. Without it, a chat workload is generated."`
+	Trace    *string `arg:"" optional:"" help:"Requests, one JSON object with hash_ids on each line: a file, perhaps in gzip, or - for standard input. Without it, a chat workload is generated."`
 	Requests *int    `placeholder:"N" help:"Requests to replay. Default: the whole trace, or 200 generated ones."`
 	Seed     uint64  `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
 
@@ -33,18 +32,18 @@ type replayCommand struct {
 	Device string `placeholder:"NAME" help:"Device such as host, cuda:1 or opencl. Default: the best."`
 
 	RAM      *byteSize `xor:"ram" placeholder:"SIZE" help:"Size of the RAM tier. Default: as for serve, or 32 chunks without a trace."`
-	Dir      []string  `xor:"dir" sep:"none" placeholder:"DIR" help:"Directory behind it, which is kept. Give it once for each drive."`
+	Dir      []string  `xor:"dir" sep:"none" path:"dir" verbatim:"" placeholder:"DIR" help:"Directory behind it, which is kept. Give it once for each drive."`
 	Capacity *byteSize `xor:"capacity" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
 	Policy   string    `xor:"policy" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
 	DirectIO bool      `xor:"direct-io" name:"direct-io" help:"Bypass the page cache."`
 
-	SharedDir      string   `xor:"shared-dir" placeholder:"DIR" help:"Directory that several processes or hosts use at once."`
-	SharedCapacity byteSize `xor:"shared-capacity" placeholder:"SIZE" help:"Cap on --shared-dir for all of them together. Required with it."`
+	SharedDir      string   `xor:"shared-dir" path:"dir" verbatim:"" placeholder:"DIR" help:"Directory that several processes or hosts use at once."`
+	SharedCapacity byteSize `xor:"shared-capacity" nonzero:"" placeholder:"SIZE" help:"Cap on --shared-dir for all of them together. Required with it."`
 
 	S3 *string `xor:"s3" name:"s3" placeholder:"URL" help:"Bucket behind the other tiers, as s3://bucket/prefix. What is stored there is kept."`
 	s3Flags
 
-	Server []string `sep:"none" xor:"ram,dir,capacity,policy,direct-io,shared-dir,shared-capacity,s3" placeholder:"SOCKET" help:"Use a running telpher serve, whose own flags set the tiers. Several take the requests in turn."`
+	Server []string `sep:"none" xor:"ram,dir,capacity,policy,direct-io,shared-dir,shared-capacity,s3" path:"file" verbatim:"" placeholder:"SOCKET" help:"Use a running telpher serve, whose own flags set the tiers. Several take the requests in turn."`
 }
 
 func (*replayCommand) Help() string {
@@ -58,7 +57,7 @@ func (c *replayCommand) Run(ctx context.Context, out *output) error {
 	if err != nil {
 		return usageError{err}
 	}
-	requests, err := c.requests()
+	requests, err := c.requests(ctx)
 	if err != nil {
 		return err
 	}
@@ -97,8 +96,6 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 		return options, fmt.Errorf("--requests %d: want at least 1", *c.Requests)
 	case c.Trace == nil && valueOr(c.Requests, 0) > maxGenerated:
 		return options, fmt.Errorf("--requests %d: at most %d are generated", *c.Requests, maxGenerated)
-	case slices.Contains(c.Server, ""):
-		return options, errors.New("--server is empty: want the path of a socket")
 	case valueOr(c.RAM, 1) == 0:
 		return options, errors.New("--ram 0: every chunk passes through RAM, so it has to hold at least one")
 	case valueOr(c.Capacity, 1) == 0 && len(c.Dir) > 0:
@@ -138,10 +135,10 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 	return options, err
 }
 
-func (c *replayCommand) requests() ([]trace.Request, error) {
+func (c *replayCommand) requests(ctx context.Context) ([]trace.Request, error) {
 	if c.Trace == nil {
 		return workload.Chat(c.Seed, valueOr(c.Requests, generatedRequests)), nil
 	}
-	requests, err := trace.Read(*c.Trace)
+	requests, err := readTrace(ctx, *c.Trace)
 	return requests[:min(valueOr(c.Requests, len(requests)), len(requests))], err
 }

@@ -7,9 +7,9 @@ import (
 
 // s3Flags go with each command's own --s3. Credentials have no flag, since other users can read a command line.
 type s3Flags struct {
-	S3Endpoint    string `name:"s3-endpoint" placeholder:"URL" help:"Server of --s3, such as http://127.0.0.1:8333. Default: AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL, or Amazon's."`
-	S3Region      string `name:"s3-region" placeholder:"NAME" help:"Region of --s3. Default: AWS_REGION, or what the server says."`
-	S3Connections int    `name:"s3-connections" env:"TELPHER_S3_CONNECTIONS" placeholder:"N" help:"Ranges of 8MiB to read from --s3 at once. Default: 32."`
+	S3Endpoint    string `name:"s3-endpoint" env:"TELPHER_S3_ENDPOINT" placeholder:"URL" help:"Server of --s3, such as http://127.0.0.1:8333. Default: AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL, or Amazon's."`
+	S3Region      string `name:"s3-region" env:"TELPHER_S3_REGION" placeholder:"NAME" help:"Region of --s3. Default: AWS_REGION, or what the server says."`
+	S3Connections int    `name:"s3-connections" env:"TELPHER_S3_CONNECTIONS" nonzero:"" placeholder:"N" help:"Ranges of 8MiB to read from --s3 at once. Default: 32."`
 }
 
 func (f s3Flags) s3Options(url string) s3.Options {

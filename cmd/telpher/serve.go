@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"os"
-	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
@@ -16,17 +13,17 @@ import (
 )
 
 type serveCommand struct {
-	Socket          string        `env:"TELPHER_SOCKET" required:"" placeholder:"PATH" help:"Unix socket to listen on. Only this user can open it."`
+	Socket          string        `env:"TELPHER_SOCKET" required:"" path:"file" placeholder:"PATH" help:"Unix socket to listen on. Only this user can open it."`
 	Group           string        `env:"TELPHER_GROUP" placeholder:"NAME" help:"Group, by name or number, that may open the socket too. Every client can read the whole cache."`
-	RAM             byteSize      `env:"TELPHER_RAM" placeholder:"SIZE" help:"Size of the arena, the RAM tier. Default: 4GiB, or a quarter of the memory limit if that is less."`
-	Dir             []string      `env:"TELPHER_DIR" sep:"none" placeholder:"DIR" help:"Directory behind the arena. Give it once for each drive; in the environment, separate them with colons."`
-	Capacity        byteSize      `env:"TELPHER_CAPACITY" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
-	SharedDir       string        `env:"TELPHER_SHARED_DIR" placeholder:"DIR" help:"Directory that several hosts use at once, as on NFS. It lies behind --dir, or in its place."`
-	SharedCapacity  byteSize      `env:"TELPHER_SHARED_CAPACITY" placeholder:"SIZE" help:"Cap on --shared-dir for all hosts together. Required with it."`
+	RAM             byteSize      `env:"TELPHER_RAM" nonzero:"" placeholder:"SIZE" help:"Size of the arena, the RAM tier. Default: 4GiB, or a quarter of the memory limit if that is less."`
+	Dir             []string      `env:"TELPHER_DIR" sep:"none" path:"dir" listed:"" placeholder:"DIR" help:"Directory behind the arena. Give it once for each drive; in the environment, separate them with colons."`
+	Capacity        byteSize      `env:"TELPHER_CAPACITY" nonzero:"" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
+	SharedDir       string        `env:"TELPHER_SHARED_DIR" path:"dir" placeholder:"DIR" help:"Directory that several hosts use at once, as on NFS. It lies behind --dir, or in its place."`
+	SharedCapacity  byteSize      `env:"TELPHER_SHARED_CAPACITY" nonzero:"" placeholder:"SIZE" help:"Cap on --shared-dir for all hosts together. Required with it."`
 	MinFree         *byteSize     `env:"TELPHER_MIN_FREE" placeholder:"SIZE" help:"Space to keep free on each file system. Default: 1GiB, or 5% if that is less."`
-	WriteBudget     byteSize      `env:"TELPHER_WRITE_BUDGET" placeholder:"SIZE" help:"Bytes a day to write at most. Chunks beyond that stay in RAM only."`
+	WriteBudget     byteSize      `env:"TELPHER_WRITE_BUDGET" nonzero:"" placeholder:"SIZE" help:"Bytes a day to write at most. Chunks beyond that stay in RAM only."`
 	DirectIO        bool          `env:"TELPHER_DIRECT_IO" name:"direct-io" help:"Bypass the page cache."`
-	Threads         int           `env:"TELPHER_THREADS" default:"16" help:"Reads, and writes, that each directory runs at once."`
+	Threads         int           `env:"TELPHER_THREADS" default:"16" nonzero:"" help:"Reads, and writes, that each directory runs at once."`
 	Policy          string        `env:"TELPHER_POLICY" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
 	Metrics         string        `env:"TELPHER_METRICS" placeholder:"ADDR" help:"Address such as 127.0.0.1:9400 for /metrics, /healthz and /readyz."`
 	ShutdownTimeout time.Duration `env:"TELPHER_SHUTDOWN_TIMEOUT" default:"25s" help:"How long to go on writing pending chunks after SIGTERM."`
@@ -34,18 +31,6 @@ type serveCommand struct {
 	S3 *string `env:"TELPHER_S3" name:"s3" placeholder:"URL" help:"Bucket behind the other tiers, as s3://bucket/prefix. Give it a lifecycle rule: nothing else caps it."`
 	s3Flags
 	peerFlags
-}
-
-// BeforeReset makes an empty variable count as unset, since deployment templates leave them so.
-func (*commandLine) BeforeReset() error {
-	for _, variable := range os.Environ() {
-		if name, value, _ := strings.Cut(variable, "="); value == "" && strings.HasPrefix(name, "TELPHER_") {
-			if err := os.Unsetenv(name); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 func (c *serveCommand) Run(ctx context.Context) error {
@@ -79,6 +64,9 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	defer listener.Close()
+	if folder := listener.ClosedFolder(); folder != "" {
+		log.Warn("the group cannot enter a folder on the way to the socket: chmod a+x it", "folder", folder, "group", c.Group)
+	}
 	cache, err := owner.Open(ctx, config)
 	if err != nil {
 		return err
@@ -100,10 +88,6 @@ func (c *serveCommand) ownerConfig() owner.Config {
 	config := owner.Config{
 		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
 		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy, SharedDir: c.SharedDir, SharedCapacityBytes: int64(c.SharedCapacity),
-	}
-	// A path on the command line is taken whole, whatever is in it.
-	if len(c.Dir) == 1 && c.Dir[0] == os.Getenv("TELPHER_DIR") {
-		config.Dirs = filepath.SplitList(c.Dir[0])
 	}
 	if c.MinFree != nil {
 		config.MinFreeBytes = cmp.Or(int64(*c.MinFree), -1)

@@ -13,9 +13,9 @@ const maxChunkTokens = 1 << 16
 
 // shapeFlags size a chunk, alike for replay and plan.
 type shapeFlags struct {
-	Model       string    `placeholder:"NAME" help:"Built-in model or Hugging Face config.json, which shapes a chunk. Default: llama-3.1-8b, or tiny for a replay without a trace."`
+	Model       string    `path:"file" placeholder:"NAME" help:"Built-in model or Hugging Face config.json, which shapes a chunk. Default: llama-3.1-8b, or tiny for a replay without a trace."`
 	TP          int       `name:"tp" default:"1" help:"Tensor-parallel size."`
-	ChunkBytes  *byteSize `placeholder:"SIZE" help:"A chunk's data over all ranks, in place of the model's size."`
+	ChunkBytes  *byteSize `small:"" placeholder:"SIZE" help:"A chunk's data over all ranks, in place of the model's size."`
 	ChunkTokens int       `default:"256" help:"Tokens that an id of the trace stands for. Mooncake's traces have 512."`
 }
 

@@ -21,7 +21,7 @@ type storeCommand struct {
 
 // StoreDir is the argument that every store command has. The parser sees only exported embedded types.
 type StoreDir struct {
-	Dir string `arg:"" help:"The cache's directory, as given to --dir or --shared-dir. Servers may be using it."`
+	Dir string `arg:"" path:"file" help:"The cache's directory, as given to --dir or --shared-dir. Servers may be using it."`
 }
 
 // use runs work on the directory, with progress shown meanwhile.

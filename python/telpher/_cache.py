@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from . import _abi
+from ._errors import InvalidError
 from ._identity import Identity
 from ._job import Tier
 from ._library import interruptibly, library, run_task
@@ -15,12 +16,22 @@ from ._stats import RawStats, RawTierStats, Stats, TierStats, values
 StrPath = str | os.PathLike[str]
 
 
+def _optional(name: str, value: StrPath | None) -> bytes:
+    """C takes an empty text for none, but here one is mostly a variable that was not set."""
+    if value == "":
+        raise InvalidError(f"{name} is empty: give a value, or None")
+    return _abi.text(name, value or "")
+
+
 class Cache:
     """An open cache, in this process or in a `telpher serve`. Zero or None is each option's default.
 
+    A path may begin with ~ or file:///. One that is empty, or has another scheme or an unexpanded variable, is refused.
+
     Args:
         ram_bytes: the arena, which is the RAM tier: 4 GiB, or a quarter of the memory limit if that is less.
-        dirs: the directory behind the arena, or one for each drive. One process at a time can use a directory.
+        dirs: the directory behind the arena, or one for each drive. One process at a time can use a directory,
+            and one that other users can write to is refused.
         capacity_bytes: the cap on all of dirs together: half of their file systems.
         min_free_bytes: what is kept free on each file system: 1 GiB, or 5% if that is less. Negative keeps none.
         write_bytes_per_day: spares the flash: chunks beyond it stay in RAM only.
@@ -64,10 +75,10 @@ class Cache:
             direct_io=direct_io,
             threads=threads,
             policy=_abi.text("policy", policy or ""),
-            shared_dir=_abi.text("shared_dir", shared_dir or ""),
+            shared_dir=_optional("shared_dir", shared_dir),
             shared_capacity_bytes=shared_capacity_bytes,
-            s3_url=_abi.text("s3", s3 or ""),
-            server=_abi.text("server", server or ""),
+            s3_url=_optional("s3", s3),
+            server=_optional("server", server),
             server_may_be_down=server_may_be_down,
             timeout_ns=_abi.nanoseconds("timeout", timeout or 0),
         )

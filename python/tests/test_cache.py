@@ -164,6 +164,22 @@ def test_a_chunk_pickles_with_every_field():
     assert pickle.loads(pickle.dumps(chunk)) == chunk
 
 
+def test_paths_are_taken_as_meant_or_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    telpher.Cache(ram_bytes=1 << 20, dirs=["~/kv", (tmp_path / "by url").as_uri()]).close()
+    for bad, cause in ("s3://bucket/kv", "is a bucket"), ("a,./b", "looks like a list"), (" kv", "white space"):
+        with pytest.raises(telpher.InvalidError, match=cause):
+            telpher.Cache(ram_bytes=1 << 20, dirs=bad)
+    assert sorted(path.parent for path in tmp_path.rglob("telpher-v1")) == [tmp_path / "by url", tmp_path / "home/kv"]
+
+
+def test_a_directory_that_others_can_write_to_is_refused(tmp_path):
+    tmp_path.chmod(0o777)
+    with pytest.raises(telpher.InvalidError, match="every user can write.*chmod go-w"):
+        telpher.Cache(ram_bytes=1 << 20, dirs=tmp_path)
+
+
 def test_empty_requests(ram_cache):
     namespace, worker = attach(ram_cache, random_pages())
     assert namespace.lookup([]).tiers == worker.load([]).wait() == worker.store([]).wait() == []
@@ -204,6 +220,10 @@ def test_a_bad_chunk_is_named_and_nothing_moves(ram_cache, bad, message):
         (lambda _: telpher.Cache(ram_bytes=2**64 + 2**24), "ram_bytes is 18446744073726328832"),
         (lambda _: telpher.Cache(ram_bytes="4GiB"), "ram_bytes is '4GiB'"),
         (lambda _: telpher.Cache(policy="fifo"), "fifo"),
+        (lambda _: telpher.Cache(server=""), "server is empty"),
+        (lambda _: telpher.Cache(shared_dir=""), "shared_dir is empty"),
+        (lambda _: telpher.Cache(s3=""), "s3 is empty"),
+        (lambda _: telpher.Cache(server="$RUNTIME/s", server_may_be_down=True), "variable that nothing has expanded"),
         (lambda _: telpher.Cache(timeout=float("nan")), "timeout is nan"),
         (lambda cache: cache.namespace(identity(random_pages(), weights="a\0b")), "weights has a NUL"),
         (lambda cache: cache.namespace(identity(random_pages(), extra={"theta": 1e4})), "extra['theta'] is 10000.0"),

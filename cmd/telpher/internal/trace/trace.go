@@ -5,18 +5,22 @@ package trace
 import (
 	"bufio"
 	"bytes"
+	"compress/gzip"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strconv"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
 const (
+	// StandardInput is the path that stands for it.
+	StandardInput = "-"
 	// MaxLineBytes is the longest line that is read.
 	MaxLineBytes = 64 << 20
 	// MaxReferences limits the chunks that a trace names, repeats included, and its requests.
@@ -39,18 +43,31 @@ func References(requests []Request) int {
 	return n
 }
 
-// Read reads the trace in a file.
-func Read(path string) ([]Request, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("reading the trace: %w", err)
+// Read reads the trace in a file, which may be compressed with gzip.
+func Read(path string) (requests []Request, err error) {
+	f := os.Stdin
+	if path != StandardInput {
+		if f, err = os.Open(path); err != nil {
+			return nil, fmt.Errorf("reading the trace: %w", err)
+		}
+		defer f.Close()
 	}
-	defer f.Close()
-	requests, err := parse(f, MaxLineBytes, MaxReferences)
+	text, err := decompressed(bufio.NewReader(f))
+	if err == nil {
+		requests, err = parse(text, MaxLineBytes, MaxReferences)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("trace %q: %w", path, err)
 	}
 	return requests, nil
+}
+
+// decompressed goes by the first bytes, since a pipe has no name.
+func decompressed(r *bufio.Reader) (io.Reader, error) {
+	if start, _ := r.Peek(2); string(start) == "\x1f\x8b" {
+		return gzip.NewReader(r)
+	}
+	return r, nil
 }
 
 func parse(r io.Reader, maxLineBytes, maxReferences int) ([]Request, error) {
@@ -84,7 +101,9 @@ func parse(r io.Reader, maxLineBytes, maxReferences int) ([]Request, error) {
 }
 
 func parseLine(line []byte) ([]uint64, error) {
-	if line[0] != '{' {
+	if line[0] != '{' && !utf8.Valid(line) {
+		return nil, errors.New("it is not text; gzip is read, and anything else can be unpacked into a pipe to -")
+	} else if line[0] != '{' {
 		return nil, fmt.Errorf(`want one JSON object a line, such as {"hash_ids": [0, 1]}, but found %.24q`, line)
 	}
 	var request struct {

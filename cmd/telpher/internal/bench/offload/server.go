@@ -107,7 +107,7 @@ func (s *suite) withServer(ramBytes int64, settings []string, use func(socket st
 	}
 	defer os.RemoveAll(dir)
 	socket := filepath.Join(dir, "socket")
-	cmd := s.child("serve", "--socket", socket, "--ram", strconv.FormatInt(ramBytes, 10))
+	cmd := s.child("serve", "--socket", socket, "--ram", strconv.FormatInt(ramBytes, 10)+"B")
 	cmd.Env = append(cmd.Env, settings...)
 	if err := cmd.Start(); err != nil {
 		return err
