@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"path/filepath"
 	"time"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
@@ -43,6 +44,9 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	}
 	config := c.ownerConfig()
 	config.Log = log
+	if config.Socket, err = filepath.Abs(c.Socket); err != nil {
+		return err
+	}
 	if config.Backends, err = c.s3Backends(c.S3); err != nil {
 		return err
 	}

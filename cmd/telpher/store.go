@@ -16,7 +16,7 @@ type storeCommand struct {
 	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
 	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums."`
 	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
-	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity."`
+	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, from a running server's RAM too."`
 }
 
 // StoreDir is the argument that every store command has. The parser sees only exported embedded types.
@@ -138,48 +138,6 @@ func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
 		}
 		fmt.Fprintf(w, "Chunks read: %d. Damaged: %d.\n", verdict.Chunks, verdict.Corrupt)
 	}), failure)
-}
-
-type storeTrimCommand struct {
-	StoreDir
-	Capacity byteSize `required:"" placeholder:"SIZE" help:"Disk space that the directory may take afterwards."`
-}
-
-func (c *storeTrimCommand) Run(ctx context.Context, out *output) error {
-	return c.remove(ctx, out, func(s *store.Store) (*store.Removal, error) { return s.Trim(ctx, int64(c.Capacity)) })
-}
-
-type storeRemoveCommand struct {
-	StoreDir
-	Identity string `arg:"" help:"A digest, the start of one, or a model's name, as store ls shows them."`
-}
-
-func (c *storeRemoveCommand) Run(ctx context.Context, out *output) error {
-	return c.remove(ctx, out, func(s *store.Store) (*store.Removal, error) {
-		id, err := s.Find(c.Identity)
-		if err != nil {
-			return nil, err
-		}
-		return s.Remove(ctx, id)
-	})
-}
-
-// remove reports what work has removed, also when it failed halfway.
-func (d StoreDir) remove(ctx context.Context, out *output, work func(*store.Store) (*store.Removal, error)) error {
-	var r *store.Removal
-	err := d.use(ctx, func(s *store.Store) (err error) { r, err = work(s); return err })
-	if r == nil {
-		return err
-	}
-	return cmp.Or(err, out.report(r, func(w io.Writer) {
-		for _, path := range r.Kept {
-			fmt.Fprintf(w, "kept %s: not a Telpher file\n", asText(path))
-		}
-		fmt.Fprintf(w, "\tchunks\tsize\nremoved\t%d\t%v\nleft\t%d\t%v\n", r.RemovedChunks, byteSize(r.RemovedBytes), r.Chunks, byteSize(r.Bytes))
-		if r.ForeignBytes > 0 {
-			fmt.Fprintf(w, "not Telpher's\t\t%v\n", byteSize(r.ForeignBytes))
-		}
-	}))
 }
 
 // asText quotes a name that has anything in it which a terminal or a table would act on.

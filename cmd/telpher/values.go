@@ -117,7 +117,7 @@ func checkNumber(tag *kong.Tag, text string, target reflect.Value) error {
 	case isSize && size < minBareBytes && bareNumber.MatchString(text) && !tag.Has("small"):
 		return fmt.Errorf("%[1]s has no unit: write %[1]sGiB, say, or %[1]sB if bytes are meant", text)
 	case !isSize && (target.CanInt() || target.CanUint()) && leadingZero.MatchString(text):
-		return fmt.Errorf("%s would be read as octal: leave out the leading zero; only in a list do commas separate sizes", text)
+		return fmt.Errorf("%s would be read as octal: leave out the leading zero, and mind that commas separate sizes", text)
 	}
 	return nil
 }

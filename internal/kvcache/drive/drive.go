@@ -24,7 +24,15 @@ import (
 // ErrInUse says that another owner has the directory.
 var ErrInUse = errors.New("in use by another Telpher process; on one host, run `telpher serve` on it and connect to that; between hosts, give it to all as --shared-dir")
 
-// Options configure a Drive. All but Sharer are required.
+// These follow the shards among the sizes that count as overhead.
+const (
+	rootSlot = chunkfile.Shards + iota
+	dirSlot
+	noteSlot
+	sizeSlots
+)
+
+// Options configure a Drive. All but Sharer and Note are required.
 type Options struct {
 	System System
 	// Threads is how many reads run at once.
@@ -33,6 +41,8 @@ type Options struct {
 	Log      *slog.Logger
 	// Sharer, if set, says that other owners use the directory too, and returns this one's number.
 	Sharer func() uint32
+	// Note is left in the directory if it has a socket.
+	Note Note
 }
 
 // Timing is the time that one read or write spent in each stage, summed over its threads.
@@ -48,10 +58,11 @@ type Drive struct {
 	direct  atomic.Bool
 	readers *readers
 	sharer  func() uint32
+	note    Note
 
 	trusted     atomic.Pointer[trust]
 	fileSystem  atomic.Uint64
-	folderBytes [chunkfile.Shards + 2]atomic.Int64
+	folderBytes [sizeSlots]atomic.Int64
 
 	mu     sync.Mutex
 	lock   *os.File
@@ -63,7 +74,7 @@ type Drive struct {
 
 // New returns the drive for dir without touching it. Call Prepare before anything else.
 func New(dir string, o Options) *Drive {
-	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, sharer: o.Sharer, readers: &readers{threads: o.Threads}, strays: map[string]int64{}}
+	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, sharer: o.Sharer, note: o.Note, readers: &readers{threads: o.Threads}, strays: map[string]int64{}}
 	d.direct.Store(o.DirectIO)
 	d.trusted.Store(ownTrust())
 	return d
@@ -84,9 +95,12 @@ func (d *Drive) Prepare() error {
 	for shard := range chunkfile.Shards {
 		d.measureFolder(shard, d.shardPath(shard))
 	}
-	d.fileSystem.Store(d.measureFolder(chunkfile.Shards, d.root).FileSystem)
-	d.measureFolder(chunkfile.Shards+1, d.dir)
+	d.fileSystem.Store(d.measureFolder(rootSlot, d.root).FileSystem)
+	d.measureFolder(dirSlot, d.dir)
 	if err := d.claim(); err != nil {
+		return err
+	}
+	if err := d.leaveNote(); err != nil && !IsFull(err) {
 		return err
 	}
 	trial := d.Path(chunk.Part{Shelf: chunk.Shelf{Ranks: 1}}) + d.tempSuffix()

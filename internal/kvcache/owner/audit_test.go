@@ -149,6 +149,7 @@ func (a *audit) entry(e *entry) {
 	for r := e.residents; r != nil; r = r.next {
 		a.extents = append(a.extents, r.extents...)
 		a.expect(r.pins >= a.leases[r] && !r.detached, "entry %d has a part with %d pins for %d leases", e.ref, r.pins, a.leases[r])
+		a.add("parts of identities", true, 1)
 		a.add("pins of I/O", true, int64(r.pins-a.leases[r]))
 		for _, w := range a.writers {
 			a.add("bytes protected for "+w.name, r.protected&w.bit() != 0, chunk.RoundUp(r.bytes))
@@ -170,6 +171,11 @@ func (a *audit) totals() {
 	}
 	a.problems = append(a.problems, a.ramPolicy.(*ledger).misuse, a.diskPolicy.(*ledger).misuse)
 	a.balance("entries", int64(a.index.count))
+	parts := 0
+	for _, occupant := range a.occupants {
+		parts += occupant.parts
+	}
+	a.balance("parts of identities", int64(parts))
 	a.balance("whole chunks", a.stats.Chunks)
 	a.balance("moving leases", int64(a.moving))
 	a.balance("bytes of guests", a.guests.all.takenBytes)

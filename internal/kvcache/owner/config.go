@@ -55,7 +55,9 @@ type Config struct {
 	SharedCapacityBytes int64
 	Backends            []tier.Backend
 
-	Log *slog.Logger
+	// Socket is where a server offers this owner, if one does. It is noted in each directory.
+	Socket string
+	Log    *slog.Logger
 	// Observe is told how long each stage took. It must not block.
 	Observe func(Stage, time.Duration)
 	System  drive.System

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -36,7 +37,9 @@ type dir struct {
 	*drive.Drive
 	lane
 	number uint8
-	state  dirState
+	// token names it in an Erasure.
+	token uint64
+	state dirState
 	// term lasts from the start of a scan until the next failure. I/O from an earlier term adds nothing to the index.
 	term    context.Context
 	endTerm context.CancelCauseFunc
@@ -67,7 +70,8 @@ type dir struct {
 func (o *Owner) openDirs(ctx context.Context) error {
 	options := drive.Options{System: o.config.System, Threads: o.config.Threads, DirectIO: o.config.DirectIO, Log: o.config.Log}
 	for i, path := range o.config.Dirs {
-		d := &dir{Drive: drive.New(path, options), lane: lane{name: "directory " + path}, number: uint8(i), taken: map[chunk.Part]bool{}}
+		options.Note = drive.Note{Token: rand.Uint64() | 1, Socket: o.config.Socket}
+		d := &dir{Drive: drive.New(path, options), lane: lane{name: "directory " + path}, number: uint8(i), token: options.Note.Token, taken: map[chunk.Part]bool{}}
 		d.term, d.endTerm = context.WithCancelCause(o.life)
 		o.dirs = append(o.dirs, d)
 	}
@@ -153,6 +157,9 @@ func (o *Owner) tend(d *dir) {
 		select {
 		case <-ticker.C:
 		case <-o.life.Done():
+			if o.config.Socket != "" && state != down {
+				_ = d.RemoveNote() // Failing that, the next owner does.
+			}
 			return
 		}
 	}

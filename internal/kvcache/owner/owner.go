@@ -43,6 +43,7 @@ type Owner struct {
 	ramPolicy  policy.Policy
 	diskPolicy policy.Policy
 	clients    map[*Client]struct{}
+	occupants  map[chunk.Namespace]occupant
 	stats      session.Stats
 	ramMeter   meter
 	diskMeter  meter
@@ -79,11 +80,12 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 		return nil, err
 	}
 	o := &Owner{
-		config:  config,
-		indexed: make(chan struct{}),
-		index:   newIndex(),
-		clients: map[*Client]struct{}{},
-		waiters: map[*resident]*queue[*lease]{},
+		config:    config,
+		indexed:   make(chan struct{}),
+		index:     newIndex(),
+		clients:   map[*Client]struct{}{},
+		occupants: map[chunk.Namespace]occupant{},
+		waiters:   map[*resident]*queue[*lease]{},
 	}
 	o.writer = o.newWriter("the directory", fileSlot)
 	o.removed = sync.NewCond(&o.mu)

@@ -111,6 +111,7 @@ func (o *Owner) evictFromRAM(e *entry) {
 			}
 		}
 		o.space.Free(r.extents)
+		o.countParts(e.shelf.Value().Namespace, "", -1)
 	}
 	e.residents, e.inRAM = nil, 0
 	o.settle(e)
@@ -120,11 +121,12 @@ func (o *Owner) evictFromRAM(e *entry) {
 func (o *Owner) attach(l *lease, extents []arena.Extent) (*entry, *resident) {
 	e := o.index.obtain(&l.shelf, &l.Part.Key)
 	e.residents = &resident{next: e.residents, extents: extents, bytes: l.Bytes, rank: l.Part.Rank}
+	o.countParts(l.shelf.Namespace, l.batch.Label, 1)
 	o.enrol(o.ram(), e, &l.shelf, &l.Parent)
 	return e, e.residents
 }
 
-// discard takes a resident that will never be filled out of its entry. Its extents stay
+// discard takes a resident that is not to be loaded out of its entry. Its extents stay
 // out of use while it is pinned. Leases that wait for it are served afresh.
 func (o *Owner) discard(e *entry, r *resident) {
 	link := &e.residents
@@ -132,6 +134,7 @@ func (o *Owner) discard(e *entry, r *resident) {
 		link = &(*link).next
 	}
 	*link, r.next, r.detached = r.next, nil, true
+	o.countParts(e.shelf.Value().Namespace, "", -1)
 	o.detachedBytes += chunk.RoundUp(r.bytes)
 	for _, w := range o.writers {
 		w.unprotect(r)

@@ -63,6 +63,9 @@ func TestBooksBalance(t *testing.T) {
 			system.SetActive(true)
 			for step := range 3000 {
 				r.step()
+				if step%700 == 699 {
+					_, _ = r.Forget(t.Context(), session.Erasure{Everything: step%1400 == 699}) // The faults may fail it.
+				}
 				if step%10 == 0 {
 					devicetest.Check(t, r.audit(r.clients, false))
 					time.Sleep(time.Millisecond) // The disk gets its share of the run.

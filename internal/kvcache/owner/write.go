@@ -12,7 +12,7 @@ import (
 	"github.com/telpher-io/telpher/internal/kvcache/drive"
 )
 
-// errEvicted ends a write whose chunk the directory has no wish to keep. Nobody is told.
+// errEvicted ends a write whose chunk is not to be kept. Nobody is told.
 var errEvicted = errors.New("evicted before it was written")
 
 // A write takes one part from the arena to its file, or to a backend.

@@ -66,10 +66,11 @@ func (s *Session) handshake() error {
 	s.drained = os.NewFile(uintptr(drained), "drained")
 
 	// A server that turns this client away may close before Hello arrives. Its reason can still be read.
-	_ = wire.Greet(s.conn, wire.Frame{Message: &wire.Hello{Oldest: wire.Version, Newest: wire.Version}}, []int{self, drained})
+	_ = wire.Greet(s.conn, wire.Frame{Message: &wire.Hello{Oldest: wire.OldestVersion, Newest: wire.Version}}, []int{self, drained})
 	greeting, segments, err := wire.ReadGreeting(s.conn)
 	switch m := greeting.Message.(type) {
 	case *wire.Welcome:
+		s.version = m.Version
 		s.epoch, s.caps, s.outbox = greeting.Epoch, m.Caps, wire.NewOutbox(s.conn, greeting.Epoch)
 		s.arena, err = arena.Open(m.Geometry, segments)
 		return err

@@ -37,6 +37,7 @@ type Session struct {
 	outbox  *wire.Outbox
 	drained *os.File
 	epoch   uint64
+	version uint32
 	caps    session.Caps
 	arena   *arena.Arena
 	running sync.WaitGroup

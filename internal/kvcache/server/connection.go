@@ -84,6 +84,11 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 		return err
 	case *wire.Subscribe:
 		c.reply(call, c.client.Subscribe(ctx, c.notify))
+	case *wire.GetIdentities:
+		identities, err := c.owner.Identities(m.Directory)
+		c.answer(call, &wire.Identities{List: identities}, err)
+	case *wire.Forget:
+		c.later(call, func() { c.forget(ctx, call, session.Erasure(*m)) })
 	case *wire.Ping:
 		c.reply(call, nil)
 	default:
@@ -93,6 +98,13 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 }
 
 func (c *connection) reply(call uint64, err error) { c.outbox.Send(call, &wire.Reply{Err: err}) }
+
+func (c *connection) answer(call uint64, answer wire.Message, err error) {
+	if err != nil {
+		answer = &wire.Reply{Err: err}
+	}
+	c.outbox.Send(call, answer)
+}
 
 // later runs a call that may wait, so that it does not hold up those behind it.
 func (c *connection) later(call uint64, run func()) (started bool) {
@@ -127,6 +139,12 @@ func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup, ma
 		countUse()
 	}
 	return true
+}
+
+func (c *connection) forget(ctx context.Context, call uint64, what session.Erasure) {
+	chunks, err := c.owner.Forget(ctx, what)
+	c.log.Info("removing chunks on request", "identity", what.Namespace, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
+	c.answer(call, &wire.Forgotten{RAMChunks: chunks}, err)
 }
 
 func (c *connection) notify(event session.Event) {

@@ -108,7 +108,8 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	defer context.AfterFunc(ctx, watch.close)()
 
 	client := s.owner.Connect()
-	welcome := &wire.Welcome{Version: wire.Version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
+	version := min(greeting.Message.(*wire.Hello).Newest, wire.Version)
+	welcome := &wire.Welcome{Version: version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
 	err = errors.Join(wire.Greet(conn, wire.Frame{Epoch: s.epoch, Message: welcome}, client.Arena().Descriptors()), conn.SetDeadline(time.Time{}))
 	if err == nil {
 		err = newConnection(s, client, conn).run(ctx)
@@ -129,9 +130,9 @@ func checkHello(greeting wire.Frame, files []*os.File) error {
 	switch {
 	case !ok:
 		return fmt.Errorf("%w: the first message is not Hello", wire.ErrProtocol)
-	case hello.Oldest > wire.Version || hello.Newest < wire.Version:
-		return fmt.Errorf("the client speaks protocol versions %d to %d and the server version %d: upgrade the older of the two",
-			hello.Oldest, hello.Newest, wire.Version)
+	case hello.Oldest > wire.Version || hello.Newest < wire.OldestVersion:
+		return fmt.Errorf("the client speaks protocol versions %d to %d and the server versions %d to %d: upgrade the older of the two",
+			hello.Oldest, hello.Newest, wire.OldestVersion, wire.Version)
 	case len(files) != 2:
 		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", chunk.ErrUnavailable, len(files))
 	}

@@ -87,8 +87,8 @@ func TestKilledClientLeavesNothing(t *testing.T) {
 func TestGreetings(t *testing.T) {
 	s := servertest.Start(t, inRAM)
 	for message, first := range map[string]wire.Message{
-		"versions 2 to 3 and the server version 1": &wire.Hello{Oldest: 2, Newest: 3},
-		"versions 0 to 0 and the server version 1": &wire.Hello{},
+		"versions 3 to 4 and the server versions 1 to 2": &wire.Hello{Oldest: 3, Newest: 4},
+		"versions 0 to 0 and the server versions 1 to 2": &wire.Hello{},
 		"not Hello": &wire.Ping{},
 	} {
 		p := dial(t, s)
@@ -97,9 +97,11 @@ func TestGreetings(t *testing.T) {
 		}
 		p.awaitHangUp()
 	}
-	newer := wire.Frame{Message: &wire.Hello{Oldest: 1, Newest: 9}}
-	if welcome, ok := dial(t, s).greet(newer, os.Getpid()).(*wire.Welcome); !ok || welcome.Version != 1 {
-		t.Errorf("a newer client that still speaks version 1 got %+v", welcome)
+	for newest, want := range map[uint32]uint32{1: 1, 9: 2} {
+		first := wire.Frame{Message: &wire.Hello{Oldest: 1, Newest: newest}}
+		if welcome, ok := dial(t, s).greet(first, os.Getpid()).(*wire.Welcome); !ok || welcome.Version != want {
+			t.Errorf("a client that speaks versions 1 to %d got %+v", newest, welcome)
+		}
 	}
 
 	file := devicetest.Must(os.Create(t.TempDir() + "/file"))(t)

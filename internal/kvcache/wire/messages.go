@@ -9,8 +9,11 @@ import (
 	"github.com/telpher-io/telpher/internal/kvcache/session"
 )
 
-// Version is the one version of the protocol that this release speaks.
-const Version = 1
+// This release speaks these versions of the protocol. The second adds messages 16 to 19, and changes no other.
+const (
+	OldestVersion = 1
+	Version       = 2
+)
 
 const magic = "TELPHER\n"
 
@@ -37,6 +40,10 @@ var newMessage = [...]func() Message{
 	13: func() Message { return new(Subscribe) },
 	14: func() Message { return new(Event) },
 	15: func() Message { return new(Ping) },
+	16: func() Message { return new(GetIdentities) },
+	17: func() Message { return new(Identities) },
+	18: func() Message { return new(Forget) },
+	19: func() Message { return new(Forgotten) },
 }
 
 // Hello opens a session with the range of versions that the client speaks. It comes with
@@ -202,6 +209,43 @@ func (m *Event) code(c *codec) uint8 {
 type Ping struct{}
 
 func (*Ping) code(*codec) uint8 { return 15 }
+
+// GetIdentities is a call, answered by Identities.
+type GetIdentities struct{ Directory uint64 }
+
+func (m *GetIdentities) code(c *codec) uint8 {
+	number(c, 8, &m.Directory)
+	return 16
+}
+
+// Identities lists those that have anything in the arena.
+type Identities struct{ List []session.Identity }
+
+func (m *Identities) code(c *codec) uint8 {
+	list(c, &m.List, len(chunk.Namespace{})+4, math.MaxInt32, func(c *codec, id *session.Identity) {
+		c.raw(id.Namespace[:])
+		c.text(&id.Label, chunk.MaxLabelBytes)
+	})
+	return 17
+}
+
+// Forget is a call, answered by Forgotten once the chunks and their files are gone.
+type Forget session.Erasure
+
+func (m *Forget) code(c *codec) uint8 {
+	c.raw(m.Namespace[:])
+	c.flag(&m.Everything)
+	number(c, 8, &m.Directory)
+	return 18
+}
+
+// Forgotten tells how many of them were in the arena.
+type Forgotten struct{ RAMChunks int64 }
+
+func (m *Forgotten) code(c *codec) uint8 {
+	number(c, 8, &m.RAMChunks)
+	return 19
+}
 
 const shelfBytes = len(chunk.Namespace{}) + 2
 

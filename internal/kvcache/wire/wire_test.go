@@ -23,11 +23,12 @@ var (
 	shelf = chunk.Shelf{Namespace: chunk.Namespace{0xaa}, Group: 2, Ranks: 3}
 	key   = chunk.Key{0xbb}
 
-	shelfHex = "aa" + strings.Repeat("00", 15) + " 02 03 "
-	keyHex   = "bb" + strings.Repeat("00", 31) + " "
+	namespaceHex = "aa" + strings.Repeat("00", 15)
+	shelfHex     = namespaceHex + " 02 03 "
+	keyHex       = "bb" + strings.Repeat("00", 31) + " "
 )
 
-// golden has the body of every message in version 1, worked out from docs/formats.md.
+// golden has the body of every message in version 2, worked out from docs/formats.md.
 var golden = []struct {
 	number  byte
 	message Message
@@ -66,6 +67,10 @@ var golden = []struct {
 	{13, &Subscribe{}, ""},
 	{14, &Event{session.Evicted, shelf, key}, "02" + shelfHex + keyHex},
 	{15, &Ping{}, ""},
+	{16, &GetIdentities{9}, "0900000000000000"},
+	{17, &Identities{[]session.Identity{{Namespace: shelf.Namespace, Label: "m"}}}, "01000000" + namespaceHex + "01000000 6d"},
+	{18, &Forget{Namespace: shelf.Namespace, Everything: true, Directory: 9}, namespaceHex + "01 0900000000000000"},
+	{19, &Forgotten{3}, "0300000000000000"},
 }
 
 // frame returns the bytes of a frame of epoch 17 and call 34.

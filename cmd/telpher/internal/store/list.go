@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -69,14 +70,16 @@ type Identity struct {
 	Tally
 	Written time.Time `json:"last_written"`
 
-	entries []entry
+	namespace chunk.Namespace
+	entries   []entry
 }
 
 // Identities returns the directory's identities, by digest.
 func (s *Store) Identities() []Identity {
 	identities := []Identity{}
 	for _, entries := range s.byNamespace() {
-		id := Identity{Digest: entries[0].shelf().Namespace.String(), Tally: tally(entries), entries: entries}
+		namespace := entries[0].shelf().Namespace
+		id := Identity{Digest: namespace.String(), Tally: tally(entries), namespace: namespace, entries: entries}
 		var written int64
 		for i := range entries {
 			written = max(written, entries[i].written())
@@ -95,23 +98,50 @@ func (s *Store) Identities() []Identity {
 
 // Find returns the one identity that has this model, or whose digest starts like this.
 func (s *Store) Find(name string) (Identity, error) {
-	var matches []Identity
-	var names []string
-	for _, id := range s.Identities() {
+	matches, err := s.FindAll(name, new(Owners))
+	if err == nil {
+		err = OnlyOne(name, matches)
+	}
+	if err != nil {
+		return Identity{}, err
+	}
+	return matches[0], nil
+}
+
+// FindAll returns every identity that fits, in the directory or only in an owner's RAM. It is an error if none does.
+func (s *Store) FindAll(name string, owners *Owners) (matches []Identity, err error) {
+	identities := s.Identities()
+	for _, held := range owners.identities {
+		if i := slices.IndexFunc(identities, func(id Identity) bool { return id.namespace == held.Namespace }); i >= 0 {
+			identities[i].Model = cmp.Or(identities[i].Model, held.Label)
+		} else {
+			identities = append(identities, Identity{Digest: held.Namespace.String(), Model: held.Label, namespace: held.Namespace})
+		}
+	}
+	for _, id := range identities {
 		if id.Digest == name {
-			return id, nil
+			return []Identity{id}, nil
 		}
 		if name != "" && (id.Model == name || strings.HasPrefix(id.Digest, strings.ToLower(name))) {
-			matches, names = append(matches, id), append(names, fmt.Sprintf("%s (%q)", id.Digest, id.Model))
+			matches = append(matches, id)
 		}
 	}
-	switch len(matches) {
-	case 0:
-		return Identity{}, chunk.Invalidf("%q has no identity or model %q; `telpher store ls` lists those it has", s.folder.Dir(), name)
-	case 1:
-		return matches[0], nil
+	if len(matches) == 0 {
+		return nil, chunk.Invalidf("%q has no identity or model %q; `telpher store ls` lists those it has", s.folder.Dir(), name)
 	}
-	return Identity{}, chunk.Invalidf("%q could be any of %s; give one digest", name, strings.Join(names, ", "))
+	return matches, nil
+}
+
+// OnlyOne refuses a name that fits several identities.
+func OnlyOne(name string, matches []Identity) error {
+	if len(matches) == 1 {
+		return nil
+	}
+	var names []string
+	for _, id := range matches {
+		names = append(names, fmt.Sprintf("%s (%q)", id.Digest, id.Model))
+	}
+	return chunk.Invalidf("%q could be any of %s; give one digest", name, strings.Join(names, ", "))
 }
 
 // A Chunk is one group of a chunk.

@@ -12,9 +12,10 @@ import (
 	"github.com/telpher-io/telpher/internal/kvcache/chunk"
 	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
 	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/kvcache/session"
 )
 
-// A Removal is what Trim or Remove did.
+// A Removal is what Trim, Remove or Empty did.
 type Removal struct {
 	RemovedChunks int   `json:"removed_chunks"`
 	RemovedBytes  int64 `json:"removed_bytes"`
@@ -24,20 +25,44 @@ type Removal struct {
 	ForeignBytes int64 `json:"foreign_bytes"`
 	// Kept has the files that bear a chunk's name, but do not begin as Telpher's do.
 	Kept []string `json:"kept"`
+	// RemovedRAMChunks were in a server's RAM, with a file or without.
+	RemovedRAMChunks int `json:"removed_ram_chunks"`
+	// Remains says where chunks that were to go may still be served from.
+	Remains []string `json:"remains"`
 }
 
 func (s *Store) newRemoval() *Removal {
 	sum := s.Stat()
-	return &Removal{Chunks: sum.Chunks, Bytes: sum.Bytes, ForeignBytes: sum.ForeignBytes, Kept: []string{}}
+	return &Removal{Chunks: sum.Chunks, Bytes: sum.Bytes, ForeignBytes: sum.ForeignBytes, Kept: []string{}, Remains: []string{}}
 }
 
-// Remove removes the chunks of one identity.
-func (s *Store) Remove(ctx context.Context, id Identity) (*Removal, error) {
-	if err := s.readHeaders(ctx, id.entries); err != nil {
+// Remove removes the chunks of one or more identities, from the owners too.
+func (s *Store) Remove(ctx context.Context, owners *Owners, identities ...Identity) (*Removal, error) {
+	var entries []entry
+	var erasures []session.Erasure
+	for _, id := range identities {
+		entries, erasures = append(entries, id.entries...), append(erasures, session.Erasure{Namespace: id.namespace})
+	}
+	return s.erase(ctx, owners, entries, erasures...)
+}
+
+// Empty removes every chunk, from the owners too.
+func (s *Store) Empty(ctx context.Context, owners *Owners) (*Removal, error) {
+	return s.erase(ctx, owners, s.entries, session.Erasure{Everything: true})
+}
+
+// erase goes to the server first, which would otherwise write a file again when its chunk next hits.
+func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, erasures ...session.Erasure) (*Removal, error) {
+	if err := s.readHeaders(ctx, entries); err != nil {
 		return nil, err
 	}
 	r := s.newRemoval()
-	return r, s.remove(ctx, id.entries, r)
+	owners.forget(ctx, r, erasures...)
+	err := s.remove(ctx, entries, r)
+	if owners.token == 0 && len(r.Remains) == 0 && s.folder.HasOwner() {
+		r.Remains = append(r.Remains, "a cache has opened the directory meanwhile, and may have loaded them: repeat this")
+	}
+	return r, err
 }
 
 // Trim removes the oldest chunks, each before its parent, until the directory takes at most capacity.

@@ -20,7 +20,7 @@ import (
 func TestBesideABusyServer(t *testing.T) {
 	dir, socket, log := t.TempDir(), filepath.Join(t.TempDir(), "s"), slog.New(slog.DiscardHandler)
 	ctx, stop := context.WithCancel(t.Context())
-	cache := devicetest.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20}))(t)
+	cache := devicetest.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20, Socket: socket}))(t)
 	listener := devicetest.Must(server.Listen(ctx, socket, ""))(t)
 	var serving errgroup.Group
 	serving.Go(func() error {
@@ -68,7 +68,13 @@ func inspectAndPrune(t *testing.T, dir string, pass int) (*Removal, error) {
 	}
 	identities := s.Identities()
 	if pass%5 == 0 && len(identities) > 0 {
-		return s.Remove(t.Context(), identities[0])
+		owners := s.Reach(t.Context(), "")
+		defer owners.Close()
+		r, err := s.Remove(t.Context(), owners, identities[0])
+		if err == nil && len(r.Remains) > 0 {
+			t.Errorf("removing leaves %q", r.Remains)
+		}
+		return r, err
 	}
 	return s.Trim(t.Context(), 512<<10)
 }

@@ -1,4 +1,4 @@
-// Package store inspects and prunes a cache's directory. It takes no lock and makes
+// Package store inspects and prunes a cache's directory. It holds no lock and makes
 // no file, so an owner may be using the directory: any file can vanish at any time.
 package store
 
@@ -34,7 +34,7 @@ type Store struct {
 	entries  []entry
 	// temporary counts unfinished files, and accounts the owners of a shared directory.
 	temporary, accounts int
-	// overheadBytes are taken by Telpher's folders, accounts and unfinished files, and foreignBytes by everything else.
+	// overheadBytes are taken by Telpher's folders, accounts, note and unfinished files, and foreignBytes by everything else.
 	overheadBytes, foreignBytes int64
 }
 
@@ -115,7 +115,7 @@ func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
 		}
 		info, _ := drive.OS{}.Stat(path) // What has gone takes no space.
 		account := parent == s.folder.AccountsPath() && slices.ContainsFunc(accounts, func(id uint32) bool { return path == s.folder.AccountPath(id) })
-		if path == top || folder || account || filepath.Dir(parent) == root && chunkfile.IsTemp(found.Name()) {
+		if path == top || folder || account || path == s.folder.NotePath() || filepath.Dir(parent) == root && chunkfile.IsTemp(found.Name()) {
 			s.overheadBytes += info.DiskBytes
 		} else {
 			s.foreignBytes += info.DiskBytes

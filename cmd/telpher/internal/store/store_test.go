@@ -133,7 +133,7 @@ func TestFind(t *testing.T) {
 			t.Errorf("%q: got %q, %v", name, id.Digest, err)
 		}
 	}
-	r := devicetest.Must(s.Remove(t.Context(), devicetest.Must(s.Find("a2"))(t)))(t)
+	r := devicetest.Must(s.Remove(t.Context(), new(Owners), devicetest.Must(s.Find("a2"))(t)))(t)
 	if _, err := d.open().Find("twin"); err != nil || r.RemovedChunks != 2 || r.Chunks != 6 || r.Bytes != d.du() {
 		t.Errorf("after removing one twin: %+v, %v", r, err)
 	}
@@ -212,7 +212,7 @@ var removers = map[string]func(*testing.T, *Store) error{
 		return err
 	},
 	"rm": func(t *testing.T, s *Store) error {
-		_, err := s.Remove(t.Context(), devicetest.Must(s.Find("01"))(t))
+		_, err := s.Remove(t.Context(), new(Owners), devicetest.Must(s.Find("01"))(t))
 		return err
 	},
 	"verify": func(t *testing.T, s *Store) error {
