@@ -35,7 +35,6 @@ func (s *Store) Reach(ctx context.Context, socket string) *Owners {
 		if err != nil {
 			o.leavef("a program that has the directory open keeps them in its RAM, and may write them again: "+
 				"stop it, and repeat this (it names no server: %v)", err)
-			return o
 		}
 		if o.token = note.Token; socket == "" {
 			o.socket = note.Socket
