@@ -17,7 +17,7 @@ type serveCommand struct {
 	Socket          string        `env:"TELPHER_SOCKET" required:"" path:"file" placeholder:"PATH" help:"Unix socket to listen on. Only this user can open it."`
 	Group           string        `env:"TELPHER_GROUP" placeholder:"NAME" help:"Group, by name or number, that may open the socket too. Every client can read the whole cache."`
 	RAM             byteSize      `env:"TELPHER_RAM" nonzero:"" placeholder:"SIZE" help:"Size of the arena, the RAM tier. Default: 4GiB, or a quarter of the memory limit if that is less."`
-	Dir             []string      `env:"TELPHER_DIR" sep:"none" path:"dir" listed:"" placeholder:"DIR" help:"Directory behind the arena. Give it once for each drive; in the environment, separate them with colons."`
+	Dir             []string      `env:"TELPHER_DIR" sep:"none" path:"dir" placeholder:"DIR" help:"Directory behind the arena. Give it once for each drive; in the environment, separate them with colons."`
 	Capacity        byteSize      `env:"TELPHER_CAPACITY" nonzero:"" placeholder:"SIZE" help:"Cap on all directories together. Default: half of their file systems."`
 	SharedDir       string        `env:"TELPHER_SHARED_DIR" path:"dir" placeholder:"DIR" help:"Directory that several hosts use at once, as on NFS. It lies behind --dir, or in its place."`
 	SharedCapacity  byteSize      `env:"TELPHER_SHARED_CAPACITY" nonzero:"" placeholder:"SIZE" help:"Cap on --shared-dir for all hosts together. Required with it."`

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -26,7 +27,6 @@ var (
 //	path:"file"     a path, which is expanded; with path:"stream", - is let through too
 //	path:"dir"      a cache's directory, which may not look like a list either
 //	verbatim:""     such a path is only checked, since kvcache.Open expands it
-//	listed:""       in its variable, colons separate several
 //	nonzero:""      0 would be taken for the default
 //	small:""        a size may be a few bytes without a unit
 type strictValue struct {
@@ -78,7 +78,7 @@ func (s *strictValue) Decode(ctx *kong.DecodeContext, target reflect.Value) erro
 
 func split(value *kong.Value, text string, typed bool) []string {
 	switch {
-	case value.Tag.Has("listed") && !typed:
+	case !typed && slices.Contains(value.Tag.Envs, dirsVariable):
 		return userpath.SplitList(text)
 	case value.IsSlice() && text != "":
 		return kong.SplitEscaped(text, value.Tag.Sep)

@@ -10,7 +10,11 @@ import (
 	"github.com/alecthomas/kong"
 )
 
-const variablePrefix = "TELPHER_"
+const (
+	variablePrefix = "TELPHER_"
+	// dirsVariable holds a list with colons, where its flag takes one path whole.
+	dirsVariable = "TELPHER_DIR"
+)
 
 // flaglessVariables are read by the command, but stand for no flag.
 var flaglessVariables = []string{peerSecretVariable, etcdPasswordVariable, "TELPHER_LOG", "TELPHER_POOL", "TELPHER_UCX_LIBRARY"}

@@ -176,7 +176,7 @@ def test_paths_are_taken_as_meant_or_refused(tmp_path, monkeypatch):
 
 def test_a_directory_that_others_can_write_to_is_refused(tmp_path):
     tmp_path.chmod(0o777)
-    with pytest.raises(telpher.InvalidError, match="every user can write.*chmod go-w"):
+    with pytest.raises(telpher.InvalidError, match=r"every user can write.*chmod go-w"):
         telpher.Cache(ram_bytes=1 << 20, dirs=tmp_path)
 
 
