@@ -11,8 +11,8 @@ import (
 // floors has the layers of docs/architecture.md. A package is on its nearest folder's floor.
 // Any other under internal is a helper, which is as high as the highest package that it imports.
 var floors = map[string]int{
-	"device": 1, "pool": 2, "buffer": 3, "internal/mover": 3, "transfer": 4,
-	"kvcache": 5, "internal/kvcache": 5, "cmd": 6, "examples": 6, "api": 6,
+	"device": 1, "pool": 2, "buffer": 3, "internal/gpu/mover": 3, "transfer": 4,
+	"kvcache": 5, "internal/cache": 5, "cmd": 6, "examples": 6, "api": 6,
 }
 
 // home returns the entry of floors that a package is under, or "" for a helper.

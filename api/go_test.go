@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/tools/go/packages"
 
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 )
 
 func TestRecordOfGo(t *testing.T) {

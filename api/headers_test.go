@@ -11,9 +11,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/abitest"
-	"github.com/telpher-io/telpher/internal/record"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/abitest"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 )
 
 func TestRecordOfC(t *testing.T) {
@@ -106,7 +106,7 @@ func spellC(of dwarf.Type) string {
 }
 
 func declarations(t *testing.T, language, source string) (all []declaration) {
-	testenv.Need(t, "cc", abitest.Compile(language, "", "-fsyntax-only"))
+	testutil.Need(t, "cc", abitest.Compile(language, "", "-fsyntax-only"))
 	object := filepath.Join(t.TempDir(), "header.o")
 	check(t, abitest.Compile(language, source, "-c", "-g", "-w", "-fno-eliminate-unused-debug-types", "-fno-eliminate-unused-debug-symbols", "-o", object))
 	file := must(elf.Open(object))(t)

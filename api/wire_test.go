@@ -19,9 +19,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/session"
 	"github.com/telpher-io/telpher/internal/memoryhook"
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 	"github.com/telpher-io/telpher/transfer"
 )
 

@@ -13,19 +13,20 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
-	check    = devicetest.Check
+	check    = testutil.Check
 	blocking = buffer.Order{Block: true}
 	async    = buffer.Order{}
 	errCrash = errors.New("the kernel crashed")
 )
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func errOf[T any](_ T, err error) error { return err }
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func eachBesideTheHost(t *testing.T, test func(*testing.T, *rig)) {

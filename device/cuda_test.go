@@ -12,9 +12,9 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/memoryhook"
 	"github.com/telpher-io/telpher/internal/queuehook"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 // A framework calls the driver behind our back, from one thread, as PyTorch does.

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/hostmem"
+	"github.com/telpher-io/telpher/internal/sys/hostmem"
 )
 
 // hostDevice runs queues on goroutines, over the process's own memory.

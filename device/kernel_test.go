@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 //go:generate go run github.com/telpher-io/telpher/internal/ptxgen testdata/kernels.cu

@@ -9,7 +9,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 // The tests that go through devicetest.Each are the conformance suite: a driver
@@ -18,11 +19,11 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
 	each  = devicetest.Each
-	check = devicetest.Check
+	check = testutil.Check
 	kinds = devicetest.Kinds
 )
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func errOf[T any](_ T, err error) error { return err }
 

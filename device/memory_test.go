@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestHostSeesPinnedAndManagedMemory(t *testing.T) {

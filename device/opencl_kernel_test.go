@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestAKernelGetsNoBufferBesideItsSubBuffer(t *testing.T) {
 	dev, err := Open("opencl")
-	testenv.Need(t, "opencl", err)
+	testutil.Need(t, "opencl", err)
 	defer dev.Close()
 	context := dev.native.(openclDevice).context
 	half := context.SubBufferAlignment

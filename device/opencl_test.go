@@ -15,7 +15,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/device/internal/opencl"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func openclKernel(t *testing.T, dev *device.Device, name string) *device.Kernel {

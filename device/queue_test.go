@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestCopyBetweenAllKinds(t *testing.T) {

@@ -7,11 +7,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/client"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/remote"
-	"github.com/telpher-io/telpher/internal/kvcache/seam"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/remote"
+	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/cache/session"
 )
 
 // A Cache is an open cache, with any number of namespaces.

@@ -2,7 +2,7 @@ package kvcache
 
 import (
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
 )
 
 // Errors wrap one of these, a context's error, or the system's, and name the key, path or value concerned.

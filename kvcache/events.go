@@ -3,7 +3,7 @@ package kvcache
 import (
 	"context"
 
-	"github.com/telpher-io/telpher/internal/kvcache/client"
+	"github.com/telpher-io/telpher/internal/cache/client"
 )
 
 // An EventKind says what an [Event] reports.

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

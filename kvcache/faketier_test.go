@@ -7,10 +7,10 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

@@ -15,12 +15,13 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chaos"
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/seam"
-	"github.com/telpher-io/telpher/internal/kvcache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/chaos"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -29,9 +30,9 @@ const (
 	MiB = 1 << 20
 )
 
-var check = devicetest.Check
+var check = testutil.Check
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 

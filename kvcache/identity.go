@@ -7,7 +7,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
 )
 
 const (

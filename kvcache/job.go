@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/telpher-io/telpher/internal/kvcache/client"
+	"github.com/telpher-io/telpher/internal/cache/client"
 )
 
 // A Job is a store or a load under way.

@@ -3,8 +3,8 @@ package kvcache
 import (
 	"crypto/sha256"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/session"
 )
 
 // A Key names a chunk together with everything before it. The cache does not

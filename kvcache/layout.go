@@ -5,9 +5,9 @@ import (
 	"math"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/client"
-	"github.com/telpher-io/telpher/internal/mover"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
 // A Layout says where one rank keeps its blocks.

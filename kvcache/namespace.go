@@ -8,8 +8,8 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/session"
 )
 
 // A Namespace holds the chunks of one [Identity]. It needs no device and no closing.

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/logging"
 	"github.com/telpher-io/telpher/internal/userpath"
 )

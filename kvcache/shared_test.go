@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

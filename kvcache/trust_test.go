@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -15,7 +15,7 @@ const stranger = 54321
 
 func needRoot(t *testing.T) {
 	if os.Geteuid() != 0 {
-		testenv.Need(t, "root", errors.New("only root can give a file away"))
+		testutil.Need(t, "root", errors.New("only root can give a file away"))
 	}
 }
 

@@ -6,8 +6,8 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/client"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/client"
 )
 
 const maxJobChunks = 1 << 20

@@ -1,6 +1,6 @@
 package kvcache
 
-import "github.com/telpher-io/telpher/internal/kvcache/chunk"
+import "github.com/telpher-io/telpher/internal/cache/chunk"
 
 // A nil or zero value, such as a failed call returns, refuses everything but Close.
 var (

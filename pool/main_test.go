@@ -12,7 +12,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
 
@@ -26,11 +27,11 @@ const (
 
 var (
 	each  = devicetest.Each
-	check = devicetest.Check
+	check = testutil.Check
 	kinds = devicetest.Kinds
 )
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func errOf[T any](_ T, err error) error { return err }
 

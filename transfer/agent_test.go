@@ -13,7 +13,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/transfertest"
 )
@@ -44,17 +45,17 @@ func TestAnAgentAdvertisesWhatItIsToldAndStillReachesItself(t *testing.T) {
 
 func TestBadRegions(t *testing.T) {
 	ctx, agent := t.Context(), newAgent(t, transfer.Options{})
-	freed := devicetest.Must(devicetest.Open(t, "host").Alloc(device.Local, 8))(t)
+	freed := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, 8))(t)
 	check(t, freed.Free())
 	fails(t, errorOf(agent.Register(freed, transfer.ReadOnly)), transfer.ErrClosed)
 	open := func(content string, flags int) *os.File {
 		name := filepath.Join(t.TempDir(), "region")
 		check(t, os.WriteFile(name, []byte(content), 0o600))
-		file := devicetest.Must(os.OpenFile(name, flags, 0))(t)
+		file := testutil.Must(os.OpenFile(name, flags, 0))(t)
 		t.Cleanup(func() { file.Close() })
 		return file
 	}
-	directory := devicetest.Must(os.Open(t.TempDir()))(t)
+	directory := testutil.Must(os.Open(t.TempDir()))(t)
 	defer directory.Close()
 	for _, err := range []error{
 		errorOf(agent.RegisterBytes(nil, transfer.ReadOnly)),
@@ -76,10 +77,10 @@ func TestBadRegions(t *testing.T) {
 func TestAFileThatShrinksFailsItsRequests(t *testing.T) {
 	for _, path := range []transfer.Path{transfer.InProcess, transfer.TCP} {
 		ctx, agent := t.Context(), newAgent(t, transfer.Options{})
-		file := devicetest.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
+		file := testutil.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
 		defer file.Close()
 		check(t, file.Truncate(8192))
-		short := devicetest.Must(agent.RegisterFile(file, transfer.ReadOnly))(t).Span(0, 8192)
+		short := testutil.Must(agent.RegisterFile(file, transfer.ReadOnly))(t).Span(0, 8192)
 		check(t, file.Truncate(100))
 		endpoint, whole := connect(t, agent, agent.Address(), path), register(t, agent, make([]byte, 8192))
 		if endpoint.Get(ctx, whole, short, transfer.PostOptions{}).Wait(ctx) == nil || endpoint.Put(ctx, short, whole, transfer.PostOptions{}).Wait(ctx) == nil {
@@ -90,9 +91,9 @@ func TestAFileThatShrinksFailsItsRequests(t *testing.T) {
 
 func TestEverythingClosesTwiceAndThenRefuses(t *testing.T) {
 	ctx, agent := t.Context(), newAgent(t, transfer.Options{})
-	region := devicetest.Must(agent.Alloc(ctx, 16, transfer.ReadWrite))(t)
+	region := testutil.Must(agent.Alloc(ctx, 16, transfer.ReadWrite))(t)
 	endpoint, local, remote := connect(t, agent, agent.Address(), ""), region.Span(0, 8), region.Span(8, 8)
-	list := devicetest.Must(endpoint.Prepare(ctx, []transfer.Span{local}, []transfer.Span{remote}))(t)
+	list := testutil.Must(endpoint.Prepare(ctx, []transfer.Span{local}, []transfer.Span{remote}))(t)
 	for range 2 {
 		check(t, agent.Close(ctx))
 		check(t, region.Close(ctx))
@@ -121,17 +122,17 @@ func TestEverythingClosesTwiceAndThenRefuses(t *testing.T) {
 func TestUnusedMemoryIsReleasedEvenAfterTheContextHasEnded(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	agent := newAgent(t, transfer.Options{})
-	region := devicetest.Must(agent.RegisterBytes(make([]byte, 8), transfer.ReadOnly))(t)
-	devicetest.Must(agent.Alloc(ctx, 8, transfer.ReadOnly))(t)
+	region := testutil.Must(agent.RegisterBytes(make([]byte, 8), transfer.ReadOnly))(t)
+	testutil.Must(agent.Alloc(ctx, 8, transfer.ReadOnly))(t)
 	cancel()
 	check(t, region.Close(ctx))
 	check(t, agent.Close(ctx))
 }
 
 func TestAPeerThatNeverAnswers(t *testing.T) {
-	mute := devicetest.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
+	mute := testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
 	defer mute.Close()
-	address := devicetest.Must(transfer.AddressFor(mute.Addr().String(), "a secret of nobody's"))(t)
+	address := testutil.Must(transfer.AddressFor(mute.Addr().String(), "a secret of nobody's"))(t)
 	const soon = 20 * time.Millisecond
 	for want, opts := range map[error]transfer.Options{context.DeadlineExceeded: {Timeout: soon}, transfer.ErrUnreachable: {Silence: soon}} {
 		fails(t, errorOf(newAgent(t, opts).Connect(t.Context(), address, transfer.EndpointOptions{})), want)
@@ -141,13 +142,13 @@ func TestAPeerThatNeverAnswers(t *testing.T) {
 func TestARequestWaitsForItsEvent(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		ctx, agent := t.Context(), newAgent(t, transfer.Options{})
-		source := devicetest.Must(agent.AllocOn(ctx, dev, device.Local, 4096, transfer.LocalOnly))(t)
+		source := testutil.Must(agent.AllocOn(ctx, dev, device.Local, 4096, transfer.LocalOnly))(t)
 		got := make([]byte, source.Size())
 		endpoint, remote := connect(t, agent, agent.Address(), ""), register(t, agent, got)
-		queue := devicetest.Must(dev.NewQueue(device.QueueOptions{}))(t)
+		queue := testutil.Must(dev.NewQueue(device.QueueOptions{}))(t)
 		release := devicetest.Hold(t, queue)
 		check(t, queue.Fill(source.Memory(), []byte{7}))
-		opts := transfer.PostOptions{After: devicetest.Must(queue.Record())(t)}
+		opts := transfer.PostOptions{After: testutil.Must(queue.Record())(t)}
 
 		request := endpoint.Put(ctx, source.Span(0, source.Size()), remote, opts)
 		soon, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
@@ -166,7 +167,7 @@ func TestRequestsThatWaitForASilentPeerShareTheirAttempts(t *testing.T) {
 	endpoint := connect(t, newAgent(t, transfer.Options{Silence: time.Second}), target.Address(), "")
 	check(t, target.Close(ctx))
 	fails(t, endpoint.Notify(ctx, nil).Wait(ctx), transfer.ErrUnreachable)
-	mute := devicetest.Must(net.Listen("tcp", transfertest.HostPort(target.Address())))(t)
+	mute := testutil.Must(net.Listen("tcp", transfertest.HostPort(target.Address())))(t)
 	defer mute.Close()
 	// An attempt each would take them past their deadline.
 	var requests []*transfer.Request

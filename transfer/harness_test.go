@@ -4,29 +4,29 @@ import (
 	"context"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/transfertest"
 )
 
-var check, fails = devicetest.Check, transfertest.Fails
+var check, fails = testutil.Check, transfertest.Fails
 
 func newAgent(t testing.TB, opts transfer.Options) *transfer.Agent {
 	t.Helper()
-	agent := devicetest.Must(transfer.NewAgent(opts))(t)
+	agent := testutil.Must(transfer.NewAgent(opts))(t)
 	t.Cleanup(func() { check(t, agent.Close(context.Background())) })
 	return agent
 }
 
 func connect(t testing.TB, from *transfer.Agent, to transfer.Address, path transfer.Path) *transfer.Endpoint {
 	t.Helper()
-	return devicetest.Must(from.Connect(t.Context(), to, transfer.EndpointOptions{Path: path}))(t)
+	return testutil.Must(from.Connect(t.Context(), to, transfer.EndpointOptions{Path: path}))(t)
 }
 
 // register returns the whole of b as a span.
 func register(t testing.TB, agent *transfer.Agent, b []byte) transfer.Span {
 	t.Helper()
-	return devicetest.Must(agent.RegisterBytes(b, transfer.ReadWrite))(t).Span(0, int64(len(b)))
+	return testutil.Must(agent.RegisterBytes(b, transfer.ReadWrite))(t).Span(0, int64(len(b)))
 }
 
 func errorOf[T any](_ T, err error) error { return err }

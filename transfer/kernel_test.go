@@ -7,27 +7,28 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 // Package kerneltest has the tests that need no look inside.
 
 // signalOfItsOwn returns an agent's endpoint to itself, a region of it, and options for kernels of that region's device.
 func signalOfItsOwn(t *testing.T) (*Endpoint, *Region, KernelOptions) {
-	dev, agent := devicetest.Open(t, "host"), devicetest.Must(NewAgent(Options{}))(t)
-	t.Cleanup(func() { devicetest.Check(t, agent.Close(context.Background())) })
-	return devicetest.Must(agent.Connect(t.Context(), agent.Address(), EndpointOptions{}))(t),
-		devicetest.Must(agent.Register(devicetest.Must(dev.Alloc(device.Local, signalBytes))(t), ReadWrite))(t), KernelOptions{Device: dev}
+	dev, agent := devicetest.Open(t, "host"), testutil.Must(NewAgent(Options{}))(t)
+	t.Cleanup(func() { testutil.Check(t, agent.Close(context.Background())) })
+	return testutil.Must(agent.Connect(t.Context(), agent.Address(), EndpointOptions{}))(t),
+		testutil.Must(agent.Register(testutil.Must(dev.Alloc(device.Local, signalBytes))(t), ReadWrite))(t), KernelOptions{Device: dev}
 }
 
 func TestAKernelsRequestDoesNotTakeADeregisteredRegionForFreedMemory(t *testing.T) {
 	endpoint, region, opts := signalOfItsOwn(t)
 	request, _, err := endpoint.PrepareKernel(t.Context(), nil, nil, []Span{region.Span(0, signalBytes)}, opts)
-	devicetest.Check(t, err)
+	testutil.Check(t, err)
 	// Within a process the request holds the peer's own area, and can look before the revocation arrives.
 	region.area.End()
 	request.checkMemory()
-	devicetest.Check(t, region.Close(t.Context()))
+	testutil.Check(t, region.Close(t.Context()))
 	if err := request.Err(); !errors.Is(err, ErrStale) {
 		t.Errorf("got %v, want %v", err, ErrStale)
 	}
@@ -42,7 +43,7 @@ func TestTheContextOfPrepareKernelNeverEndsTheRequestItReturns(t *testing.T) {
 		request, _, err := endpoint.PrepareKernel(ctx, nil, nil, inline, opts)
 		if cancel(); err == nil {
 			made, err = made+1, errors.Join(request.Err(), request.Close(t.Context()))
-			devicetest.Check(t, err)
+			testutil.Check(t, err)
 		} else if !errors.Is(err, context.DeadlineExceeded) {
 			t.Fatal(err)
 		}

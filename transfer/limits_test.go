@@ -3,8 +3,8 @@ package transfer_test
 import (
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
 	"github.com/telpher-io/telpher/internal/limit"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -12,7 +12,7 @@ func TestTheLimitOfRegions(t *testing.T) {
 	agent, b := newAgent(t, transfer.Options{}), make([]byte, 1)
 	var last *transfer.Region
 	for range limit.Regions {
-		last = devicetest.Must(agent.RegisterBytes(b, transfer.ReadOnly))(t)
+		last = testutil.Must(agent.RegisterBytes(b, transfer.ReadOnly))(t)
 	}
 	fails(t, errorOf(agent.RegisterBytes(b, transfer.ReadOnly)), transfer.ErrLimit)
 	fails(t, errorOf(agent.Alloc(t.Context(), 1, transfer.ReadOnly)), transfer.ErrLimit)
@@ -32,7 +32,7 @@ func TestTheLimitOfDescriptors(t *testing.T) {
 	fails(t, endpoint.Put(ctx, bytes(most+1), remote.Span(0, most+1), transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
 	fails(t, endpoint.Put(ctx, local.Span(0, 0).Strided(1<<62, 0), remote.Span(0, 0), transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
 	fails(t, errorOf(endpoint.Prepare(ctx, []transfer.Span{bytes(most), bytes(1)}, nil)), transfer.ErrLimit)
-	list := devicetest.Must(endpoint.Prepare(ctx, []transfer.Span{bytes(1)}, []transfer.Span{remote.Span(0, most+1)}))(t)
+	list := testutil.Must(endpoint.Prepare(ctx, []transfer.Span{bytes(1)}, []transfer.Span{remote.Span(0, most+1)}))(t)
 	fails(t, list.Put(ctx, transfer.Selection{Local: make([]int, most+1)}, transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
 
 	check(t, endpoint.Put(ctx, bytes(most), remote.Span(0, most), transfer.PostOptions{}).Wait(ctx))
@@ -51,13 +51,13 @@ func TestTheLimitsOfQueuedNotifications(t *testing.T) {
 			}
 		}
 		fails(t, endpoint.Notify(ctx, data).Wait(ctx), transfer.ErrLimit)
-		devicetest.Must(agent.Receive(ctx))(t)
+		testutil.Must(agent.Receive(ctx))(t)
 		check(t, endpoint.Notify(ctx, data).Wait(ctx))
 
 		// Closing loses none that was confirmed.
 		check(t, agent.Close(ctx))
 		for range room {
-			devicetest.Must(agent.Receive(ctx))(t)
+			testutil.Must(agent.Receive(ctx))(t)
 		}
 		fails(t, errorOf(agent.Receive(ctx)), transfer.ErrClosed)
 	}

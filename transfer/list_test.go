@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	areas "github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -54,7 +54,7 @@ func BenchmarkPostByIndex(b *testing.B) {
 			for range regions {
 				spans = append(spans, register(b, agent, make([]byte, descriptors/regions)).Key.Span(0, 1).Strided(descriptors/regions, 1))
 			}
-			list := devicetest.Must(connect(b, agent, agent.Address(), transfer.Path(path.Name())).Prepare(ctx, spans, spans))(b)
+			list := testutil.Must(connect(b, agent, agent.Address(), transfer.Path(path.Name())).Prepare(ctx, spans, spans))(b)
 			random := rand.New(rand.NewPCG(1, 2))
 			chosen := transfer.Selection{Local: random.Perm(descriptors), Remote: random.Perm(descriptors)}
 			*path.bytes = 0

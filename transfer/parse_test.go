@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -18,11 +18,11 @@ const (
 )
 
 func TestTheFormatsStayReadable(t *testing.T) {
-	key := devicetest.Must(transfer.ParseKey(keyText))(t)
+	key := testutil.Must(transfer.ParseKey(keyText))(t)
 	if key.Size() != 4096 || key.Access() != transfer.ReadOnly || key.String() != keyText {
 		t.Errorf("got %s, of %d bytes for %s", key, key.Size(), key.Access())
 	}
-	if devicetest.Must(transfer.ParseAddress(addressText))(t) != devicetest.Must(transfer.AddressFor("192.0.2.7:7400", "0123456789abcdef"))(t) {
+	if testutil.Must(transfer.ParseAddress(addressText))(t) != testutil.Must(transfer.AddressFor("192.0.2.7:7400", "0123456789abcdef"))(t) {
 		t.Error("a secret no longer gives the address that it gave")
 	}
 }
@@ -32,14 +32,14 @@ func TestKeysAndAddressesSurviveFilesAndJSON(t *testing.T) {
 		Address transfer.Address
 		Key     transfer.Key
 	}
-	want := handle{devicetest.Must(transfer.ParseAddress(addressText))(t), devicetest.Must(transfer.ParseKey(keyText))(t)}
+	want := handle{testutil.Must(transfer.ParseAddress(addressText))(t), testutil.Must(transfer.ParseKey(keyText))(t)}
 	var got handle
-	if check(t, json.Unmarshal(devicetest.Must(json.Marshal(want))(t), &got)); got != want {
+	if check(t, json.Unmarshal(testutil.Must(json.Marshal(want))(t), &got)); got != want {
 		t.Errorf("JSON gave %v, want %v", got, want)
 	}
 	for _, saved := range []string{"@\n", "@\r\n", "\ufeff@\r\n\r\n", " \t@ "} {
-		got.Address = devicetest.Must(transfer.ParseAddress(strings.Replace(saved, "@", addressText, 1)))(t)
-		got.Key = devicetest.Must(transfer.ParseKey(strings.Replace(saved, "@", keyText, 1)))(t)
+		got.Address = testutil.Must(transfer.ParseAddress(strings.Replace(saved, "@", addressText, 1)))(t)
+		got.Key = testutil.Must(transfer.ParseKey(strings.Replace(saved, "@", keyText, 1)))(t)
 		if got != want {
 			t.Errorf("saved as %q they read differently", saved)
 		}
@@ -56,7 +56,7 @@ func TestEveryCutAndEveryAlteredBitIsRefused(t *testing.T) {
 		for end := range len(text) {
 			fails(t, parse(text[:end]), transfer.ErrInvalid)
 		}
-		sealed := devicetest.Must(base64.RawURLEncoding.DecodeString(text))(t)
+		sealed := testutil.Must(base64.RawURLEncoding.DecodeString(text))(t)
 		for bit := range 8 * len(sealed) {
 			altered := bytes.Clone(sealed)
 			altered[bit/8] ^= 1 << (bit % 8)
@@ -69,7 +69,7 @@ func TestEveryCutAndEveryAlteredBitIsRefused(t *testing.T) {
 }
 
 func FuzzKey(f *testing.F) {
-	sealed := devicetest.Must(base64.RawURLEncoding.DecodeString(keyText))(f)
+	sealed := testutil.Must(base64.RawURLEncoding.DecodeString(keyText))(f)
 	f.Add([]byte(keyText), uint8(0))
 	f.Add(sealed, uint8(32))
 	f.Fuzz(func(t *testing.T, data []byte, at uint8) {
@@ -99,7 +99,7 @@ func FuzzAddress(f *testing.F) {
 		if fails(t, err, nil, transfer.ErrInvalid); err != nil {
 			return
 		}
-		again, err := transfer.ParseAddress(string(devicetest.Must(address.MarshalText())(t)))
+		again, err := transfer.ParseAddress(string(testutil.Must(address.MarshalText())(t)))
 		if err != nil || again != address || strings.ContainsFunc(address.String(), func(r rune) bool { return r <= ' ' || r > '~' }) {
 			t.Errorf("accepted %q, which reads again with %v", address, err)
 		}

@@ -15,7 +15,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/transfertest"
 )
@@ -24,8 +24,8 @@ import (
 const addressFingerprint, addressSecret = 1, 33
 
 func tokenOf(t testing.TB, address transfer.Address) []byte {
-	text := string(devicetest.Must(address.MarshalText())(t))
-	return devicetest.Must(base64.RawURLEncoding.DecodeString(strings.TrimPrefix(text, address.String()+"/")))(t)
+	text := string(testutil.Must(address.MarshalText())(t))
+	return testutil.Must(base64.RawURLEncoding.DecodeString(strings.TrimPrefix(text, address.String()+"/")))(t)
 }
 
 // resealed changes one byte of a key or a token, and mends the checksum.
@@ -37,7 +37,7 @@ func resealed(sealed []byte, at int) []byte {
 
 func withWrong(t testing.TB, address transfer.Address, field int) transfer.Address {
 	token := base64.RawURLEncoding.EncodeToString(resealed(tokenOf(t, address), field))
-	return devicetest.Must(transfer.ParseAddress(address.String() + "/" + token))(t)
+	return testutil.Must(transfer.ParseAddress(address.String() + "/" + token))(t)
 }
 
 func TestAnAgentListensOnLoopbackByDefault(t *testing.T) {
@@ -46,7 +46,7 @@ func TestAnAgentListensOnLoopbackByDefault(t *testing.T) {
 		t.Errorf("it advertises %s", address)
 	}
 	// The kernel's own list says what is bound: 127.0.0.1 in the machine's byte order, no peer, listening.
-	sockets := string(devicetest.Must(os.ReadFile("/proc/net/tcp"))(t))
+	sockets := string(testutil.Must(os.ReadFile("/proc/net/tcp"))(t))
 	if want := fmt.Sprintf("0100007F:%04X 00000000:0000 0A", address.Port()); !strings.Contains(sockets, want) {
 		t.Errorf("no socket listens on %s alone", address)
 	}
@@ -67,10 +67,10 @@ func TestAChosenSecretDecidesTheAddress(t *testing.T) {
 	secret := rand.Text()
 	target := newAgent(t, transfer.Options{Secret: secret})
 	hostPort := transfertest.HostPort(target.Address())
-	if address := devicetest.Must(transfer.AddressFor(hostPort, secret))(t); address != target.Address() {
+	if address := testutil.Must(transfer.AddressFor(hostPort, secret))(t); address != target.Address() {
 		t.Error("AddressFor differs from the agent's own address")
 	}
-	other := devicetest.Must(transfer.AddressFor(hostPort, secret+"x"))(t)
+	other := testutil.Must(transfer.AddressFor(hostPort, secret+"x"))(t)
 	fails(t, errorOf(target.Connect(t.Context(), other, transfer.EndpointOptions{})), transfer.ErrStale)
 	fails(t, errorOf(transfer.AddressFor(hostPort, "short")), transfer.ErrInvalid)
 }
@@ -98,13 +98,13 @@ func TestDataIsInClearOnlyIfBothChooseIt(t *testing.T) {
 
 func TestTheSecretIsNeverShown(t *testing.T) {
 	ctx, chosen := t.Context(), rand.Text()
-	out := devicetest.Must(os.Create(filepath.Join(t.TempDir(), "shown")))(t)
+	out := testutil.Must(os.Create(filepath.Join(t.TempDir(), "shown")))(t)
 	defer out.Close()
 	debug := &slog.HandlerOptions{Level: slog.LevelDebug}
 	log := slog.New(slog.NewMultiHandler(slog.NewTextHandler(out, debug), slog.NewJSONHandler(out, debug)))
 	agent := newAgent(t, transfer.Options{Secret: chosen, Logger: log})
 	address := agent.Address()
-	text, token := string(devicetest.Must(address.MarshalText())(t)), tokenOf(t, address)
+	text, token := string(testutil.Must(address.MarshalText())(t)), tokenOf(t, address)
 	endpoint := connect(t, agent, address, transfer.TCP)
 	shown := []any{
 		address, &address, []transfer.Address{address}, struct{ Address transfer.Address }{address}, struct{ address transfer.Address }{address},
@@ -124,7 +124,7 @@ func TestTheSecretIsNeverShown(t *testing.T) {
 	}
 	fmt.Fprintf(out, "%+v %#v %+v %#v\n", agent, agent, endpoint, endpoint)
 
-	output, secret := string(devicetest.Must(os.ReadFile(out.Name()))(t)), token[addressSecret:][:8]
+	output, secret := string(testutil.Must(os.ReadFile(out.Name()))(t)), token[addressSecret:][:8]
 	for _, form := range []string{
 		chosen, string(secret), hex.EncodeToString(secret), base64.RawURLEncoding.EncodeToString(secret[:6]), strings.Trim(fmt.Sprintf("%d", secret), "[]"),
 		strings.Trim(strings.TrimPrefix(fmt.Sprintf("%#v", secret), "[]byte"), "{}"), strings.Trim(fmt.Sprintf("%q", secret[:6]), `"`),

@@ -3,21 +3,21 @@ package transfer
 import (
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestASessionForgetsKeysButNotTheRegionsItHasMapped(t *testing.T) {
 	defer func(most int) { maxKnownRegions = most }(maxKnownRegions)
 	maxKnownRegions = 4
 	for path, most := range map[Path]int{TCP: 4, InProcess: 20} {
-		ctx, agent := t.Context(), devicetest.Must(NewAgent(Options{}))(t)
-		endpoint := devicetest.Must(agent.Connect(ctx, agent.Address(), EndpointOptions{Path: path}))(t)
-		source := devicetest.Must(agent.RegisterBytes([]byte{1}, LocalOnly))(t)
+		ctx, agent := t.Context(), testutil.Must(NewAgent(Options{}))(t)
+		endpoint := testutil.Must(agent.Connect(ctx, agent.Address(), EndpointOptions{Path: path}))(t)
+		source := testutil.Must(agent.RegisterBytes([]byte{1}, LocalOnly))(t)
 		var regions []*Region
 		var lists []*List
 		for i := range 20 {
-			regions = append(regions, devicetest.Must(agent.RegisterBytes([]byte{0}, WriteOnly))(t))
-			lists = append(lists, devicetest.Must(endpoint.Prepare(ctx, []Span{source.Span(0, 1)}, []Span{regions[i].Span(0, 1)}))(t))
+			regions = append(regions, testutil.Must(agent.RegisterBytes([]byte{0}, WriteOnly))(t))
+			lists = append(lists, testutil.Must(endpoint.Prepare(ctx, []Span{source.Span(0, 1)}, []Span{regions[i].Span(0, 1)}))(t))
 		}
 		s := endpoint.session.Load()
 		s.mu.Lock()
@@ -31,6 +31,6 @@ func TestASessionForgetsKeysButNotTheRegionsItHasMapped(t *testing.T) {
 				t.Errorf("over %s list %d put %v, with %v", path, i, regions[i].Bytes(), err)
 			}
 		}
-		devicetest.Check(t, agent.Close(ctx))
+		testutil.Check(t, agent.Close(ctx))
 	}
 }

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
@@ -38,7 +38,7 @@ func TestNeighboursMergeOnlyWhereBothSidesRunOn(t *testing.T) {
 		if localErr != nil || remoteErr != nil {
 			t.Fatal(name, localErr, remoteErr)
 		}
-		if got, err := devicetest.Must(choose(local, remote, c.chosen))(t).pair(); err != nil || !slices.Equal(got, c.want) {
+		if got, err := testutil.Must(choose(local, remote, c.chosen))(t).pair(); err != nil || !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v, %v, want %v", name, got, err, c.want)
 		}
 	}

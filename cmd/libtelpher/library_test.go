@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func run(t *testing.T, limit time.Duration, name string, args ...string) string {
@@ -63,15 +63,15 @@ func TestFromC(t *testing.T) {
 
 // checkExports holds the library to the header, which api/c.txt records. The other symbols are those that cgo always exports.
 func checkExports(t *testing.T, library string) {
-	file := devicetest.Must(elf.Open(library))(t)
+	file := testutil.Must(elf.Open(library))(t)
 	defer file.Close()
 	var exported, declared []string
-	for _, symbol := range devicetest.Must(file.DynamicSymbols())(t) {
+	for _, symbol := range testutil.Must(file.DynamicSymbols())(t) {
 		if strings.HasPrefix(symbol.Name, "telpher_") && symbol.Section != elf.SHN_UNDEF {
 			exported = append(exported, symbol.Name)
 		}
 	}
-	for line := range strings.Lines(string(devicetest.Must(os.ReadFile("../../api/c.txt"))(t))) {
+	for line := range strings.Lines(string(testutil.Must(os.ReadFile("../../api/c.txt"))(t))) {
 		if name, _, isFunction := strings.Cut(line, " func("); isFunction {
 			declared = append(declared, name)
 		}

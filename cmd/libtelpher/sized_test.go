@@ -10,7 +10,7 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // checkGrowth makes a later release, in which every struct has a further field, and crosses it with today's.
@@ -20,11 +20,11 @@ func checkGrowth(t *testing.T, lib string) {
 			t.Fatal(err)
 		}
 	}
-	header, ends := devicetest.Must(os.ReadFile("telpher.h"))(t), regexp.MustCompile(`(?m)^\} telpher_\w+;`)
+	header, ends := testutil.Must(os.ReadFile("telpher.h"))(t), regexp.MustCompile(`(?m)^\} telpher_\w+;`)
 	later := t.TempDir()
 	laterHeader, overlay := filepath.Join(later, "telpher.h"), filepath.Join(later, "overlay.json")
 	write(laterHeader, append(ends.ReplaceAll(header, []byte("    int64_t later;\n$0")), "#define LATER\n"...))
-	write(overlay, devicetest.Must(json.Marshal(map[string]any{"Replace": map[string]string{"telpher.h": laterHeader}}))(t))
+	write(overlay, testutil.Must(json.Marshal(map[string]any{"Replace": map[string]string{"telpher.h": laterHeader}}))(t))
 	laterLib := buildLibrary(t, "-overlay", overlay)
 
 	const report = "%d structs; the library's options have %d bytes more than the program's\n"

@@ -8,7 +8,8 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestMain(m *testing.M) {
@@ -38,7 +39,7 @@ func TestOpenCLScripts(t *testing.T) {
 }
 
 func TestTheWheelHasTheSameVersion(t *testing.T) {
-	if project := devicetest.Must(os.ReadFile("../../pyproject.toml"))(t); !strings.Contains(string(project), fmt.Sprintf("\nversion = %q\n", version)) {
+	if project := testutil.Must(os.ReadFile("../../pyproject.toml"))(t); !strings.Contains(string(project), fmt.Sprintf("\nversion = %q\n", version)) {
 		t.Errorf("pyproject.toml is not at version %s", version)
 	}
 }

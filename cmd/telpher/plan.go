@@ -9,7 +9,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
-	"github.com/telpher-io/telpher/internal/kvcache/policy"
+	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/userpath"
 )
 

@@ -16,8 +16,8 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 )
 
 func TestRecordOfTheCommandLine(t *testing.T) {
@@ -57,7 +57,7 @@ func describeCommand(command *kong.Node) (lines []string) {
 // Each report's type gives the keys, also those that a run may leave out. A run shows that it is the right type.
 func TestRecordOfReports(t *testing.T) {
 	dir, trace := t.TempDir(), filepath.Join(t.TempDir(), "trace")
-	devicetest.Check(t, os.WriteFile(trace, []byte(`{"hash_ids": [1, 2]}`), 0o600))
+	testutil.Check(t, os.WriteFile(trace, []byte(`{"hash_ids": [1, 2]}`), 0o600))
 	var lines []string
 	for _, report := range []struct {
 		name     string
@@ -89,10 +89,10 @@ func TestRecordOfReports(t *testing.T) {
 
 func runForJSON(t *testing.T, document any, args ...string) {
 	var printed, again bytes.Buffer
-	command := devicetest.Must(newParser(new(commandLine)).Parse(args))(t)
-	devicetest.Check(t, execute(t.Context(), command, &output{json: true, stdout: &printed}))
-	devicetest.Check(t, json.Unmarshal(printed.Bytes(), document))
-	devicetest.Check(t, (&output{json: true, stdout: &again}).report(document, nil))
+	command := testutil.Must(newParser(new(commandLine)).Parse(args))(t)
+	testutil.Check(t, execute(t.Context(), command, &output{json: true, stdout: &printed}))
+	testutil.Check(t, json.Unmarshal(printed.Bytes(), document))
+	testutil.Check(t, (&output{json: true, stdout: &again}).report(document, nil))
 	if printed.String() != again.String() {
 		t.Errorf("%s prints %s, which is no %T", args, &printed, document)
 	}

@@ -5,7 +5,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/telpher-io/telpher/internal/s3test"
+	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
 func TestS3Scripts(t *testing.T) {

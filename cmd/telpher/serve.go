@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/server"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/server"
 	"github.com/telpher-io/telpher/internal/logging"
 )
 

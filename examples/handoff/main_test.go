@@ -6,7 +6,8 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestMain(m *testing.M) {
@@ -21,7 +22,7 @@ func TestTheHandoffOnEveryDriver(t *testing.T) {
 	paths := map[string]string{"host": "shm", "cuda": "cuda-ipc", "opencl": "tcp"}
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		var out strings.Builder
-		devicetest.Check(t, run(dev.Info().Name, &out, prefill))
+		testutil.Check(t, run(dev.Info().Name, &out, prefill))
 		want := "prefill: put 32 blocks of 4 layers on " + dev.Info().Name + " over " + paths[dev.Info().Driver] +
 			"\ndecode: prompt 1 arrived, and all 8 MiB are right\n"
 		if out.String() != want {

@@ -6,7 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -25,7 +26,7 @@ func TestTheExampleOnBothPaths(t *testing.T) {
 			t.Run(driver+"/"+string(path), func(t *testing.T) {
 				var out strings.Builder
 				name := devicetest.Open(t, driver).Info().Name
-				devicetest.Check(t, withSide(t.Context(), name, func(s *side) error { return s.produce(&out, path) }))
+				testutil.Check(t, withSide(t.Context(), name, func(s *side) error { return s.produce(&out, path) }))
 				want := fmt.Sprintf("the consumer's 64 tiles add up to %d (direct: %v)\n", (n-1)*n*(2*n-1)/6, path == "")
 				if out.String() != want {
 					t.Errorf("got %q, want %q", out.String(), want)

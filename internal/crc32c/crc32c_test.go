@@ -7,7 +7,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func noise(size int) []byte {
@@ -38,7 +38,7 @@ func TestEqualsTheStandardLibrary(t *testing.T) {
 		}
 	}
 	if !Wide() {
-		testenv.Need(t, "avx512", errors.New("only the plain path ran, since the CPU lacks VPCLMULQDQ on 512 bits"))
+		testutil.Need(t, "avx512", errors.New("only the plain path ran, since the CPU lacks VPCLMULQDQ on 512 bits"))
 	}
 }
 

@@ -8,11 +8,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -49,7 +49,7 @@ func TestALoanWithoutRoomIsRefused(t *testing.T) {
 	asker, filed, held, data := newHost(t, options(lender.hostPort())), newPart(), newPart(), newData()
 	lender.store(filed, data)
 	lender.store(held, make([]byte, ramBytes-partBytes/2))
-	devicetest.Must(lender.client.Lookup(t.Context(), session.Query{
+	testutil.Must(lender.client.Lookup(t.Context(), session.Query{
 		Shelves: []chunk.Shelf{held.Shelf}, Keys: []chunk.Key{held.Key}, Hold: 1, HoldFor: time.Hour,
 	}))(t)
 	_, err := asker.load(filed, data)
@@ -131,11 +131,11 @@ func TestASlowPeerStaysDown(t *testing.T) {
 	const patience = 100 * time.Millisecond
 	asker, _, link, part, _ := pair(t, func(o *Options) { o.tuning.patience, o.tuning.beat = patience, patience/10 })
 	link.lag.Store(int64(2 * patience))
-	devicetest.Must(asker.Find(t.Context(), query(part)))(t)
+	testutil.Must(asker.Find(t.Context(), query(part)))(t)
 	// Probes that began before the lag are over by then.
 	time.Sleep(5 * patience)
 	eventually(t, "the peer to be down", func() bool {
-		devicetest.Must(asker.Find(t.Context(), query(part)))(t)
+		testutil.Must(asker.Find(t.Context(), query(part)))(t)
 		return len(asker.roster.others(true)) == 1
 	})
 	time.Sleep(10 * patience)

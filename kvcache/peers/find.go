@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // maxRemembered bounds each of the two generations of holders.

@@ -17,11 +17,11 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -34,7 +34,7 @@ const (
 	bulkBytes = 256 << 10
 )
 
-var check = devicetest.Check
+var check = testutil.Check
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
@@ -106,7 +106,7 @@ func newHostWith(t *testing.T, opts Options, config owner.Config) *host {
 	}})
 	config.RAMBytes, config.Policy, config.Backends = ramBytes, "lru", []tier.Backend{backend}
 	config.Log, config.Stall = slog.New(slog.NewTextHandler(&h.logged, nil)), cmp.Or(config.Stall, 2*longEnough)
-	h.owner = devicetest.Must(owner.Open(t.Context(), config))(t)
+	h.owner = testutil.Must(owner.Open(t.Context(), config))(t)
 	h.client = h.owner.Connect()
 	t.Cleanup(h.stop)
 	return h
@@ -220,7 +220,7 @@ type relay struct {
 }
 
 func newRelay(t *testing.T, to string) *relay {
-	r := &relay{Listener: devicetest.Must(net.Listen("tcp", "127.0.0.1:0"))(t)}
+	r := &relay{Listener: testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)}
 	t.Cleanup(func() { r.Close(); r.outage() })
 	go func() {
 		for {

@@ -15,9 +15,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/etcd"

@@ -8,15 +8,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/etcdtest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
-	"github.com/telpher-io/telpher/internal/kvcache/tier/tiertest"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/etcd"
@@ -33,7 +32,7 @@ func TestSuite(t *testing.T) {
 			Plant:   func(header chunkfile.Header, data []byte) { lender.store(header.Part, data) },
 			Damage: func(p chunk.Part) {
 				lender.flood()
-				data := devicetest.Must(os.ReadFile(files.Path(p)))(t)
+				data := testutil.Must(os.ReadFile(files.Path(p)))(t)
 				data[len(data)-chunk.PageBytes]++
 				check(t, os.WriteFile(files.Path(p), data, 0o600))
 			},
@@ -62,7 +61,7 @@ func pair(t *testing.T, adjust func(*Options)) (asker, lender *host, link *relay
 func TestOverUCX(t *testing.T) {
 	transports := []transfer.Transport{ucx.New(ucx.Options{})}
 	trial, err := transfer.NewAgent(transfer.Options{Transports: transports})
-	testenv.Need(t, "ucx", err)
+	testutil.Need(t, "ucx", err)
 	check(t, trial.Close(t.Context()))
 	asker, lender, link, part, data := pair(t, func(o *Options) { o.Agent.Transports, o.tuning.path = transports, transfer.UCX })
 	asker.wantLoad(part, data, session.Peer)
@@ -71,7 +70,7 @@ func TestOverUCX(t *testing.T) {
 	}
 	lost := newPart()
 	lender.store(lost, data)
-	devicetest.Must(asker.Find(t.Context(), query(lost)))(t)
+	testutil.Must(asker.Find(t.Context(), query(lost)))(t)
 	lender.stop()
 	_, err = asker.load(lost, data)
 	wantError(t, err, chunk.ErrNotFound, "")
@@ -114,12 +113,12 @@ func TestALoanExpires(t *testing.T) {
 	asker.awaitMembers(1, 0)
 	p := asker.roster.others(false)[0]
 	const loan = 7
-	devicetest.Must(asker.ask(t.Context(), p, message{
+	testutil.Must(asker.ask(t.Context(), p, message{
 		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []chunk.Key{part.Key}, Bytes: partBytes,
 	}))(t)
 	eventually(t, "the part to be evicted", func() bool {
 		lender.flood()
-		return !slices.Contains(devicetest.Must(asker.Find(t.Context(), query(part)))(t), true)
+		return !slices.Contains(testutil.Must(asker.Find(t.Context(), query(part)))(t), true)
 	})
 	if _, err := asker.giveBack(t.Context(), p, loan, partBytes); err == nil || err.Error() != errNoLoan.Error() {
 		t.Errorf("the return of an expired loan: %v", err)
@@ -141,7 +140,7 @@ func TestAPrefixSpreadOverPeers(t *testing.T) {
 		parts = append(parts, newPart())
 		lenders[i%2].store(parts[i], parts[i].Key[:])
 	}
-	found := devicetest.Must(asker.Find(t.Context(), query(append(parts, newPart(), parts[0])...)))(t)
+	found := testutil.Must(asker.Find(t.Context(), query(append(parts, newPart(), parts[0])...)))(t)
 	if len(found) != len(parts) || slices.Contains(found, false) {
 		t.Fatalf("found a prefix of %d, want %d", len(found), len(parts))
 	}
@@ -155,7 +154,7 @@ func TestAnotherHolderStepsIn(t *testing.T) {
 	first, second := newHost(t, options(nobody(t))), newHost(t, options(nobody(t)))
 	asker, part, data := newHost(t, options(first.hostPort(), second.hostPort())), newPart(), newData()
 	first.store(part, data)
-	devicetest.Must(asker.Find(t.Context(), query(part)))(t)
+	testutil.Must(asker.Find(t.Context(), query(part)))(t)
 	second.store(part, data)
 	first.stop()
 	asker.wantLoad(part, data, session.Peer)
@@ -224,7 +223,7 @@ func TestMessageSizes(t *testing.T) {
 		{ReplyTo: make([]byte, 400), Keys: make([]chunk.Key, maxFindKeys), Shelves: slices.Repeat([]shelf{{Group: 255, Ranks: 64}}, chunk.MaxGroups)},
 		{Sums: slices.Repeat([]uint32{1 << 31}, chunk.MaxPartBytes/pieceBytes)},
 	} {
-		if size := len(devicetest.Must(h.encode(m))(t)); size > transfer.MaxNotificationBytes-32 {
+		if size := len(testutil.Must(h.encode(m))(t)); size > transfer.MaxNotificationBytes-32 {
 			t.Errorf("a message of %d bytes", size)
 		}
 	}
@@ -233,7 +232,7 @@ func TestMessageSizes(t *testing.T) {
 // FuzzMessage takes whatever decodes as a question and as a loan's place.
 func FuzzMessage(f *testing.F) {
 	for _, seed := range []string{"", "a10001", "a300010102181b00", "a200010c8183000001"} {
-		f.Add(devicetest.Must(hex.DecodeString(seed))(f))
+		f.Add(testutil.Must(hex.DecodeString(seed))(f))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		m, err := decode(data)
@@ -256,7 +255,7 @@ func TestJunkQuestionsAreSurvived(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), longEnough)
 	defer cancel()
 	for range 50 {
-		check(t, devicetest.Must(asker.connect(ctx, p))(t).Notify(ctx, []byte("junk")).Wait(ctx))
+		check(t, testutil.Must(asker.connect(ctx, p))(t).Notify(ctx, []byte("junk")).Wait(ctx))
 	}
 	for _, m := range []message{
 		{Verb: 99}, {Verb: verbBorrow}, {Verb: verbRenew}, {Verb: verbFind, Keys: []chunk.Key{{1}}},

@@ -5,15 +5,15 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 	"github.com/telpher-io/telpher/transfer"
 )
 
 func TestRecordOfMessages(t *testing.T) {
 	shelves, keys := shelvesOut(chunk.Shelf{Namespace: chunk.Namespace{1}, Group: 2, Ranks: 4}), []chunk.Key{{5}}
-	segment := devicetest.Must(transfer.ParseKey("ASe3hr6NyIMFjcFNXp_BwqoUOsy0N-_ufQAQAAAAAAAAAAGG_sAw"))(t)
+	segment := testutil.Must(transfer.ParseKey("ASe3hr6NyIMFjcFNXp_BwqoUOsy0N-_ufQAQAAAAAAAAAAGG_sAw"))(t)
 	back := []byte("an address")
 	lines := []string{fmt.Sprintf("a page has %d bytes, and a checksum covers %d", chunk.PageBytes, pieceBytes)}
 	for name, m := range map[string]message{
@@ -27,8 +27,8 @@ func TestRecordOfMessages(t *testing.T) {
 		"refused":  {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
 	} {
 		m.Version, m.Node = 1, 9
-		encoded := devicetest.Must((&node{id: 9}).encode(m))(t)
-		if got := devicetest.Must(decode(encoded))(t); !reflect.DeepEqual(*got, m) {
+		encoded := testutil.Must((&node{id: 9}).encode(m))(t)
+		if got := testutil.Must(decode(encoded))(t); !reflect.DeepEqual(*got, m) {
 			t.Errorf("%s reads as %+v", name, got)
 		}
 		lines = append(lines, fmt.Sprintf("%s %x", name, encoded))

@@ -10,9 +10,9 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/seam"
-	"github.com/telpher-io/telpher/internal/s3test"
+	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil/s3test"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

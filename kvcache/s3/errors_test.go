@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/s3test"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
 func TestMistakesFailTheOpening(t *testing.T) {

@@ -15,22 +15,22 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
-	"github.com/telpher-io/telpher/internal/s3test"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
 const MiB = 1 << 20
 
 var (
-	check = devicetest.Check
+	check = testutil.Check
 	// smallSizes give small objects several ranges, upload parts and pages.
 	smallSizes = sizes{rangeBytes: MiB, uploadBytes: 5 * MiB, pageKeys: 2}
 )
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func TestMain(m *testing.M) {
 	os.Setenv("AWS_EC2_METADATA_DISABLED", "true")

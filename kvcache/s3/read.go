@@ -12,10 +12,10 @@ import (
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/crc32c"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
 	"github.com/telpher-io/telpher/internal/s3client"
 )
 

@@ -14,12 +14,12 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/kvcache/tier"
-	"github.com/telpher-io/telpher/internal/kvcache/tier/tiertest"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/s3client"
-	"github.com/telpher-io/telpher/internal/s3test"
+	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
 func TestSuite(t *testing.T) {

@@ -1,4 +1,4 @@
-"""Holds lines against a record in api/, as the Go package internal/record does."""
+"""Holds lines against a record in api/, as the Go package internal/testutil/record does."""
 
 import os
 

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/etcdtest"
+	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
 	"github.com/telpher-io/telpher/transfer"
 )
 

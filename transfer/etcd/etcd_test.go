@@ -16,8 +16,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/etcdtest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -27,9 +27,9 @@ const (
 	password = "hush-password"
 )
 
-var check = devicetest.Check
+var check = testutil.Check
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 

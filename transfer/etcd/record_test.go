@@ -7,8 +7,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/telpher-io/telpher/internal/etcdtest"
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 )
 
 func TestRecordOfARegistration(t *testing.T) {

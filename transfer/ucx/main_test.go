@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/transfertest"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -190,7 +190,7 @@ func newAgent(t testing.TB, opts transfer.Options) *agent {
 	})}
 	var err error
 	if a.Agent, err = transfer.NewAgent(opts); errors.Is(err, transfer.ErrNoPath) {
-		testenv.Need(t, "ucx", err)
+		testutil.Need(t, "ucx", err)
 	}
 	check(t, err)
 	t.Cleanup(func() { check(t, a.Close(context.Background())) })

@@ -11,8 +11,8 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/telpher-io/telpher/internal/abitest"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/abitest"
 )
 
 var constants = map[string]int64{
@@ -48,7 +48,7 @@ var arities = map[*function]int{
 // toolkit returns the flags that find the cuda.h beside TELPHER_NVCC, and make it declare every version of a symbol under its own name.
 func toolkit(t *testing.T) []string {
 	nvcc, err := exec.LookPath(cmp.Or(os.Getenv("TELPHER_NVCC"), "nvcc"))
-	testenv.Need(t, "nvcc", err)
+	testutil.Need(t, "nvcc", err)
 	prefix, target := filepath.Dir(filepath.Dir(nvcc)), map[string]string{"amd64": "x86_64", "arm64": "sbsa"}[runtime.GOARCH]
 	return []string{"-I", prefix + "/include", "-I", prefix + "/targets/" + target + "-linux/include", "-D__CUDA_API_VERSION_INTERNAL"}
 }

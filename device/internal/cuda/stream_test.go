@@ -6,13 +6,13 @@ import (
 	"testing"
 	"unsafe"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // A new driver has every form of the batch copy, so hiding the newer ones tests
 // what older drivers get.
 func TestCopyBatchInEveryForm(t *testing.T) {
-	testenv.Need(t, "cuda", Load())
+	testutil.Need(t, "cuda", Load())
 	context, err := Retain(0)
 	if err != nil {
 		t.Fatal(err)

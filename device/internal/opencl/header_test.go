@@ -3,7 +3,7 @@ package opencl
 import (
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/abitest"
+	"github.com/telpher-io/telpher/internal/testutil/abitest"
 )
 
 var constants = map[string]int64{

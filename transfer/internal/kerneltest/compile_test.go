@@ -7,15 +7,15 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 // The kernels use every call at every level, so compiling them checks the whole header.
 func nvcc(t *testing.T, flags ...string) string {
 	t.Helper()
 	compiler, err := exec.LookPath(cmp.Or(os.Getenv("TELPHER_NVCC"), "nvcc"))
-	testenv.Need(t, "nvcc", err)
+	testutil.Need(t, "nvcc", err)
 	product := filepath.Join(t.TempDir(), "product")
 	said, err := exec.Command(compiler, append(flags, "-Werror=all-warnings", "-o", product, "testdata/kernels.cu")...).CombinedOutput()
 	if err != nil {

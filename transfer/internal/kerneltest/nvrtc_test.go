@@ -9,7 +9,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func cStrings(texts ...string) (pointers []*byte) {
@@ -22,7 +22,7 @@ func cStrings(texts ...string) (pointers []*byte) {
 // Pascal has its own branch of the header, and nvcc compiles the other.
 func TestTheHeaderCompilesUnderNVRTC(t *testing.T) {
 	library, err := purego.Dlopen(cmp.Or(os.Getenv("TELPHER_NVRTC"), "libnvrtc.so.12"), purego.RTLD_NOW)
-	testenv.Need(t, "nvrtc", err)
+	testutil.Need(t, "nvrtc", err)
 	var (
 		create  func(program *uintptr, source, name string, headers int32, contents, names []*byte) int32
 		compile func(program uintptr, count int32, options []*byte) int32

@@ -15,15 +15,15 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/ring"
 )
 
-var check = devicetest.Check
+var check = testutil.Check
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 // A way is where the peer is, and the path that is demanded.
 type way struct {
@@ -74,7 +74,7 @@ func newRig(t *testing.T, config Config, w way) *rig {
 	var address []byte
 	err := r.Open(config, &address)
 	if config.UCX && errors.Is(err, transfer.ErrNoPath) {
-		testenv.Need(t, "ucx", err)
+		testutil.Need(t, "ucx", err)
 	}
 	check(t, err)
 	var conn io.ReadWriteCloser

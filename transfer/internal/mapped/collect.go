@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/fdlimit"
+	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 

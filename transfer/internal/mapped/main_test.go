@@ -13,7 +13,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
@@ -30,9 +31,9 @@ const (
 	byIPC
 )
 
-var check = devicetest.Check
+var check = testutil.Check
 
-func must[T any](value T, err error) func(testing.TB) T { return devicetest.Must(value, err) }
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func TestMain(m *testing.M) {
 	if os.Getenv(childVariable) != "" {

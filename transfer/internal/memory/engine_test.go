@@ -14,13 +14,14 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var check = devicetest.Check
+var check = testutil.Check
 
 func newEngine(t *testing.T) *Engine {
 	e := NewEngine(nil)
@@ -55,7 +56,7 @@ func TestAllocatedMemoryIsZeroAndClassified(t *testing.T) {
 					t.Errorf("%s memory is %s, with bytes: %v, shared: %v", kind, k, b.Bytes != nil, b.Shared != nil)
 				}
 				all := Span{NewArea(Description{Size: size}, b), 0, size}
-				stage := devicetest.Must(e.Stage(t.Context(), all.Area))(t)
+				stage := testutil.Must(e.Stage(t.Context(), all.Area))(t)
 				if check(t, wait(stage.Gather, all)); !bytes.Equal(stage.Bytes()[:size], make([]byte, size)) {
 					t.Errorf("%s memory is not zero", kind)
 				}
@@ -79,11 +80,11 @@ func TestAStageTakesSpansOfMixedAreas(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		const size, slot = 1 << 16, 256
 		e, random := newEngine(t), rand.New(rand.NewPCG(1, 2))
-		file := devicetest.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
+		file := testutil.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
 		defer file.Close()
 		check(t, file.Truncate(size))
 		areas := []*Area{alloc(t, e, dev, size), alloc(t, e, nil, size), NewArea(Description{Size: size}, Backing{File: file})}
-		stage := devicetest.Must(e.Stage(t.Context(), areas[0]))(t)
+		stage := testutil.Must(e.Stage(t.Context(), areas[0]))(t)
 		defer stage.Release()
 		model := map[*Area][]byte{areas[0]: make([]byte, size), areas[1]: make([]byte, size), areas[2]: make([]byte, size)}
 		for _, count := range []int{0, 1, FewSpans, size / slot} {
@@ -114,7 +115,7 @@ func TestStagesAreBoundedAndOfOneDevice(t *testing.T) {
 	second := alloc(t, e, devicetest.Open(t, "opencl:1"), 8)
 	var stage *Stage
 	for range peerStages {
-		stage = devicetest.Must(e.Stage(t.Context(), first))(t)
+		stage = testutil.Must(e.Stage(t.Context(), first))(t)
 	}
 	if err := wait(stage.Gather, Span{second, 0, 8}); stage.Suits(second) || !errors.Is(err, fault.ErrInvalid) {
 		t.Errorf("a stage took another device's memory: %v", err)
@@ -124,13 +125,13 @@ func TestStagesAreBoundedAndOfOneDevice(t *testing.T) {
 	if _, err := e.Stage(ctx, first); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("a stage beyond the limit: %v", err)
 	}
-	devicetest.Must(e.Stage(ctx, second))(t)
+	testutil.Must(e.Stage(ctx, second))(t)
 	stage.Release()
-	devicetest.Must(e.Stage(ctx, first))(t)
+	testutil.Must(e.Stage(ctx, first))(t)
 }
 
 func TestFreeingWaitsForUsersAndThenTurnsThemAway(t *testing.T) {
-	m := devicetest.Must(devicetest.Open(t, "host").Alloc(device.Local, 8))(t)
+	m := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, 8))(t)
 	_, b, err := newEngine(t).Adopt(m)
 	check(t, err)
 	area, freed := NewArea(Description{Size: 8}, b), make(chan error)
@@ -149,10 +150,10 @@ func TestFreeingWaitsForUsersAndThenTurnsThemAway(t *testing.T) {
 
 func BenchmarkRig(b *testing.B) {
 	dev := devicetest.Open(b, "cuda")
-	before, after := devicetest.Must(dev.FreeBytes())(b), int64(0)
+	before, after := testutil.Must(dev.FreeBytes())(b), int64(0)
 	for b.Loop() {
-		r := devicetest.Must(newRig(dev.Info().Name))(b)
-		after = devicetest.Must(dev.FreeBytes())(b)
+		r := testutil.Must(newRig(dev.Info().Name))(b)
+		after = testutil.Must(dev.FreeBytes())(b)
 		check(b, r.close())
 	}
 	b.ReportMetric(float64(before-after)/(1<<20), "GPU-MiB")

@@ -1,4 +1,4 @@
-#include "../../../internal/mover/tile.cuh"
+#include "../../../internal/gpu/mover/tile.cuh"
 
 // Tile is the Go type Tile.
 struct Tile {

@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/mover"
+	"github.com/telpher-io/telpher/internal/gpu/mover"
 	"github.com/telpher-io/telpher/pool"
 )
 

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/hostmem"
-	"github.com/telpher-io/telpher/internal/memfd"
+	"github.com/telpher-io/telpher/internal/sys/hostmem"
+	"github.com/telpher-io/telpher/internal/sys/memfd"
 )
 
 // newShared maps a sealed memfd. Its pages are taken from the system on first use.

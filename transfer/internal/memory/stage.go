@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/mover"
+	"github.com/telpher-io/telpher/internal/gpu/mover"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 

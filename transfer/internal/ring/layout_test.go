@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 
@@ -47,7 +47,7 @@ func claims() (all []string) {
 
 func TestTheHeaderHasTheSameLayout(t *testing.T) {
 	compiler, err := exec.LookPath("clang-19")
-	testenv.Need(t, "clang", err)
+	testutil.Need(t, "clang", err)
 	compile := func(claims ...string) ([]byte, error) {
 		command := exec.Command(compiler, "-x", "cuda", "--cuda-device-only", "-nocudainc", "-nocudalib", "-fsyntax-only", "-std=c++17",
 			"-D__device__=__attribute__((device))", "-include", "__clang_cuda_builtin_vars.h", "-include", "../../../include/telpher_device.cuh", "-")

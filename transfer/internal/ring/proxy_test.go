@@ -14,7 +14,8 @@ import (
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -96,8 +97,8 @@ func (r recorder) expect(t *testing.T, want string) (done func(error)) {
 }
 
 func open(t testing.TB, spec Spec) *Handle {
-	h := devicetest.Must(Open(t.Context(), spec))(t)
-	t.Cleanup(func() { devicetest.Check(t, h.Close(Closed)) })
+	h := testutil.Must(Open(t.Context(), spec))(t)
+	t.Cleanup(func() { testutil.Check(t, h.Close(Closed)) })
 	return h
 }
 

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"unsafe"
 
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 )
 
 // The structs are in api/device-header.txt. These are the bits and places that only the header's code spells.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/fdlimit"
+	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 

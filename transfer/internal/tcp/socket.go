@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/fdlimit"
+	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -131,7 +131,7 @@ func notificationsFollowData(r *rig) {
 		// Each round puts other bytes in each place.
 		from, to := int64(round), int64(0)
 		for _, size := range sizes {
-			told := devicetest.Must(binary.Append(nil, binary.LittleEndian, notice{to, size, localSeed + from}))(r.T)
+			told := testutil.Must(binary.Append(nil, binary.LittleEndian, notice{to, size, localSeed + from}))(r.T)
 			r.endpoint.Put(r.ctx, local.Span(from, size), remote.Span(to, size), transfer.PostOptions{Notify: told})
 			to += size
 			from++

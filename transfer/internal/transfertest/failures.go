@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/netnstest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/netnstest"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -154,7 +154,7 @@ func cutLink(t *testing.T, setup Setup) {
 	hosts := netnstest.New(t, 2)
 	var nodes []*node
 	for _, h := range hosts {
-		p := devicetest.Must(startProcess(h.Enter))(t)
+		p := testutil.Must(startProcess(h.Enter))(t)
 		nodes = append(nodes, newNode(t, p, start{Setup: setup.Name, Name: h.IP, Listen: h.IP + ":0", Silence: shortSilence}))
 	}
 	initiator, target := nodes[0], nodes[1]

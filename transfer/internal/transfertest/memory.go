@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -62,7 +62,7 @@ func (m Memory) need(t testing.TB) {
 	t.Helper()
 	if m.Driver != "" {
 		_, err := openQueue(m.Driver)
-		testenv.Need(t, m.Driver, err)
+		testutil.Need(t, m.Driver, err)
 	}
 }
 

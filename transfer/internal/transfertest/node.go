@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -47,13 +47,13 @@ func newNode(t *testing.T, p *process, how start) *node {
 func (n *node) start() {
 	n.t.Helper()
 	if n.host == nil && n.process == nil {
-		n.process = devicetest.Must(takeProcess())(n.t)
+		n.process = testutil.Must(takeProcess())(n.t)
 	}
 	var reply Reply
 	var err error
 	// A peer that another test is starting holds this process's sockets until its exec.
 	eventually(func() bool { reply, err = n.do(n.started); return !errors.Is(err, syscall.EADDRINUSE) })
-	devicetest.Check(n.t, cmp.Or(err, n.address.UnmarshalText(reply.Data)))
+	testutil.Check(n.t, cmp.Or(err, n.address.UnmarshalText(reply.Data)))
 	n.started.Listen = HostPort(n.address)
 }
 
@@ -89,8 +89,8 @@ func (n *node) must(c command) Reply {
 	return reply
 }
 
-func (n *node) stop()   { devicetest.Check(n.t, n.process.stop()) }
-func (n *node) resume() { devicetest.Check(n.t, n.process.resume()) }
+func (n *node) stop()   { testutil.Check(n.t, n.process.stop()) }
+func (n *node) resume() { testutil.Check(n.t, n.process.resume()) }
 
 // kill ends the agent as abruptly as its place allows.
 func (n *node) kill() {
@@ -104,7 +104,7 @@ func (n *node) kill() {
 
 func (n *node) connect(to *node, path transfer.Path) {
 	n.t.Helper()
-	n.must(connect{string(devicetest.Must(to.address.MarshalText())(n.t)), path})
+	n.must(connect{string(testutil.Must(to.address.MarshalText())(n.t)), path})
 }
 
 // A buffer is a block as a test sees it.
@@ -119,7 +119,7 @@ func (n *node) create(m Memory, size int64, access transfer.Access, seed int) bu
 	n.t.Helper()
 	m.need(n.t)
 	id := n.must(create{m, size, access}).Text
-	b := buffer{devicetest.Must(transfer.ParseKey(id))(n.t), n, id}
+	b := buffer{testutil.Must(transfer.ParseKey(id))(n.t), n, id}
 	b.fill(seed)
 	return b
 }

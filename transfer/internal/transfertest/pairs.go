@@ -6,7 +6,8 @@ import (
 	"strings"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -20,7 +21,7 @@ func everyPair(r *rig) {
 		r.run(driver, func(r *rig) {
 			Device(driver).need(r.T)
 			kinds := []Memory{Heap, Shared, File}
-			for _, kind := range devicetest.Kinds(r.T, devicetest.Must(openQueue(driver))(r.T).Device()) {
+			for _, kind := range devicetest.Kinds(r.T, testutil.Must(openQueue(driver))(r.T).Device()) {
 				kinds = append(kinds, Memory{AllocOn, driver, kind})
 			}
 			if driver == "cuda" {
@@ -84,12 +85,12 @@ func (r *rig) everySize(d direction, local, remote buffer, seed int) {
 
 func bestPath(r *rig) {
 	local, remote := r.pair(4096)
-	demanded := devicetest.Must(r.endpoint.Route(r.ctx, local.Key, remote.Key))(r.T)
+	demanded := testutil.Must(r.endpoint.Route(r.ctx, local.Key, remote.Key))(r.T)
 	if want := (transfer.Route{Path: r.setup.Path, Reason: "demanded"}); demanded != want {
 		r.Errorf("got %+v, want %+v", demanded, want)
 	}
 	r.endpoint = r.connect(r.there.address, "")
-	best := devicetest.Must(r.endpoint.Route(r.ctx, local.Key, remote.Key))(r.T)
+	best := testutil.Must(r.endpoint.Route(r.ctx, local.Key, remote.Key))(r.T)
 	if best.Path != r.setup.Path {
 		r.Errorf("the best route is %+v, want %s", best, r.setup.Path)
 	}
@@ -126,7 +127,7 @@ func unavailablePath(r *rig) {
 				r.explains(err.Error(), r.setup.Path)
 			}
 			remote.holds(remoteSeed)
-			r.explains(devicetest.Must(free.Route(r.ctx, local.Key, remote.Key))(r.T).Reason, r.setup.Path)
+			r.explains(testutil.Must(free.Route(r.ctx, local.Key, remote.Key))(r.T).Reason, r.setup.Path)
 		}
 		r.check(free.Put(r.ctx, local.all(), remote.all(), quietly).Wait(r.ctx))
 		remote.holds(localSeed)

@@ -9,7 +9,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -90,7 +90,7 @@ const keyID, keySize, keyAccess = 17, 25, 34
 
 // forge edits a key, and mends its checksum.
 func (r *rig) forge(b buffer, edit func(key []byte)) transfer.Key {
-	data := devicetest.Must(b.MarshalBinary())(r.T)
+	data := testutil.Must(b.MarshalBinary())(r.T)
 	body := data[:len(data)-crc32.Size]
 	edit(body)
 	var forged transfer.Key
@@ -109,7 +109,7 @@ func forgedKeys(r *rig) {
 		remote := r.there.create(r.setup.Memory, size, access, remoteSeed)
 		if access != transfer.LocalOnly {
 			// What the true key has set up must not serve the forged ones.
-			devicetest.Must(r.endpoint.Route(r.ctx, local.Key, remote.Key))(r.T)
+			testutil.Must(r.endpoint.Route(r.ctx, local.Key, remote.Key))(r.T)
 		}
 		larger := r.forge(remote, func(key []byte) { binary.LittleEndian.PutUint64(key[keySize:], 2*size) })
 		freer := r.forge(remote, func(key []byte) { key[keyAccess] = byte(transfer.ReadWrite) })
@@ -142,7 +142,7 @@ func registeredAgain(r *rig) {
 	if r.setup.Memory.Source == Alloc {
 		renewed = r.there.create(r.setup.Memory, old.Size(), transfer.ReadWrite, markerSeed)
 	} else {
-		renewed.Key = devicetest.Must(transfer.ParseKey(r.there.must(registerAgain{old.id}).Text))(r.T)
+		renewed.Key = testutil.Must(transfer.ParseKey(r.there.must(registerAgain{old.id}).Text))(r.T)
 	}
 	for _, e := range []*transfer.Endpoint{r.endpoint, r.connect(r.there.address, r.setup.Path)} {
 		for _, d := range directions {
@@ -162,7 +162,7 @@ func junk(r *rig) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(noise) // never fails
 	halfHello := []byte{22, 3, 1, 2, 0, 1, 0, 1, 252, 3, 3}
 	for _, data := range [][]byte{nil, {0}, []byte("GET / HTTP/1.1\r\n\r\n"), halfHello, noise} {
-		conn := devicetest.Must(net.Dial("tcp", HostPort(r.there.address)))(r.T)
+		conn := testutil.Must(net.Dial("tcp", HostPort(r.there.address)))(r.T)
 		r.Cleanup(func() { conn.Close() })
 		r.check(conn.SetDeadline(time.Now().Add(patience)))
 		_, _ = conn.Write(data) // The listener may hang up at once.

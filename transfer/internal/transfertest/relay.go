@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/control/relaytest"
 )
@@ -21,8 +21,8 @@ type Relay struct {
 
 // NewRelay starts a relay, which lasts until the test ends.
 func NewRelay(t testing.TB, to transfer.Address) Relay {
-	relay, text := relaytest.New(t, HostPort(to)), string(devicetest.Must(to.MarshalText())(t))
-	return Relay{relay, devicetest.Must(transfer.ParseAddress(strings.Replace(text, HostPort(to), relay.Address, 1)))(t)}
+	relay, text := relaytest.New(t, HostPort(to)), string(testutil.Must(to.MarshalText())(t))
+	return Relay{relay, testutil.Must(transfer.ParseAddress(strings.Replace(text, HostPort(to), relay.Address, 1)))(t)}
 }
 
 // Saw reports whether the bytes were heard in either direction.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -56,7 +56,7 @@ func (r *rig) startInitiator(silence time.Duration) {
 func (r *rig) newNode(place Placement, name string, silence time.Duration) *node {
 	var p *process
 	if place == OtherProcess {
-		p = devicetest.Must(takeProcess())(r.T)
+		p = testutil.Must(takeProcess())(r.T)
 	}
 	return newNode(r.T, p, start{r.setup.Name, name, loopback(), secret + name, silence})
 }
@@ -78,7 +78,7 @@ func (r *rig) within(name string, test func()) {
 
 func (r *rig) connect(address transfer.Address, path transfer.Path) *transfer.Endpoint {
 	r.Helper()
-	return devicetest.Must(r.agent.Connect(r.ctx, address, transfer.EndpointOptions{Path: path}))(r.T)
+	return testutil.Must(r.agent.Connect(r.ctx, address, transfer.EndpointOptions{Path: path}))(r.T)
 }
 
 // The seeds of what pair's regions hold.
@@ -132,7 +132,7 @@ func (r *rig) get(local, remote transfer.Span) error {
 
 func (r *rig) prepare(local, remote []transfer.Span) *transfer.List {
 	r.Helper()
-	return devicetest.Must(r.endpoint.Prepare(r.ctx, local, remote))(r.T)
+	return testutil.Must(r.endpoint.Prepare(r.ctx, local, remote))(r.T)
 }
 
 // works checks that bytes go both ways between new regions. It allows for a connection that has been lost.
@@ -152,7 +152,7 @@ func (r *rig) reconnected(attempt func() error) (err error) {
 	return err
 }
 
-func (r *rig) check(err error) { r.Helper(); devicetest.Check(r.T, err) }
+func (r *rig) check(err error) { r.Helper(); testutil.Check(r.T, err) }
 
 func (r *rig) fails(err error, allowed ...error) { r.Helper(); Fails(r.T, err, allowed...) }
 

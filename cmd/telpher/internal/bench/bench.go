@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/hostmem"
+	"github.com/telpher-io/telpher/internal/sys/hostmem"
 )
 
 // A Row is one figure, beside a baseline in the same unit from the same run.

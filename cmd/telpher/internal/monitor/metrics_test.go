@@ -9,8 +9,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // scrape returns each metric that has a tier, by name and tier.
@@ -18,7 +18,7 @@ func scrape(t *testing.T, stats session.Stats) map[string]float64 {
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(collector(func() session.Stats { return stats }))
 	figures := map[string]float64{}
-	for _, family := range devicetest.Must(registry.Gather())(t) {
+	for _, family := range testutil.Must(registry.Gather())(t) {
 		for _, m := range family.GetMetric() {
 			if labels := m.GetLabel(); len(labels) == 1 && labels[0].GetName() == "tier" {
 				figures[fmt.Sprint(family.GetName(), " ", labels[0].GetValue())] = m.GetGauge().GetValue() + m.GetCounter().GetValue()
@@ -51,7 +51,7 @@ func TestMetricsOfEachTier(t *testing.T) {
 }
 
 func TestEveryMetricIsDocumented(t *testing.T) {
-	manual := string(devicetest.Must(os.ReadFile("../../../../docs/operations.md"))(t))
+	manual := string(testutil.Must(os.ReadFile("../../../../docs/operations.md"))(t))
 	for _, f := range families(session.Stats{}) {
 		if !strings.Contains(manual, "`telpher_"+f.name+"`") {
 			t.Errorf("docs/operations.md lacks telpher_%s", f.name)

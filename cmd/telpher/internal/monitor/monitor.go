@@ -15,8 +15,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/session"
 )
 
 const requestTimeout = 10 * time.Second

@@ -6,14 +6,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
-	"github.com/telpher-io/telpher/internal/record"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/record"
 )
 
 func TestRecordOfMetrics(t *testing.T) {
-	m := devicetest.Must(Start(t.Context(), "127.0.0.1:0", slog.New(slog.DiscardHandler)))(t)
+	m := testutil.Must(Start(t.Context(), "127.0.0.1:0", slog.New(slog.DiscardHandler)))(t)
 	defer m.Close()
 	var stats session.Stats
 	stats.Peer.Enabled, stats.Shared.Enabled, stats.S3.Enabled = true, true, true
@@ -25,7 +25,7 @@ func TestRecordOfMetrics(t *testing.T) {
 		m.Observe(stage, 0)
 	}
 	var lines []string
-	for _, family := range devicetest.Must(m.registry.Gather())(t) {
+	for _, family := range testutil.Must(m.registry.Gather())(t) {
 		if !strings.HasPrefix(family.GetName(), "telpher_") {
 			continue
 		}

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
-	"github.com/telpher-io/telpher/internal/kvcache/policy"
+	"github.com/telpher-io/telpher/internal/cache/policy"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // hits gives the default policy's, LRU's and the optimum's hits at each size.
@@ -33,7 +33,7 @@ func hits(t *testing.T, requests []trace.Request, sizes ...int64) (adaptive, lru
 func TestConversationTrace(t *testing.T) {
 	const path = "../../../../../shared/traces/conversation_trace.jsonl"
 	_, err := os.Stat(path)
-	testenv.Need(t, "traces", err)
+	testutil.Need(t, "traces", err)
 	requests, err := trace.Read(path)
 	if err != nil {
 		t.Fatal(err)

@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
-	"github.com/telpher-io/telpher/internal/kvcache/policy"
+	"github.com/telpher-io/telpher/internal/cache/policy"
 )
 
 // A numbered is a trace whose chunks are numbered from 0, so that slices can stand in for maps.

@@ -11,18 +11,17 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
-	"github.com/telpher-io/telpher/internal/kvcache/policy"
-	"github.com/telpher-io/telpher/internal/kvcache/seam"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/policy"
+	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func conversations(t testing.TB, requests int) []trace.Request {
 	const path = "../../../../../shared/traces/conversation_trace.jsonl"
 	_, err := os.Stat(path)
-	testenv.Need(t, "traces", err)
-	return devicetest.Must(trace.Read(path))(t)[:requests]
+	testutil.Need(t, "traces", err)
+	return testutil.Must(trace.Read(path))(t)[:requests]
 }
 
 func TestConversationTrace(t *testing.T) {
@@ -67,7 +66,7 @@ func TestCapHoldsOnDisk(t *testing.T) {
 	system, most := new(stillSystem), int64(0)
 	options.Cache.CapacityBytes = capacity
 	options.Progress = func() { most = max(most, system.du(options.Cache.Dirs[0])) }
-	r := devicetest.Must(Run(seam.With(t.Context(), seam.Hooks{System: system}), workload.Chat(1, 40), options))(t)
+	r := testutil.Must(Run(seam.With(t.Context(), seam.Hooks{System: system}), workload.Chat(1, 40), options))(t)
 	if most > capacity || most < capacity*7/10 || r.Disk.Evictions == 0 || r.Corrupt+r.Mismatches > 0 {
 		t.Errorf("up to %d bytes on disk under a cap of %d: %+v", most, capacity, r)
 	}
@@ -82,7 +81,7 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 	// A prime size is one block, which is the quickest to move.
 	shape := shapeOf(t, "tiny", 1, 17)
 	for _, name := range policy.Names() {
-		want := devicetest.Must(plan.Run(t.Context(), requests, plan.Options{Policy: name, Sizes: []int64{chunks}}))(t).Results[0].Hits
+		want := testutil.Must(plan.Run(t.Context(), requests, plan.Options{Policy: name, Sizes: []int64{chunks}}))(t).Results[0].Hits
 		if int64(want) > unlimited(requests).hits*9/10 {
 			t.Fatalf("%d chunks get %d hits, which is no test of eviction", chunks, want)
 		}
@@ -97,7 +96,7 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 		}
 		for _, options := range caches {
 			options.Cache.Policy = name
-			r := devicetest.Must(Run(t.Context(), requests, options))(t)
+			r := testutil.Must(Run(t.Context(), requests, options))(t)
 			t.Logf("%s with %d directories: %d hits, and %d planned", name, len(options.Cache.Dirs), r.Hits, want)
 			if math.Abs(float64(r.Hits)/float64(want)-1) > 0.03 {
 				t.Error("that is more than 3% apart")
@@ -119,7 +118,7 @@ func BenchmarkSmallChunks(b *testing.B) {
 	for b.Loop() {
 		options := inDirectory(b, shapeOf(b, "llama-3.1-8b", 1, 16<<10), 1024)
 		options.Cache.CapacityBytes = 200 << 20
-		r := devicetest.Must(Run(b.Context(), requests, options))(b)
+		r := testutil.Must(Run(b.Context(), requests, options))(b)
 		b.ReportMetric(r.Seconds*1e6/float64(r.References), "µs/chunk")
 	}
 }

@@ -8,7 +8,8 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -56,12 +57,12 @@ func TestContentIsStable(t *testing.T) {
 func TestCheckFindsFaultsOnTheDevice(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		ctx, shape := t.Context(), shapeOf(t, "tiny", 1, 0)
-		cache := devicetest.Must(kvcache.Open(ctx, kvcache.Options{RAMBytes: 1 << 20}))(t)
+		cache := testutil.Must(kvcache.Open(ctx, kvcache.Options{RAMBytes: 1 << 20}))(t)
 		defer cache.Close(ctx)
-		r := devicetest.Must(newRank(dev, devicetest.Must(cache.Namespace(shape.identity()))(t), shape, 0, 3))(t)
+		r := testutil.Must(newRank(dev, testutil.Must(cache.Namespace(shape.identity()))(t), shape, 0, 3))(t)
 		r.place(chain(kvcache.Key{}, []uint64{1, 2, 3}))
 		page := func(tensor, position int) device.Memory {
-			return devicetest.Must(r.memory.Slice(int64(tensor)*r.tensorBytes+int64(r.blocks[position])*shape.PageBytes, shape.PageBytes))(t)
+			return testutil.Must(r.memory.Slice(int64(tensor)*r.tensorBytes+int64(r.blocks[position])*shape.PageBytes, shape.PageBytes))(t)
 		}
 		for name, test := range map[string]struct {
 			fault func() error
@@ -75,12 +76,12 @@ func TestCheckFindsFaultsOnTheDevice(t *testing.T) {
 			"a block of no chunk": {func() error { return r.queue.Fill(page(7, 48), []byte{0}) }, [4]bool{3: true}},
 		} {
 			// A fill sends the whole mirror, so that has to be poisoned too.
-			devicetest.Check(t, r.poison(ctx))
-			devicetest.Check(t, r.copy(ctx, r.mirror, r.memory))
-			devicetest.Check(t, r.fill(ctx))
-			devicetest.Check(t, test.fault())
+			testutil.Check(t, r.poison(ctx))
+			testutil.Check(t, r.copy(ctx, r.mirror, r.memory))
+			testutil.Check(t, r.fill(ctx))
+			testutil.Check(t, test.fault())
 			wrong := make([]atomic.Bool, 3)
-			strayed := devicetest.Must(r.check(ctx, wrong))(t)
+			strayed := testutil.Must(r.check(ctx, wrong))(t)
 			if got := [4]bool{wrong[0].Load(), wrong[1].Load(), wrong[2].Load(), strayed}; got != test.want {
 				t.Errorf("%s: found %v, want %v", name, got, test.want)
 			}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/hostmem"
+	"github.com/telpher-io/telpher/internal/sys/hostmem"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

@@ -17,8 +17,9 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -26,7 +27,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func shapeOf(t testing.TB, name string, ranks int, chunkBytes int64) Shape {
 	t.Helper()
-	return devicetest.Must(NewShape(devicetest.Must(model.Load(name))(t), ranks, model.ChunkBlocks, chunkBytes))(t)
+	return testutil.Must(NewShape(testutil.Must(model.Load(name))(t), ranks, model.ChunkBlocks, chunkBytes))(t)
 }
 
 // inDirectory has room for everything on disk, and for ramChunks in RAM.
@@ -41,7 +42,7 @@ type faults struct{ hits, corrupt, mismatches, stored int64 }
 
 func expect(t *testing.T, requests []trace.Request, options Options, want faults) *Report {
 	t.Helper()
-	r := devicetest.Must(Run(t.Context(), requests, options))(t)
+	r := testutil.Must(Run(t.Context(), requests, options))(t)
 	if got := (faults{r.Hits, r.Corrupt, r.Mismatches, r.StoredBytes / r.ChunkBytes}); got != want || r.LoadedBytes != r.Hits*r.ChunkBytes {
 		t.Fatalf("got %+v and %d bytes loaded, want %+v", got, r.LoadedBytes, want)
 	}
@@ -106,7 +107,7 @@ func TestRAMAloneMayDecline(t *testing.T) {
 	options := inDirectory(t, shapeOf(t, "tiny", 1, 4096), 2)
 	options.Cache.Dirs = nil
 	request := trace.Request{Chunks: []uint64{1, 2, 3, 4, 5}}
-	r := devicetest.Must(Run(t.Context(), []trace.Request{request, request}, options))(t)
+	r := testutil.Must(Run(t.Context(), []trace.Request{request, request}, options))(t)
 	if r.Hits != 2 || r.Declined == 0 || r.StoredBytes/r.ChunkBytes+r.Declined != 8 {
 		t.Errorf("%d hits, %d bytes stored and %d chunks declined", r.Hits, r.StoredBytes, r.Declined)
 	}
@@ -115,7 +116,7 @@ func TestRAMAloneMayDecline(t *testing.T) {
 func fileOf(t *testing.T, options Options, id uint64, rank int) string {
 	t.Helper()
 	name := fmt.Sprintf("*-%s-g0-r%dof*.kv", chain(kvcache.Key{}, []uint64{id})[0].Key, rank)
-	paths := devicetest.Must(filepath.Glob(filepath.Join(options.Cache.Dirs[0], "*", "*", name)))(t)
+	paths := testutil.Must(filepath.Glob(filepath.Join(options.Cache.Dirs[0], "*", "*", name)))(t)
 	if len(paths) != 1 {
 		t.Fatalf("chunk %d has the files %q", id, paths)
 	}
@@ -124,9 +125,9 @@ func fileOf(t *testing.T, options Options, id uint64, rank int) string {
 
 func rewrite(t *testing.T, path string, change func([]byte)) {
 	t.Helper()
-	b := devicetest.Must(os.ReadFile(path))(t)
+	b := testutil.Must(os.ReadFile(path))(t)
 	change(b)
-	devicetest.Check(t, os.WriteFile(path, b, 0o600))
+	testutil.Check(t, os.WriteFile(path, b, 0o600))
 }
 
 func TestDamageIsCountedAndMended(t *testing.T) {
@@ -134,14 +135,14 @@ func TestDamageIsCountedAndMended(t *testing.T) {
 	options := inDirectory(t, shapeOf(t, "tiny", 2, 16<<10), 16)
 	expect(t, []trace.Request{request}, options, faults{stored: 5})
 	rewrite(t, fileOf(t, options, 1, 0), func(b []byte) { b[len(b)-1] ^= 1 })
-	devicetest.Check(t, os.Truncate(fileOf(t, options, 3, 1), 5000))
+	testutil.Check(t, os.Truncate(fileOf(t, options, 3, 1), 5000))
 	expect(t, []trace.Request{request}, options, faults{hits: 3, corrupt: 2, stored: 2})
 
 	// This file goes after the first request, when the cache has it in its index.
 	missing := fileOf(t, options, 4, 0)
 	removing := options
 	removing.Progress = func() {
-		devicetest.Check(t, os.RemoveAll(missing))
+		testutil.Check(t, os.RemoveAll(missing))
 		missing = ""
 	}
 	expect(t, []trace.Request{{Chunks: []uint64{9}}, request}, removing, faults{hits: 4, corrupt: 1, stored: 2})
@@ -152,10 +153,10 @@ func TestWrongBytesUnderRightChecksums(t *testing.T) {
 	requests := []trace.Request{{Chunks: []uint64{1, 2, 3}}}
 	options := inDirectory(t, shapeOf(t, "tiny", 2, 16<<10), 16)
 	expect(t, requests, options, faults{stored: 3})
-	otherRank := devicetest.Must(os.ReadFile(fileOf(t, options, 2, 0)))(t)
+	otherRank := testutil.Must(os.ReadFile(fileOf(t, options, 2, 0)))(t)
 	rewrite(t, fileOf(t, options, 2, 1), func(b []byte) {
-		header := devicetest.Must(chunkfile.Decode(b))(t)
-		header.Sums = devicetest.Must(chunkfile.Decode(otherRank))(t).Sums
+		header := testutil.Must(chunkfile.Decode(b))(t)
+		header.Sums = testutil.Must(chunkfile.Decode(otherRank))(t).Sums
 		copy(b, otherRank)
 		copy(b, header.Encode())
 	})

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/kvcache"
 )

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
 )
 
 // A Tally counts chunks. A chunk counts once for each of its groups.

@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/telpher-io/telpher/internal/kvcache/remote"
-	"github.com/telpher-io/telpher/internal/kvcache/session"
+	"github.com/telpher-io/telpher/internal/cache/remote"
+	"github.com/telpher-io/telpher/internal/cache/session"
 )
 
 // Owners are the running caches that may have a directory's chunks in RAM too.

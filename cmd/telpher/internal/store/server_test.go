@@ -11,17 +11,17 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/owner"
-	"github.com/telpher-io/telpher/internal/kvcache/server"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/server"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
 func TestBesideABusyServer(t *testing.T) {
 	dir, socket, log := t.TempDir(), filepath.Join(t.TempDir(), "s"), slog.New(slog.DiscardHandler)
 	ctx, stop := context.WithCancel(t.Context())
-	cache := devicetest.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20, Socket: socket}))(t)
-	listener := devicetest.Must(server.Listen(ctx, socket, ""))(t)
+	cache := testutil.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20, Socket: socket}))(t)
+	listener := testutil.Must(server.Listen(ctx, socket, ""))(t)
 	var serving errgroup.Group
 	serving.Go(func() error {
 		defer listener.Close()
@@ -47,7 +47,7 @@ func TestBesideABusyServer(t *testing.T) {
 			return err
 		})
 	}}
-	options.Shape = devicetest.Must(replay.NewShape(devicetest.Must(model.Load("tiny"))(t), 2, model.ChunkBlocks, 32<<10))(t)
+	options.Shape = testutil.Must(replay.NewShape(testutil.Must(model.Load("tiny"))(t), 2, model.ChunkBlocks, 32<<10))(t)
 	report, err := replay.Run(ctx, workload.Chat(1, 150), options)
 	check(t, passes.Wait())
 	check(t, err)

@@ -14,10 +14,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/devicetest"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
-	"github.com/telpher-io/telpher/internal/kvcache/chunkfile"
-	"github.com/telpher-io/telpher/internal/kvcache/drive"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 const (
@@ -25,7 +25,7 @@ const (
 	fileBytes = dataBytes + chunk.PageBytes
 )
 
-var check = devicetest.Check
+var check = testutil.Check
 
 func quiet(string, int) func() { return func() {} }
 
@@ -53,24 +53,24 @@ func (d *directory) add(s chunk.Shelf, label string, key, parent byte) (paths []
 	for rank := range s.Ranks {
 		part := chunk.Part{Shelf: s, Key: chunk.Key{key}, Rank: rank}
 		header := chunkfile.Header{Part: part, Parent: chunk.Key{parent}, Label: label, DataBytes: dataBytes}
-		devicetest.Must(d.Write(d.t.Context(), header, [][]byte{make([]byte, dataBytes)}, func() {}))(d.t)
+		testutil.Must(d.Write(d.t.Context(), header, [][]byte{make([]byte, dataBytes)}, func() {}))(d.t)
 		check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
 		paths = append(paths, d.Path(part))
 	}
 	return paths
 }
 
-func (d *directory) open() *Store { return devicetest.Must(Open(d.t.Context(), d.Dir(), quiet))(d.t) }
+func (d *directory) open() *Store { return testutil.Must(Open(d.t.Context(), d.Dir(), quiet))(d.t) }
 
 func (d *directory) trim(capacity int64) *Removal {
-	return devicetest.Must(d.open().Trim(d.t.Context(), capacity))(d.t)
+	return testutil.Must(d.open().Trim(d.t.Context(), capacity))(d.t)
 }
 
 // contents has the disk space of everything in the directory, by path.
 func (d *directory) contents() map[string]int64 {
 	sizes := map[string]int64{}
 	check(d.t, filepath.WalkDir(d.Dir(), func(path string, _ fs.DirEntry, err error) error {
-		sizes[path] = devicetest.Must(drive.OS{}.Stat(path))(d.t).DiskBytes
+		sizes[path] = testutil.Must(drive.OS{}.Stat(path))(d.t).DiskBytes
 		return err
 	}))
 	return sizes
@@ -91,8 +91,8 @@ func (d *directory) keys() (keys []byte) {
 }
 
 func overwrite(t *testing.T, path string, offset int64, text string) {
-	file := devicetest.Must(os.OpenFile(path, os.O_WRONLY, 0))(t)
-	devicetest.Must(file.WriteAt([]byte(text), offset))(t)
+	file := testutil.Must(os.OpenFile(path, os.O_WRONLY, 0))(t)
+	testutil.Must(file.WriteAt([]byte(text), offset))(t)
 	check(t, file.Close())
 }
 
@@ -110,7 +110,7 @@ func TestStatAgreesWithDu(t *testing.T) {
 	check(t, os.Symlink(d.Dir(), link))
 	t.Chdir(d.Dir())
 	for _, dir := range []string{d.Dir(), d.Dir() + "//", ".", link} {
-		got := devicetest.Must(Open(t.Context(), dir, quiet))(t).Stat()
+		got := testutil.Must(Open(t.Context(), dir, quiet))(t).Stat()
 		if got != want {
 			t.Errorf("%s: got %+v, want %+v", dir, got, want)
 		}
@@ -133,7 +133,7 @@ func TestFind(t *testing.T) {
 			t.Errorf("%q: got %q, %v", name, id.Digest, err)
 		}
 	}
-	r := devicetest.Must(s.Remove(t.Context(), new(Owners), devicetest.Must(s.Find("a2"))(t)))(t)
+	r := testutil.Must(s.Remove(t.Context(), new(Owners), testutil.Must(s.Find("a2"))(t)))(t)
 	if _, err := d.open().Find("twin"); err != nil || r.RemovedChunks != 2 || r.Chunks != 6 || r.Bytes != d.du() {
 		t.Errorf("after removing one twin: %+v, %v", r, err)
 	}
@@ -185,12 +185,12 @@ func TestVerify(t *testing.T) {
 	overwrite(t, files[0][1], 200, "x")
 	check(t, os.Truncate(files[1][1], 5000))
 	check(t, os.Truncate(files[2][0], 10))
-	check(t, os.WriteFile(files[3][0], devicetest.Must(os.ReadFile(files[3][1]))(t), 0o600))
+	check(t, os.WriteFile(files[3][0], testutil.Must(os.ReadFile(files[3][1]))(t), 0o600))
 	s := d.open()
 	check(t, os.Remove(files[4][0]))
 
 	before := d.contents()
-	verdict := devicetest.Must(s.Verify(t.Context()))(t)
+	verdict := testutil.Must(s.Verify(t.Context()))(t)
 	var got []string
 	for _, damage := range verdict.Damaged {
 		got = append(got, damage.Path)
@@ -200,7 +200,7 @@ func TestVerify(t *testing.T) {
 		t.Fatalf("got %+v", verdict)
 	}
 	check(t, verdict.RemoveDamaged())
-	if again := devicetest.Must(d.open().Verify(t.Context()))(t); again.Chunks != 2 || again.Corrupt != 0 || len(d.contents()) != len(before)-5 {
+	if again := testutil.Must(d.open().Verify(t.Context()))(t); again.Chunks != 2 || again.Corrupt != 0 || len(d.contents()) != len(before)-5 {
 		t.Errorf("after removing the damage: %+v", again)
 	}
 }
@@ -212,11 +212,11 @@ var removers = map[string]func(*testing.T, *Store) error{
 		return err
 	},
 	"rm": func(t *testing.T, s *Store) error {
-		_, err := s.Remove(t.Context(), new(Owners), devicetest.Must(s.Find("01"))(t))
+		_, err := s.Remove(t.Context(), new(Owners), testutil.Must(s.Find("01"))(t))
 		return err
 	},
 	"verify": func(t *testing.T, s *Store) error {
-		verdict := devicetest.Must(s.Verify(t.Context()))(t)
+		verdict := testutil.Must(s.Verify(t.Context()))(t)
 		return verdict.RemoveDamaged()
 	},
 }

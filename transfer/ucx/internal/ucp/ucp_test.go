@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/abitest"
-	"github.com/telpher-io/telpher/internal/testenv"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/abitest"
 )
 
 var constants = map[string]int64{
@@ -70,7 +70,7 @@ func TestAnUnfitLibraryIsRefused(t *testing.T) {
 	} {
 		library := filepath.Join(t.TempDir(), "libucp.so.0")
 		if c.source != "" {
-			testenv.Need(t, "cc", abitest.Compile("c", c.source, "-shared", "-fPIC", "-o", library))
+			testutil.Need(t, "cc", abitest.Compile("c", c.source, "-shared", "-fPIC", "-o", library))
 		}
 		loaded.path = ""
 		if err := Load(library); err == nil || !strings.Contains(err.Error(), c.want) || !strings.Contains(err.Error(), library) {

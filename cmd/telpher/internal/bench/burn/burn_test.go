@@ -4,7 +4,8 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/devicetest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestCheckSeesEveryLaunch(t *testing.T) {
@@ -12,16 +13,16 @@ func TestCheckSeesEveryLaunch(t *testing.T) {
 		if dev.Info().Driver == "opencl" {
 			t.Skip("the kernel has no OpenCL form")
 		}
-		b, queue := devicetest.Must(New(dev))(t), devicetest.Must(dev.NewQueue(device.QueueOptions{}))(t)
+		b, queue := testutil.Must(New(dev))(t), testutil.Must(dev.NewQueue(device.QueueOptions{}))(t)
 		for range 3 {
-			devicetest.Check(t, b.Launch(queue))
+			testutil.Check(t, b.Launch(queue))
 		}
-		devicetest.Check(t, b.Check(t.Context(), queue))
+		testutil.Check(t, b.Check(t.Context(), queue))
 		b.launches.Add(1)
 		if b.Check(t.Context(), queue) == nil {
 			t.Error("Check missed a launch that never ran")
 		}
-		devicetest.Check(t, b.Close())
-		devicetest.Check(t, b.Close())
+		testutil.Check(t, b.Close())
+		testutil.Check(t, b.Close())
 	})
 }

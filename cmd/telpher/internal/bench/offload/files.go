@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
-	"github.com/telpher-io/telpher/internal/kvcache/arena"
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

@@ -5,8 +5,8 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/hostmem"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/sys/hostmem"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/kvcache"
 )

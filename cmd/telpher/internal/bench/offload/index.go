@@ -10,7 +10,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
-	"github.com/telpher-io/telpher/internal/kvcache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

@@ -7,8 +7,8 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/kvcache/arena"
-	"github.com/telpher-io/telpher/internal/kvcache/seam"
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/kvcache"
 )
 

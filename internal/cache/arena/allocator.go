@@ -1,0 +1,179 @@
+package arena
+
+import (
+	"math/bits"
+	"slices"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+)
+
+// longExtentBytes is the length from which one DMA per extent runs near link speed.
+const longExtentBytes = 1 << 20
+
+// An Allocator hands out whole pages of an arena as lists of extents, so any
+// free page can serve any request. It is not safe for concurrent use.
+type Allocator struct {
+	geometry  Geometry
+	nodes     []*freeSpace
+	byStart   map[int64]*hole
+	byEnd     map[int64]*hole
+	freeBytes int64
+}
+
+// freeSpace is what is free on one NUMA node.
+type freeSpace struct {
+	node int
+	// bins[k] lists the holes whose size has k bits.
+	bins [64]*hole
+	// unused lists the segments never handed out. They are taken in order and
+	// only when needed, because that is how clients page-lock them.
+	unused []int
+}
+
+type hole struct {
+	Extent
+	previous, next *hole
+}
+
+// NewAllocator returns an allocator with the whole arena free.
+func NewAllocator(g Geometry) *Allocator {
+	a := &Allocator{geometry: g, byStart: map[int64]*hole{}, byEnd: map[int64]*hole{}, freeBytes: g.Bytes}
+	for segment, node := range g.Nodes {
+		space := a.spaceOf(node)
+		if space == nil {
+			space = &freeSpace{node: node}
+			a.nodes = append(a.nodes, space)
+		}
+		space.unused = append(space.unused, segment)
+	}
+	return a
+}
+
+// FreeBytes returns how much is not allocated.
+func (a *Allocator) FreeBytes() int64 { return a.freeBytes }
+
+// Allocate returns extents for size bytes, on the given NUMA node as far as it
+// has room, or nil if too little is free.
+func (a *Allocator) Allocate(size int64, node int) []Extent { return a.allocate(size, node, 0) }
+
+// AllocateLong is Allocate without the short holes. Left alone, those merge
+// with their neighbours in time; used, they would split the arena ever finer.
+func (a *Allocator) AllocateLong(size int64, node int) []Extent {
+	return a.allocate(size, node, longExtentBytes)
+}
+
+func (a *Allocator) allocate(size int64, node int, shortest int64) []Extent {
+	missing := chunk.RoundUp(size)
+	if missing > a.freeBytes {
+		return nil
+	}
+	var extents []Extent
+	first := max(0, slices.Index(a.nodes, a.spaceOf(node)))
+	for i := range a.nodes {
+		space := a.nodes[(first+i)%len(a.nodes)]
+		for missing > 0 {
+			h := a.pick(space, missing)
+			if h == nil || h.Size < min(missing, shortest) {
+				break
+			}
+			taken := a.take(h, min(missing, h.Size))
+			extents = append(extents, taken)
+			missing -= taken.Size
+		}
+	}
+	if missing > 0 {
+		a.Free(extents)
+		return nil
+	}
+	return extents
+}
+
+// pick returns a small hole that holds size bytes, or else one of the largest.
+func (a *Allocator) pick(space *freeSpace, size int64) *hole {
+	const tries = 8
+	class := bits.Len64(uint64(size))
+	for h, tried := space.bins[class], 0; h != nil && tried < tries; h, tried = h.next, tried+1 {
+		if h.Size >= size {
+			return h
+		}
+	}
+	for _, h := range space.bins[class+1:] {
+		if h != nil {
+			return h
+		}
+	}
+	if len(space.unused) > 0 {
+		segment := a.geometry.Segment(space.unused[0])
+		space.unused = space.unused[1:]
+		return a.link(segment)
+	}
+	for _, h := range slices.Backward(space.bins[:class+1]) {
+		if h != nil {
+			return h
+		}
+	}
+	return nil
+}
+
+func (a *Allocator) take(h *hole, size int64) Extent {
+	a.unlink(h)
+	if h.Size > size {
+		a.link(Extent{h.Offset + size, h.Size - size})
+	}
+	a.freeBytes -= size
+	return Extent{h.Offset, size}
+}
+
+// Free takes extents back and merges them with free neighbours in their segment.
+func (a *Allocator) Free(extents []Extent) {
+	for _, e := range extents {
+		a.freeBytes += e.Size
+		if before := a.byEnd[e.Offset]; before != nil && e.Offset%a.geometry.SegmentBytes != 0 {
+			a.unlink(before)
+			e = Extent{before.Offset, before.Size + e.Size}
+		}
+		if after := a.byStart[e.Offset+e.Size]; after != nil && after.Offset%a.geometry.SegmentBytes != 0 {
+			a.unlink(after)
+			e.Size += after.Size
+		}
+		a.link(e)
+	}
+}
+
+func (a *Allocator) spaceOf(node int) *freeSpace {
+	for _, space := range a.nodes {
+		if space.node == node {
+			return space
+		}
+	}
+	return nil
+}
+
+func (a *Allocator) binOf(e Extent) **hole {
+	segment, _ := a.geometry.Locate(e)
+	return &a.spaceOf(a.geometry.Nodes[segment]).bins[bits.Len64(uint64(e.Size))]
+}
+
+func (a *Allocator) link(e Extent) *hole {
+	bin := a.binOf(e)
+	h := &hole{Extent: e, next: *bin}
+	if h.next != nil {
+		h.next.previous = h
+	}
+	*bin = h
+	a.byStart[e.Offset], a.byEnd[e.Offset+e.Size] = h, h
+	return h
+}
+
+func (a *Allocator) unlink(h *hole) {
+	if h.previous != nil {
+		h.previous.next = h.next
+	} else {
+		*a.binOf(h.Extent) = h.next
+	}
+	if h.next != nil {
+		h.next.previous = h.previous
+	}
+	delete(a.byStart, h.Offset)
+	delete(a.byEnd, h.Offset+h.Size)
+}

@@ -1,0 +1,162 @@
+package chunkfile
+
+import (
+	"bytes"
+	"encoding/hex"
+	"errors"
+	"hash/crc32"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+)
+
+var sample = Header{
+	Part: chunk.Part{
+		Shelf: chunk.Shelf{Namespace: chunk.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8},
+		Key:   chunk.Key{0xbb, 31: 0xbc}, Rank: 7,
+	},
+	Parent: chunk.Key{0xcc, 31: 0xcd}, Label: "llama", DataBytes: 65537, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
+}
+
+var (
+	namespaceHex, keyHex = "aa" + strings.Repeat("00", 14) + "ab", "bb" + strings.Repeat("00", 30) + "bc"
+	sampleName           = namespaceHex + "-" + keyHex + "-g12-r7of8.kv"
+)
+
+// reseal gives a header a right checksum, as docs/formats.md defines it.
+func reseal(b []byte) []byte {
+	little.PutUint32(b[16:], crc32.Checksum(slices.Concat(b[:16], b[20:]), crc32.MakeTable(crc32.Castagnoli)))
+	return b
+}
+
+// Files outlive releases, so these bytes must never change.
+func TestGoldenBytes(t *testing.T) {
+	wanted := make([]byte, 4096)
+	for at, text := range map[int]string{
+		0: "54454c50484b560a" + "01000000" + "00100000", 20: namespaceHex + keyHex + "cc" + strings.Repeat("00", 30) + "cd",
+		100: "0100010000000000" + "00000100" + "0c0708" + "056c6c616d61", 384: "01000000" + "01020304",
+	} {
+		if _, err := hex.Decode(wanted[at:], []byte(text)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if got := sample.Encode(); !bytes.Equal(got, reseal(wanted)) {
+		t.Errorf("got\n%x, want\n%x", got[:400], wanted[:400])
+	}
+	if name, shard := Name(sample.Part), Shard(sample.Part.Key); name != sampleName || shard != 13 || sample.FileBytes() != 4096+65536+4096 {
+		t.Errorf("got %s in shard %d, of %d bytes", name, shard, sample.FileBytes())
+	}
+}
+
+func TestRoundTrip(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		h := Header{
+			Label:      string(rapid.SliceOfN(rapid.Byte(), 0, chunk.MaxLabelBytes).Draw(t, "label")),
+			DataBytes:  rapid.Int64Range(1, 1<<28).Draw(t, "data"),
+			PieceBytes: rapid.Int64Range(16, 1<<14).Draw(t, "piece") * chunk.PageBytes,
+			Parent:     rapid.Make[chunk.Key]().Draw(t, "parent"),
+			Part:       rapid.Make[chunk.Part]().Draw(t, "part"),
+		}
+		h.Part.Shelf.Ranks = h.Part.Shelf.Ranks%chunk.MaxRanks + 1
+		h.Part.Rank %= h.Part.Shelf.Ranks
+		for i := range h.Pieces() {
+			h.Sums = append(h.Sums, uint32(i)*0x9e3779b9)
+		}
+		if got, err := Decode(h.Encode()); err != nil || !reflect.DeepEqual(*got, h) {
+			t.Fatalf("the header reads as %+v, %v", got, err)
+		}
+		name := Name(h.Part)
+		if part, ok := ParseName(name); !ok || part != h.Part || IsTemp(name) || !IsTemp(name+TempSuffix(0)) {
+			t.Fatalf("%s reads as %+v, %v", name, part, ok)
+		}
+	})
+}
+
+func TestEveryByteIsChecked(t *testing.T) {
+	b := sample.Encode()
+	for i := range b {
+		b[i] ^= 1 << (i % 8)
+		_, flipped := Decode(b)
+		b[i] ^= 1 << (i % 8)
+		if _, cut := Decode(b[:i]); !errors.Is(flipped, chunk.ErrCorrupt) || !errors.Is(cut, chunk.ErrCorrupt) {
+			t.Fatalf("at byte %d, a flip gives %v and a cut %v", i, flipped, cut)
+		}
+	}
+}
+
+func TestImpossibleHeaders(t *testing.T) {
+	for problem, change := range map[string]struct {
+		at    int
+		value byte
+	}{
+		"not a Telpher file": {0, 'X'}, "newer format: version 2": {atVersion, 2}, "format version 0": {atVersion, 0},
+		"rank 8 of 8": {atRank, 8}, "rank 7 of 65": {atRanks, 65}, "bytes of data": {atDataBytes + 7, 0x80},
+		"pieces of 0 bytes": {atPieceBytes + 2, 0}, "for 65538 pieces": {atDataBytes + 4, 1},
+	} {
+		b := sample.Encode()
+		b[change.at] = change.value
+		if _, err := Decode(reseal(b)); !errors.Is(err, chunk.ErrCorrupt) || !strings.Contains(err.Error(), problem) {
+			t.Errorf("got %v, want %q", err, problem)
+		}
+	}
+}
+
+// Whatever passes for one of Telpher's names may be deleted.
+func TestOtherNames(t *testing.T) {
+	edit := func(from, to string) string { return strings.Replace(sampleName, from, to, 1) }
+	for _, name := range []string{
+		"", ".kv", "notes.1f.tmp", edit(".kv", ""), sampleName + ".tmp", sampleName + ".backup.tmp", sampleName + "~",
+		edit("aa", "AA"), edit("aa", "a"), edit("g12", "g012"), edit("g12", "g256"), edit("r7", "r8"), edit("of8", "of65"), edit("r7", "r+7"),
+	} {
+		if _, ok := ParseName(name); ok || IsTemp(name) {
+			t.Errorf("%q passes for Telpher's", name)
+		}
+	}
+}
+
+// FuzzHeader mends the checksum if asked, so that the fields behind it are reached.
+func FuzzHeader(f *testing.F) {
+	f.Add(sample.Encode()[:400], true)
+	f.Add(sample.Encode()[:400], false)
+	f.Fuzz(func(t *testing.T, b []byte, mend bool) {
+		if mend {
+			b = reseal(slices.Concat(b, make([]byte, chunk.RoundUp(int64(len(b)+1))-int64(len(b)))))
+		}
+		h, err := Decode(b)
+		if err != nil {
+			if !errors.Is(err, chunk.ErrCorrupt) {
+				t.Fatal(err)
+			}
+			return
+		}
+		offset, size := h.Piece(len(h.Sums) - 1)
+		if size < 1 || h.DataOffset()+offset+size != h.FileBytes() {
+			t.Fatalf("the last piece of %+v is %d bytes at %d", h, size, offset)
+		}
+		if again, err := Decode(h.Encode()); err != nil || !reflect.DeepEqual(again, h) {
+			t.Fatalf("%+v reads back as %+v, %v", h, again, err)
+		}
+	})
+}
+
+func FuzzName(f *testing.F) {
+	f.Add(sampleName)
+	f.Add(sampleName + ".1f.tmp")
+	f.Fuzz(func(t *testing.T, name string) {
+		part, ok := ParseName(name)
+		if ok && (Name(part) != name || part.Rank >= part.Shelf.Ranks || part.Shelf.Ranks > chunk.MaxRanks) {
+			t.Fatalf("%q reads as %+v", name, part)
+		}
+		if IsTemp(name) {
+			stem, _, _ := strings.Cut(name, ".")
+			if _, ours := ParseName(stem + ".kv"); ok || !ours || strings.Count(name, ".") != 3 {
+				t.Fatalf("%q passes for a temporary file", name)
+			}
+		}
+	})
+}

@@ -1,0 +1,276 @@
+package client
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/gpu/mover"
+)
+
+// A job streams through a window of leases: a quarter of the arena, up to this.
+const (
+	maxWindowBytes = 1 << 30
+	maxWindowParts = session.MaxBatch
+)
+
+type itemState uint8
+
+const (
+	waiting itemState = iota
+	requested
+	moving
+	finished
+)
+
+// A run is the state of one job, which only the job's goroutine touches.
+type run struct {
+	*Job
+	ctx  context.Context
+	port *Port
+	link *link
+	pins *pins
+	// firstLease is the number of the first item's lease. The others follow.
+	firstLease uint64
+	states     []itemState
+	// Each item in the window has one reply on its way at most, so sending never blocks.
+	replies chan reply
+	endings []session.Ending
+
+	next, windowParts int
+	windowBytes       int64
+	stages            stages
+}
+
+// A reply is the owner's answer for an item or, if grant.Lease is 0, the mover's.
+type reply struct {
+	item  int
+	grant session.Grant
+	move  mover.Result
+}
+
+// stages is a job's time by stage. All but queued are summed over parts and threads.
+type stages struct {
+	began                           time.Time
+	queued, pack, dma, checksum, io time.Duration
+	bytes                           int64
+}
+
+func (p *Port) run(ctx context.Context, job *Job) {
+	c, count := p.client, len(job.spec.Items)
+	r := &run{
+		Job: job, ctx: ctx, port: p, stages: stages{began: time.Now()},
+		firstLease: c.numbers.Add(uint64(count)) - uint64(count) + 1,
+		states:     make([]itemState, count),
+		replies:    make(chan reply, min(count, maxWindowParts)),
+	}
+	defer r.log()
+	var err error
+	if r.link, r.pins, err = p.acquire(); err != nil {
+		r.abort(err)
+		return
+	}
+	defer r.link.users.Done()
+	defer context.AfterFunc(r.link.life, func() { job.cancel(context.Cause(r.link.life)) })()
+	patience := time.AfterFunc(c.config.Timeout, func() {
+		job.cancel(fmt.Errorf("no progress for %v: %w", c.config.Timeout, context.DeadlineExceeded))
+	})
+	defer patience.Stop()
+
+	if job.spec.After != nil {
+		if err := job.spec.After.Wait(ctx); err != nil {
+			job.cancel(fmt.Errorf("waiting for the job's event: %w", err))
+		}
+	}
+	ended := ctx.Done()
+	for r.next < count || r.windowParts > 0 {
+		if ctx.Err() == nil {
+			r.request()
+		}
+		select {
+		case first := <-r.replies:
+			for r.handle(first); len(r.replies) > 0; {
+				r.handle(<-r.replies)
+			}
+			patience.Reset(c.config.Timeout)
+		case <-ended:
+			// Moves under way still have to come back: they may be touching the caller's blocks.
+			ended = nil
+			r.abort(context.Cause(ctx))
+		}
+		r.endLeases()
+	}
+}
+
+// request asks for as many leases as the window has room for.
+func (r *run) request() {
+	limit := min(r.link.Caps().RAMBytes/4, maxWindowBytes)
+	batch := session.Batch{Store: r.spec.Store, Wait: r.spec.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.spec.Label}
+	for ; r.next < len(r.states) && r.windowParts < maxWindowParts; r.next++ {
+		item := &r.spec.Items[r.next]
+		if r.windowParts > 0 && r.windowBytes+item.Group.PartBytes > limit {
+			break
+		}
+		r.states[r.next] = requested
+		r.windowParts++
+		r.windowBytes += item.Group.PartBytes
+		batch.Requests = append(batch.Requests, session.Request{
+			Lease: r.firstLease + uint64(r.next), Part: item.Part, Parent: item.Parent, Bytes: item.Group.PartBytes,
+		})
+	}
+	if len(batch.Requests) == 0 {
+		return
+	}
+	err := r.link.Begin(batch, func(g session.Grant) { r.replies <- reply{item: int(g.Lease - r.firstLease), grant: g} })
+	if err != nil {
+		r.cancel(err)
+	}
+}
+
+func (r *run) handle(reply reply) {
+	i, grant := reply.item, reply.grant
+	switch {
+	case grant.Lease == 0:
+		r.stages.pack += reply.move.Pack
+		r.stages.dma += reply.move.DMA
+		r.finishLease(i, reply.move.Err)
+	case r.states[i] != requested:
+		// The request was withdrawn, which ends the lease too.
+	case grant.Err != nil || grant.Extents == nil:
+		r.results[i].Tier = grant.Tier
+		r.finish(i, grant.Err)
+	default:
+		r.results[i].Tier = grant.Tier
+		r.stages.io += grant.Read.IO
+		r.stages.checksum += grant.Read.Checksum
+		if err := r.move(i, grant); err != nil {
+			r.finishLease(i, err)
+		}
+	}
+}
+
+func (r *run) move(i int, grant session.Grant) error {
+	item := &r.spec.Items[i]
+	extents, err := r.pins.memory(r.ctx, grant.Extents)
+	if err != nil {
+		return err
+	}
+	move := mover.Move{Direction: mover.ToDevice, Tensors: item.Group.Tensors, Blocks: item.Blocks}
+	if r.spec.Store {
+		move.Direction = mover.ToHost
+	}
+	if move.Host, err = item.cut(extents); err != nil {
+		return err
+	}
+	if r.stages.queued == 0 {
+		r.stages.queued = time.Since(r.stages.began)
+	}
+	r.states[i] = moving
+	r.port.mover.Submit(r.ctx, move, func(result mover.Result) { r.replies <- reply{item: i, move: result} })
+	return nil
+}
+
+// cut returns the ranges of a part's extents that hold the item's blocks.
+// A part lies tensor by tensor, so some of its blocks are a range in each tensor.
+func (item *Item) cut(extents []device.Memory) ([]device.Memory, error) {
+	var ranges []device.Memory
+	var passed int64
+	take := func(offset, size int64) error {
+		for size > 0 {
+			if len(extents) == 0 {
+				return fmt.Errorf("the owner granted only %d bytes for a part of %d", passed, item.Group.PartBytes)
+			}
+			if rest := passed + extents[0].Size() - offset; rest <= 0 {
+				passed, extents = passed+extents[0].Size(), extents[1:]
+			} else if piece, err := extents[0].Slice(offset-passed, min(rest, size)); err != nil {
+				return err
+			} else {
+				ranges, offset, size = append(ranges, piece), offset+piece.Size(), size-piece.Size()
+			}
+		}
+		return nil
+	}
+	if len(item.Blocks) == item.Group.ChunkBlocks {
+		err := take(0, item.Group.PartBytes)
+		return ranges, err
+	}
+	var start int64
+	for _, tensor := range item.Group.Tensors {
+		if err := take(start+int64(item.First)*tensor.PageBytes, int64(len(item.Blocks))*tensor.PageBytes); err != nil {
+			return nil, err
+		}
+		start += int64(item.Group.ChunkBlocks) * tensor.PageBytes
+	}
+	return ranges, nil
+}
+
+func (r *run) finishLease(i int, err error) {
+	r.endings = append(r.endings, session.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil})
+	if item := &r.spec.Items[i]; err == nil {
+		r.stages.bytes += item.Group.PartBytes / int64(item.Group.ChunkBlocks) * int64(len(item.Blocks))
+	}
+	r.finish(i, err)
+}
+
+func (r *run) finish(i int, err error) {
+	if r.states[i] != waiting {
+		r.windowParts--
+		r.windowBytes -= r.spec.Items[i].Group.PartBytes
+	}
+	r.states[i] = finished
+	if err != nil {
+		r.results[i] = Result{Err: err}
+	}
+}
+
+// abort fails every item that is not being moved.
+func (r *run) abort(cause error) {
+	for i, state := range r.states {
+		switch state {
+		case waiting:
+			r.finish(i, cause)
+		case requested:
+			r.finishLease(i, cause)
+		}
+	}
+	r.next = len(r.states)
+}
+
+// endLeases hands finished leases back. A store counts only once the owner has heard of it.
+func (r *run) endLeases() {
+	if len(r.endings) == 0 {
+		return
+	}
+	if err := r.link.End(r.ctx, r.endings); err != nil {
+		r.cancel(err)
+		for _, ending := range r.endings {
+			if r.spec.Store && ending.Moved {
+				r.results[ending.Lease-r.firstLease] = Result{Err: err}
+			}
+		}
+	} else if r.spec.Store {
+		r.link.unflushed.Store(true)
+	}
+	r.endings = r.endings[:0]
+}
+
+func (r *run) log() {
+	log := r.port.client.config.Log
+	if !log.Enabled(r.ctx, slog.LevelDebug) {
+		return
+	}
+	kind, failed, s := "load", 0, r.stages
+	if r.spec.Store {
+		kind = "store"
+	}
+	for _, result := range r.results {
+		if result.Err != nil {
+			failed++
+		}
+	}
+	log.Debug(kind, "job", r.number, "chunks", len(r.results), "failed", failed, "bytes", s.bytes, "total", time.Since(s.began),
+		"queued", s.queued, "pack", s.pack, "dma", s.dma, "checksum", s.checksum, "io", s.io)
+}

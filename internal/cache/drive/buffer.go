@@ -1,0 +1,58 @@
+package drive
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/crc32c"
+)
+
+// headerPages spares the garbage collector, whose cycles stall I/O threads that have every core busy.
+var headerPages = sync.Pool{New: func() any { return (*[chunk.PageBytes]byte)(aligned(chunk.PageBytes)) }}
+
+// A stage stays in its core's cache. The kernel copies into that so much faster than into the
+// arena that a second pass pays, where the pass can checksum and bypass the caches at once.
+const stageBytes = 256 << 10
+
+var (
+	stagedReads = crc32c.Wide()
+	stages      = sync.Pool{New: func() any { return (*[stageBytes]byte)(aligned(stageBytes)) }}
+)
+
+// headerBuffer returns memory for a header that is fit for direct I/O. Hand it to recycle afterwards.
+func headerBuffer(size int64) []byte {
+	if size == chunk.PageBytes {
+		return headerPages.Get().(*[chunk.PageBytes]byte)[:]
+	}
+	return aligned(size)
+}
+
+func recycle(b []byte) {
+	if len(b) == chunk.PageBytes {
+		headerPages.Put((*[chunk.PageBytes]byte)(b))
+	}
+}
+
+func aligned(size int64) []byte {
+	b := make([]byte, size+chunk.PageBytes)
+	skip := int64(-uintptr(unsafe.Pointer(&b[0])) % chunk.PageBytes)
+	return b[skip : skip+size]
+}
+
+// Window returns size bytes from offset on, out of the concatenation of buffers.
+func Window(buffers [][]byte, offset, size int64) [][]byte {
+	var slices [][]byte
+	for _, b := range buffers {
+		if offset >= int64(len(b)) {
+			offset -= int64(len(b))
+			continue
+		}
+		b = b[offset:min(int64(len(b)), offset+size)]
+		slices, offset, size = append(slices, b), 0, size-int64(len(b))
+		if size == 0 {
+			break
+		}
+	}
+	return slices
+}

@@ -1,0 +1,149 @@
+package drive
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+)
+
+var somePart = chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// cut splits b at random page boundaries, as a fragmented arena would.
+func cut(b []byte, random *rand.Rand) (buffers [][]byte) {
+	for len(b) > 0 {
+		size := min(len(b), (1+random.IntN(200))*chunk.PageBytes)
+		buffers, b = append(buffers, b[:size]), b[size:]
+	}
+	return buffers
+}
+
+// meeting makes each read of data wait until some number of them are under way.
+type meeting struct {
+	OS
+	File
+	wanted, arrived *atomic.Int64
+}
+
+func (m meeting) Open(path string, flags int) (file File, err error) {
+	m.File, err = m.OS.Open(path, flags)
+	return m, err
+}
+
+func (m meeting) Read(b []byte, offset int64) (int, error) {
+	if offset > 0 {
+		m.arrived.Add(1)
+	}
+	for began := time.Now(); offset > 0 && m.arrived.Load() < m.wanted.Load(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > 10*time.Second {
+			return 0, errors.New("no other thread came")
+		}
+	}
+	return m.File.Read(b, offset)
+}
+
+func TestOneFileIsReadBySeveralThreads(t *testing.T) {
+	system := meeting{wanted: new(atomic.Int64), arrived: new(atomic.Int64)}
+	system.wanted.Store(4)
+	d := New(t.TempDir(), Options{System: system, Threads: 4, Log: slog.Default()})
+	check(t, d.Prepare())
+	defer d.Close()
+	random := rand.New(rand.NewPCG(1, 1))
+	const size = 9*pieceBytes + 5
+	written, read := make([]byte, chunk.RoundUp(size)), make([]byte, chunk.RoundUp(size))
+	_, _ = rand.NewChaCha8([32]byte{}).Read(written[:size])
+
+	_, err := d.Write(t.Context(), chunkfile.Header{Part: somePart, DataBytes: size}, cut(written, random), func() {})
+	check(t, err)
+	defer func(usual bool) { stagedReads = usual }(stagedReads)
+	for _, stagedReads = range []bool{false, true} {
+		clear(read)
+		_, err = d.Read(t.Context(), somePart, size, cut(read, random), func() {})
+		check(t, err)
+		if !bytes.Equal(read, written) {
+			t.Errorf("other bytes were read, with stagedReads %v", stagedReads)
+		}
+	}
+	if _, err = d.Read(t.Context(), somePart, size-1, cut(read, random), func() {}); !errors.Is(err, chunk.ErrCorrupt) {
+		t.Errorf("a file of another length gave %v", err)
+	}
+}
+
+func TestCancelledWriteLeavesNothing(t *testing.T) {
+	d := New(t.TempDir(), Options{System: OS{}, Threads: 1, Log: slog.Default()})
+	check(t, d.Prepare())
+	defer d.Close()
+	for steps := 1; steps <= 5; steps++ {
+		ctx, cancel := context.WithCancel(t.Context())
+		left := steps
+		_, err := d.Write(ctx, chunkfile.Header{Part: somePart, DataBytes: 2 * pieceBytes}, [][]byte{make([]byte, 2*pieceBytes)}, func() {
+			if left--; left == 0 {
+				cancel()
+			}
+		})
+		cancel()
+		listing, listErr := d.List(t.Context(), func() {})
+		if !errors.Is(err, context.Canceled) || listErr != nil || len(listing.Files)+len(listing.Temporary) > 0 {
+			t.Errorf("cancelled at step %d: %v, leaving %+v, %v", steps, err, listing, listErr)
+		}
+	}
+}
+
+func TestOldestTaskGoesFirstAndCancelledOnesAreSkipped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &readers{threads: 1}
+		var order []byte
+		var tasks sync.WaitGroup
+		for _, name := range []byte("abc") {
+			ctx, cancel := context.WithTimeout(t.Context(), map[byte]time.Duration{'a': time.Hour, 'b': time.Millisecond, 'c': time.Hour}[name])
+			defer cancel()
+			tasks.Go(func() {
+				err := r.run(ctx, func(i int) int {
+					time.Sleep(10 * time.Millisecond)
+					order = append(order, name, '0'+byte(i))
+					return 2 * max(0, 1-i)
+				})
+				if (err != nil) != (name == 'b') {
+					t.Errorf("task %c: %v", name, err)
+				}
+			})
+			synctest.Wait()
+		}
+		if tasks.Wait(); string(order) != "a0a1a2c0c1c2" {
+			t.Errorf("order %s", order)
+		}
+	})
+}
+
+func TestWritersGiveWayToReadersButNotForEver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &readers{threads: 1}
+		pause := func() time.Duration {
+			began := time.Now()
+			r.giveWay()
+			return time.Since(began)
+		}
+		idle := pause()
+		go r.run(t.Context(), func(int) int { time.Sleep(writerPause + time.Millisecond); return 0 }) //nolint:errcheck // Its context outlasts it.
+		synctest.Wait()
+		if busy, brief := pause(), pause(); idle != 0 || busy != writerPause || brief != time.Millisecond {
+			t.Errorf("paused for %v, %v and %v", idle, busy, brief)
+		}
+	})
+}

@@ -1,0 +1,172 @@
+package drive
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+)
+
+// versionPrefix and the format's version name the one folder that Telpher adds to a directory.
+const versionPrefix = "telpher-v"
+
+// A Folder is where parts lie within a directory. It only looks, so it is safe beside an owner.
+type Folder struct {
+	system System
+	dir    string
+	root   string
+	// trust, if set, says whose files may be read.
+	trust *trust
+}
+
+// NewFolder returns the folder within dir, which need not exist.
+func NewFolder(system System, dir string) Folder {
+	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(chunkfile.Version))}
+}
+
+// Dir returns the directory as it was given.
+func (f Folder) Dir() string { return f.dir }
+
+// Path returns where a part's file lies.
+func (f Folder) Path(p chunk.Part) string {
+	return f.shardPath(chunkfile.Shard(p.Key)) + "/" + chunkfile.Name(p)
+}
+
+func (f Folder) shardPath(shard int) string {
+	return f.root + "/" + strconv.FormatInt(int64(shard), 16)
+}
+
+// CheckVersion refuses a directory that a later release has written to.
+func (f Folder) CheckVersion() error {
+	names, err := f.system.List(f.dir)
+	for _, name := range names {
+		number, ours := strings.CutPrefix(name, versionPrefix)
+		if version, _ := strconv.Atoi(number); ours && version > chunkfile.Version {
+			return fmt.Errorf("%s: %w: version %d, where this release reads up to %d",
+				filepath.Join(f.dir, name), chunkfile.ErrNewer, version, chunkfile.Version)
+		}
+	}
+	return err
+}
+
+// A Stored is a part's file as the directory lists it.
+type Stored struct {
+	Part chunk.Part
+	// Bytes is the file's length, and Modified its time in Unix nanoseconds.
+	Bytes, Modified int64
+}
+
+// Find returns a part's file, or an error that wraps fs.ErrNotExist.
+func (f Folder) Find(p chunk.Part) (Stored, error) {
+	info, err := f.system.Stat(f.Path(p))
+	if err == nil && !info.Regular || IsGone(err) {
+		err = fs.ErrNotExist
+	}
+	return Stored{p, info.Bytes, info.Modified.UnixNano()}, err
+}
+
+// A Listing is what a folder holds. Files under other names are not Telpher's, and are left out.
+type Listing struct {
+	Files []Stored
+	// Temporary has the paths of unfinished files.
+	Temporary []string
+}
+
+// List walks all shards at once. It calls progress, from several goroutines, for each name it sees.
+func (f Folder) List(ctx context.Context, progress func()) (Listing, error) {
+	var shards [chunkfile.Shards]Listing
+	walkers, ctx := errgroup.WithContext(ctx)
+	for shard := range shards {
+		walkers.Go(func() error { return f.listShard(ctx, shard, &shards[shard], progress) })
+	}
+	if err := walkers.Wait(); err != nil {
+		return Listing{}, err
+	}
+	count := 0
+	for _, shard := range shards {
+		count += len(shard.Files)
+	}
+	all := Listing{Files: make([]Stored, 0, count)}
+	for _, shard := range shards {
+		all.Files = append(all.Files, shard.Files...)
+		all.Temporary = append(all.Temporary, shard.Temporary...)
+	}
+	return all, nil
+}
+
+func (f Folder) listShard(ctx context.Context, shard int, into *Listing, progress func()) error {
+	names, err := f.system.List(f.shardPath(shard))
+	if err != nil {
+		return unlessGone(err)
+	}
+	into.Files = make([]Stored, 0, len(names))
+	for _, name := range names {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		progress()
+		part, ok := chunkfile.ParseName(name)
+		if !ok || chunkfile.Shard(part.Key) != shard {
+			if chunkfile.IsTemp(name) {
+				into.Temporary = append(into.Temporary, f.shardPath(shard)+"/"+name)
+			}
+			continue
+		}
+		file, err := f.Find(part)
+		if err == nil {
+			into.Files = append(into.Files, file)
+		} else if unlessGone(err) != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ByChunk sorts files as CompareChunks does, and cuts them into the runs that belong to one chunk, by rank.
+func ByChunk(files []Stored) (chunks [][]Stored) {
+	slices.SortFunc(files, func(a, b Stored) int {
+		return cmp.Or(CompareChunks(&a.Part, &b.Part), cmp.Compare(a.Part.Rank, b.Part.Rank))
+	})
+	for len(files) > 0 {
+		n := 1
+		for n < len(files) && CompareChunks(&files[0].Part, &files[n].Part) == 0 {
+			n++
+		}
+		chunks, files = append(chunks, files[:n]), files[n:]
+	}
+	return chunks
+}
+
+// CompareChunks orders parts by namespace first, and takes no notice of their ranks.
+func CompareChunks(a, b *chunk.Part) int {
+	if a.Shelf.Namespace != b.Shelf.Namespace {
+		return slices.Compare(a.Shelf.Namespace[:], b.Shelf.Namespace[:])
+	}
+	return cmp.Or(slices.Compare(a.Key[:], b.Key[:]), cmp.Compare(a.Shelf.Group, b.Shelf.Group), cmp.Compare(a.Shelf.Ranks, b.Shelf.Ranks))
+}
+
+func unlessGone(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// DiskBytes returns the space that a file of this length may take.
+func DiskBytes(fileBytes int64) int64 {
+	// A long file may need a block for its own list of extents.
+	if fileBytes > 1<<20 {
+		fileBytes += chunk.PageBytes
+	}
+	return chunk.RoundUp(fileBytes)
+}

@@ -1,0 +1,221 @@
+package drive
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/crc32c"
+)
+
+// Read fills buffers, which hold dataBytes in whole pages, from a part's file and checks them.
+// It returns only when no thread can write to the buffers any more, however long that takes.
+func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers [][]byte, progress func()) (Timing, error) {
+	var timing Timing
+	err := d.withFlags(func(flags int) error {
+		r := &reading{folder: d.guarded(), part: p, dataBytes: dataBytes, flags: flags, buffers: buffers, progress: progress}
+		r.ctx, r.fail = context.WithCancelCause(ctx)
+		defer r.fail(nil)
+		err := d.readers.run(r.ctx, r.step)
+		if r.file != nil {
+			r.file.Close()
+		}
+		timing = Timing{time.Duration(r.io.Load()), time.Duration(r.checksum.Load())}
+		return err
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return timing, fmt.Errorf("%w: %w", chunk.ErrNotFound, err)
+	}
+	return timing, err
+}
+
+// A reading is one file being read by several threads, a piece at a time.
+type reading struct {
+	ctx       context.Context
+	fail      context.CancelCauseFunc
+	folder    Folder
+	part      chunk.Part
+	dataBytes int64
+	flags     int
+	buffers   [][]byte
+	progress  func()
+
+	file         File
+	header       *chunkfile.Header
+	io, checksum atomic.Int64
+}
+
+// step opens the file first, and then reads each piece.
+func (r *reading) step(i int) (more int) {
+	if r.ctx.Err() != nil {
+		return 0
+	}
+	r.progress()
+	if i == 0 {
+		return r.open()
+	}
+	offset, size := r.header.Piece(i - 1)
+	var stage []byte
+	if stagedReads && r.flags&unix.O_DIRECT == 0 {
+		pooled := stages.Get().(*[stageBytes]byte)
+		defer stages.Put(pooled)
+		stage = pooled[:]
+	}
+	timing, err := readPiece(r.file, r.header, i-1, Window(r.buffers, offset, size), stage)
+	r.io.Add(int64(timing.IO))
+	r.checksum.Add(int64(timing.Checksum))
+	if err != nil {
+		r.fail(pathError("read", r.folder.Path(r.part), err))
+	}
+	return 0
+}
+
+func (r *reading) open() (pieces int) {
+	began := time.Now()
+	var err error
+	r.file, r.header, err = r.folder.open(r.part, r.flags)
+	r.io.Add(int64(time.Since(began)))
+	if err == nil && r.header.DataBytes != r.dataBytes {
+		err = pathError("read", r.folder.Path(r.part), fmt.Errorf("%w: it has %d bytes of data, not %d", chunk.ErrCorrupt, r.header.DataBytes, r.dataBytes))
+	}
+	if err != nil {
+		r.fail(err)
+		return 0
+	}
+	return r.header.Pieces()
+}
+
+// readPiece checksums each buffer right after reading it, while it is still in the CPU's cache.
+// If there is a stage, it reads into that instead, and copies from there while it checksums.
+func readPiece(file File, header *chunkfile.Header, piece int, buffers [][]byte, stage []byte) (timing Timing, err error) {
+	offset, _ := header.Piece(piece)
+	offset += header.DataOffset()
+	var sum uint32
+	for _, b := range buffers {
+		for len(b) > 0 {
+			into := b
+			if stage != nil {
+				into = stage[:min(len(stage), len(b))]
+			}
+			began := time.Now()
+			n, err := ReadFull(file, into, offset)
+			if err != nil {
+				return timing, err
+			}
+			if offset += int64(n); n < len(into) {
+				return timing, fmt.Errorf("%w: the file ends after %d bytes", chunk.ErrCorrupt, offset)
+			}
+			read := time.Now()
+			if stage != nil {
+				sum = crc32c.Copy(sum, b, into)
+			} else {
+				sum = crc32c.Update(sum, into)
+			}
+			b = b[n:]
+			timing.IO += read.Sub(began)
+			timing.Checksum += time.Since(read)
+		}
+	}
+	return timing, header.CheckPiece(piece, sum)
+}
+
+// ReadFull returns less than len(b) only at the end of the file, or with an error.
+func ReadFull(file File, b []byte, offset int64) (int, error) {
+	done := 0
+	for done < len(b) {
+		n, err := file.Read(b[done:], offset+int64(done))
+		if err != nil || n == 0 {
+			return done, err
+		}
+		done += n
+	}
+	return done, nil
+}
+
+// open opens a part's file and checks its header against its name and length.
+func (f Folder) open(p chunk.Part, flags int) (File, *chunkfile.Header, error) {
+	path := f.Path(p)
+	file, err := f.system.Open(path, unix.O_RDONLY|flags)
+	if err != nil {
+		return nil, nil, err
+	}
+	header, err := f.readHeader(file, p)
+	if err != nil {
+		file.Close()
+		return nil, nil, pathError("read", path, err)
+	}
+	return file, header, nil
+}
+
+func (f Folder) readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
+	info, err := file.Info()
+	if err != nil {
+		return nil, err
+	}
+	if doubt := f.trust.doubt(info); doubt != "" {
+		return nil, fmt.Errorf("%w, or may be forged: %s", chunk.ErrCorrupt, doubt)
+	}
+	fileBytes := info.Bytes
+	page := headerBuffer(chunk.PageBytes)
+	defer recycle(page)
+	start, err := readStart(file, page, fileBytes)
+	if err != nil {
+		return nil, err
+	}
+	if size, err := chunkfile.HeaderBytes(start); err == nil && size > chunk.PageBytes {
+		if start, err = readStart(file, headerBuffer(size), fileBytes); err != nil {
+			return nil, err
+		}
+	}
+	header, err := chunkfile.Decode(start)
+	if err != nil {
+		return nil, err
+	}
+	return header, header.Describes(p, fileBytes)
+}
+
+// readStart fills b from the start of a file, and returns as much of it as the file has.
+func readStart(file File, b []byte, fileBytes int64) ([]byte, error) {
+	if fileBytes < int64(len(b)) {
+		// Direct I/O would refuse a second read from where this one ends.
+		n, err := file.Read(b, 0)
+		return b[:max(n, 0)], err
+	}
+	n, err := ReadFull(file, b, 0)
+	return b[:n], err
+}
+
+// Header returns the checked header of a part's file.
+func (f Folder) Header(p chunk.Part) (*chunkfile.Header, error) {
+	file, header, err := f.open(p, 0)
+	if err != nil {
+		return nil, err
+	}
+	return header, file.Close()
+}
+
+// Verify reads all of a part's file and checks it. It grows *buffer as needed.
+func (f Folder) Verify(p chunk.Part, buffer *[]byte) error {
+	file, header, err := f.open(p, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	for piece := range header.Pieces() {
+		_, size := header.Piece(piece)
+		if int64(len(*buffer)) < size {
+			*buffer = make([]byte, size)
+		}
+		if _, err := readPiece(file, header, piece, [][]byte{(*buffer)[:size]}, nil); err != nil {
+			return pathError("read", f.Path(p), err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,31 @@
+package drive
+
+import (
+	"log/slog"
+	"os"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+type noRemovals struct{ OS }
+
+func (noRemovals) Remove(string) error { return os.ErrPermission }
+
+// A removal can fail while a scan runs, so the scan must not take every stray to be in its listing.
+func TestStraysCountInFullAcrossAScan(t *testing.T) {
+	d := New(t.TempDir(), Options{System: OS{}, Threads: 1, Log: slog.New(slog.DiscardHandler)})
+	defer d.Close()
+	testutil.Check(t, d.Prepare())
+	d.system = noRemovals{}
+	part, folders := chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}, d.OverheadBytes()
+	testutil.Check(t, os.WriteFile(d.Path(part), make([]byte, 8*chunk.PageBytes), 0o600))
+	if d.Remove(part, chunk.PageBytes) == nil {
+		t.Fatal("the removal was meant to fail")
+	}
+	files := testutil.Must(d.Scan(t.Context(), func() {}))(t)
+	if got := d.OverheadBytes() - folders; len(files) > 0 || got != 8*chunk.PageBytes {
+		t.Fatalf("the scan lists %v, and the stray counts for %d bytes", files, got)
+	}
+}

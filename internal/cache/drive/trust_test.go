@@ -1,0 +1,109 @@
+package drive
+
+import (
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+// A mount shows what is under top as a file system of its own, after show has had its say.
+type mount struct {
+	OS
+	top  string
+	show func(info *Info, isTop bool)
+}
+
+func (m mount) shown(path string, info Info) Info {
+	if path = filepath.Clean(path); strings.HasPrefix(path, m.top) {
+		info.FileSystem++
+		m.show(&info, path == m.top)
+	}
+	return info
+}
+
+func (m mount) Stat(path string) (Info, error) {
+	info, err := m.OS.Stat(path)
+	return m.shown(path, info), err
+}
+
+func (m mount) Open(path string, flags int) (File, error) {
+	file, err := m.OS.Open(path, flags)
+	return mountedFile{file, m, path}, err
+}
+
+type mountedFile struct {
+	File
+	mount mount
+	path  string
+}
+
+func (f mountedFile) Info() (Info, error) {
+	info, err := f.File.Info()
+	return f.mount.shown(f.path, info), err
+}
+
+func writeAndRead(t *testing.T, dir string, system System) error {
+	d := New(dir, Options{System: system, Threads: 1, Log: slog.New(slog.DiscardHandler)})
+	defer d.Close()
+	if err := d.Prepare(); err != nil {
+		return err
+	}
+	header := chunkfile.Header{Part: chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}, DataBytes: chunk.PageBytes}
+	data := [][]byte{make([]byte, chunk.PageBytes)}
+	testutil.Must(d.Write(t.Context(), header, data, func() {}))(t)
+	_, err := d.Read(t.Context(), header.Part, header.DataBytes, data, func() {})
+	return err
+}
+
+func TestVolumesAsTheyAreMounted(t *testing.T) {
+	const stranger, fsGroup = 54321, 54322
+	groups := testutil.Must(os.Getgroups())(t)
+	testutil.Need(t, "root", syscall.Setgroups([]int{fsGroup}))
+	defer func() { testutil.Check(t, syscall.Setgroups(groups)) }()
+	top := func(owner, mode uint32) func(*Info, bool) {
+		return func(info *Info, isTop bool) {
+			if isTop {
+				info.Owner, info.Mode = owner, mode
+			}
+		}
+	}
+	openTo := func(group uint32) func(*Info, bool) {
+		return func(info *Info, _ bool) { info.Group, info.Mode = group, info.Mode|0o2060 }
+	}
+	for name, c := range map[string]struct {
+		show                   func(*Info, bool)
+		topRefused, subRefused bool
+	}{
+		"emptyDir":                    {top(0, 0o777), false, false},
+		"a host's folder, for Docker": {top(stranger, 0o755), false, false},
+		"another user's, and open":    {top(stranger, 0o777), true, false},
+		"fsGroup":                     {openTo(fsGroup), false, false},
+		"another pod's fsGroup":       {openTo(stranger), true, true},
+		"root_squash":                 {func(info *Info, _ bool) { info.Owner = 65534 }, false, false},
+		"a share that keeps no modes": {func(info *Info, _ bool) { info.Mode = 0o777 }, true, true},
+	} {
+		m := mount{top: t.TempDir(), show: c.show}
+		for dir, refused := range map[string]bool{m.top: c.topRefused, m.top + "/a/b": c.subRefused} {
+			if err := writeAndRead(t, dir, m); errors.Is(err, chunk.ErrInvalid) != refused || (err != nil) != refused {
+				t.Errorf("%s, at %s: %v", name, dir, err)
+			}
+		}
+	}
+}
+
+func TestNewFoldersArePrivateUnderAnyUmask(t *testing.T) {
+	dir := t.TempDir()
+	defer syscall.Umask(syscall.Umask(0))
+	testutil.Check(t, writeAndRead(t, dir+"/a/b", OS{}))
+	if mode := testutil.Must(os.Stat(dir + "/a"))(t).Mode().Perm(); mode != 0o700 {
+		t.Errorf("a parent that was made has mode %o", mode)
+	}
+}

@@ -1,0 +1,150 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+const epoch = 5
+
+// A script is the server's end of a session, which the test plays.
+type script struct {
+	*net.UnixConn
+	t      *testing.T
+	frames *wire.Reader
+}
+
+func dialScript(t *testing.T) (session.Session, *script) {
+	t.Helper()
+	path := servertest.SocketPath(t)
+	listener := testutil.Must(net.ListenUnix("unix", &net.UnixAddr{Name: path}))(t)
+	defer listener.Close()
+	memory := testutil.Must(arena.Create(chunk.PageBytes))(t)
+	defer memory.Release()
+	accepted := make(chan *net.UnixConn, 1)
+	go func() {
+		if conn, err := listener.AcceptUnix(); err == nil {
+			_, files, _ := wire.ReadGreeting(conn)
+			wire.CloseAll(files)
+			// If this fails, so does Dial.
+			_ = wire.Greet(conn, wire.Frame{Epoch: epoch, Message: &wire.Welcome{Version: wire.Version, Geometry: memory.Geometry}}, memory.Descriptors())
+			accepted <- conn
+		}
+	}()
+	s := testutil.Must(Dial(t.Context(), path))(t)
+	t.Cleanup(s.Close)
+	conn := <-accepted
+	t.Cleanup(func() { conn.Close() })
+	return s, &script{conn, t, wire.NewReader(conn, wire.MaxRequestBytes)}
+}
+
+// nextCall skips pings, and returns the number of the next call.
+func (s *script) nextCall() uint64 {
+	for {
+		if frame := testutil.Must(s.frames.Next())(s.t); frame.Call != 0 {
+			return frame.Call
+		}
+	}
+}
+
+func (s *script) send(f wire.Frame) { testutil.Must(s.Write(wire.Append(nil, f)))(s.t) }
+
+func flushInBackground(s session.Session) <-chan error {
+	result := make(chan error, 1)
+	go func() { result <- s.Flush(context.Background()) }()
+	return result
+}
+
+func TestFlushReportsWhatAnAbandonedOneWasTold(t *testing.T) {
+	s, server := dialScript(t)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := s.Flush(ended); !errors.Is(err, context.Canceled) {
+		t.Fatalf("got %v", err)
+	}
+	result := flushInBackground(s)
+	abandoned, second := server.nextCall(), server.nextCall()
+	server.send(wire.Frame{Epoch: epoch, Call: second, Message: &wire.Reply{}})
+	server.send(wire.Frame{Epoch: epoch, Call: abandoned, Message: &wire.Reply{Err: chunk.ErrDropped}})
+	if err := <-result; !errors.Is(err, chunk.ErrDropped) {
+		t.Fatalf("got %v, want the first flush's failure", err)
+	}
+}
+
+func TestFlushTellsItsDeadlineFromAWrites(t *testing.T) {
+	s, server := dialScript(t)
+	expired, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	// From the second round on, an answer and the deadline are ready together.
+	for range 20 {
+		_ = s.Flush(expired)
+		server.send(wire.Frame{Epoch: epoch, Call: server.nextCall(), Message: &wire.Reply{Err: context.DeadlineExceeded}})
+		time.Sleep(time.Millisecond)
+	}
+	result := flushInBackground(s)
+	server.send(wire.Frame{Epoch: epoch, Call: server.nextCall(), Message: &wire.Reply{}})
+	if err := <-result; !errors.Is(err, context.DeadlineExceeded) || isLost(s) {
+		t.Fatalf("got %v, want the writes' failure from a live session", err)
+	}
+}
+
+func isLost(s session.Session) bool {
+	select {
+	case <-s.Done():
+		return true
+	default:
+		return false
+	}
+}
+
+func TestEveryFlushFailsWithTheServer(t *testing.T) {
+	s, server := dialScript(t)
+	var results []<-chan error
+	for range 50 {
+		results = append(results, flushInBackground(s))
+		server.nextCall()
+	}
+	server.Close()
+	for _, result := range results {
+		if err := <-result; !errors.Is(err, chunk.ErrUnavailable) {
+			t.Fatalf("got %v", err)
+		}
+	}
+}
+
+func TestBadAnswersEndTheSession(t *testing.T) {
+	for problem, answer := range map[string]wire.Frame{
+		"another epoch":     {Epoch: epoch + 1, Message: &wire.Reply{}},
+		"outside the arena": {Epoch: epoch, Message: &wire.Grant{Extents: []arena.Extent{{Offset: 1, Size: chunk.PageBytes}}}},
+		"*wire.Answer":      {Epoch: epoch, Message: &wire.Answer{}},
+	} {
+		s, server := dialScript(t)
+		result := flushInBackground(s)
+		answer.Call = server.nextCall()
+		server.send(answer)
+		if err := <-result; !errors.Is(err, chunk.ErrUnavailable) || !strings.Contains(err.Error(), problem) {
+			t.Errorf("got %v, want %q", err, problem)
+		}
+		<-s.Done()
+	}
+}
+
+func TestCancelledEndDoesNotWaitForAFrozenServer(t *testing.T) {
+	s, _ := dialScript(t)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := s.End(ended, []session.Ending{{Lease: 1, Moved: true}}); !errors.Is(err, context.Canceled) || isLost(s) {
+		t.Fatalf("got %v, want the cancellation from a live session", err)
+	}
+}

@@ -1,0 +1,159 @@
+package server
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+)
+
+const (
+	// maxWaitingCalls bounds one client's flushes, and lookups that wait for a lower tier.
+	maxWaitingCalls = 1024
+	// maxEventBacklogBytes is how far a subscriber may fall behind before its events are dropped.
+	maxEventBacklogBytes = 4 << 20
+)
+
+// A connection carries one client's calls to the owner.
+type connection struct {
+	*server
+	client  *owner.Client
+	frames  *wire.Reader
+	outbox  *wire.Outbox
+	waiting errgroup.Group
+	// awaitedHolds has the holds of waiting lookups, until they are made or released.
+	awaitedHolds sync.Map
+	// losing is set while events are being dropped. The owner's mutex guards it.
+	losing bool
+}
+
+func newConnection(s *server, client *owner.Client, conn *net.UnixConn) *connection {
+	c := &connection{server: s, client: client, frames: wire.NewReader(conn, wire.MaxRequestBytes), outbox: wire.NewOutbox(conn, s.epoch)}
+	c.waiting.SetLimit(maxWaitingCalls)
+	return c
+}
+
+// run serves frames until there is an error, which it returns.
+func (c *connection) run(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer c.waiting.Wait() //nolint:errcheck // The calls send their errors to the client.
+	defer cancel()
+	for {
+		frame, err := c.frames.Next()
+		if err != nil {
+			return err
+		}
+		if frame.Epoch != c.epoch {
+			return fmt.Errorf("%w: a frame of epoch %x, where this run's is %x", wire.ErrProtocol, frame.Epoch, c.epoch)
+		}
+		if err := c.handle(ctx, frame.Call, frame.Message); err != nil {
+			return err
+		}
+	}
+}
+
+func (c *connection) handle(ctx context.Context, call uint64, message wire.Message) error {
+	switch m := message.(type) {
+	case *wire.Lookup:
+		if c.lookup(ctx, call, m, false) {
+			c.frames.Recycle(m)
+		} else {
+			c.lookupLater(ctx, call, m)
+		}
+	case *wire.Release:
+		c.awaitedHolds.Delete(m.Hold)
+		c.client.Release(m.Hold)
+	case *wire.Begin:
+		return c.client.Begin(session.Batch(*m), func(g session.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
+	case *wire.End:
+		c.reply(call, c.client.End(ctx, m.Endings))
+	case *wire.Flush:
+		c.later(call, func() { c.reply(call, c.client.Flush(ctx)) })
+	case *wire.GetStats:
+		stats, err := json.Marshal(c.owner.Stats())
+		c.outbox.Send(call, &wire.Stats{JSON: string(stats)})
+		return err
+	case *wire.Subscribe:
+		c.reply(call, c.client.Subscribe(ctx, c.notify))
+	case *wire.GetIdentities:
+		identities, err := c.owner.Identities(m.Directory)
+		c.answer(call, &wire.Identities{List: identities}, err)
+	case *wire.Forget:
+		c.later(call, func() { c.forget(ctx, call, session.Erasure(*m)) })
+	case *wire.Ping:
+		c.reply(call, nil)
+	default:
+		return fmt.Errorf("%w: a client sent %T", wire.ErrProtocol, m)
+	}
+	return nil
+}
+
+func (c *connection) reply(call uint64, err error) { c.outbox.Send(call, &wire.Reply{Err: err}) }
+
+func (c *connection) answer(call uint64, answer wire.Message, err error) {
+	if err != nil {
+		answer = &wire.Reply{Err: err}
+	}
+	c.outbox.Send(call, answer)
+}
+
+// later runs a call that may wait, so that it does not hold up those behind it.
+func (c *connection) later(call uint64, run func()) (started bool) {
+	if started = c.waiting.TryGo(func() error { run(); return nil }); !started {
+		c.reply(call, fmt.Errorf("%w: %d calls of this client are waiting", chunk.ErrLimit, maxWaitingCalls))
+	}
+	return started
+}
+
+// lookupLater is for a lookup that has to wait for a lower tier, and be overtaken by the release of its hold.
+func (c *connection) lookupLater(ctx context.Context, call uint64, m *wire.Lookup) {
+	c.awaitedHolds.Store(m.Hold, nil)
+	started := c.later(call, func() {
+		c.lookup(ctx, call, m, true)
+		if _, wanted := c.awaitedHolds.LoadAndDelete(m.Hold); !wanted {
+			c.client.Release(m.Hold)
+		}
+	})
+	if !started {
+		c.awaitedHolds.Delete(m.Hold)
+	}
+}
+
+func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup, mayWait bool) (answered bool) {
+	switch answer, countUse, err := c.client.Answer(ctx, session.Query(*m), mayWait); {
+	case errors.Is(err, owner.ErrWouldWait):
+		return false
+	case err != nil:
+		c.reply(call, err)
+	default:
+		c.outbox.Send(call, (*wire.Answer)(&answer))
+		countUse()
+	}
+	return true
+}
+
+func (c *connection) forget(ctx context.Context, call uint64, what session.Erasure) {
+	chunks, err := c.owner.Forget(ctx, what)
+	c.log.Info("removing chunks on request", "identity", what.Namespace, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
+	c.answer(call, &wire.Forgotten{RAMChunks: chunks}, err)
+}
+
+func (c *connection) notify(event session.Event) {
+	behind := c.outbox.BacklogBytes() > maxEventBacklogBytes
+	// Lost comes first, in case no event follows the gap, and again after it.
+	if behind != c.losing {
+		c.outbox.Queue(0, &wire.Event{Kind: session.Lost})
+	}
+	if c.losing = behind; !behind {
+		c.outbox.Queue(0, (*wire.Event)(&event))
+	}
+}

@@ -1,0 +1,59 @@
+package server_test
+
+import (
+	"encoding/binary"
+	"slices"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+)
+
+// stamp puts the epoch, which no fuzzer could guess, into whatever looks like a frame.
+func stamp(stream []byte, epoch uint64) []byte {
+	const headerBytes = 21
+	stream = slices.Clone(stream)
+	for at := 0; at+headerBytes <= len(stream); at += headerBytes + int(binary.LittleEndian.Uint32(stream[at:])) {
+		binary.LittleEndian.PutUint64(stream[at+5:], epoch)
+	}
+	return stream
+}
+
+// FuzzConnection sends anything after a good Hello. Once that client has gone, the whole arena has to be usable.
+func FuzzConnection(f *testing.F) {
+	begin := func(store bool, lease uint64, key byte, bytes int64) *wire.Begin {
+		return &wire.Begin{Store: store, Wait: key > 1, Requests: []session.Request{
+			{Lease: lease, Part: chunk.Part{Shelf: shelf, Key: chunk.Key{key}}, Parent: chunk.Key{key - 1}, Bytes: bytes},
+		}}
+	}
+	end := func(lease uint64) *wire.End { return &wire.End{Endings: []session.Ending{{Lease: lease, Moved: true}}} }
+	for _, messages := range [][]wire.Message{
+		{&wire.Subscribe{}, begin(true, 1, 1, 5000), end(1), lookup(1, 2), begin(false, 3, 1, 5000), &wire.Release{Hold: 2}, &wire.Flush{}},
+		{begin(true, 1, 1, ramBytes), begin(true, 2, 2, 1), begin(false, 3, 1, ramBytes), end(1), end(2), end(3), &wire.GetStats{}},
+		{begin(true, 1, 1, -1), begin(true, 1, 1, 1), begin(true, 1, 2, 1), end(9), &wire.Lookup{}, &wire.Ping{}, &wire.Answer{}},
+	} {
+		var stream []byte
+		for call, m := range messages {
+			stream = wire.Append(stream, wire.Frame{Call: uint64(call), Message: m})
+		}
+		f.Add(stream)
+	}
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		s := servertest.Start(t, inRAM)
+		p := connect(t, s)
+		go func() {
+			_, _ = p.Write(stamp(stream, p.epoch)) // The server may hang up before the end.
+			_ = p.CloseWrite()
+		}()
+		p.awaitHangUp()
+		p.signalDrained()
+
+		good, unguessed := connect(t, s), chunk.Part{Shelf: shelf}
+		binary.LittleEndian.PutUint64(unguessed.Key[:], p.epoch)
+		good.send(&wire.Begin{Store: true, Wait: true, Requests: []session.Request{{Lease: 1, Part: unguessed, Bytes: ramBytes}}})
+		good.granted()
+		await(t, s, func(s session.Stats) bool { return s.Clients == 1 && s.Holds+s.Chunks+s.QueuedStores == 0 })
+	})
+}

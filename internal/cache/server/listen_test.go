@@ -1,0 +1,33 @@
+package server_test
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/server"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+func TestTheGroupCanEnterNewFoldersUnderAnyUmask(t *testing.T) {
+	for _, umask := range []int{0o077, 0} {
+		private := filepath.Dir(servertest.SocketPath(t))
+		before := syscall.Umask(umask)
+		listener, err := server.Listen(t.Context(), private+"/a/b/s", fmt.Sprint(os.Getegid()))
+		syscall.Umask(before)
+		testutil.Check(t, err)
+		defer listener.Close()
+		for path, want := range map[string]fs.FileMode{"": 0o700, "/a": 0o755, "/a/b": 0o755, "/a/b/s": 0o660} {
+			if got := testutil.Must(os.Stat(private + path))(t).Mode().Perm(); got != want {
+				t.Errorf("under umask %03o, %q has mode %03o, not %03o", umask, path, got, want)
+			}
+		}
+		if closed := listener.ClosedFolder(); closed != private {
+			t.Errorf("the folder in the group's way is %q, not %q", private, closed)
+		}
+	}
+}

@@ -1,0 +1,157 @@
+package server_test
+
+import (
+	"errors"
+	"net"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+// patience is how long anything may take before it counts as a hang.
+const patience = 30 * time.Second
+
+var (
+	check = testutil.Check
+	shelf = chunk.Shelf{Ranks: 1}
+	hello = wire.Frame{Message: &wire.Hello{Oldest: wire.Version, Newest: wire.Version}}
+)
+
+// A peer is a client that speaks the protocol frame by frame.
+type peer struct {
+	*net.UnixConn
+	t       testing.TB
+	frames  *wire.Reader
+	epoch   uint64
+	drained *os.File
+}
+
+func dial(t testing.TB, s *servertest.Server) *peer {
+	t.Helper()
+	conn := testutil.Must(net.DialUnix("unix", nil, &net.UnixAddr{Name: s.Socket}))(t)
+	check(t, conn.SetDeadline(time.Now().Add(patience)))
+	drained := os.NewFile(uintptr(testutil.Must(unix.Eventfd(0, unix.EFD_CLOEXEC))(t)), "drained")
+	t.Cleanup(func() { wire.CloseAll([]*os.File{drained}); conn.Close() })
+	return &peer{UnixConn: conn, t: t, frames: wire.NewReader(conn, wire.MaxReplyBytes), drained: drained}
+}
+
+// greet sends a first frame in the name of a process, and returns the answer.
+func (p *peer) greet(first wire.Frame, pid int) wire.Message {
+	p.t.Helper()
+	process := testutil.Must(unix.PidfdOpen(pid, 0))(p.t)
+	defer unix.Close(process)
+	check(p.t, wire.Greet(p.UnixConn, first, []int{process, int(p.drained.Fd())}))
+	answer, segments, err := wire.ReadGreeting(p.UnixConn)
+	wire.CloseAll(segments)
+	check(p.t, err)
+	p.epoch = answer.Epoch
+	return answer.Message
+}
+
+func connectAs(t testing.TB, s *servertest.Server, pid int) *peer {
+	t.Helper()
+	p := dial(t, s)
+	if answer := p.greet(hello, pid); p.epoch == 0 {
+		t.Fatalf("the server answered Hello with %+v", answer)
+	}
+	return p
+}
+
+func connect(t testing.TB, s *servertest.Server) *peer {
+	t.Helper()
+	return connectAs(t, s, os.Getpid())
+}
+
+// standIn starts a process for a peer to speak for, and returns how to kill it.
+func standIn(t *testing.T) (pid int, kill func()) {
+	t.Helper()
+	command := exec.CommandContext(t.Context(), "sleep", "600")
+	check(t, command.Start())
+	kill = func() { _, _ = command.Process.Kill(), command.Wait() }
+	t.Cleanup(kill)
+	return command.Process.Pid, kill
+}
+
+func (p *peer) send(m wire.Message) {
+	p.t.Helper()
+	testutil.Must(p.Write(wire.Append(nil, wire.Frame{Epoch: p.epoch, Call: 1, Message: m})))(p.t)
+}
+
+func (p *peer) signalDrained() {
+	p.t.Helper()
+	testutil.Must(p.drained.Write([]byte{1, 0, 0, 0, 0, 0, 0, 1}))(p.t)
+}
+
+func receive[T wire.Message](p *peer) T {
+	p.t.Helper()
+	frame := testutil.Must(p.frames.Next())(p.t)
+	m, ok := frame.Message.(T)
+	if !ok {
+		p.t.Fatalf("got %T %+[1]v, want %T", frame.Message, m)
+	}
+	return m
+}
+
+// begin asks for a lease, whose number is its key.
+func (p *peer) begin(store bool, key byte, bytes int64) {
+	p.t.Helper()
+	p.send(&wire.Begin{Store: store, Wait: true, Requests: []session.Request{
+		{Lease: uint64(key), Part: chunk.Part{Shelf: shelf, Key: chunk.Key{key}}, Bytes: bytes},
+	}})
+}
+
+func (p *peer) granted() *wire.Grant {
+	p.t.Helper()
+	grant := receive[*wire.Grant](p)
+	if grant.Err != nil || grant.Extents == nil {
+		p.t.Fatalf("got %+v, want a lease", grant)
+	}
+	return grant
+}
+
+func (p *peer) store(key byte, bytes int64) {
+	p.t.Helper()
+	p.begin(true, key, bytes)
+	p.send(&wire.End{Endings: []session.Ending{{Lease: p.granted().Lease, Moved: true}}})
+	check(p.t, receive[*wire.Reply](p).Err)
+}
+
+func lookup(key byte, hold uint64) *wire.Lookup {
+	return &wire.Lookup{Shelves: []chunk.Shelf{shelf}, Keys: []chunk.Key{{key}}, Hold: hold, HoldFor: session.MaxHold}
+}
+
+func (p *peer) finds(key byte, hold uint64) bool {
+	p.t.Helper()
+	p.send(lookup(key, hold))
+	return len(receive[*wire.Answer](p).Tiers) == 1
+}
+
+// awaitHangUp skips frames until the server closes the connection.
+func (p *peer) awaitHangUp() {
+	p.t.Helper()
+	for {
+		if _, err := p.frames.Next(); errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, wire.ErrProtocol) {
+			p.t.Fatalf("want the server to hang up, got %v", err)
+		} else if err != nil {
+			return
+		}
+	}
+}
+
+func await(t testing.TB, s *servertest.Server, condition func(session.Stats) bool) {
+	t.Helper()
+	for began := time.Now(); !condition(s.Owner.Stats()); time.Sleep(time.Millisecond) {
+		if time.Since(began) > patience {
+			t.Fatalf("gave up waiting at %+v", s.Owner.Stats())
+		}
+	}
+}

@@ -1,0 +1,140 @@
+// Package server puts an owner behind a Unix socket, for every process of a host.
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/sys/fdlimit"
+)
+
+const (
+	// MaxClients bounds the connections at any time.
+	MaxClients       = 1024
+	handshakeTimeout = 5 * time.Second
+	// acceptPause is how long the server waits after a failed accept.
+	acceptPause = 100 * time.Millisecond
+)
+
+type server struct {
+	owner *owner.Owner
+	log   *slog.Logger
+	epoch uint64
+
+	connected atomic.Int32
+}
+
+// Serve serves clients until ctx ends, and then disconnects them. The caller closes the owner and the listener.
+func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
+	s := &server{owner: o, log: log, epoch: rand.Uint64() | 1}
+	defer context.AfterFunc(ctx, func() { l.socket.Close() })()
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	for {
+		conn, err := l.socket.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			log.Warn("cannot accept a client: each takes four open files (ulimit -n)", "error", err)
+			time.Sleep(acceptPause)
+			continue
+		}
+		if err := room(s.connected.Load()); err != nil {
+			refuse(conn, err)
+			conn.Close()
+			continue
+		}
+		s.connected.Add(1)
+		clients.Go(func() {
+			defer s.connected.Add(-1)
+			s.serve(ctx, conn)
+		})
+	}
+}
+
+// room says why there is none for a further client. The last descriptors are kept for the chunks' files.
+func room(clients int32) error {
+	if clients >= MaxClients {
+		return fmt.Errorf("%w: %w: the server has %d clients", chunk.ErrUnavailable, chunk.ErrLimit, clients)
+	}
+	if err := fdlimit.Spare(); err != nil {
+		return fmt.Errorf("%w: %w: in the server, which has %d clients, %w", chunk.ErrUnavailable, chunk.ErrLimit, clients, err)
+	}
+	return nil
+}
+
+func refuse(conn *net.UnixConn, reason error) {
+	_ = wire.Greet(conn, wire.Frame{Message: &wire.Reply{Err: reason}}, nil) // The connection is closed either way.
+}
+
+func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // Fails only on a closed connection, as the read then does.
+	greeting, files, err := wire.ReadGreeting(conn)
+	defer wire.CloseAll(files)
+	if err == nil {
+		// Clients that come at once are all accepted before their descriptors arrive.
+		err = room(s.connected.Load() - 1)
+	}
+	if err == nil {
+		err = checkHello(greeting, files)
+	}
+	var watch *drainWatch
+	if err == nil {
+		watch, err = watchDrain(files, func() { conn.Close() })
+	}
+	if err != nil {
+		// Connecting and leaving is how scripts see whether the server is up.
+		if !errors.Is(err, io.EOF) && ctx.Err() == nil {
+			s.log.Warn("turned a client away", "error", err)
+			refuse(conn, err)
+		}
+		return
+	}
+	defer watch.close()
+	defer context.AfterFunc(ctx, watch.close)()
+
+	client := s.owner.Connect()
+	version := min(greeting.Message.(*wire.Hello).Newest, wire.Version)
+	welcome := &wire.Welcome{Version: version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
+	err = errors.Join(wire.Greet(conn, wire.Frame{Epoch: s.epoch, Message: welcome}, client.Arena().Descriptors()), conn.SetDeadline(time.Time{}))
+	if err == nil {
+		err = newConnection(s, client, conn).run(ctx)
+	}
+	conn.Close()
+	level := slog.LevelDebug
+	if errors.Is(err, wire.ErrProtocol) {
+		level = slog.LevelWarn
+	}
+	s.log.Log(ctx, level, "a client left", "error", err)
+	if leased := client.Abandon(); !leased || watch.wait() {
+		client.Close()
+	}
+}
+
+func checkHello(greeting wire.Frame, files []*os.File) error {
+	hello, ok := greeting.Message.(*wire.Hello)
+	switch {
+	case !ok:
+		return fmt.Errorf("%w: the first message is not Hello", wire.ErrProtocol)
+	case hello.Oldest > wire.Version || hello.Newest < wire.OldestVersion:
+		return fmt.Errorf("the client speaks protocol versions %d to %d and the server versions %d to %d: upgrade the older of the two",
+			hello.Oldest, hello.Newest, wire.OldestVersion, wire.Version)
+	case len(files) != 2:
+		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", chunk.ErrUnavailable, len(files))
+	}
+	return nil
+}

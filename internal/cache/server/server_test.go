@@ -1,0 +1,219 @@
+package server_test
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/server"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("os/signal.loop")) }
+
+const ramBytes = 16 * chunk.PageBytes
+
+var inRAM = owner.Config{RAMBytes: ramBytes, Policy: "lru"}
+
+// A closed socket does not prove that a client's copies have stopped.
+func TestExtentsWaitForTheirClient(t *testing.T) {
+	for _, lease := range []string{"store", "load"} {
+		for _, proof := range []string{"drained", "exited"} {
+			t.Run(lease+"/"+proof, func(t *testing.T) {
+				s := servertest.Start(t, inRAM)
+				pid, kill := standIn(t)
+				first, second := connectAs(t, s, pid), connect(t, s)
+				if lease == "load" {
+					first.store(1, ramBytes)
+				}
+				first.begin(lease == "store", 1, ramBytes)
+				first.granted()
+				first.Close()
+				await(t, s, func(s session.Stats) bool { return s.Clients == 1 })
+
+				second.begin(true, 2, ramBytes)
+				time.Sleep(100 * time.Millisecond) // Time for a wrong grant, which would come before this reply.
+				second.send(&wire.Ping{})
+				receive[*wire.Reply](second)
+				if proof == "drained" {
+					first.signalDrained()
+				} else {
+					kill()
+				}
+				second.granted()
+			})
+		}
+	}
+}
+
+func TestKilledClientLeavesNothing(t *testing.T) {
+	for _, socket := range []string{"closed", "kept open by a forked child"} {
+		t.Run(socket, func(t *testing.T) {
+			s := servertest.Start(t, inRAM)
+			pid, kill := standIn(t)
+			victim, other := connectAs(t, s, pid), connect(t, s)
+			victim.store(1, chunk.PageBytes)
+			victim.finds(1, 7)
+			victim.begin(true, 2, chunk.PageBytes)
+			victim.granted()
+			other.begin(false, 2, chunk.PageBytes)
+			await(t, s, func(s session.Stats) bool { return s.Holds == 1 && s.RAMBytes == 2*chunk.PageBytes })
+
+			if kill(); socket == "closed" {
+				victim.Close()
+			}
+			if grant := receive[*wire.Grant](other); !errors.Is(grant.Err, chunk.ErrNotFound) {
+				t.Fatalf("a load of the half-written chunk got %+v", grant)
+			}
+			await(t, s, func(s session.Stats) bool { return s.Holds == 0 && s.Clients == 1 && s.RAMBytes == chunk.PageBytes })
+			if !other.finds(1, 0) || other.finds(2, 0) {
+				t.Fatal("want the finished chunk, and not the half-written one")
+			}
+		})
+	}
+}
+
+func TestGreetings(t *testing.T) {
+	s := servertest.Start(t, inRAM)
+	for message, first := range map[string]wire.Message{
+		"versions 3 to 4 and the server versions 1 to 2": &wire.Hello{Oldest: 3, Newest: 4},
+		"versions 0 to 0 and the server versions 1 to 2": &wire.Hello{},
+		"not Hello": &wire.Ping{},
+	} {
+		p := dial(t, s)
+		if reply, ok := p.greet(wire.Frame{Message: first}, os.Getpid()).(*wire.Reply); !ok || !strings.Contains(reply.Err.Error(), message) {
+			t.Errorf("%+v got %+v, want %q", first, reply, message)
+		}
+		p.awaitHangUp()
+	}
+	for newest, want := range map[uint32]uint32{1: 1, 9: 2} {
+		first := wire.Frame{Message: &wire.Hello{Oldest: 1, Newest: newest}}
+		if welcome, ok := dial(t, s).greet(first, os.Getpid()).(*wire.Welcome); !ok || welcome.Version != want {
+			t.Errorf("a client that speaks versions 1 to %d got %+v", newest, welcome)
+		}
+	}
+
+	file := testutil.Must(os.Create(t.TempDir() + "/file"))(t)
+	defer file.Close()
+	for message, descriptors := range map[string][]int{"0 descriptors": nil, "cannot be watched": {int(file.Fd()), int(file.Fd())}} {
+		p := dial(t, s)
+		check(t, wire.Greet(p.UnixConn, hello, descriptors))
+		if err := receive[*wire.Reply](p).Err; !strings.Contains(err.Error(), message) {
+			t.Errorf("got %v, want %q", err, message)
+		}
+	}
+}
+
+func TestStaleEpoch(t *testing.T) {
+	old := servertest.Start(t, inRAM)
+	stale := connect(t, old).epoch
+	old.Stop()
+	s := servertest.StartAt(t, old.Socket, inRAM)
+	p := connect(t, s)
+	p.begin(true, 1, 1)
+	p.granted()
+	p.epoch = stale
+	p.send(&wire.End{Endings: []session.Ending{{Lease: 1, Moved: true}}})
+	p.awaitHangUp()
+	if connect(t, s).finds(1, 0) {
+		t.Fatal("a frame of an earlier run has ended a lease of this one")
+	}
+}
+
+func TestJunkThenAGoodClient(t *testing.T) {
+	s := servertest.Start(t, inRAM)
+	dial(t, s) // It stays silent.
+	for _, junk := range [][]byte{[]byte("GET / HTTP/1.1\r\nHost: x\r\n\r\n"), make([]byte, 64), bytes.Repeat([]byte{0xff}, 64), {1}} {
+		for _, p := range []*peer{dial(t, s), connect(t, s)} {
+			testutil.Must(p.Write(junk))(t)
+			check(t, p.CloseWrite())
+			p.awaitHangUp()
+		}
+	}
+	p := connect(t, s)
+	if p.store(1, 100); !p.finds(1, 0) {
+		t.Fatal("the good client's chunk is missing")
+	}
+	await(t, s, func(s session.Stats) bool { return s.Clients == 1 })
+}
+
+func TestTooManyClients(t *testing.T) {
+	s := servertest.Start(t, inRAM)
+	var last *peer
+	for range server.MaxClients {
+		last = connect(t, s)
+	}
+	if err := receive[*wire.Reply](dial(t, s)).Err; !errors.Is(err, chunk.ErrLimit) || !errors.Is(err, chunk.ErrUnavailable) {
+		t.Fatalf("one client too many got %v", err)
+	}
+	last.store(2, 1)
+}
+
+// A subscriber that does not read loses events, hears so, and slows nobody down.
+func TestSlowSubscriber(t *testing.T) {
+	s := servertest.Start(t, owner.Config{RAMBytes: chunk.PageBytes, Policy: "lru"})
+	slow, busy := connect(t, s), s.Owner.Connect()
+	defer busy.Close()
+	slow.send(&wire.Subscribe{})
+	receive[*wire.Reply](slow)
+	const stores = 40_000 // Each makes two events of 72 bytes.
+	for i := range uint64(stores) {
+		request := session.Request{Lease: i + 1, Part: chunk.Part{Shelf: shelf, Key: chunk.Key{byte(i)}}, Bytes: chunk.PageBytes}
+		check(t, busy.Begin(session.Batch{Store: true, Requests: []session.Request{request}}, func(session.Grant) {}))
+		check(t, busy.End(t.Context(), []session.Ending{{Lease: i + 1, Moved: true}}))
+	}
+	for heard := 0; receive[*wire.Event](slow).Kind != session.Lost; heard++ {
+		if heard == 2*stores-2 {
+			t.Fatal("the server has queued every event")
+		}
+	}
+}
+
+// slowIndex never finishes listing the directory, and answers a probe only when it is let.
+type slowIndex struct {
+	drive.OS
+	listed, probed <-chan struct{}
+}
+
+func (s slowIndex) List(dir string) ([]string, error) {
+	if strings.Contains(dir, "telpher-v") {
+		<-s.listed
+	}
+	return s.OS.List(dir)
+}
+
+func (s slowIndex) Stat(path string) (drive.Info, error) {
+	if strings.HasSuffix(path, ".kv") {
+		<-s.probed
+	}
+	return s.OS.Stat(path)
+}
+
+// A client that gives a slow lookup up releases its hold before the server has made it.
+func TestReleaseOvertakesItsLookup(t *testing.T) {
+	probed := make(chan struct{})
+	system := slowIndex{listed: t.Context().Done(), probed: probed}
+	s := servertest.Start(t, owner.Config{RAMBytes: ramBytes, Dirs: []string{t.TempDir()}, System: system, Stall: time.Hour})
+	p := connect(t, s)
+	p.store(1, 1)
+	slow := lookup(1, 7)
+	slow.Keys = append(slow.Keys, chunk.Key{2})
+	p.send(slow)
+	p.send(&wire.Release{Hold: 7})
+	p.send(&wire.Ping{})
+	testutil.Must(p.frames.Next())(t)
+	close(probed)
+	testutil.Must(p.frames.Next())(t)
+	await(t, s, func(s session.Stats) bool { return s.Holds == 0 })
+}

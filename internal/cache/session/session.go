@@ -1,0 +1,205 @@
+// Package session is the one interface between a client and the owner. Only keys
+// and extents cross it, whether the owner is in this process or behind a socket.
+package session
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/units"
+)
+
+// Limits on one call and on one session.
+const (
+	// MaxLookupKeys bounds the keys of one lookup, times its shelves.
+	MaxLookupKeys = 1 << 18
+	// MaxHeldChunks bounds what all of a session's holds keep.
+	MaxHeldChunks = 1 << 22
+	// MaxLeases bounds a session's leases, granted or waiting.
+	MaxLeases = 1 << 20
+	// MaxBatch bounds the requests of one Begin, and the endings of one End.
+	MaxBatch = 1 << 10
+	// MaxHold bounds how long a hold lasts.
+	MaxHold = time.Hour
+)
+
+// A Session is one client's connection to an owner. It is safe for concurrent use.
+//
+// The client numbers its own holds and leases, never using a number twice, so
+// that it can give one up before it has heard the owner's answer.
+type Session interface {
+	// Arena is the memory that extents refer to.
+	Arena() *arena.Arena
+	Caps() Caps
+
+	Lookup(ctx context.Context, q Query) (Answer, error)
+	Release(hold uint64)
+
+	// Begin asks for leases and does not wait. Unless it fails or Done closes, it
+	// calls deliver once for each request that has not been ended; deliver must not block.
+	Begin(b Batch, deliver func(Grant)) error
+	// End returns leases, or withdraws requests. The client must not touch their
+	// extents any more. Once End has returned nil, every client finds what was stored.
+	// They are returned even if ctx has ended, which only shortens the wait for the owner's answer.
+	End(ctx context.Context, endings []Ending) error
+
+	// Flush waits until what is in the arena now is in its files, and reports
+	// the parts of this session that were not written since its last Flush.
+	Flush(ctx context.Context) error
+	Stats(ctx context.Context) (Stats, error)
+	// Subscribe has every later event passed to notify, which must not block.
+	Subscribe(ctx context.Context, notify func(Event)) error
+
+	// Done closes when the owner is out of reach for good.
+	Done() <-chan struct{}
+	// Close tells the owner that nothing in this process can touch the arena any more.
+	Close()
+}
+
+// Caps are the sizes of the tiers. DiskBytes is 0 without a directory.
+type Caps struct {
+	RAMBytes, DiskBytes int64
+	// WritesBehind says that a store goes on from the arena, to a directory or a backend.
+	WritesBehind bool
+}
+
+// Check refuses a chunk that could never be kept.
+func (c Caps) Check(shelf chunk.Shelf, partBytes int64) error {
+	if partBytes < 1 || partBytes > chunk.MaxPartBytes {
+		return chunk.Invalidf("a part of %d bytes: the limit is %s", partBytes, units.Size(chunk.MaxPartBytes))
+	}
+	inRAM, onDisk := chunk.RoundUp(partBytes), drive.DiskBytes(drive.FileBytes(partBytes))*int64(shelf.Ranks)
+	if c.DiskBytes == 0 {
+		inRAM *= int64(shelf.Ranks)
+	} else if onDisk > c.DiskBytes {
+		return chunk.Invalidf("one chunk takes %s on disk, more than the capacity of %s", units.Size(onDisk), units.Size(c.DiskBytes))
+	}
+	if inRAM > c.RAMBytes {
+		return chunk.Invalidf("one chunk needs %s of RAM, more than the arena's %s", units.Size(inRAM), units.Size(c.RAMBytes))
+	}
+	return nil
+}
+
+// A Tier is where a chunk is. Later tiers are slower.
+type Tier uint8
+
+// The tiers.
+const (
+	NoTier Tier = iota
+	RAM
+	Disk
+	Peer
+	Shared
+	S3
+	// Tiers is the number of values above.
+	Tiers
+)
+
+func (t Tier) String() string {
+	if t >= Tiers {
+		return fmt.Sprintf("tier %d", uint8(t))
+	}
+	return [...]string{"none", "ram", "disk", "peer", "shared", "s3"}[t]
+}
+
+// A Query looks keys up. A key is found if every shelf has all its ranks.
+type Query struct {
+	Shelves []chunk.Shelf
+	Keys    []chunk.Key
+	Label   string
+	// Each looks at every key, where the default stops at the first miss.
+	Each bool
+	// Peek keeps the lookup from counting as a use.
+	Peek bool
+	// Local leaves the backends out.
+	Local bool
+	// Hold, unless 0, numbers a hold on what is found, which expires after HoldFor.
+	Hold    uint64
+	HoldFor time.Duration
+}
+
+// Check refuses a query that is malformed or over a limit.
+func (q *Query) Check() error {
+	switch {
+	case len(q.Shelves) == 0 || len(q.Shelves) > chunk.MaxGroups:
+		return chunk.Invalidf("a lookup in %d groups", len(q.Shelves))
+	case slices.ContainsFunc(q.Shelves, func(s chunk.Shelf) bool { return !s.Valid() }):
+		return chunk.Invalidf("a lookup for an impossible number of ranks")
+	case q.HoldFor < 0 || q.HoldFor > MaxHold:
+		return chunk.Invalidf("a hold for %v: the limit is %v", q.HoldFor, MaxHold)
+	case len(q.Keys)*len(q.Shelves) > MaxLookupKeys:
+		return fmt.Errorf("%w: a lookup of %d keys in %d groups, where keys times groups may be %d",
+			chunk.ErrLimit, len(q.Keys), len(q.Shelves), MaxLookupKeys)
+	}
+	return nil
+}
+
+// An Answer has the slowest tier of each key. Without Query.Each it ends before the first miss.
+type Answer struct {
+	Tiers []Tier
+	// Rates has each tier's, in bytes a second, and 0 where there is no recent measurement.
+	Rates [Tiers]float64
+}
+
+// A Batch asks for leases on parts of one namespace, all to store or all to load.
+type Batch struct {
+	Store bool
+	// Wait makes stores wait for the directory and for room, instead of being dropped.
+	Wait bool
+	// Node is the NUMA node that the client prefers.
+	Node int
+	// Job and Label only go into logs and headers.
+	Job      uint64
+	Label    string
+	Requests []Request
+}
+
+// A Request asks for one lease.
+type Request struct {
+	Lease  uint64
+	Part   chunk.Part
+	Parent chunk.Key
+	Bytes  int64
+}
+
+// A Grant answers a Request. With Extents it is a lease, which the client has to end:
+// on a store they are the client's to fill, and on a load they hold the part.
+// A store with neither Extents nor Err found the part there already.
+type Grant struct {
+	Lease   uint64
+	Err     error
+	Tier    Tier
+	Extents []arena.Extent
+	Read    drive.Timing
+}
+
+// An Ending ends a lease. Moved says that all its bytes arrived.
+type Ending struct {
+	Lease uint64
+	Moved bool
+}
+
+// An EventKind says what happened to a chunk.
+type EventKind uint8
+
+// The kinds of event.
+const (
+	// Stored: all ranks of the chunk can now be loaded.
+	Stored EventKind = iota + 1
+	// Evicted: that is no longer so.
+	Evicted
+	// Lost: events were missed here.
+	Lost
+)
+
+// An Event tells of a change to what lookups find.
+type Event struct {
+	Kind  EventKind
+	Shelf chunk.Shelf
+	Key   chunk.Key
+}

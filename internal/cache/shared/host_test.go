@@ -1,0 +1,130 @@
+package shared_test
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"log/slog"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/chaos"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/shared"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+const (
+	partBytes = 28 << 10
+	fileBytes = 32 << 10
+	MiB       = 1 << 20
+	quickBeat = 20 * time.Millisecond
+)
+
+var (
+	check = testutil.Check
+	shelf = chunk.Shelf{Ranks: 1}
+)
+
+func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
+
+func TestMain(m *testing.M) {
+	if spec := os.Getenv(writerVariable); spec != "" {
+		fmt.Fprintln(os.Stderr, "a writer ended:", writeFlatOut(spec))
+		os.Exit(1)
+	}
+	m.Run()
+}
+
+// A host is one owner's opening of a directory.
+type host struct{ tier.Tier }
+
+func open(ctx context.Context, o shared.Options) (host, error) {
+	o.System, o.Threads = cmp.Or[drive.System](o.System, drive.OS{}), 4
+	o.CapacityBytes, o.Beat = cmp.Or(o.CapacityBytes, 1<<30), cmp.Or(o.Beat, time.Minute)
+	opened, err := tier.PluginOf(shared.Backend(o)).Open(ctx, tier.Env{Log: slog.New(slog.DiscardHandler)})
+	return host{opened}, err
+}
+
+func start(t testing.TB, o shared.Options) host {
+	t.Helper()
+	h := must(open(t.Context(), o))(t)
+	t.Cleanup(func() { check(t, h.Close()) })
+	return h
+}
+
+func part(n int) chunk.Part {
+	p := chunk.Part{Shelf: shelf}
+	binary.LittleEndian.PutUint64(p.Key[:], uint64(n+1))
+	return p
+}
+
+func content(p chunk.Part) []byte { return bytes.Repeat(p.Key[:8], partBytes/8) }
+
+func (h host) write(ctx context.Context, p chunk.Part) error {
+	return h.Write(ctx, chunkfile.Header{Part: p, DataBytes: partBytes}, tier.Memory{Buffers: [][]byte{content(p)}, Progress: func() {}})
+}
+
+func (h host) fill(t testing.TB, from, to int) {
+	t.Helper()
+	for n := from; n < to; n++ {
+		check(t, h.write(t.Context(), part(n)))
+	}
+}
+
+func (h host) read(ctx context.Context, p chunk.Part) error {
+	data := make([]byte, partBytes)
+	err := h.Read(ctx, p, partBytes, tier.Memory{Buffers: [][]byte{data}, Progress: func() {}})
+	if err == nil && !bytes.Equal(data, content(p)) {
+		panic("wrong bytes")
+	}
+	return err
+}
+
+func (h host) has(t testing.TB, n int) bool {
+	t.Helper()
+	return len(must(h.Find(t.Context(), tier.Query{Shelves: []chunk.Shelf{shelf}, Keys: []chunk.Key{part(n).Key}}))(t)) == 1
+}
+
+func (h host) usedBytes() int64 {
+	used, _, _ := h.Tier.(tier.Capped).Usage()
+	return used
+}
+
+func (h host) members() [2]int {
+	known, down := h.Tier.(tier.Group).Members()
+	return [2]int{known, down}
+}
+
+// measure tries until no file has vanished under it.
+func measure(t testing.TB, dir string) (usage chaos.Usage) {
+	t.Helper()
+	eventually(t, "a quiet moment", func() bool {
+		var err error
+		usage, err = chaos.Measure([]string{dir})
+		return err == nil
+	})
+	return usage
+}
+
+func eventually(t testing.TB, what string, happened func() bool) {
+	t.Helper()
+	for began := time.Now(); !happened(); time.Sleep(2 * time.Millisecond) {
+		if time.Since(began) > 30*time.Second {
+			t.Fatalf("still waiting for %s", what)
+		}
+	}
+}
+
+func want(t testing.TB, ok bool, format string, args ...any) {
+	t.Helper()
+	if !ok {
+		t.Fatalf(format, args...)
+	}
+}

@@ -1,0 +1,217 @@
+package shared
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+)
+
+// maxOwners bounds those that use a directory at once, since each reads the accounts of all.
+const maxOwners = 256
+
+// The functions in this file but tend are called with the turn, and take the mutex themselves.
+
+// sync is exchange without a new claim.
+func (d *directory) sync() error {
+	_, err := d.exchange(0)
+	return err
+}
+
+// exchange writes this owner's account, with a claim to wanted more bytes, and then reads the others'. It joins if need be.
+func (d *directory) exchange(wanted int64) (b *books, err error) {
+	d.mu.Lock()
+	b = d.inTouch()
+	d.mu.Unlock()
+	if b != nil {
+		err = d.publish(b, wanted, 0)
+	}
+	// The account is gone if the others took this owner for dead, or if the directory was emptied.
+	if b == nil || drive.IsGone(err) {
+		return d.join(wanted)
+	} else if err != nil {
+		return nil, err
+	}
+	return b, d.readOthers(b)
+}
+
+func (d *directory) join(wanted int64) (*books, error) {
+	if err := d.drive.Prepare(); err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	old := d.books
+	if d.books = nil; old != nil {
+		old.own.closed, old.credit = true, 0
+	}
+	d.mu.Unlock()
+	if old != nil {
+		_ = d.publish(old, 0, 0) // Failing that, it is removed as a dead owner's.
+	}
+	b := &books{id: rand.Uint32(), own: account{capacity: d.CapacityBytes}, others: map[uint32]*member{}}
+	if err := d.publish(b, wanted, unix.O_CREAT|unix.O_EXCL); errors.Is(err, unix.EEXIST) {
+		return d.join(wanted)
+	} else if err != nil {
+		_ = d.System.Remove(d.drive.AccountPath(b.id)) // As above.
+		return nil, err
+	}
+	err := d.readOthers(b)
+	if known, _ := b.members(); err == nil && known > maxOwners {
+		err = fmt.Errorf("%w: %d owners share it already", chunk.ErrLimit, maxOwners)
+	}
+	if err != nil {
+		_ = d.System.Remove(d.drive.AccountPath(b.id)) // As above.
+		return nil, err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.books = b
+	d.startCensus()
+	return b, nil
+}
+
+func (d *directory) publish(b *books, wanted int64, flags int) error {
+	d.mu.Lock()
+	b.own.sequence++
+	b.own.claimed = b.spent + b.credit + wanted
+	own := b.own
+	d.mu.Unlock()
+	defer d.steps.Add(1)
+	return d.writeAccount(b.id, own, flags)
+}
+
+func (d *directory) readOthers(b *books) error {
+	ids, err := d.drive.Accounts()
+	if err != nil {
+		return err
+	}
+	accounts := map[uint32]account{}
+	var readers errgroup.Group
+	readers.SetLimit(parallelCalls)
+	for _, id := range ids {
+		if id != b.id {
+			readers.Go(func() error { return d.readOther(b, id, accounts) })
+		}
+	}
+	if err := readers.Wait(); err != nil {
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	b.update(accounts)
+	return nil
+}
+
+func (d *directory) readOther(b *books, id uint32, into map[uint32]account) (err error) {
+	// Only the turn's holder changes the members.
+	var known account
+	if m := b.others[id]; m != nil {
+		known = m.account
+	}
+	a := known
+	if !known.closed {
+		a, err = d.readAccount(id)
+		d.steps.Add(1)
+	}
+	switch {
+	case drive.IsGone(err):
+		return nil
+	case errors.Is(err, errTorn):
+		a = known // Its owner is writing it, and will read this one's afterwards.
+	case err != nil:
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	into[id] = a
+	return nil
+}
+
+// dismiss removes the accounts that nobody needs any more: those long silent, and all if every other owner has closed.
+func (d *directory) dismiss(b *books) (alone bool, err error) {
+	known, _ := b.members()
+	for id, m := range b.others {
+		if known == 1 || m.silentBeats >= deadBeats {
+			if failure := d.System.Remove(d.drive.AccountPath(id)); !drive.IsGone(failure) {
+				err = errors.Join(err, failure)
+			}
+		}
+	}
+	return known == 1, err
+}
+
+func (d *directory) leave() error {
+	d.mu.Lock()
+	b := d.books
+	if b != nil {
+		b.own.closed, b.credit = true, 0
+	}
+	d.mu.Unlock()
+	if b == nil {
+		return nil
+	}
+	err := d.publish(b, 0, 0)
+	if err == nil {
+		err = d.readOthers(b)
+	}
+	alone := false
+	if err == nil {
+		alone, err = d.dismiss(b)
+	}
+	if alone {
+		err = errors.Join(err, d.System.Remove(d.drive.AccountPath(b.id)))
+	}
+	if drive.IsGone(err) {
+		return nil // Another that left at the same time has cleared up.
+	}
+	return err
+}
+
+// beat shows that this owner lives, gives its unspent credit back, and ages the others.
+func (d *directory) beat() error {
+	d.mu.Lock()
+	if d.books != nil {
+		d.books.credit = 0
+	}
+	d.mu.Unlock()
+	b, err := d.exchange(0)
+	if err != nil {
+		return err
+	}
+	d.mu.Lock()
+	for _, m := range b.others {
+		m.silentBeats++
+	}
+	if b.censusDue--; b.censusDue < 0 {
+		d.startCensus()
+	}
+	d.mu.Unlock()
+	_, err = d.dismiss(b)
+	return err
+}
+
+// tend looks after the directory for as long as it is open.
+func (d *directory) tend() {
+	for failing := false; ; {
+		select {
+		case <-time.After(d.Beat):
+		case <-d.life.Done():
+			return
+		}
+		d.touches.forget()
+		err := errors.Join(d.inTurn(d.life, func() {}, d.beat), d.drive.Sweep(func() {}))
+		if err == nil {
+			err = d.trim()
+		}
+		if err != nil && !failing && d.life.Err() == nil {
+			d.log.Warn("cannot keep the shared directory's accounts", "dir", d.Dir, "error", err)
+		}
+		failing = err != nil
+	}
+}

@@ -1,0 +1,127 @@
+package shared_test
+
+import (
+	"encoding/hex"
+	"errors"
+	"log/slog"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/shared"
+)
+
+// A pausable host can stop before its renames, or before everything.
+type pausable struct {
+	drive.OS
+	renames, all sync.RWMutex
+	lists        atomic.Int64
+}
+
+func pass(gate *sync.RWMutex) {
+	gate.RLock()
+	defer gate.RUnlock()
+}
+
+func (p *pausable) Open(path string, flags int) (drive.File, error) {
+	pass(&p.all)
+	return p.OS.Open(path, flags)
+}
+
+func (p *pausable) List(dir string) ([]string, error) {
+	p.lists.Add(1)
+	return p.OS.List(dir)
+}
+
+func (p *pausable) Rename(from, to string) error {
+	pass(&p.renames)
+	return p.OS.Rename(from, to)
+}
+
+func TestOnlyADeadOwnersTemporaryFileIsRemoved(t *testing.T) {
+	dir, slow, watching := t.TempDir(), new(pausable), new(pausable)
+	writer := start(t, shared.Options{Dir: dir, System: slow, Beat: 2 * quickBeat})
+	slow.renames.Lock()
+	written := make(chan error, 1)
+	go func() { written <- writer.write(t.Context(), part(1)) }()
+	eventually(t, "the file", func() bool { return len(measure(t, dir).Temporary) == 1 })
+	// Its time says nothing: the writer's clock may be far behind.
+	check(t, os.Chtimes(measure(t, dir).Temporary[0], time.Unix(1, 0), time.Unix(1, 0)))
+
+	other := start(t, shared.Options{Dir: dir, System: watching, Beat: 2 * quickBeat})
+	eventually(t, "more beats than a dead owner is given", func() bool { return watching.lists.Load() > chunkfile.Shards+45 })
+	late := start(t, shared.Options{Dir: dir})
+	eventually(t, "a newcomer's census", func() bool { return late.usedBytes() > 0 })
+	check(t, late.Close())
+	want(t, len(measure(t, dir).Temporary) == 1, "a live owner's file was removed")
+
+	slow.all.Lock()
+	eventually(t, "the silent owner to count as down", func() bool { return other.members() == [2]int{2, 1} })
+	eventually(t, "its file to go", func() bool { return len(measure(t, dir).Temporary) == 0 })
+	want(t, other.members() == [2]int{1, 0}, "members: %v", other.members())
+
+	// It was only asleep.
+	slow.all.Unlock()
+	slow.renames.Unlock()
+	want(t, <-written != nil, "a write succeeded without its file")
+	writer.fill(t, 1, 2)
+	check(t, other.read(t.Context(), part(1)))
+	eventually(t, "its new account", func() bool { return other.members() == [2]int{2, 0} })
+}
+
+func TestDirectoryEmptiedByHand(t *testing.T) {
+	dir := t.TempDir()
+	h := start(t, shared.Options{Dir: dir, CapacityBytes: 2 * MiB, Beat: quickBeat})
+	h.fill(t, 0, 100)
+	eventually(t, "its removal", func() bool { return os.RemoveAll(dir) == nil })
+	want(t, !h.has(t, 99), "a chunk outlasted the directory")
+	eventually(t, "writes to work", func() bool { return h.write(t.Context(), part(100)) == nil })
+	h.fill(t, 101, 140)
+	want(t, h.has(t, 100), "chunks that have gone still count against the cap")
+}
+
+func TestSharedAndExclusiveDoNotMix(t *testing.T) {
+	dir := t.TempDir()
+	exclusive := drive.New(dir, drive.Options{System: drive.OS{}, Threads: 1, Log: slog.New(slog.DiscardHandler)})
+	defer exclusive.Close()
+	a, b := start(t, shared.Options{Dir: dir}), start(t, shared.Options{Dir: dir})
+	a.fill(t, 0, 1)
+	for _, h := range []host{a, b} {
+		err := exclusive.Prepare()
+		want(t, errors.Is(err, drive.ErrShared) && strings.Contains(err.Error(), exclusive.AccountsPath()), "got %v", err)
+		check(t, h.Close())
+	}
+	check(t, exclusive.Prepare())
+	_, err := open(t.Context(), shared.Options{Dir: dir})
+	want(t, errors.Is(err, drive.ErrInUse) && strings.Contains(err.Error(), dir), "got %v", err)
+}
+
+func TestAccountFormat(t *testing.T) {
+	dir := t.TempDir()
+	folder := drive.NewFolder(drive.OS{}, dir)
+	a, b := start(t, shared.Options{Dir: dir}), start(t, shared.Options{Dir: dir, CapacityBytes: 1 << 31})
+	a.fill(t, 0, 2)
+	check(t, a.Close())
+	var closed []string
+	for _, id := range must(folder.Accounts())(t) {
+		if text := hex.EncodeToString(must(os.ReadFile(folder.AccountPath(id)))(t)); text[24:26] == "01" {
+			closed = append(closed, text[:32], text[48:112])
+		}
+	}
+	got := strings.Join(closed, " ")
+	want(t, got == "54454c50484f570a0100000001000000 0000004000000000000001000000000000000100000000000000000000000000", "got %q", got)
+
+	// Junk passes for an owner that is being written, and then for a dead one.
+	check(t, os.WriteFile(folder.AccountPath(7), []byte("junk"), 0o600))
+	check(t, os.WriteFile(folder.AccountsPath()+"/.DS_Store", nil, 0o600))
+	b.fill(t, 2, 3)
+	check(t, os.WriteFile(folder.AccountPath(7), []byte("TELPHOW\n\x02\x00\x00\x00"), 0o600))
+	_, err := open(t.Context(), shared.Options{Dir: dir})
+	want(t, errors.Is(err, chunkfile.ErrNewer), "got %v", err)
+	check(t, os.Remove(folder.AccountPath(7)))
+}

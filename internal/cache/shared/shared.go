@@ -1,0 +1,212 @@
+// Package shared is a directory that the owners of several hosts use at once, as a tier.
+//
+// It needs no lock, no notification and no common clock. Nobody has an index: a lookup asks the
+// file system. For the cap, each owner keeps an account in a file of its own, and writes a claim
+// there before it reads the others'. Of two that race, at least one sees the other, and evicts.
+package shared
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+)
+
+// parallelCalls is how many files are looked at, or removed, at once.
+const parallelCalls = 16
+
+// Options configure a shared directory. All but DirectIO are required.
+type Options struct {
+	Dir           string
+	CapacityBytes int64
+	System        drive.System
+	Threads       int
+	DirectIO      bool
+	// Beat is the time between an owner's signs of life, and how long opening waits for the mount.
+	Beat time.Duration
+}
+
+// A directory is one owner's use of it.
+type directory struct {
+	// Tier finds, reads and writes the files.
+	tier.Tier
+	Options
+	log   *slog.Logger
+	drive *drive.Drive
+	// running keeps files that are being written, which cannot be evicted, from taking the whole capacity.
+	running *semaphore.Weighted
+	touches touches
+
+	life       context.Context
+	end        context.CancelFunc
+	background sync.WaitGroup
+	closing    sync.Once
+
+	// turn has a token, which is needed to write this owner's account, to read the others', and to evict.
+	turn chan struct{}
+	// steps counts the progress of whatever writes may be waiting for.
+	steps     atomic.Int64
+	evictions atomic.Int64
+
+	// mu guards what follows, and is never held across I/O.
+	mu sync.Mutex
+	// books is nil until the owner has joined.
+	books *books
+	// census is the one that is running, if any.
+	census *census
+}
+
+// Backend returns the tier, to be opened by an owner.
+func Backend(o Options) tier.Backend {
+	return tier.NewBackend(tier.Plugin{Kind: session.Shared, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
+		d := newDirectory(o, env.Log)
+		if err := d.start(ctx); err != nil {
+			return nil, fmt.Errorf("directory %s: %w", o.Dir, err)
+		}
+		return d, nil
+	}})
+}
+
+func newDirectory(o Options, log *slog.Logger) *directory {
+	d := &directory{Options: o, log: log, running: semaphore.NewWeighted(o.CapacityBytes / 4), turn: make(chan struct{}, 1)}
+	d.drive = drive.New(o.Dir, drive.Options{System: coherent{o.System}, Threads: o.Threads, DirectIO: o.DirectIO, Log: log, Sharer: d.id})
+	d.Tier = tier.Directory(d.drive)
+	d.life, d.end = context.WithCancel(context.Background())
+	d.turn <- struct{}{}
+	return d
+}
+
+// start fails for a mistake, but not for a mount that is down: that is joined when it is back.
+func (d *directory) start(ctx context.Context) (err error) {
+	joined := make(chan error, 1)
+	d.background.Go(func() {
+		joined <- d.inTurn(d.life, func() {}, d.sync)
+		d.tend()
+	})
+	select {
+	case err = <-joined:
+	case <-time.After(d.Beat):
+		err = fmt.Errorf("no answer for %v: %w", d.Beat, context.DeadlineExceeded)
+	case <-ctx.Done():
+		go d.Close() // It may have to outwait the mount.
+		return context.Cause(ctx)
+	}
+	if drive.IsFault(err) || drive.IsFull(err) {
+		d.log.Error("the shared directory does not work yet", "dir", d.Dir, "error", err)
+	} else if err != nil {
+		return errors.Join(err, d.Close())
+	}
+	return nil
+}
+
+// Read tries twice, since NFS fails the readers of a file that a racing writer has replaced.
+func (d *directory) Read(ctx context.Context, part chunk.Part, dataBytes int64, into tier.Memory) error {
+	err := d.Tier.Read(ctx, part, dataBytes, into)
+	if errors.Is(err, unix.ESTALE) {
+		err = d.Tier.Read(ctx, part, dataBytes, into)
+	}
+	// Write leaves a file that is there, and hits keep it from eviction, so one that cannot be read has to go.
+	if errors.Is(err, chunk.ErrCorrupt) || errors.Is(err, unix.EIO) && d.isThere(part) {
+		_ = d.System.Remove(d.drive.Path(part)) // Failing that, the next reader tries. The next census finds the space.
+	}
+	return err
+}
+
+// isThere tells one file's failure from the mount's.
+func (d *directory) isThere(part chunk.Part) bool {
+	_, err := d.drive.Find(part)
+	return err == nil
+}
+
+// Write leaves a file that another host has written already.
+func (d *directory) Write(ctx context.Context, header chunkfile.Header, from tier.Memory) error {
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
+	fileBytes := drive.FileBytes(header.DataBytes)
+	if file, err := d.drive.Find(header.Part); err == nil && file.Bytes == fileBytes {
+		_ = d.System.Touch(d.drive.Path(header.Part)) // It only delays the file's eviction.
+		return nil
+	}
+	bytes := drive.DiskBytes(fileBytes)
+	if _, capacity, _ := d.Usage(); bytes*int64(header.Part.Shelf.Ranks) > capacity {
+		return fmt.Errorf("%w: one chunk takes %d bytes, more than the capacity of %d", chunk.ErrDropped, bytes*int64(header.Part.Shelf.Ranks), capacity)
+	}
+	share := min(bytes, d.CapacityBytes/4)
+	if err := d.running.Acquire(ctx, share); err != nil {
+		return context.Cause(ctx)
+	}
+	defer d.running.Release(share)
+	b, err := d.reserve(ctx, bytes, from.Progress)
+	if err != nil {
+		return err
+	}
+	err = d.Tier.Write(ctx, header, from)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	// Even a write that failed may have made its file. The next census tells.
+	if b.own.landed += bytes; err != nil {
+		b.credit = 0
+	}
+	return err
+}
+
+// Close leaves the account for the others to read, unless this owner is the last.
+func (d *directory) Close() (err error) {
+	d.closing.Do(func() {
+		d.mu.Lock()
+		d.end()
+		d.mu.Unlock()
+		d.background.Wait()
+		err = errors.Join(d.inTurn(context.Background(), func() {}, d.leave), d.Tier.Close())
+	})
+	return err
+}
+
+// inTurn runs work with the turn's token.
+func (d *directory) inTurn(ctx context.Context, progress func(), work func() error) error {
+	if err := d.await(ctx, d.turn, progress); err != nil {
+		return err
+	}
+	defer func() { d.turn <- struct{}{} }()
+	return work()
+}
+
+// await receives from ready. Meanwhile it passes the progress of others on, so that the caller does not count as stuck.
+func (d *directory) await(ctx context.Context, ready <-chan struct{}, progress func()) error {
+	ticker := time.NewTicker(d.Beat / 8)
+	defer ticker.Stop()
+	for steps := d.steps.Load(); ; {
+		select {
+		case <-ready:
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-ticker.C:
+			if now := d.steps.Load(); now != steps {
+				steps = now
+				progress()
+			}
+		}
+	}
+}
+
+// spawn runs work in the background, unless the directory is closing. The mutex is held.
+func (d *directory) spawn(work func()) (started bool) {
+	if started = d.life.Err() == nil; started {
+		d.background.Go(work)
+	}
+	return started
+}

@@ -1,0 +1,94 @@
+package shared_test
+
+import (
+	"context"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/shared"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
+)
+
+// A mount is the real file system, which can fail, or hold up reads of data.
+type mount struct {
+	drive.OS
+	down    atomic.Bool
+	stalled sync.RWMutex
+}
+
+func (m *mount) Stat(path string) (drive.Info, error) {
+	if m.down.Load() {
+		return drive.Info{}, syscall.EIO
+	}
+	return m.OS.Stat(path)
+}
+
+func (m *mount) Open(path string, flags int) (drive.File, error) {
+	if m.down.Load() {
+		return nil, syscall.EIO
+	}
+	file, err := m.OS.Open(path, flags)
+	return mountedFile{file, m}, err
+}
+
+type mountedFile struct {
+	drive.File
+	mount *mount
+}
+
+func (f mountedFile) Read(b []byte, offset int64) (int, error) {
+	if offset > 0 {
+		f.mount.stalled.RLock()
+		defer f.mount.stalled.RUnlock()
+	}
+	return f.File.Read(b, offset)
+}
+
+func TestSuiteOnAPlainDirectory(t *testing.T) {
+	t.Parallel()
+	runSuite(t, func(dir string, system drive.System) tier.Backend {
+		return tier.NewBackend(tier.Plugin{Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
+			d := drive.New(dir, drive.Options{System: system, Threads: 4, Log: env.Log})
+			return tier.Directory(d), d.Prepare()
+		}})
+	})
+}
+
+func TestSuiteOnASharedDirectory(t *testing.T) {
+	t.Parallel()
+	runSuite(t, func(dir string, system drive.System) tier.Backend {
+		return shared.Backend(shared.Options{Dir: dir, CapacityBytes: 1 << 30, System: system, Threads: 4, Beat: 10 * time.Second})
+	})
+}
+
+func runSuite(t *testing.T, backend func(dir string, system drive.System) tier.Backend) {
+	tiertest.Run(t, func(t *testing.T) tiertest.Rig {
+		m, dir := new(mount), t.TempDir()
+		path := drive.NewFolder(m, dir).Path
+		return tiertest.Rig{
+			Backend: backend(dir, m),
+			Damage: func(p chunk.Part) {
+				data := must(os.ReadFile(path(p)))(t)
+				data[len(data)-chunk.PageBytes]++
+				check(t, os.WriteFile(path(p), data, 0o600))
+			},
+			Drop: func(p chunk.Part) { check(t, os.Remove(path(p))) },
+			Outage: func() func() {
+				m.down.Store(true)
+				return func() { m.down.Store(false) }
+			},
+			Stall: func() func() {
+				m.stalled.Lock()
+				return m.stalled.Unlock
+			},
+			Uninterruptible: true,
+		}
+	})
+}

@@ -1,0 +1,94 @@
+package soak
+
+import (
+	"context"
+	"errors"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// A server that comes back in a version that refuses a client is, to that client, still down.
+func TestLookupsMissWhileTheNewServerRefuses(t *testing.T) {
+	s := servertest.Start(t, owner.Config{RAMBytes: 1 << 20})
+	a := open(t.Context(), t, kvcache.Options{Server: s.Socket}, "host", small)
+	s.Stop()
+	listener := testutil.Must(net.ListenUnix("unix", &net.UnixAddr{Name: s.Socket}))(t)
+	defer listener.Close()
+	go func() {
+		for conn, err := listener.AcceptUnix(); err == nil; conn, err = listener.AcceptUnix() {
+			_ = wire.Greet(conn, wire.Frame{Message: &wire.Reply{Err: errors.New("upgrade")}}, nil)
+			conn.Close()
+		}
+	}()
+	eventually(t, func() error {
+		_, err := a.cache.Stats(t.Context())
+		return want(err != nil && strings.Contains(err.Error(), "upgrade"), "Stats ended with %v", err)
+	})
+	checkDown(t, a, keys(0, 1))
+
+	_, err := kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket, ServerMayBeDown: true})
+	check(t, want(err != nil && strings.Contains(err.Error(), "upgrade"), "Open ended with %v", err))
+}
+
+// heldWrites keeps files from appearing until the test ends.
+type heldWrites struct {
+	drive.OS
+	released <-chan struct{}
+}
+
+func (s heldWrites) Rename(string, string) error {
+	<-s.released
+	return context.Canceled
+}
+
+func TestFlushReportsWritesThatALostServerHad(t *testing.T) {
+	config := owner.Config{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}, System: heldWrites{released: t.Context().Done()}}
+	s := servertest.Start(t, config)
+	a := open(t.Context(), t, kvcache.Options{Server: s.Socket}, "host", small)
+	check(t, a.must(store, keys(0, 1)))
+	s.Stop()
+	config.System = nil
+	servertest.StartAt(t, s.Socket, config)
+	a.await(t, idle)
+
+	err := a.cache.Flush(t.Context())
+	check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Flush ended with %v, though a chunk never got its file", err))
+	check(t, a.cache.Flush(t.Context()))
+}
+
+func TestCloseWithNothingStoredIgnoresALostServer(t *testing.T) {
+	for range 50 {
+		s := servertest.Start(t, owner.Config{RAMBytes: 1 << 20})
+		cache := testutil.Must(kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket}))(t)
+		go s.Stop()
+		check(t, cache.Close(t.Context()))
+	}
+}
+
+func TestCloseEndsAFlush(t *testing.T) {
+	ctx := seam.With(t.Context(), seam.Hooks{System: heldWrites{released: t.Context().Done()}, Stall: time.Hour})
+	a := open(ctx, t, kvcache.Options{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}}, "host", small)
+	check(t, a.must(store, keys(0, 1)))
+	flushed := make(chan error, 1)
+	go func() {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		flushed <- a.cache.Flush(ctx)
+	}()
+	deadline, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	err := a.cache.Close(deadline)
+	check(t, want(errors.Is(err, context.DeadlineExceeded), "Close ended with %v", err))
+	err = <-flushed
+	check(t, want(errors.Is(err, kvcache.ErrClosed), "Flush ended with %v", err))
+}

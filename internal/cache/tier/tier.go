@@ -1,0 +1,96 @@
+// Package tier is the one interface to whatever keeps parts outside the arena:
+// a directory, an object store, or other hosts. Package tiertest has the suite that each passes.
+package tier
+
+import (
+	"context"
+	"errors"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/crc32c"
+)
+
+// ErrReadOnly is what Write returns in a tier that takes no writes.
+var ErrReadOnly = errors.New("the tier is read-only")
+
+// A Tier finds, reads and writes parts. It is safe for concurrent use, and each call
+// returns soon after its context ends, with an error that wraps the context's.
+//
+// The owner bounds the number of calls, and sets a tier aside for a while after errors other
+// than chunk.ErrNotFound and chunk.ErrCorrupt. So a tier needs no more than a few quick retries,
+// and one made of several servers keeps the failure of one of them to itself, as a miss.
+type Tier interface {
+	// Find reports, in order, which keys have all their ranks on all the shelves. Keys beyond
+	// the end of found are misses. Without Query.Each, found ends before the first miss.
+	// With an error, such as the context's, found has what was learnt until then.
+	Find(ctx context.Context, q Query) (found []bool, err error)
+
+	// Read fills into with a part of dataBytes, and checks it. It needs no earlier Find. The padding
+	// may be left in any state. It returns only when nothing can write to into any more, however long that takes.
+	//
+	// The error wraps chunk.ErrNotFound for a part that is not there, and chunk.ErrCorrupt for one that is
+	// damaged or of another size. A tier that can should remove a damaged part, so that it is written afresh.
+	Read(ctx context.Context, part chunk.Part, dataBytes int64, into Memory) error
+
+	// Write stores header.DataBytes, whose padding is zero, and works out the header's pieces
+	// itself. The part appears whole or not at all, whoever else writes it at the same time.
+	// Write returns only when nothing reads from any more.
+	Write(ctx context.Context, header chunkfile.Header, from Memory) error
+
+	// Close is called once the contexts of all calls have ended, though some may not have
+	// returned yet. When it returns, nothing but those calls touches the arena. It is safe twice.
+	Close() error
+}
+
+// A Group is a Tier made of several servers, whose number goes into the metrics.
+type Group interface {
+	// Members returns how many servers the tier knows, and how many of them are down. It must not block.
+	Members() (known, down int)
+	// Stale reports that the tier cannot learn just now who joins and leaves, or tell the others of itself. It must not block.
+	Stale() bool
+}
+
+// A Capped tier keeps a cap of its own, which goes into the metrics.
+type Capped interface {
+	// Usage must not block.
+	Usage() (usedBytes, capacityBytes, evictions int64)
+}
+
+// A Toucher is a Tier that evicts by use.
+type Toucher interface {
+	// Touch tells of a lookup's hits, in whichever tier they were. It takes keys over, and must not block.
+	Touch(shelf chunk.Shelf, keys []chunk.Key)
+}
+
+// A Query asks for the keys that a lookup has missed so far. They are in the
+// request's order, but need not be neighbours in it. A tier must not change or keep them.
+type Query struct {
+	Shelves []chunk.Shelf
+	Keys    []chunk.Key
+	// Each looks at every key, where the default stops at the first miss.
+	Each bool
+}
+
+// Memory is a part's place in the arena: its data, padded to whole pages.
+type Memory struct {
+	Extents []arena.Extent
+	// Buffers has the memory of each extent.
+	Buffers [][]byte
+	// Progress is to be called, from any goroutine, as bytes move. The owner
+	// cancels a call that goes without it for ten seconds. It is never nil.
+	Progress func()
+}
+
+// Window returns size bytes from offset on.
+func (m Memory) Window(offset, size int64) [][]byte { return drive.Window(m.Buffers, offset, size) }
+
+// Sum returns the CRC32C of size bytes from offset on.
+func (m Memory) Sum(offset, size int64) (sum uint32) {
+	for _, b := range m.Window(offset, size) {
+		sum = crc32c.Update(sum, b)
+	}
+	return sum
+}

@@ -1,0 +1,245 @@
+package tiertest
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+)
+
+const (
+	small = 4100
+	large = 2<<20 + 12345
+)
+
+var cases = []struct {
+	name string
+	run  func(*trial)
+}{
+	{"RoundTrips", roundTrips},
+	{"Ranks", ranks},
+	{"Shelves", shelves},
+	{"PrefixAndEach", prefixAndEach},
+	{"LongPrefix", longPrefix},
+	{"Damage", damage},
+	{"OtherSize", otherSize},
+	{"GoneAfterFind", goneAfterFind},
+	{"RacingWriters", racingWriters},
+	{"Cancel", cancel},
+	{"DownAndBack", downAndBack},
+	{"LateBytes", lateBytes},
+}
+
+func (r *trial) plain() []chunk.Shelf { return []chunk.Shelf{r.shelf(0, 1)} }
+
+// roundTrips reads without a Find, as a load without a lookup does.
+func roundTrips(r *trial) {
+	for i, size := range []int64{1, 4095, 4096, small, 64 << 10, 512<<10 + 1, large, 17<<20 + 3} {
+		part := r.part(byte(1 + i))
+		r.plant(part, size)
+		r.check(r.read(r.Context(), part, size))
+	}
+	r.wantError(r.read(r.Context(), r.part(99), small), chunk.ErrNotFound)
+}
+
+func ranks(r *trial) {
+	shelf := []chunk.Shelf{r.shelf(0, 3)}
+	for key, missing := range []uint8{0, 1, 2, 3} {
+		for rank := range uint8(3) {
+			if rank != missing {
+				r.plant(chunk.Part{Shelf: shelf[0], Key: chunk.Key{byte(1 + key)}, Rank: rank}, small)
+			}
+		}
+	}
+	r.wantFound("0001", true, shelf, 1, 2, 3, 4)
+	r.wantFound("1", false, shelf, 4, 3)
+	for rank := range uint8(3) {
+		r.check(r.read(r.Context(), chunk.Part{Shelf: shelf[0], Key: chunk.Key{4}, Rank: rank}, small))
+	}
+	r.wantError(r.read(r.Context(), chunk.Part{Shelf: shelf[0], Key: chunk.Key{2}, Rank: 1}, small), chunk.ErrNotFound)
+}
+
+func shelves(r *trial) {
+	first, second, foreign := r.shelf(0, 1), r.shelf(1, 1), r.shelf(0, 1)
+	foreign.Namespace[15]++
+	for _, part := range []chunk.Part{
+		{Shelf: first, Key: chunk.Key{1}}, {Shelf: second, Key: chunk.Key{1}}, {Shelf: first, Key: chunk.Key{2}}, {Shelf: second, Key: chunk.Key{3}},
+	} {
+		r.plant(part, small)
+		r.check(r.read(r.Context(), part, small))
+	}
+	r.wantFound("100", true, []chunk.Shelf{first, second}, 1, 2, 3)
+	r.wantFound("101", true, []chunk.Shelf{second}, 1, 2, 3)
+	r.wantFound("000", true, []chunk.Shelf{foreign}, 1, 2, 3)
+	r.wantFound("000", true, []chunk.Shelf{r.shelf(0, 2)}, 1, 2, 3)
+}
+
+func prefixAndEach(r *trial) {
+	r.wantFound("", false, r.plain(), 1, 2)
+	for _, key := range []byte{1, 2, 4, 5} {
+		r.plant(r.part(key), small)
+	}
+	r.wantFound("11", false, r.plain(), 1, 2, 3, 4, 5, 6)
+	r.wantFound("110110", true, r.plain(), 1, 2, 3, 4, 5, 6)
+	r.wantFound("", false, r.plain(), 3, 4, 5)
+	r.wantFound("1111", false, r.plain(), 5, 1, 1, 4)
+	r.wantFound("", true, r.plain())
+}
+
+// longPrefix has a gap beyond the first batch of a tier that asks in batches.
+func longPrefix(r *trial) {
+	var keys []byte
+	for key := byte(1); key <= 100; key++ {
+		if keys = append(keys, key); key != 78 {
+			r.plant(r.part(key), 1)
+		}
+	}
+	r.wantFound(strings.Repeat("1", 77), false, r.plain(), keys...)
+	r.wantFound(strings.Repeat("1", 77)+"0"+strings.Repeat("1", 22), true, r.plain(), keys...)
+}
+
+func damage(r *trial) {
+	r.plant(r.part(9), small)
+	for i, size := range []int64{1, small, large} {
+		part := r.part(byte(1 + i))
+		r.plant(part, size)
+		r.Damage(part)
+		r.wantError(r.read(r.Context(), part, size), chunk.ErrCorrupt)
+	}
+	r.check(r.read(r.Context(), r.part(9), small))
+	if !r.readOnly {
+		r.plant(r.part(2), small)
+		r.check(r.read(r.Context(), r.part(2), small))
+	}
+}
+
+func otherSize(r *trial) {
+	for i, size := range []int64{small - 1, small + 1, 1, large} {
+		part := r.part(byte(1 + i))
+		r.plant(part, small)
+		r.wantError(r.read(r.Context(), part, size), chunk.ErrCorrupt)
+	}
+}
+
+func goneAfterFind(r *trial) {
+	r.plant(r.part(1), small)
+	r.plant(r.part(2), small)
+	r.wantFound("11", false, r.plain(), 1, 2)
+	r.Drop(r.part(2))
+	r.wantError(r.read(r.Context(), r.part(2), small), chunk.ErrNotFound)
+	r.wantFound("1", false, r.plain(), 1, 2)
+	r.check(r.read(r.Context(), r.part(1), small))
+}
+
+// racingWriters wants readers to see the whole part or none.
+func racingWriters(r *trial) {
+	part := r.part(1)
+	if r.readOnly {
+		r.wantError(r.write(r.Context(), part, small), tier.ErrReadOnly)
+	}
+	var racers errgroup.Group
+	for range 6 {
+		racers.Go(func() error { return r.tryPlant(part, large) })
+		racers.Go(func() error {
+			if err := r.read(r.Context(), part, large); !errors.Is(err, chunk.ErrNotFound) {
+				return err
+			}
+			return nil
+		})
+	}
+	r.check(racers.Wait())
+	r.wantFound("1", false, r.plain(), 1)
+	r.check(r.read(r.Context(), part, large))
+}
+
+func cancel(r *trial) {
+	r.plant(r.part(1), large)
+	ended, end := context.WithCancel(r.Context())
+	end()
+	_, err := r.find(ended, false, r.plain(), 1)
+	r.wantError(err, context.Canceled)
+	r.wantError(r.read(ended, r.part(1), large), context.Canceled)
+	if !r.readOnly {
+		r.wantError(r.write(ended, r.part(2), large), context.Canceled)
+	}
+	r.wantFound("10", true, r.plain(), 1, 2)
+	r.check(r.read(r.Context(), r.part(1), large))
+}
+
+func downAndBack(r *trial) {
+	r.plant(r.part(1), small)
+	r.wantFound("1", false, r.plain(), 1)
+	restore := r.Outage()
+	ctx, stop := context.WithTimeout(r.Context(), 2*time.Second)
+	defer stop()
+	var calls errgroup.Group
+	calls.Go(func() error {
+		if found, _ := r.find(ctx, false, r.plain(), 1); found != "" {
+			return errors.New("a tier that is down found a key")
+		}
+		return nil
+	})
+	calls.Go(func() error {
+		if err := r.read(ctx, r.part(1), small); err == nil || errors.Is(err, chunk.ErrCorrupt) {
+			return errors.Join(errors.New("a read from a tier that is down has to fail, and not as damage"), err)
+		}
+		return nil
+	})
+	calls.Go(func() error {
+		if r.write(ctx, r.part(2), small) == nil {
+			return errors.New("a tier that is down took a write")
+		}
+		return nil
+	})
+	err := calls.Wait()
+	restore()
+	r.check(err)
+	r.eventually("the tier to come back", func() bool {
+		found, _ := r.find(r.Context(), false, r.plain(), 1)
+		return found == "1" && r.read(r.Context(), r.part(1), small) == nil
+	})
+	r.plant(r.part(2), small)
+	r.wantFound("11", false, r.plain(), 1, 2)
+}
+
+// lateBytes hands the memory of a cancelled read to another use, as the owner does, before its bytes arrive.
+func lateBytes(r *trial) {
+	const settling = 300 * time.Millisecond
+	part, into := r.part(1), r.place(large)
+	r.plant(part, large)
+	r.wantFound("1", false, r.plain(), 1)
+	resume := r.Stall()
+	ctx, stop := context.WithTimeout(r.Context(), settling)
+	defer stop()
+	returned := make(chan error, 1)
+	go func() {
+		err := r.readInto(ctx, part, large, into)
+		paintOver(into.Buffers)
+		returned <- err
+	}()
+	wait := patience
+	if r.Uninterruptible {
+		wait = 2 * settling
+	}
+	select {
+	case err := <-returned:
+		resume()
+		r.wantError(err, context.DeadlineExceeded)
+	case <-time.After(wait):
+		resume()
+		if <-returned; !r.Uninterruptible {
+			r.Fatal("a stalled read outlasted its context")
+		}
+	}
+	again := r.place(large)
+	r.eventually("reads to work again", func() bool { return r.readInto(r.Context(), part, large, again) == nil })
+	time.Sleep(settling)
+	if !painted(into.Buffers) {
+		r.Fatal("bytes arrived after Read had returned")
+	}
+}

@@ -1,0 +1,256 @@
+// Package wire is the protocol between a client and `telpher serve`. docs/formats.md describes it.
+package wire
+
+import (
+	"math"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/session"
+)
+
+// This release speaks these versions of the protocol. The second adds messages 16 to 19, and changes no other.
+const (
+	OldestVersion = 1
+	Version       = 2
+)
+
+const magic = "TELPHER\n"
+
+// A Message is the body of a frame.
+type Message interface {
+	// code returns the message's number on the wire, and codes its fields.
+	code(*codec) uint8
+}
+
+// newMessage is indexed by the number that code returns.
+var newMessage = [...]func() Message{
+	1:  func() Message { return new(Hello) },
+	2:  func() Message { return new(Reply) },
+	3:  func() Message { return new(Welcome) },
+	4:  func() Message { return new(Lookup) },
+	5:  func() Message { return new(Answer) },
+	6:  func() Message { return new(Release) },
+	7:  func() Message { return new(Begin) },
+	8:  func() Message { return new(Grant) },
+	9:  func() Message { return new(End) },
+	10: func() Message { return new(Flush) },
+	11: func() Message { return new(GetStats) },
+	12: func() Message { return new(Stats) },
+	13: func() Message { return new(Subscribe) },
+	14: func() Message { return new(Event) },
+	15: func() Message { return new(Ping) },
+	16: func() Message { return new(GetIdentities) },
+	17: func() Message { return new(Identities) },
+	18: func() Message { return new(Forget) },
+	19: func() Message { return new(Forgotten) },
+}
+
+// Hello opens a session with the range of versions that the client speaks. It comes with
+// two descriptors: a pidfd of the client, and an eventfd that it signals once it has drained.
+// Hello and Reply are the same in every version.
+type Hello struct{ Oldest, Newest uint32 }
+
+func (m *Hello) code(c *codec) uint8 {
+	got := []byte(magic)
+	if c.raw(got); string(got) != magic {
+		c.failf("it does not begin as Telpher's protocol does")
+	}
+	number(c, 4, &m.Oldest)
+	number(c, 4, &m.Newest)
+	return 1
+}
+
+// Reply answers a call that has no other answer, or that failed.
+type Reply struct{ Err error }
+
+func (m *Reply) code(c *codec) uint8 {
+	c.error(&m.Err)
+	return 2
+}
+
+// Welcome accepts a session. It comes with a descriptor for each segment of the arena.
+type Welcome struct {
+	Version  uint32
+	Caps     session.Caps
+	Geometry arena.Geometry
+}
+
+func (m *Welcome) code(c *codec) uint8 {
+	number(c, 4, &m.Version)
+	number(c, 8, &m.Caps.RAMBytes)
+	number(c, 8, &m.Caps.DiskBytes)
+	c.flag(&m.Caps.WritesBehind)
+	g := &m.Geometry
+	number(c, 8, &g.Bytes)
+	number(c, 8, &g.SegmentBytes)
+	list(c, &g.Nodes, 4, arena.MaxSegments, func(c *codec, node *int) { number(c, 4, node) })
+	if g.Bytes < 1 || g.SegmentBytes < 1 || (g.Bytes-1)/g.SegmentBytes+1 != int64(len(g.Nodes)) {
+		c.failf("an arena of %d bytes in %d segments of %d", g.Bytes, len(g.Nodes), g.SegmentBytes)
+	}
+	return 3
+}
+
+// Lookup is a call, answered by Answer.
+type Lookup session.Query
+
+func (m *Lookup) code(c *codec) uint8 {
+	list(c, &m.Shelves, shelfBytes, chunk.MaxGroups, codeShelf)
+	byteList(c, &m.Keys, session.MaxLookupKeys)
+	c.text(&m.Label, chunk.MaxLabelBytes)
+	c.flag(&m.Each)
+	c.flag(&m.Peek)
+	c.flag(&m.Local)
+	number(c, 8, &m.Hold)
+	number(c, 8, &m.HoldFor)
+	return 4
+}
+
+// Answer answers Lookup.
+type Answer session.Answer
+
+func (m *Answer) code(c *codec) uint8 {
+	byteList(c, &m.Tiers, session.MaxLookupKeys)
+	for tier := session.RAM; tier < session.Tiers; tier++ {
+		c.float(&m.Rates[tier])
+	}
+	return 5
+}
+
+// Release ends a hold. It has no answer.
+type Release struct{ Hold uint64 }
+
+func (m *Release) code(c *codec) uint8 {
+	number(c, 8, &m.Hold)
+	return 6
+}
+
+// Begin asks for leases. Each is answered by a Grant.
+type Begin session.Batch
+
+func (m *Begin) code(c *codec) uint8 {
+	c.flag(&m.Store)
+	c.flag(&m.Wait)
+	number(c, 8, &m.Node)
+	number(c, 8, &m.Job)
+	c.text(&m.Label, chunk.MaxLabelBytes)
+	list(c, &m.Requests, 1, session.MaxBatch, func(c *codec, r *session.Request) {
+		number(c, 8, &r.Lease)
+		codeShelf(c, &r.Part.Shelf)
+		c.raw(r.Part.Key[:])
+		number(c, 1, &r.Part.Rank)
+		c.raw(r.Parent[:])
+		number(c, 8, &r.Bytes)
+	})
+	return 7
+}
+
+// Grant answers one request of a Begin.
+type Grant session.Grant
+
+func (m *Grant) code(c *codec) uint8 {
+	number(c, 8, &m.Lease)
+	c.error(&m.Err)
+	number(c, 1, &m.Tier)
+	list(c, &m.Extents, 16, math.MaxInt32, func(c *codec, e *arena.Extent) {
+		number(c, 8, &e.Offset)
+		number(c, 8, &e.Size)
+	})
+	number(c, 8, &m.Read.IO)
+	number(c, 8, &m.Read.Checksum)
+	return 8
+}
+
+// End is a call that ends leases.
+type End struct{ Endings []session.Ending }
+
+func (m *End) code(c *codec) uint8 {
+	list(c, &m.Endings, 9, session.MaxBatch, func(c *codec, e *session.Ending) {
+		number(c, 8, &e.Lease)
+		c.flag(&e.Moved)
+	})
+	return 9
+}
+
+// Flush is a call that is answered once pending writes are done.
+type Flush struct{}
+
+func (*Flush) code(*codec) uint8 { return 10 }
+
+// GetStats is a call, answered by Stats.
+type GetStats struct{}
+
+func (*GetStats) code(*codec) uint8 { return 11 }
+
+// Stats holds session.Stats as JSON, so that figures can be added without a new version.
+type Stats struct{ JSON string }
+
+func (m *Stats) code(c *codec) uint8 {
+	c.text(&m.JSON, 1<<20)
+	return 12
+}
+
+// Subscribe is a call after which the server sends every Event.
+type Subscribe struct{}
+
+func (*Subscribe) code(*codec) uint8 { return 13 }
+
+// Event tells a subscriber of a change.
+type Event session.Event
+
+func (m *Event) code(c *codec) uint8 {
+	number(c, 1, &m.Kind)
+	codeShelf(c, &m.Shelf)
+	c.raw(m.Key[:])
+	return 14
+}
+
+// Ping is a call that shows the server to be alive.
+type Ping struct{}
+
+func (*Ping) code(*codec) uint8 { return 15 }
+
+// GetIdentities is a call, answered by Identities.
+type GetIdentities struct{ Directory uint64 }
+
+func (m *GetIdentities) code(c *codec) uint8 {
+	number(c, 8, &m.Directory)
+	return 16
+}
+
+// Identities lists those that have anything in the arena.
+type Identities struct{ List []session.Identity }
+
+func (m *Identities) code(c *codec) uint8 {
+	list(c, &m.List, len(chunk.Namespace{})+4, math.MaxInt32, func(c *codec, id *session.Identity) {
+		c.raw(id.Namespace[:])
+		c.text(&id.Label, chunk.MaxLabelBytes)
+	})
+	return 17
+}
+
+// Forget is a call, answered by Forgotten once the chunks and their files are gone.
+type Forget session.Erasure
+
+func (m *Forget) code(c *codec) uint8 {
+	c.raw(m.Namespace[:])
+	c.flag(&m.Everything)
+	number(c, 8, &m.Directory)
+	return 18
+}
+
+// Forgotten tells how many of them were in the arena.
+type Forgotten struct{ RAMChunks int64 }
+
+func (m *Forgotten) code(c *codec) uint8 {
+	number(c, 8, &m.RAMChunks)
+	return 19
+}
+
+const shelfBytes = len(chunk.Namespace{}) + 2
+
+func codeShelf(c *codec, s *chunk.Shelf) {
+	c.raw(s.Namespace[:])
+	number(c, 1, &s.Group)
+	number(c, 1, &s.Ranks)
+}

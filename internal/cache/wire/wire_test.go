@@ -1,0 +1,182 @@
+package wire
+
+import (
+	"bytes"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"reflect"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+	"testing/iotest"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/session"
+)
+
+var (
+	shelf = chunk.Shelf{Namespace: chunk.Namespace{0xaa}, Group: 2, Ranks: 3}
+	key   = chunk.Key{0xbb}
+
+	namespaceHex = "aa" + strings.Repeat("00", 15)
+	shelfHex     = namespaceHex + " 02 03 "
+	keyHex       = "bb" + strings.Repeat("00", 31) + " "
+)
+
+// golden has the body of every message in version 2, worked out from docs/formats.md.
+var golden = []struct {
+	number  byte
+	message Message
+	body    string
+}{
+	{1, &Hello{1, 2}, "54454c504845520a 01000000 02000000"},
+	{2, &Reply{}, "00000000"},
+	{2, &Reply{&serverError{"no", []error{chunk.ErrDropped, syscall.ENOSPC}}}, "09000000 1c000000 02000000 6e6f"},
+	{
+		3, &Welcome{1, session.Caps{RAMBytes: 3, DiskBytes: 4, WritesBehind: true}, arena.Geometry{Bytes: 3, SegmentBytes: 2, Nodes: []int{0, 1}}},
+		"01000000 0300000000000000 0400000000000000 01 0300000000000000 0200000000000000 02000000 00000000 01000000",
+	},
+	{
+		4, &Lookup{Shelves: []chunk.Shelf{shelf}, Keys: []chunk.Key{key}, Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6},
+		"01000000" + shelfHex + "01000000" + keyHex + "01000000 6d 01 00 01 0500000000000000 0600000000000000",
+	},
+	{
+		5, &Answer{Tiers: []session.Tier{1, 5, 0}, Rates: [session.Tiers]float64{session.RAM: 2, session.S3: 4}},
+		"03000000 010500 0000000000000040 0000000000000000 0000000000000000 0000000000000000 0000000000001040",
+	},
+	{6, &Release{5}, "0500000000000000"},
+	{
+		7, &Begin{Store: true, Node: -1, Job: 7, Label: "m", Requests: []session.Request{
+			{Lease: 8, Part: chunk.Part{Shelf: shelf, Key: key, Rank: 1}, Parent: key, Bytes: 256},
+		}},
+		"01 00 ffffffffffffffff 0700000000000000 01000000 6d 01000000 0800000000000000" + shelfHex + keyHex + "01" + keyHex + "0001000000000000",
+	},
+	{
+		8, &Grant{Lease: 8, Tier: session.Disk, Extents: []arena.Extent{{Offset: 4096, Size: 8192}}, Read: drive.Timing{IO: 1, Checksum: 2}},
+		"0800000000000000 00000000 02 01000000 0010000000000000 0020000000000000 0100000000000000 0200000000000000",
+	},
+	{9, &End{[]session.Ending{{Lease: 8, Moved: true}}}, "01000000 0800000000000000 01"},
+	{10, &Flush{}, ""},
+	{11, &GetStats{}, ""},
+	{12, &Stats{"{}"}, "02000000 7b7d"},
+	{13, &Subscribe{}, ""},
+	{14, &Event{session.Evicted, shelf, key}, "02" + shelfHex + keyHex},
+	{15, &Ping{}, ""},
+	{16, &GetIdentities{9}, "0900000000000000"},
+	{17, &Identities{[]session.Identity{{Namespace: shelf.Namespace, Label: "m"}}}, "01000000" + namespaceHex + "01000000 6d"},
+	{18, &Forget{Namespace: shelf.Namespace, Everything: true, Directory: 9}, namespaceHex + "01 0900000000000000"},
+	{19, &Forgotten{3}, "0300000000000000"},
+}
+
+// frame returns the bytes of a frame of epoch 17 and call 34.
+func frame(t testing.TB, number byte, bodyHex string) []byte {
+	t.Helper()
+	bodyHex = strings.ReplaceAll(bodyHex, " ", "")
+	b, err := hex.DecodeString(fmt.Sprintf("%02x000000%02x11000000000000002200000000000000%s", len(bodyHex)/2, number, bodyHex))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return b
+}
+
+func decode(b []byte) (Frame, error) { return NewReader(bytes.NewReader(b), MaxRequestBytes).Next() }
+
+func TestGoldenBytes(t *testing.T) {
+	if last := golden[len(golden)-1].number; int(last) != len(newMessage)-1 {
+		t.Errorf("message %d has no golden bytes", last+1)
+	}
+	for _, g := range golden {
+		wanted, b := Frame{17, 34, g.message}, frame(t, g.number, g.body)
+		if got := Append(nil, wanted); !bytes.Equal(got, b) {
+			t.Errorf("%T is\n%x, want\n%x", g.message, got, b)
+		}
+		if got, err := NewReader(iotest.OneByteReader(bytes.NewReader(b)), len(b)).Next(); err != nil || !reflect.DeepEqual(got, wanted) {
+			t.Errorf("%T reads as %+v, %v", g.message, got.Message, err)
+		}
+		for cut := range b {
+			if _, err := decode(b[:cut]); err == nil {
+				t.Errorf("the first %d bytes of %T pass for a frame", cut, g.message)
+			}
+		}
+	}
+}
+
+func TestBadFrames(t *testing.T) {
+	for problem, b := range map[string][]byte{
+		"unknown message 0":         frame(t, 0, ""),
+		"unknown message 200":       frame(t, 200, ""),
+		"1 bytes follow":            frame(t, 15, "00"),
+		"ends inside a field":       frame(t, 6, "05"),
+		"a flag of 2":               frame(t, 9, "01000000 0800000000000000 02"),
+		"4294967295 items":          frame(t, 9, "ffffffff"),
+		"does not begin as Telpher": frame(t, 1, "0000000000000000 01000000 01000000"),
+		"in 0 segments":             frame(t, 3, "01000000"+strings.Repeat("0100000000000000", 2)+"00"+strings.Repeat("0100000000000000", 2)+"00000000"),
+		"is the most":               append([]byte{1, 0, 0, 1}, frame(t, 15, "")[4:]...),
+	} {
+		if _, err := decode(b); !errors.Is(err, ErrProtocol) || !strings.Contains(err.Error(), problem) {
+			t.Errorf("got %v, want %q", err, problem)
+		}
+	}
+}
+
+func TestLargestLookup(t *testing.T) {
+	m := &Lookup{Shelves: []chunk.Shelf{shelf}, Keys: make([]chunk.Key, session.MaxLookupKeys)}
+	m.Keys[len(m.Keys)-1] = key
+	b := Append(nil, Frame{Message: m})
+	if got, err := decode(b); err != nil || !reflect.DeepEqual(got.Message.(*Lookup).Keys[len(m.Keys)-2:], m.Keys[len(m.Keys)-2:]) {
+		t.Fatalf("it does not survive: %v", err)
+	}
+
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	_, err := decode(b[:100])
+	runtime.ReadMemStats(&after)
+	if taken := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, io.ErrUnexpectedEOF) || taken > 1<<20 {
+		t.Errorf("its first 100 bytes give %v, and take %d bytes of memory", err, taken)
+	}
+}
+
+func TestErrorsSurvive(t *testing.T) {
+	for _, sentinel := range sentinels {
+		sent := fmt.Errorf("%w: %w: %s", sentinel, syscall.EIO, strings.Repeat("x", 2*maxErrorBytes))
+		f, err := decode(Append(nil, Frame{Message: &Reply{sent}}))
+		if err != nil {
+			t.Fatal(err)
+		}
+		got := f.Message.(*Reply).Err
+		if !errors.Is(got, syscall.EIO) || got.Error() != sent.Error()[:maxErrorBytes] {
+			t.Errorf("%v lost its errno or its text", sentinel)
+		}
+		for _, other := range sentinels {
+			if errors.Is(got, other) != errors.Is(sentinel, other) {
+				t.Errorf("%v, after the socket, is mistaken about being %v", sentinel, other)
+			}
+		}
+	}
+}
+
+// FuzzFrames checks that whatever is accepted can be sent again, and then reads the same.
+func FuzzFrames(f *testing.F) {
+	for _, g := range golden {
+		f.Add(frame(f, g.number, g.body))
+	}
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		for frames := NewReader(bytes.NewReader(stream), 1<<20); ; {
+			first, err := frames.Next()
+			if errors.Is(err, ErrProtocol) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+				return
+			} else if err != nil {
+				t.Fatal(err)
+			}
+			b := Append(nil, first)
+			if second, err := decode(b); err != nil || !bytes.Equal(Append(nil, second), b) {
+				t.Fatalf("%+v reads back as %+v, %v", first.Message, second.Message, err)
+			}
+		}
+	})
+}
