@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/memoryhook"
 	"github.com/telpher-io/telpher/internal/testutil/record"
 	"github.com/telpher-io/telpher/transfer"
@@ -149,7 +149,7 @@ func (c *conversation) read(from io.Reader, words []string) error {
 
 // Package wire has a sample of each frame, in which Stats is only text.
 func TestRecordOfTheSocketsStats(t *testing.T) {
-	record.Check(t, "wire/socket-stats.txt", record.JSONKeys("Stats", reflect.TypeFor[session.Stats]()))
+	record.Check(t, "wire/socket-stats.txt", record.JSONKeys("Stats", reflect.TypeFor[proto.Stats]()))
 }
 
 func TestRecordOfTheCUDAParcel(t *testing.T) {

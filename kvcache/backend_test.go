@@ -8,8 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -122,25 +121,25 @@ func TestGuestsSeeOnlyThisHost(t *testing.T) {
 		e := s.attach(model(), 0, 3)
 		e.store(near)
 		equal(s, "tiers for this host", e.tiers(far), "s")
-		var shelf chunk.Shelf
+		var shelf proto.Shelf
 		for part := range s3.parts.Range {
-			shelf = part.(chunk.Part).Shelf
+			shelf = part.(proto.Part).Shelf
 		}
-		guest, keys := s3.env.Connect(), []chunk.Key{chunk.Key(far[0]), chunk.Key(near[0]), chunk.Key(near[1]), chunk.Key(near[2])}
+		guest, keys := s3.env.Connect(), []proto.Key{proto.Key(far[0]), proto.Key(near[0]), proto.Key(near[1]), proto.Key(near[2])}
 		defer guest.Close()
-		q := session.Query{Shelves: []chunk.Shelf{shelf}, Keys: keys, Each: true, Hold: 1, HoldFor: time.Hour}
+		q := proto.Query{Shelves: []proto.Shelf{shelf}, Keys: keys, Each: true, Hold: 1, HoldFor: time.Hour}
 		answer := must(guest.Lookup(s.Context(), q))(s)
-		equal(s, "tiers for a guest", [4]session.Tier(answer.Tiers), [4]session.Tier{session.NoTier, session.RAM, session.RAM, session.RAM})
+		equal(s, "tiers for a guest", [4]proto.Tier(answer.Tiers), [4]proto.Tier{proto.NoTier, proto.RAM, proto.RAM, proto.RAM})
 
-		var batch session.Batch
+		var batch proto.Batch
 		for i, key := range keys {
-			batch.Requests = append(batch.Requests, session.Request{Lease: uint64(1 + i), Part: chunk.Part{Shelf: shelf, Key: key}, Bytes: chunkBytes})
+			batch.Requests = append(batch.Requests, proto.Request{Lease: uint64(1 + i), Part: proto.Part{Shelf: shelf, Key: key}, Bytes: chunkBytes})
 		}
-		grants := make(chan session.Grant, len(keys))
-		check(s, guest.Begin(batch, func(g session.Grant) { grants <- g }))
+		grants := make(chan proto.Grant, len(keys))
+		check(s, guest.Begin(batch, func(g proto.Grant) { grants <- g }))
 		wantError(s, (<-grants).Err, kvcache.ErrNotFound)
 		equal(s, "leases within the guests' share", len(grants), 2)
-		check(s, guest.End(s.Context(), []session.Ending{{Lease: 2, Moved: true}}))
+		check(s, guest.End(s.Context(), []proto.Ending{{Lease: 2, Moved: true}}))
 		equal(s, "leases once one has ended", len(grants), 3)
 		batch.Store = true
 		wantError(s, guest.Begin(batch, nil), kvcache.ErrInvalid)
@@ -151,8 +150,8 @@ func TestGuestsSeeOnlyThisHost(t *testing.T) {
 
 func TestBadBackends(t *testing.T) {
 	f := new(fakeTier)
-	refusing := tier.NewBackend(tier.Plugin{Kind: session.S3, Open: func(context.Context, tier.Env) (tier.Tier, error) {
-		return nil, chunk.Invalidf("no bucket")
+	refusing := tier.NewBackend(tier.Plugin{Kind: proto.S3, Open: func(context.Context, tier.Env) (tier.Tier, error) {
+		return nil, proto.Invalidf("no bucket")
 	}})
 	for words, opts := range map[string]kvcache.Options{
 		"backend 0 is empty":          {Backends: []kvcache.Backend{{}}},

@@ -2,23 +2,23 @@ package kvcache
 
 import (
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // Errors wrap one of these, a context's error, or the system's, and name the key, path or value concerned.
 var (
 	// ErrInvalid is a caller's mistake. No byte has moved. It is device.ErrInvalid.
-	ErrInvalid = chunk.ErrInvalid
+	ErrInvalid = proto.ErrInvalid
 	// ErrNotFound says that a chunk to be loaded is not in the cache, or that its file has gone.
-	ErrNotFound = chunk.ErrNotFound
+	ErrNotFound = proto.ErrNotFound
 	// ErrCorrupt says that a chunk's file is damaged. The next lookup misses.
-	ErrCorrupt = chunk.ErrCorrupt
+	ErrCorrupt = proto.ErrCorrupt
 	// ErrDropped says that the cache had no room or no time for a chunk.
-	ErrDropped = chunk.ErrDropped
+	ErrDropped = proto.ErrDropped
 	// ErrLimit says that a call is over one of the stated limits. It is transfer.ErrLimit.
-	ErrLimit = chunk.ErrLimit
+	ErrLimit = proto.ErrLimit
 	// ErrUnavailable says that the server or a directory is down. The cache tries it again by itself.
-	ErrUnavailable = chunk.ErrUnavailable
+	ErrUnavailable = proto.ErrUnavailable
 	// ErrClosed says that the cache, worker or subscription has been closed. It is device.ErrClosed.
 	ErrClosed = device.ErrClosed
 )

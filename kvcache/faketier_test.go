@@ -7,9 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -25,7 +24,7 @@ type fakeTier struct {
 
 func (f *fakeTier) as(kind kvcache.Tier) kvcache.Backend {
 	return tier.NewBackend(tier.Plugin{
-		Kind: session.Tier(kind), ReadOnly: kind == kvcache.Peer,
+		Kind: proto.Tier(kind), ReadOnly: kind == kvcache.Peer,
 		Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
 			f.env = env
 			return f, nil
@@ -46,7 +45,7 @@ func (s *site) filled(identity kvcache.Identity, keys []kvcache.Key) *fakeTier {
 
 func (f *fakeTier) drop(keys ...kvcache.Key) {
 	for part := range f.parts.Range {
-		if slices.Contains(keys, kvcache.Key(part.(chunk.Part).Key)) {
+		if slices.Contains(keys, kvcache.Key(part.(proto.Part).Key)) {
 			f.parts.Delete(part)
 		}
 	}
@@ -59,10 +58,10 @@ func (f *fakeTier) count() (parts int) {
 	return parts
 }
 
-func (f *fakeTier) has(shelves []chunk.Shelf, key chunk.Key) bool {
+func (f *fakeTier) has(shelves []proto.Shelf, key proto.Key) bool {
 	for _, shelf := range shelves {
 		for rank := range shelf.Ranks {
-			if _, ok := f.parts.Load(chunk.Part{Shelf: shelf, Key: key, Rank: rank}); !ok {
+			if _, ok := f.parts.Load(proto.Part{Shelf: shelf, Key: key, Rank: rank}); !ok {
 				return false
 			}
 		}
@@ -86,7 +85,7 @@ func (f *fakeTier) Find(_ context.Context, q tier.Query) (found []bool, err erro
 }
 
 // Read soils the memory before it fails, and the padding when it does not.
-func (f *fakeTier) Read(_ context.Context, part chunk.Part, dataBytes int64, into tier.Memory) error {
+func (f *fakeTier) Read(_ context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
 	err := f.before(call{op: "read"})
 	for _, b := range into.Buffers {
 		copy(b, bytes.Repeat([]byte{0x77}, len(b)))
@@ -95,7 +94,7 @@ func (f *fakeTier) Read(_ context.Context, part chunk.Part, dataBytes int64, int
 	if err != nil {
 		return err
 	} else if !ok {
-		return chunk.ErrNotFound
+		return proto.ErrNotFound
 	}
 	data := stored.([]byte)[:dataBytes]
 	for _, b := range into.Buffers {
@@ -104,7 +103,7 @@ func (f *fakeTier) Read(_ context.Context, part chunk.Part, dataBytes int64, int
 	return nil
 }
 
-func (f *fakeTier) Write(_ context.Context, header chunkfile.Header, from tier.Memory) error {
+func (f *fakeTier) Write(_ context.Context, header format.Header, from tier.Memory) error {
 	if err := f.before(call{op: "write"}); err != nil {
 		return err
 	}

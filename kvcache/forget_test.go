@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -22,7 +22,7 @@ func served(t *testing.T, test func(*site)) {
 
 // forget starts to erase the one identity in the arena.
 func (s *site) forget() <-chan error {
-	what, done := session.Erasure{Namespace: must(s.server.Owner.Identities(0))(s)[0].Namespace}, make(chan error, 1)
+	what, done := proto.Erasure{Namespace: must(s.server.Owner.Identities(0))(s)[0].Namespace}, make(chan error, 1)
 	go func() {
 		_, err := s.server.Owner.Forget(s.Context(), what)
 		done <- err

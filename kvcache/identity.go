@@ -7,7 +7,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -48,11 +48,11 @@ func (id Identity) complete() (Identity, error) {
 	id.Ranks = cmp.Or(id.Ranks, 1)
 	switch {
 	case id.Model == "":
-		return id, chunk.Invalidf("the identity has no Model")
-	case id.Ranks < 1 || id.Ranks > chunk.MaxRanks:
-		return id, chunk.Invalidf("%d ranks: want 1 to %d", id.Ranks, chunk.MaxRanks)
-	case len(id.Groups) < 1 || len(id.Groups) > chunk.MaxGroups:
-		return id, chunk.Invalidf("%d groups: want 1 to %d", len(id.Groups), chunk.MaxGroups)
+		return id, proto.Invalidf("the identity has no Model")
+	case id.Ranks < 1 || id.Ranks > proto.MaxRanks:
+		return id, proto.Invalidf("%d ranks: want 1 to %d", id.Ranks, proto.MaxRanks)
+	case len(id.Groups) < 1 || len(id.Groups) > proto.MaxGroups:
+		return id, proto.Invalidf("%d groups: want 1 to %d", len(id.Groups), proto.MaxGroups)
 	}
 	id.Groups = slices.Clone(id.Groups)
 	for i := range id.Groups {
@@ -67,21 +67,21 @@ func (g *Group) complete(number int) error {
 	g.PageBytes = slices.Clone(g.PageBytes)
 	g.ChunkBlocks = cmp.Or(g.ChunkBlocks, defaultChunkBlocks)
 	if g.ChunkBlocks < 1 || g.ChunkBlocks > maxChunkBlocks {
-		return chunk.Invalidf("group %d has %d blocks in a chunk: want 1 to %d", number, g.ChunkBlocks, maxChunkBlocks)
+		return proto.Invalidf("group %d has %d blocks in a chunk: want 1 to %d", number, g.ChunkBlocks, maxChunkBlocks)
 	}
 	if len(g.PageBytes) < 1 || len(g.PageBytes) > maxTensors {
-		return chunk.Invalidf("group %d has %d tensors: want 1 to %d", number, len(g.PageBytes), maxTensors)
+		return proto.Invalidf("group %d has %d tensors: want 1 to %d", number, len(g.PageBytes), maxTensors)
 	}
 	var blockBytes int64
 	for tensor, pageBytes := range g.PageBytes {
-		if pageBytes < 1 || pageBytes > chunk.MaxPartBytes {
-			return chunk.Invalidf("group %d, tensor %d has pages of %d bytes", number, tensor, pageBytes)
+		if pageBytes < 1 || pageBytes > proto.MaxPartBytes {
+			return proto.Invalidf("group %d, tensor %d has pages of %d bytes", number, tensor, pageBytes)
 		}
 		blockBytes += pageBytes
 	}
-	if blockBytes > chunk.MaxPartBytes/int64(g.ChunkBlocks) {
-		return chunk.Invalidf("group %d has %d blocks of %d bytes in a chunk: the limit is %d bytes in all",
-			number, g.ChunkBlocks, blockBytes, int64(chunk.MaxPartBytes))
+	if blockBytes > proto.MaxPartBytes/int64(g.ChunkBlocks) {
+		return proto.Invalidf("group %d has %d blocks of %d bytes in a chunk: the limit is %d bytes in all",
+			number, g.ChunkBlocks, blockBytes, int64(proto.MaxPartBytes))
 	}
 	return nil
 }
@@ -94,7 +94,7 @@ func (g *Group) partBytes() (total int64) {
 }
 
 // digest names stored files, so its encoding must never change. docs/formats.md states it.
-func (id *Identity) digest() chunk.Namespace {
+func (id *Identity) digest() proto.Namespace {
 	var b []byte
 	number := func(n int64) { b = binary.LittleEndian.AppendUint64(b, uint64(n)) }
 	text := func(s string) {
@@ -121,7 +121,7 @@ func (id *Identity) digest() chunk.Namespace {
 		text(id.Extra[name])
 	}
 	sum := sha256.Sum256(b)
-	return chunk.Namespace(sum[:])
+	return proto.Namespace(sum[:])
 }
 
 func (g *Group) storedRanks(ranks int) int {

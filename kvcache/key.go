@@ -3,8 +3,7 @@ package kvcache
 import (
 	"crypto/sha256"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A Key names a chunk together with everything before it. The cache does not
@@ -16,7 +15,7 @@ type Key [32]byte
 func (k Key) Next(content []byte) Key { return sha256.Sum256(append(k[:], content...)) }
 
 // String returns the key in hexadecimal.
-func (k Key) String() string { return chunk.Key(k).String() }
+func (k Key) String() string { return proto.Key(k).String() }
 
 // A Tier is where a chunk is.
 type Tier uint8
@@ -34,4 +33,4 @@ const (
 )
 
 // String returns "none", "ram", "disk", "peer", "shared" or "s3".
-func (t Tier) String() string { return session.Tier(t).String() }
+func (t Tier) String() string { return proto.Tier(t).String() }

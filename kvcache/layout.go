@@ -5,8 +5,8 @@ import (
 	"math"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
@@ -29,7 +29,7 @@ type Tensor struct {
 // A boundGroup is a layout's group, checked against its identity.
 type boundGroup struct {
 	client.Group
-	shelf chunk.Shelf
+	shelf proto.Shelf
 	rank  uint8
 	// blocks is how many pages its shortest tensor has.
 	blocks int
@@ -38,16 +38,16 @@ type boundGroup struct {
 // bind checks a layout, and returns its groups and its device.
 func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 	if layout.Rank < 0 || layout.Rank >= n.identity.Ranks {
-		return nil, nil, chunk.Invalidf("rank %d: the identity has ranks 0 to %d", layout.Rank, n.identity.Ranks-1)
+		return nil, nil, proto.Invalidf("rank %d: the identity has ranks 0 to %d", layout.Rank, n.identity.Ranks-1)
 	}
 	if len(layout.Groups) != len(n.shelves) {
-		return nil, nil, chunk.Invalidf("the layout has %d groups, and the identity %d", len(layout.Groups), len(n.shelves))
+		return nil, nil, proto.Invalidf("the layout has %d groups, and the identity %d", len(layout.Groups), len(n.shelves))
 	}
 	var dev *device.Device
 	groups := make([]boundGroup, len(n.shelves))
 	for i, shape := range n.identity.Groups {
 		if len(layout.Groups[i]) != len(shape.PageBytes) {
-			return nil, nil, chunk.Invalidf("group %d has %d tensors in the layout, and %d in the identity", i, len(layout.Groups[i]), len(shape.PageBytes))
+			return nil, nil, proto.Invalidf("group %d has %d tensors in the layout, and %d in the identity", i, len(layout.Groups[i]), len(shape.PageBytes))
 		}
 		g := boundGroup{shelf: n.shelves[i], rank: uint8(layout.Rank) % n.shelves[i].Ranks, blocks: math.MaxInt32}
 		g.ChunkBlocks, g.PartBytes = shape.ChunkBlocks, shape.partBytes()
@@ -55,11 +55,11 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 			t := mover.Tensor{Memory: tensor.Memory, PageBytes: shape.PageBytes[j], Stride: cmp.Or(tensor.Stride, shape.PageBytes[j])}
 			switch {
 			case t.Memory.Size() < t.PageBytes:
-				return nil, nil, chunk.Invalidf("group %d, tensor %d has %d bytes, less than one page of %d", i, j, t.Memory.Size(), t.PageBytes)
+				return nil, nil, proto.Invalidf("group %d, tensor %d has %d bytes, less than one page of %d", i, j, t.Memory.Size(), t.PageBytes)
 			case t.Stride < t.PageBytes:
-				return nil, nil, chunk.Invalidf("group %d, tensor %d has a stride of %d, less than its page of %d", i, j, t.Stride, t.PageBytes)
+				return nil, nil, proto.Invalidf("group %d, tensor %d has a stride of %d, less than its page of %d", i, j, t.Stride, t.PageBytes)
 			case dev != nil && t.Memory.Device() != dev:
-				return nil, nil, chunk.Invalidf("group %d, tensor %d is on %s, but not on the same Device as the first", i, j, t.Memory.Device().Info().Name)
+				return nil, nil, proto.Invalidf("group %d, tensor %d is on %s, but not on the same Device as the first", i, j, t.Memory.Device().Info().Name)
 			}
 			dev = t.Memory.Device()
 			g.blocks = min(g.blocks, int((t.Memory.Size()-t.PageBytes)/t.Stride)+1)

@@ -8,8 +8,8 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A Namespace holds the chunks of one [Identity]. It needs no device and no closing.
@@ -18,7 +18,7 @@ type Namespace struct {
 	identity Identity
 	label    string
 	// shelves has one shelf for each group.
-	shelves []chunk.Shelf
+	shelves []proto.Shelf
 }
 
 // Namespace returns the namespace of an identity. It refuses one whose chunks are larger than a tier.
@@ -30,13 +30,13 @@ func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
-	label := strings.ToValidUTF8(identity.Model[:min(len(identity.Model), chunk.MaxLabelBytes)], "")
+	label := strings.ToValidUTF8(identity.Model[:min(len(identity.Model), proto.MaxLabelBytes)], "")
 	n := &Namespace{cache: c, identity: identity, label: label}
 	digest := identity.digest()
 	caps, known := c.client.Caps()
 	for i, g := range identity.Groups {
-		shelf := chunk.Shelf{Namespace: digest, Group: uint8(i), Ranks: uint8(g.storedRanks(identity.Ranks))}
-		if err := caps.Check(shelf, g.partBytes()); known && err != nil {
+		shelf := proto.Shelf{Namespace: digest, Group: uint8(i), Ranks: uint8(g.storedRanks(identity.Ranks))}
+		if err := format.CheckFits(caps, shelf, g.partBytes()); known && err != nil {
 			return nil, err
 		}
 		n.shelves = append(n.shelves, shelf)
@@ -76,7 +76,7 @@ type Match struct {
 	// entries, or with [LookupOptions.Each] one for every key.
 	Tiers []Tier
 
-	rates   [session.Tiers]float64
+	rates   [proto.Tiers]float64
 	release func()
 }
 
@@ -110,8 +110,8 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	if err != nil {
 		return Match{}, err
 	}
-	q := session.Query{
-		Shelves: shelves, Keys: reslice[chunk.Key](keys), Label: n.label,
+	q := proto.Query{
+		Shelves: shelves, Keys: reslice[proto.Key](keys), Label: n.label,
 		Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold,
 	}
 	if err := q.Check(); err != nil {
@@ -119,9 +119,9 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	}
 	answer, release, err := n.cache.client.Lookup(ctx, q)
 	if errors.Is(err, ErrUnavailable) {
-		answer = session.Answer{}
+		answer = proto.Answer{}
 		if opts.Each {
-			answer.Tiers = make([]session.Tier, len(keys))
+			answer.Tiers = make([]proto.Tier, len(keys))
 		}
 	} else if err != nil {
 		return Match{}, err
@@ -133,14 +133,14 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	return m, nil
 }
 
-func (n *Namespace) shelvesOf(groups []int) ([]chunk.Shelf, error) {
+func (n *Namespace) shelvesOf(groups []int) ([]proto.Shelf, error) {
 	if len(groups) == 0 {
 		return n.shelves, nil
 	}
-	shelves := make([]chunk.Shelf, len(groups))
+	shelves := make([]proto.Shelf, len(groups))
 	for i, group := range groups {
 		if group < 0 || group >= len(n.shelves) {
-			return nil, chunk.Invalidf("group %d: the identity has groups 0 to %d", group, len(n.shelves)-1)
+			return nil, proto.Invalidf("group %d: the identity has groups 0 to %d", group, len(n.shelves)-1)
 		}
 		shelves[i] = n.shelves[group]
 	}

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/logging"
 	"github.com/telpher-io/telpher/internal/userpath"
@@ -70,18 +70,18 @@ type Options struct {
 
 func (o *Options) complete() (err error) {
 	if o.Timeout < 0 {
-		return chunk.Invalidf("a Timeout of %v", o.Timeout)
+		return proto.Invalidf("a Timeout of %v", o.Timeout)
 	}
 	o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
 	if o.Server != "" && !reflect.ValueOf(o.ownerConfig()).IsZero() {
-		return chunk.Invalidf("with the server at %s, its own flags set the tiers and the policy: leave them out here", o.Server)
+		return proto.Invalidf("with the server at %s, its own flags set the tiers and the policy: leave them out here", o.Server)
 	}
 	if err := o.expandPaths(); err != nil {
 		return err
 	}
 	if o.Logger == nil {
 		if o.Logger, err = logging.FromEnv(slog.LevelWarn); err != nil {
-			return chunk.Invalidf("%v", err)
+			return proto.Invalidf("%v", err)
 		}
 	}
 	return nil
@@ -91,7 +91,7 @@ func (o *Options) expandPaths() (err error) {
 	expand := func(path *string, kind string, read func(string) (string, error)) {
 		expanded, cause := read(*path)
 		if cause != nil && err == nil {
-			err = chunk.Invalidf("%q is not the path of a %s: %v", *path, kind, cause)
+			err = proto.Invalidf("%q is not the path of a %s: %v", *path, kind, cause)
 		}
 		*path = expanded
 	}

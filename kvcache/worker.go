@@ -6,8 +6,8 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const maxJobChunks = 1 << 20
@@ -140,7 +140,7 @@ func (w *Worker) items(store bool, chunks []Chunk) ([]client.Item, error) {
 	count := 0
 	for i := range chunks {
 		if problem := w.problem(store, &chunks[i]); problem != "" {
-			return nil, chunk.Invalidf("chunk %d: %s", i, problem)
+			return nil, proto.Invalidf("chunk %d: %s", i, problem)
 		}
 		count += len(chunks[i].Blocks)
 	}
@@ -149,8 +149,8 @@ func (w *Worker) items(store bool, chunks []Chunk) ([]client.Item, error) {
 		g := &w.groups[c.Group]
 		blocks = append(blocks, c.Blocks...)
 		items[i] = client.Item{
-			Part:   chunk.Part{Shelf: g.shelf, Key: chunk.Key(c.Key), Rank: g.rank},
-			Parent: chunk.Key(c.Parent), Group: &g.Group, First: c.FirstBlock, Blocks: blocks[len(blocks)-len(c.Blocks):],
+			Part:   proto.Part{Shelf: g.shelf, Key: proto.Key(c.Key), Rank: g.rank},
+			Parent: proto.Key(c.Parent), Group: &g.Group, First: c.FirstBlock, Blocks: blocks[len(blocks)-len(c.Blocks):],
 		}
 	}
 	return items, nil
@@ -187,7 +187,7 @@ func (w *Worker) checkTargets(items []client.Item) (err error) {
 		for _, block := range items[i].Blocks {
 			word, bit := &targeted[block>>6], uint64(1)<<(block&63)
 			if *word&bit != 0 && err == nil {
-				err = chunk.Invalidf("chunk %d: block id %d is loaded into twice", i, block)
+				err = proto.Invalidf("chunk %d: block id %d is loaded into twice", i, block)
 			}
 			*word |= bit
 		}

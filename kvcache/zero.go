@@ -1,14 +1,14 @@
 package kvcache
 
-import "github.com/telpher-io/telpher/internal/cache/chunk"
+import "github.com/telpher-io/telpher/internal/cache/proto"
 
 // A nil or zero value, such as a failed call returns, refuses everything but Close.
 var (
-	errNoCache        = chunk.Invalidf("a Cache that Open did not make")
-	errNoNamespace    = chunk.Invalidf("a Namespace that no Cache made")
-	errNoWorker       = chunk.Invalidf("a Worker that Attach did not make")
-	errNoJob          = chunk.Invalidf("a Job that was never started")
-	errNoSubscription = chunk.Invalidf("a Subscription that Subscribe did not make")
+	errNoCache        = proto.Invalidf("a Cache that Open did not make")
+	errNoNamespace    = proto.Invalidf("a Namespace that no Cache made")
+	errNoWorker       = proto.Invalidf("a Worker that Attach did not make")
+	errNoJob          = proto.Invalidf("a Job that was never started")
+	errNoSubscription = proto.Invalidf("a Subscription that Subscribe did not make")
 )
 
 func (c *Cache) zero() bool        { return c == nil || c.client == nil }

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -27,15 +27,15 @@ const (
 var errStalled = errors.New("a loan has brought no bytes for too long: the peer's disk or link is slow, or it has too many borrowers")
 
 // Write implements tier.Tier. Peers fetch what they want, and nothing is pushed to them.
-func (*node) Write(context.Context, chunkfile.Header, tier.Memory) error { return tier.ErrReadOnly }
+func (*node) Write(context.Context, format.Header, tier.Memory) error { return tier.ErrReadOnly }
 
 // Read implements tier.Tier.
-func (n *node) Read(ctx context.Context, part chunk.Part, dataBytes int64, into tier.Memory) error {
-	failure := fmt.Errorf("%w: no peer has it", chunk.ErrNotFound)
+func (n *node) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
+	failure := fmt.Errorf("%w: no peer has it", proto.ErrNotFound)
 	var tried []*peer
 	for p := n.holders.recall(part.Key); len(tried) < maxLenders; p = nil {
 		if p == nil || p.down.Load() {
-			holders, err := n.search(ctx, []chunk.Shelf{part.Shelf}, []chunk.Key{part.Key}, tried)
+			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, tried)
 			if err != nil || holders[0] == nil {
 				return cmp.Or(err, failure)
 			}
@@ -48,13 +48,13 @@ func (n *node) Read(ctx context.Context, part chunk.Part, dataBytes int64, into 
 			return nil
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case errors.Is(err, chunk.ErrCorrupt):
+		case errors.Is(err, proto.ErrCorrupt):
 			failure = fmt.Errorf("from %s: %w", p.address, err)
 		default:
 			if !errors.As(err, new(refusedError)) {
 				n.markDown(p, err)
 			}
-			failure = fmt.Errorf("%w: from %s: %s", chunk.ErrNotFound, p.address, err.Error())
+			failure = fmt.Errorf("%w: from %s: %s", proto.ErrNotFound, p.address, err.Error())
 		}
 		tried = append(tried, p)
 	}
@@ -62,7 +62,7 @@ func (n *node) Read(ctx context.Context, part chunk.Part, dataBytes int64, into 
 }
 
 // borrow reads a part from one peer's arena, and checks it.
-func (n *node) borrow(caller context.Context, p *peer, part chunk.Part, dataBytes int64, into tier.Memory) error {
+func (n *node) borrow(caller context.Context, p *peer, part proto.Part, dataBytes int64, into tier.Memory) error {
 	loan := n.lastID.Add(1)
 	ctx, fail := context.WithCancelCause(caller)
 	defer fail(nil)
@@ -78,7 +78,7 @@ func (n *node) borrow(caller context.Context, p *peer, part chunk.Part, dataByte
 	}
 
 	place, err := n.ask(ctx, p, message{
-		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []chunk.Key{part.Key}, Rank: part.Rank, Bytes: dataBytes,
+		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: dataBytes,
 	})
 	if errors.As(err, new(refusedError)) {
 		return err
@@ -94,7 +94,7 @@ func (n *node) borrow(caller context.Context, p *peer, part chunk.Part, dataByte
 	// A renewal that crosses the loan's end fails, and must not fail the read.
 	want, err := n.giveBack(caller, p, loan, dataBytes)
 	if err == nil && !slices.Equal(sums, want.Sums) {
-		return fmt.Errorf("%w: it changed on the way", chunk.ErrCorrupt)
+		return fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
 	}
 	return err
 }

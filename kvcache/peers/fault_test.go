@@ -8,10 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -19,7 +18,7 @@ import (
 // Each has room for the part that it borrows, or for the one that it lends from its directory, but not for both.
 func TestHostsWithFullArenasBorrowFromEachOther(t *testing.T) {
 	hosts := []*host{newHost(t, options(nobody(t)), t.TempDir()), newHost(t, options(nobody(t)), t.TempDir())}
-	parts, data := []chunk.Part{newPart(), newPart()}, bytes.Repeat([]byte{7}, ramBytes/5*3)
+	parts, data := []proto.Part{newPart(), newPart()}, bytes.Repeat([]byte{7}, ramBytes/5*3)
 	var reading, loads sync.WaitGroup
 	for i, h := range hosts {
 		h.store(parts[i], data)
@@ -30,7 +29,7 @@ func TestHostsWithFullArenasBorrowFromEachOther(t *testing.T) {
 	}
 	for i, h := range hosts {
 		loads.Go(func() {
-			if _, err := h.load(parts[1-i], data); err != nil && !errors.Is(err, chunk.ErrNotFound) {
+			if _, err := h.load(parts[1-i], data); err != nil && !errors.Is(err, proto.ErrNotFound) {
 				t.Error(err)
 			}
 		})
@@ -49,13 +48,13 @@ func TestALoanWithoutRoomIsRefused(t *testing.T) {
 	asker, filed, held, data := newHost(t, options(lender.hostPort())), newPart(), newPart(), newData()
 	lender.store(filed, data)
 	lender.store(held, make([]byte, ramBytes-partBytes/2))
-	testutil.Must(lender.client.Lookup(t.Context(), session.Query{
-		Shelves: []chunk.Shelf{held.Shelf}, Keys: []chunk.Key{held.Key}, Hold: 1, HoldFor: time.Hour,
+	testutil.Must(lender.client.Lookup(t.Context(), proto.Query{
+		Shelves: []proto.Shelf{held.Shelf}, Keys: []proto.Key{held.Key}, Hold: 1, HoldFor: time.Hour,
 	}))(t)
 	_, err := asker.load(filed, data)
-	wantError(t, err, chunk.ErrNotFound, "")
+	wantError(t, err, proto.ErrNotFound, "")
 	lender.client.Release(1)
-	asker.wantLoad(filed, data, session.Peer)
+	asker.wantLoad(filed, data, proto.Peer)
 }
 
 // A slowDisk holds up the opening of files while it is locked.
@@ -74,7 +73,7 @@ func (d *slowDisk) Open(path string, flags int) (drive.File, error) {
 }
 
 // stalledLender has parts that take more than the loans' share of its arena on a disk that has stalled. Each holds data.
-func stalledLender(t *testing.T) (lender *host, disk *slowDisk, parts []chunk.Part, data []byte, resume func()) {
+func stalledLender(t *testing.T) (lender *host, disk *slowDisk, parts []proto.Part, data []byte, resume func()) {
 	disk, data = new(slowDisk), newData()[:1<<20]
 	lender = newHostWith(t, options(nobody(t)), owner.Config{Dirs: []string{t.TempDir()}, System: disk})
 	for i := range 8 {
@@ -104,7 +103,7 @@ func TestALendersSlowDiskLeavesItsRAMToLend(t *testing.T) {
 	eventually(t, "the loans to wait", func() bool { return disk.waiting.Load() > 0 && int(lender.lender.lastLease.Load()) == len(parts) })
 	warm := newPart()
 	lender.store(warm, data)
-	asker.wantLoad(warm, data, session.Peer)
+	asker.wantLoad(warm, data, proto.Peer)
 }
 
 func TestALendersSlowDiskIsNotHeldAgainstTheTier(t *testing.T) {
@@ -115,7 +114,7 @@ func TestALendersSlowDiskIsNotHeldAgainstTheTier(t *testing.T) {
 	var loads sync.WaitGroup
 	for _, part := range parts {
 		loads.Go(func() {
-			if _, err := asker.load(part, data); !errors.Is(err, chunk.ErrNotFound) {
+			if _, err := asker.load(part, data); !errors.Is(err, proto.ErrNotFound) {
 				t.Errorf("the load ended with %v", err)
 			}
 		})
@@ -159,7 +158,7 @@ func TestAnotherSecretGetsNothing(t *testing.T) {
 	restore()
 	asker.awaitLog("another secret")
 	_, err := asker.load(part, data)
-	wantError(t, err, chunk.ErrNotFound, "")
+	wantError(t, err, proto.ErrNotFound, "")
 	time.Sleep(10 * opts.tuning.beat)
 	if lines := asker.logged.count("a peer is down"); lines != 2 || asker.logged.count(secret) > 0 {
 		t.Errorf("two causes took %d lines, or the secret is in the log", lines)

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -17,20 +17,20 @@ const maxRemembered = 1 << 16
 // holders remembers a peer for each key that was found lately, so that its load need not ask again.
 type holders struct {
 	mu         sync.Mutex
-	young, old map[chunk.Key]*peer
+	young, old map[proto.Key]*peer
 }
 
-func (h *holders) remember(key chunk.Key, p *peer) {
+func (h *holders) remember(key proto.Key, p *peer) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.young == nil || len(h.young) >= maxRemembered {
-		h.young, h.old = map[chunk.Key]*peer{}, h.young
+		h.young, h.old = map[proto.Key]*peer{}, h.young
 	}
 	h.young[key] = p
 }
 
 // recall is only a hint: the peer may have the key in another namespace, or no longer.
-func (h *holders) recall(key chunk.Key) *peer {
+func (h *holders) recall(key proto.Key) *peer {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if p := h.young[key]; p != nil {
@@ -65,7 +65,7 @@ type reply struct {
 
 // search asks all peers that are up at once, and returns for each key the first that answers that it has it.
 // A peer's failure is a miss, so the only error is that of ctx.
-func (n *node) search(ctx context.Context, shelves []chunk.Shelf, keys []chunk.Key, except []*peer) ([]*peer, error) {
+func (n *node) search(ctx context.Context, shelves []proto.Shelf, keys []proto.Key, except []*peer) ([]*peer, error) {
 	if err := context.Cause(ctx); err != nil {
 		return nil, err
 	}

@@ -17,9 +17,8 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
@@ -65,7 +64,7 @@ type host struct {
 }
 
 // Read implements tier.Tier.
-func (h *host) Read(ctx context.Context, part chunk.Part, dataBytes int64, into tier.Memory) error {
+func (h *host) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
 	if h.beforeRead != nil {
 		h.beforeRead()
 	}
@@ -100,7 +99,7 @@ func newHost(t *testing.T, opts Options, dirs ...string) *host {
 
 func newHostWith(t *testing.T, opts Options, config owner.Config) *host {
 	h := &host{T: t}
-	backend := tier.NewBackend(tier.Plugin{Kind: session.Peer, ReadOnly: true, Open: func(ctx context.Context, env tier.Env) (_ tier.Tier, err error) {
+	backend := tier.NewBackend(tier.Plugin{Kind: proto.Peer, ReadOnly: true, Open: func(ctx context.Context, env tier.Env) (_ tier.Tier, err error) {
 		h.node, err = open(ctx, opts, env)
 		return h, err
 	}})
@@ -117,13 +116,13 @@ func (h *host) stop() { check(h, h.owner.Close(context.Background())) }
 func (h *host) hostPort() string { return strings.TrimPrefix(h.agent.Address().String(), "telpher://") }
 
 // lease runs use on a part's bytes in the arena.
-func (h *host) lease(store bool, part chunk.Part, size int64, use func([][]byte)) (session.Tier, error) {
-	id, granted := h.lastLease.Add(1), make(chan session.Grant, 1)
-	batch := session.Batch{Store: store, Wait: true, Requests: []session.Request{{Lease: id, Part: part, Bytes: size}}}
-	if err := h.client.Begin(batch, func(g session.Grant) { granted <- g }); err != nil {
+func (h *host) lease(store bool, part proto.Part, size int64, use func([][]byte)) (proto.Tier, error) {
+	id, granted := h.lastLease.Add(1), make(chan proto.Grant, 1)
+	batch := proto.Batch{Store: store, Wait: true, Requests: []proto.Request{{Lease: id, Part: part, Bytes: size}}}
+	if err := h.client.Begin(batch, func(g proto.Grant) { granted <- g }); err != nil {
 		return 0, err
 	}
-	var g session.Grant
+	var g proto.Grant
 	select {
 	case g = <-granted:
 	case <-time.After(longEnough):
@@ -133,10 +132,10 @@ func (h *host) lease(store bool, part chunk.Part, size int64, use func([][]byte)
 		return g.Tier, g.Err
 	}
 	use(h.client.Arena().Slices(g.Extents))
-	return g.Tier, h.client.End(h.Context(), []session.Ending{{Lease: id, Moved: true}})
+	return g.Tier, h.client.End(h.Context(), []proto.Ending{{Lease: id, Moved: true}})
 }
 
-func (h *host) store(part chunk.Part, data []byte) {
+func (h *host) store(part proto.Part, data []byte) {
 	_, err := h.lease(true, part, int64(len(data)), func(buffers [][]byte) {
 		for _, b := range buffers {
 			data = data[copy(b, data):]
@@ -148,7 +147,7 @@ func (h *host) store(part chunk.Part, data []byte) {
 }
 
 // load fails the test if it succeeds with other bytes.
-func (h *host) load(part chunk.Part, want []byte) (session.Tier, error) {
+func (h *host) load(part proto.Part, want []byte) (proto.Tier, error) {
 	return h.lease(false, part, int64(len(want)), func(buffers [][]byte) {
 		if !bytes.Equal(bytes.Join(buffers, nil)[:len(want)], want) {
 			h.Error("a load succeeded with wrong bytes")
@@ -156,7 +155,7 @@ func (h *host) load(part chunk.Part, want []byte) (session.Tier, error) {
 	})
 }
 
-func (h *host) wantLoad(part chunk.Part, want []byte, from session.Tier) {
+func (h *host) wantLoad(part proto.Part, want []byte, from proto.Tier) {
 	h.Helper()
 	if got, err := h.load(part, want); got != from || err != nil {
 		h.Fatalf("loaded from %v with error %v, want from %v", got, err, from)
@@ -180,7 +179,7 @@ func (h *host) awaitMembers(known, down int) {
 	})
 }
 
-func newPart() (part chunk.Part) {
+func newPart() (part proto.Part) {
 	part.Shelf.Ranks = 1
 	rand.Read(part.Key[:])
 	return part

@@ -8,8 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -20,11 +19,11 @@ const (
 	loanBeats  = 5
 )
 
-var errNoLoan = fmt.Errorf("%w: the loan has expired", chunk.ErrNotFound)
+var errNoLoan = fmt.Errorf("%w: the loan has expired", proto.ErrNotFound)
 
 // A lender is the side of a node that answers.
 type lender struct {
-	guest     session.Session
+	guest     proto.Session
 	serving   atomic.Int32
 	lastLease atomic.Uint64
 	loans     sync.Map
@@ -50,7 +49,7 @@ func (n *node) serve(question *message) error {
 		limit *= 2 // Loans that could not end would keep the lender at its limit.
 	}
 	if from == nil || n.lender.serving.Load() >= limit {
-		return fmt.Errorf("%w: %d peers or %d questions at a time", chunk.ErrLimit, maxKnown, maxServing)
+		return fmt.Errorf("%w: %d peers or %d questions at a time", proto.ErrLimit, maxKnown, maxServing)
 	}
 	if from.down.Load() {
 		n.probe(from)
@@ -93,7 +92,7 @@ func (n *node) workFor(from *peer, question *message) func() *message {
 		}
 		return refuse(errNoLoan)
 	}
-	return refuse(chunk.Invalidf("question %d is unknown to this release", question.Verb))
+	return refuse(proto.Invalidf("question %d is unknown to this release", question.Verb))
 }
 
 func (n *node) lookUp(question *message) *message {
@@ -103,13 +102,13 @@ func (n *node) lookUp(question *message) *message {
 	// Half the asker's patience, so that a directory which is slow here does not make the host count as down.
 	ctx, cancel := context.WithTimeout(n.life, n.patience/2)
 	defer cancel()
-	found, err := n.lender.guest.Lookup(ctx, session.Query{Shelves: question.shelves(), Keys: question.Keys, Each: true, Peek: true})
+	found, err := n.lender.guest.Lookup(ctx, proto.Query{Shelves: question.shelves(), Keys: question.Keys, Each: true, Peek: true})
 	if err != nil {
 		return refusal(err)
 	}
 	answer := &message{Found: make([]bool, len(found.Tiers))}
 	for i, t := range found.Tiers {
-		answer.Found[i] = t != session.NoTier
+		answer.Found[i] = t != proto.NoTier
 	}
 	return answer
 }
@@ -120,13 +119,13 @@ func (n *node) lend(to *peer, question *message, l *loan) *message {
 	if err != nil {
 		return refusal(err)
 	}
-	guest, lease, granted := n.lender.guest, n.lender.lastLease.Add(1), make(chan session.Grant, 1)
-	batch := session.Batch{Requests: []session.Request{{Lease: lease, Part: part, Bytes: question.Bytes}}}
-	if err := guest.Begin(batch, func(g session.Grant) { granted <- g }); err != nil {
+	guest, lease, granted := n.lender.guest, n.lender.lastLease.Add(1), make(chan proto.Grant, 1)
+	batch := proto.Batch{Requests: []proto.Request{{Lease: lease, Part: part, Bytes: question.Bytes}}}
+	if err := guest.Begin(batch, func(g proto.Grant) { granted <- g }); err != nil {
 		return refusal(err)
 	}
-	ending := session.Ending{Lease: lease}
-	end := sync.OnceFunc(func() { _ = guest.End(n.life, []session.Ending{ending}) }) // It fails only once the owner is closed.
+	ending := proto.Ending{Lease: lease}
+	end := sync.OnceFunc(func() { _ = guest.End(n.life, []proto.Ending{ending}) }) // It fails only once the owner is closed.
 	defer end()
 	var sums []uint32
 	for {
@@ -152,21 +151,21 @@ func (n *node) lend(to *peer, question *message, l *loan) *message {
 	}
 }
 
-func (n *node) describe(g session.Grant) (*message, error) {
+func (n *node) describe(g proto.Grant) (*message, error) {
 	switch {
-	case errors.Is(g.Err, chunk.ErrInvalid):
+	case errors.Is(g.Err, proto.ErrInvalid):
 		// A part of another size is not what its key promises.
-		return nil, fmt.Errorf("%w: %w", chunk.ErrCorrupt, g.Err)
+		return nil, fmt.Errorf("%w: %w", proto.ErrCorrupt, g.Err)
 	case g.Err != nil:
 		return nil, g.Err
 	case len(g.Extents) > maxExtents:
-		return nil, fmt.Errorf("%w: the part lies in %d extents, and a loan names %d at most", chunk.ErrLimit, len(g.Extents), maxExtents)
+		return nil, fmt.Errorf("%w: the part lies in %d extents, and a loan names %d at most", proto.ErrLimit, len(g.Extents), maxExtents)
 	}
 	place := &message{Segments: map[int]transfer.Key{}}
 	for _, e := range g.Extents {
 		segment, offset := n.env.Arena.Locate(e)
 		place.Segments[segment] = n.segments[segment].Key()
-		place.Extents = append(place.Extents, extent{Segment: segment, Page: uint32(offset / chunk.PageBytes), Pages: uint32(e.Size / chunk.PageBytes)})
+		place.Extents = append(place.Extents, extent{Segment: segment, Page: uint32(offset / proto.PageBytes), Pages: uint32(e.Size / proto.PageBytes)})
 	}
 	return place, nil
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/fxamacker/cbor/v2"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -47,7 +47,7 @@ type message struct {
 	ReplyTo []byte `cbor:"4,keyasint,omitempty"`
 
 	Shelves []shelf     `cbor:"5,keyasint,omitempty"`
-	Keys    []chunk.Key `cbor:"6,keyasint,omitempty"`
+	Keys    []proto.Key `cbor:"6,keyasint,omitempty"`
 	Rank    uint8       `cbor:"7,keyasint,omitempty"`
 	Bytes   int64       `cbor:"8,keyasint,omitempty"`
 	Loan    uint64      `cbor:"9,keyasint,omitempty"`
@@ -62,7 +62,7 @@ type message struct {
 
 type shelf struct {
 	_            struct{} `cbor:",toarray"`
-	Namespace    chunk.Namespace
+	Namespace    proto.Namespace
 	Group, Ranks uint8
 }
 
@@ -73,45 +73,45 @@ type extent struct {
 	Page, Pages uint32
 }
 
-func shelvesOut(shelves ...chunk.Shelf) (out []shelf) {
+func shelvesOut(shelves ...proto.Shelf) (out []shelf) {
 	for _, s := range shelves {
 		out = append(out, shelf{Namespace: s.Namespace, Group: s.Group, Ranks: s.Ranks})
 	}
 	return out
 }
 
-func (m *message) shelves() (shelves []chunk.Shelf) {
+func (m *message) shelves() (shelves []proto.Shelf) {
 	for _, s := range m.Shelves {
-		shelves = append(shelves, chunk.Shelf{Namespace: s.Namespace, Group: s.Group, Ranks: s.Ranks})
+		shelves = append(shelves, proto.Shelf{Namespace: s.Namespace, Group: s.Group, Ranks: s.Ranks})
 	}
 	return shelves
 }
 
 // part returns what a verbBorrow asks for.
-func (m *message) part() (chunk.Part, error) {
+func (m *message) part() (proto.Part, error) {
 	shelves := m.shelves()
 	if len(shelves) != 1 || len(m.Keys) != 1 || !shelves[0].Valid() || m.Rank >= shelves[0].Ranks {
-		return chunk.Part{}, chunk.Invalidf("a loan of no possible part")
+		return proto.Part{}, proto.Invalidf("a loan of no possible part")
 	}
-	return chunk.Part{Shelf: shelves[0], Key: m.Keys[0], Rank: m.Rank}, nil
+	return proto.Part{Shelf: shelves[0], Key: m.Keys[0], Rank: m.Rank}, nil
 }
 
 // spans returns where an answer to verbBorrow says that size bytes lie, in whole pages.
 func (m *message) spans(size int64) (spans []transfer.Span, err error) {
-	left := chunk.RoundUp(size)
+	left := proto.RoundUp(size)
 	for _, e := range m.Extents {
-		spans = append(spans, m.Segments[e.Segment].Span(int64(e.Page)*chunk.PageBytes, int64(e.Pages)*chunk.PageBytes))
-		left -= int64(e.Pages) * chunk.PageBytes
+		spans = append(spans, m.Segments[e.Segment].Span(int64(e.Page)*proto.PageBytes, int64(e.Pages)*proto.PageBytes))
+		left -= int64(e.Pages) * proto.PageBytes
 	}
 	if left != 0 {
-		return nil, fmt.Errorf("%w: the peer's extents do not add up to %d bytes", chunk.ErrCorrupt, size)
+		return nil, fmt.Errorf("%w: the peer's extents do not add up to %d bytes", proto.ErrCorrupt, size)
 	}
 	return spans, nil
 }
 
 func refusal(err error) *message {
 	text := err.Error()
-	return &message{Error: strings.ToValidUTF8(text[:min(len(text), maxErrorBytes)], ""), Damaged: errors.Is(err, chunk.ErrCorrupt)}
+	return &message{Error: strings.ToValidUTF8(text[:min(len(text), maxErrorBytes)], ""), Damaged: errors.Is(err, proto.ErrCorrupt)}
 }
 
 // A refusedError is a peer's answer that it cannot do what was asked. It says nothing against the peer's health.
@@ -121,7 +121,7 @@ type refusedError struct {
 }
 
 func (e refusedError) Error() string        { return e.text }
-func (e refusedError) Is(target error) bool { return e.damaged && target == chunk.ErrCorrupt }
+func (e refusedError) Is(target error) bool { return e.damaged && target == proto.ErrCorrupt }
 
 func (m *message) refused() error {
 	if m.Error == "" {

@@ -15,8 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
@@ -58,7 +57,7 @@ type tuning struct {
 
 // New returns the tier, for [kvcache.Options.Backends]. Nothing happens until the cache is opened.
 func New(opts Options) kvcache.Backend {
-	return tier.NewBackend(tier.Plugin{Kind: session.Peer, ReadOnly: true, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
+	return tier.NewBackend(tier.Plugin{Kind: proto.Peer, ReadOnly: true, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
 		n, err := open(ctx, opts, env)
 		if err != nil {
 			return nil, err
@@ -147,11 +146,11 @@ func (n *node) start(ctx context.Context, opts Options) (err error) {
 func (o *Options) staticAddresses() (addresses []transfer.Address, err error) {
 	switch {
 	case o.Etcd == nil && len(o.Static) == 0:
-		return nil, chunk.Invalidf("neither etcd nor a static list says who the peers are")
+		return nil, proto.Invalidf("neither etcd nor a static list says who the peers are")
 	case len(o.Static) > maxPeers:
-		return nil, chunk.Invalidf("a static list of %d: the limit is %d", len(o.Static), maxPeers)
+		return nil, proto.Invalidf("a static list of %d: the limit is %d", len(o.Static), maxPeers)
 	case len(o.Static) > 0 && o.Agent.Secret == "":
-		return nil, chunk.Invalidf("a static list needs a secret that all its peers share")
+		return nil, proto.Invalidf("a static list needs a secret that all its peers share")
 	}
 	for _, hostPort := range o.Static {
 		address, err := transfer.AddressFor(strings.TrimSpace(hostPort), o.Agent.Secret)

@@ -8,10 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -29,14 +28,14 @@ func TestSuite(t *testing.T) {
 		relay := newRelay(t, lender.hostPort())
 		return tiertest.Rig{
 			Backend: New(options(relay.Addr().String())),
-			Plant:   func(header chunkfile.Header, data []byte) { lender.store(header.Part, data) },
-			Damage: func(p chunk.Part) {
+			Plant:   func(header format.Header, data []byte) { lender.store(header.Part, data) },
+			Damage: func(p proto.Part) {
 				lender.flood()
 				data := testutil.Must(os.ReadFile(files.Path(p)))(t)
-				data[len(data)-chunk.PageBytes]++
+				data[len(data)-proto.PageBytes]++
 				check(t, os.WriteFile(files.Path(p), data, 0o600))
 			},
-			Drop: func(p chunk.Part) {
+			Drop: func(p proto.Part) {
 				lender.flood()
 				check(t, os.Remove(files.Path(p)))
 			},
@@ -47,7 +46,7 @@ func TestSuite(t *testing.T) {
 }
 
 // pair returns an asker, and a lender behind a relay that has one part.
-func pair(t *testing.T, adjust func(*Options)) (asker, lender *host, link *relay, part chunk.Part, data []byte) {
+func pair(t *testing.T, adjust func(*Options)) (asker, lender *host, link *relay, part proto.Part, data []byte) {
 	opts := options(nobody(t))
 	adjust(&opts)
 	lender = newHost(t, opts)
@@ -64,7 +63,7 @@ func TestOverUCX(t *testing.T) {
 	testutil.Need(t, "ucx", err)
 	check(t, trial.Close(t.Context()))
 	asker, lender, link, part, data := pair(t, func(o *Options) { o.Agent.Transports, o.tuning.path = transports, transfer.UCX })
-	asker.wantLoad(part, data, session.Peer)
+	asker.wantLoad(part, data, proto.Peer)
 	if link.holding.Load() {
 		t.Error("the part went over the agents' own connections")
 	}
@@ -73,16 +72,16 @@ func TestOverUCX(t *testing.T) {
 	testutil.Must(asker.Find(t.Context(), query(lost)))(t)
 	lender.stop()
 	_, err = asker.load(lost, data)
-	wantError(t, err, chunk.ErrNotFound, "")
+	wantError(t, err, proto.ErrNotFound, "")
 }
 
 func TestBytesSpoiltOnTheWayAreRefused(t *testing.T) {
 	asker, lender, link, part, data := pair(t, func(o *Options) { o.Agent.Cleartext = true })
 	link.spoil.Store(true)
 	_, err := asker.load(part, data)
-	wantError(t, err, chunk.ErrCorrupt, "changed on the way")
-	asker.wantLoad(part, data, session.Peer)
-	asker.wantLoad(part, data, session.RAM)
+	wantError(t, err, proto.ErrCorrupt, "changed on the way")
+	asker.wantLoad(part, data, proto.Peer)
+	asker.wantLoad(part, data, proto.RAM)
 	if served := lender.owner.Stats().ServedBytes; served != 2*partBytes {
 		t.Errorf("the lender served %d bytes, want %d", served, 2*partBytes)
 	}
@@ -102,7 +101,7 @@ func TestALentPartStays(t *testing.T) {
 	resume()
 	check(t, <-loaded)
 	lender.flood()
-	_, err := lender.client.Lookup(t.Context(), session.Query{Shelves: []chunk.Shelf{part.Shelf}, Keys: []chunk.Key{part.Key}, Local: true})
+	_, err := lender.client.Lookup(t.Context(), proto.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}, Local: true})
 	if check(t, err); lender.owner.Stats().RAMHits != 0 {
 		t.Error("the part is still pinned after its loan")
 	}
@@ -114,7 +113,7 @@ func TestALoanExpires(t *testing.T) {
 	p := asker.roster.others(false)[0]
 	const loan = 7
 	testutil.Must(asker.ask(t.Context(), p, message{
-		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []chunk.Key{part.Key}, Bytes: partBytes,
+		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Bytes: partBytes,
 	}))(t)
 	eventually(t, "the part to be evicted", func() bool {
 		lender.flood()
@@ -125,9 +124,9 @@ func TestALoanExpires(t *testing.T) {
 	}
 }
 
-func query(parts ...chunk.Part) (q tier.Query) {
+func query(parts ...proto.Part) (q tier.Query) {
 	for _, part := range parts {
-		q.Shelves, q.Keys = []chunk.Shelf{part.Shelf}, append(q.Keys, part.Key)
+		q.Shelves, q.Keys = []proto.Shelf{part.Shelf}, append(q.Keys, part.Key)
 	}
 	return q
 }
@@ -135,7 +134,7 @@ func query(parts ...chunk.Part) (q tier.Query) {
 func TestAPrefixSpreadOverPeers(t *testing.T) {
 	lenders := []*host{newHost(t, options(nobody(t))), newHost(t, options(nobody(t)))}
 	asker := newHost(t, options(lenders[0].hostPort(), nobody(t), lenders[1].hostPort()))
-	var parts []chunk.Part
+	var parts []proto.Part
 	for i := range maxFindKeys + 10 {
 		parts = append(parts, newPart())
 		lenders[i%2].store(parts[i], parts[i].Key[:])
@@ -145,7 +144,7 @@ func TestAPrefixSpreadOverPeers(t *testing.T) {
 		t.Fatalf("found a prefix of %d, want %d", len(found), len(parts))
 	}
 	for _, part := range parts[len(parts)-4:] {
-		asker.wantLoad(part, part.Key[:], session.Peer)
+		asker.wantLoad(part, part.Key[:], proto.Peer)
 	}
 	asker.awaitMembers(3, 1)
 }
@@ -157,7 +156,7 @@ func TestAnotherHolderStepsIn(t *testing.T) {
 	testutil.Must(asker.Find(t.Context(), query(part)))(t)
 	second.store(part, data)
 	first.stop()
-	asker.wantLoad(part, data, session.Peer)
+	asker.wantLoad(part, data, proto.Peer)
 	asker.awaitMembers(2, 1)
 }
 
@@ -167,9 +166,9 @@ func TestQuestionsDoNotTravelOn(t *testing.T) {
 	asker, part, data := newHost(t, options(near.hostPort())), newPart(), newData()
 	far.store(part, data)
 	_, err := asker.load(part, data)
-	wantError(t, err, chunk.ErrNotFound, "")
-	near.wantLoad(part, data, session.Peer)
-	asker.wantLoad(part, data, session.Peer)
+	wantError(t, err, proto.ErrNotFound, "")
+	near.wantLoad(part, data, proto.Peer)
+	asker.wantLoad(part, data, proto.Peer)
 }
 
 func TestAStaticListMayNameItsOwnHost(t *testing.T) {
@@ -187,7 +186,7 @@ func TestMembersFromEtcd(t *testing.T) {
 	asker, lender, part, data := newHost(t, opts), newHost(t, opts), newPart(), newData()
 	lender.store(part, data)
 	asker.awaitMembers(1, 0)
-	asker.wantLoad(part, data, session.Peer)
+	asker.wantLoad(part, data, proto.Peer)
 	lender.stop()
 	asker.awaitMembers(0, 0)
 
@@ -220,8 +219,8 @@ func TestMessageSizes(t *testing.T) {
 	}
 	for _, m := range []message{
 		loan,
-		{ReplyTo: make([]byte, 400), Keys: make([]chunk.Key, maxFindKeys), Shelves: slices.Repeat([]shelf{{Group: 255, Ranks: 64}}, chunk.MaxGroups)},
-		{Sums: slices.Repeat([]uint32{1 << 31}, chunk.MaxPartBytes/pieceBytes)},
+		{ReplyTo: make([]byte, 400), Keys: make([]proto.Key, maxFindKeys), Shelves: slices.Repeat([]shelf{{Group: 255, Ranks: 64}}, proto.MaxGroups)},
+		{Sums: slices.Repeat([]uint32{1 << 31}, proto.MaxPartBytes/pieceBytes)},
 	} {
 		if size := len(testutil.Must(h.encode(m))(t)); size > transfer.MaxNotificationBytes-32 {
 			t.Errorf("a message of %d bytes", size)
@@ -242,7 +241,7 @@ func FuzzMessage(f *testing.F) {
 		if part, err := m.part(); err == nil && part.Rank >= part.Shelf.Ranks {
 			t.Errorf("rank %d of %d", part.Rank, part.Shelf.Ranks)
 		}
-		if spans, err := m.spans(chunk.PageBytes); err == nil && len(cut([]transfer.Span{{Size: chunk.PageBytes}}, spans, 100)) != 1 {
+		if spans, err := m.spans(proto.PageBytes); err == nil && len(cut([]transfer.Span{{Size: proto.PageBytes}}, spans, 100)) != 1 {
 			t.Error("100 bytes are not one piece")
 		}
 	})
@@ -258,8 +257,8 @@ func TestJunkQuestionsAreSurvived(t *testing.T) {
 		check(t, testutil.Must(asker.connect(ctx, p))(t).Notify(ctx, []byte("junk")).Wait(ctx))
 	}
 	for _, m := range []message{
-		{Verb: 99}, {Verb: verbBorrow}, {Verb: verbRenew}, {Verb: verbFind, Keys: []chunk.Key{{1}}},
-		{Verb: verbBorrow, Shelves: shelvesOut(part.Shelf), Keys: []chunk.Key{part.Key}, Bytes: -1},
+		{Verb: 99}, {Verb: verbBorrow}, {Verb: verbRenew}, {Verb: verbFind, Keys: []proto.Key{{1}}},
+		{Verb: verbBorrow, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Bytes: -1},
 	} {
 		if answer, _ := asker.ask(ctx, p, m); answer == nil || answer.Error == "" {
 			t.Errorf("%+v was answered with %+v", m, answer)
@@ -268,5 +267,5 @@ func TestJunkQuestionsAreSurvived(t *testing.T) {
 	if lines := lender.logged.count("is ignored"); lines == 0 || lines > int(longEnough/warningInterval) {
 		t.Errorf("50 bad messages took %d lines of the log", lines)
 	}
-	asker.wantLoad(part, data, session.Peer)
+	asker.wantLoad(part, data, proto.Peer)
 }

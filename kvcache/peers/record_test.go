@@ -5,17 +5,17 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/record"
 	"github.com/telpher-io/telpher/transfer"
 )
 
 func TestRecordOfMessages(t *testing.T) {
-	shelves, keys := shelvesOut(chunk.Shelf{Namespace: chunk.Namespace{1}, Group: 2, Ranks: 4}), []chunk.Key{{5}}
+	shelves, keys := shelvesOut(proto.Shelf{Namespace: proto.Namespace{1}, Group: 2, Ranks: 4}), []proto.Key{{5}}
 	segment := testutil.Must(transfer.ParseKey("ASe3hr6NyIMFjcFNXp_BwqoUOsy0N-_ufQAQAAAAAAAAAAGG_sAw"))(t)
 	back := []byte("an address")
-	lines := []string{fmt.Sprintf("a page has %d bytes, and a checksum covers %d", chunk.PageBytes, pieceBytes)}
+	lines := []string{fmt.Sprintf("a page has %d bytes, and a checksum covers %d", proto.PageBytes, pieceBytes)}
 	for name, m := range map[string]message{
 		"find":     {Verb: verbFind, ID: 1, ReplyTo: back, Shelves: shelves, Keys: keys},
 		"found":    {Verb: verbAnswer, ID: 1, Found: []bool{true, false}},

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
@@ -71,12 +71,12 @@ func TestServersThatFail(t *testing.T) {
 			store := must(s.open(s.opts, &log))(t)
 			wantWords(t, log.String(), "cannot be reached", c.cause, s.proxy.URL)
 
-			page := memory(make([]byte, chunk.PageBytes))
+			page := memory(make([]byte, proto.PageBytes))
 			for _, call := range []func(context.Context) error{
 				func(ctx context.Context) error { _, err := store.Find(ctx, query(3)); return err },
 				func(ctx context.Context) error { return store.Read(ctx, partOf(1), 1, page) },
 				func(ctx context.Context) error {
-					return store.Write(ctx, chunkfile.Header{Part: partOf(1), DataBytes: 1}, page)
+					return store.Write(ctx, format.Header{Part: partOf(1), DataBytes: 1}, page)
 				},
 			} {
 				ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
@@ -113,7 +113,7 @@ func TestBucketThatRefusesDeletes(t *testing.T) {
 			server.ServeHTTP(w, r)
 		}
 	})
-	wantError(t, s.read(partOf(1), data), chunk.ErrCorrupt)
+	wantError(t, s.read(partOf(1), data), proto.ErrCorrupt)
 	wantWords(t, log.String(), "damaged objects stay", "AccessDenied")
 	check(t, s.write(partOf(1), data))
 	check(t, s.read(partOf(1), data))
@@ -156,8 +156,8 @@ func TestMemoryIsFreeOnceWriteFails(t *testing.T) {
 			t.Error("the memory was read after Write had returned")
 		}
 	}
-	wantError(t, s.store.Write(t.Context(), chunkfile.Header{Part: partOf(1), DataBytes: 24 * MiB}, from), nil, "AccessDenied")
+	wantError(t, s.store.Write(t.Context(), format.Header{Part: partOf(1), DataBytes: 24 * MiB}, from), nil, "AccessDenied")
 	returned.Store(true)
 	clear(data)
-	wantError(t, s.read(partOf(1), data), chunk.ErrNotFound)
+	wantError(t, s.read(partOf(1), data), proto.ErrNotFound)
 }

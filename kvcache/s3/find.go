@@ -8,8 +8,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -73,7 +73,7 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 }
 
 // ask takes over a token of s.questions.
-func (s *store) ask(ctx context.Context, shelves []chunk.Shelf, key chunk.Key) chan answer {
+func (s *store) ask(ctx context.Context, shelves []proto.Shelf, key proto.Key) chan answer {
 	reply := make(chan answer, 1)
 	go func() {
 		whole, err := s.isWhole(ctx, shelves, key)
@@ -83,21 +83,21 @@ func (s *store) ask(ctx context.Context, shelves []chunk.Shelf, key chunk.Key) c
 	return reply
 }
 
-func (s *store) isWhole(ctx context.Context, shelves []chunk.Shelf, key chunk.Key) (bool, error) {
+func (s *store) isWhole(ctx context.Context, shelves []proto.Shelf, key proto.Key) (bool, error) {
 	if len(shelves) == 1 && shelves[0].Ranks == 1 {
 		// A HEAD is quicker and cheaper than a listing.
-		_, err := s.client.StatObject(ctx, s.client.Bucket, s.object(chunk.Part{Shelf: shelves[0], Key: key}), minio.StatObjectOptions{})
+		_, err := s.client.StatObject(ctx, s.client.Bucket, s.object(proto.Part{Shelf: shelves[0], Key: key}), minio.StatObjectOptions{})
 		if isMissing(err) {
 			return false, nil
 		}
 		return err == nil, err
 	}
-	listed, ranks := map[chunk.Namespace]bool{}, map[chunk.Shelf]uint64{}
+	listed, ranks := map[proto.Namespace]bool{}, map[proto.Shelf]uint64{}
 	for _, shelf := range shelves {
 		if !listed[shelf.Namespace] {
 			listed[shelf.Namespace] = true
 			err := s.client.List(ctx, s.folder(shelf.Namespace, key), s.pageKeys, func(name string, _ int64) {
-				if part, ok := chunkfile.ParseName(path.Base(name)); ok && s.object(part) == name {
+				if part, ok := format.ParseName(path.Base(name)); ok && s.object(part) == name {
 					ranks[part.Shelf] |= 1 << part.Rank
 				}
 			})

@@ -15,8 +15,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
@@ -79,7 +79,7 @@ func (s *site) upload(name string, file []byte) {
 
 func (s *site) damage(name string) {
 	file := s.download(name)
-	file[len(file)-chunk.PageBytes]++
+	file[len(file)-proto.PageBytes]++
 	s.upload(name, file)
 }
 
@@ -110,7 +110,7 @@ type halfway struct {
 }
 
 func (h *halfway) Write(b []byte) (int, error) {
-	const point = chunk.PageBytes * 3 / 2
+	const point = proto.PageBytes * 3 / 2
 	if before := point - h.sent; before >= 0 && before < len(b) {
 		n, _ := h.ResponseWriter.Write(b[:before])
 		h.ResponseWriter.(http.Flusher).Flush()
@@ -123,8 +123,8 @@ func (h *halfway) Write(b []byte) (int, error) {
 	return h.ResponseWriter.Write(b)
 }
 
-func partOf(key byte) chunk.Part {
-	return chunk.Part{Shelf: chunk.Shelf{Namespace: chunk.Namespace{7}, Ranks: 1}, Key: chunk.Key{key}}
+func partOf(key byte) proto.Part {
+	return proto.Part{Shelf: proto.Shelf{Namespace: proto.Namespace{7}, Ranks: 1}, Key: proto.Key{key}}
 }
 
 func random(seed byte, size int) []byte {
@@ -134,24 +134,24 @@ func random(seed byte, size int) []byte {
 }
 
 func memory(data []byte) tier.Memory {
-	return tier.Memory{Buffers: slices.Collect(slices.Chunk(data, 75*chunk.PageBytes)), Progress: func() {}}
+	return tier.Memory{Buffers: slices.Collect(slices.Chunk(data, 75*proto.PageBytes)), Progress: func() {}}
 }
 
 // fileOf is what Write stores for data, which is whole pages, if its pieces had this size.
-func fileOf(part chunk.Part, data []byte, pieceBytes int64) []byte {
-	header := chunkfile.Header{Part: part, DataBytes: int64(len(data)), PieceBytes: pieceBytes}
+func fileOf(part proto.Part, data []byte, pieceBytes int64) []byte {
+	header := format.Header{Part: part, DataBytes: int64(len(data)), PieceBytes: pieceBytes}
 	for i := range header.Pieces() {
 		header.Sums = append(header.Sums, memory(data).Sum(header.Piece(i)))
 	}
 	return append(header.Encode(), data...)
 }
 
-func (s *site) write(part chunk.Part, data []byte) error {
-	return s.store.Write(s.Context(), chunkfile.Header{Part: part, DataBytes: int64(len(data))}, memory(data))
+func (s *site) write(part proto.Part, data []byte) error {
+	return s.store.Write(s.Context(), format.Header{Part: part, DataBytes: int64(len(data))}, memory(data))
 }
 
 // read fails the test if it succeeds with other bytes than want.
-func (s *site) read(part chunk.Part, want []byte) error {
+func (s *site) read(part proto.Part, want []byte) error {
 	got := make([]byte, len(want))
 	err := s.store.Read(s.Context(), part, int64(len(want)), memory(got))
 	if err == nil && !bytes.Equal(got, want) {
@@ -161,7 +161,7 @@ func (s *site) read(part chunk.Part, want []byte) error {
 }
 
 func query(keys int) tier.Query {
-	q := tier.Query{Shelves: []chunk.Shelf{partOf(0).Shelf}}
+	q := tier.Query{Shelves: []proto.Shelf{partOf(0).Shelf}}
 	for key := range keys {
 		q.Keys = append(q.Keys, partOf(byte(1+key)).Key)
 	}

@@ -12,8 +12,8 @@ import (
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/s3client"
@@ -26,8 +26,8 @@ var (
 	errBroken      = errors.New("the download broke off")
 )
 
-func (s *store) Read(ctx context.Context, part chunk.Part, dataBytes int64, into tier.Memory) (err error) {
-	expected := chunkfile.Header{Part: part, DataBytes: dataBytes, PieceBytes: pieceBytes}
+func (s *store) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) (err error) {
+	expected := format.Header{Part: part, DataBytes: dataBytes, PieceBytes: pieceBytes}
 	for range s3client.Attempts {
 		r := &reading{store: s, name: s.object(part), expected: expected, into: into}
 		if err = r.run(ctx); errors.Is(err, errOtherPieces) {
@@ -40,23 +40,23 @@ func (s *store) Read(ctx context.Context, part chunk.Part, dataBytes int64, into
 	case err == nil:
 		return nil
 	case isMissing(err):
-		return fmt.Errorf("%w: %s has no %s", chunk.ErrNotFound, s.client, chunkfile.Name(part))
-	case errors.Is(err, chunk.ErrCorrupt):
+		return fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
+	case errors.Is(err, proto.ErrCorrupt):
 		// A later release can still read its own objects.
-		if !errors.Is(err, chunkfile.ErrNewer) {
+		if !errors.Is(err, format.ErrNewer) {
 			s.remove(ctx, part)
 		}
-		return fmt.Errorf("%s: %s: %w", s.client, chunkfile.Name(part), err)
+		return fmt.Errorf("%s: %s: %w", s.client, format.Name(part), err)
 	}
-	return s.client.Explain(ctx, "reading "+chunkfile.Name(part), err)
+	return s.client.Explain(ctx, "reading "+format.Name(part), err)
 }
 
 // remove may take a sound object that has just replaced the damaged one, which costs a miss.
-func (s *store) remove(ctx context.Context, part chunk.Part) {
+func (s *store) remove(ctx context.Context, part proto.Part) {
 	err := s.client.RemoveObject(ctx, s.client.Bucket, s.object(part), minio.RemoveObjectOptions{})
 	if err != nil && ctx.Err() == nil {
 		s.undeleted.Do(func() {
-			s.log.Warn("damaged objects stay in S3, where lookups find them", "error", s.client.Explain(ctx, "removing "+chunkfile.Name(part), err))
+			s.log.Warn("damaged objects stay in S3, where lookups find them", "error", s.client.Explain(ctx, "removing "+format.Name(part), err))
 		})
 	}
 }
@@ -66,10 +66,10 @@ func (s *store) remove(ctx context.Context, part chunk.Part) {
 type reading struct {
 	*store
 	name     string
-	expected chunkfile.Header
+	expected format.Header
 	into     tier.Memory
 
-	header *chunkfile.Header
+	header *format.Header
 	sums   []uint32
 }
 
@@ -157,25 +157,25 @@ func (r *reading) get(ctx context.Context, from, to int64) (io.ReadCloser, versi
 }
 
 func (r *reading) readHeader(body io.Reader, bodyBytes, objectBytes int64) (err error) {
-	start := make([]byte, min(chunk.PageBytes, bodyBytes))
+	start := make([]byte, min(proto.PageBytes, bodyBytes))
 	if err := r.fill(body, start); err != nil {
 		return err
 	}
-	if size, err := chunkfile.HeaderBytes(start); err == nil && size > chunk.PageBytes {
+	if size, err := format.HeaderBytes(start); err == nil && size > proto.PageBytes {
 		rest := make([]byte, min(size, bodyBytes)-int64(len(start)))
 		if err := r.fill(body, rest); err != nil {
 			return err
 		}
 		start = append(start, rest...)
 	}
-	if r.header, err = chunkfile.Decode(start); err != nil {
+	if r.header, err = format.Decode(start); err != nil {
 		return err
 	}
 	if err := r.header.Describes(r.expected.Part, objectBytes); err != nil {
 		return err
 	}
 	if r.header.DataBytes != r.expected.DataBytes {
-		return fmt.Errorf("%w: it has %d bytes of data, not %d", chunk.ErrCorrupt, r.header.DataBytes, r.expected.DataBytes)
+		return fmt.Errorf("%w: it has %d bytes of data, not %d", proto.ErrCorrupt, r.header.DataBytes, r.expected.DataBytes)
 	}
 	if r.header.PieceBytes != r.expected.PieceBytes {
 		return errOtherPieces

@@ -13,9 +13,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/s3client"
 	"github.com/telpher-io/telpher/kvcache"
@@ -60,7 +59,7 @@ func New(opts Options) kvcache.Backend {
 }
 
 func newBackend(opts Options, sizes sizes) tier.Backend {
-	return tier.NewBackend(tier.Plugin{Kind: session.S3, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
+	return tier.NewBackend(tier.Plugin{Kind: proto.S3, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
 		return open(ctx, opts, sizes, env.Log)
 	}})
 }
@@ -80,14 +79,14 @@ type store struct {
 
 func open(ctx context.Context, opts Options, sizes sizes, log *slog.Logger) (tier.Tier, error) {
 	if opts.Connections < 0 || opts.Connections > maxConnections {
-		return nil, chunk.Invalidf("%d connections to S3: want 1 to %d", opts.Connections, maxConnections)
+		return nil, proto.Invalidf("%d connections to S3: want 1 to %d", opts.Connections, maxConnections)
 	}
 	client, err := s3client.New(s3client.Config{
 		URL: opts.URL, Endpoint: opts.Endpoint, Region: opts.Region,
 		AccessKeyID: opts.AccessKeyID, SecretAccessKey: opts.SecretAccessKey, SessionToken: opts.SessionToken,
 	})
 	if err != nil {
-		return nil, chunk.Invalidf("%v", err)
+		return nil, proto.Invalidf("%v", err)
 	}
 	s := &store{
 		sizes: sizes, client: client, log: log,
@@ -104,7 +103,7 @@ func open(ctx context.Context, opts Options, sizes sizes, log *slog.Logger) (tie
 func (s *store) probe(ctx context.Context) error {
 	bounded, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	err := s.client.List(bounded, s.folder(chunk.Namespace{}, chunk.Key{}), 1, func(string, int64) {})
+	err := s.client.List(bounded, s.folder(proto.Namespace{}, proto.Key{}), 1, func(string, int64) {})
 	if err == nil {
 		return nil
 	}
@@ -123,12 +122,12 @@ func (s *store) Close() error {
 }
 
 // folder holds all parts of one chunk, so that one listing finds them on any kind of server.
-func (s *store) folder(namespace chunk.Namespace, key chunk.Key) string {
+func (s *store) folder(namespace proto.Namespace, key proto.Key) string {
 	return s.client.Prefix + namespace.String() + "/" + key.String() + "/"
 }
 
-func (s *store) object(part chunk.Part) string {
-	return s.folder(part.Shelf.Namespace, part.Key) + chunkfile.Name(part)
+func (s *store) object(part proto.Part) string {
+	return s.folder(part.Shelf.Namespace, part.Key) + format.Name(part)
 }
 
 func isMissing(err error) bool { return minio.ToErrorResponse(err).Code == minio.NoSuchKey }

@@ -14,8 +14,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/s3client"
@@ -39,8 +39,8 @@ func TestSuite(t *testing.T) {
 func (s *site) rig(backend func(Options) tier.Backend) tiertest.Rig {
 	return tiertest.Rig{
 		Backend: backend(s.opts),
-		Damage:  func(p chunk.Part) { s.damage(s.store.object(p)) },
-		Drop: func(p chunk.Part) {
+		Damage:  func(p proto.Part) { s.damage(s.store.object(p)) },
+		Drop: func(p proto.Part) {
 			check(s, s.folder.Client.RemoveObject(s.Context(), s3test.Bucket, s.store.object(p), minio.RemoveObjectOptions{}))
 		},
 		Outage: func() func() { return s.proxy.Inject(unavailable) },
@@ -57,7 +57,7 @@ func (s *site) rig(backend func(Options) tier.Backend) tiertest.Rig {
 func TestObjectsHaveTheFormatOfFiles(t *testing.T) {
 	s, part, data := newSite(t), partOf(1), random(1, 11*MiB)
 	check(t, s.write(part, data))
-	name := s.folder.Prefix + part.Shelf.Namespace.String() + "/" + part.Key.String() + "/" + chunkfile.Name(part)
+	name := s.folder.Prefix + part.Shelf.Namespace.String() + "/" + part.Key.String() + "/" + format.Name(part)
 	if !bytes.Equal(s.download(name), fileOf(part, data, 512<<10)) {
 		t.Error("the object differs from the file")
 	}
@@ -93,15 +93,15 @@ func TestDamagedObjectsAreRemoved(t *testing.T) {
 		{[]byte("<html>a page that is no chunk</html>"), "not a Telpher file"},
 		{changed(200), "header fails its checksum"},
 		{changed(2 * MiB), "piece 4 of 6"},
-		{fileOf(partOf(2), data, pieceBytes), "holds " + chunkfile.Name(partOf(2))},
+		{fileOf(partOf(2), data, pieceBytes), "holds " + format.Name(partOf(2))},
 	} {
 		s.upload(s.store.object(part), c.file)
-		wantError(t, s.read(part, data), chunk.ErrCorrupt, c.cause, s3test.Bucket)
-		wantError(t, s.read(part, data), chunk.ErrNotFound)
+		wantError(t, s.read(part, data), proto.ErrCorrupt, c.cause, s3test.Bucket)
+		wantError(t, s.read(part, data), proto.ErrNotFound)
 	}
 	s.upload(s.store.object(part), changed(8))
 	for range 2 {
-		wantError(t, s.read(part, data), chunkfile.ErrNewer)
+		wantError(t, s.read(part, data), format.ErrNewer)
 	}
 }
 
@@ -121,7 +121,7 @@ func TestObjectReplacedBetweenRanges(t *testing.T) {
 		if err := s.read(partOf(1), random(2, 3*MiB)); len(replacement) == 3*MiB {
 			check(t, err)
 		} else {
-			wantError(t, err, chunk.ErrCorrupt, "bytes of data")
+			wantError(t, err, proto.ErrCorrupt, "bytes of data")
 		}
 	}
 }
@@ -160,11 +160,11 @@ func TestRequestsOfALookup(t *testing.T) {
 		t.Fatalf("a new prompt found %d keys with %d requests, want one request", len(found), requests.Load())
 	}
 	for _, key := range q.Keys {
-		check(t, s.write(partOf(key[0]), random(0, chunk.PageBytes)))
+		check(t, s.write(partOf(key[0]), random(0, proto.PageBytes)))
 	}
 	// The first nine keys take two round trips, and then 64 are asked for together.
 	s.gather(maxAhead, func(r *http.Request) bool {
-		return !slices.ContainsFunc(q.Keys[:9], func(key chunk.Key) bool { return strings.Contains(r.URL.Path, "/"+key.String()) })
+		return !slices.ContainsFunc(q.Keys[:9], func(key proto.Key) bool { return strings.Contains(r.URL.Path, "/"+key.String()) })
 	})
 	if found := must(s.store.Find(t.Context(), q))(t); len(found) != 100 {
 		t.Fatalf("found %d keys of 100", len(found))
@@ -174,17 +174,17 @@ func TestRequestsOfALookup(t *testing.T) {
 func TestRanksAreListedInPages(t *testing.T) {
 	s, part := newSite(t), partOf(1)
 	part.Shelf.Ranks = 7
-	q := tier.Query{Shelves: []chunk.Shelf{part.Shelf}, Keys: []chunk.Key{part.Key}}
+	q := tier.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}}
 	// The last rank is there under another key, and in a folder further down.
 	part.Rank = 6
 	folder := s.store.folder(part.Shelf.Namespace, part.Key)
-	s.upload(folder+"old/"+chunkfile.Name(part), []byte("junk"))
-	s.upload(folder+chunkfile.Name(chunk.Part{Shelf: part.Shelf, Key: chunk.Key{2}, Rank: 6}), []byte("junk"))
+	s.upload(folder+"old/"+format.Name(part), []byte("junk"))
+	s.upload(folder+format.Name(proto.Part{Shelf: part.Shelf, Key: proto.Key{2}, Rank: 6}), []byte("junk"))
 	for part.Rank = range 7 {
 		if found := must(s.store.Find(t.Context(), q))(t); len(found) != 0 {
 			t.Fatalf("found a chunk with %d of its 7 ranks", part.Rank)
 		}
-		check(t, s.write(part, random(0, chunk.PageBytes)))
+		check(t, s.write(part, random(0, proto.PageBytes)))
 	}
 	for pageKeys, pages := range map[int]int64{2: 5, 1000: 1} {
 		s.store.pageKeys = pageKeys

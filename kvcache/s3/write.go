@@ -8,12 +8,12 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // Write replaces whatever has the part's name.
-func (s *store) Write(ctx context.Context, header chunkfile.Header, from tier.Memory) error {
+func (s *store) Write(ctx context.Context, header format.Header, from tier.Memory) error {
 	header.PieceBytes = pieceBytes
 	header.Sums = make([]uint32, header.Pieces())
 	for i := range header.Sums {
@@ -26,7 +26,7 @@ func (s *store) Write(ctx context.Context, header chunkfile.Header, from tier.Me
 	_, err := s.client.Client.PutObject(ctx, s.client.Bucket, s.object(header.Part), io.NewSectionReader(file, 0, header.FileBytes()), header.FileBytes(),
 		minio.PutObjectOptions{DisableContentSha256: true, PartSize: s.uploadBytes})
 	if err != nil {
-		return s.client.Explain(ctx, "writing "+chunkfile.Name(header.Part), err)
+		return s.client.Explain(ctx, "writing "+format.Name(header.Part), err)
 	}
 	return nil
 }

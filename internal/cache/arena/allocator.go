@@ -3,8 +3,6 @@ package arena
 import (
 	"math/bits"
 	"slices"
-
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 )
 
 // longExtentBytes is the length from which one DMA per extent runs near link speed.
@@ -63,7 +61,7 @@ func (a *Allocator) AllocateLong(size int64, node int) []Extent {
 }
 
 func (a *Allocator) allocate(size int64, node int, shortest int64) []Extent {
-	missing := chunk.RoundUp(size)
+	missing := RoundUp(size)
 	if missing > a.freeBytes {
 		return nil
 	}

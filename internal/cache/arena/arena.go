@@ -17,6 +17,12 @@ import (
 	"github.com/telpher-io/telpher/internal/sys/memfd"
 )
 
+// PageBytes is the unit in which the arena is handed out.
+const PageBytes = 4096
+
+// RoundUp returns size in whole pages.
+func RoundUp(size int64) int64 { return (size + PageBytes - 1) &^ (PageBytes - 1) }
+
 // MaxSegments keeps an arena's descriptors within one socket message.
 const MaxSegments = 128
 

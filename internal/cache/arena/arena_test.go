@@ -8,11 +8,9 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 )
 
-const page = chunk.PageBytes
+const page = PageBytes
 
 func TestGeometryStaysWithinTheSegmentLimit(t *testing.T) {
 	for _, size := range []int64{page, minSegmentBytes, minSegmentBytes + page, 64 << 30, 3<<40 + page} {
@@ -103,7 +101,7 @@ func TestAllocatorNeverOverlapsAndNeverRefusesWhatIsFree(t *testing.T) {
 			extents = a.Allocate(size, node)
 		}
 		got := mark(extents, true)
-		if fits := chunk.RoundUp(size) <= free; fits != (got == chunk.RoundUp(size)) || a.FreeBytes() != free-got {
+		if fits := RoundUp(size) <= free; fits != (got == RoundUp(size)) || a.FreeBytes() != free-got {
 			t.Fatalf("got %d for %d bytes, with %d free", got, size, free)
 		}
 		live, free = append(live, extents), free-got

@@ -13,8 +13,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // The pause between attempts to reach a server grows from the first to the second.
@@ -23,7 +22,7 @@ const minRedial, maxRedial = 20 * time.Millisecond, 500 * time.Millisecond
 // Config sets a client up.
 type Config struct {
 	// Redial makes a new session after one is lost. An embedded owner needs none.
-	Redial func(context.Context) (session.Session, error)
+	Redial func(context.Context) (proto.Session, error)
 	// Timeout is how long a job may go without progress.
 	Timeout time.Duration
 	Log     *slog.Logger
@@ -56,7 +55,7 @@ type Client struct {
 
 // A link is one session, and what has to be undone before its arena can be unmapped.
 type link struct {
-	session.Session
+	proto.Session
 	// life ends when the session is lost or the client closes.
 	life  context.Context
 	end   context.CancelCauseFunc
@@ -68,7 +67,7 @@ type link struct {
 }
 
 // New starts a client on a session. If first is nil, it starts without one, for the reason given.
-func New(config Config, first session.Session, failure error) *Client {
+func New(config Config, first proto.Session, failure error) *Client {
 	c := &Client{
 		config: config, failure: failure, stopped: make(chan struct{}),
 		ports: map[*device.Device]*Port{}, jobs: map[*Job]struct{}{},
@@ -120,11 +119,11 @@ func (c *Client) redial() *link {
 			return l
 		}
 		// Whatever keeps a session from starting, lookups are to miss and not to fail.
-		if !errors.Is(err, chunk.ErrUnavailable) {
+		if !errors.Is(err, proto.ErrUnavailable) {
 			if !warned {
 				c.config.Log.Error("the server refuses this client", "error", err)
 			}
-			err, warned = fmt.Errorf("%w: %w", chunk.ErrUnavailable, err), true
+			err, warned = fmt.Errorf("%w: %w", proto.ErrUnavailable, err), true
 		}
 		c.mu.Lock()
 		c.failure = err
@@ -132,7 +131,7 @@ func (c *Client) redial() *link {
 	}
 }
 
-func (c *Client) install(s session.Session) *link {
+func (c *Client) install(s proto.Session) *link {
 	l := &link{Session: s, pins: map[*Port]*pins{}}
 	l.life, l.end = context.WithCancelCause(c.life)
 	if c.config.Mapped != nil {
@@ -149,14 +148,14 @@ func (c *Client) install(s session.Session) *link {
 
 // retire drains a link: only then may the owner hear that nothing here touches the arena.
 func (c *Client) retire(l *link) {
-	lost := fmt.Errorf("%w: the connection to the server was lost", chunk.ErrUnavailable)
+	lost := fmt.Errorf("%w: the connection to the server was lost", proto.ErrUnavailable)
 	c.mu.Lock()
 	c.link, c.failure = nil, lost
 	c.mu.Unlock()
 	// A link that ends with its client gets the client's cause, which must not lose a race with this one.
 	if c.life.Err() == nil {
 		c.config.Log.Warn("lost the server: lookups miss and jobs fail until it is back")
-		c.subscribers.notify(session.Event{Kind: session.Lost})
+		c.subscribers.notify(proto.Event{Kind: proto.Lost})
 		l.end(lost)
 	}
 	l.users.Wait()
@@ -178,7 +177,7 @@ func (c *Client) acquire() (*link, error) {
 
 func (c *Client) acquireLocked() (*link, error) {
 	if c.life.Err() != nil {
-		return nil, chunk.ErrClosed
+		return nil, proto.ErrClosed
 	}
 	if c.link == nil {
 		return nil, c.failure
@@ -188,7 +187,7 @@ func (c *Client) acquireLocked() (*link, error) {
 }
 
 // Lookup looks keys up, with a hold if q.HoldFor is set. release gives that hold up, and may be called twice.
-func (c *Client) Lookup(ctx context.Context, q session.Query) (answer session.Answer, release func(), err error) {
+func (c *Client) Lookup(ctx context.Context, q proto.Query) (answer proto.Answer, release func(), err error) {
 	l, err := c.acquire()
 	if err != nil {
 		return answer, nil, err
@@ -206,17 +205,17 @@ func (c *Client) Lookup(ctx context.Context, q session.Query) (answer session.An
 }
 
 // Stats returns the owner's figures.
-func (c *Client) Stats(ctx context.Context) (session.Stats, error) {
+func (c *Client) Stats(ctx context.Context) (proto.Stats, error) {
 	l, err := c.acquire()
 	if err != nil {
-		return session.Stats{}, err
+		return proto.Stats{}, err
 	}
 	defer l.users.Done()
 	return l.Stats(ctx)
 }
 
 // Caps returns the sizes of the tiers, unless there is no session.
-func (c *Client) Caps() (caps session.Caps, known bool) {
+func (c *Client) Caps() (caps proto.Caps, known bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.link == nil {
@@ -240,7 +239,7 @@ func (c *Client) Flush(ctx context.Context) error {
 		err = l.flush(ctx)
 	}
 	if c.life.Err() == nil && c.lostWrites.Swap(false) {
-		lost := fmt.Errorf("%w: the server was lost, and what was stored before may not have reached its directory", chunk.ErrUnavailable)
+		lost := fmt.Errorf("%w: the server was lost, and what was stored before may not have reached its directory", proto.ErrUnavailable)
 		return errors.Join(err, lost)
 	}
 	return err
@@ -279,10 +278,10 @@ func (c *Client) Close(ctx context.Context) error {
 	c.mu.Unlock()
 	err := c.Flush(ctx)
 	// A server that is gone is no failure to a client with nothing to flush, whether or not it has noticed yet.
-	if !atStake && errors.Is(err, chunk.ErrUnavailable) {
+	if !atStake && errors.Is(err, proto.ErrUnavailable) {
 		err = nil
 	}
-	c.end(chunk.ErrClosed)
+	c.end(proto.ErrClosed)
 	<-c.stopped
 	c.subscribers.close()
 	c.mu.Lock()

@@ -5,8 +5,7 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
@@ -33,8 +32,8 @@ type Group struct {
 
 // An Item is one part to move: all its blocks, or for a load those from First on.
 type Item struct {
-	Part   chunk.Part
-	Parent chunk.Key
+	Part   proto.Part
+	Parent proto.Key
 	Group  *Group
 	First  int
 	Blocks []int
@@ -43,7 +42,7 @@ type Item struct {
 // A Result is what came of an Item.
 type Result struct {
 	Err  error
-	Tier session.Tier
+	Tier proto.Tier
 }
 
 // A Job is a Spec under way.
@@ -62,10 +61,10 @@ func (p *Port) Start(ctx context.Context, spec Spec) (*Job, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closing {
-		return nil, chunk.ErrClosed
+		return nil, proto.ErrClosed
 	}
 	if len(c.jobs) >= MaxJobs {
-		return nil, fmt.Errorf("%w: %d jobs are unfinished", chunk.ErrLimit, len(c.jobs))
+		return nil, fmt.Errorf("%w: %d jobs are unfinished", proto.ErrLimit, len(c.jobs))
 	}
 	ctx, job.cancel = context.WithCancelCause(ctx)
 	c.jobs[job] = struct{}{}

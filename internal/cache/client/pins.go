@@ -7,7 +7,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // pins page-locks an arena for one device, a segment at a time in the background,
@@ -88,11 +88,11 @@ func (p *pins) memory(ctx context.Context, extents []arena.Extent) ([]device.Mem
 
 // close unlocks the segments. No move may use them any more.
 func (p *pins) close() {
-	p.end(chunk.ErrClosed)
+	p.end(proto.ErrClosed)
 	for i := range p.segments {
 		s := &p.segments[i]
 		s.start.Do(func() {
-			s.err = chunk.ErrClosed
+			s.err = proto.ErrClosed
 			close(s.done)
 		})
 		if <-s.done; s.err == nil {

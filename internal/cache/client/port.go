@@ -5,7 +5,7 @@ import (
 	"log/slog"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
@@ -41,7 +41,7 @@ func (c *Client) join(dev *device.Device, m *mover.Mover) (*Port, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closing {
-		return nil, chunk.ErrClosed
+		return nil, proto.ErrClosed
 	}
 	port := c.ports[dev]
 	if port == nil && m != nil {
@@ -62,7 +62,7 @@ func (p *Port) Detach(user any) error {
 	c := p.client
 	jobs := c.runningJobs(func(job *Job) bool { return job.spec.User == user })
 	for _, job := range jobs {
-		job.cancel(chunk.ErrClosed)
+		job.cancel(proto.ErrClosed)
 	}
 	for _, job := range jobs {
 		<-job.done
@@ -108,7 +108,7 @@ func (p *Port) acquire() (*link, *pins, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ports[p.device] != p {
-		return nil, nil, chunk.ErrClosed
+		return nil, nil, proto.ErrClosed
 	}
 	l, err := c.acquireLocked()
 	if err != nil {

@@ -7,14 +7,14 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
 // A job streams through a window of leases: a quarter of the arena, up to this.
 const (
 	maxWindowBytes = 1 << 30
-	maxWindowParts = session.MaxBatch
+	maxWindowParts = proto.MaxBatch
 )
 
 type itemState uint8
@@ -38,7 +38,7 @@ type run struct {
 	states     []itemState
 	// Each item in the window has one reply on its way at most, so sending never blocks.
 	replies chan reply
-	endings []session.Ending
+	endings []proto.Ending
 
 	next, windowParts int
 	windowBytes       int64
@@ -48,7 +48,7 @@ type run struct {
 // A reply is the owner's answer for an item or, if grant.Lease is 0, the mover's.
 type reply struct {
 	item  int
-	grant session.Grant
+	grant proto.Grant
 	move  mover.Result
 }
 
@@ -108,7 +108,7 @@ func (p *Port) run(ctx context.Context, job *Job) {
 // request asks for as many leases as the window has room for.
 func (r *run) request() {
 	limit := min(r.link.Caps().RAMBytes/4, maxWindowBytes)
-	batch := session.Batch{Store: r.spec.Store, Wait: r.spec.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.spec.Label}
+	batch := proto.Batch{Store: r.spec.Store, Wait: r.spec.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.spec.Label}
 	for ; r.next < len(r.states) && r.windowParts < maxWindowParts; r.next++ {
 		item := &r.spec.Items[r.next]
 		if r.windowParts > 0 && r.windowBytes+item.Group.PartBytes > limit {
@@ -117,14 +117,14 @@ func (r *run) request() {
 		r.states[r.next] = requested
 		r.windowParts++
 		r.windowBytes += item.Group.PartBytes
-		batch.Requests = append(batch.Requests, session.Request{
+		batch.Requests = append(batch.Requests, proto.Request{
 			Lease: r.firstLease + uint64(r.next), Part: item.Part, Parent: item.Parent, Bytes: item.Group.PartBytes,
 		})
 	}
 	if len(batch.Requests) == 0 {
 		return
 	}
-	err := r.link.Begin(batch, func(g session.Grant) { r.replies <- reply{item: int(g.Lease - r.firstLease), grant: g} })
+	err := r.link.Begin(batch, func(g proto.Grant) { r.replies <- reply{item: int(g.Lease - r.firstLease), grant: g} })
 	if err != nil {
 		r.cancel(err)
 	}
@@ -152,7 +152,7 @@ func (r *run) handle(reply reply) {
 	}
 }
 
-func (r *run) move(i int, grant session.Grant) error {
+func (r *run) move(i int, grant proto.Grant) error {
 	item := &r.spec.Items[i]
 	extents, err := r.pins.memory(r.ctx, grant.Extents)
 	if err != nil {
@@ -208,7 +208,7 @@ func (item *Item) cut(extents []device.Memory) ([]device.Memory, error) {
 }
 
 func (r *run) finishLease(i int, err error) {
-	r.endings = append(r.endings, session.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil})
+	r.endings = append(r.endings, proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil})
 	if item := &r.spec.Items[i]; err == nil {
 		r.stages.bytes += item.Group.PartBytes / int64(item.Group.ChunkBlocks) * int64(len(item.Blocks))
 	}

@@ -4,8 +4,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // MaxQueuedEvents is how far a subscriber may fall behind before its events are replaced by one Lost.
@@ -21,20 +20,20 @@ type subscribers struct {
 // A Subscription queues the events of one namespace.
 type Subscription struct {
 	among     *subscribers
-	namespace chunk.Namespace
-	events    []session.Event
+	namespace proto.Namespace
+	events    []proto.Event
 	// changed is closed, and replaced, when the first event is queued or the subscription ends.
 	changed chan struct{}
 }
 
 // Subscribe starts queueing a namespace's events. Without a session, it starts with the next one.
-func (c *Client) Subscribe(ctx context.Context, namespace chunk.Namespace) (*Subscription, error) {
+func (c *Client) Subscribe(ctx context.Context, namespace proto.Namespace) (*Subscription, error) {
 	among := &c.subscribers
 	s := &Subscription{among: among, namespace: namespace, changed: make(chan struct{})}
 	among.mu.Lock()
 	if among.closed {
 		among.mu.Unlock()
-		return nil, chunk.ErrClosed
+		return nil, proto.ErrClosed
 	}
 	if among.all == nil {
 		among.all = map[*Subscription]struct{}{}
@@ -58,22 +57,22 @@ func (among *subscribers) resume(l *link) {
 	wanted := among.all != nil
 	among.mu.Unlock()
 	if wanted && l.Subscribe(l.life, among.notify) == nil {
-		among.notify(session.Event{Kind: session.Lost})
+		among.notify(proto.Event{Kind: proto.Lost})
 	}
 }
 
-func (among *subscribers) notify(event session.Event) {
+func (among *subscribers) notify(event proto.Event) {
 	among.mu.Lock()
 	defer among.mu.Unlock()
 	for s := range among.all {
-		if event.Kind != session.Lost && event.Shelf.Namespace != s.namespace {
+		if event.Kind != proto.Lost && event.Shelf.Namespace != s.namespace {
 			continue
 		}
 		if len(s.events) == 0 {
 			s.signal()
 		}
 		if len(s.events) >= MaxQueuedEvents {
-			s.events = append(s.events[:0], session.Event{Kind: session.Lost})
+			s.events = append(s.events[:0], proto.Event{Kind: proto.Lost})
 		}
 		s.events = append(s.events, event)
 	}
@@ -94,7 +93,7 @@ func (s *Subscription) signal() {
 }
 
 // Next returns all queued events, and waits for one if there is none.
-func (s *Subscription) Next(ctx context.Context) ([]session.Event, error) {
+func (s *Subscription) Next(ctx context.Context) ([]proto.Event, error) {
 	for {
 		s.among.mu.Lock()
 		_, open := s.among.all[s]
@@ -104,7 +103,7 @@ func (s *Subscription) Next(ctx context.Context) ([]session.Event, error) {
 		if len(events) > 0 {
 			return events, nil
 		} else if !open {
-			return nil, chunk.ErrClosed
+			return nil, proto.ErrClosed
 		}
 		select {
 		case <-changed:

@@ -4,12 +4,12 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
 // headerPages spares the garbage collector, whose cycles stall I/O threads that have every core busy.
-var headerPages = sync.Pool{New: func() any { return (*[chunk.PageBytes]byte)(aligned(chunk.PageBytes)) }}
+var headerPages = sync.Pool{New: func() any { return (*[proto.PageBytes]byte)(aligned(proto.PageBytes)) }}
 
 // A stage stays in its core's cache. The kernel copies into that so much faster than into the
 // arena that a second pass pays, where the pass can checksum and bypass the caches at once.
@@ -22,21 +22,21 @@ var (
 
 // headerBuffer returns memory for a header that is fit for direct I/O. Hand it to recycle afterwards.
 func headerBuffer(size int64) []byte {
-	if size == chunk.PageBytes {
-		return headerPages.Get().(*[chunk.PageBytes]byte)[:]
+	if size == proto.PageBytes {
+		return headerPages.Get().(*[proto.PageBytes]byte)[:]
 	}
 	return aligned(size)
 }
 
 func recycle(b []byte) {
-	if len(b) == chunk.PageBytes {
-		headerPages.Put((*[chunk.PageBytes]byte)(b))
+	if len(b) == proto.PageBytes {
+		headerPages.Put((*[proto.PageBytes]byte)(b))
 	}
 }
 
 func aligned(size int64) []byte {
-	b := make([]byte, size+chunk.PageBytes)
-	skip := int64(-uintptr(unsafe.Pointer(&b[0])) % chunk.PageBytes)
+	b := make([]byte, size+proto.PageBytes)
+	skip := int64(-uintptr(unsafe.Pointer(&b[0])) % proto.PageBytes)
 	return b[skip : skip+size]
 }
 

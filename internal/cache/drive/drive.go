@@ -13,12 +13,11 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // ErrInUse says that another owner has the directory.
@@ -26,7 +25,7 @@ var ErrInUse = errors.New("in use by another Telpher process; on one host, run `
 
 // These follow the shards among the sizes that count as overhead.
 const (
-	rootSlot = chunkfile.Shards + iota
+	rootSlot = format.Shards + iota
 	dirSlot
 	noteSlot
 	sizeSlots
@@ -44,9 +43,6 @@ type Options struct {
 	// Note is left in the directory if it has a socket.
 	Note Note
 }
-
-// Timing is the time that one read or write spent in each stage, summed over its threads.
-type Timing struct{ IO, Checksum time.Duration }
 
 // A Drive reads and writes the parts in one directory. It is safe for concurrent use.
 //
@@ -92,7 +88,7 @@ func (d *Drive) Prepare() error {
 	if err := d.makePrivateFolders(); err != nil {
 		return err
 	}
-	for shard := range chunkfile.Shards {
+	for shard := range format.Shards {
 		d.measureFolder(shard, d.shardPath(shard))
 	}
 	d.fileSystem.Store(d.measureFolder(rootSlot, d.root).FileSystem)
@@ -103,7 +99,7 @@ func (d *Drive) Prepare() error {
 	if err := d.leaveNote(); err != nil && !IsFull(err) {
 		return err
 	}
-	trial := d.Path(chunk.Part{Shelf: chunk.Shelf{Ranks: 1}}) + d.tempSuffix()
+	trial := d.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}}) + d.tempSuffix()
 	file, err := d.system.Open(trial, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)
 	if IsFull(err) {
 		return nil // What is there can still be read, and evicted.
@@ -115,9 +111,9 @@ func (d *Drive) Prepare() error {
 
 func (d *Drive) tempSuffix() string {
 	if d.sharer == nil {
-		return chunkfile.TempSuffix(0)
+		return format.TempSuffix(0)
 	}
-	return chunkfile.TempSuffix(d.sharer())
+	return format.TempSuffix(d.sharer())
 }
 
 // claim locks the folder: two owners would each fill it to the cap. Sharers lock out only those that do not share.
@@ -142,7 +138,7 @@ func (d *Drive) claim() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed {
-		return errors.Join(chunk.ErrClosed, lock.Close())
+		return errors.Join(proto.ErrClosed, lock.Close())
 	}
 	d.lock = lock
 	return nil
@@ -185,7 +181,7 @@ func (d *Drive) Scan(ctx context.Context, progress func()) ([]Stored, error) {
 }
 
 // Probe is Find within the limit on reading threads.
-func (d *Drive) Probe(ctx context.Context, p chunk.Part) (file Stored, err error) {
+func (d *Drive) Probe(ctx context.Context, p proto.Part) (file Stored, err error) {
 	ended := d.readers.run(ctx, func(int) int {
 		file, err = d.Find(p)
 		return 0
@@ -218,7 +214,7 @@ func (d *Drive) measureFolder(i int, path string) Info {
 }
 
 // Remove deletes a part's file. If it cannot, diskBytes count as overhead until Sweep succeeds.
-func (d *Drive) Remove(p chunk.Part, diskBytes int64) error { return d.remove(d.Path(p), diskBytes) }
+func (d *Drive) Remove(p proto.Part, diskBytes int64) error { return d.remove(d.Path(p), diskBytes) }
 
 func (d *Drive) remove(path string, diskBytes int64) error {
 	err := unlessGone(d.system.Remove(path))

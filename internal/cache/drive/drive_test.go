@@ -12,11 +12,11 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-var somePart = chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}
+var somePart = proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}
 
 func check(t *testing.T, err error) {
 	t.Helper()
@@ -28,7 +28,7 @@ func check(t *testing.T, err error) {
 // cut splits b at random page boundaries, as a fragmented arena would.
 func cut(b []byte, random *rand.Rand) (buffers [][]byte) {
 	for len(b) > 0 {
-		size := min(len(b), (1+random.IntN(200))*chunk.PageBytes)
+		size := min(len(b), (1+random.IntN(200))*proto.PageBytes)
 		buffers, b = append(buffers, b[:size]), b[size:]
 	}
 	return buffers
@@ -65,11 +65,11 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 	check(t, d.Prepare())
 	defer d.Close()
 	random := rand.New(rand.NewPCG(1, 1))
-	const size = 9*pieceBytes + 5
-	written, read := make([]byte, chunk.RoundUp(size)), make([]byte, chunk.RoundUp(size))
+	const size = 9*format.PieceBytes + 5
+	written, read := make([]byte, proto.RoundUp(size)), make([]byte, proto.RoundUp(size))
 	_, _ = rand.NewChaCha8([32]byte{}).Read(written[:size])
 
-	_, err := d.Write(t.Context(), chunkfile.Header{Part: somePart, DataBytes: size}, cut(written, random), func() {})
+	_, err := d.Write(t.Context(), format.Header{Part: somePart, DataBytes: size}, cut(written, random), func() {})
 	check(t, err)
 	defer func(usual bool) { stagedReads = usual }(stagedReads)
 	for _, stagedReads = range []bool{false, true} {
@@ -80,7 +80,7 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 			t.Errorf("other bytes were read, with stagedReads %v", stagedReads)
 		}
 	}
-	if _, err = d.Read(t.Context(), somePart, size-1, cut(read, random), func() {}); !errors.Is(err, chunk.ErrCorrupt) {
+	if _, err = d.Read(t.Context(), somePart, size-1, cut(read, random), func() {}); !errors.Is(err, proto.ErrCorrupt) {
 		t.Errorf("a file of another length gave %v", err)
 	}
 }
@@ -92,7 +92,7 @@ func TestCancelledWriteLeavesNothing(t *testing.T) {
 	for steps := 1; steps <= 5; steps++ {
 		ctx, cancel := context.WithCancel(t.Context())
 		left := steps
-		_, err := d.Write(ctx, chunkfile.Header{Part: somePart, DataBytes: 2 * pieceBytes}, [][]byte{make([]byte, 2*pieceBytes)}, func() {
+		_, err := d.Write(ctx, format.Header{Part: somePart, DataBytes: 2 * format.PieceBytes}, [][]byte{make([]byte, 2*format.PieceBytes)}, func() {
 			if left--; left == 0 {
 				cancel()
 			}

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // versionPrefix and the format's version name the one folder that Telpher adds to a directory.
@@ -31,15 +31,15 @@ type Folder struct {
 
 // NewFolder returns the folder within dir, which need not exist.
 func NewFolder(system System, dir string) Folder {
-	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(chunkfile.Version))}
+	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(format.Version))}
 }
 
 // Dir returns the directory as it was given.
 func (f Folder) Dir() string { return f.dir }
 
 // Path returns where a part's file lies.
-func (f Folder) Path(p chunk.Part) string {
-	return f.shardPath(chunkfile.Shard(p.Key)) + "/" + chunkfile.Name(p)
+func (f Folder) Path(p proto.Part) string {
+	return f.shardPath(format.Shard(p.Key)) + "/" + format.Name(p)
 }
 
 func (f Folder) shardPath(shard int) string {
@@ -51,9 +51,9 @@ func (f Folder) CheckVersion() error {
 	names, err := f.system.List(f.dir)
 	for _, name := range names {
 		number, ours := strings.CutPrefix(name, versionPrefix)
-		if version, _ := strconv.Atoi(number); ours && version > chunkfile.Version {
+		if version, _ := strconv.Atoi(number); ours && version > format.Version {
 			return fmt.Errorf("%s: %w: version %d, where this release reads up to %d",
-				filepath.Join(f.dir, name), chunkfile.ErrNewer, version, chunkfile.Version)
+				filepath.Join(f.dir, name), format.ErrNewer, version, format.Version)
 		}
 	}
 	return err
@@ -61,13 +61,13 @@ func (f Folder) CheckVersion() error {
 
 // A Stored is a part's file as the directory lists it.
 type Stored struct {
-	Part chunk.Part
+	Part proto.Part
 	// Bytes is the file's length, and Modified its time in Unix nanoseconds.
 	Bytes, Modified int64
 }
 
 // Find returns a part's file, or an error that wraps fs.ErrNotExist.
-func (f Folder) Find(p chunk.Part) (Stored, error) {
+func (f Folder) Find(p proto.Part) (Stored, error) {
 	info, err := f.system.Stat(f.Path(p))
 	if err == nil && !info.Regular || IsGone(err) {
 		err = fs.ErrNotExist
@@ -84,7 +84,7 @@ type Listing struct {
 
 // List walks all shards at once. It calls progress, from several goroutines, for each name it sees.
 func (f Folder) List(ctx context.Context, progress func()) (Listing, error) {
-	var shards [chunkfile.Shards]Listing
+	var shards [format.Shards]Listing
 	walkers, ctx := errgroup.WithContext(ctx)
 	for shard := range shards {
 		walkers.Go(func() error { return f.listShard(ctx, shard, &shards[shard], progress) })
@@ -115,9 +115,9 @@ func (f Folder) listShard(ctx context.Context, shard int, into *Listing, progres
 			return err
 		}
 		progress()
-		part, ok := chunkfile.ParseName(name)
-		if !ok || chunkfile.Shard(part.Key) != shard {
-			if chunkfile.IsTemp(name) {
+		part, ok := format.ParseName(name)
+		if !ok || format.Shard(part.Key) != shard {
+			if format.IsTemp(name) {
 				into.Temporary = append(into.Temporary, f.shardPath(shard)+"/"+name)
 			}
 			continue
@@ -148,7 +148,7 @@ func ByChunk(files []Stored) (chunks [][]Stored) {
 }
 
 // CompareChunks orders parts by namespace first, and takes no notice of their ranks.
-func CompareChunks(a, b *chunk.Part) int {
+func CompareChunks(a, b *proto.Part) int {
 	if a.Shelf.Namespace != b.Shelf.Namespace {
 		return slices.Compare(a.Shelf.Namespace[:], b.Shelf.Namespace[:])
 	}
@@ -160,13 +160,4 @@ func unlessGone(err error) error {
 		return nil
 	}
 	return err
-}
-
-// DiskBytes returns the space that a file of this length may take.
-func DiskBytes(fileBytes int64) int64 {
-	// A long file may need a block for its own list of extents.
-	if fileBytes > 1<<20 {
-		fileBytes += chunk.PageBytes
-	}
-	return chunk.RoundUp(fileBytes)
 }

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const noteFormat = "%016x %q\n"
@@ -30,7 +30,7 @@ func (f Folder) ReadNote() (note Note, err error) {
 		return note, err
 	}
 	defer file.Close()
-	text := make([]byte, chunk.PageBytes)
+	text := make([]byte, proto.PageBytes)
 	n, err := ReadFull(file, text, 0)
 	if err == nil {
 		_, err = fmt.Sscanf(string(text[:n]), noteFormat, &note.Token, &note.Socket)

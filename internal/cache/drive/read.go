@@ -10,15 +10,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
 // Read fills buffers, which hold dataBytes in whole pages, from a part's file and checks them.
 // It returns only when no thread can write to the buffers any more, however long that takes.
-func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers [][]byte, progress func()) (Timing, error) {
-	var timing Timing
+func (d *Drive) Read(ctx context.Context, p proto.Part, dataBytes int64, buffers [][]byte, progress func()) (proto.Timing, error) {
+	var timing proto.Timing
 	err := d.withFlags(func(flags int) error {
 		r := &reading{folder: d.guarded(), part: p, dataBytes: dataBytes, flags: flags, buffers: buffers, progress: progress}
 		r.ctx, r.fail = context.WithCancelCause(ctx)
@@ -27,11 +27,11 @@ func (d *Drive) Read(ctx context.Context, p chunk.Part, dataBytes int64, buffers
 		if r.file != nil {
 			r.file.Close()
 		}
-		timing = Timing{time.Duration(r.io.Load()), time.Duration(r.checksum.Load())}
+		timing = proto.Timing{IO: time.Duration(r.io.Load()), Checksum: time.Duration(r.checksum.Load())}
 		return err
 	})
 	if errors.Is(err, fs.ErrNotExist) {
-		return timing, fmt.Errorf("%w: %w", chunk.ErrNotFound, err)
+		return timing, fmt.Errorf("%w: %w", proto.ErrNotFound, err)
 	}
 	return timing, err
 }
@@ -41,14 +41,14 @@ type reading struct {
 	ctx       context.Context
 	fail      context.CancelCauseFunc
 	folder    Folder
-	part      chunk.Part
+	part      proto.Part
 	dataBytes int64
 	flags     int
 	buffers   [][]byte
 	progress  func()
 
 	file         File
-	header       *chunkfile.Header
+	header       *format.Header
 	io, checksum atomic.Int64
 }
 
@@ -83,7 +83,7 @@ func (r *reading) open() (pieces int) {
 	r.file, r.header, err = r.folder.open(r.part, r.flags)
 	r.io.Add(int64(time.Since(began)))
 	if err == nil && r.header.DataBytes != r.dataBytes {
-		err = pathError("read", r.folder.Path(r.part), fmt.Errorf("%w: it has %d bytes of data, not %d", chunk.ErrCorrupt, r.header.DataBytes, r.dataBytes))
+		err = pathError("read", r.folder.Path(r.part), fmt.Errorf("%w: it has %d bytes of data, not %d", proto.ErrCorrupt, r.header.DataBytes, r.dataBytes))
 	}
 	if err != nil {
 		r.fail(err)
@@ -94,7 +94,7 @@ func (r *reading) open() (pieces int) {
 
 // readPiece checksums each buffer right after reading it, while it is still in the CPU's cache.
 // If there is a stage, it reads into that instead, and copies from there while it checksums.
-func readPiece(file File, header *chunkfile.Header, piece int, buffers [][]byte, stage []byte) (timing Timing, err error) {
+func readPiece(file File, header *format.Header, piece int, buffers [][]byte, stage []byte) (timing proto.Timing, err error) {
 	offset, _ := header.Piece(piece)
 	offset += header.DataOffset()
 	var sum uint32
@@ -110,7 +110,7 @@ func readPiece(file File, header *chunkfile.Header, piece int, buffers [][]byte,
 				return timing, err
 			}
 			if offset += int64(n); n < len(into) {
-				return timing, fmt.Errorf("%w: the file ends after %d bytes", chunk.ErrCorrupt, offset)
+				return timing, fmt.Errorf("%w: the file ends after %d bytes", proto.ErrCorrupt, offset)
 			}
 			read := time.Now()
 			if stage != nil {
@@ -140,7 +140,7 @@ func ReadFull(file File, b []byte, offset int64) (int, error) {
 }
 
 // open opens a part's file and checks its header against its name and length.
-func (f Folder) open(p chunk.Part, flags int) (File, *chunkfile.Header, error) {
+func (f Folder) open(p proto.Part, flags int) (File, *format.Header, error) {
 	path := f.Path(p)
 	file, err := f.system.Open(path, unix.O_RDONLY|flags)
 	if err != nil {
@@ -154,27 +154,27 @@ func (f Folder) open(p chunk.Part, flags int) (File, *chunkfile.Header, error) {
 	return file, header, nil
 }
 
-func (f Folder) readHeader(file File, p chunk.Part) (*chunkfile.Header, error) {
+func (f Folder) readHeader(file File, p proto.Part) (*format.Header, error) {
 	info, err := file.Info()
 	if err != nil {
 		return nil, err
 	}
 	if doubt := f.trust.doubt(info); doubt != "" {
-		return nil, fmt.Errorf("%w, or may be forged: %s", chunk.ErrCorrupt, doubt)
+		return nil, fmt.Errorf("%w, or may be forged: %s", proto.ErrCorrupt, doubt)
 	}
 	fileBytes := info.Bytes
-	page := headerBuffer(chunk.PageBytes)
+	page := headerBuffer(proto.PageBytes)
 	defer recycle(page)
 	start, err := readStart(file, page, fileBytes)
 	if err != nil {
 		return nil, err
 	}
-	if size, err := chunkfile.HeaderBytes(start); err == nil && size > chunk.PageBytes {
+	if size, err := format.HeaderBytes(start); err == nil && size > proto.PageBytes {
 		if start, err = readStart(file, headerBuffer(size), fileBytes); err != nil {
 			return nil, err
 		}
 	}
-	header, err := chunkfile.Decode(start)
+	header, err := format.Decode(start)
 	if err != nil {
 		return nil, err
 	}
@@ -193,7 +193,7 @@ func readStart(file File, b []byte, fileBytes int64) ([]byte, error) {
 }
 
 // Header returns the checked header of a part's file.
-func (f Folder) Header(p chunk.Part) (*chunkfile.Header, error) {
+func (f Folder) Header(p proto.Part) (*format.Header, error) {
 	file, header, err := f.open(p, 0)
 	if err != nil {
 		return nil, err
@@ -202,7 +202,7 @@ func (f Folder) Header(p chunk.Part) (*chunkfile.Header, error) {
 }
 
 // Verify reads all of a part's file and checks it. It grows *buffer as needed.
-func (f Folder) Verify(p chunk.Part, buffer *[]byte) error {
+func (f Folder) Verify(p proto.Part, buffer *[]byte) error {
 	file, header, err := f.open(p, 0)
 	if err != nil {
 		return err

@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -19,13 +19,13 @@ func TestStraysCountInFullAcrossAScan(t *testing.T) {
 	defer d.Close()
 	testutil.Check(t, d.Prepare())
 	d.system = noRemovals{}
-	part, folders := chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}, d.OverheadBytes()
-	testutil.Check(t, os.WriteFile(d.Path(part), make([]byte, 8*chunk.PageBytes), 0o600))
-	if d.Remove(part, chunk.PageBytes) == nil {
+	part, folders := proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}, d.OverheadBytes()
+	testutil.Check(t, os.WriteFile(d.Path(part), make([]byte, 8*proto.PageBytes), 0o600))
+	if d.Remove(part, proto.PageBytes) == nil {
 		t.Fatal("the removal was meant to fail")
 	}
 	files := testutil.Must(d.Scan(t.Context(), func() {}))(t)
-	if got := d.OverheadBytes() - folders; len(files) > 0 || got != 8*chunk.PageBytes {
+	if got := d.OverheadBytes() - folders; len(files) > 0 || got != 8*proto.PageBytes {
 		t.Fatalf("the scan lists %v, and the stray counts for %d bytes", files, got)
 	}
 }

@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A trust is the users and groups that may be able to write a chunk, since whoever can decides what a model sees.
@@ -65,7 +65,7 @@ func (d *Drive) guarded() Folder {
 // makePrivateFolders checks each folder before it makes the next one within it.
 func (d *Drive) makePrivateFolders() error {
 	t, folders := ownTrust(), []string{d.root}
-	for shard := range chunkfile.Shards {
+	for shard := range format.Shards {
 		folders = append(folders, d.shardPath(shard))
 	}
 	if d.sharer != nil {
@@ -110,7 +110,7 @@ func (d *Drive) checkFolder(t *trust, path string) error {
 		remedy = "name a new folder, or run as that user, or if you trust what it holds, take it with chown -R"
 	}
 	if doubt := t.doubt(info); doubt != "" {
-		return chunk.Invalidf("another user could forge chunks in %s: %s; %s", path, doubt, remedy)
+		return proto.Invalidf("another user could forge chunks in %s: %s; %s", path, doubt, remedy)
 	}
 	return nil
 }

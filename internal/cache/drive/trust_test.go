@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -56,8 +56,8 @@ func writeAndRead(t *testing.T, dir string, system System) error {
 	if err := d.Prepare(); err != nil {
 		return err
 	}
-	header := chunkfile.Header{Part: chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}, DataBytes: chunk.PageBytes}
-	data := [][]byte{make([]byte, chunk.PageBytes)}
+	header := format.Header{Part: proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}, DataBytes: proto.PageBytes}
+	data := [][]byte{make([]byte, proto.PageBytes)}
 	testutil.Must(d.Write(t.Context(), header, data, func() {}))(t)
 	_, err := d.Read(t.Context(), header.Part, header.DataBytes, data, func() {})
 	return err
@@ -92,7 +92,7 @@ func TestVolumesAsTheyAreMounted(t *testing.T) {
 	} {
 		m := mount{top: t.TempDir(), show: c.show}
 		for dir, refused := range map[string]bool{m.top: c.topRefused, m.top + "/a/b": c.subRefused} {
-			if err := writeAndRead(t, dir, m); errors.Is(err, chunk.ErrInvalid) != refused || (err != nil) != refused {
+			if err := writeAndRead(t, dir, m); errors.Is(err, proto.ErrInvalid) != refused || (err != nil) != refused {
 				t.Errorf("%s, at %s: %v", name, dir, err)
 			}
 		}

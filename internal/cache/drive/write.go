@@ -8,28 +8,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
-// pieceBytes is small enough to be checksummed from the CPU's cache, and large enough to hide a system call.
-const pieceBytes = 512 << 10
-
 // GrowthBytes is the most that a folder grows by when a file is added to it.
-const GrowthBytes = 3 * chunk.PageBytes
-
-// FileBytes returns the length of the file that Write makes for this much data.
-func FileBytes(dataBytes int64) int64 {
-	return (&chunkfile.Header{DataBytes: dataBytes, PieceBytes: pieceBytes}).FileBytes()
-}
+const GrowthBytes = 3 * proto.PageBytes
 
 // Write stores buffers, which hold header.DataBytes in whole pages, and fills in the
 // header's pieces. The file appears whole or not at all, and not once ctx has ended.
 //
 // Nothing is synced: a file that a power cut tears fails its checksum, and is a miss.
-func (d *Drive) Write(ctx context.Context, header chunkfile.Header, buffers [][]byte, progress func()) (Timing, error) {
-	header.PieceBytes = pieceBytes
+func (d *Drive) Write(ctx context.Context, header format.Header, buffers [][]byte, progress func()) (proto.Timing, error) {
+	header.PieceBytes = format.PieceBytes
 	header.Sums = make([]uint32, header.Pieces())
 	path := d.Path(header.Part)
 	w := writing{ctx: ctx, readers: d.readers, header: &header, buffers: buffers, progress: progress}
@@ -41,15 +33,15 @@ func (d *Drive) Write(ctx context.Context, header chunkfile.Header, buffers [][]
 			err = d.system.Rename(temp, path)
 		}
 		if err != nil {
-			_ = d.remove(temp, DiskBytes(header.FileBytes())) // Sweep tries again.
+			_ = d.remove(temp, format.DiskBytes(header.FileBytes())) // Sweep tries again.
 			return err
 		}
 		d.setStray(path, 0)
 		return nil
 	})
-	shard := chunkfile.Shard(header.Part.Key)
+	shard := format.Shard(header.Part.Key)
 	d.measureFolder(shard, d.shardPath(shard))
-	return Timing{IO: time.Since(began) - w.checksum - w.paused, Checksum: w.checksum}, err
+	return proto.Timing{IO: time.Since(began) - w.checksum - w.paused, Checksum: w.checksum}, err
 }
 
 // A writing is one file being written. One thread does it, since file systems
@@ -57,7 +49,7 @@ func (d *Drive) Write(ctx context.Context, header chunkfile.Header, buffers [][]
 type writing struct {
 	ctx      context.Context
 	readers  *readers
-	header   *chunkfile.Header
+	header   *format.Header
 	buffers  [][]byte
 	progress func()
 
@@ -82,7 +74,7 @@ func (w *writing) fill(file File) error {
 		_ = file.Allocate(w.header.FileBytes())
 	}
 	clear(w.header.Sums)
-	for at, end := int64(0), chunk.RoundUp(w.header.DataBytes); at < end; {
+	for at, end := int64(0), proto.RoundUp(w.header.DataBytes); at < end; {
 		began := time.Now()
 		w.readers.giveWay()
 		w.paused += time.Since(began)
@@ -91,7 +83,7 @@ func (w *writing) fill(file File) error {
 		}
 		w.progress()
 		// Writes end on round offsets of the file, not of the data, so that the page cache can use its largest pages.
-		size := min(pieceBytes-(w.header.DataOffset()+at)%pieceBytes, end-at)
+		size := min(format.PieceBytes-(w.header.DataOffset()+at)%format.PieceBytes, end-at)
 		if err := w.writeRange(file, at, size); err != nil {
 			return err
 		}
@@ -111,7 +103,7 @@ func (w *writing) writeRange(file File, at, size int64) error {
 		}
 		began := time.Now()
 		for len(b) > 0 {
-			sum, n := &w.header.Sums[at/pieceBytes], min(int64(len(b)), pieceBytes-at%pieceBytes)
+			sum, n := &w.header.Sums[at/format.PieceBytes], min(int64(len(b)), format.PieceBytes-at%format.PieceBytes)
 			*sum = crc32c.Update(*sum, b[:n])
 			b, at = b[n:], at+n
 		}

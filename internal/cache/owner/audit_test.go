@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/policy"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A ledger is a policy that knows which entry each of its handles stands for.
@@ -94,7 +94,7 @@ func (o *Owner) audit(clients []*Client, settled bool) error {
 	for r := range a.leases {
 		if r.detached {
 			a.extents = append(a.extents, r.extents...)
-			a.add("detached bytes", true, chunk.RoundUp(r.bytes))
+			a.add("detached bytes", true, proto.RoundUp(r.bytes))
 		}
 	}
 	a.totals()
@@ -117,8 +117,8 @@ func (a *audit) client(c *Client) {
 	a.expect(held == c.heldChunks, "a client holds %d chunks, not %d", held, c.heldChunks)
 	for _, l := range c.leases {
 		a.add("moving leases", l.moving, 1)
-		a.add("bytes of guests", slices.Contains(l.shares, &a.guests.all), chunk.RoundUp(l.Bytes))
-		a.add("bytes of cold guests", slices.Contains(l.shares, &a.guests.cold), chunk.RoundUp(l.Bytes))
+		a.add("bytes of guests", slices.Contains(l.shares, &a.guests.all), proto.RoundUp(l.Bytes))
+		a.add("bytes of cold guests", slices.Contains(l.shares, &a.guests.cold), proto.RoundUp(l.Bytes))
 		a.add("granted guests", c.guest && l.resident != nil, 1)
 		if l.resident != nil {
 			a.leases[l.resident]++
@@ -143,7 +143,7 @@ func (a *audit) entry(e *entry) {
 	a.add("whole chunks", e.whole, 1)
 	a.add("RAM handles", e.ramHandle != policy.None, 1)
 	a.add("disk handles", e.diskHandle != policy.None, 1)
-	a.add(fmt.Sprint("bytes in directory ", e.dir), true, int64(e.diskPages)*chunk.PageBytes)
+	a.add(fmt.Sprint("bytes in directory ", e.dir), true, int64(e.diskPages)*proto.PageBytes)
 	a.add("empty entries", e.residents == nil && e.onDisk == 0 && e.holds == 0, 1)
 	var filled uint64
 	for r := e.residents; r != nil; r = r.next {
@@ -152,7 +152,7 @@ func (a *audit) entry(e *entry) {
 		a.add("parts of identities", true, 1)
 		a.add("pins of I/O", true, int64(r.pins-a.leases[r]))
 		for _, w := range a.writers {
-			a.add("bytes protected for "+w.name, r.protected&w.bit() != 0, chunk.RoundUp(r.bytes))
+			a.add("bytes protected for "+w.name, r.protected&w.bit() != 0, proto.RoundUp(r.bytes))
 			a.add("parts protected for "+w.name, r.protected&w.bit() != 0, 1)
 			a.add("parts with a write", r.writeIn(w.slot) != nil, 1)
 		}

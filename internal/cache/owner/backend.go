@@ -6,8 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -19,12 +18,12 @@ const maxBackendFailures = 3
 type backend struct {
 	tier.Tier
 	lane
-	kind session.Tier
+	kind proto.Tier
 	// writer is nil for a read-only tier.
 	writer *writer
 	seen   sightings
 	meter  meter
-	stats  session.TierStats
+	stats  proto.TierStats
 	// finds counts the calls of Find that have not returned.
 	finds int
 
@@ -39,7 +38,7 @@ type backend struct {
 
 // openBackends is called without the mutex, since a tier may start its sessions at once.
 func (o *Owner) openBackends(ctx context.Context) error {
-	env := tier.Env{Arena: o.arena, Log: o.config.Log, Connect: func() session.Session { return o.ConnectGuest() }}
+	env := tier.Env{Arena: o.arena, Log: o.config.Log, Connect: func() proto.Session { return o.ConnectGuest() }}
 	for _, plugin := range o.config.plugins {
 		opened, err := plugin.Open(ctx, env)
 		if err != nil {
@@ -48,7 +47,7 @@ func (o *Owner) openBackends(ctx context.Context) error {
 		b := &backend{Tier: opened, kind: plugin.Kind, lane: lane{name: fmt.Sprintf("the %v tier", plugin.Kind)}}
 		o.mu.Lock()
 		if !plugin.ReadOnly {
-			b.writer = o.newWriter(b.name, int(b.kind-session.Disk))
+			b.writer = o.newWriter(b.name, int(b.kind-proto.Disk))
 		}
 		o.backends = append(o.backends, b)
 		o.mu.Unlock()
@@ -71,7 +70,7 @@ func (o *Owner) closeBackends() <-chan error {
 
 // judgeBackend counts the result of a lookup or a read towards a backend's health.
 func (o *Owner) judgeBackend(b *backend, err error) {
-	if err == nil || errors.Is(err, chunk.ErrNotFound) || errors.Is(err, chunk.ErrCorrupt) {
+	if err == nil || errors.Is(err, proto.ErrNotFound) || errors.Is(err, proto.ErrCorrupt) {
 		b.failures = 0
 	} else if b.failures++; b.failures >= maxBackendFailures || o.clogged(&b.lane) {
 		o.setAside(b, err)
@@ -82,7 +81,7 @@ func (o *Owner) setAside(b *backend, cause error) {
 	if b.failure != nil || o.life.Err() != nil {
 		return
 	}
-	b.failure = fmt.Errorf("%w: %s is down: %w", chunk.ErrUnavailable, b.name, cause)
+	b.failure = fmt.Errorf("%w: %s is down: %w", proto.ErrUnavailable, b.name, cause)
 	b.seen = sightings{}
 	o.config.Log.Error("a tier is down, and its chunks are misses until it works again", "tier", b.kind.String(), "error", cause)
 	o.spawn(func() { o.awaitReturn(b) })
@@ -112,7 +111,7 @@ func (o *Owner) awaitReturn(b *backend) {
 func (o *Owner) answers(b *backend, within time.Duration) bool {
 	ctx, cancel := context.WithTimeout(o.life, within)
 	defer cancel()
-	_, err := b.Find(ctx, tier.Query{Shelves: []chunk.Shelf{{Ranks: 1}}, Keys: []chunk.Key{{1}}})
+	_, err := b.Find(ctx, tier.Query{Shelves: []proto.Shelf{{Ranks: 1}}, Keys: []proto.Key{{1}}})
 	return err == nil && ctx.Err() == nil
 }
 
@@ -126,7 +125,7 @@ func (b *backend) refusal() error {
 
 func (b *backend) takesWrites() bool { return b.writer != nil && b.refusal() == nil }
 
-func (b *backend) figures() session.TierStats {
+func (b *backend) figures() proto.TierStats {
 	s := b.stats
 	s.Enabled, s.Down = true, b.failure != nil
 	if w := b.writer; w != nil {

@@ -5,8 +5,7 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A Client is the owner's end of a session. Its exported methods take the owner's mutex themselves.
@@ -15,7 +14,7 @@ type Client struct {
 	leases     map[uint64]*lease
 	holds      map[uint64]*hold
 	heldChunks int
-	notify     func(session.Event)
+	notify     func(proto.Event)
 	// unwritten counts the writes that came to nothing since the last Flush, the first of them to this place and for this cause.
 	unwritten      int
 	unwrittenPlace string
@@ -25,7 +24,7 @@ type Client struct {
 	guest bool
 }
 
-var _ session.Session = (*Client)(nil)
+var _ proto.Session = (*Client)(nil)
 
 // Connect starts a session.
 func (o *Owner) Connect() *Client { return o.newClient(false) }
@@ -42,16 +41,16 @@ func (o *Owner) newClient(guest bool) *Client {
 func (c *Client) Arena() *arena.Arena { return c.owner.arena }
 
 // Caps returns the sizes of the tiers.
-func (c *Client) Caps() session.Caps { return c.owner.Caps() }
+func (c *Client) Caps() proto.Caps { return c.owner.Caps() }
 
 // Done closes when the owner does.
 func (c *Client) Done() <-chan struct{} { return c.owner.life.Done() }
 
 // Stats returns the owner's figures.
-func (c *Client) Stats(context.Context) (session.Stats, error) { return c.owner.Stats(), nil }
+func (c *Client) Stats(context.Context) (proto.Stats, error) { return c.owner.Stats(), nil }
 
-// Subscribe implements session.Session.
-func (c *Client) Subscribe(_ context.Context, notify func(session.Event)) error {
+// Subscribe implements proto.Session.
+func (c *Client) Subscribe(_ context.Context, notify func(proto.Event)) error {
 	c.owner.mu.Lock()
 	defer c.owner.mu.Unlock()
 	c.notify = notify
@@ -60,12 +59,12 @@ func (c *Client) Subscribe(_ context.Context, notify func(session.Event)) error 
 
 func (c *Client) usable() error {
 	if c.abandoned || c.owner.life.Err() != nil {
-		return chunk.ErrClosed
+		return proto.ErrClosed
 	}
 	return nil
 }
 
-// Flush implements session.Session.
+// Flush implements proto.Session.
 func (c *Client) Flush(ctx context.Context) error {
 	if err := c.owner.awaitWrites(ctx); err != nil {
 		return err

@@ -7,9 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/sys/hostmem"
@@ -82,13 +81,13 @@ func (c *Config) complete() error {
 	}
 	switch {
 	case c.Threads < 1 || c.Threads > maxThreads:
-		return chunk.Invalidf("%d threads: want 1 to %d", c.Threads, maxThreads)
+		return proto.Invalidf("%d threads: want 1 to %d", c.Threads, maxThreads)
 	case c.WriteBytesPerDay < 0:
-		return chunk.Invalidf("a write budget of %d bytes", c.WriteBytesPerDay)
+		return proto.Invalidf("a write budget of %d bytes", c.WriteBytesPerDay)
 	case c.CapacityBytes != 0 && len(c.Dirs) == 0:
-		return chunk.Invalidf("a capacity of %s, but no directory for it to cap", units.Size(c.CapacityBytes))
+		return proto.Invalidf("a capacity of %s, but no directory for it to cap", units.Size(c.CapacityBytes))
 	case c.CapacityBytes != 0 && c.CapacityBytes < minCapacityBytes*int64(len(c.Dirs)):
-		return chunk.Invalidf("a capacity of %s: each directory needs at least %s", units.Size(c.CapacityBytes), units.Size(minCapacityBytes))
+		return proto.Invalidf("a capacity of %s: each directory needs at least %s", units.Size(c.CapacityBytes), units.Size(minCapacityBytes))
 	}
 	if err := c.completeRAM(); err != nil {
 		return err
@@ -102,13 +101,13 @@ func (c *Config) completeShared() error {
 	case c.SharedDir == "" && c.SharedCapacityBytes == 0:
 		return nil
 	case c.SharedDir == "":
-		return chunk.Invalidf("a shared capacity of %s, but no shared directory for it to cap", units.Size(c.SharedCapacityBytes))
+		return proto.Invalidf("a shared capacity of %s, but no shared directory for it to cap", units.Size(c.SharedCapacityBytes))
 	case err != nil:
-		return chunk.Invalidf("%q is not the path of a directory", c.SharedDir)
+		return proto.Invalidf("%q is not the path of a directory", c.SharedDir)
 	case c.SharedCapacityBytes < minCapacityBytes:
-		return chunk.Invalidf("a shared capacity of %s: %q needs one, of at least %s", units.Size(c.SharedCapacityBytes), c.SharedDir, units.Size(minCapacityBytes))
+		return proto.Invalidf("a shared capacity of %s: %q needs one, of at least %s", units.Size(c.SharedCapacityBytes), c.SharedDir, units.Size(minCapacityBytes))
 	case slices.Contains(c.Dirs, dir):
-		return chunk.Invalidf("directory %q is named both as this host's own and as shared", c.SharedDir)
+		return proto.Invalidf("directory %q is named both as this host's own and as shared", c.SharedDir)
 	}
 	c.Backends = append(slices.Clip(c.Backends), shared.Backend(shared.Options{
 		Dir: dir, CapacityBytes: c.SharedCapacityBytes, System: c.System, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
@@ -120,10 +119,10 @@ func (c *Config) completePlugins() error {
 	for i, backend := range c.Backends {
 		p := tier.PluginOf(backend)
 		switch {
-		case p.Open == nil || p.Kind <= session.Disk || p.Kind >= session.Tiers:
-			return chunk.Invalidf("backend %d is empty: make it with s3.New or peers.New", i)
+		case p.Open == nil || p.Kind <= proto.Disk || p.Kind >= proto.Tiers:
+			return proto.Invalidf("backend %d is empty: make it with s3.New or peers.New", i)
 		case slices.ContainsFunc(c.plugins, func(other tier.Plugin) bool { return other.Kind == p.Kind }):
-			return chunk.Invalidf("two backends for the %v tier: a cache takes one of each kind", p.Kind)
+			return proto.Invalidf("two backends for the %v tier: a cache takes one of each kind", p.Kind)
 		}
 		c.plugins = append(c.plugins, p)
 	}
@@ -133,20 +132,20 @@ func (c *Config) completePlugins() error {
 
 func (c *Config) completeRAM() error {
 	c.RAMBytes = cmp.Or(c.RAMBytes, min(defaultRAMBytes, hostmem.Limit()/4))
-	if c.RAMBytes < chunk.PageBytes {
-		return chunk.Invalidf("%s of RAM: the arena needs at least %s", units.Size(c.RAMBytes), units.Size(chunk.PageBytes))
+	if c.RAMBytes < proto.PageBytes {
+		return proto.Invalidf("%s of RAM: the arena needs at least %s", units.Size(c.RAMBytes), units.Size(proto.PageBytes))
 	}
 	// The arena cannot be reclaimed, so filling the limit with it ends in the OOM killer.
 	if err := hostmem.Check(c.RAMBytes); err != nil {
-		return chunk.Invalidf("the size of the RAM tier: %v", err)
+		return proto.Invalidf("the size of the RAM tier: %v", err)
 	}
-	c.RAMBytes -= c.RAMBytes % chunk.PageBytes
+	c.RAMBytes -= c.RAMBytes % proto.PageBytes
 	return nil
 }
 
 func (c *Config) completeDirs() error {
 	if len(c.Dirs) > maxDirs {
-		return chunk.Invalidf("%d directories: the limit is %d", len(c.Dirs), maxDirs)
+		return proto.Invalidf("%d directories: the limit is %d", len(c.Dirs), maxDirs)
 	}
 	var dirs []string
 	for _, dir := range c.Dirs {
@@ -154,9 +153,9 @@ func (c *Config) completeDirs() error {
 		absolute, err := filepath.Abs(dir)
 		switch {
 		case dir == "" || err != nil:
-			return chunk.Invalidf("%q is not the path of a directory", dir)
+			return proto.Invalidf("%q is not the path of a directory", dir)
 		case slices.Contains(dirs, absolute):
-			return chunk.Invalidf("directory %q is named twice", dir)
+			return proto.Invalidf("directory %q is named twice", dir)
 		}
 		dirs = append(dirs, absolute)
 	}

@@ -12,8 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -47,7 +48,7 @@ type dir struct {
 	// failures counts failed operations since the last good one.
 	failures int
 	// taken has the chunks whose files have left the index during this scan, which may still list them.
-	taken map[chunk.Part]bool
+	taken map[proto.Part]bool
 	// measured is set once the first scan has ended, well or badly.
 	measured bool
 
@@ -71,7 +72,7 @@ func (o *Owner) openDirs(ctx context.Context) error {
 	options := drive.Options{System: o.config.System, Threads: o.config.Threads, DirectIO: o.config.DirectIO, Log: o.config.Log}
 	for i, path := range o.config.Dirs {
 		options.Note = drive.Note{Token: rand.Uint64() | 1, Socket: o.config.Socket}
-		d := &dir{Drive: drive.New(path, options), lane: lane{name: "directory " + path}, number: uint8(i), token: options.Note.Token, taken: map[chunk.Part]bool{}}
+		d := &dir{Drive: drive.New(path, options), lane: lane{name: "directory " + path}, number: uint8(i), token: options.Note.Token, taken: map[proto.Part]bool{}}
 		d.term, d.endTerm = context.WithCancelCause(o.life)
 		o.dirs = append(o.dirs, d)
 	}
@@ -172,7 +173,7 @@ func (o *Owner) revive(d *dir) bool {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	d.state, d.failures, d.taken = scanning, 0, map[chunk.Part]bool{}
+	d.state, d.failures, d.taken = scanning, 0, map[proto.Part]bool{}
 	d.term, d.endTerm = context.WithCancelCause(o.life)
 	o.config.Log.Info("directory works again", "dir", d.Dir())
 	return true
@@ -201,7 +202,7 @@ func (o *Owner) scan(d *dir) {
 		o.mu.Unlock()
 		for _, file := range copies {
 			watch.progress()
-			_ = d.Remove(file.Part, drive.DiskBytes(file.Bytes)) // Sweep tries again.
+			_ = d.Remove(file.Part, format.DiskBytes(file.Bytes)) // Sweep tries again.
 		}
 		watch.progress()
 	}
@@ -276,7 +277,7 @@ func (o *Owner) takeDown(d *dir, cause error) {
 	if d.state == down {
 		return
 	}
-	d.state, d.failure = down, fmt.Errorf("%w: directory %s is down: %w", chunk.ErrUnavailable, d.Dir(), cause)
+	d.state, d.failure = down, fmt.Errorf("%w: directory %s is down: %w", proto.ErrUnavailable, d.Dir(), cause)
 	d.endTerm(d.failure)
 	if o.life.Err() != nil {
 		return

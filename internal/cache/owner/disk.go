@@ -8,21 +8,22 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/policy"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/units"
 )
 
 // maxVictims bounds one round of eviction, and with it how long the mutex is held.
 const maxVictims = 1 << 10
 
-var errCapacityTaken = fmt.Errorf("%w: the directory's capacity is taken by chunks that are held or in use", chunk.ErrDropped)
+var errCapacityTaken = fmt.Errorf("%w: the directory's capacity is taken by chunks that are held or in use", proto.ErrDropped)
 
 // A removal is an entry's files on their way out. They count against the cap until they are gone.
 type removal struct {
 	entry     *entry
-	part      chunk.Part
+	part      proto.Part
 	ranks     uint64
 	dir       *dir
 	term      context.Context
@@ -157,7 +158,7 @@ func (o *Owner) floor(space spaceReading) int64 {
 // takeFiles takes an entry's files out of the index. The caller has to settle the entry, and remove them.
 func (o *Owner) takeFiles(e *entry) removal {
 	d := o.dirs[e.dir]
-	files := removal{e, e.part(0), e.onDisk, d, d.term, int64(e.diskPages) * chunk.PageBytes}
+	files := removal{e, e.part(0), e.onDisk, d, d.term, int64(e.diskPages) * proto.PageBytes}
 	e.onDisk, e.diskPages = 0, 0
 	if d.state == scanning {
 		d.taken[files.part] = true
@@ -181,7 +182,7 @@ func (o *Owner) removeFiles(removals []removal, progress func(), then func()) (f
 	}
 	errs := make([]error, len(removals))
 	for i, files := range removals {
-		eachBytes := chunk.RoundUp(files.diskBytes / int64(bits.OnesCount64(files.ranks)))
+		eachBytes := proto.RoundUp(files.diskBytes / int64(bits.OnesCount64(files.ranks)))
 		for ranks := files.ranks; ranks != 0 && files.term.Err() == nil; ranks &= ranks - 1 {
 			progress()
 			files.part.Rank = uint8(bits.TrailingZeros64(ranks))
@@ -210,7 +211,7 @@ func (o *Owner) removeFiles(removals []removal, progress func(), then func()) (f
 // adopt enters a file that a scan or a probe has found. It returns false for a file to
 // be removed: a second copy, whose chunk is in another directory, or one that was on its way out.
 func (o *Owner) adopt(d *dir, s *shelf, file drive.Stored) bool {
-	if d.taken[chunk.Part{Shelf: s.Shelf, Key: file.Part.Key}] {
+	if d.taken[proto.Part{Shelf: s.Shelf, Key: file.Part.Key}] {
 		return false
 	}
 	e := o.index.obtain(s, &file.Part.Key)
@@ -225,9 +226,9 @@ func (o *Owner) adopt(d *dir, s *shelf, file drive.Stored) bool {
 	}
 	if e.diskHandle == policy.None {
 		// Its parent is in its header, which is not read. The first lookup tells the policy.
-		o.enrol(o.disk(), e, s, new(chunk.Key))
+		o.enrol(o.disk(), e, s, new(proto.Key))
 	}
-	o.recordFile(d, e, file.Part.Rank, drive.DiskBytes(min(file.Bytes, 2*chunk.MaxPartBytes)))
+	o.recordFile(d, e, file.Part.Rank, format.DiskBytes(min(file.Bytes, 2*proto.MaxPartBytes)))
 	o.settle(e)
 	return true
 }

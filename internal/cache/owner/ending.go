@@ -4,13 +4,12 @@ import (
 	"context"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// End implements session.Session.
-func (c *Client) End(_ context.Context, endings []session.Ending) error {
+// End implements proto.Session.
+func (c *Client) End(_ context.Context, endings []proto.Ending) error {
 	o := c.owner
 	o.mu.Lock()
 	defer o.unlock()
@@ -84,5 +83,5 @@ func (o *Owner) commit(l *lease) {
 // clearPadding keeps another chunk's bytes out of a part's file, where the padding goes too.
 func (o *Owner) clearPadding(r *resident) {
 	last := o.arena.Slice(r.extents[len(r.extents)-1])
-	clear(last[int64(len(last))-(chunk.RoundUp(r.bytes)-r.bytes):])
+	clear(last[int64(len(last))-(proto.RoundUp(r.bytes)-r.bytes):])
 }

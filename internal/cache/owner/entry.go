@@ -4,16 +4,15 @@ import (
 	"unique"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // An entry is one key of one shelf, with all its ranks. There is one for each
 // chunk in any tier, so every field counts.
 type entry struct {
-	key   chunk.Key
-	shelf unique.Handle[chunk.Shelf]
+	key   proto.Key
+	shelf unique.Handle[proto.Shelf]
 	// inRAM and onDisk have a bit for each rank that can be loaded from there.
 	inRAM, onDisk uint64
 	residents     *resident
@@ -72,8 +71,8 @@ func (r *resident) setWrite(slot int, w *write) {
 	}
 }
 
-func (e *entry) part(rank uint8) chunk.Part {
-	return chunk.Part{Shelf: e.shelf.Value(), Key: e.key, Rank: rank}
+func (e *entry) part(rank uint8) proto.Part {
+	return proto.Part{Shelf: e.shelf.Value(), Key: e.key, Rank: rank}
 }
 
 // resident returns a rank's part in the arena. e may be nil.
@@ -92,14 +91,14 @@ func (e *entry) resident(rank uint8) *resident {
 func (e *entry) hasFile(rank uint8) bool { return e != nil && e.onDisk>>rank&1 != 0 }
 
 // tier returns the slowest tier that loading all ranks would use. e may be nil.
-func (e *entry) tier(allRanks uint64) session.Tier {
+func (e *entry) tier(allRanks uint64) proto.Tier {
 	switch {
 	case e == nil || !e.whole:
-		return session.NoTier
+		return proto.NoTier
 	case e.inRAM == allRanks:
-		return session.RAM
+		return proto.RAM
 	}
-	return session.Disk
+	return proto.Disk
 }
 
 // boundForDisk reports whether the entry has files, or may be about to.
@@ -133,12 +132,12 @@ func (o *Owner) settle(e *entry) {
 }
 
 func (o *Owner) announce(e *entry) {
-	event := session.Event{Kind: session.Stored, Shelf: e.shelf.Value(), Key: e.key}
+	event := proto.Event{Kind: proto.Stored, Shelf: e.shelf.Value(), Key: e.key}
 	if e.whole {
 		o.stats.Chunks++
 	} else {
 		o.stats.Chunks--
-		event.Kind = session.Evicted
+		event.Kind = proto.Evicted
 	}
 	for client := range o.clients {
 		if client.notify != nil {
@@ -162,12 +161,12 @@ func (o *Owner) disk() ranking {
 }
 
 // enrol tells a tier's policy of an entry, unless it knows it already.
-func (o *Owner) enrol(t ranking, e *entry, s *shelf, parentKey *chunk.Key) {
+func (o *Owner) enrol(t ranking, e *entry, s *shelf, parentKey *proto.Key) {
 	if *t.handle(e) != policy.None {
 		return
 	}
 	newcomer := policy.Chunk{Ref: e.ref, ID: o.index.hash(s, &e.key)}
-	if *parentKey != (chunk.Key{}) {
+	if *parentKey != (proto.Key{}) {
 		if parent := o.index.find(s, parentKey); parent != nil {
 			newcomer.Parent = *t.handle(parent)
 		}

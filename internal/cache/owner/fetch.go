@@ -8,10 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -78,7 +76,7 @@ func (o *Owner) roomWillCome() bool {
 func (o *Owner) roomWillComeWithoutPeers() bool {
 	return o.moving > 0 || o.guests.granted > 0 || o.backlog.pending > 0 ||
 		slices.ContainsFunc(o.dirs, func(d *dir) bool { return d.readings > 0 }) ||
-		slices.ContainsFunc(o.backends, func(b *backend) bool { return b.readings > 0 && b.kind != session.Peer })
+		slices.ContainsFunc(o.backends, func(b *backend) bool { return b.readings > 0 && b.kind != proto.Peer })
 }
 
 // evictHeld gives up a held chunk that a backend should have too, and reports whether there was one.
@@ -107,7 +105,7 @@ func (o *Owner) memory(r *resident, watch *watchdog) tier.Memory {
 }
 
 // runFetch does the I/O, without the mutex.
-func (o *Owner) runFetch(job *fetch, part chunk.Part) {
+func (o *Owner) runFetch(job *fetch, part proto.Part) {
 	b, r := job.backend, job.resident
 	watch := o.watchLane(o.life, &b.lane, r.bytes, func(cause error) { o.finishFetch(job, cause) })
 	err := b.Read(watch.ctx, part, r.bytes, o.memory(r, watch))
@@ -138,7 +136,7 @@ func (o *Owner) finishFetch(job *fetch, err error) {
 	if e.diskHandle != policy.None && !e.hasFile(r.rank) && o.anyWritable() && o.writer.affords(r.bytes) {
 		o.queueWrite(o.writer, e, r, job.origin)
 	}
-	o.completeRead(e, r, b.kind, drive.Timing{IO: took})
+	o.completeRead(e, r, b.kind, proto.Timing{IO: took})
 }
 
 // rejectFetch returns what a load is to hear if no other tier has its part: nil for a plain miss.
@@ -146,13 +144,13 @@ func (o *Owner) rejectFetch(job *fetch, cause error) error {
 	b := job.backend
 	promised := b.seen.forget(job.hash)
 	switch {
-	case errors.Is(cause, chunk.ErrCorrupt):
+	case errors.Is(cause, proto.ErrCorrupt):
 		b.stats.CorruptParts++
 		o.config.Log.Warn("a chunk could not be loaded", "tier", b.kind.String(), "error", cause)
-	case !errors.Is(cause, chunk.ErrNotFound):
+	case !errors.Is(cause, proto.ErrNotFound):
 		b.stats.FailedReads++
 		// Only the text: a backend's deadline or outage must not pass for the job's or the server's.
-		return fmt.Errorf("%w: reading from %s failed: %s", chunk.ErrNotFound, b.name, cmp.Or(context.Cause(o.life), cause).Error())
+		return fmt.Errorf("%w: reading from %s failed: %s", proto.ErrNotFound, b.name, cmp.Or(context.Cause(o.life), cause).Error())
 	case promised:
 		b.stats.MissingParts++
 	default:

@@ -7,8 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // forgetPause is how long Forget leaves a scan, or a chunk's running I/O, before it looks again.
@@ -20,7 +19,7 @@ type occupant struct {
 	parts int
 }
 
-func (o *Owner) countParts(n chunk.Namespace, label string, change int) {
+func (o *Owner) countParts(n proto.Namespace, label string, change int) {
 	was := o.occupants[n]
 	if was.parts+change == 0 {
 		delete(o.occupants, n)
@@ -34,20 +33,20 @@ func (o *Owner) dirsNamed(token uint64) ([]*dir, error) {
 	if i := slices.IndexFunc(o.dirs, func(d *dir) bool { return d.token == token }); i >= 0 {
 		return o.dirs[i : i+1], nil
 	} else if token != 0 {
-		return nil, chunk.Invalidf("it does not use that directory")
+		return nil, proto.Invalidf("it does not use that directory")
 	}
 	return nil, nil
 }
 
 // Identities returns those that have anything in the arena. directory is as in an Erasure. It takes the mutex itself.
-func (o *Owner) Identities(directory uint64) (identities []session.Identity, err error) {
+func (o *Owner) Identities(directory uint64) (identities []proto.Identity, err error) {
 	if _, err := o.dirsNamed(directory); err != nil {
 		return nil, err
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for namespace, occupant := range o.occupants {
-		identities = append(identities, session.Identity{Namespace: namespace, Label: occupant.label})
+		identities = append(identities, proto.Identity{Namespace: namespace, Label: occupant.label})
 	}
 	return identities, nil
 }
@@ -55,7 +54,7 @@ func (o *Owner) Identities(directory uint64) (identities []session.Identity, err
 // Forget takes chunks out of the arena and the directories, held or not, and returns how many were in the arena.
 // Their queued writes and unfinished stores come to nothing, and loads that have their extents end as usual.
 // It takes the mutex itself, for a batch of entries at a time, and fails if it makes no progress.
-func (o *Owner) Forget(ctx context.Context, what session.Erasure) (ramChunks int64, err error) {
+func (o *Owner) Forget(ctx context.Context, what proto.Erasure) (ramChunks int64, err error) {
 	f := &forgetting{Owner: o, Erasure: what, emptied: o.dirs}
 	if named, err := o.dirsNamed(what.Directory); err != nil {
 		return 0, err
@@ -80,7 +79,7 @@ func (o *Owner) Forget(ctx context.Context, what session.Erasure) (ramChunks int
 // A forgetting is one call of Forget.
 type forgetting struct {
 	*Owner
-	session.Erasure
+	proto.Erasure
 	// emptied are the directories whose files go.
 	emptied   []*dir
 	watchdog  *watchdog

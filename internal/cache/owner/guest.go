@@ -1,7 +1,7 @@
 package owner
 
 import (
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -23,12 +23,12 @@ type share struct {
 // admit returns the next lease if it fits, or nil.
 func (s *share) admit(limitBytes int64) *lease {
 	l := s.waiting.head()
-	if l == nil || s.takenBytes > 0 && s.takenBytes+chunk.RoundUp(l.Bytes) > limitBytes {
+	if l == nil || s.takenBytes > 0 && s.takenBytes+proto.RoundUp(l.Bytes) > limitBytes {
 		return nil
 	}
 	l.place.leave()
 	l.shares = append(l.shares, s)
-	s.takenBytes += chunk.RoundUp(l.Bytes)
+	s.takenBytes += proto.RoundUp(l.Bytes)
 	return l
 }
 
@@ -80,7 +80,7 @@ func (o *Owner) forget(l *lease) {
 		o.guests.granted--
 	}
 	for _, s := range l.shares {
-		s.takenBytes -= chunk.RoundUp(l.Bytes)
+		s.takenBytes -= proto.RoundUp(l.Bytes)
 		o.requeued = true
 	}
 	l.shares = nil

@@ -4,8 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A hold keeps entries from leaving their last tier. It has no hold on what only a backend has.
@@ -19,7 +18,7 @@ func (c *Client) hold(q *lookup) error {
 		return err
 	}
 	if c.holds[q.Hold] != nil {
-		return chunk.Invalidf("hold %d exists already", q.Hold)
+		return proto.Invalidf("hold %d exists already", q.Hold)
 	}
 	h := &hold{entries: make([]*entry, 0, len(q.tiers)*len(q.Shelves))}
 	for s := range q.Shelves {
@@ -32,9 +31,9 @@ func (c *Client) hold(q *lookup) error {
 	if len(h.entries) == 0 {
 		return nil
 	}
-	if c.heldChunks+len(h.entries) > session.MaxHeldChunks {
+	if c.heldChunks+len(h.entries) > proto.MaxHeldChunks {
 		return fmt.Errorf("%w: this client holds %d chunks, of at most %d; release what has been loaded",
-			chunk.ErrLimit, c.heldChunks, session.MaxHeldChunks)
+			proto.ErrLimit, c.heldChunks, proto.MaxHeldChunks)
 	}
 	for _, e := range h.entries {
 		e.holds++
@@ -46,7 +45,7 @@ func (c *Client) hold(q *lookup) error {
 	return nil
 }
 
-// Release implements session.Session.
+// Release implements proto.Session.
 func (c *Client) Release(hold uint64) {
 	c.owner.mu.Lock()
 	defer c.owner.unlock()

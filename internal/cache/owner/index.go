@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -34,20 +34,20 @@ type index struct {
 	fetched uint64
 }
 
-// A shelf is a chunk.Shelf in the form that entries keep, with its hash.
+// A shelf is a proto.Shelf in the form that entries keep, with its hash.
 type shelf struct {
-	chunk.Shelf
-	handle unique.Handle[chunk.Shelf]
+	proto.Shelf
+	handle unique.Handle[proto.Shelf]
 	hash   uint64
 }
 
 func newIndex() index { return index{seed: maphash.MakeSeed(), slots: make([]uint64, 64)} }
 
-func (x *index) shelf(s chunk.Shelf) shelf {
+func (x *index) shelf(s proto.Shelf) shelf {
 	return shelf{s, unique.Make(s), maphash.Comparable(x.seed, s)}
 }
 
-func (x *index) hash(s *shelf, key *chunk.Key) uint64 { return maphash.Bytes(x.seed, key[:]) ^ s.hash }
+func (x *index) hash(s *shelf, key *proto.Key) uint64 { return maphash.Bytes(x.seed, key[:]) ^ s.hash }
 
 // hashOf returns the hash of an entry, which is the same when its chunk returns after an eviction.
 func (x *index) hashOf(e *entry) uint64 {
@@ -61,9 +61,9 @@ func (x *index) home(hash uint64) int { return int(hash>>32) & (len(x.slots) - 1
 
 func (x *index) after(i int) int { return (i + 1) & (len(x.slots) - 1) }
 
-func (x *index) find(s *shelf, key *chunk.Key) *entry { return x.findHashed(s, key, x.hash(s, key)) }
+func (x *index) find(s *shelf, key *proto.Key) *entry { return x.findHashed(s, key, x.hash(s, key)) }
 
-func (x *index) findHashed(s *shelf, key *chunk.Key, hash uint64) *entry {
+func (x *index) findHashed(s *shelf, key *proto.Key, hash uint64) *entry {
 	for i := x.home(hash); x.slots[i] != 0; i = x.after(i) {
 		if x.slots[i]>>32 == hash>>32 {
 			if e := x.at(uint32(x.slots[i])); e.shelf == s.handle && e.key == *key {
@@ -76,7 +76,7 @@ func (x *index) findHashed(s *shelf, key *chunk.Key, hash uint64) *entry {
 
 // findAll sets found[i] for keys[i], for at most probeBatch keys. Each pass issues
 // independent loads, which the CPU overlaps where one find after another would stall.
-func (x *index) findAll(s *shelf, keys []chunk.Key, found []*entry) {
+func (x *index) findAll(s *shelf, keys []proto.Key, found []*entry) {
 	var hashes, slots [probeBatch]uint64
 	for i := range keys {
 		hashes[i] = x.hash(s, &keys[i])
@@ -103,7 +103,7 @@ func (x *index) findAll(s *shelf, keys []chunk.Key, found []*entry) {
 }
 
 // obtain returns the entry of a key, adding an empty one if there is none.
-func (x *index) obtain(s *shelf, key *chunk.Key) *entry {
+func (x *index) obtain(s *shelf, key *proto.Key) *entry {
 	hash := x.hash(s, key)
 	if e := x.findHashed(s, key, hash); e != nil {
 		return e

@@ -3,8 +3,7 @@ package owner
 import (
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -69,7 +68,7 @@ func (o *Owner) stopReading(in *lane, m *meter, r *resident, err error) {
 }
 
 // completeRead grants a part that has been read to the loads that wait for it.
-func (o *Owner) completeRead(e *entry, r *resident, from session.Tier, timing drive.Timing) {
+func (o *Owner) completeRead(e *entry, r *resident, from proto.Tier, timing proto.Timing) {
 	r.filled = true
 	e.inRAM |= 1 << r.rank
 	o.settle(e)
@@ -83,7 +82,7 @@ func (o *Owner) completeRead(e *entry, r *resident, from session.Tier, timing dr
 }
 
 // failRead sends the loads that wait for a part on to the tiers that they have not tried.
-func (o *Owner) failRead(e *entry, r *resident, from session.Tier, cause error) {
+func (o *Owner) failRead(e *entry, r *resident, from proto.Tier, cause error) {
 	if waiters := o.waiters[r]; waiters != nil {
 		for p := waiters.first; p != nil; p = p.next {
 			p.item.noteFailure(from, cause)

@@ -6,14 +6,13 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A lease is a client's request for one part and, once granted, its right to that part's extents.
 type lease struct {
-	session.Request
+	proto.Request
 	client *Client
 	batch  *batch
 	shelf  shelf
@@ -34,8 +33,8 @@ type lease struct {
 
 // A batch is what the leases of one Begin share.
 type batch struct {
-	session.Batch
-	deliver func(session.Grant)
+	proto.Batch
+	deliver func(proto.Grant)
 	began   time.Time
 }
 
@@ -43,16 +42,16 @@ func (l *lease) origin() origin {
 	return origin{client: l.client, job: l.batch.Job, parent: l.Parent, label: l.batch.Label}
 }
 
-func (l *lease) hasTried(t session.Tier) bool { return l.tried>>t&1 != 0 }
+func (l *lease) hasTried(t proto.Tier) bool { return l.tried>>t&1 != 0 }
 
-func (l *lease) noteFailure(t session.Tier, cause error) {
-	if l.tried |= 1 << t; l.failure == nil || errors.Is(cause, chunk.ErrCorrupt) {
+func (l *lease) noteFailure(t proto.Tier, cause error) {
+	if l.tried |= 1 << t; l.failure == nil || errors.Is(cause, proto.ErrCorrupt) {
 		l.failure = cause
 	}
 }
 
-// Begin implements session.Session.
-func (c *Client) Begin(b session.Batch, deliver func(session.Grant)) error {
+// Begin implements proto.Session.
+func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 	o := c.owner
 	requests := b.Requests
 	b.Requests = nil
@@ -64,12 +63,12 @@ func (c *Client) Begin(b session.Batch, deliver func(session.Grant)) error {
 		return err
 	}
 	if c.guest && b.Store {
-		return chunk.Invalidf("a store on behalf of another host")
+		return proto.Invalidf("a store on behalf of another host")
 	}
 	var s shelf
 	for _, request := range requests {
 		if err := c.checkRequest(&request); err != nil {
-			deliver(session.Grant{Lease: request.Lease, Err: err})
+			deliver(proto.Grant{Lease: request.Lease, Err: err})
 			continue
 		}
 		if s.Shelf != request.Part.Shelf {
@@ -86,16 +85,16 @@ func (c *Client) Begin(b session.Batch, deliver func(session.Grant)) error {
 	return nil
 }
 
-func (c *Client) checkRequest(r *session.Request) error {
+func (c *Client) checkRequest(r *proto.Request) error {
 	switch {
 	case !r.Part.Shelf.Valid() || r.Part.Rank >= r.Part.Shelf.Ranks:
-		return chunk.Invalidf("rank %d of %d", r.Part.Rank, r.Part.Shelf.Ranks)
+		return proto.Invalidf("rank %d of %d", r.Part.Rank, r.Part.Shelf.Ranks)
 	case c.leases[r.Lease] != nil:
-		return chunk.Invalidf("lease %d exists already", r.Lease)
-	case len(c.leases) >= session.MaxLeases:
-		return fmt.Errorf("%w: this client has %d parts under way", chunk.ErrLimit, len(c.leases))
+		return proto.Invalidf("lease %d exists already", r.Lease)
+	case len(c.leases) >= proto.MaxLeases:
+		return fmt.Errorf("%w: this client has %d parts under way", proto.ErrLimit, len(c.leases))
 	}
-	return c.Caps().Check(r.Part.Shelf, r.Bytes)
+	return format.CheckFits(c.Caps(), r.Part.Shelf, r.Bytes)
 }
 
 // serve answers a lease if that takes no room in the arena, and otherwise puts
@@ -105,23 +104,23 @@ func (o *Owner) serve(l *lease) {
 	r, hasFile := e.resident(l.Part.Rank), e.hasFile(l.Part.Rank)
 	switch {
 	case r != nil && r.bytes != l.Bytes:
-		o.refuse(l, chunk.Invalidf("the cache has %d bytes for this part, not %d", r.bytes, l.Bytes))
+		o.refuse(l, proto.Invalidf("the cache has %d bytes for this part, not %d", r.bytes, l.Bytes))
 	case l.batch.Store && r != nil && r.filled:
 		o.rewrite(e, &l.shelf, l.origin())
-		o.answer(l, session.Grant{Tier: session.RAM})
+		o.answer(l, proto.Grant{Tier: proto.RAM})
 	case l.batch.Store && hasFile:
-		o.answer(l, session.Grant{Tier: session.Disk})
+		o.answer(l, proto.Grant{Tier: proto.Disk})
 	case r != nil && r.filled:
-		o.grant(l, e, r, session.RAM, drive.Timing{})
+		o.grant(l, e, r, proto.RAM, proto.Timing{})
 	case r != nil && r.fetched && l.client.guest:
-		o.refuse(l, chunk.ErrNotFound) // Two hosts could be waiting for each other.
+		o.refuse(l, proto.ErrNotFound) // Two hosts could be waiting for each other.
 	case r != nil:
 		o.awaitFill(l, r)
 	case l.batch.Store && l.batch.Wait:
 		l.join(&o.patientStores)
 	case l.batch.Store:
 		l.join(&o.stores)
-	case hasFile && !l.hasTried(session.Disk):
+	case hasFile && !l.hasTried(proto.Disk):
 		l.join(&o.dirs[e.dir].loads)
 	case !l.probed && l.tried == 0 && o.anyScanning():
 		l.place.leave()
@@ -130,7 +129,7 @@ func (o *Owner) serve(l *lease) {
 		if b := o.backendFor(l); b != nil {
 			l.join(&b.loads)
 		} else {
-			o.refuse(l, cmp.Or(l.failure, chunk.ErrNotFound))
+			o.refuse(l, cmp.Or(l.failure, proto.ErrNotFound))
 		}
 	}
 }
@@ -199,13 +198,13 @@ func (o *Owner) drain(q *queue[*lease], start func(*lease) outcome) outcome {
 }
 
 // answer ends a lease with a reply that gives it no extents.
-func (o *Owner) answer(l *lease, reply session.Grant) {
+func (o *Owner) answer(l *lease, reply proto.Grant) {
 	o.withdraw(l)
 	reply.Lease = l.Lease
 	l.batch.deliver(reply)
 }
 
-func (o *Owner) refuse(l *lease, cause error) { o.answer(l, session.Grant{Err: cause}) }
+func (o *Owner) refuse(l *lease, cause error) { o.answer(l, proto.Grant{Err: cause}) }
 
 // withdraw forgets a lease that has not been granted.
 func (o *Owner) withdraw(l *lease) {
@@ -217,7 +216,7 @@ func (o *Owner) withdraw(l *lease) {
 	}
 }
 
-func (o *Owner) grant(l *lease, e *entry, r *resident, from session.Tier, read drive.Timing) {
+func (o *Owner) grant(l *lease, e *entry, r *resident, from proto.Tier, read proto.Timing) {
 	l.place.leave()
 	l.entry, l.resident = e, r
 	r.pins++
@@ -226,7 +225,7 @@ func (o *Owner) grant(l *lease, e *entry, r *resident, from session.Tier, read d
 	} else {
 		o.startMoving(l)
 	}
-	l.batch.deliver(session.Grant{Lease: l.Lease, Tier: from, Extents: r.extents, Read: read})
+	l.batch.deliver(proto.Grant{Lease: l.Lease, Tier: from, Extents: r.extents, Read: read})
 }
 
 func (o *Owner) startMoving(l *lease) {

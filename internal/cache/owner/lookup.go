@@ -5,9 +5,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -19,19 +18,19 @@ var ErrWouldWait = errors.New("the lookup would have to wait")
 
 // A lookup is a query being answered.
 type lookup struct {
-	session.Query
+	proto.Query
 	shelves []shelf
 	// since is the earliest sighting that counts.
 	since moment
-	tiers []session.Tier
+	tiers []proto.Tier
 	// found has the entry of key k on shelf s at s*len(Keys)+k, or nil unless the key hit and the entry is whole.
 	found []*entry
 }
 
 func (l *lookup) hits(shelf int) []*entry { return l.found[shelf*len(l.Keys):][:len(l.tiers)] }
 
-// Lookup implements session.Session.
-func (c *Client) Lookup(ctx context.Context, q session.Query) (session.Answer, error) {
+// Lookup implements proto.Session.
+func (c *Client) Lookup(ctx context.Context, q proto.Query) (proto.Answer, error) {
 	answer, countUse, err := c.Answer(ctx, q, true)
 	if err == nil {
 		countUse()
@@ -40,7 +39,7 @@ func (c *Client) Lookup(ctx context.Context, q session.Query) (session.Answer, e
 }
 
 // Answer is Lookup in two steps, so that a server can send the answer before it calls countUse.
-func (c *Client) Answer(ctx context.Context, q session.Query, mayWait bool) (answer session.Answer, countUse func(), err error) {
+func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answer proto.Answer, countUse func(), err error) {
 	o := c.owner
 	began := time.Now()
 	if err := q.Check(); err != nil {
@@ -65,7 +64,7 @@ func (c *Client) Answer(ctx context.Context, q session.Query, mayWait bool) (ans
 	if !c.guest {
 		o.config.Observe(StageLookup, now.Sub(began))
 	}
-	return session.Answer{Tiers: l.tiers, Rates: o.rates(now)}, func() {
+	return proto.Answer{Tiers: l.tiers, Rates: o.rates(now)}, func() {
 		if l.Peek {
 			return
 		}
@@ -82,7 +81,7 @@ func (c *Client) Answer(ctx context.Context, q session.Query, mayWait bool) (ans
 }
 
 // newLookup needs no mutex.
-func (c *Client) newLookup(q session.Query, began time.Time) *lookup {
+func (c *Client) newLookup(q proto.Query, began time.Time) *lookup {
 	l := &lookup{Query: q, shelves: make([]shelf, len(q.Shelves)), since: momentOf(began), found: make([]*entry, len(q.Keys)*len(q.Shelves))}
 	for i, s := range q.Shelves {
 		l.shelves[i] = c.owner.index.shelf(s)
@@ -96,8 +95,8 @@ func (c *Client) newLookup(q session.Query, began time.Time) *lookup {
 	return l
 }
 
-func (o *Owner) rates(now time.Time) (rates [session.Tiers]float64) {
-	rates[session.RAM], rates[session.Disk] = o.ramMeter.rate(now), o.diskMeter.rate(now)
+func (o *Owner) rates(now time.Time) (rates [proto.Tiers]float64) {
+	rates[proto.RAM], rates[proto.Disk] = o.ramMeter.rate(now), o.diskMeter.rate(now)
 	for _, b := range o.backends {
 		rates[b.kind] = b.meter.rate(now)
 	}
@@ -105,15 +104,15 @@ func (o *Owner) rates(now time.Time) (rates [session.Tiers]float64) {
 }
 
 // match returns the tier of each key, up to the first miss unless each is set, and fills l.found that far.
-func (o *Owner) match(l *lookup, each bool) []session.Tier {
-	tiers := make([]session.Tier, len(l.Keys))
+func (o *Owner) match(l *lookup, each bool) []proto.Tier {
+	tiers := make([]proto.Tier, len(l.Keys))
 	for from := 0; from < len(l.Keys); from += probeBatch {
 		to := min(from+probeBatch, len(l.Keys))
 		for s := range l.shelves {
 			o.matchShelf(l, s, from, tiers[from:to])
 		}
 		for k := from; k < to; k++ {
-			if tiers[k] != session.NoTier {
+			if tiers[k] != proto.NoTier {
 				continue
 			} else if !each {
 				return tiers[:k]
@@ -127,34 +126,34 @@ func (o *Owner) match(l *lookup, each bool) []session.Tier {
 }
 
 // matchShelf lowers the tiers of a batch of keys to what one more shelf has.
-func (o *Owner) matchShelf(l *lookup, s, from int, tiers []session.Tier) {
+func (o *Owner) matchShelf(l *lookup, s, from int, tiers []proto.Tier) {
 	shelf, keys, batch := &l.shelves[s], l.Keys[from:][:len(tiers)], l.found[s*len(l.Keys)+from:][:len(tiers)]
 	allRanks, remote := shelf.AllRanks(), len(o.backends) > 0 && !l.Local
 	o.index.findAll(shelf, keys, batch)
 	for i, e := range batch {
 		t := e.tier(allRanks)
-		if t == session.NoTier {
+		if t == proto.NoTier {
 			if batch[i] = nil; remote {
 				t = o.sighted(o.index.hash(shelf, &keys[i]), l.since)
 			}
 		}
-		if s == 0 || t == session.NoTier || (tiers[i] != session.NoTier && t > tiers[i]) {
+		if s == 0 || t == proto.NoTier || (tiers[i] != proto.NoTier && t > tiers[i]) {
 			tiers[i] = t
 		}
 	}
 }
 
 func (o *Owner) countHits(l *lookup) {
-	var counts [session.Tiers]int64
+	var counts [proto.Tiers]int64
 	for _, t := range l.tiers {
 		counts[t]++
 	}
-	o.stats.RAMHits += counts[session.RAM]
-	o.stats.DiskHits += counts[session.Disk]
+	o.stats.RAMHits += counts[proto.RAM]
+	o.stats.DiskHits += counts[proto.Disk]
 	for _, b := range o.backends {
 		b.stats.Hits += counts[b.kind]
 	}
-	o.stats.Misses += int64(len(l.Keys)-len(l.tiers)) + counts[session.NoTier]
+	o.stats.Misses += int64(len(l.Keys)-len(l.tiers)) + counts[proto.NoTier]
 }
 
 // countUse tells the policies what a lookup found.
@@ -171,7 +170,7 @@ func (o *Owner) countUse(l *lookup) {
 		allRanks := l.shelves[s].AllRanks()
 		for k, e := range entries {
 			if e != nil && (e.onDisk != allRanks || len(o.writers) > 1) {
-				var parent chunk.Key
+				var parent proto.Key
 				if k > 0 && !l.Each {
 					parent = l.Keys[k-1]
 				}
@@ -206,9 +205,9 @@ func (o *Owner) touchBackends(l *lookup, s int) {
 		if !ok || b.failure != nil || len(l.tiers) == 0 {
 			continue
 		}
-		keys := make([]chunk.Key, 0, len(l.tiers))
+		keys := make([]proto.Key, 0, len(l.tiers))
 		for k, t := range l.tiers {
-			if t != session.NoTier {
+			if t != proto.NoTier {
 				keys = append(keys, l.Keys[k])
 			}
 		}

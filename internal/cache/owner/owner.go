@@ -16,9 +16,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -43,8 +42,8 @@ type Owner struct {
 	ramPolicy  policy.Policy
 	diskPolicy policy.Policy
 	clients    map[*Client]struct{}
-	occupants  map[chunk.Namespace]occupant
-	stats      session.Stats
+	occupants  map[proto.Namespace]occupant
+	stats      proto.Stats
 	ramMeter   meter
 	diskMeter  meter
 	// run is scratch space for the handles of one lookup.
@@ -84,7 +83,7 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 		indexed:   make(chan struct{}),
 		index:     newIndex(),
 		clients:   map[*Client]struct{}{},
-		occupants: map[chunk.Namespace]occupant{},
+		occupants: map[proto.Namespace]occupant{},
 		waiters:   map[*resident]*queue[*lease]{},
 	}
 	o.writer = o.newWriter("the directory", fileSlot)
@@ -92,7 +91,7 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	for _, p := range []*policy.Policy{&o.ramPolicy, &o.diskPolicy} {
 		var err error
 		if *p, err = policy.New(config.Policy); err != nil {
-			return nil, chunk.Invalidf("%v", err)
+			return nil, proto.Invalidf("%v", err)
 		}
 	}
 	var err error
@@ -102,7 +101,7 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	o.space = arena.NewAllocator(o.arena.Geometry)
 	o.life, o.end = context.WithCancelCause(context.Background())
 	if err := o.openDirs(ctx); err != nil {
-		o.end(chunk.ErrClosed)
+		o.end(proto.ErrClosed)
 		o.release()
 		return nil, err
 	}
@@ -132,9 +131,9 @@ func (o *Owner) spawn(work func()) {
 }
 
 // Caps returns the sizes of the tiers.
-func (o *Owner) Caps() session.Caps {
+func (o *Owner) Caps() proto.Caps {
 	uploads := slices.ContainsFunc(o.config.plugins, func(p tier.Plugin) bool { return !p.ReadOnly })
-	return session.Caps{RAMBytes: o.config.RAMBytes, DiskBytes: o.config.CapacityBytes, WritesBehind: uploads || len(o.config.Dirs) > 0}
+	return proto.Caps{RAMBytes: o.config.RAMBytes, DiskBytes: o.config.CapacityBytes, WritesBehind: uploads || len(o.config.Dirs) > 0}
 }
 
 // unlock starts whatever can run now, and releases the mutex.
@@ -159,7 +158,7 @@ func (o *Owner) Close(ctx context.Context) (err error) {
 	o.closing.Do(func() {
 		err = o.awaitWrites(ctx)
 		o.mu.Lock()
-		o.end(chunk.ErrClosed)
+		o.end(proto.ErrClosed)
 		o.removed.Broadcast()
 		stuck := o.anyStuck()
 		o.mu.Unlock()
@@ -196,7 +195,7 @@ func (o *Owner) release() {
 }
 
 // Stats returns the current figures. It takes the mutex itself.
-func (o *Owner) Stats() session.Stats {
+func (o *Owner) Stats() proto.Stats {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	s := o.stats

@@ -4,16 +4,15 @@ import (
 	"context"
 	"slices"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // probeAll looks for keys in the directories that are being indexed, as a tier's Find does. It takes the mutex itself.
 func (o *Owner) probeAll(ctx context.Context, q tier.Query) (found []bool) {
 	for _, key := range q.Keys {
-		whole := !slices.ContainsFunc(q.Shelves, func(s chunk.Shelf) bool { return !o.probe(ctx, s, key) })
+		whole := !slices.ContainsFunc(q.Shelves, func(s proto.Shelf) bool { return !o.probe(ctx, s, key) })
 		if !whole && (!q.Each || ctx.Err() != nil) {
 			break
 		}
@@ -25,7 +24,7 @@ func (o *Owner) probeAll(ctx context.Context, q tier.Query) (found []bool) {
 // probeForLoad serves a load again once the directories have been asked for its chunk.
 func (o *Owner) probeForLoad(l *lease) {
 	l.probed = true
-	q := tier.Query{Shelves: []chunk.Shelf{l.Part.Shelf}, Keys: []chunk.Key{l.Part.Key}}
+	q := tier.Query{Shelves: []proto.Shelf{l.Part.Shelf}, Keys: []proto.Key{l.Part.Key}}
 	o.spawn(func() {
 		o.mu.Lock()
 		defer o.unlock()
@@ -38,7 +37,7 @@ func (o *Owner) probeForLoad(l *lease) {
 
 // probe adds a chunk's files to the index, and reports whether the chunk is whole now.
 // It takes the mutex itself.
-func (o *Owner) probe(ctx context.Context, of chunk.Shelf, key chunk.Key) bool {
+func (o *Owner) probe(ctx context.Context, of proto.Shelf, key proto.Key) bool {
 	s := o.index.shelf(of)
 	for _, d := range o.dirs {
 		o.mu.Lock()
@@ -46,7 +45,7 @@ func (o *Owner) probe(ctx context.Context, of chunk.Shelf, key chunk.Key) bool {
 		o.mu.Unlock()
 		var files []drive.Stored
 		for rank := uint8(0); wanted && rank < of.Ranks; rank++ {
-			file, err := d.Probe(ctx, chunk.Part{Shelf: of, Key: key, Rank: rank})
+			file, err := d.Probe(ctx, proto.Part{Shelf: of, Key: key, Rank: rank})
 			if wanted = err == nil; wanted {
 				files = append(files, file)
 			}
@@ -57,7 +56,7 @@ func (o *Owner) probe(ctx context.Context, of chunk.Shelf, key chunk.Key) bool {
 				o.adopt(d, &s, file)
 			}
 		}
-		whole := o.index.find(&s, &key).tier(of.AllRanks()) != session.NoTier
+		whole := o.index.find(&s, &key).tier(of.AllRanks()) != proto.NoTier
 		o.mu.Unlock()
 		if whole {
 			return true

@@ -5,9 +5,7 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // slackDivisor sets the share of the arena that may lie free, beyond what a part
@@ -15,8 +13,8 @@ import (
 const slackDivisor = 32
 
 var (
-	errArenaTaken = fmt.Errorf("%w: everything in the arena is held or waits to be written", chunk.ErrDropped)
-	errDeclined   = fmt.Errorf("%w: the arena is full of chunks that the policy values more", chunk.ErrDropped)
+	errArenaTaken = fmt.Errorf("%w: everything in the arena is held or waits to be written", proto.ErrDropped)
+	errDeclined   = fmt.Errorf("%w: the arena is full of chunks that the policy values more", proto.ErrDropped)
 )
 
 // startStore gives a store its extents.
@@ -44,7 +42,7 @@ func (o *Owner) startStore(l *lease) outcome {
 		for i := 0; i < len(behind) && l.batch.Wait; i++ {
 			behind[i].protect(r)
 		}
-		o.grant(l, e, r, session.RAM, drive.Timing{})
+		o.grant(l, e, r, proto.RAM, proto.Timing{})
 	case l.batch.Wait || o.moving > 0:
 		return needsRoom
 	default:
@@ -61,7 +59,7 @@ func (o *Owner) dropStore(l *lease, cause error) {
 // allocate evicts until a lease's part fits. It returns no extents if too much has
 // to stay, or if newcomer, which may be nil, is itself the entry to give up.
 func (o *Owner) allocate(l *lease, newcomer *entry) (extents []arena.Extent, declined bool) {
-	size, node := chunk.RoundUp(l.Bytes), l.batch.Node
+	size, node := proto.RoundUp(l.Bytes), l.batch.Node
 	for {
 		if extents := o.space.AllocateLong(size, node); extents != nil {
 			return extents, false
@@ -135,7 +133,7 @@ func (o *Owner) discard(e *entry, r *resident) {
 	}
 	*link, r.next, r.detached = r.next, nil, true
 	o.countParts(e.shelf.Value().Namespace, "", -1)
-	o.detachedBytes += chunk.RoundUp(r.bytes)
+	o.detachedBytes += proto.RoundUp(r.bytes)
 	for _, w := range o.writers {
 		w.unprotect(r)
 	}
@@ -145,7 +143,7 @@ func (o *Owner) discard(e *entry, r *resident) {
 
 func (o *Owner) unpin(r *resident) {
 	if r.pins--; r.pins == 0 && r.detached {
-		o.detachedBytes -= chunk.RoundUp(r.bytes)
+		o.detachedBytes -= proto.RoundUp(r.bytes)
 		o.space.Free(r.extents)
 	}
 }

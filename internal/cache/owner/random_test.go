@@ -12,9 +12,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
@@ -36,10 +35,10 @@ type bookRun struct {
 }
 
 type asked struct {
-	session.Request
+	proto.Request
 	client *Client
 	store  bool
-	grant  *session.Grant
+	grant  *proto.Grant
 }
 
 func TestBooksBalance(t *testing.T) {
@@ -54,7 +53,7 @@ func TestBooksBalance(t *testing.T) {
 			system := chaos.New(seed, 50*time.Millisecond, append([]string{far, shared}, config.Dirs...))
 			config.System = system
 			if seed%12 >= 6 {
-				config.Backends = []tier.Backend{backendIn(far, system, session.S3), backendIn(far, system, session.Peer)}
+				config.Backends = []tier.Backend{backendIn(far, system, proto.S3), backendIn(far, system, proto.Peer)}
 			}
 			if seed%12 >= 9 {
 				config.SharedDir, config.SharedCapacityBytes = shared, 1<<20
@@ -64,7 +63,7 @@ func TestBooksBalance(t *testing.T) {
 			for step := range 3000 {
 				r.step()
 				if step%700 == 699 {
-					_, _ = r.Forget(t.Context(), session.Erasure{Everything: step%1400 == 699}) // The faults may fail it.
+					_, _ = r.Forget(t.Context(), proto.Erasure{Everything: step%1400 == 699}) // The faults may fail it.
 				}
 				if step%10 == 0 {
 					testutil.Check(t, r.audit(r.clients, false))
@@ -78,10 +77,10 @@ func TestBooksBalance(t *testing.T) {
 }
 
 // backendIn returns a directory in the role of a backend.
-func backendIn(dir string, system drive.System, kind session.Tier) tier.Backend {
-	return tier.NewBackend(tier.Plugin{Kind: kind, ReadOnly: kind == session.Peer, Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
+func backendIn(dir string, system drive.System, kind proto.Tier) tier.Backend {
+	return tier.NewBackend(tier.Plugin{Kind: kind, ReadOnly: kind == proto.Peer, Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
 		d := drive.New(dir, drive.Options{System: system, Threads: 2, Log: env.Log})
-		if kind == session.Peer {
+		if kind == proto.Peer {
 			return tier.Directory(d), nil
 		}
 		return tier.Directory(d), d.Prepare()
@@ -109,14 +108,14 @@ func (r *bookRun) step() {
 	r.number++
 	i := r.random.IntN(len(r.clients))
 	c, ranks := r.clients[i], uint8(1+r.random.IntN(2))
-	part := chunk.Part{Shelf: chunk.Shelf{Ranks: ranks}, Key: chunk.Key{byte(1 + r.random.IntN(40))}, Rank: uint8(r.random.IntN(int(ranks)))}
+	part := proto.Part{Shelf: proto.Shelf{Ranks: ranks}, Key: proto.Key{byte(1 + r.random.IntN(40))}, Rank: uint8(r.random.IntN(int(ranks)))}
 	switch choice := r.random.IntN(100); {
 	case choice < 35:
 		r.begin(c, part, choice < 20)
 	case choice < 85:
 		r.endOne()
 	case choice < 95:
-		q := session.Query{Shelves: []chunk.Shelf{part.Shelf}, Keys: []chunk.Key{part.Key, {part.Key[0] + 1}}, Each: choice%2 == 0}
+		q := proto.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key, {part.Key[0] + 1}}, Each: choice%2 == 0}
 		q.Hold, q.HoldFor = r.number, time.Duration(r.random.IntN(20))*time.Millisecond
 		q.Local = choice > 87             // The others may have to outwait a stall.
 		_, _ = c.Lookup(r.t.Context(), q) // An abandoned client is refused.
@@ -129,14 +128,14 @@ func (r *bookRun) step() {
 }
 
 // content is what a part holds. Its length is from 1 byte to 15 pages.
-func content(part chunk.Part) []byte {
+func content(part proto.Part) []byte {
 	return bytes.Repeat([]byte{part.Key[0] + 64*(part.Shelf.Ranks+part.Rank)}, 1+int(part.Key[0]-1)*1500)
 }
 
-func (r *bookRun) begin(c *Client, part chunk.Part, store bool) {
+func (r *bookRun) begin(c *Client, part proto.Part, store bool) {
 	a := &asked{client: c, store: store}
-	a.Request = session.Request{Lease: r.number, Part: part, Parent: chunk.Key{part.Key[0] - 1}, Bytes: int64(len(content(part)))}
-	err := c.Begin(session.Batch{Store: store, Wait: r.random.IntN(2) == 0, Requests: []session.Request{a.Request}}, func(g session.Grant) {
+	a.Request = proto.Request{Lease: r.number, Part: part, Parent: proto.Key{part.Key[0] - 1}, Bytes: int64(len(content(part)))}
+	err := c.Begin(proto.Batch{Store: store, Wait: r.random.IntN(2) == 0, Requests: []proto.Request{a.Request}}, func(g proto.Grant) {
 		r.grantsMu.Lock()
 		defer r.grantsMu.Unlock()
 		if a.grant != nil {
@@ -173,7 +172,7 @@ func (r *bookRun) endOne() {
 	} else if grant == nil && r.random.IntN(20) > 0 {
 		return
 	}
-	if a.client.End(context.Background(), []session.Ending{{Lease: a.Lease, Moved: moved && r.random.IntN(10) > 0}}) == nil {
+	if a.client.End(context.Background(), []proto.Ending{{Lease: a.Lease, Moved: moved && r.random.IntN(10) > 0}}) == nil {
 		r.grants = slices.Delete(r.grants, i, i+1)
 	}
 }
@@ -208,11 +207,11 @@ func (r *bookRun) finish() {
 }
 
 func TestIndexAgainstAMap(t *testing.T) {
-	x, model, random := newIndex(), map[chunk.Part]*entry{}, rand.New(rand.NewPCG(1, 1))
+	x, model, random := newIndex(), map[proto.Part]*entry{}, rand.New(rand.NewPCG(1, 1))
 	for step := range 100_000 {
-		part := chunk.Part{Shelf: chunk.Shelf{Ranks: uint8(1 + random.IntN(2))}, Key: chunk.Key{byte(random.IntN(256)), byte(random.IntN(8))}}
+		part := proto.Part{Shelf: proto.Shelf{Ranks: uint8(1 + random.IntN(2))}, Key: proto.Key{byte(random.IntN(256)), byte(random.IntN(8))}}
 		s, found := x.shelf(part.Shelf), make([]*entry, 1)
-		if x.findAll(&s, []chunk.Key{part.Key}, found); found[0] != model[part] || x.count != len(model) {
+		if x.findAll(&s, []proto.Key{part.Key}, found); found[0] != model[part] || x.count != len(model) {
 			t.Fatalf("step %d: found %p among %d, want %p among %d", step, found[0], x.count, model[part], len(model))
 		}
 		// The table fills and empties in turn.

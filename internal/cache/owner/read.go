@@ -6,9 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A read brings one part from its file into the arena, for all the loads that want it.
@@ -38,16 +36,16 @@ func (o *Owner) startLoad(l *lease) outcome {
 }
 
 // runRead does the I/O, without the mutex.
-func (o *Owner) runRead(job *read, part chunk.Part) {
+func (o *Owner) runRead(job *read, part proto.Part) {
 	r := job.resident
-	watch := o.watch(job.term, job.dir, r.bytes, func(cause error) { o.finishRead(job, drive.Timing{}, cause) })
+	watch := o.watch(job.term, job.dir, r.bytes, func(cause error) { o.finishRead(job, proto.Timing{}, cause) })
 	timing, err := job.dir.Read(watch.ctx, part, r.bytes, o.arena.Slices(r.extents), watch.progress)
 
 	o.mu.Lock()
 	defer o.unlock()
 	if watch.finish() {
 		o.finishRead(job, timing, err)
-		if !errors.Is(err, chunk.ErrCorrupt) && !errors.Is(err, chunk.ErrNotFound) {
+		if !errors.Is(err, proto.ErrCorrupt) && !errors.Is(err, proto.ErrNotFound) {
 			o.judge(job.term, job.dir, err)
 		}
 	}
@@ -55,27 +53,27 @@ func (o *Owner) runRead(job *read, part chunk.Part) {
 }
 
 // finishRead answers the loads that wait for a read. A stuck read is finished before it returns.
-func (o *Owner) finishRead(job *read, timing drive.Timing, err error) {
+func (o *Owner) finishRead(job *read, timing proto.Timing, err error) {
 	e, r := job.entry, job.resident
 	e.fileUsers--
 	o.stopReading(&job.dir.lane, &o.diskMeter, r, err)
 	if err != nil {
 		o.rejectFile(job, err)
-		o.failRead(e, r, session.Disk, err)
+		o.failRead(e, r, proto.Disk, err)
 		return
 	}
 	o.stats.ReadBytes += r.bytes
 	o.config.Observe(StageRead, timing.IO)
 	o.config.Observe(StageChecksum, timing.Checksum)
-	o.completeRead(e, r, session.Disk, timing)
+	o.completeRead(e, r, proto.Disk, timing)
 }
 
 // rejectFile gives up the files of a chunk that could not be read, so that the next lookup misses.
 func (o *Owner) rejectFile(job *read, cause error) {
 	switch {
-	case errors.Is(cause, chunk.ErrCorrupt):
+	case errors.Is(cause, proto.ErrCorrupt):
 		o.stats.CorruptParts++
-	case errors.Is(cause, chunk.ErrNotFound):
+	case errors.Is(cause, proto.ErrNotFound):
 		o.stats.MissingParts++
 	default:
 		o.stats.FailedReads++

@@ -7,8 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -38,7 +37,7 @@ type finding struct {
 
 // sourcesFor returns those worth asking about what a lookup has missed.
 func (o *Owner) sourcesFor(l *lookup) (sources []source) {
-	if len(l.tiers) == len(l.Keys) && !slices.Contains(l.tiers, session.NoTier) {
+	if len(l.tiers) == len(l.Keys) && !slices.Contains(l.tiers, proto.NoTier) {
 		return nil
 	}
 	if o.anyScanning() {
@@ -56,7 +55,7 @@ func (o *Owner) sourcesFor(l *lookup) (sources []source) {
 func (o *Owner) missed(l *lookup) tier.Query {
 	q := tier.Query{Shelves: slices.Clone(l.Shelves), Each: l.Each}
 	for k, t := range o.match(l, true) {
-		if t == session.NoTier {
+		if t == proto.NoTier {
 			q.Keys = append(q.Keys, l.Keys[k])
 		}
 	}
@@ -160,7 +159,7 @@ func (o *Owner) find(ctx context.Context, b *backend, q tier.Query, first bool) 
 	return found
 }
 
-func (o *Owner) remember(b *backend, shelves []chunk.Shelf, keys []chunk.Key, found []bool) {
+func (o *Owner) remember(b *backend, shelves []proto.Shelf, keys []proto.Key, found []bool) {
 	now := momentOf(time.Now())
 	for _, of := range shelves {
 		s := o.index.shelf(of)

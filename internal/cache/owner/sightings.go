@@ -3,11 +3,11 @@ package owner
 import (
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // sightings remember when a backend last said that it has a chunk, by the chunk's hash.
-// They keep at least the last session.MaxLookupKeys, and at most twice as many.
+// They keep at least the last proto.MaxLookupKeys, and at most twice as many.
 type sightings struct{ newer, older map[uint64]moment }
 
 // A moment is a reading of the monotonic clock, in a third of a time.Time's space.
@@ -18,7 +18,7 @@ var processStart = time.Now()
 func momentOf(t time.Time) moment { return t.Sub(processStart) }
 
 func (s *sightings) add(hash uint64, at moment) {
-	if s.newer == nil || len(s.newer) >= session.MaxLookupKeys {
+	if s.newer == nil || len(s.newer) >= proto.MaxLookupKeys {
 		s.newer, s.older = map[uint64]moment{}, s.newer
 	}
 	s.newer[hash] = at
@@ -39,11 +39,11 @@ func (s *sightings) forget(hash uint64) (seen bool) {
 }
 
 // sighted returns the first backend that has said since then that it has a chunk.
-func (o *Owner) sighted(hash uint64, since moment) session.Tier {
+func (o *Owner) sighted(hash uint64, since moment) proto.Tier {
 	for _, b := range o.backends {
 		if at, seen := b.seen.last(hash); seen && at >= since {
 			return b.kind
 		}
 	}
-	return session.NoTier
+	return proto.NoTier
 }

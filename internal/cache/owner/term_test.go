@@ -8,9 +8,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -24,12 +23,12 @@ func openOneDir(t *testing.T, system drive.System) *Owner {
 	return o
 }
 
-func storeBlank(t *testing.T, o *Owner, part chunk.Part) {
+func storeBlank(t *testing.T, o *Owner, part proto.Part) {
 	t.Helper()
 	c := o.Connect()
 	defer c.Close()
-	testutil.Check(t, c.Begin(session.Batch{Store: true, Requests: []session.Request{{Lease: 1, Part: part, Bytes: 2 << 20}}}, func(session.Grant) {}))
-	testutil.Check(t, c.End(t.Context(), []session.Ending{{Lease: 1, Moved: true}}))
+	testutil.Check(t, c.Begin(proto.Batch{Store: true, Requests: []proto.Request{{Lease: 1, Part: part, Bytes: 2 << 20}}}, func(proto.Grant) {}))
+	testutil.Check(t, c.End(t.Context(), []proto.Ending{{Lease: 1, Moved: true}}))
 }
 
 // bounce takes the directory down, and waits until it is back.
@@ -55,7 +54,7 @@ func checkAllIsCounted(t *testing.T, o *Owner) {
 }
 
 func TestFilesOfAnAbandonedRemovalAreCounted(t *testing.T) {
-	o, part := openOneDir(t, drive.OS{}), chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}}
+	o, part := openOneDir(t, drive.OS{}), proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}
 	storeBlank(t, o, part)
 	testutil.Check(t, o.awaitWrites(t.Context()))
 	o.mu.Lock()
@@ -107,7 +106,7 @@ func TestLateWriteIsCounted(t *testing.T) {
 	system := lateFile{armed: new(atomic.Bool), turns: make(chan struct{})}
 	o := openOneDir(t, system)
 	system.armed.Store(true)
-	storeBlank(t, o, chunk.Part{Shelf: chunk.Shelf{Ranks: 1}, Key: chunk.Key{1}})
+	storeBlank(t, o, proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}})
 	<-system.turns
 	bounce(t, o)
 	handOver(system.turns)

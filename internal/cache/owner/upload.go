@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // queueUploads sends a part that has just been stored to every backend that is not read-only.
@@ -52,7 +52,7 @@ func (o *Owner) startUploads(b *backend) {
 }
 
 // runUpload does the I/O, without the mutex.
-func (o *Owner) runUpload(b *backend, w *write, part chunk.Part) {
+func (o *Owner) runUpload(b *backend, w *write, part proto.Part) {
 	r, began := w.resident, time.Now()
 	watch := o.watchLane(o.life, &b.lane, r.bytes, func(cause error) {
 		o.stopUploading(b, w, cause)
@@ -80,7 +80,7 @@ func (o *Owner) stopUploading(b *backend, w *write, err error) {
 	b.writings--
 	if err == nil {
 		b.writeFailures = 0
-	} else if !errors.Is(err, chunk.ErrDropped) {
+	} else if !errors.Is(err, proto.ErrDropped) {
 		b.writeFailures++
 		b.writeFailure, b.writesResume = err, time.Now().Add(o.config.retryPause())
 	}

@@ -7,9 +7,9 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // errEvicted ends a write whose chunk is not to be kept. Nobody is told.
@@ -31,15 +31,15 @@ type write struct {
 	redirected bool
 }
 
-func (w *write) header(part chunk.Part) chunkfile.Header {
-	return chunkfile.Header{Part: part, Parent: w.parent, Label: w.label, DataBytes: w.resident.bytes}
+func (w *write) header(part proto.Part) format.Header {
+	return format.Header{Part: part, Parent: w.parent, Label: w.label, DataBytes: w.resident.bytes}
 }
 
 // An origin is what a write knows of the store or the lookup that caused it.
 type origin struct {
 	client *Client
 	job    uint64
-	parent chunk.Key
+	parent proto.Key
 	label  string
 }
 
@@ -112,13 +112,13 @@ func (o *Owner) startWrite(w *write) bool {
 }
 
 // runWrite makes room for a file and writes it, without the mutex.
-func (o *Owner) runWrite(w *write, part chunk.Part) {
+func (o *Owner) runWrite(w *write, part proto.Part) {
 	d, e, r := w.dir, w.entry, w.resident
 	started := time.Now()
 	watch := o.watch(w.term, d, r.bytes, func(cause error) { o.stopWriting(w, cause) })
-	fileBytes := drive.DiskBytes(drive.FileBytes(r.bytes))
+	fileBytes := format.DiskBytes(format.FileBytes(r.bytes))
 	reserved, err := o.makeRoom(watch, w, fileBytes+drive.GrowthBytes)
-	var timing drive.Timing
+	var timing proto.Timing
 	if err == nil {
 		timing, err = d.Write(watch.ctx, w.header(part), o.arena.Slices(r.extents), watch.progress)
 		o.logWrite(w, started, timing, err)
@@ -147,7 +147,7 @@ func (o *Owner) runWrite(w *write, part chunk.Part) {
 	case drive.IsFull(err) && o.redirect(w):
 	default:
 		o.stopWriting(w, err)
-		if !errors.Is(err, errEvicted) && !errors.Is(err, chunk.ErrDropped) {
+		if !errors.Is(err, errEvicted) && !errors.Is(err, proto.ErrDropped) {
 			o.judge(w.term, d, err)
 		}
 		r.setWrite(fileSlot, nil)
@@ -170,7 +170,7 @@ func (o *Owner) stopWriting(w *write, err error) {
 func (o *Owner) recordFile(d *dir, e *entry, rank uint8, diskBytes int64) {
 	e.dir = d.number
 	e.onDisk |= 1 << rank
-	e.diskPages += uint32(diskBytes / chunk.PageBytes)
+	e.diskPages += uint32(diskBytes / proto.PageBytes)
 	d.usedBytes += diskBytes
 }
 
@@ -184,7 +184,7 @@ func (o *Owner) cancelWrites(e *entry) {
 }
 
 // logWrite does not need the mutex.
-func (o *Owner) logWrite(w *write, started time.Time, timing drive.Timing, err error) {
+func (o *Owner) logWrite(w *write, started time.Time, timing proto.Timing, err error) {
 	if err != nil {
 		return
 	}

@@ -8,8 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -20,12 +19,12 @@ const (
 	warningInterval = 10 * time.Second
 )
 
-var errBudgetSpent = fmt.Errorf("%w: the write budget is spent", chunk.ErrDropped)
+var errBudgetSpent = fmt.Errorf("%w: the write budget is spent", proto.ErrDropped)
 
 // A resident has a slot for each writer: the directories', and then one for each kind of backend.
 const (
 	fileSlot    = 0
-	writerSlots = session.Tiers - session.Disk
+	writerSlots = proto.Tiers - proto.Disk
 )
 
 // A writer keeps the books on parts that wait for the directories, or for one backend.
@@ -77,7 +76,7 @@ func (o *Owner) newWriter(name string, slot int) *writer {
 	}
 	w := &writer{
 		name: name, slot: slot, budgetBytes: o.config.RAMBytes / 2 / max(shares, 1),
-		errTooSlow: fmt.Errorf("%w: %s is too slow to write it before it left the arena", chunk.ErrDropped, name),
+		errTooSlow: fmt.Errorf("%w: %s is too slow to write it before it left the arena", proto.ErrDropped, name),
 	}
 	o.writers = append(o.writers, w)
 	return w
@@ -122,20 +121,20 @@ func (w *writer) spend(bytes int64) bool {
 
 func (w *writer) mayProtect(bytes int64) bool {
 	return w.protectedParts == 0 ||
-		w.protectedParts < maxProtectedParts && w.protectedBytes+chunk.RoundUp(bytes) <= w.budgetBytes
+		w.protectedParts < maxProtectedParts && w.protectedBytes+proto.RoundUp(bytes) <= w.budgetBytes
 }
 
 func (w *writer) protect(r *resident) {
 	r.protected |= w.bit()
 	w.protectedParts++
-	w.protectedBytes += chunk.RoundUp(r.bytes)
+	w.protectedBytes += proto.RoundUp(r.bytes)
 }
 
 func (w *writer) unprotect(r *resident) {
 	if r.protected&w.bit() != 0 {
 		r.protected &^= w.bit()
 		w.protectedParts--
-		w.protectedBytes -= chunk.RoundUp(r.bytes)
+		w.protectedBytes -= proto.RoundUp(r.bytes)
 	}
 }
 
@@ -185,7 +184,7 @@ func (o *Owner) finishWrite(w *write, err error) {
 }
 
 func (o *Owner) reportUnwritten(w *writer, c *Client, cause error) {
-	if errors.Is(cause, chunk.ErrDropped) {
+	if errors.Is(cause, proto.ErrDropped) {
 		w.dropped++
 	} else {
 		w.failed++
@@ -221,5 +220,5 @@ func (o *Owner) awaitWrites(ctx context.Context) error {
 		return nil
 	}
 	o.backlog.flushes = slices.DeleteFunc(o.backlog.flushes, func(other *flush) bool { return other == f })
-	return fmt.Errorf("%d parts are not written yet: %w", f.remaining, cmp.Or(context.Cause(ctx), chunk.ErrClosed))
+	return fmt.Errorf("%d parts are not written yet: %w", f.remaining, cmp.Or(context.Cause(ctx), proto.ErrClosed))
 }

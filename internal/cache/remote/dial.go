@@ -13,18 +13,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
 const handshakeTimeout = 5 * time.Second
 
 // Dial opens a session and maps the server's arena. If a later attempt may
-// succeed, the error wraps chunk.ErrUnavailable.
-func Dial(ctx context.Context, path string) (session.Session, error) {
+// succeed, the error wraps proto.ErrUnavailable.
+func Dial(ctx context.Context, path string) (proto.Session, error) {
 	if err := wire.CheckPath(path); err != nil {
-		return nil, chunk.Invalidf("%v", err)
+		return nil, proto.Invalidf("%v", err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
@@ -32,11 +31,11 @@ func Dial(ctx context.Context, path string) (session.Session, error) {
 	if errors.Is(err, fs.ErrPermission) {
 		return nil, fmt.Errorf("%w; the server's --group names who else may connect", err)
 	} else if err != nil {
-		return nil, fmt.Errorf("%w: %w", chunk.ErrUnavailable, err)
+		return nil, fmt.Errorf("%w: %w", proto.ErrUnavailable, err)
 	}
 	s := &Session{
 		path: path, conn: conn.(*net.UnixConn), done: make(chan struct{}),
-		calls: map[uint64]chan<- wire.Message{}, deliveries: map[uint64]func(session.Grant){},
+		calls: map[uint64]chan<- wire.Message{}, deliveries: map[uint64]func(proto.Grant){},
 	}
 	// Closing is what interrupts the handshake. If it comes too late for that, the session reports itself lost.
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
@@ -78,7 +77,7 @@ func (s *Session) handshake() error {
 		err = m.Err
 	default:
 		if err != nil && !errors.Is(err, wire.ErrProtocol) {
-			err = fmt.Errorf("%w: no answer: %w", chunk.ErrUnavailable, err)
+			err = fmt.Errorf("%w: no answer: %w", proto.ErrUnavailable, err)
 		}
 	}
 	wire.CloseAll(segments)

@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
 // Identities returns those that have anything in the server's arena. directory is as in an Erasure.
-func (s *Session) Identities(ctx context.Context, directory uint64) ([]session.Identity, error) {
+func (s *Session) Identities(ctx context.Context, directory uint64) ([]proto.Identity, error) {
 	answer, err := callSince2[*wire.Identities](ctx, s, &wire.GetIdentities{Directory: directory})
 	if err != nil {
 		return nil, err
@@ -18,7 +18,7 @@ func (s *Session) Identities(ctx context.Context, directory uint64) ([]session.I
 }
 
 // Forget has the server drop chunks and their files, and returns how many were in its arena.
-func (s *Session) Forget(ctx context.Context, what session.Erasure) (ramChunks int64, err error) {
+func (s *Session) Forget(ctx context.Context, what proto.Erasure) (ramChunks int64, err error) {
 	answer, err := callSince2[*wire.Forgotten](ctx, s, (*wire.Forget)(&what))
 	if err != nil {
 		return 0, err

@@ -15,8 +15,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
@@ -30,7 +29,7 @@ const (
 	maxSilence   = 4
 )
 
-// A Session implements session.Session over a socket.
+// A Session implements proto.Session over a socket.
 type Session struct {
 	path    string
 	conn    *net.UnixConn
@@ -38,7 +37,7 @@ type Session struct {
 	drained *os.File
 	epoch   uint64
 	version uint32
-	caps    session.Caps
+	caps    proto.Caps
 	arena   *arena.Arena
 	running sync.WaitGroup
 	silence atomic.Int32
@@ -51,8 +50,8 @@ type Session struct {
 	mu         sync.Mutex
 	lastCall   uint64
 	calls      map[uint64]chan<- wire.Message
-	deliveries map[uint64]func(session.Grant)
-	notify     func(session.Event)
+	deliveries map[uint64]func(proto.Grant)
+	notify     func(proto.Event)
 	// Of the flushes whose callers have left, unheard awaits the answers and unreported is the first failure.
 	unheard    []<-chan wire.Message
 	unreported error
@@ -62,7 +61,7 @@ type Session struct {
 func (s *Session) Arena() *arena.Arena { return s.arena }
 
 // Caps returns the sizes of the server's tiers.
-func (s *Session) Caps() session.Caps { return s.caps }
+func (s *Session) Caps() proto.Caps { return s.caps }
 
 // Done closes when the connection is lost.
 func (s *Session) Done() <-chan struct{} { return s.done }
@@ -70,7 +69,7 @@ func (s *Session) Done() <-chan struct{} { return s.done }
 // Close tells the server that this process has drained, even if the socket is broken, and unmaps the arena.
 func (s *Session) Close() {
 	_, _ = s.drained.Write(binary.NativeEndian.AppendUint64(nil, 1)) // Failing that, the server waits for this process to exit.
-	s.fail(chunk.ErrClosed)
+	s.fail(proto.ErrClosed)
 	s.running.Wait()
 	s.drained.Close()
 	s.arena.Release()
@@ -78,7 +77,7 @@ func (s *Session) Close() {
 
 func (s *Session) fail(cause error) {
 	s.lose.Do(func() {
-		s.cause = fmt.Errorf("%w: lost the server at %s: %v", chunk.ErrUnavailable, s.path, cause) //nolint:errorlint // A socket's error must not pass for a job's.
+		s.cause = fmt.Errorf("%w: lost the server at %s: %v", proto.ErrUnavailable, s.path, cause) //nolint:errorlint // A socket's error must not pass for a job's.
 		close(s.done)
 		s.conn.Close()
 	})
@@ -132,11 +131,11 @@ func (s *Session) dispatch(frame wire.Frame) error {
 		}
 		if deliver := s.deliveries[m.Lease]; deliver != nil {
 			delete(s.deliveries, m.Lease)
-			deliver(session.Grant(*m))
+			deliver(proto.Grant(*m))
 		}
 	case *wire.Event:
 		if s.notify != nil {
-			s.notify(session.Event(*m))
+			s.notify(proto.Event(*m))
 		}
 	default:
 		if answer := s.calls[frame.Call]; answer != nil {
@@ -178,25 +177,25 @@ func await[T wire.Message](ctx context.Context, s *Session, answer <-chan wire.M
 	return none, s.cause
 }
 
-var errSlowLookup = fmt.Errorf("%w: the server did not answer within %v", chunk.ErrUnavailable, lookupTimeout)
+var errSlowLookup = fmt.Errorf("%w: the server did not answer within %v", proto.ErrUnavailable, lookupTimeout)
 
-// Lookup implements session.Session.
-func (s *Session) Lookup(ctx context.Context, q session.Query) (session.Answer, error) {
+// Lookup implements proto.Session.
+func (s *Session) Lookup(ctx context.Context, q proto.Query) (proto.Answer, error) {
 	pending := s.start((*wire.Lookup)(&q))
 	ctx, cancel := context.WithTimeoutCause(ctx, lookupTimeout, errSlowLookup)
 	defer cancel()
 	answer, err := await[*wire.Answer](ctx, s, pending)
 	if err != nil {
-		return session.Answer{}, err
+		return proto.Answer{}, err
 	}
-	return session.Answer(*answer), nil
+	return proto.Answer(*answer), nil
 }
 
-// Release implements session.Session.
+// Release implements proto.Session.
 func (s *Session) Release(hold uint64) { s.outbox.Send(0, &wire.Release{Hold: hold}) }
 
-// Begin implements session.Session.
-func (s *Session) Begin(b session.Batch, deliver func(session.Grant)) error {
+// Begin implements proto.Session.
+func (s *Session) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 	s.mu.Lock()
 	for _, request := range b.Requests {
 		s.deliveries[request.Lease] = deliver
@@ -206,8 +205,8 @@ func (s *Session) Begin(b session.Batch, deliver func(session.Grant)) error {
 	return nil
 }
 
-// End implements session.Session.
-func (s *Session) End(ctx context.Context, endings []session.Ending) error {
+// End implements proto.Session.
+func (s *Session) End(ctx context.Context, endings []proto.Ending) error {
 	s.mu.Lock()
 	for _, ending := range endings {
 		delete(s.deliveries, ending.Lease)
@@ -223,7 +222,7 @@ func (s *Session) End(ctx context.Context, endings []session.Ending) error {
 	return err
 }
 
-// Flush implements session.Session. The server reports a failed write only once, so
+// Flush implements proto.Session. The server reports a failed write only once, so
 // the answers that a caller did not stay for are left to the next.
 func (s *Session) Flush(ctx context.Context) error {
 	own := s.start(&wire.Flush{})
@@ -244,8 +243,8 @@ func (s *Session) Flush(ctx context.Context) error {
 	return failure
 }
 
-// Stats implements session.Session.
-func (s *Session) Stats(ctx context.Context) (stats session.Stats, err error) {
+// Stats implements proto.Session.
+func (s *Session) Stats(ctx context.Context) (stats proto.Stats, err error) {
 	answer, err := await[*wire.Stats](ctx, s, s.start(&wire.GetStats{}))
 	if err == nil {
 		err = json.Unmarshal([]byte(answer.JSON), &stats)
@@ -253,8 +252,8 @@ func (s *Session) Stats(ctx context.Context) (stats session.Stats, err error) {
 	return stats, err
 }
 
-// Subscribe implements session.Session.
-func (s *Session) Subscribe(ctx context.Context, notify func(session.Event)) error {
+// Subscribe implements proto.Session.
+func (s *Session) Subscribe(ctx context.Context, notify func(proto.Event)) error {
 	s.mu.Lock()
 	s.notify = notify
 	s.mu.Unlock()

@@ -9,9 +9,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/session"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
@@ -25,12 +24,12 @@ type script struct {
 	frames *wire.Reader
 }
 
-func dialScript(t *testing.T) (session.Session, *script) {
+func dialScript(t *testing.T) (proto.Session, *script) {
 	t.Helper()
 	path := servertest.SocketPath(t)
 	listener := testutil.Must(net.ListenUnix("unix", &net.UnixAddr{Name: path}))(t)
 	defer listener.Close()
-	memory := testutil.Must(arena.Create(chunk.PageBytes))(t)
+	memory := testutil.Must(arena.Create(proto.PageBytes))(t)
 	defer memory.Release()
 	accepted := make(chan *net.UnixConn, 1)
 	go func() {
@@ -60,7 +59,7 @@ func (s *script) nextCall() uint64 {
 
 func (s *script) send(f wire.Frame) { testutil.Must(s.Write(wire.Append(nil, f)))(s.t) }
 
-func flushInBackground(s session.Session) <-chan error {
+func flushInBackground(s proto.Session) <-chan error {
 	result := make(chan error, 1)
 	go func() { result <- s.Flush(context.Background()) }()
 	return result
@@ -76,8 +75,8 @@ func TestFlushReportsWhatAnAbandonedOneWasTold(t *testing.T) {
 	result := flushInBackground(s)
 	abandoned, second := server.nextCall(), server.nextCall()
 	server.send(wire.Frame{Epoch: epoch, Call: second, Message: &wire.Reply{}})
-	server.send(wire.Frame{Epoch: epoch, Call: abandoned, Message: &wire.Reply{Err: chunk.ErrDropped}})
-	if err := <-result; !errors.Is(err, chunk.ErrDropped) {
+	server.send(wire.Frame{Epoch: epoch, Call: abandoned, Message: &wire.Reply{Err: proto.ErrDropped}})
+	if err := <-result; !errors.Is(err, proto.ErrDropped) {
 		t.Fatalf("got %v, want the first flush's failure", err)
 	}
 }
@@ -99,7 +98,7 @@ func TestFlushTellsItsDeadlineFromAWrites(t *testing.T) {
 	}
 }
 
-func isLost(s session.Session) bool {
+func isLost(s proto.Session) bool {
 	select {
 	case <-s.Done():
 		return true
@@ -117,7 +116,7 @@ func TestEveryFlushFailsWithTheServer(t *testing.T) {
 	}
 	server.Close()
 	for _, result := range results {
-		if err := <-result; !errors.Is(err, chunk.ErrUnavailable) {
+		if err := <-result; !errors.Is(err, proto.ErrUnavailable) {
 			t.Fatalf("got %v", err)
 		}
 	}
@@ -126,14 +125,14 @@ func TestEveryFlushFailsWithTheServer(t *testing.T) {
 func TestBadAnswersEndTheSession(t *testing.T) {
 	for problem, answer := range map[string]wire.Frame{
 		"another epoch":     {Epoch: epoch + 1, Message: &wire.Reply{}},
-		"outside the arena": {Epoch: epoch, Message: &wire.Grant{Extents: []arena.Extent{{Offset: 1, Size: chunk.PageBytes}}}},
+		"outside the arena": {Epoch: epoch, Message: &wire.Grant{Extents: []arena.Extent{{Offset: 1, Size: proto.PageBytes}}}},
 		"*wire.Answer":      {Epoch: epoch, Message: &wire.Answer{}},
 	} {
 		s, server := dialScript(t)
 		result := flushInBackground(s)
 		answer.Call = server.nextCall()
 		server.send(answer)
-		if err := <-result; !errors.Is(err, chunk.ErrUnavailable) || !strings.Contains(err.Error(), problem) {
+		if err := <-result; !errors.Is(err, proto.ErrUnavailable) || !strings.Contains(err.Error(), problem) {
 			t.Errorf("got %v, want %q", err, problem)
 		}
 		<-s.Done()
@@ -144,7 +143,7 @@ func TestCancelledEndDoesNotWaitForAFrozenServer(t *testing.T) {
 	s, _ := dialScript(t)
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
-	if err := s.End(ended, []session.Ending{{Lease: 1, Moved: true}}); !errors.Is(err, context.Canceled) || isLost(s) {
+	if err := s.End(ended, []proto.Ending{{Lease: 1, Moved: true}}); !errors.Is(err, context.Canceled) || isLost(s) {
 		t.Fatalf("got %v, want the cancellation from a live session", err)
 	}
 }

@@ -10,9 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
@@ -73,7 +72,7 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 		c.awaitedHolds.Delete(m.Hold)
 		c.client.Release(m.Hold)
 	case *wire.Begin:
-		return c.client.Begin(session.Batch(*m), func(g session.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
+		return c.client.Begin(proto.Batch(*m), func(g proto.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
 	case *wire.End:
 		c.reply(call, c.client.End(ctx, m.Endings))
 	case *wire.Flush:
@@ -88,7 +87,7 @@ func (c *connection) handle(ctx context.Context, call uint64, message wire.Messa
 		identities, err := c.owner.Identities(m.Directory)
 		c.answer(call, &wire.Identities{List: identities}, err)
 	case *wire.Forget:
-		c.later(call, func() { c.forget(ctx, call, session.Erasure(*m)) })
+		c.later(call, func() { c.forget(ctx, call, proto.Erasure(*m)) })
 	case *wire.Ping:
 		c.reply(call, nil)
 	default:
@@ -109,7 +108,7 @@ func (c *connection) answer(call uint64, answer wire.Message, err error) {
 // later runs a call that may wait, so that it does not hold up those behind it.
 func (c *connection) later(call uint64, run func()) (started bool) {
 	if started = c.waiting.TryGo(func() error { run(); return nil }); !started {
-		c.reply(call, fmt.Errorf("%w: %d calls of this client are waiting", chunk.ErrLimit, maxWaitingCalls))
+		c.reply(call, fmt.Errorf("%w: %d calls of this client are waiting", proto.ErrLimit, maxWaitingCalls))
 	}
 	return started
 }
@@ -129,7 +128,7 @@ func (c *connection) lookupLater(ctx context.Context, call uint64, m *wire.Looku
 }
 
 func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup, mayWait bool) (answered bool) {
-	switch answer, countUse, err := c.client.Answer(ctx, session.Query(*m), mayWait); {
+	switch answer, countUse, err := c.client.Answer(ctx, proto.Query(*m), mayWait); {
 	case errors.Is(err, owner.ErrWouldWait):
 		return false
 	case err != nil:
@@ -141,17 +140,17 @@ func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup, ma
 	return true
 }
 
-func (c *connection) forget(ctx context.Context, call uint64, what session.Erasure) {
+func (c *connection) forget(ctx context.Context, call uint64, what proto.Erasure) {
 	chunks, err := c.owner.Forget(ctx, what)
 	c.log.Info("removing chunks on request", "identity", what.Namespace, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
 	c.answer(call, &wire.Forgotten{RAMChunks: chunks}, err)
 }
 
-func (c *connection) notify(event session.Event) {
+func (c *connection) notify(event proto.Event) {
 	behind := c.outbox.BacklogBytes() > maxEventBacklogBytes
 	// Lost comes first, in case no event follows the gap, and again after it.
 	if behind != c.losing {
-		c.outbox.Queue(0, &wire.Event{Kind: session.Lost})
+		c.outbox.Queue(0, &wire.Event{Kind: proto.Lost})
 	}
 	if c.losing = behind; !behind {
 		c.outbox.Queue(0, (*wire.Event)(&event))

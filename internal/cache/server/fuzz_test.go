@@ -5,9 +5,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/session"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
@@ -24,11 +23,11 @@ func stamp(stream []byte, epoch uint64) []byte {
 // FuzzConnection sends anything after a good Hello. Once that client has gone, the whole arena has to be usable.
 func FuzzConnection(f *testing.F) {
 	begin := func(store bool, lease uint64, key byte, bytes int64) *wire.Begin {
-		return &wire.Begin{Store: store, Wait: key > 1, Requests: []session.Request{
-			{Lease: lease, Part: chunk.Part{Shelf: shelf, Key: chunk.Key{key}}, Parent: chunk.Key{key - 1}, Bytes: bytes},
+		return &wire.Begin{Store: store, Wait: key > 1, Requests: []proto.Request{
+			{Lease: lease, Part: proto.Part{Shelf: shelf, Key: proto.Key{key}}, Parent: proto.Key{key - 1}, Bytes: bytes},
 		}}
 	}
-	end := func(lease uint64) *wire.End { return &wire.End{Endings: []session.Ending{{Lease: lease, Moved: true}}} }
+	end := func(lease uint64) *wire.End { return &wire.End{Endings: []proto.Ending{{Lease: lease, Moved: true}}} }
 	for _, messages := range [][]wire.Message{
 		{&wire.Subscribe{}, begin(true, 1, 1, 5000), end(1), lookup(1, 2), begin(false, 3, 1, 5000), &wire.Release{Hold: 2}, &wire.Flush{}},
 		{begin(true, 1, 1, ramBytes), begin(true, 2, 2, 1), begin(false, 3, 1, ramBytes), end(1), end(2), end(3), &wire.GetStats{}},
@@ -50,10 +49,10 @@ func FuzzConnection(f *testing.F) {
 		p.awaitHangUp()
 		p.signalDrained()
 
-		good, unguessed := connect(t, s), chunk.Part{Shelf: shelf}
+		good, unguessed := connect(t, s), proto.Part{Shelf: shelf}
 		binary.LittleEndian.PutUint64(unguessed.Key[:], p.epoch)
-		good.send(&wire.Begin{Store: true, Wait: true, Requests: []session.Request{{Lease: 1, Part: unguessed, Bytes: ramBytes}}})
+		good.send(&wire.Begin{Store: true, Wait: true, Requests: []proto.Request{{Lease: 1, Part: unguessed, Bytes: ramBytes}}})
 		good.granted()
-		await(t, s, func(s session.Stats) bool { return s.Clients == 1 && s.Holds+s.Chunks+s.QueuedStores == 0 })
+		await(t, s, func(s proto.Stats) bool { return s.Clients == 1 && s.Holds+s.Chunks+s.QueuedStores == 0 })
 	})
 }

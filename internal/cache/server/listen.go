@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
@@ -30,14 +30,14 @@ type Listener struct {
 // group is a name or a number, and may be empty.
 func Listen(ctx context.Context, path, group string) (l *Listener, err error) {
 	if err := wire.CheckPath(path); err != nil {
-		return nil, chunk.Invalidf("%v", err)
+		return nil, proto.Invalidf("%v", err)
 	}
 	gid, err := groupID(group)
 	if err != nil {
 		return nil, err
 	}
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
-		return nil, chunk.Invalidf("socket %s: something else is there already", path)
+		return nil, proto.Invalidf("socket %s: something else is there already", path)
 	}
 	if err := makePassable(filepath.Dir(path)); err != nil {
 		return nil, err
@@ -127,7 +127,7 @@ func groupID(group string) (int, error) {
 	}
 	found, err := user.LookupGroup(group)
 	if err != nil {
-		return 0, chunk.Invalidf("%v", err)
+		return 0, proto.Invalidf("%v", err)
 	}
 	return strconv.Atoi(found.Gid)
 }

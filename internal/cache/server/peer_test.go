@@ -10,9 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/session"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
@@ -22,7 +21,7 @@ const patience = 30 * time.Second
 
 var (
 	check = testutil.Check
-	shelf = chunk.Shelf{Ranks: 1}
+	shelf = proto.Shelf{Ranks: 1}
 	hello = wire.Frame{Message: &wire.Hello{Oldest: wire.Version, Newest: wire.Version}}
 )
 
@@ -104,8 +103,8 @@ func receive[T wire.Message](p *peer) T {
 // begin asks for a lease, whose number is its key.
 func (p *peer) begin(store bool, key byte, bytes int64) {
 	p.t.Helper()
-	p.send(&wire.Begin{Store: store, Wait: true, Requests: []session.Request{
-		{Lease: uint64(key), Part: chunk.Part{Shelf: shelf, Key: chunk.Key{key}}, Bytes: bytes},
+	p.send(&wire.Begin{Store: store, Wait: true, Requests: []proto.Request{
+		{Lease: uint64(key), Part: proto.Part{Shelf: shelf, Key: proto.Key{key}}, Bytes: bytes},
 	}})
 }
 
@@ -121,12 +120,12 @@ func (p *peer) granted() *wire.Grant {
 func (p *peer) store(key byte, bytes int64) {
 	p.t.Helper()
 	p.begin(true, key, bytes)
-	p.send(&wire.End{Endings: []session.Ending{{Lease: p.granted().Lease, Moved: true}}})
+	p.send(&wire.End{Endings: []proto.Ending{{Lease: p.granted().Lease, Moved: true}}})
 	check(p.t, receive[*wire.Reply](p).Err)
 }
 
 func lookup(key byte, hold uint64) *wire.Lookup {
-	return &wire.Lookup{Shelves: []chunk.Shelf{shelf}, Keys: []chunk.Key{{key}}, Hold: hold, HoldFor: session.MaxHold}
+	return &wire.Lookup{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{{key}}, Hold: hold, HoldFor: proto.MaxHold}
 }
 
 func (p *peer) finds(key byte, hold uint64) bool {
@@ -147,7 +146,7 @@ func (p *peer) awaitHangUp() {
 	}
 }
 
-func await(t testing.TB, s *servertest.Server, condition func(session.Stats) bool) {
+func await(t testing.TB, s *servertest.Server, condition func(proto.Stats) bool) {
 	t.Helper()
 	for began := time.Now(); !condition(s.Owner.Stats()); time.Sleep(time.Millisecond) {
 		if time.Since(began) > patience {

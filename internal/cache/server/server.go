@@ -14,8 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 )
@@ -67,10 +67,10 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 // room says why there is none for a further client. The last descriptors are kept for the chunks' files.
 func room(clients int32) error {
 	if clients >= MaxClients {
-		return fmt.Errorf("%w: %w: the server has %d clients", chunk.ErrUnavailable, chunk.ErrLimit, clients)
+		return fmt.Errorf("%w: %w: the server has %d clients", proto.ErrUnavailable, proto.ErrLimit, clients)
 	}
 	if err := fdlimit.Spare(); err != nil {
-		return fmt.Errorf("%w: %w: in the server, which has %d clients, %w", chunk.ErrUnavailable, chunk.ErrLimit, clients, err)
+		return fmt.Errorf("%w: %w: in the server, which has %d clients, %w", proto.ErrUnavailable, proto.ErrLimit, clients, err)
 	}
 	return nil
 }
@@ -134,7 +134,7 @@ func checkHello(greeting wire.Frame, files []*os.File) error {
 		return fmt.Errorf("the client speaks protocol versions %d to %d and the server versions %d to %d: upgrade the older of the two",
 			hello.Oldest, hello.Newest, wire.OldestVersion, wire.Version)
 	case len(files) != 2:
-		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", chunk.ErrUnavailable, len(files))
+		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", proto.ErrUnavailable, len(files))
 	}
 	return nil
 }

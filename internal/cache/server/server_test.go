@@ -10,19 +10,18 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/server"
 	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/session"
 	"github.com/telpher-io/telpher/internal/cache/wire"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("os/signal.loop")) }
 
-const ramBytes = 16 * chunk.PageBytes
+const ramBytes = 16 * proto.PageBytes
 
 var inRAM = owner.Config{RAMBytes: ramBytes, Policy: "lru"}
 
@@ -40,7 +39,7 @@ func TestExtentsWaitForTheirClient(t *testing.T) {
 				first.begin(lease == "store", 1, ramBytes)
 				first.granted()
 				first.Close()
-				await(t, s, func(s session.Stats) bool { return s.Clients == 1 })
+				await(t, s, func(s proto.Stats) bool { return s.Clients == 1 })
 
 				second.begin(true, 2, ramBytes)
 				time.Sleep(100 * time.Millisecond) // Time for a wrong grant, which would come before this reply.
@@ -63,20 +62,20 @@ func TestKilledClientLeavesNothing(t *testing.T) {
 			s := servertest.Start(t, inRAM)
 			pid, kill := standIn(t)
 			victim, other := connectAs(t, s, pid), connect(t, s)
-			victim.store(1, chunk.PageBytes)
+			victim.store(1, proto.PageBytes)
 			victim.finds(1, 7)
-			victim.begin(true, 2, chunk.PageBytes)
+			victim.begin(true, 2, proto.PageBytes)
 			victim.granted()
-			other.begin(false, 2, chunk.PageBytes)
-			await(t, s, func(s session.Stats) bool { return s.Holds == 1 && s.RAMBytes == 2*chunk.PageBytes })
+			other.begin(false, 2, proto.PageBytes)
+			await(t, s, func(s proto.Stats) bool { return s.Holds == 1 && s.RAMBytes == 2*proto.PageBytes })
 
 			if kill(); socket == "closed" {
 				victim.Close()
 			}
-			if grant := receive[*wire.Grant](other); !errors.Is(grant.Err, chunk.ErrNotFound) {
+			if grant := receive[*wire.Grant](other); !errors.Is(grant.Err, proto.ErrNotFound) {
 				t.Fatalf("a load of the half-written chunk got %+v", grant)
 			}
-			await(t, s, func(s session.Stats) bool { return s.Holds == 0 && s.Clients == 1 && s.RAMBytes == chunk.PageBytes })
+			await(t, s, func(s proto.Stats) bool { return s.Holds == 0 && s.Clients == 1 && s.RAMBytes == proto.PageBytes })
 			if !other.finds(1, 0) || other.finds(2, 0) {
 				t.Fatal("want the finished chunk, and not the half-written one")
 			}
@@ -124,7 +123,7 @@ func TestStaleEpoch(t *testing.T) {
 	p.begin(true, 1, 1)
 	p.granted()
 	p.epoch = stale
-	p.send(&wire.End{Endings: []session.Ending{{Lease: 1, Moved: true}}})
+	p.send(&wire.End{Endings: []proto.Ending{{Lease: 1, Moved: true}}})
 	p.awaitHangUp()
 	if connect(t, s).finds(1, 0) {
 		t.Fatal("a frame of an earlier run has ended a lease of this one")
@@ -145,7 +144,7 @@ func TestJunkThenAGoodClient(t *testing.T) {
 	if p.store(1, 100); !p.finds(1, 0) {
 		t.Fatal("the good client's chunk is missing")
 	}
-	await(t, s, func(s session.Stats) bool { return s.Clients == 1 })
+	await(t, s, func(s proto.Stats) bool { return s.Clients == 1 })
 }
 
 func TestTooManyClients(t *testing.T) {
@@ -154,7 +153,7 @@ func TestTooManyClients(t *testing.T) {
 	for range server.MaxClients {
 		last = connect(t, s)
 	}
-	if err := receive[*wire.Reply](dial(t, s)).Err; !errors.Is(err, chunk.ErrLimit) || !errors.Is(err, chunk.ErrUnavailable) {
+	if err := receive[*wire.Reply](dial(t, s)).Err; !errors.Is(err, proto.ErrLimit) || !errors.Is(err, proto.ErrUnavailable) {
 		t.Fatalf("one client too many got %v", err)
 	}
 	last.store(2, 1)
@@ -162,18 +161,18 @@ func TestTooManyClients(t *testing.T) {
 
 // A subscriber that does not read loses events, hears so, and slows nobody down.
 func TestSlowSubscriber(t *testing.T) {
-	s := servertest.Start(t, owner.Config{RAMBytes: chunk.PageBytes, Policy: "lru"})
+	s := servertest.Start(t, owner.Config{RAMBytes: proto.PageBytes, Policy: "lru"})
 	slow, busy := connect(t, s), s.Owner.Connect()
 	defer busy.Close()
 	slow.send(&wire.Subscribe{})
 	receive[*wire.Reply](slow)
 	const stores = 40_000 // Each makes two events of 72 bytes.
 	for i := range uint64(stores) {
-		request := session.Request{Lease: i + 1, Part: chunk.Part{Shelf: shelf, Key: chunk.Key{byte(i)}}, Bytes: chunk.PageBytes}
-		check(t, busy.Begin(session.Batch{Store: true, Requests: []session.Request{request}}, func(session.Grant) {}))
-		check(t, busy.End(t.Context(), []session.Ending{{Lease: i + 1, Moved: true}}))
+		request := proto.Request{Lease: i + 1, Part: proto.Part{Shelf: shelf, Key: proto.Key{byte(i)}}, Bytes: proto.PageBytes}
+		check(t, busy.Begin(proto.Batch{Store: true, Requests: []proto.Request{request}}, func(proto.Grant) {}))
+		check(t, busy.End(t.Context(), []proto.Ending{{Lease: i + 1, Moved: true}}))
 	}
-	for heard := 0; receive[*wire.Event](slow).Kind != session.Lost; heard++ {
+	for heard := 0; receive[*wire.Event](slow).Kind != proto.Lost; heard++ {
 		if heard == 2*stores-2 {
 			t.Fatal("the server has queued every event")
 		}
@@ -208,12 +207,12 @@ func TestReleaseOvertakesItsLookup(t *testing.T) {
 	p := connect(t, s)
 	p.store(1, 1)
 	slow := lookup(1, 7)
-	slow.Keys = append(slow.Keys, chunk.Key{2})
+	slow.Keys = append(slow.Keys, proto.Key{2})
 	p.send(slow)
 	p.send(&wire.Release{Hold: 7})
 	p.send(&wire.Ping{})
 	testutil.Must(p.frames.Next())(t)
 	close(probed)
 	testutil.Must(p.frames.Next())(t)
-	await(t, s, func(s session.Stats) bool { return s.Holds == 0 })
+	await(t, s, func(s proto.Stats) bool { return s.Holds == 0 })
 }

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
@@ -64,7 +64,7 @@ func (a *account) encode() []byte {
 
 func decodeAccount(b []byte) (a account, err error) {
 	if len(b) >= 12 && string(b[:8]) == accountMagic && little.Uint32(b[8:]) > accountVersion {
-		return a, fmt.Errorf("%w: version %d, where this release reads up to %d", chunkfile.ErrNewer, little.Uint32(b[8:]), accountVersion)
+		return a, fmt.Errorf("%w: version %d, where this release reads up to %d", format.ErrNewer, little.Uint32(b[8:]), accountVersion)
 	}
 	if len(b) != accountBytes || little.Uint32(b[accountBytes-4:]) != crc32c.Update(0, b[:accountBytes-4]) {
 		return a, errTorn

@@ -3,8 +3,8 @@ package shared
 import (
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // Time is counted in an owner's own beats, so no clocks are compared, and a stall of the whole mount ages nobody.
@@ -99,7 +99,7 @@ func (b *books) update(accounts map[uint32]account) {
 // usedBytes returns the most that the directory can take if every claim is spent. The mutex is held.
 func (d *directory) usedBytes(b *books) int64 {
 	sum := b.sum()
-	return b.offset + sum.claimed - sum.removed + d.drive.OverheadBytes() + int64(len(b.others)+2)*chunk.PageBytes
+	return b.offset + sum.claimed - sum.removed + d.drive.OverheadBytes() + int64(len(b.others)+2)*proto.PageBytes
 }
 
 // inTouch returns the books, or nil if the owner has to join. The mutex is held.

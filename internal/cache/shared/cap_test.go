@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
@@ -57,11 +57,11 @@ func writeFlatOut(text string) error {
 				}
 				p.Shelf.Ranks = 2
 				for p.Rank = range uint8(2) {
-					if err := h.write(ctx, p); err != nil && !errors.Is(err, chunk.ErrDropped) {
+					if err := h.write(ctx, p); err != nil && !errors.Is(err, proto.ErrDropped) {
 						return err
 					}
 				}
-				if err := h.read(ctx, p); err != nil && !errors.Is(err, chunk.ErrNotFound) {
+				if err := h.read(ctx, p); err != nil && !errors.Is(err, proto.ErrNotFound) {
 					return err
 				}
 			}
@@ -142,7 +142,7 @@ func TestChunkLargerThanTheCapEvictsNothing(t *testing.T) {
 	h.fill(t, 0, 1)
 	wide.Shelf.Ranks = 64
 	err := h.write(t.Context(), wide)
-	want(t, errors.Is(err, chunk.ErrDropped) && h.has(t, 0), "got %v", err)
+	want(t, errors.Is(err, proto.ErrDropped) && h.has(t, 0), "got %v", err)
 }
 
 func TestUseByOneHostCountsForAnother(t *testing.T) {
@@ -157,7 +157,7 @@ func TestUseByOneHostCountsForAnother(t *testing.T) {
 	// Its census has the chunk as the first victim, and its cache has the old time.
 	writer := start(t, shared.Options{Dir: dir, CapacityBytes: 4 * MiB, System: newNFSClient()})
 	eventually(t, "the census", func() bool { return writer.usedBytes() > 0 })
-	first.Tier.(tier.Toucher).Touch(shelf, []chunk.Key{part(0).Key})
+	first.Tier.(tier.Toucher).Touch(shelf, []proto.Key{part(0).Key})
 	eventually(t, "the touch", func() bool { return time.Since(must(os.Stat(folder.Path(part(0))))(t).ModTime()) < time.Minute })
 	writer.fill(t, 100, 170)
 	want(t, first.has(t, 0) && !first.has(t, 1), "the chunk in use: %v; the one after it: %v", first.has(t, 0), first.has(t, 1))

@@ -6,9 +6,9 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A census lists the directory: it corrects the accounts, orders the victims, and removes what dead owners left unfinished.
@@ -22,7 +22,7 @@ type victim []drive.Stored
 
 func (v victim) diskBytes() (total int64) {
 	for _, file := range v {
-		total += drive.DiskBytes(file.Bytes)
+		total += format.DiskBytes(file.Bytes)
 	}
 	return total
 }
@@ -51,7 +51,7 @@ func (d *directory) startCensus() *census {
 		close(c.done)
 	})
 	if !started {
-		c.err = chunk.ErrClosed
+		c.err = proto.ErrClosed
 		close(c.done)
 	}
 	return c
@@ -109,7 +109,7 @@ func (d *directory) count() error {
 // the accounts were read, and an owner makes its account before its first file. It has the turn.
 func (d *directory) removeAbandoned(b *books, paths []string) error {
 	for _, path := range paths {
-		if id := chunkfile.TempWriter(filepath.Base(path)); id != b.id && b.others[id] == nil {
+		if id := format.TempWriter(filepath.Base(path)); id != b.id && b.others[id] == nil {
 			d.steps.Add(1)
 			if err := d.System.Remove(path); err != nil && !drive.IsGone(err) {
 				return err

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -29,7 +29,7 @@ const (
 
 var (
 	check = testutil.Check
-	shelf = chunk.Shelf{Ranks: 1}
+	shelf = proto.Shelf{Ranks: 1}
 )
 
 func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
@@ -59,16 +59,16 @@ func start(t testing.TB, o shared.Options) host {
 	return h
 }
 
-func part(n int) chunk.Part {
-	p := chunk.Part{Shelf: shelf}
+func part(n int) proto.Part {
+	p := proto.Part{Shelf: shelf}
 	binary.LittleEndian.PutUint64(p.Key[:], uint64(n+1))
 	return p
 }
 
-func content(p chunk.Part) []byte { return bytes.Repeat(p.Key[:8], partBytes/8) }
+func content(p proto.Part) []byte { return bytes.Repeat(p.Key[:8], partBytes/8) }
 
-func (h host) write(ctx context.Context, p chunk.Part) error {
-	return h.Write(ctx, chunkfile.Header{Part: p, DataBytes: partBytes}, tier.Memory{Buffers: [][]byte{content(p)}, Progress: func() {}})
+func (h host) write(ctx context.Context, p proto.Part) error {
+	return h.Write(ctx, format.Header{Part: p, DataBytes: partBytes}, tier.Memory{Buffers: [][]byte{content(p)}, Progress: func() {}})
 }
 
 func (h host) fill(t testing.TB, from, to int) {
@@ -78,7 +78,7 @@ func (h host) fill(t testing.TB, from, to int) {
 	}
 }
 
-func (h host) read(ctx context.Context, p chunk.Part) error {
+func (h host) read(ctx context.Context, p proto.Part) error {
 	data := make([]byte, partBytes)
 	err := h.Read(ctx, p, partBytes, tier.Memory{Buffers: [][]byte{data}, Progress: func() {}})
 	if err == nil && !bytes.Equal(data, content(p)) {
@@ -89,7 +89,7 @@ func (h host) read(ctx context.Context, p chunk.Part) error {
 
 func (h host) has(t testing.TB, n int) bool {
 	t.Helper()
-	return len(must(h.Find(t.Context(), tier.Query{Shelves: []chunk.Shelf{shelf}, Keys: []chunk.Key{part(n).Key}}))(t)) == 1
+	return len(must(h.Find(t.Context(), tier.Query{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{part(n).Key}}))(t)) == 1
 }
 
 func (h host) usedBytes() int64 {

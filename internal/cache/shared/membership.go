@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // maxOwners bounds those that use a directory at once, since each reads the accounts of all.
@@ -63,7 +63,7 @@ func (d *directory) join(wanted int64) (*books, error) {
 	}
 	err := d.readOthers(b)
 	if known, _ := b.members(); err == nil && known > maxOwners {
-		err = fmt.Errorf("%w: %d owners share it already", chunk.ErrLimit, maxOwners)
+		err = fmt.Errorf("%w: %d owners share it already", proto.ErrLimit, maxOwners)
 	}
 	if err != nil {
 		_ = d.System.Remove(d.drive.AccountPath(b.id)) // As above.

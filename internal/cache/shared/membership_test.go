@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 )
 
@@ -54,7 +54,7 @@ func TestOnlyADeadOwnersTemporaryFileIsRemoved(t *testing.T) {
 	check(t, os.Chtimes(measure(t, dir).Temporary[0], time.Unix(1, 0), time.Unix(1, 0)))
 
 	other := start(t, shared.Options{Dir: dir, System: watching, Beat: 2 * quickBeat})
-	eventually(t, "more beats than a dead owner is given", func() bool { return watching.lists.Load() > chunkfile.Shards+45 })
+	eventually(t, "more beats than a dead owner is given", func() bool { return watching.lists.Load() > format.Shards+45 })
 	late := start(t, shared.Options{Dir: dir})
 	eventually(t, "a newcomer's census", func() bool { return late.usedBytes() > 0 })
 	check(t, late.Close())
@@ -122,6 +122,6 @@ func TestAccountFormat(t *testing.T) {
 	b.fill(t, 2, 3)
 	check(t, os.WriteFile(folder.AccountPath(7), []byte("TELPHOW\n\x02\x00\x00\x00"), 0o600))
 	_, err := open(t.Context(), shared.Options{Dir: dir})
-	want(t, errors.Is(err, chunkfile.ErrNewer), "got %v", err)
+	want(t, errors.Is(err, format.ErrNewer), "got %v", err)
 	check(t, os.Remove(folder.AccountPath(7)))
 }

@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 )
 
@@ -162,5 +162,5 @@ func TestStaleHandles(t *testing.T) {
 	want(t, client.beforeRead.Load() == nil, "the file was not replaced")
 	client.beforeRead.Store(&remove)
 	err := a.read(t.Context(), part(1))
-	want(t, errors.Is(err, chunk.ErrNotFound), "a file removed during its read gave %v", err)
+	want(t, errors.Is(err, proto.ErrNotFound), "a file removed during its read gave %v", err)
 }

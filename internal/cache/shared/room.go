@@ -9,8 +9,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -23,7 +24,7 @@ const (
 	maxCensuses = 8
 )
 
-var errCapacityTaken = fmt.Errorf("%w: the capacity is taken by files that are being written or in constant use", chunk.ErrDropped)
+var errCapacityTaken = fmt.Errorf("%w: the capacity is taken by files that are being written or in constant use", proto.ErrDropped)
 
 // reserve gets room for a write, and returns the books that it is to be entered in.
 func (d *directory) reserve(ctx context.Context, bytes int64, progress func()) (b *books, err error) {
@@ -183,7 +184,7 @@ func (d *directory) remove(v victim, freed *atomic.Int64) error {
 		} else if err != nil {
 			return err
 		}
-		if freed.Add(drive.DiskBytes(file.Bytes)); i == 0 {
+		if freed.Add(format.DiskBytes(file.Bytes)); i == 0 {
 			d.evictions.Add(1)
 		}
 	}

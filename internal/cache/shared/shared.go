@@ -17,10 +17,9 @@ import (
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -70,7 +69,7 @@ type directory struct {
 
 // Backend returns the tier, to be opened by an owner.
 func Backend(o Options) tier.Backend {
-	return tier.NewBackend(tier.Plugin{Kind: session.Shared, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
+	return tier.NewBackend(tier.Plugin{Kind: proto.Shared, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
 		d := newDirectory(o, env.Log)
 		if err := d.start(ctx); err != nil {
 			return nil, fmt.Errorf("directory %s: %w", o.Dir, err)
@@ -112,37 +111,37 @@ func (d *directory) start(ctx context.Context) (err error) {
 }
 
 // Read tries twice, since NFS fails the readers of a file that a racing writer has replaced.
-func (d *directory) Read(ctx context.Context, part chunk.Part, dataBytes int64, into tier.Memory) error {
+func (d *directory) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
 	err := d.Tier.Read(ctx, part, dataBytes, into)
 	if errors.Is(err, unix.ESTALE) {
 		err = d.Tier.Read(ctx, part, dataBytes, into)
 	}
 	// Write leaves a file that is there, and hits keep it from eviction, so one that cannot be read has to go.
-	if errors.Is(err, chunk.ErrCorrupt) || errors.Is(err, unix.EIO) && d.isThere(part) {
+	if errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) && d.isThere(part) {
 		_ = d.System.Remove(d.drive.Path(part)) // Failing that, the next reader tries. The next census finds the space.
 	}
 	return err
 }
 
 // isThere tells one file's failure from the mount's.
-func (d *directory) isThere(part chunk.Part) bool {
+func (d *directory) isThere(part proto.Part) bool {
 	_, err := d.drive.Find(part)
 	return err == nil
 }
 
 // Write leaves a file that another host has written already.
-func (d *directory) Write(ctx context.Context, header chunkfile.Header, from tier.Memory) error {
+func (d *directory) Write(ctx context.Context, header format.Header, from tier.Memory) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	fileBytes := drive.FileBytes(header.DataBytes)
+	fileBytes := format.FileBytes(header.DataBytes)
 	if file, err := d.drive.Find(header.Part); err == nil && file.Bytes == fileBytes {
 		_ = d.System.Touch(d.drive.Path(header.Part)) // It only delays the file's eviction.
 		return nil
 	}
-	bytes := drive.DiskBytes(fileBytes)
+	bytes := format.DiskBytes(fileBytes)
 	if _, capacity, _ := d.Usage(); bytes*int64(header.Part.Shelf.Ranks) > capacity {
-		return fmt.Errorf("%w: one chunk takes %d bytes, more than the capacity of %d", chunk.ErrDropped, bytes*int64(header.Part.Shelf.Ranks), capacity)
+		return fmt.Errorf("%w: one chunk takes %d bytes, more than the capacity of %d", proto.ErrDropped, bytes*int64(header.Part.Shelf.Ranks), capacity)
 	}
 	share := min(bytes, d.CapacityBytes/4)
 	if err := d.running.Acquire(ctx, share); err != nil {

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
@@ -74,12 +74,12 @@ func runSuite(t *testing.T, backend func(dir string, system drive.System) tier.B
 		path := drive.NewFolder(m, dir).Path
 		return tiertest.Rig{
 			Backend: backend(dir, m),
-			Damage: func(p chunk.Part) {
+			Damage: func(p proto.Part) {
 				data := must(os.ReadFile(path(p)))(t)
-				data[len(data)-chunk.PageBytes]++
+				data[len(data)-proto.PageBytes]++
 				check(t, os.WriteFile(path(p), data, 0o600))
 			},
-			Drop: func(p chunk.Part) { check(t, os.Remove(path(p))) },
+			Drop: func(p proto.Part) { check(t, os.Remove(path(p))) },
 			Outage: func() func() {
 				m.down.Store(true)
 				return func() { m.down.Store(false) }

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
@@ -17,14 +17,14 @@ const (
 type touches struct {
 	mu sync.Mutex
 	// recent has the chunks that have been queued in this beat.
-	recent  map[chunk.Part]bool
-	queue   [][]chunk.Part
+	recent  map[proto.Part]bool
+	queue   [][]proto.Part
 	queued  int
 	workers int
 }
 
 // Touch implements tier.Toucher.
-func (d *directory) Touch(shelf chunk.Shelf, keys []chunk.Key) {
+func (d *directory) Touch(shelf proto.Shelf, keys []proto.Key) {
 	if !d.touches.add(shelf, keys) {
 		return
 	}
@@ -43,15 +43,15 @@ func (d *directory) Touch(shelf chunk.Shelf, keys []chunk.Key) {
 }
 
 // add reports whether the caller is to start a worker.
-func (t *touches) add(shelf chunk.Shelf, keys []chunk.Key) (hire bool) {
+func (t *touches) add(shelf proto.Shelf, keys []proto.Key) (hire bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.recent == nil {
-		t.recent = map[chunk.Part]bool{}
+		t.recent = map[proto.Part]bool{}
 	}
-	var parts []chunk.Part
+	var parts []proto.Part
 	for _, key := range keys {
-		if part := (chunk.Part{Shelf: shelf, Key: key}); !t.recent[part] && max(len(t.recent), t.queued) < maxTouches {
+		if part := (proto.Part{Shelf: shelf, Key: key}); !t.recent[part] && max(len(t.recent), t.queued) < maxTouches {
 			t.recent[part] = true
 			t.queued++
 			parts = append(parts, part)
@@ -68,7 +68,7 @@ func (t *touches) add(shelf chunk.Shelf, keys []chunk.Key) (hire bool) {
 }
 
 // next returns one lookup's chunks, or nil, which dismisses the worker.
-func (t *touches) next() (parts []chunk.Part) {
+func (t *touches) next() (parts []proto.Part) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.queue) == 0 {

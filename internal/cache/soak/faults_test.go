@@ -11,8 +11,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
 	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/cache/server/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -161,7 +161,7 @@ func checkDiskBooks(t *testing.T, actors []*actor, system *chaos.System) {
 		}
 		booked, usage := actors[0].await(t, idle).DiskBytes, testutil.Must(system.Usage())(t)
 		// The books allow each long file a block for its extents. Eight of those fit under the cap.
-		const slack = 8 * chunk.PageBytes
+		const slack = 8 * proto.PageBytes
 		return want(len(usage.Temporary) == 0 && usage.DiskBytes <= booked && booked <= usage.DiskBytes+slack,
 			"the books have %d bytes and the disk %d, with the temporary files %q", booked, usage.DiskBytes, usage.Temporary)
 	})

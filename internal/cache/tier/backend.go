@@ -5,7 +5,7 @@ import (
 	"log/slog"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // ServingDivisor sets the share of the arena that the sessions of Env.Connect may pin between them.
@@ -22,8 +22,8 @@ func PluginOf(b Backend) Plugin { return b.plugin }
 
 // A Plugin is a tier that has not been opened. An owner takes one of each kind at most.
 type Plugin struct {
-	// Kind is session.Peer, session.Shared or session.S3. Loads try the kinds in that order.
-	Kind session.Tier
+	// Kind is proto.Peer, proto.Shared or proto.S3. Loads try the kinds in that order.
+	Kind proto.Tier
 	// ReadOnly says that Write returns ErrReadOnly, so the owner never calls it.
 	ReadOnly bool
 	// Open fails, and the cache's opening with it, only for a mistake in the options: a service
@@ -44,5 +44,5 @@ type Env struct {
 	// that is more; further requests wait their turn. Parts that have to be read take half of that at most,
 	// and are refused if only a peer or a hold's end could make room. Their lookups and loads stay out of
 	// the figures for hits, but a lookup without Peek counts as a use against eviction.
-	Connect func() session.Session
+	Connect func() proto.Session
 }

@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // maxProbes is how many keys a directory looks for at once, over all lookups.
@@ -46,7 +46,7 @@ func (d directory) Find(ctx context.Context, q Query) (found []bool, err error) 
 	return found, nil
 }
 
-func (d directory) probe(ctx context.Context, shelves []chunk.Shelf, key chunk.Key) (bool, error) {
+func (d directory) probe(ctx context.Context, shelves []proto.Shelf, key proto.Key) (bool, error) {
 	if err := d.probes.Acquire(ctx, 1); err != nil {
 		return false, err
 	}
@@ -56,7 +56,7 @@ func (d directory) probe(ctx context.Context, shelves []chunk.Shelf, key chunk.K
 			if err := ctx.Err(); err != nil {
 				return false, err
 			}
-			if _, err := d.drive.Find(chunk.Part{Shelf: shelf, Key: key, Rank: rank}); errors.Is(err, fs.ErrNotExist) {
+			if _, err := d.drive.Find(proto.Part{Shelf: shelf, Key: key, Rank: rank}); errors.Is(err, fs.ErrNotExist) {
 				return false, nil
 			} else if err != nil {
 				return false, err
@@ -66,12 +66,12 @@ func (d directory) probe(ctx context.Context, shelves []chunk.Shelf, key chunk.K
 	return true, nil
 }
 
-func (d directory) Read(ctx context.Context, part chunk.Part, dataBytes int64, into Memory) error {
+func (d directory) Read(ctx context.Context, part proto.Part, dataBytes int64, into Memory) error {
 	_, err := d.drive.Read(ctx, part, dataBytes, into.Buffers, into.Progress)
 	return err
 }
 
-func (d directory) Write(ctx context.Context, header chunkfile.Header, from Memory) error {
+func (d directory) Write(ctx context.Context, header format.Header, from Memory) error {
 	_, err := d.drive.Write(ctx, header, from.Buffers, from.Progress)
 	return err
 }

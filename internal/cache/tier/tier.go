@@ -7,9 +7,9 @@ import (
 	"errors"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
@@ -20,7 +20,7 @@ var ErrReadOnly = errors.New("the tier is read-only")
 // returns soon after its context ends, with an error that wraps the context's.
 //
 // The owner bounds the number of calls, and sets a tier aside for a while after errors other
-// than chunk.ErrNotFound and chunk.ErrCorrupt. So a tier needs no more than a few quick retries,
+// than proto.ErrNotFound and proto.ErrCorrupt. So a tier needs no more than a few quick retries,
 // and one made of several servers keeps the failure of one of them to itself, as a miss.
 type Tier interface {
 	// Find reports, in order, which keys have all their ranks on all the shelves. Keys beyond
@@ -31,14 +31,14 @@ type Tier interface {
 	// Read fills into with a part of dataBytes, and checks it. It needs no earlier Find. The padding
 	// may be left in any state. It returns only when nothing can write to into any more, however long that takes.
 	//
-	// The error wraps chunk.ErrNotFound for a part that is not there, and chunk.ErrCorrupt for one that is
+	// The error wraps proto.ErrNotFound for a part that is not there, and proto.ErrCorrupt for one that is
 	// damaged or of another size. A tier that can should remove a damaged part, so that it is written afresh.
-	Read(ctx context.Context, part chunk.Part, dataBytes int64, into Memory) error
+	Read(ctx context.Context, part proto.Part, dataBytes int64, into Memory) error
 
 	// Write stores header.DataBytes, whose padding is zero, and works out the header's pieces
 	// itself. The part appears whole or not at all, whoever else writes it at the same time.
 	// Write returns only when nothing reads from any more.
-	Write(ctx context.Context, header chunkfile.Header, from Memory) error
+	Write(ctx context.Context, header format.Header, from Memory) error
 
 	// Close is called once the contexts of all calls have ended, though some may not have
 	// returned yet. When it returns, nothing but those calls touches the arena. It is safe twice.
@@ -62,14 +62,14 @@ type Capped interface {
 // A Toucher is a Tier that evicts by use.
 type Toucher interface {
 	// Touch tells of a lookup's hits, in whichever tier they were. It takes keys over, and must not block.
-	Touch(shelf chunk.Shelf, keys []chunk.Key)
+	Touch(shelf proto.Shelf, keys []proto.Key)
 }
 
 // A Query asks for the keys that a lookup has missed so far. They are in the
 // request's order, but need not be neighbours in it. A tier must not change or keep them.
 type Query struct {
-	Shelves []chunk.Shelf
-	Keys    []chunk.Key
+	Shelves []proto.Shelf
+	Keys    []proto.Key
 	// Each looks at every key, where the default stops at the first miss.
 	Each bool
 }

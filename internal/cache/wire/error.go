@@ -5,15 +5,15 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const maxErrorBytes = 8 << 10
 
 // sentinels survive the socket: bit i+1 of an error's mask says that it wraps sentinels[i].
 var sentinels = []error{
-	chunk.ErrNotFound, chunk.ErrCorrupt, chunk.ErrDropped, chunk.ErrInvalid,
-	chunk.ErrLimit, chunk.ErrUnavailable, chunk.ErrClosed, context.DeadlineExceeded,
+	proto.ErrNotFound, proto.ErrCorrupt, proto.ErrDropped, proto.ErrInvalid,
+	proto.ErrLimit, proto.ErrUnavailable, proto.ErrClosed, context.DeadlineExceeded,
 }
 
 // A serverError reads as the original did, and wraps the same sentinels and errno.

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // The most that one frame's body may hold.
@@ -50,7 +50,7 @@ type Reader struct {
 	source   *bufio.Reader
 	maxBytes int
 	// spareKeys is where the next Lookup's keys go.
-	spareKeys []chunk.Key
+	spareKeys []proto.Key
 }
 
 // NewReader returns a reader that refuses a body of more than maxBytes.
@@ -61,7 +61,7 @@ func NewReader(source io.Reader, maxBytes int) *Reader {
 // Recycle takes back a Lookup that nobody uses any more. Memory that is still in
 // the CPU's cache makes the next one several microseconds faster.
 func (r *Reader) Recycle(m *Lookup) {
-	if cap(m.Keys)*len(chunk.Key{}) <= r.source.Size() {
+	if cap(m.Keys)*len(proto.Key{}) <= r.source.Size() {
 		r.spareKeys = m.Keys[:0]
 	}
 }

@@ -5,8 +5,7 @@ import (
 	"math"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // This release speaks these versions of the protocol. The second adds messages 16 to 19, and changes no other.
@@ -72,7 +71,7 @@ func (m *Reply) code(c *codec) uint8 {
 // Welcome accepts a session. It comes with a descriptor for each segment of the arena.
 type Welcome struct {
 	Version  uint32
-	Caps     session.Caps
+	Caps     proto.Caps
 	Geometry arena.Geometry
 }
 
@@ -92,12 +91,12 @@ func (m *Welcome) code(c *codec) uint8 {
 }
 
 // Lookup is a call, answered by Answer.
-type Lookup session.Query
+type Lookup proto.Query
 
 func (m *Lookup) code(c *codec) uint8 {
-	list(c, &m.Shelves, shelfBytes, chunk.MaxGroups, codeShelf)
-	byteList(c, &m.Keys, session.MaxLookupKeys)
-	c.text(&m.Label, chunk.MaxLabelBytes)
+	list(c, &m.Shelves, shelfBytes, proto.MaxGroups, codeShelf)
+	byteList(c, &m.Keys, proto.MaxLookupKeys)
+	c.text(&m.Label, proto.MaxLabelBytes)
 	c.flag(&m.Each)
 	c.flag(&m.Peek)
 	c.flag(&m.Local)
@@ -107,11 +106,11 @@ func (m *Lookup) code(c *codec) uint8 {
 }
 
 // Answer answers Lookup.
-type Answer session.Answer
+type Answer proto.Answer
 
 func (m *Answer) code(c *codec) uint8 {
-	byteList(c, &m.Tiers, session.MaxLookupKeys)
-	for tier := session.RAM; tier < session.Tiers; tier++ {
+	byteList(c, &m.Tiers, proto.MaxLookupKeys)
+	for tier := proto.RAM; tier < proto.Tiers; tier++ {
 		c.float(&m.Rates[tier])
 	}
 	return 5
@@ -126,15 +125,15 @@ func (m *Release) code(c *codec) uint8 {
 }
 
 // Begin asks for leases. Each is answered by a Grant.
-type Begin session.Batch
+type Begin proto.Batch
 
 func (m *Begin) code(c *codec) uint8 {
 	c.flag(&m.Store)
 	c.flag(&m.Wait)
 	number(c, 8, &m.Node)
 	number(c, 8, &m.Job)
-	c.text(&m.Label, chunk.MaxLabelBytes)
-	list(c, &m.Requests, 1, session.MaxBatch, func(c *codec, r *session.Request) {
+	c.text(&m.Label, proto.MaxLabelBytes)
+	list(c, &m.Requests, 1, proto.MaxBatch, func(c *codec, r *proto.Request) {
 		number(c, 8, &r.Lease)
 		codeShelf(c, &r.Part.Shelf)
 		c.raw(r.Part.Key[:])
@@ -146,7 +145,7 @@ func (m *Begin) code(c *codec) uint8 {
 }
 
 // Grant answers one request of a Begin.
-type Grant session.Grant
+type Grant proto.Grant
 
 func (m *Grant) code(c *codec) uint8 {
 	number(c, 8, &m.Lease)
@@ -162,10 +161,10 @@ func (m *Grant) code(c *codec) uint8 {
 }
 
 // End is a call that ends leases.
-type End struct{ Endings []session.Ending }
+type End struct{ Endings []proto.Ending }
 
 func (m *End) code(c *codec) uint8 {
-	list(c, &m.Endings, 9, session.MaxBatch, func(c *codec, e *session.Ending) {
+	list(c, &m.Endings, 9, proto.MaxBatch, func(c *codec, e *proto.Ending) {
 		number(c, 8, &e.Lease)
 		c.flag(&e.Moved)
 	})
@@ -182,7 +181,7 @@ type GetStats struct{}
 
 func (*GetStats) code(*codec) uint8 { return 11 }
 
-// Stats holds session.Stats as JSON, so that figures can be added without a new version.
+// Stats holds proto.Stats as JSON, so that figures can be added without a new version.
 type Stats struct{ JSON string }
 
 func (m *Stats) code(c *codec) uint8 {
@@ -196,7 +195,7 @@ type Subscribe struct{}
 func (*Subscribe) code(*codec) uint8 { return 13 }
 
 // Event tells a subscriber of a change.
-type Event session.Event
+type Event proto.Event
 
 func (m *Event) code(c *codec) uint8 {
 	number(c, 1, &m.Kind)
@@ -219,18 +218,18 @@ func (m *GetIdentities) code(c *codec) uint8 {
 }
 
 // Identities lists those that have anything in the arena.
-type Identities struct{ List []session.Identity }
+type Identities struct{ List []proto.Identity }
 
 func (m *Identities) code(c *codec) uint8 {
-	list(c, &m.List, len(chunk.Namespace{})+4, math.MaxInt32, func(c *codec, id *session.Identity) {
+	list(c, &m.List, len(proto.Namespace{})+4, math.MaxInt32, func(c *codec, id *proto.Identity) {
 		c.raw(id.Namespace[:])
-		c.text(&id.Label, chunk.MaxLabelBytes)
+		c.text(&id.Label, proto.MaxLabelBytes)
 	})
 	return 17
 }
 
 // Forget is a call, answered by Forgotten once the chunks and their files are gone.
-type Forget session.Erasure
+type Forget proto.Erasure
 
 func (m *Forget) code(c *codec) uint8 {
 	c.raw(m.Namespace[:])
@@ -247,9 +246,9 @@ func (m *Forgotten) code(c *codec) uint8 {
 	return 19
 }
 
-const shelfBytes = len(chunk.Namespace{}) + 2
+const shelfBytes = len(proto.Namespace{}) + 2
 
-func codeShelf(c *codec, s *chunk.Shelf) {
+func codeShelf(c *codec, s *proto.Shelf) {
 	c.raw(s.Namespace[:])
 	number(c, 1, &s.Group)
 	number(c, 1, &s.Ranks)

@@ -14,14 +14,12 @@ import (
 	"testing/iotest"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 var (
-	shelf = chunk.Shelf{Namespace: chunk.Namespace{0xaa}, Group: 2, Ranks: 3}
-	key   = chunk.Key{0xbb}
+	shelf = proto.Shelf{Namespace: proto.Namespace{0xaa}, Group: 2, Ranks: 3}
+	key   = proto.Key{0xbb}
 
 	namespaceHex = "aa" + strings.Repeat("00", 15)
 	shelfHex     = namespaceHex + " 02 03 "
@@ -36,39 +34,39 @@ var golden = []struct {
 }{
 	{1, &Hello{1, 2}, "54454c504845520a 01000000 02000000"},
 	{2, &Reply{}, "00000000"},
-	{2, &Reply{&serverError{"no", []error{chunk.ErrDropped, syscall.ENOSPC}}}, "09000000 1c000000 02000000 6e6f"},
+	{2, &Reply{&serverError{"no", []error{proto.ErrDropped, syscall.ENOSPC}}}, "09000000 1c000000 02000000 6e6f"},
 	{
-		3, &Welcome{1, session.Caps{RAMBytes: 3, DiskBytes: 4, WritesBehind: true}, arena.Geometry{Bytes: 3, SegmentBytes: 2, Nodes: []int{0, 1}}},
+		3, &Welcome{1, proto.Caps{RAMBytes: 3, DiskBytes: 4, WritesBehind: true}, arena.Geometry{Bytes: 3, SegmentBytes: 2, Nodes: []int{0, 1}}},
 		"01000000 0300000000000000 0400000000000000 01 0300000000000000 0200000000000000 02000000 00000000 01000000",
 	},
 	{
-		4, &Lookup{Shelves: []chunk.Shelf{shelf}, Keys: []chunk.Key{key}, Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6},
+		4, &Lookup{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{key}, Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6},
 		"01000000" + shelfHex + "01000000" + keyHex + "01000000 6d 01 00 01 0500000000000000 0600000000000000",
 	},
 	{
-		5, &Answer{Tiers: []session.Tier{1, 5, 0}, Rates: [session.Tiers]float64{session.RAM: 2, session.S3: 4}},
+		5, &Answer{Tiers: []proto.Tier{1, 5, 0}, Rates: [proto.Tiers]float64{proto.RAM: 2, proto.S3: 4}},
 		"03000000 010500 0000000000000040 0000000000000000 0000000000000000 0000000000000000 0000000000001040",
 	},
 	{6, &Release{5}, "0500000000000000"},
 	{
-		7, &Begin{Store: true, Node: -1, Job: 7, Label: "m", Requests: []session.Request{
-			{Lease: 8, Part: chunk.Part{Shelf: shelf, Key: key, Rank: 1}, Parent: key, Bytes: 256},
+		7, &Begin{Store: true, Node: -1, Job: 7, Label: "m", Requests: []proto.Request{
+			{Lease: 8, Part: proto.Part{Shelf: shelf, Key: key, Rank: 1}, Parent: key, Bytes: 256},
 		}},
 		"01 00 ffffffffffffffff 0700000000000000 01000000 6d 01000000 0800000000000000" + shelfHex + keyHex + "01" + keyHex + "0001000000000000",
 	},
 	{
-		8, &Grant{Lease: 8, Tier: session.Disk, Extents: []arena.Extent{{Offset: 4096, Size: 8192}}, Read: drive.Timing{IO: 1, Checksum: 2}},
+		8, &Grant{Lease: 8, Tier: proto.Disk, Extents: []arena.Extent{{Offset: 4096, Size: 8192}}, Read: proto.Timing{IO: 1, Checksum: 2}},
 		"0800000000000000 00000000 02 01000000 0010000000000000 0020000000000000 0100000000000000 0200000000000000",
 	},
-	{9, &End{[]session.Ending{{Lease: 8, Moved: true}}}, "01000000 0800000000000000 01"},
+	{9, &End{[]proto.Ending{{Lease: 8, Moved: true}}}, "01000000 0800000000000000 01"},
 	{10, &Flush{}, ""},
 	{11, &GetStats{}, ""},
 	{12, &Stats{"{}"}, "02000000 7b7d"},
 	{13, &Subscribe{}, ""},
-	{14, &Event{session.Evicted, shelf, key}, "02" + shelfHex + keyHex},
+	{14, &Event{proto.Evicted, shelf, key}, "02" + shelfHex + keyHex},
 	{15, &Ping{}, ""},
 	{16, &GetIdentities{9}, "0900000000000000"},
-	{17, &Identities{[]session.Identity{{Namespace: shelf.Namespace, Label: "m"}}}, "01000000" + namespaceHex + "01000000 6d"},
+	{17, &Identities{[]proto.Identity{{Namespace: shelf.Namespace, Label: "m"}}}, "01000000" + namespaceHex + "01000000 6d"},
 	{18, &Forget{Namespace: shelf.Namespace, Everything: true, Directory: 9}, namespaceHex + "01 0900000000000000"},
 	{19, &Forgotten{3}, "0300000000000000"},
 }
@@ -125,7 +123,7 @@ func TestBadFrames(t *testing.T) {
 }
 
 func TestLargestLookup(t *testing.T) {
-	m := &Lookup{Shelves: []chunk.Shelf{shelf}, Keys: make([]chunk.Key, session.MaxLookupKeys)}
+	m := &Lookup{Shelves: []proto.Shelf{shelf}, Keys: make([]proto.Key, proto.MaxLookupKeys)}
 	m.Keys[len(m.Keys)-1] = key
 	b := Append(nil, Frame{Message: m})
 	if got, err := decode(b); err != nil || !reflect.DeepEqual(got.Message.(*Lookup).Keys[len(m.Keys)-2:], m.Keys[len(m.Keys)-2:]) {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A family is one metric. A name that ends in _total is a counter.
@@ -18,7 +18,7 @@ type family struct {
 
 type values map[string]int64
 
-func families(s session.Stats) []family {
+func families(s proto.Stats) []family {
 	return append(backendFamilies(s), []family{
 		{"hits_total", "Keys that lookups found.", "tier",
 			withBackends(s, values{"ram": s.RAMHits, "disk": s.DiskHits}, func(b backend) int64 { return b.Hits })},
@@ -45,10 +45,10 @@ func families(s session.Stats) []family {
 	}...)
 }
 
-type backend = *session.TierStats
+type backend = *proto.TierStats
 
 // backendFamilies have a value for each of the tiers peer, shared and s3 that the server has.
-func backendFamilies(s session.Stats) []family {
+func backendFamilies(s proto.Stats) []family {
 	each := func(name, help string, figure func(backend) int64) family {
 		return family{"tier_" + name, help, "tier", withBackends(s, values{}, figure)}
 	}
@@ -77,8 +77,8 @@ func oneIf(condition bool) int64 {
 	return 0
 }
 
-func withBackends(s session.Stats, v values, figure func(backend) int64) values {
-	for kind := session.Peer; kind < session.Tiers; kind++ {
+func withBackends(s proto.Stats, v values, figure func(backend) int64) values {
+	for kind := proto.Peer; kind < proto.Tiers; kind++ {
 		if b := s.Backend(kind); b.Enabled {
 			v[kind.String()] = figure(b)
 		}
@@ -86,15 +86,15 @@ func withBackends(s session.Stats, v values, figure func(backend) int64) values 
 	return v
 }
 
-func withShared(s session.Stats, v values, figure int64) values {
+func withShared(s proto.Stats, v values, figure int64) values {
 	if s.Shared.Enabled {
-		v[session.Shared.String()] = figure
+		v[proto.Shared.String()] = figure
 	}
 	return v
 }
 
 // A collector takes the owner's figures once for each scrape, so that they agree with each other.
-type collector func() session.Stats
+type collector func() proto.Stats
 
 func (c collector) Describe(descriptions chan<- *prometheus.Desc) {
 	prometheus.DescribeByCollect(c, descriptions)

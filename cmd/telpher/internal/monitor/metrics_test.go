@@ -9,14 +9,14 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // scrape returns each metric that has a tier, by name and tier.
-func scrape(t *testing.T, stats session.Stats) map[string]float64 {
+func scrape(t *testing.T, stats proto.Stats) map[string]float64 {
 	registry := prometheus.NewPedanticRegistry()
-	registry.MustRegister(collector(func() session.Stats { return stats }))
+	registry.MustRegister(collector(func() proto.Stats { return stats }))
 	figures := map[string]float64{}
 	for _, family := range testutil.Must(registry.Gather())(t) {
 		for _, m := range family.GetMetric() {
@@ -29,9 +29,9 @@ func scrape(t *testing.T, stats session.Stats) map[string]float64 {
 }
 
 func TestMetricsOfEachTier(t *testing.T) {
-	figures := scrape(t, session.Stats{
-		Shared: session.TierStats{Enabled: true, Hits: 2, UsedBytes: 3, Members: 4, MembersStale: true},
-		S3:     session.TierStats{Enabled: true, Down: true, Hits: 5, FailedLookups: 6, WrittenBytes: 7},
+	figures := scrape(t, proto.Stats{
+		Shared: proto.TierStats{Enabled: true, Hits: 2, UsedBytes: 3, Members: 4, MembersStale: true},
+		S3:     proto.TierStats{Enabled: true, Down: true, Hits: 5, FailedLookups: 6, WrittenBytes: 7},
 	})
 	if _, shown := figures["telpher_tier_up peer"]; shown {
 		t.Error("a tier that the server lacks is shown")
@@ -52,7 +52,7 @@ func TestMetricsOfEachTier(t *testing.T) {
 
 func TestEveryMetricIsDocumented(t *testing.T) {
 	manual := string(testutil.Must(os.ReadFile("../../../../docs/operations.md"))(t))
-	for _, f := range families(session.Stats{}) {
+	for _, f := range families(proto.Stats{}) {
 		if !strings.Contains(manual, "`telpher_"+f.name+"`") {
 			t.Errorf("docs/operations.md lacks telpher_%s", f.name)
 		}

@@ -16,7 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const requestTimeout = 10 * time.Second
@@ -31,7 +31,7 @@ type Monitor struct {
 
 type watched struct {
 	serving context.Context
-	stats   func() session.Stats
+	stats   func() proto.Stats
 }
 
 // Start listens on address. The server is healthy but not ready until Watch is called.
@@ -67,7 +67,7 @@ func (m *Monitor) Observe(stage owner.Stage, took time.Duration) {
 }
 
 // Watch starts reporting an owner's figures, and reports it ready until serving ends.
-func (m *Monitor) Watch(serving context.Context, stats func() session.Stats) {
+func (m *Monitor) Watch(serving context.Context, stats func() proto.Stats) {
 	m.registry.MustRegister(collector(stats))
 	m.watched.Store(&watched{serving, stats})
 }

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/record"
 )
@@ -15,9 +15,9 @@ import (
 func TestRecordOfMetrics(t *testing.T) {
 	m := testutil.Must(Start(t.Context(), "127.0.0.1:0", slog.New(slog.DiscardHandler)))(t)
 	defer m.Close()
-	var stats session.Stats
+	var stats proto.Stats
 	stats.Peer.Enabled, stats.Shared.Enabled, stats.S3.Enabled = true, true, true
-	m.Watch(t.Context(), func() session.Stats { return stats })
+	m.Watch(t.Context(), func() proto.Stats { return stats })
 	for _, stage := range []owner.Stage{
 		owner.StageLookup, owner.StageLoadWait, owner.StageLoadMove, owner.StageStoreWait, owner.StageStoreMove,
 		owner.StageWriteQueue, owner.StageRead, owner.StageWrite, owner.StageChecksum,

@@ -12,6 +12,7 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -91,7 +92,7 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 		if onDiskToo {
 			onDisk := inDirectory(t, shape, 8)
 			// Folders count against the cap, which shows in so small a cache.
-			onDisk.Cache.CapacityBytes = chunks*drive.FileBytes(shape.ChunkBytes()) + folderBytes(t)
+			onDisk.Cache.CapacityBytes = chunks*format.FileBytes(shape.ChunkBytes()) + folderBytes(t)
 			caches = append(caches, onDisk)
 		}
 		for _, options := range caches {

@@ -17,7 +17,7 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
@@ -155,8 +155,8 @@ func TestWrongBytesUnderRightChecksums(t *testing.T) {
 	expect(t, requests, options, faults{stored: 3})
 	otherRank := testutil.Must(os.ReadFile(fileOf(t, options, 2, 0)))(t)
 	rewrite(t, fileOf(t, options, 2, 1), func(b []byte) {
-		header := testutil.Must(chunkfile.Decode(b))(t)
-		header.Sums = testutil.Must(chunkfile.Decode(otherRank))(t).Sums
+		header := testutil.Must(format.Decode(b))(t)
+		header.Sums = testutil.Must(format.Decode(otherRank))(t).Sums
 		copy(b, otherRank)
 		copy(b, header.Encode())
 	})

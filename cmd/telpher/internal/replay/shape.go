@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -34,8 +34,8 @@ func NewShape(m model.Model, ranks, chunkBlocks int, chunkBytes int64) (Shape, e
 	if chunkBytes != 0 {
 		partBytes = max(chunkBytes/int64(s.Parts(ranks)), 1)
 	}
-	if partBytes > chunk.MaxPartBytes {
-		return s, fmt.Errorf("one rank's part of a chunk would take %s, and the most is %s", units.Size(partBytes), units.Size(chunk.MaxPartBytes))
+	if partBytes > proto.MaxPartBytes {
+		return s, fmt.Errorf("one rank's part of a chunk would take %s, and the most is %s", units.Size(partBytes), units.Size(proto.MaxPartBytes))
 	}
 	if chunkBytes == 0 {
 		return s, nil
@@ -58,11 +58,11 @@ func (s Shape) partBytes() int64 { return int64(s.ChunkBlocks) * s.BlockBytes() 
 func (s Shape) ChunkBytes() int64 { return int64(s.Parts(s.Ranks)) * s.partBytes() }
 
 // RAMBytes is the space that one chunk takes in the arena.
-func (s Shape) RAMBytes() int64 { return int64(s.Parts(s.Ranks)) * chunk.RoundUp(s.partBytes()) }
+func (s Shape) RAMBytes() int64 { return int64(s.Parts(s.Ranks)) * proto.RoundUp(s.partBytes()) }
 
 // DiskBytes is the space that one chunk takes of a directory's capacity.
 func (s Shape) DiskBytes() int64 {
-	return int64(s.Parts(s.Ranks)) * drive.DiskBytes(drive.FileBytes(s.partBytes()))
+	return int64(s.Parts(s.Ranks)) * format.DiskBytes(format.FileBytes(s.partBytes()))
 }
 
 // identity differs from any real model's, so a replay may share a cache with one.

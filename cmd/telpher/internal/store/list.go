@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A Tally counts chunks. A chunk counts once for each of its groups.
@@ -70,7 +70,7 @@ type Identity struct {
 	Tally
 	Written time.Time `json:"last_written"`
 
-	namespace chunk.Namespace
+	namespace proto.Namespace
 	entries   []entry
 }
 
@@ -127,7 +127,7 @@ func (s *Store) FindAll(name string, owners *Owners) (matches []Identity, err er
 		}
 	}
 	if len(matches) == 0 {
-		return nil, chunk.Invalidf("%q has no identity or model %q; `telpher store ls` lists those it has", s.folder.Dir(), name)
+		return nil, proto.Invalidf("%q has no identity or model %q; `telpher store ls` lists those it has", s.folder.Dir(), name)
 	}
 	return matches, nil
 }
@@ -141,7 +141,7 @@ func OnlyOne(name string, matches []Identity) error {
 	for _, id := range matches {
 		names = append(names, fmt.Sprintf("%s (%q)", id.Digest, id.Model))
 	}
-	return chunk.Invalidf("%q could be any of %s; give one digest", name, strings.Join(names, ", "))
+	return proto.Invalidf("%q could be any of %s; give one digest", name, strings.Join(names, ", "))
 }
 
 // A Chunk is one group of a chunk.
@@ -168,7 +168,7 @@ func (s *Store) Chunks(ctx context.Context, id Identity) ([]Chunk, error) {
 			Key: e.key().String(), Group: int(e.shelf().Group), Files: len(e.files), Ranks: int(e.shelf().Ranks),
 			Bytes: e.diskBytes(), Written: time.Unix(0, e.written()),
 		}
-		if e.parent != (chunk.Key{}) {
+		if e.parent != (proto.Key{}) {
 			chunks[i].Parent = e.parent.String()
 		}
 	}

@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/remote"
-	"github.com/telpher-io/telpher/internal/cache/session"
 )
 
 // Owners are the running caches that may have a directory's chunks in RAM too.
@@ -15,7 +15,7 @@ type Owners struct {
 	socket string
 	token  uint64
 	// identities are those in the server's RAM.
-	identities []session.Identity
+	identities []proto.Identity
 	// Unreached describes each copy that is out of reach, and what to do about it.
 	Unreached []string
 }
@@ -76,7 +76,7 @@ func (o *Owners) leavef(format string, args ...any) {
 }
 
 // forget has the server drop chunks, and notes in r what that did and what remains.
-func (o *Owners) forget(ctx context.Context, r *Removal, erasures ...session.Erasure) {
+func (o *Owners) forget(ctx context.Context, r *Removal, erasures ...proto.Erasure) {
 	defer func() { r.Remains = append(r.Remains, o.Unreached...) }()
 	if o.server == nil {
 		return
@@ -95,13 +95,13 @@ func (o *Owners) forget(ctx context.Context, r *Removal, erasures ...session.Era
 	if erasures[0].Everything && stats.Dirs > 1 && stats.Chunks > 0 {
 		o.leavef("the server has %d chunks in its other directories: run this on each", stats.Chunks)
 	}
-	if stats.Backend(session.Shared).Enabled && o.token != 0 {
+	if stats.Backend(proto.Shared).Enabled && o.token != 0 {
 		o.leavef("the server also has a shared directory, from which it may load them again: run this on that too")
 	}
-	if stats.Backend(session.Peer).Enabled {
+	if stats.Backend(proto.Peer).Enabled {
 		o.leavef("the server also has peers, from which it may load them again: run this on each")
 	}
-	if stats.Backend(session.S3).Enabled {
+	if stats.Backend(proto.S3).Enabled {
 		o.leavef("the server also has a bucket, from which it may load them again: remove each identity's folder there")
 	}
 }

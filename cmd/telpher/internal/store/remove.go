@@ -9,10 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A Removal is what Trim, Remove or Empty did.
@@ -39,20 +38,20 @@ func (s *Store) newRemoval() *Removal {
 // Remove removes the chunks of one or more identities, from the owners too.
 func (s *Store) Remove(ctx context.Context, owners *Owners, identities ...Identity) (*Removal, error) {
 	var entries []entry
-	var erasures []session.Erasure
+	var erasures []proto.Erasure
 	for _, id := range identities {
-		entries, erasures = append(entries, id.entries...), append(erasures, session.Erasure{Namespace: id.namespace})
+		entries, erasures = append(entries, id.entries...), append(erasures, proto.Erasure{Namespace: id.namespace})
 	}
 	return s.erase(ctx, owners, entries, erasures...)
 }
 
 // Empty removes every chunk, from the owners too.
 func (s *Store) Empty(ctx context.Context, owners *Owners) (*Removal, error) {
-	return s.erase(ctx, owners, s.entries, session.Erasure{Everything: true})
+	return s.erase(ctx, owners, s.entries, proto.Erasure{Everything: true})
 }
 
 // erase goes to the server first, which would otherwise write a file again when its chunk next hits.
-func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, erasures ...session.Erasure) (*Removal, error) {
+func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, erasures ...proto.Erasure) (*Removal, error) {
 	if err := s.readHeaders(ctx, entries); err != nil {
 		return nil, err
 	}
@@ -106,8 +105,8 @@ func (s *Store) oldestFirst() []entry {
 	for i := range nodes {
 		n, e := &nodes[i], &s.entries[i]
 		n.entry, n.written, byAge[i] = e, e.written(), n
-		parent, found := slices.BinarySearchFunc(s.entries, &chunk.Part{Shelf: e.shelf(), Key: e.parent},
-			func(e entry, p *chunk.Part) int { return drive.CompareChunks(&e.files[0].Part, p) })
+		parent, found := slices.BinarySearchFunc(s.entries, &proto.Part{Shelf: e.shelf(), Key: e.parent},
+			func(e entry, p *proto.Part) int { return drive.CompareChunks(&e.files[0].Part, p) })
 		if found {
 			n.parent = &nodes[parent]
 			n.parent.children++
@@ -146,8 +145,8 @@ func (s *Store) remove(ctx context.Context, entries []entry, r *Removal) error {
 			}
 			mu.Lock()
 			if gone {
-				r.RemovedBytes += drive.DiskBytes(file.Bytes)
-				r.Bytes -= drive.DiskBytes(file.Bytes)
+				r.RemovedBytes += format.DiskBytes(file.Bytes)
+				r.Bytes -= format.DiskBytes(file.Bytes)
 			} else {
 				r.Kept = append(r.Kept, path)
 			}
@@ -184,12 +183,12 @@ func beginsAsOurs(path string) (bool, error) {
 	}
 	defer file.Close()
 	// Zeros stand in for what a short file lacks, so that its magic is still checked.
-	start := make([]byte, chunk.PageBytes)
+	start := make([]byte, proto.PageBytes)
 	if _, err := file.Read(start, 0); drive.IsGone(err) {
 		return false, err
 	} else if err != nil {
 		return false, nil // What cannot be read cannot be shown to be Telpher's.
 	}
-	_, err = chunkfile.HeaderBytes(start)
-	return !errors.Is(err, chunkfile.ErrForeign) && !errors.Is(err, chunkfile.ErrNewer), nil
+	_, err = format.HeaderBytes(start)
+	return !errors.Is(err, format.ErrForeign) && !errors.Is(err, format.ErrNewer), nil
 }

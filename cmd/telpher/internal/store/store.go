@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // threads is how many files are worked on at once.
@@ -42,16 +42,16 @@ type Store struct {
 type entry struct {
 	files []drive.Stored
 	// parent is set by readHeaders.
-	parent chunk.Key
+	parent proto.Key
 }
 
-func (e *entry) shelf() chunk.Shelf { return e.files[0].Part.Shelf }
-func (e *entry) key() chunk.Key     { return e.files[0].Part.Key }
+func (e *entry) shelf() proto.Shelf { return e.files[0].Part.Shelf }
+func (e *entry) key() proto.Key     { return e.files[0].Part.Key }
 func (e *entry) whole() bool        { return len(e.files) == int(e.shelf().Ranks) }
 
 func (e *entry) diskBytes() (total int64) {
 	for _, file := range e.files {
-		total += drive.DiskBytes(file.Bytes)
+		total += format.DiskBytes(file.Bytes)
 	}
 	return total
 }
@@ -95,7 +95,7 @@ func Open(ctx context.Context, dir string, progress Progress) (*Store, error) {
 
 // measureRest adds up, as du does, all but the parts' files.
 func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
-	root := filepath.Dir(filepath.Dir(s.folder.Path(chunk.Part{})))
+	root := filepath.Dir(filepath.Dir(s.folder.Path(proto.Part{})))
 	// The slash follows a link that the user named. WalkDir follows no other.
 	top := s.folder.Dir() + "/"
 	return filepath.WalkDir(top, func(path string, found fs.DirEntry, err error) error {
@@ -109,13 +109,13 @@ func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
 		case folder && found.Type() == fs.ModeSymlink:
 			return fmt.Errorf("%q is a symbolic link, and this command follows none", path)
 		}
-		part, named := chunkfile.ParseName(found.Name())
+		part, named := format.ParseName(found.Name())
 		if named && found.Type().IsRegular() && path == s.folder.Path(part) {
 			return nil
 		}
 		info, _ := drive.OS{}.Stat(path) // What has gone takes no space.
 		account := parent == s.folder.AccountsPath() && slices.ContainsFunc(accounts, func(id uint32) bool { return path == s.folder.AccountPath(id) })
-		if path == top || folder || account || path == s.folder.NotePath() || filepath.Dir(parent) == root && chunkfile.IsTemp(found.Name()) {
+		if path == top || folder || account || path == s.folder.NotePath() || filepath.Dir(parent) == root && format.IsTemp(found.Name()) {
 			s.overheadBytes += info.DiskBytes
 		} else {
 			s.foreignBytes += info.DiskBytes
@@ -154,7 +154,7 @@ func (s *Store) readHeaders(ctx context.Context, entries []entry) error {
 			switch header, err := s.folder.Header(file.Part); {
 			case err == nil:
 				e.parent = header.Parent
-			case errors.Is(err, chunkfile.ErrNewer), !isDamage(err) && !drive.IsGone(err):
+			case errors.Is(err, format.ErrNewer), !isDamage(err) && !drive.IsGone(err):
 				return err
 			}
 		}

@@ -14,15 +14,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 const (
-	dataBytes = 2 * chunk.PageBytes
-	fileBytes = dataBytes + chunk.PageBytes
+	dataBytes = 2 * proto.PageBytes
+	fileBytes = dataBytes + proto.PageBytes
 )
 
 var check = testutil.Check
@@ -43,16 +43,16 @@ func newDirectory(t *testing.T) *directory {
 	return &directory{d, t, time.Now().Add(-time.Hour)}
 }
 
-func shelf(namespace, ranks byte) chunk.Shelf {
-	return chunk.Shelf{Namespace: chunk.Namespace{namespace}, Ranks: ranks}
+func shelf(namespace, ranks byte) proto.Shelf {
+	return proto.Shelf{Namespace: proto.Namespace{namespace}, Ranks: ranks}
 }
 
 // add writes a chunk, and returns the path of each rank's file. Parent 0 is none.
-func (d *directory) add(s chunk.Shelf, label string, key, parent byte) (paths []string) {
+func (d *directory) add(s proto.Shelf, label string, key, parent byte) (paths []string) {
 	d.clock = d.clock.Add(time.Second)
 	for rank := range s.Ranks {
-		part := chunk.Part{Shelf: s, Key: chunk.Key{key}, Rank: rank}
-		header := chunkfile.Header{Part: part, Parent: chunk.Key{parent}, Label: label, DataBytes: dataBytes}
+		part := proto.Part{Shelf: s, Key: proto.Key{key}, Rank: rank}
+		header := format.Header{Part: part, Parent: proto.Key{parent}, Label: label, DataBytes: dataBytes}
 		testutil.Must(d.Write(d.t.Context(), header, [][]byte{make([]byte, dataBytes)}, func() {}))(d.t)
 		check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
 		paths = append(paths, d.Path(part))
@@ -100,7 +100,7 @@ func TestStatAgreesWithDu(t *testing.T) {
 	d := newDirectory(t)
 	d.add(shelf(1, 2), "a", 1, 0)
 	half := d.add(shelf(1, 2), "a", 2, 1)
-	check(t, os.Rename(half[1], half[1]+chunkfile.TempSuffix(0)))
+	check(t, os.Rename(half[1], half[1]+format.TempSuffix(0)))
 	d.add(shelf(2, 1), "b", 1, 0)
 	own := d.du()
 	check(t, os.WriteFile(filepath.Join(filepath.Dir(half[0]), "notes"), make([]byte, 9000), 0o600))
@@ -125,11 +125,11 @@ func TestFind(t *testing.T) {
 	}
 	s := d.open()
 	for name, want := range map[string]byte{
-		"only": 0xb0, "a1": 0xa1, "A2": 0xa2, "c": 0xc0, chunk.Namespace{0xb0}.String(): 0xb0,
+		"only": 0xb0, "a1": 0xa1, "A2": 0xa2, "c": 0xc0, proto.Namespace{0xb0}.String(): 0xb0,
 		"twin": 0, "a": 0, "b0": 0, "onl": 0, "": 0,
 	} {
 		id, err := s.Find(name)
-		if want == 0 && !errors.Is(err, chunk.ErrInvalid) || want != 0 && id.Digest != (chunk.Namespace{want}).String() {
+		if want == 0 && !errors.Is(err, proto.ErrInvalid) || want != 0 && id.Digest != (proto.Namespace{want}).String() {
 			t.Errorf("%q: got %q, %v", name, id.Digest, err)
 		}
 	}
@@ -162,8 +162,8 @@ func TestTrimBesideOthersFiles(t *testing.T) {
 	for key := range byte(40) {
 		d.add(shelf(1, 1), "a", key+1, 0)
 	}
-	overwrite(t, d.Path(chunk.Part{Shelf: shelf(1, 1), Key: chunk.Key{1}}), 0, "no magic")
-	check(t, os.Chtimes(d.Path(chunk.Part{Shelf: shelf(1, 1), Key: chunk.Key{1}}), time.Time{}, time.Unix(1, 0)))
+	overwrite(t, d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{1}}), 0, "no magic")
+	check(t, os.Chtimes(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{1}}), time.Time{}, time.Unix(1, 0)))
 	notes := filepath.Join(d.Dir(), "notes")
 	check(t, os.WriteFile(notes, make([]byte, 100<<10), 0o600))
 	if d.trim(500 << 10); d.du() > 500<<10 || d.du() <= 500<<10-fileBytes {
@@ -233,10 +233,10 @@ func TestOnlyTelphersFilesAreRemoved(t *testing.T) {
 				func(path string) error { return os.WriteFile(path, nil, 0o600) },
 				func(path string) error { return os.Mkdir(path, 0o700) },
 				func(path string) error { return unix.Mkfifo(path, 0o600) },
-				func(path string) error { return os.Link(target, path+chunkfile.TempSuffix(0)) },
+				func(path string) error { return os.Link(target, path+format.TempSuffix(0)) },
 				func(path string) error { return os.Link(target, path+".bak") },
 			} {
-				check(t, replace(d.Path(chunk.Part{Shelf: shelf(1, 1), Key: chunk.Key{byte(i + 1)}})))
+				check(t, replace(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{byte(i + 1)}})))
 			}
 			check(t, os.Symlink(elsewhere.Dir(), filepath.Join(d.Dir(), "link")))
 			want := slices.Sorted(maps.Keys(d.contents()))
@@ -257,7 +257,7 @@ func TestNewerFormatChangesNothing(t *testing.T) {
 	overwrite(t, newer, 8, "\x02")
 	for name, remove := range removers {
 		err := remove(t, d.open())
-		if !errors.Is(err, chunkfile.ErrNewer) || !strings.Contains(err.Error(), newer) || len(d.keys()) != 2 {
+		if !errors.Is(err, format.ErrNewer) || !strings.Contains(err.Error(), newer) || len(d.keys()) != 2 {
 			t.Errorf("%s: %v, and %d chunks are left", name, err, len(d.keys()))
 		}
 	}

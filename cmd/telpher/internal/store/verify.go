@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // A Verdict is what reading every file has shown.
@@ -32,7 +32,7 @@ type Damage struct {
 	cause error
 }
 
-func isDamage(err error) bool { return errors.Is(err, chunk.ErrCorrupt) || errors.Is(err, unix.EIO) }
+func isDamage(err error) bool { return errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) }
 
 // Verify checks every file against its checksums.
 func (s *Store) Verify(ctx context.Context) (Verdict, error) {
@@ -46,7 +46,7 @@ func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 			case drive.IsGone(err):
 				whole = false
 			case isDamage(err):
-				reason := strings.TrimPrefix(cmp.Or(errors.Unwrap(err), err).Error(), chunk.ErrCorrupt.Error()+": ")
+				reason := strings.TrimPrefix(cmp.Or(errors.Unwrap(err), err).Error(), proto.ErrCorrupt.Error()+": ")
 				damaged = append(damaged, Damage{Path: s.folder.Path(file.Part), Reason: reason, cause: err})
 			case err != nil:
 				return err
@@ -68,7 +68,7 @@ func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 // RemoveDamaged removes those of the damaged files that are Telpher's, unless any is of a newer format.
 func (v *Verdict) RemoveDamaged() error {
 	for _, damage := range v.Damaged {
-		if errors.Is(damage.cause, chunkfile.ErrNewer) {
+		if errors.Is(damage.cause, format.ErrNewer) {
 			return damage.cause
 		}
 	}

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -35,7 +35,7 @@ var cases = []struct {
 	{"LateBytes", lateBytes},
 }
 
-func (r *trial) plain() []chunk.Shelf { return []chunk.Shelf{r.shelf(0, 1)} }
+func (r *trial) plain() []proto.Shelf { return []proto.Shelf{r.shelf(0, 1)} }
 
 // roundTrips reads without a Find, as a load without a lookup does.
 func roundTrips(r *trial) {
@@ -44,39 +44,39 @@ func roundTrips(r *trial) {
 		r.plant(part, size)
 		r.check(r.read(r.Context(), part, size))
 	}
-	r.wantError(r.read(r.Context(), r.part(99), small), chunk.ErrNotFound)
+	r.wantError(r.read(r.Context(), r.part(99), small), proto.ErrNotFound)
 }
 
 func ranks(r *trial) {
-	shelf := []chunk.Shelf{r.shelf(0, 3)}
+	shelf := []proto.Shelf{r.shelf(0, 3)}
 	for key, missing := range []uint8{0, 1, 2, 3} {
 		for rank := range uint8(3) {
 			if rank != missing {
-				r.plant(chunk.Part{Shelf: shelf[0], Key: chunk.Key{byte(1 + key)}, Rank: rank}, small)
+				r.plant(proto.Part{Shelf: shelf[0], Key: proto.Key{byte(1 + key)}, Rank: rank}, small)
 			}
 		}
 	}
 	r.wantFound("0001", true, shelf, 1, 2, 3, 4)
 	r.wantFound("1", false, shelf, 4, 3)
 	for rank := range uint8(3) {
-		r.check(r.read(r.Context(), chunk.Part{Shelf: shelf[0], Key: chunk.Key{4}, Rank: rank}, small))
+		r.check(r.read(r.Context(), proto.Part{Shelf: shelf[0], Key: proto.Key{4}, Rank: rank}, small))
 	}
-	r.wantError(r.read(r.Context(), chunk.Part{Shelf: shelf[0], Key: chunk.Key{2}, Rank: 1}, small), chunk.ErrNotFound)
+	r.wantError(r.read(r.Context(), proto.Part{Shelf: shelf[0], Key: proto.Key{2}, Rank: 1}, small), proto.ErrNotFound)
 }
 
 func shelves(r *trial) {
 	first, second, foreign := r.shelf(0, 1), r.shelf(1, 1), r.shelf(0, 1)
 	foreign.Namespace[15]++
-	for _, part := range []chunk.Part{
-		{Shelf: first, Key: chunk.Key{1}}, {Shelf: second, Key: chunk.Key{1}}, {Shelf: first, Key: chunk.Key{2}}, {Shelf: second, Key: chunk.Key{3}},
+	for _, part := range []proto.Part{
+		{Shelf: first, Key: proto.Key{1}}, {Shelf: second, Key: proto.Key{1}}, {Shelf: first, Key: proto.Key{2}}, {Shelf: second, Key: proto.Key{3}},
 	} {
 		r.plant(part, small)
 		r.check(r.read(r.Context(), part, small))
 	}
-	r.wantFound("100", true, []chunk.Shelf{first, second}, 1, 2, 3)
-	r.wantFound("101", true, []chunk.Shelf{second}, 1, 2, 3)
-	r.wantFound("000", true, []chunk.Shelf{foreign}, 1, 2, 3)
-	r.wantFound("000", true, []chunk.Shelf{r.shelf(0, 2)}, 1, 2, 3)
+	r.wantFound("100", true, []proto.Shelf{first, second}, 1, 2, 3)
+	r.wantFound("101", true, []proto.Shelf{second}, 1, 2, 3)
+	r.wantFound("000", true, []proto.Shelf{foreign}, 1, 2, 3)
+	r.wantFound("000", true, []proto.Shelf{r.shelf(0, 2)}, 1, 2, 3)
 }
 
 func prefixAndEach(r *trial) {
@@ -109,7 +109,7 @@ func damage(r *trial) {
 		part := r.part(byte(1 + i))
 		r.plant(part, size)
 		r.Damage(part)
-		r.wantError(r.read(r.Context(), part, size), chunk.ErrCorrupt)
+		r.wantError(r.read(r.Context(), part, size), proto.ErrCorrupt)
 	}
 	r.check(r.read(r.Context(), r.part(9), small))
 	if !r.readOnly {
@@ -122,7 +122,7 @@ func otherSize(r *trial) {
 	for i, size := range []int64{small - 1, small + 1, 1, large} {
 		part := r.part(byte(1 + i))
 		r.plant(part, small)
-		r.wantError(r.read(r.Context(), part, size), chunk.ErrCorrupt)
+		r.wantError(r.read(r.Context(), part, size), proto.ErrCorrupt)
 	}
 }
 
@@ -131,7 +131,7 @@ func goneAfterFind(r *trial) {
 	r.plant(r.part(2), small)
 	r.wantFound("11", false, r.plain(), 1, 2)
 	r.Drop(r.part(2))
-	r.wantError(r.read(r.Context(), r.part(2), small), chunk.ErrNotFound)
+	r.wantError(r.read(r.Context(), r.part(2), small), proto.ErrNotFound)
 	r.wantFound("1", false, r.plain(), 1, 2)
 	r.check(r.read(r.Context(), r.part(1), small))
 }
@@ -146,7 +146,7 @@ func racingWriters(r *trial) {
 	for range 6 {
 		racers.Go(func() error { return r.tryPlant(part, large) })
 		racers.Go(func() error {
-			if err := r.read(r.Context(), part, large); !errors.Is(err, chunk.ErrNotFound) {
+			if err := r.read(r.Context(), part, large); !errors.Is(err, proto.ErrNotFound) {
 				return err
 			}
 			return nil
@@ -185,7 +185,7 @@ func downAndBack(r *trial) {
 		return nil
 	})
 	calls.Go(func() error {
-		if err := r.read(ctx, r.part(1), small); err == nil || errors.Is(err, chunk.ErrCorrupt) {
+		if err := r.read(ctx, r.part(1), small); err == nil || errors.Is(err, proto.ErrCorrupt) {
 			return errors.Join(errors.New("a read from a tier that is down has to fail, and not as damage"), err)
 		}
 		return nil

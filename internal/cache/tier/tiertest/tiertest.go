@@ -13,10 +13,9 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/session"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -34,11 +33,11 @@ type Rig struct {
 	Backend tier.Backend
 	// Plant puts a part behind a read-only tier. Others get theirs through Write.
 	// A test plants 32 MiB at most. Plant may be called from several goroutines.
-	Plant func(header chunkfile.Header, data []byte)
+	Plant func(header format.Header, data []byte)
 	// Damage changes a byte of a part's data, as a Read will see it.
-	Damage func(chunk.Part)
+	Damage func(proto.Part)
 	// Drop removes a part.
-	Drop func(chunk.Part)
+	Drop func(proto.Part)
 	// Outage makes calls fail until it is restored. What was planted has to outlast it.
 	Outage func() (restore func())
 	// Stall holds back the bytes that reads are about to get, and lets them go on resume.
@@ -61,7 +60,7 @@ type trial struct {
 	tier      tier.Tier
 	readOnly  bool
 	arena     *arena.Arena
-	namespace chunk.Namespace
+	namespace proto.Namespace
 	usedBytes atomic.Int64
 }
 
@@ -77,7 +76,7 @@ func open(t *testing.T, rig Rig) *trial {
 		r.namespace[i] = byte(rand.Uint32())
 	}
 	r.tier, err = plugin.Open(t.Context(), tier.Env{
-		Arena: r.arena, Log: slog.New(slog.DiscardHandler), Connect: func() session.Session { return host.ConnectGuest() },
+		Arena: r.arena, Log: slog.New(slog.DiscardHandler), Connect: func() proto.Session { return host.ConnectGuest() },
 	})
 	r.check(err)
 	t.Cleanup(func() { r.check(errors.Join(r.tier.Close(), r.tier.Close())) })
@@ -98,16 +97,16 @@ func (r *trial) wantError(err, want error) {
 	}
 }
 
-func (r *trial) shelf(group, ranks uint8) chunk.Shelf {
-	return chunk.Shelf{Namespace: r.namespace, Group: group, Ranks: ranks}
+func (r *trial) shelf(group, ranks uint8) proto.Shelf {
+	return proto.Shelf{Namespace: r.namespace, Group: group, Ranks: ranks}
 }
 
 // part returns the one part of a key in the plainest shelf.
-func (r *trial) part(key byte) chunk.Part {
-	return chunk.Part{Shelf: r.shelf(0, 1), Key: chunk.Key{key}}
+func (r *trial) part(key byte) proto.Part {
+	return proto.Part{Shelf: r.shelf(0, 1), Key: proto.Key{key}}
 }
 
-func content(p chunk.Part, size int64) []byte {
+func content(p proto.Part, size int64) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{p.Key[0], p.Rank, p.Shelf.Group, p.Shelf.Ranks}).Read(data) // It never fails.
 	return data
@@ -123,12 +122,12 @@ type place struct {
 func (r *trial) place(dataBytes int64) *place {
 	p := &place{}
 	p.Progress = func() { p.progressed.Store(true) }
-	pages := chunk.RoundUp(dataBytes) / chunk.PageBytes
+	pages := proto.RoundUp(dataBytes) / proto.PageBytes
 	for _, share := range []int64{pages / 7, pages / 2, pages - pages/7 - pages/2} {
-		if size := share * chunk.PageBytes; size > 0 {
-			offset := arenaBytes - r.usedBytes.Add(size+chunk.PageBytes)
+		if size := share * proto.PageBytes; size > 0 {
+			offset := arenaBytes - r.usedBytes.Add(size+proto.PageBytes)
 			p.Extents = append(p.Extents, arena.Extent{Offset: offset, Size: size})
-			p.fences = append(p.fences, r.arena.Slice(arena.Extent{Offset: offset + size, Size: chunk.PageBytes}))
+			p.fences = append(p.fences, r.arena.Slice(arena.Extent{Offset: offset + size, Size: proto.PageBytes}))
 		}
 	}
 	p.Buffers = r.arena.Slices(p.Extents)
@@ -147,11 +146,11 @@ func painted(buffers [][]byte) bool {
 	return !slices.ContainsFunc(buffers, func(b []byte) bool { return bytes.Count(b, []byte{paint}) != len(b) })
 }
 
-func header(p chunk.Part, size int64) chunkfile.Header {
-	return chunkfile.Header{Part: p, Parent: chunk.Key{p.Key[0] - 1}, Label: "a model, ünïcode and all", DataBytes: size}
+func header(p proto.Part, size int64) format.Header {
+	return format.Header{Part: p, Parent: proto.Key{p.Key[0] - 1}, Label: "a model, ünïcode and all", DataBytes: size}
 }
 
-func (r *trial) write(ctx context.Context, p chunk.Part, size int64) error {
+func (r *trial) write(ctx context.Context, p proto.Part, size int64) error {
 	from, data := r.place(size), content(p, size)
 	for _, b := range from.Buffers {
 		clear(b)
@@ -160,7 +159,7 @@ func (r *trial) write(ctx context.Context, p chunk.Part, size int64) error {
 	return r.tier.Write(ctx, header(p, size), from.Memory)
 }
 
-func (r *trial) tryPlant(p chunk.Part, size int64) error {
+func (r *trial) tryPlant(p proto.Part, size int64) error {
 	if r.readOnly {
 		r.Plant(header(p, size), content(p, size))
 		return nil
@@ -168,17 +167,17 @@ func (r *trial) tryPlant(p chunk.Part, size int64) error {
 	return r.write(r.Context(), p, size)
 }
 
-func (r *trial) plant(p chunk.Part, size int64) {
+func (r *trial) plant(p proto.Part, size int64) {
 	r.Helper()
 	r.check(r.tryPlant(p, size))
 }
 
-func (r *trial) read(ctx context.Context, p chunk.Part, size int64) error {
+func (r *trial) read(ctx context.Context, p proto.Part, size int64) error {
 	return r.readInto(ctx, p, size, r.place(size))
 }
 
 // readInto fails the test if a Read strays, or succeeds with wrong bytes.
-func (r *trial) readInto(ctx context.Context, p chunk.Part, size int64, into *place) error {
+func (r *trial) readInto(ctx context.Context, p proto.Part, size int64, into *place) error {
 	err := r.tier.Read(ctx, p, size, into.Memory)
 	switch {
 	case !painted(into.fences):
@@ -192,10 +191,10 @@ func (r *trial) readInto(ctx context.Context, p chunk.Part, size int64, into *pl
 }
 
 // find returns a digit for each key that the tier has answered for.
-func (r *trial) find(ctx context.Context, each bool, shelves []chunk.Shelf, keys ...byte) (string, error) {
+func (r *trial) find(ctx context.Context, each bool, shelves []proto.Shelf, keys ...byte) (string, error) {
 	q := tier.Query{Shelves: shelves, Each: each}
 	for _, key := range keys {
-		q.Keys = append(q.Keys, chunk.Key{key})
+		q.Keys = append(q.Keys, proto.Key{key})
 	}
 	found, err := r.tier.Find(ctx, q)
 	digits := bytes.Repeat([]byte("0"), len(found))
@@ -210,7 +209,7 @@ func (r *trial) find(ctx context.Context, each bool, shelves []chunk.Shelf, keys
 	return string(digits), err
 }
 
-func (r *trial) wantFound(want string, each bool, shelves []chunk.Shelf, keys ...byte) {
+func (r *trial) wantFound(want string, each bool, shelves []proto.Shelf, keys ...byte) {
 	r.Helper()
 	if got, err := r.find(r.Context(), each, shelves, keys...); got != want || err != nil {
 		r.Fatalf("keys %v, each %v: found %q and error %v, want %q", keys, each, got, err, want)

@@ -5,7 +5,7 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/sys/hostmem"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/kvcache"
@@ -43,7 +43,7 @@ func (s *suite) memory() error {
 	}
 	count := s.pick(200_000, 4*promptChunks)
 	baseline := mapBytes(count * 2 / 3)
-	inRAM := int64(count) * chunk.PageBytes
+	inRAM := int64(count) * proto.PageBytes
 	dirs := []string{filepath.Join(s.Dir, "index")}
 	for _, c := range []struct {
 		where string

@@ -10,7 +10,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -25,7 +25,7 @@ func (s *suite) lookup() error {
 			prompts[n], _ = tinyPrompt(n)
 		}
 		var full, empty bench.Samples
-		err := s.withServer(int64(len(prompts))*promptChunks*chunk.PageBytes, nil, func(socket string) error {
+		err := s.withServer(int64(len(prompts))*promptChunks*proto.PageBytes, nil, func(socket string) error {
 			t, err := openTiny(s.ctx, kvcache.Options{Server: socket})
 			if err != nil {
 				return err
@@ -57,7 +57,7 @@ func (s *suite) reopen() error {
 	chunks := s.pick(1_000_000, 2_000)
 	dir := filepath.Join(s.Dir, "reopen")
 	defer removeFiles(dir) //nolint:errcheck // Run removes what is left.
-	opts := kvcache.Options{RAMBytes: 64 << 20, Dirs: []string{dir}, CapacityBytes: int64(chunks) * 4 * chunk.PageBytes}
+	opts := kvcache.Options{RAMBytes: 64 << 20, Dirs: []string{dir}, CapacityBytes: int64(chunks) * 4 * proto.PageBytes}
 	t, err := openTiny(s.ctx, opts)
 	if err != nil {
 		return err

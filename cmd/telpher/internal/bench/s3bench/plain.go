@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/chunkfile"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/s3client"
 )
@@ -55,7 +55,7 @@ func (p *plain) download(objects []object, samples *bench.Samples) error {
 		group.SetLimit(p.connections)
 		for i, o := range objects {
 			// As in the tier, the header comes with the first range.
-			for from, to := int64(0), int64(chunk.PageBytes); from < o.bytes; from = to {
+			for from, to := int64(0), int64(proto.PageBytes); from < o.bytes; from = to {
 				to = min(o.bytes, to+s3client.RangeBytes)
 				into := p.memory[i][from:to]
 				group.Go(func() error { return p.get(o.name, from, into) })
@@ -86,7 +86,7 @@ func (p *plain) get(name string, from int64, into []byte) error {
 }
 
 func verify(file []byte) error {
-	header, err := chunkfile.Decode(file)
+	header, err := format.Decode(file)
 	if err == nil {
 		err = header.Describes(header.Part, int64(len(file)))
 	}

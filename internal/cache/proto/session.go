@@ -1,6 +1,4 @@
-// Package session is the one interface between a client and the owner. Only keys
-// and extents cross it, whether the owner is in this process or behind a socket.
-package session
+package proto
 
 import (
 	"context"
@@ -9,9 +7,6 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/chunk"
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/units"
 )
 
 // Limits on one call and on one session.
@@ -68,23 +63,6 @@ type Caps struct {
 	WritesBehind bool
 }
 
-// Check refuses a chunk that could never be kept.
-func (c Caps) Check(shelf chunk.Shelf, partBytes int64) error {
-	if partBytes < 1 || partBytes > chunk.MaxPartBytes {
-		return chunk.Invalidf("a part of %d bytes: the limit is %s", partBytes, units.Size(chunk.MaxPartBytes))
-	}
-	inRAM, onDisk := chunk.RoundUp(partBytes), drive.DiskBytes(drive.FileBytes(partBytes))*int64(shelf.Ranks)
-	if c.DiskBytes == 0 {
-		inRAM *= int64(shelf.Ranks)
-	} else if onDisk > c.DiskBytes {
-		return chunk.Invalidf("one chunk takes %s on disk, more than the capacity of %s", units.Size(onDisk), units.Size(c.DiskBytes))
-	}
-	if inRAM > c.RAMBytes {
-		return chunk.Invalidf("one chunk needs %s of RAM, more than the arena's %s", units.Size(inRAM), units.Size(c.RAMBytes))
-	}
-	return nil
-}
-
 // A Tier is where a chunk is. Later tiers are slower.
 type Tier uint8
 
@@ -109,8 +87,8 @@ func (t Tier) String() string {
 
 // A Query looks keys up. A key is found if every shelf has all its ranks.
 type Query struct {
-	Shelves []chunk.Shelf
-	Keys    []chunk.Key
+	Shelves []Shelf
+	Keys    []Key
 	Label   string
 	// Each looks at every key, where the default stops at the first miss.
 	Each bool
@@ -126,15 +104,15 @@ type Query struct {
 // Check refuses a query that is malformed or over a limit.
 func (q *Query) Check() error {
 	switch {
-	case len(q.Shelves) == 0 || len(q.Shelves) > chunk.MaxGroups:
-		return chunk.Invalidf("a lookup in %d groups", len(q.Shelves))
-	case slices.ContainsFunc(q.Shelves, func(s chunk.Shelf) bool { return !s.Valid() }):
-		return chunk.Invalidf("a lookup for an impossible number of ranks")
+	case len(q.Shelves) == 0 || len(q.Shelves) > MaxGroups:
+		return Invalidf("a lookup in %d groups", len(q.Shelves))
+	case slices.ContainsFunc(q.Shelves, func(s Shelf) bool { return !s.Valid() }):
+		return Invalidf("a lookup for an impossible number of ranks")
 	case q.HoldFor < 0 || q.HoldFor > MaxHold:
-		return chunk.Invalidf("a hold for %v: the limit is %v", q.HoldFor, MaxHold)
+		return Invalidf("a hold for %v: the limit is %v", q.HoldFor, MaxHold)
 	case len(q.Keys)*len(q.Shelves) > MaxLookupKeys:
 		return fmt.Errorf("%w: a lookup of %d keys in %d groups, where keys times groups may be %d",
-			chunk.ErrLimit, len(q.Keys), len(q.Shelves), MaxLookupKeys)
+			ErrLimit, len(q.Keys), len(q.Shelves), MaxLookupKeys)
 	}
 	return nil
 }
@@ -162,8 +140,8 @@ type Batch struct {
 // A Request asks for one lease.
 type Request struct {
 	Lease  uint64
-	Part   chunk.Part
-	Parent chunk.Key
+	Part   Part
+	Parent Key
 	Bytes  int64
 }
 
@@ -175,8 +153,11 @@ type Grant struct {
 	Err     error
 	Tier    Tier
 	Extents []arena.Extent
-	Read    drive.Timing
+	Read    Timing
 }
+
+// Timing is the time that one read or write spent in each stage, summed over its threads.
+type Timing struct{ IO, Checksum time.Duration }
 
 // An Ending ends a lease. Moved says that all its bytes arrived.
 type Ending struct {
@@ -200,6 +181,6 @@ const (
 // An Event tells of a change to what lookups find.
 type Event struct {
 	Kind  EventKind
-	Shelf chunk.Shelf
-	Key   chunk.Key
+	Shelf Shelf
+	Key   Key
 }

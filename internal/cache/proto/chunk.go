@@ -1,5 +1,7 @@
-// Package chunk holds the names and errors that every layer of the cache shares.
-package chunk
+// Package proto is what a client and the owner say to each other: the names of chunks, the one interface
+// between the two, and its answers. Only keys and extents cross it, whether the owner is in this process
+// or behind a socket.
+package proto
 
 import (
 	"encoding/hex"
@@ -7,6 +9,7 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/limit"
 )
 
@@ -19,10 +22,10 @@ const (
 )
 
 // PageBytes is the unit of the arena and of files. Direct I/O needs this alignment.
-const PageBytes = 4096
+const PageBytes = arena.PageBytes
 
 // RoundUp returns size in whole pages.
-func RoundUp(size int64) int64 { return (size + PageBytes - 1) &^ (PageBytes - 1) }
+func RoundUp(size int64) int64 { return arena.RoundUp(size) }
 
 // The kvcache package exports and documents these.
 var (

@@ -1,4 +1,4 @@
-package chunkfile
+package format
 
 import (
 	"encoding/hex"
@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
@@ -19,11 +19,11 @@ const (
 )
 
 // Shard returns the folder of a key. Keys are hashed because callers' keys need not be random.
-func Shard(key chunk.Key) int { return int(crc32c.Update(0, key[:]) % Shards) }
+func Shard(key proto.Key) int { return int(crc32c.Update(0, key[:]) % Shards) }
 
 // Name returns the file name of a part. It holds all that an index needs, so
 // that opening a directory reads no file.
-func Name(p chunk.Part) string {
+func Name(p proto.Part) string {
 	b := make([]byte, 0, 128)
 	b = hex.AppendEncode(b, p.Shelf.Namespace[:])
 	b = hex.AppendEncode(append(b, '-'), p.Key[:])
@@ -34,7 +34,7 @@ func Name(p chunk.Part) string {
 }
 
 // ParseName is the inverse of Name. It accepts no other spelling.
-func ParseName(name string) (p chunk.Part, ok bool) {
+func ParseName(name string) (p proto.Part, ok bool) {
 	namespace, rest, _ := strings.Cut(name, "-")
 	key, rest, _ := strings.Cut(rest, "-g")
 	group, rest, _ := strings.Cut(rest, "-r")

@@ -1,13 +1,13 @@
-// Package chunkfile is the stored format of a part: its name, its header and its
+// Package format is the stored format of a part: its name, its header and its
 // checksums. docs/formats.md states the same format for other readers.
-package chunkfile
+package format
 
 import (
 	"encoding/binary"
 	"errors"
 	"fmt"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
@@ -49,8 +49,8 @@ var (
 
 // A Header describes the data that follows it in a file.
 type Header struct {
-	Part   chunk.Part
-	Parent chunk.Key
+	Part   proto.Part
+	Parent proto.Key
 	// Label tells people which model the namespace belongs to.
 	Label      string
 	DataBytes  int64
@@ -65,14 +65,14 @@ func (h *Header) Pieces() int { return int((h.DataBytes + h.PieceBytes - 1) / h.
 // Piece returns where piece i lies within the padded data.
 func (h *Header) Piece(i int) (offset, size int64) {
 	offset = int64(i) * h.PieceBytes
-	return offset, min(h.PieceBytes, chunk.RoundUp(h.DataBytes)-offset)
+	return offset, min(h.PieceBytes, proto.RoundUp(h.DataBytes)-offset)
 }
 
 // DataOffset returns the header's own length.
-func (h *Header) DataOffset() int64 { return chunk.RoundUp(atSums + 4*int64(h.Pieces())) }
+func (h *Header) DataOffset() int64 { return proto.RoundUp(atSums + 4*int64(h.Pieces())) }
 
 // FileBytes returns the length of the whole file.
-func (h *Header) FileBytes() int64 { return h.DataOffset() + chunk.RoundUp(h.DataBytes) }
+func (h *Header) FileBytes() int64 { return h.DataOffset() + proto.RoundUp(h.DataBytes) }
 
 // Encode returns the header's bytes.
 func (h *Header) Encode() []byte { return h.EncodeInto(make([]byte, h.DataOffset())) }
@@ -89,7 +89,7 @@ func (h *Header) EncodeInto(b []byte) []byte {
 	little.PutUint64(b[atDataBytes:], uint64(h.DataBytes))
 	little.PutUint32(b[atPieceBytes:], uint32(h.PieceBytes))
 	b[atGroup], b[atRank], b[atRanks] = h.Part.Shelf.Group, h.Part.Rank, h.Part.Shelf.Ranks
-	b[atLabelBytes] = uint8(copy(b[atLabel:atLabel+chunk.MaxLabelBytes], h.Label))
+	b[atLabelBytes] = uint8(copy(b[atLabel:atLabel+proto.MaxLabelBytes], h.Label))
 	for i, sum := range h.Sums {
 		little.PutUint32(b[atSums+4*i:], sum)
 	}
@@ -107,21 +107,21 @@ func HeaderBytes(start []byte) (int64, error) {
 		return 0, corruptf("the file ends after %d bytes", len(start))
 	}
 	if string(start[:len(magic)]) != magic {
-		return 0, fmt.Errorf("%w: %w", chunk.ErrCorrupt, ErrForeign)
+		return 0, fmt.Errorf("%w: %w", proto.ErrCorrupt, ErrForeign)
 	}
 	if version := little.Uint32(start[atVersion:]); version > Version {
-		return 0, fmt.Errorf("%w: %w: version %d, where this release reads up to %d", chunk.ErrCorrupt, ErrNewer, version, Version)
+		return 0, fmt.Errorf("%w: %w: version %d, where this release reads up to %d", proto.ErrCorrupt, ErrNewer, version, Version)
 	} else if version == 0 {
 		return 0, corruptf("format version 0")
 	}
 	size := int64(little.Uint32(start[atHeaderBytes:]))
-	if size == 0 || size%chunk.PageBytes != 0 || size > chunk.RoundUp(atSums+4*chunk.MaxPartBytes/minPieceBytes) {
+	if size == 0 || size%proto.PageBytes != 0 || size > proto.RoundUp(atSums+4*proto.MaxPartBytes/minPieceBytes) {
 		return 0, corruptf("a header of %d bytes", size)
 	}
 	return size, nil
 }
 
-// Decode checks and parses the header at the start of b. Every error wraps chunk.ErrCorrupt.
+// Decode checks and parses the header at the start of b. Every error wraps proto.ErrCorrupt.
 func Decode(b []byte) (*Header, error) {
 	size, err := HeaderBytes(b)
 	if err != nil {
@@ -135,12 +135,12 @@ func Decode(b []byte) (*Header, error) {
 		return nil, corruptf("the header fails its checksum")
 	}
 	h := &Header{
-		Part: chunk.Part{
-			Shelf: chunk.Shelf{Namespace: chunk.Namespace(b[atNamespace:]), Group: b[atGroup], Ranks: b[atRanks]},
-			Key:   chunk.Key(b[atKey:]),
+		Part: proto.Part{
+			Shelf: proto.Shelf{Namespace: proto.Namespace(b[atNamespace:]), Group: b[atGroup], Ranks: b[atRanks]},
+			Key:   proto.Key(b[atKey:]),
 			Rank:  b[atRank],
 		},
-		Parent:     chunk.Key(b[atParent:]),
+		Parent:     proto.Key(b[atParent:]),
 		Label:      string(b[atLabel:][:b[atLabelBytes]]),
 		DataBytes:  int64(little.Uint64(b[atDataBytes:])),
 		PieceBytes: int64(little.Uint32(b[atPieceBytes:])),
@@ -159,9 +159,9 @@ func (h *Header) check(headerBytes int64) error {
 	switch {
 	case !h.Part.Shelf.Valid() || h.Part.Rank >= h.Part.Shelf.Ranks:
 		return corruptf("rank %d of %d", h.Part.Rank, h.Part.Shelf.Ranks)
-	case h.DataBytes < 1 || h.DataBytes > chunk.MaxPartBytes:
+	case h.DataBytes < 1 || h.DataBytes > proto.MaxPartBytes:
 		return corruptf("%d bytes of data", h.DataBytes)
-	case h.PieceBytes < minPieceBytes || h.PieceBytes > maxPieceBytes || h.PieceBytes%chunk.PageBytes != 0:
+	case h.PieceBytes < minPieceBytes || h.PieceBytes > maxPieceBytes || h.PieceBytes%proto.PageBytes != 0:
 		return corruptf("pieces of %d bytes", h.PieceBytes)
 	case h.DataOffset() != headerBytes:
 		return corruptf("a header of %d bytes for %d pieces", headerBytes, h.Pieces())
@@ -170,7 +170,7 @@ func (h *Header) check(headerBytes int64) error {
 }
 
 // Describes checks that the header belongs to a file of this name and length.
-func (h *Header) Describes(part chunk.Part, fileBytes int64) error {
+func (h *Header) Describes(part proto.Part, fileBytes int64) error {
 	if h.Part != part {
 		return corruptf("the file holds %s", Name(h.Part))
 	}
@@ -189,5 +189,5 @@ func (h *Header) CheckPiece(i int, sum uint32) error {
 }
 
 func corruptf(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", chunk.ErrCorrupt, fmt.Sprintf(format, args...))
+	return fmt.Errorf("%w: %s", proto.ErrCorrupt, fmt.Sprintf(format, args...))
 }

@@ -1,4 +1,4 @@
-package session
+package proto
 
 // Stats is documented as kvcache.Stats, which has the same fields.
 type Stats struct {

@@ -1,4 +1,4 @@
-package chunkfile
+package format
 
 import (
 	"bytes"
@@ -12,15 +12,15 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/telpher-io/telpher/internal/cache/chunk"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 var sample = Header{
-	Part: chunk.Part{
-		Shelf: chunk.Shelf{Namespace: chunk.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8},
-		Key:   chunk.Key{0xbb, 31: 0xbc}, Rank: 7,
+	Part: proto.Part{
+		Shelf: proto.Shelf{Namespace: proto.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8},
+		Key:   proto.Key{0xbb, 31: 0xbc}, Rank: 7,
 	},
-	Parent: chunk.Key{0xcc, 31: 0xcd}, Label: "llama", DataBytes: 65537, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
+	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", DataBytes: 65537, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
 }
 
 var (
@@ -56,13 +56,13 @@ func TestGoldenBytes(t *testing.T) {
 func TestRoundTrip(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		h := Header{
-			Label:      string(rapid.SliceOfN(rapid.Byte(), 0, chunk.MaxLabelBytes).Draw(t, "label")),
+			Label:      string(rapid.SliceOfN(rapid.Byte(), 0, proto.MaxLabelBytes).Draw(t, "label")),
 			DataBytes:  rapid.Int64Range(1, 1<<28).Draw(t, "data"),
-			PieceBytes: rapid.Int64Range(16, 1<<14).Draw(t, "piece") * chunk.PageBytes,
-			Parent:     rapid.Make[chunk.Key]().Draw(t, "parent"),
-			Part:       rapid.Make[chunk.Part]().Draw(t, "part"),
+			PieceBytes: rapid.Int64Range(16, 1<<14).Draw(t, "piece") * proto.PageBytes,
+			Parent:     rapid.Make[proto.Key]().Draw(t, "parent"),
+			Part:       rapid.Make[proto.Part]().Draw(t, "part"),
 		}
-		h.Part.Shelf.Ranks = h.Part.Shelf.Ranks%chunk.MaxRanks + 1
+		h.Part.Shelf.Ranks = h.Part.Shelf.Ranks%proto.MaxRanks + 1
 		h.Part.Rank %= h.Part.Shelf.Ranks
 		for i := range h.Pieces() {
 			h.Sums = append(h.Sums, uint32(i)*0x9e3779b9)
@@ -83,7 +83,7 @@ func TestEveryByteIsChecked(t *testing.T) {
 		b[i] ^= 1 << (i % 8)
 		_, flipped := Decode(b)
 		b[i] ^= 1 << (i % 8)
-		if _, cut := Decode(b[:i]); !errors.Is(flipped, chunk.ErrCorrupt) || !errors.Is(cut, chunk.ErrCorrupt) {
+		if _, cut := Decode(b[:i]); !errors.Is(flipped, proto.ErrCorrupt) || !errors.Is(cut, proto.ErrCorrupt) {
 			t.Fatalf("at byte %d, a flip gives %v and a cut %v", i, flipped, cut)
 		}
 	}
@@ -100,7 +100,7 @@ func TestImpossibleHeaders(t *testing.T) {
 	} {
 		b := sample.Encode()
 		b[change.at] = change.value
-		if _, err := Decode(reseal(b)); !errors.Is(err, chunk.ErrCorrupt) || !strings.Contains(err.Error(), problem) {
+		if _, err := Decode(reseal(b)); !errors.Is(err, proto.ErrCorrupt) || !strings.Contains(err.Error(), problem) {
 			t.Errorf("got %v, want %q", err, problem)
 		}
 	}
@@ -125,11 +125,11 @@ func FuzzHeader(f *testing.F) {
 	f.Add(sample.Encode()[:400], false)
 	f.Fuzz(func(t *testing.T, b []byte, mend bool) {
 		if mend {
-			b = reseal(slices.Concat(b, make([]byte, chunk.RoundUp(int64(len(b)+1))-int64(len(b)))))
+			b = reseal(slices.Concat(b, make([]byte, proto.RoundUp(int64(len(b)+1))-int64(len(b)))))
 		}
 		h, err := Decode(b)
 		if err != nil {
-			if !errors.Is(err, chunk.ErrCorrupt) {
+			if !errors.Is(err, proto.ErrCorrupt) {
 				t.Fatal(err)
 			}
 			return
@@ -149,7 +149,7 @@ func FuzzName(f *testing.F) {
 	f.Add(sampleName + ".1f.tmp")
 	f.Fuzz(func(t *testing.T, name string) {
 		part, ok := ParseName(name)
-		if ok && (Name(part) != name || part.Rank >= part.Shelf.Ranks || part.Shelf.Ranks > chunk.MaxRanks) {
+		if ok && (Name(part) != name || part.Rank >= part.Shelf.Ranks || part.Shelf.Ranks > proto.MaxRanks) {
 			t.Fatalf("%q reads as %+v", name, part)
 		}
 		if IsTemp(name) {
