@@ -1,2 +1,3 @@
-// Package api has no code. Its folder records what every release has to keep, and its tests check that: see docs/compatibility.md.
+// Package api has no code. Its folder has samples of what users store and golden files of what they script against,
+// and its tests are those that span the module: see docs/compatibility.md.
 package api

@@ -19,8 +19,8 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
-	"github.com/telpher-io/telpher/internal/testutil/record"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/kvcache/s3"
@@ -134,7 +134,7 @@ func move(t *testing.T, namespace *kvcache.Namespace, store bool) {
 	}
 }
 
-func TestRecordOfStoredChunks(t *testing.T) {
+func TestStoredSamples(t *testing.T) {
 	for _, tier := range []kvcache.Tier{kvcache.Disk, kvcache.Shared, kvcache.S3} {
 		samples := must(filepath.Glob(fmt.Sprintf("stored/%s-*", tier)))(t)
 		for _, sample := range samples {
@@ -177,8 +177,8 @@ func writeSample(t *testing.T, tier kvcache.Tier, samples []string) {
 	if slices.ContainsFunc(samples, func(sample string) bool { return maps.Equal(lasting(written), lasting(readAll(t, os.DirFS(sample)))) }) {
 		return
 	}
-	if !record.Recording() {
-		t.Fatal("no sample has what is written today. If that is a new format, run scripts/record")
+	if !testutil.UpdatingGoldens() {
+		t.Fatal("no sample has what is written today. If that is a new format, run scripts/update-goldens")
 	}
 	check(t, os.CopyFS(fmt.Sprintf("stored/%s-%d", tier, len(samples)+1), written))
 }

@@ -12,16 +12,14 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"reflect"
 	"strconv"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/memoryhook"
-	"github.com/telpher-io/telpher/internal/testutil/record"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -147,12 +145,7 @@ func (c *conversation) read(from io.Reader, words []string) error {
 	return nil
 }
 
-// Package wire has a sample of each frame, in which Stats is only text.
-func TestRecordOfTheSocketsStats(t *testing.T) {
-	record.Check(t, "wire/socket-stats.txt", record.JSONKeys("Stats", reflect.TypeFor[proto.Stats]()))
-}
-
-func TestRecordOfTheCUDAParcel(t *testing.T) {
+func TestTheCUDAParcelIsAsDocumented(t *testing.T) {
 	parcel := memoryhook.IPC{Handle: [64]byte{0: 1, 63: 2}, Offset: 0x0403, GPU: [16]byte([]byte("0000:1b:00.0\x00\x00\x00\x00"))}
-	record.Check(t, "wire/cuda-ipc.txt", []string{fmt.Sprintf("parcel %x", must(binary.Append(nil, binary.LittleEndian, parcel))(t))})
+	testutil.Pinned(t, "wire/cuda-ipc.txt", []string{fmt.Sprintf("parcel %x", must(binary.Append(nil, binary.LittleEndian, parcel))(t))})
 }

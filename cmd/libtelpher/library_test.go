@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -61,7 +62,7 @@ func TestFromC(t *testing.T) {
 	t.Run("growth", func(t *testing.T) { checkGrowth(t, lib) })
 }
 
-// checkExports holds the library to the header, which api/c.txt records. The other symbols are those that cgo always exports.
+// checkExports holds the library to the header. The other symbols are those that cgo always exports.
 func checkExports(t *testing.T, library string) {
 	file := testutil.Must(elf.Open(library))(t)
 	defer file.Close()
@@ -71,11 +72,11 @@ func checkExports(t *testing.T, library string) {
 			exported = append(exported, symbol.Name)
 		}
 	}
-	for line := range strings.Lines(string(testutil.Must(os.ReadFile("../../api/c.txt"))(t))) {
-		if name, _, isFunction := strings.Cut(line, " func("); isFunction {
-			declared = append(declared, name)
-		}
+	header := string(testutil.Must(os.ReadFile("../../include/telpher.h"))(t))
+	for _, function := range regexp.MustCompile(`(?m)^\w.*\b(telpher_\w+)\(`).FindAllStringSubmatch(header, -1) {
+		declared = append(declared, function[1])
 	}
+	slices.Sort(declared)
 	if slices.Sort(exported); !slices.Equal(exported, declared) {
 		t.Errorf("the library exports %v, and the header declares %v", exported, declared)
 	}

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
+	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
 )
 

@@ -3,8 +3,8 @@ package main
 import (
 	"context"
 
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench/bufferbench"
+	"github.com/telpher-io/telpher/bench"
+	"github.com/telpher-io/telpher/bench/bufferbench"
 	"github.com/telpher-io/telpher/device"
 )
 

@@ -4,8 +4,8 @@ import (
 	"context"
 	"os"
 
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench"
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench/transferbench"
+	"github.com/telpher-io/telpher/bench"
+	"github.com/telpher-io/telpher/bench/transferbench"
 	"github.com/telpher-io/telpher/device"
 )
 

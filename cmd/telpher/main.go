@@ -11,8 +11,8 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench/offload"
-	"github.com/telpher-io/telpher/cmd/telpher/internal/bench/transferbench"
+	"github.com/telpher-io/telpher/bench/offload"
+	"github.com/telpher-io/telpher/bench/transferbench"
 	"github.com/telpher-io/telpher/device"
 )
 

@@ -1,18 +1,18 @@
-"""Holds lines against a record in api/, as the Go package internal/testutil/record does."""
+"""Compares lines with a file in api/."""
 
 import os
 
 from support import ROOT
 
+# The other files decide whether stored chunks are found, so nothing rewrites them.
+GOLDENS = {"vllm.txt"}
+
 
 def check(name, lines):
-    path = ROOT / "api" / name
-    recorded, lines = set(path.read_text().splitlines() if path.exists() else ()), set(lines)
-    gone, added = sorted(recorded - lines), sorted(lines - recorded)
-    changes = "".join(f"\n- {line}" for line in gone) + "".join(f"\n+ {line}" for line in added)
-    assert not gone, f"{path} promises what is now gone or changed:{changes}"
-    if added:
-        assert os.environ.get("TELPHER_RECORD"), (
-            f"{path} lacks these. To keep them for ever, run scripts/record:{changes}"
-        )
+    path, lines = ROOT / "api" / name, set(lines)
+    if name in GOLDENS and os.environ.get("TELPHER_UPDATE_GOLDENS"):
         path.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    kept = set(path.read_text().splitlines())
+    changes = [f"- {line}" for line in sorted(kept - lines)] + [f"+ {line}" for line in sorted(lines - kept)]
+    advice = "If that is meant, run scripts/update-goldens" if name in GOLDENS else "Stored chunks would be lost"
+    assert not changes, "\n".join([f"api/{name} differs. {advice}:", *changes])

@@ -1,0 +1,39 @@
+package peers
+
+import (
+	"fmt"
+	"reflect"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/transfer"
+)
+
+func TestMessagesAreAsDocumented(t *testing.T) {
+	shelves, keys := shelvesOut(proto.Shelf{Namespace: proto.Namespace{1}, Group: 2, Ranks: 4}), []proto.Key{{5}}
+	segment := testutil.Must(transfer.ParseKey("ASe3hr6NyIMFjcFNXp_BwqoUOsy0N-_ufQAQAAAAAAAAAAGG_sAw"))(t)
+	back := []byte("an address")
+	lines := []string{fmt.Sprintf("a page has %d bytes, and a checksum covers %d", proto.PageBytes, pieceBytes)}
+	for name, m := range map[string]message{
+		"find":     {Verb: verbFind, ID: 1, ReplyTo: back, Shelves: shelves, Keys: keys},
+		"found":    {Verb: verbAnswer, ID: 1, Found: []bool{true, false}},
+		"borrow":   {Verb: verbBorrow, ID: 2, ReplyTo: back, Shelves: shelves, Keys: keys, Rank: 3, Bytes: 5000},
+		"lent":     {Verb: verbAnswer, ID: 2, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
+		"renew":    {Verb: verbRenew, ID: 3, ReplyTo: back, Loan: 2},
+		"return":   {Verb: verbReturn, ID: 4, ReplyTo: back, Loan: 2},
+		"returned": {Verb: verbAnswer, ID: 4, Sums: []uint32{0xe3069283}},
+		"refused":  {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
+	} {
+		m.Version, m.Node = 1, 9
+		encoded := testutil.Must((&node{id: 9}).encode(m))(t)
+		if got := testutil.Must(decode(encoded))(t); !reflect.DeepEqual(*got, m) {
+			t.Errorf("%s reads as %+v", name, got)
+		}
+		lines = append(lines, fmt.Sprintf("%s %x", name, encoded))
+	}
+	for field := range reflect.TypeFor[message]().Fields() {
+		lines = append(lines, fmt.Sprintf("field %s is %s", field.Tag.Get("cbor"), field.Type.Kind()))
+	}
+	testutil.Pinned(t, "wire/peers.txt", lines)
+}
