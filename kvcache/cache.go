@@ -10,8 +10,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/client"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/remote"
 	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 )
 
 // A Cache is an open cache, with any number of namespaces.
@@ -33,7 +33,7 @@ func Open(ctx context.Context, opts Options) (*Cache, error) {
 	c := &Cache{timeout: opts.Timeout}
 	config := client.Config{Timeout: opts.Timeout, Log: opts.Logger, Mapped: hooks.Arena}
 	if opts.Server != "" {
-		config.Redial = func(ctx context.Context) (proto.Session, error) { return remote.Dial(ctx, opts.Server) }
+		config.Redial = func(ctx context.Context) (proto.Session, error) { return socket.Dial(ctx, opts.Server) }
 		first, err := config.Redial(ctx)
 		if err != nil && (!opts.ServerMayBeDown || !errors.Is(err, ErrUnavailable)) {
 			return nil, err

@@ -9,7 +9,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/server"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/logging"
 )
 
@@ -63,7 +63,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		defer watcher.Close()
 		config.Observe = watcher.Observe
 	}
-	listener, err := server.Listen(ctx, c.Socket, c.Group)
+	listener, err := socket.Listen(ctx, c.Socket, c.Group)
 	if err != nil {
 		return err
 	}
@@ -81,7 +81,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 
 	caps := cache.Caps()
 	log.Info("serving", "socket", c.Socket, "ram", byteSize(caps.RAMBytes), "capacity", byteSize(caps.DiskBytes), "dirs", config.Dirs)
-	server.Serve(ctx, listener, cache, log)
+	socket.Serve(ctx, listener, cache, log)
 	log.Info("stopping", "unwritten", byteSize(cache.Stats().UnwrittenBytes))
 	deadline, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.ShutdownTimeout)
 	defer cancel()

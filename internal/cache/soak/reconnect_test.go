@@ -11,8 +11,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/seam"
-	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -26,7 +26,7 @@ func TestLookupsMissWhileTheNewServerRefuses(t *testing.T) {
 	defer listener.Close()
 	go func() {
 		for conn, err := listener.AcceptUnix(); err == nil; conn, err = listener.AcceptUnix() {
-			_ = wire.Greet(conn, wire.Frame{Message: &wire.Reply{Err: errors.New("upgrade")}}, nil)
+			_ = socket.Greet(conn, socket.Frame{Message: &socket.Reply{Err: errors.New("upgrade")}}, nil)
 			conn.Close()
 		}
 	}()

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -195,12 +195,12 @@ func TestClientsThatComeAtOnceLeaveTheServerDescriptors(t *testing.T) {
 	defer unix.Close(never)
 	var welcomed int
 	for _, conn := range conns {
-		hello := wire.Frame{Message: &wire.Hello{Oldest: wire.Version, Newest: wire.Version}}
-		_ = wire.Greet(conn, hello, []int{never, never}) // a refusal may have come first
-		greeting, files, err := wire.ReadGreeting(conn)
-		wire.CloseAll(files)
+		hello := socket.Frame{Message: &socket.Hello{Oldest: socket.Version, Newest: socket.Version}}
+		_ = socket.Greet(conn, hello, []int{never, never}) // a refusal may have come first
+		greeting, files, err := socket.ReadGreeting(conn)
+		socket.CloseAll(files)
 		check(t, err)
-		if reply, refused := greeting.Message.(*wire.Reply); refused {
+		if reply, refused := greeting.Message.(*socket.Reply); refused {
 			check(t, want(errors.Is(reply.Err, kvcache.ErrLimit), "after %d clients, one was told: %v", welcomed, reply.Err))
 		} else {
 			welcomed++

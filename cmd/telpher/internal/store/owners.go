@@ -5,13 +5,13 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/remote"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 )
 
 // Owners are the running caches that may have a directory's chunks in RAM too.
 type Owners struct {
 	// server is nil if none was reached. token is its name for the directory, or 0 for a shared one.
-	server *remote.Session
+	server *socket.Session
 	socket string
 	token  uint64
 	// identities are those in the server's RAM.
@@ -51,11 +51,11 @@ func (s *Store) Reach(ctx context.Context, socket string) *Owners {
 }
 
 func (o *Owners) connect(ctx context.Context) error {
-	connected, err := remote.Dial(ctx, o.socket)
+	connected, err := socket.Dial(ctx, o.socket)
 	if err != nil {
 		return err
 	}
-	server := connected.(*remote.Session)
+	server := connected.(*socket.Session)
 	if o.identities, err = server.Identities(ctx, o.token); err != nil {
 		server.Close()
 		return err

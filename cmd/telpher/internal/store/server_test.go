@@ -12,20 +12,20 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/server"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
 func TestBesideABusyServer(t *testing.T) {
-	dir, socket, log := t.TempDir(), filepath.Join(t.TempDir(), "s"), slog.New(slog.DiscardHandler)
+	dir, path, log := t.TempDir(), filepath.Join(t.TempDir(), "s"), slog.New(slog.DiscardHandler)
 	ctx, stop := context.WithCancel(t.Context())
-	cache := testutil.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20, Socket: socket}))(t)
-	listener := testutil.Must(server.Listen(ctx, socket, ""))(t)
+	cache := testutil.Must(owner.Open(ctx, owner.Config{RAMBytes: 256 << 10, Dirs: []string{dir}, CapacityBytes: 1 << 20, Socket: path}))(t)
+	listener := testutil.Must(socket.Listen(ctx, path, ""))(t)
 	var serving errgroup.Group
 	serving.Go(func() error {
 		defer listener.Close()
-		server.Serve(ctx, listener, cache, log)
+		socket.Serve(ctx, listener, cache, log)
 		return cache.Close(context.WithoutCancel(ctx))
 	})
 	defer func() { stop(); check(t, serving.Wait()) }()
@@ -34,7 +34,7 @@ func TestBesideABusyServer(t *testing.T) {
 	var passes errgroup.Group
 	passes.SetLimit(1)
 	requests, removed := 0, 0
-	options := replay.Options{Device: "host", Cache: kvcache.Options{Server: socket, Logger: log}, Progress: func() {
+	options := replay.Options{Device: "host", Cache: kvcache.Options{Server: path, Logger: log}, Progress: func() {
 		if requests++; requests%10 != 0 {
 			return
 		}

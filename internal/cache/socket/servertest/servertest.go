@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/server"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 )
 
 // A Server is an owner behind a socket.
@@ -39,11 +39,11 @@ func Start(t testing.TB, config owner.Config) *Server {
 }
 
 // StartAt starts a server on the given socket.
-func StartAt(t testing.TB, socket string, config owner.Config) *Server {
+func StartAt(t testing.TB, path string, config owner.Config) *Server {
 	t.Helper()
 	ctx, cancel := context.WithCancel(context.WithoutCancel(t.Context()))
 	t.Cleanup(cancel)
-	listener, err := server.Listen(ctx, socket, "")
+	listener, err := socket.Listen(ctx, path, "")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -53,8 +53,8 @@ func StartAt(t testing.TB, socket string, config owner.Config) *Server {
 		t.Fatal(err)
 	}
 	var serving sync.WaitGroup
-	serving.Go(func() { server.Serve(ctx, listener, o, slog.New(slog.DiscardHandler)) })
-	s := &Server{Socket: socket, Owner: o, Stop: sync.OnceFunc(func() {
+	serving.Go(func() { socket.Serve(ctx, listener, o, slog.New(slog.DiscardHandler)) })
+	s := &Server{Socket: path, Owner: o, Stop: sync.OnceFunc(func() {
 		cancel()
 		serving.Wait()
 		_ = o.Close(ctx) // It reports only the writes that are given up here.

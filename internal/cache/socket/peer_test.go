@@ -1,4 +1,4 @@
-package server_test
+package socket_test
 
 import (
 	"errors"
@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -22,14 +22,14 @@ const patience = 30 * time.Second
 var (
 	check = testutil.Check
 	shelf = proto.Shelf{Ranks: 1}
-	hello = wire.Frame{Message: &wire.Hello{Oldest: wire.Version, Newest: wire.Version}}
+	hello = socket.Frame{Message: &socket.Hello{Oldest: socket.Version, Newest: socket.Version}}
 )
 
 // A peer is a client that speaks the protocol frame by frame.
 type peer struct {
 	*net.UnixConn
 	t       testing.TB
-	frames  *wire.Reader
+	frames  *socket.Reader
 	epoch   uint64
 	drained *os.File
 }
@@ -39,18 +39,18 @@ func dial(t testing.TB, s *servertest.Server) *peer {
 	conn := testutil.Must(net.DialUnix("unix", nil, &net.UnixAddr{Name: s.Socket}))(t)
 	check(t, conn.SetDeadline(time.Now().Add(patience)))
 	drained := os.NewFile(uintptr(testutil.Must(unix.Eventfd(0, unix.EFD_CLOEXEC))(t)), "drained")
-	t.Cleanup(func() { wire.CloseAll([]*os.File{drained}); conn.Close() })
-	return &peer{UnixConn: conn, t: t, frames: wire.NewReader(conn, wire.MaxReplyBytes), drained: drained}
+	t.Cleanup(func() { socket.CloseAll([]*os.File{drained}); conn.Close() })
+	return &peer{UnixConn: conn, t: t, frames: socket.NewReader(conn, socket.MaxReplyBytes), drained: drained}
 }
 
 // greet sends a first frame in the name of a process, and returns the answer.
-func (p *peer) greet(first wire.Frame, pid int) wire.Message {
+func (p *peer) greet(first socket.Frame, pid int) socket.Message {
 	p.t.Helper()
 	process := testutil.Must(unix.PidfdOpen(pid, 0))(p.t)
 	defer unix.Close(process)
-	check(p.t, wire.Greet(p.UnixConn, first, []int{process, int(p.drained.Fd())}))
-	answer, segments, err := wire.ReadGreeting(p.UnixConn)
-	wire.CloseAll(segments)
+	check(p.t, socket.Greet(p.UnixConn, first, []int{process, int(p.drained.Fd())}))
+	answer, segments, err := socket.ReadGreeting(p.UnixConn)
+	socket.CloseAll(segments)
 	check(p.t, err)
 	p.epoch = answer.Epoch
 	return answer.Message
@@ -80,9 +80,9 @@ func standIn(t *testing.T) (pid int, kill func()) {
 	return command.Process.Pid, kill
 }
 
-func (p *peer) send(m wire.Message) {
+func (p *peer) send(m socket.Message) {
 	p.t.Helper()
-	testutil.Must(p.Write(wire.Append(nil, wire.Frame{Epoch: p.epoch, Call: 1, Message: m})))(p.t)
+	testutil.Must(p.Write(socket.Append(nil, socket.Frame{Epoch: p.epoch, Call: 1, Message: m})))(p.t)
 }
 
 func (p *peer) signalDrained() {
@@ -90,7 +90,7 @@ func (p *peer) signalDrained() {
 	testutil.Must(p.drained.Write([]byte{1, 0, 0, 0, 0, 0, 0, 1}))(p.t)
 }
 
-func receive[T wire.Message](p *peer) T {
+func receive[T socket.Message](p *peer) T {
 	p.t.Helper()
 	frame := testutil.Must(p.frames.Next())(p.t)
 	m, ok := frame.Message.(T)
@@ -103,14 +103,14 @@ func receive[T wire.Message](p *peer) T {
 // begin asks for a lease, whose number is its key.
 func (p *peer) begin(store bool, key byte, bytes int64) {
 	p.t.Helper()
-	p.send(&wire.Begin{Store: store, Wait: true, Requests: []proto.Request{
+	p.send(&socket.Begin{Store: store, Wait: true, Requests: []proto.Request{
 		{Lease: uint64(key), Part: proto.Part{Shelf: shelf, Key: proto.Key{key}}, Bytes: bytes},
 	}})
 }
 
-func (p *peer) granted() *wire.Grant {
+func (p *peer) granted() *socket.Grant {
 	p.t.Helper()
-	grant := receive[*wire.Grant](p)
+	grant := receive[*socket.Grant](p)
 	if grant.Err != nil || grant.Extents == nil {
 		p.t.Fatalf("got %+v, want a lease", grant)
 	}
@@ -120,25 +120,25 @@ func (p *peer) granted() *wire.Grant {
 func (p *peer) store(key byte, bytes int64) {
 	p.t.Helper()
 	p.begin(true, key, bytes)
-	p.send(&wire.End{Endings: []proto.Ending{{Lease: p.granted().Lease, Moved: true}}})
-	check(p.t, receive[*wire.Reply](p).Err)
+	p.send(&socket.End{Endings: []proto.Ending{{Lease: p.granted().Lease, Moved: true}}})
+	check(p.t, receive[*socket.Reply](p).Err)
 }
 
-func lookup(key byte, hold uint64) *wire.Lookup {
-	return &wire.Lookup{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{{key}}, Hold: hold, HoldFor: proto.MaxHold}
+func lookup(key byte, hold uint64) *socket.Lookup {
+	return &socket.Lookup{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{{key}}, Hold: hold, HoldFor: proto.MaxHold}
 }
 
 func (p *peer) finds(key byte, hold uint64) bool {
 	p.t.Helper()
 	p.send(lookup(key, hold))
-	return len(receive[*wire.Answer](p).Tiers) == 1
+	return len(receive[*socket.Answer](p).Tiers) == 1
 }
 
 // awaitHangUp skips frames until the server closes the connection.
 func (p *peer) awaitHangUp() {
 	p.t.Helper()
 	for {
-		if _, err := p.frames.Next(); errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, wire.ErrProtocol) {
+		if _, err := p.frames.Next(); errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, socket.ErrProtocol) {
 			p.t.Fatalf("want the server to hang up, got %v", err)
 		} else if err != nil {
 			return

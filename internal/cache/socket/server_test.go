@@ -1,4 +1,4 @@
-package server_test
+package socket_test
 
 import (
 	"bytes"
@@ -13,9 +13,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/server"
-	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -43,8 +42,8 @@ func TestExtentsWaitForTheirClient(t *testing.T) {
 
 				second.begin(true, 2, ramBytes)
 				time.Sleep(100 * time.Millisecond) // Time for a wrong grant, which would come before this reply.
-				second.send(&wire.Ping{})
-				receive[*wire.Reply](second)
+				second.send(&socket.Ping{})
+				receive[*socket.Reply](second)
 				if proof == "drained" {
 					first.signalDrained()
 				} else {
@@ -57,8 +56,8 @@ func TestExtentsWaitForTheirClient(t *testing.T) {
 }
 
 func TestKilledClientLeavesNothing(t *testing.T) {
-	for _, socket := range []string{"closed", "kept open by a forked child"} {
-		t.Run(socket, func(t *testing.T) {
+	for _, fate := range []string{"closed", "kept open by a forked child"} {
+		t.Run(fate, func(t *testing.T) {
 			s := servertest.Start(t, inRAM)
 			pid, kill := standIn(t)
 			victim, other := connectAs(t, s, pid), connect(t, s)
@@ -69,10 +68,10 @@ func TestKilledClientLeavesNothing(t *testing.T) {
 			other.begin(false, 2, proto.PageBytes)
 			await(t, s, func(s proto.Stats) bool { return s.Holds == 1 && s.RAMBytes == 2*proto.PageBytes })
 
-			if kill(); socket == "closed" {
+			if kill(); fate == "closed" {
 				victim.Close()
 			}
-			if grant := receive[*wire.Grant](other); !errors.Is(grant.Err, proto.ErrNotFound) {
+			if grant := receive[*socket.Grant](other); !errors.Is(grant.Err, proto.ErrNotFound) {
 				t.Fatalf("a load of the half-written chunk got %+v", grant)
 			}
 			await(t, s, func(s proto.Stats) bool { return s.Holds == 0 && s.Clients == 1 && s.RAMBytes == proto.PageBytes })
@@ -85,20 +84,20 @@ func TestKilledClientLeavesNothing(t *testing.T) {
 
 func TestGreetings(t *testing.T) {
 	s := servertest.Start(t, inRAM)
-	for message, first := range map[string]wire.Message{
-		"versions 3 to 4 and the server versions 1 to 2": &wire.Hello{Oldest: 3, Newest: 4},
-		"versions 0 to 0 and the server versions 1 to 2": &wire.Hello{},
-		"not Hello": &wire.Ping{},
+	for message, first := range map[string]socket.Message{
+		"versions 3 to 4 and the server versions 1 to 2": &socket.Hello{Oldest: 3, Newest: 4},
+		"versions 0 to 0 and the server versions 1 to 2": &socket.Hello{},
+		"not Hello": &socket.Ping{},
 	} {
 		p := dial(t, s)
-		if reply, ok := p.greet(wire.Frame{Message: first}, os.Getpid()).(*wire.Reply); !ok || !strings.Contains(reply.Err.Error(), message) {
+		if reply, ok := p.greet(socket.Frame{Message: first}, os.Getpid()).(*socket.Reply); !ok || !strings.Contains(reply.Err.Error(), message) {
 			t.Errorf("%+v got %+v, want %q", first, reply, message)
 		}
 		p.awaitHangUp()
 	}
 	for newest, want := range map[uint32]uint32{1: 1, 9: 2} {
-		first := wire.Frame{Message: &wire.Hello{Oldest: 1, Newest: newest}}
-		if welcome, ok := dial(t, s).greet(first, os.Getpid()).(*wire.Welcome); !ok || welcome.Version != want {
+		first := socket.Frame{Message: &socket.Hello{Oldest: 1, Newest: newest}}
+		if welcome, ok := dial(t, s).greet(first, os.Getpid()).(*socket.Welcome); !ok || welcome.Version != want {
 			t.Errorf("a client that speaks versions 1 to %d got %+v", newest, welcome)
 		}
 	}
@@ -107,8 +106,8 @@ func TestGreetings(t *testing.T) {
 	defer file.Close()
 	for message, descriptors := range map[string][]int{"0 descriptors": nil, "cannot be watched": {int(file.Fd()), int(file.Fd())}} {
 		p := dial(t, s)
-		check(t, wire.Greet(p.UnixConn, hello, descriptors))
-		if err := receive[*wire.Reply](p).Err; !strings.Contains(err.Error(), message) {
+		check(t, socket.Greet(p.UnixConn, hello, descriptors))
+		if err := receive[*socket.Reply](p).Err; !strings.Contains(err.Error(), message) {
 			t.Errorf("got %v, want %q", err, message)
 		}
 	}
@@ -123,7 +122,7 @@ func TestStaleEpoch(t *testing.T) {
 	p.begin(true, 1, 1)
 	p.granted()
 	p.epoch = stale
-	p.send(&wire.End{Endings: []proto.Ending{{Lease: 1, Moved: true}}})
+	p.send(&socket.End{Endings: []proto.Ending{{Lease: 1, Moved: true}}})
 	p.awaitHangUp()
 	if connect(t, s).finds(1, 0) {
 		t.Fatal("a frame of an earlier run has ended a lease of this one")
@@ -150,10 +149,10 @@ func TestJunkThenAGoodClient(t *testing.T) {
 func TestTooManyClients(t *testing.T) {
 	s := servertest.Start(t, inRAM)
 	var last *peer
-	for range server.MaxClients {
+	for range socket.MaxClients {
 		last = connect(t, s)
 	}
-	if err := receive[*wire.Reply](dial(t, s)).Err; !errors.Is(err, proto.ErrLimit) || !errors.Is(err, proto.ErrUnavailable) {
+	if err := receive[*socket.Reply](dial(t, s)).Err; !errors.Is(err, proto.ErrLimit) || !errors.Is(err, proto.ErrUnavailable) {
 		t.Fatalf("one client too many got %v", err)
 	}
 	last.store(2, 1)
@@ -164,15 +163,15 @@ func TestSlowSubscriber(t *testing.T) {
 	s := servertest.Start(t, owner.Config{RAMBytes: proto.PageBytes, Policy: "lru"})
 	slow, busy := connect(t, s), s.Owner.Connect()
 	defer busy.Close()
-	slow.send(&wire.Subscribe{})
-	receive[*wire.Reply](slow)
+	slow.send(&socket.Subscribe{})
+	receive[*socket.Reply](slow)
 	const stores = 40_000 // Each makes two events of 72 bytes.
 	for i := range uint64(stores) {
 		request := proto.Request{Lease: i + 1, Part: proto.Part{Shelf: shelf, Key: proto.Key{byte(i)}}, Bytes: proto.PageBytes}
 		check(t, busy.Begin(proto.Batch{Store: true, Requests: []proto.Request{request}}, func(proto.Grant) {}))
 		check(t, busy.End(t.Context(), []proto.Ending{{Lease: i + 1, Moved: true}}))
 	}
-	for heard := 0; receive[*wire.Event](slow).Kind != proto.Lost; heard++ {
+	for heard := 0; receive[*socket.Event](slow).Kind != proto.Lost; heard++ {
 		if heard == 2*stores-2 {
 			t.Fatal("the server has queued every event")
 		}
@@ -209,8 +208,8 @@ func TestReleaseOvertakesItsLookup(t *testing.T) {
 	slow := lookup(1, 7)
 	slow.Keys = append(slow.Keys, proto.Key{2})
 	p.send(slow)
-	p.send(&wire.Release{Hold: 7})
-	p.send(&wire.Ping{})
+	p.send(&socket.Release{Hold: 7})
+	p.send(&socket.Ping{})
 	testutil.Must(p.frames.Next())(t)
 	close(probed)
 	testutil.Must(p.frames.Next())(t)

@@ -1,4 +1,4 @@
-package wire
+package socket
 
 import (
 	"bytes"
@@ -6,13 +6,18 @@ import (
 	"io"
 	"net"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 )
 
-const maxGreetingBytes = 16 << 10
+const (
+	maxGreetingBytes = 16 << 10
+	// handshakeTimeout is how long either side waits for the other's greeting.
+	handshakeTimeout = 5 * time.Second
+)
 
 // maxSocketPath is the room for a path in sockaddr_un.
 const maxSocketPath = 107

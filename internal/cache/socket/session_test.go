@@ -1,4 +1,4 @@
-package remote
+package socket_test
 
 import (
 	"context"
@@ -10,8 +10,8 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -21,7 +21,7 @@ const epoch = 5
 type script struct {
 	*net.UnixConn
 	t      *testing.T
-	frames *wire.Reader
+	frames *socket.Reader
 }
 
 func dialScript(t *testing.T) (proto.Session, *script) {
@@ -34,18 +34,18 @@ func dialScript(t *testing.T) (proto.Session, *script) {
 	accepted := make(chan *net.UnixConn, 1)
 	go func() {
 		if conn, err := listener.AcceptUnix(); err == nil {
-			_, files, _ := wire.ReadGreeting(conn)
-			wire.CloseAll(files)
+			_, files, _ := socket.ReadGreeting(conn)
+			socket.CloseAll(files)
 			// If this fails, so does Dial.
-			_ = wire.Greet(conn, wire.Frame{Epoch: epoch, Message: &wire.Welcome{Version: wire.Version, Geometry: memory.Geometry}}, memory.Descriptors())
+			_ = socket.Greet(conn, socket.Frame{Epoch: epoch, Message: &socket.Welcome{Version: socket.Version, Geometry: memory.Geometry}}, memory.Descriptors())
 			accepted <- conn
 		}
 	}()
-	s := testutil.Must(Dial(t.Context(), path))(t)
+	s := testutil.Must(socket.Dial(t.Context(), path))(t)
 	t.Cleanup(s.Close)
 	conn := <-accepted
 	t.Cleanup(func() { conn.Close() })
-	return s, &script{conn, t, wire.NewReader(conn, wire.MaxRequestBytes)}
+	return s, &script{conn, t, socket.NewReader(conn, socket.MaxRequestBytes)}
 }
 
 // nextCall skips pings, and returns the number of the next call.
@@ -57,7 +57,7 @@ func (s *script) nextCall() uint64 {
 	}
 }
 
-func (s *script) send(f wire.Frame) { testutil.Must(s.Write(wire.Append(nil, f)))(s.t) }
+func (s *script) send(f socket.Frame) { testutil.Must(s.Write(socket.Append(nil, f)))(s.t) }
 
 func flushInBackground(s proto.Session) <-chan error {
 	result := make(chan error, 1)
@@ -74,8 +74,8 @@ func TestFlushReportsWhatAnAbandonedOneWasTold(t *testing.T) {
 	}
 	result := flushInBackground(s)
 	abandoned, second := server.nextCall(), server.nextCall()
-	server.send(wire.Frame{Epoch: epoch, Call: second, Message: &wire.Reply{}})
-	server.send(wire.Frame{Epoch: epoch, Call: abandoned, Message: &wire.Reply{Err: proto.ErrDropped}})
+	server.send(socket.Frame{Epoch: epoch, Call: second, Message: &socket.Reply{}})
+	server.send(socket.Frame{Epoch: epoch, Call: abandoned, Message: &socket.Reply{Err: proto.ErrDropped}})
 	if err := <-result; !errors.Is(err, proto.ErrDropped) {
 		t.Fatalf("got %v, want the first flush's failure", err)
 	}
@@ -88,11 +88,11 @@ func TestFlushTellsItsDeadlineFromAWrites(t *testing.T) {
 	// From the second round on, an answer and the deadline are ready together.
 	for range 20 {
 		_ = s.Flush(expired)
-		server.send(wire.Frame{Epoch: epoch, Call: server.nextCall(), Message: &wire.Reply{Err: context.DeadlineExceeded}})
+		server.send(socket.Frame{Epoch: epoch, Call: server.nextCall(), Message: &socket.Reply{Err: context.DeadlineExceeded}})
 		time.Sleep(time.Millisecond)
 	}
 	result := flushInBackground(s)
-	server.send(wire.Frame{Epoch: epoch, Call: server.nextCall(), Message: &wire.Reply{}})
+	server.send(socket.Frame{Epoch: epoch, Call: server.nextCall(), Message: &socket.Reply{}})
 	if err := <-result; !errors.Is(err, context.DeadlineExceeded) || isLost(s) {
 		t.Fatalf("got %v, want the writes' failure from a live session", err)
 	}
@@ -123,10 +123,10 @@ func TestEveryFlushFailsWithTheServer(t *testing.T) {
 }
 
 func TestBadAnswersEndTheSession(t *testing.T) {
-	for problem, answer := range map[string]wire.Frame{
-		"another epoch":     {Epoch: epoch + 1, Message: &wire.Reply{}},
-		"outside the arena": {Epoch: epoch, Message: &wire.Grant{Extents: []arena.Extent{{Offset: 1, Size: proto.PageBytes}}}},
-		"*wire.Answer":      {Epoch: epoch, Message: &wire.Answer{}},
+	for problem, answer := range map[string]socket.Frame{
+		"another epoch":     {Epoch: epoch + 1, Message: &socket.Reply{}},
+		"outside the arena": {Epoch: epoch, Message: &socket.Grant{Extents: []arena.Extent{{Offset: 1, Size: proto.PageBytes}}}},
+		"*socket.Answer":    {Epoch: epoch, Message: &socket.Answer{}},
 	} {
 		s, server := dialScript(t)
 		result := flushInBackground(s)

@@ -1,4 +1,4 @@
-package server_test
+package socket_test
 
 import (
 	"fmt"
@@ -8,8 +8,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/cache/server"
-	"github.com/telpher-io/telpher/internal/cache/server/servertest"
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -17,7 +17,7 @@ func TestTheGroupCanEnterNewFoldersUnderAnyUmask(t *testing.T) {
 	for _, umask := range []int{0o077, 0} {
 		private := filepath.Dir(servertest.SocketPath(t))
 		before := syscall.Umask(umask)
-		listener, err := server.Listen(t.Context(), private+"/a/b/s", fmt.Sprint(os.Getegid()))
+		listener, err := socket.Listen(t.Context(), private+"/a/b/s", fmt.Sprint(os.Getegid()))
 		syscall.Umask(before)
 		testutil.Check(t, err)
 		defer listener.Close()

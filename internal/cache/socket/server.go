@@ -1,5 +1,4 @@
-// Package server puts an owner behind a Unix socket, for every process of a host.
-package server
+package socket
 
 import (
 	"context"
@@ -16,14 +15,12 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/wire"
 	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 )
 
 const (
 	// MaxClients bounds the connections at any time.
-	MaxClients       = 1024
-	handshakeTimeout = 5 * time.Second
+	MaxClients = 1024
 	// acceptPause is how long the server waits after a failed accept.
 	acceptPause = 100 * time.Millisecond
 )
@@ -76,15 +73,15 @@ func room(clients int32) error {
 }
 
 func refuse(conn *net.UnixConn, reason error) {
-	_ = wire.Greet(conn, wire.Frame{Message: &wire.Reply{Err: reason}}, nil) // The connection is closed either way.
+	_ = Greet(conn, Frame{Message: &Reply{Err: reason}}, nil) // The connection is closed either way.
 }
 
 func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // Fails only on a closed connection, as the read then does.
-	greeting, files, err := wire.ReadGreeting(conn)
-	defer wire.CloseAll(files)
+	greeting, files, err := ReadGreeting(conn)
+	defer CloseAll(files)
 	if err == nil {
 		// Clients that come at once are all accepted before their descriptors arrive.
 		err = room(s.connected.Load() - 1)
@@ -108,15 +105,15 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	defer context.AfterFunc(ctx, watch.close)()
 
 	client := s.owner.Connect()
-	version := min(greeting.Message.(*wire.Hello).Newest, wire.Version)
-	welcome := &wire.Welcome{Version: version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
-	err = errors.Join(wire.Greet(conn, wire.Frame{Epoch: s.epoch, Message: welcome}, client.Arena().Descriptors()), conn.SetDeadline(time.Time{}))
+	version := min(greeting.Message.(*Hello).Newest, Version)
+	welcome := &Welcome{Version: version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
+	err = errors.Join(Greet(conn, Frame{Epoch: s.epoch, Message: welcome}, client.Arena().Descriptors()), conn.SetDeadline(time.Time{}))
 	if err == nil {
 		err = newConnection(s, client, conn).run(ctx)
 	}
 	conn.Close()
 	level := slog.LevelDebug
-	if errors.Is(err, wire.ErrProtocol) {
+	if errors.Is(err, ErrProtocol) {
 		level = slog.LevelWarn
 	}
 	s.log.Log(ctx, level, "a client left", "error", err)
@@ -125,14 +122,14 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	}
 }
 
-func checkHello(greeting wire.Frame, files []*os.File) error {
-	hello, ok := greeting.Message.(*wire.Hello)
+func checkHello(greeting Frame, files []*os.File) error {
+	hello, ok := greeting.Message.(*Hello)
 	switch {
 	case !ok:
-		return fmt.Errorf("%w: the first message is not Hello", wire.ErrProtocol)
-	case hello.Oldest > wire.Version || hello.Newest < wire.OldestVersion:
+		return fmt.Errorf("%w: the first message is not Hello", ErrProtocol)
+	case hello.Oldest > Version || hello.Newest < OldestVersion:
 		return fmt.Errorf("the client speaks protocol versions %d to %d and the server versions %d to %d: upgrade the older of the two",
-			hello.Oldest, hello.Newest, wire.OldestVersion, wire.Version)
+			hello.Oldest, hello.Newest, OldestVersion, Version)
 	case len(files) != 2:
 		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", proto.ErrUnavailable, len(files))
 	}

@@ -1,4 +1,4 @@
-package remote
+package socket
 
 import (
 	"cmp"
@@ -16,7 +16,6 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
 const (
@@ -33,7 +32,7 @@ const (
 type Session struct {
 	path    string
 	conn    *net.UnixConn
-	outbox  *wire.Outbox
+	outbox  *Outbox
 	drained *os.File
 	epoch   uint64
 	version uint32
@@ -49,11 +48,11 @@ type Session struct {
 
 	mu         sync.Mutex
 	lastCall   uint64
-	calls      map[uint64]chan<- wire.Message
+	calls      map[uint64]chan<- Message
 	deliveries map[uint64]func(proto.Grant)
 	notify     func(proto.Event)
 	// Of the flushes whose callers have left, unheard awaits the answers and unreported is the first failure.
-	unheard    []<-chan wire.Message
+	unheard    []<-chan Message
 	unreported error
 }
 
@@ -94,7 +93,7 @@ func (s *Session) watch() {
 			if s.silence.Add(1) > maxSilence {
 				s.fail(fmt.Errorf("no answer for %v", maxSilence*pingInterval))
 			}
-			s.outbox.Send(0, &wire.Ping{})
+			s.outbox.Send(0, &Ping{})
 		case <-s.done:
 			return
 		}
@@ -102,7 +101,7 @@ func (s *Session) watch() {
 }
 
 func (s *Session) receive() {
-	frames := wire.NewReader(s.conn, wire.MaxReplyBytes)
+	frames := NewReader(s.conn, MaxReplyBytes)
 	for {
 		frame, err := frames.Next()
 		if err == nil {
@@ -116,24 +115,24 @@ func (s *Session) receive() {
 	}
 }
 
-func (s *Session) dispatch(frame wire.Frame) error {
+func (s *Session) dispatch(frame Frame) error {
 	if frame.Epoch != s.epoch {
-		return fmt.Errorf("%w: a frame of another epoch", wire.ErrProtocol)
+		return fmt.Errorf("%w: a frame of another epoch", ErrProtocol)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch m := frame.Message.(type) {
-	case *wire.Grant:
+	case *Grant:
 		for _, extent := range m.Extents {
 			if !s.arena.Contains(extent) {
-				return fmt.Errorf("%w: an extent outside the arena", wire.ErrProtocol)
+				return fmt.Errorf("%w: an extent outside the arena", ErrProtocol)
 			}
 		}
 		if deliver := s.deliveries[m.Lease]; deliver != nil {
 			delete(s.deliveries, m.Lease)
 			deliver(proto.Grant(*m))
 		}
-	case *wire.Event:
+	case *Event:
 		if s.notify != nil {
 			s.notify(proto.Event(*m))
 		}
@@ -147,8 +146,8 @@ func (s *Session) dispatch(frame wire.Frame) error {
 }
 
 // start sends a call, and returns where its answer will arrive.
-func (s *Session) start(m wire.Message) <-chan wire.Message {
-	answer := make(chan wire.Message, 1)
+func (s *Session) start(m Message) <-chan Message {
+	answer := make(chan Message, 1)
 	s.mu.Lock()
 	s.lastCall++
 	number := s.lastCall
@@ -159,17 +158,17 @@ func (s *Session) start(m wire.Message) <-chan wire.Message {
 }
 
 // await returns an answer of type T, or the error that came in its place.
-func await[T wire.Message](ctx context.Context, s *Session, answer <-chan wire.Message) (T, error) {
+func await[T Message](ctx context.Context, s *Session, answer <-chan Message) (T, error) {
 	var none T
 	select {
 	case m := <-answer:
-		if reply, ok := m.(*wire.Reply); ok && reply.Err != nil {
+		if reply, ok := m.(*Reply); ok && reply.Err != nil {
 			return none, reply.Err
 		}
 		if wanted, ok := m.(T); ok {
 			return wanted, nil
 		}
-		s.fail(fmt.Errorf("%w: an answer of type %T", wire.ErrProtocol, m))
+		s.fail(fmt.Errorf("%w: an answer of type %T", ErrProtocol, m))
 	case <-s.done:
 	case <-ctx.Done():
 		return none, context.Cause(ctx)
@@ -181,10 +180,10 @@ var errSlowLookup = fmt.Errorf("%w: the server did not answer within %v", proto.
 
 // Lookup implements proto.Session.
 func (s *Session) Lookup(ctx context.Context, q proto.Query) (proto.Answer, error) {
-	pending := s.start((*wire.Lookup)(&q))
+	pending := s.start((*Lookup)(&q))
 	ctx, cancel := context.WithTimeoutCause(ctx, lookupTimeout, errSlowLookup)
 	defer cancel()
-	answer, err := await[*wire.Answer](ctx, s, pending)
+	answer, err := await[*Answer](ctx, s, pending)
 	if err != nil {
 		return proto.Answer{}, err
 	}
@@ -192,7 +191,7 @@ func (s *Session) Lookup(ctx context.Context, q proto.Query) (proto.Answer, erro
 }
 
 // Release implements proto.Session.
-func (s *Session) Release(hold uint64) { s.outbox.Send(0, &wire.Release{Hold: hold}) }
+func (s *Session) Release(hold uint64) { s.outbox.Send(0, &Release{Hold: hold}) }
 
 // Begin implements proto.Session.
 func (s *Session) Begin(b proto.Batch, deliver func(proto.Grant)) error {
@@ -201,7 +200,7 @@ func (s *Session) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 		s.deliveries[request.Lease] = deliver
 	}
 	s.mu.Unlock()
-	s.outbox.Send(0, (*wire.Begin)(&b))
+	s.outbox.Send(0, (*Begin)(&b))
 	return nil
 }
 
@@ -212,12 +211,12 @@ func (s *Session) End(ctx context.Context, endings []proto.Ending) error {
 		delete(s.deliveries, ending.Lease)
 	}
 	s.mu.Unlock()
-	answer := s.start(&wire.End{Endings: endings})
-	_, err := await[*wire.Reply](ctx, s, answer)
+	answer := s.start(&End{Endings: endings})
+	_, err := await[*Reply](ctx, s, answer)
 	if err != nil && errors.Is(err, context.Cause(ctx)) {
 		grace, cancel := context.WithTimeoutCause(context.WithoutCancel(ctx), endGrace, err)
 		defer cancel()
-		_, err = await[*wire.Reply](grace, s, answer)
+		_, err = await[*Reply](grace, s, answer)
 	}
 	return err
 }
@@ -225,13 +224,13 @@ func (s *Session) End(ctx context.Context, endings []proto.Ending) error {
 // Flush implements proto.Session. The server reports a failed write only once, so
 // the answers that a caller did not stay for are left to the next.
 func (s *Session) Flush(ctx context.Context) error {
-	own := s.start(&wire.Flush{})
+	own := s.start(&Flush{})
 	s.mu.Lock()
-	pending, failure := slices.Concat(s.unheard, []<-chan wire.Message{own}), s.unreported
+	pending, failure := slices.Concat(s.unheard, []<-chan Message{own}), s.unreported
 	s.unheard, s.unreported = nil, nil
 	s.mu.Unlock()
 	for i, answer := range pending {
-		_, err := await[*wire.Reply](ctx, s, answer)
+		_, err := await[*Reply](ctx, s, answer)
 		if err != nil && err == context.Cause(ctx) { //nolint:errorlint // An answer can wrap the same error, if a write timed out.
 			s.mu.Lock()
 			defer s.mu.Unlock()
@@ -245,7 +244,7 @@ func (s *Session) Flush(ctx context.Context) error {
 
 // Stats implements proto.Session.
 func (s *Session) Stats(ctx context.Context) (stats proto.Stats, err error) {
-	answer, err := await[*wire.Stats](ctx, s, s.start(&wire.GetStats{}))
+	answer, err := await[*Stats](ctx, s, s.start(&GetStats{}))
 	if err == nil {
 		err = json.Unmarshal([]byte(answer.JSON), &stats)
 	}
@@ -257,6 +256,6 @@ func (s *Session) Subscribe(ctx context.Context, notify func(proto.Event)) error
 	s.mu.Lock()
 	s.notify = notify
 	s.mu.Unlock()
-	_, err := await[*wire.Reply](ctx, s, s.start(&wire.Subscribe{}))
+	_, err := await[*Reply](ctx, s, s.start(&Subscribe{}))
 	return err
 }

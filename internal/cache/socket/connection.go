@@ -1,4 +1,4 @@
-package server
+package socket
 
 import (
 	"context"
@@ -12,7 +12,6 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
 const (
@@ -26,8 +25,8 @@ const (
 type connection struct {
 	*server
 	client  *owner.Client
-	frames  *wire.Reader
-	outbox  *wire.Outbox
+	frames  *Reader
+	outbox  *Outbox
 	waiting errgroup.Group
 	// awaitedHolds has the holds of waiting lookups, until they are made or released.
 	awaitedHolds sync.Map
@@ -36,7 +35,7 @@ type connection struct {
 }
 
 func newConnection(s *server, client *owner.Client, conn *net.UnixConn) *connection {
-	c := &connection{server: s, client: client, frames: wire.NewReader(conn, wire.MaxRequestBytes), outbox: wire.NewOutbox(conn, s.epoch)}
+	c := &connection{server: s, client: client, frames: NewReader(conn, MaxRequestBytes), outbox: NewOutbox(conn, s.epoch)}
 	c.waiting.SetLimit(maxWaitingCalls)
 	return c
 }
@@ -52,7 +51,7 @@ func (c *connection) run(ctx context.Context) error {
 			return err
 		}
 		if frame.Epoch != c.epoch {
-			return fmt.Errorf("%w: a frame of epoch %x, where this run's is %x", wire.ErrProtocol, frame.Epoch, c.epoch)
+			return fmt.Errorf("%w: a frame of epoch %x, where this run's is %x", ErrProtocol, frame.Epoch, c.epoch)
 		}
 		if err := c.handle(ctx, frame.Call, frame.Message); err != nil {
 			return err
@@ -60,47 +59,47 @@ func (c *connection) run(ctx context.Context) error {
 	}
 }
 
-func (c *connection) handle(ctx context.Context, call uint64, message wire.Message) error {
+func (c *connection) handle(ctx context.Context, call uint64, message Message) error {
 	switch m := message.(type) {
-	case *wire.Lookup:
+	case *Lookup:
 		if c.lookup(ctx, call, m, false) {
 			c.frames.Recycle(m)
 		} else {
 			c.lookupLater(ctx, call, m)
 		}
-	case *wire.Release:
+	case *Release:
 		c.awaitedHolds.Delete(m.Hold)
 		c.client.Release(m.Hold)
-	case *wire.Begin:
-		return c.client.Begin(proto.Batch(*m), func(g proto.Grant) { c.outbox.Queue(0, (*wire.Grant)(&g)) })
-	case *wire.End:
+	case *Begin:
+		return c.client.Begin(proto.Batch(*m), func(g proto.Grant) { c.outbox.Queue(0, (*Grant)(&g)) })
+	case *End:
 		c.reply(call, c.client.End(ctx, m.Endings))
-	case *wire.Flush:
+	case *Flush:
 		c.later(call, func() { c.reply(call, c.client.Flush(ctx)) })
-	case *wire.GetStats:
+	case *GetStats:
 		stats, err := json.Marshal(c.owner.Stats())
-		c.outbox.Send(call, &wire.Stats{JSON: string(stats)})
+		c.outbox.Send(call, &Stats{JSON: string(stats)})
 		return err
-	case *wire.Subscribe:
+	case *Subscribe:
 		c.reply(call, c.client.Subscribe(ctx, c.notify))
-	case *wire.GetIdentities:
+	case *GetIdentities:
 		identities, err := c.owner.Identities(m.Directory)
-		c.answer(call, &wire.Identities{List: identities}, err)
-	case *wire.Forget:
+		c.answer(call, &Identities{List: identities}, err)
+	case *Forget:
 		c.later(call, func() { c.forget(ctx, call, proto.Erasure(*m)) })
-	case *wire.Ping:
+	case *Ping:
 		c.reply(call, nil)
 	default:
-		return fmt.Errorf("%w: a client sent %T", wire.ErrProtocol, m)
+		return fmt.Errorf("%w: a client sent %T", ErrProtocol, m)
 	}
 	return nil
 }
 
-func (c *connection) reply(call uint64, err error) { c.outbox.Send(call, &wire.Reply{Err: err}) }
+func (c *connection) reply(call uint64, err error) { c.outbox.Send(call, &Reply{Err: err}) }
 
-func (c *connection) answer(call uint64, answer wire.Message, err error) {
+func (c *connection) answer(call uint64, answer Message, err error) {
 	if err != nil {
-		answer = &wire.Reply{Err: err}
+		answer = &Reply{Err: err}
 	}
 	c.outbox.Send(call, answer)
 }
@@ -114,7 +113,7 @@ func (c *connection) later(call uint64, run func()) (started bool) {
 }
 
 // lookupLater is for a lookup that has to wait for a lower tier, and be overtaken by the release of its hold.
-func (c *connection) lookupLater(ctx context.Context, call uint64, m *wire.Lookup) {
+func (c *connection) lookupLater(ctx context.Context, call uint64, m *Lookup) {
 	c.awaitedHolds.Store(m.Hold, nil)
 	started := c.later(call, func() {
 		c.lookup(ctx, call, m, true)
@@ -127,14 +126,14 @@ func (c *connection) lookupLater(ctx context.Context, call uint64, m *wire.Looku
 	}
 }
 
-func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup, mayWait bool) (answered bool) {
+func (c *connection) lookup(ctx context.Context, call uint64, m *Lookup, mayWait bool) (answered bool) {
 	switch answer, countUse, err := c.client.Answer(ctx, proto.Query(*m), mayWait); {
 	case errors.Is(err, owner.ErrWouldWait):
 		return false
 	case err != nil:
 		c.reply(call, err)
 	default:
-		c.outbox.Send(call, (*wire.Answer)(&answer))
+		c.outbox.Send(call, (*Answer)(&answer))
 		countUse()
 	}
 	return true
@@ -143,16 +142,16 @@ func (c *connection) lookup(ctx context.Context, call uint64, m *wire.Lookup, ma
 func (c *connection) forget(ctx context.Context, call uint64, what proto.Erasure) {
 	chunks, err := c.owner.Forget(ctx, what)
 	c.log.Info("removing chunks on request", "identity", what.Namespace, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
-	c.answer(call, &wire.Forgotten{RAMChunks: chunks}, err)
+	c.answer(call, &Forgotten{RAMChunks: chunks}, err)
 }
 
 func (c *connection) notify(event proto.Event) {
 	behind := c.outbox.BacklogBytes() > maxEventBacklogBytes
 	// Lost comes first, in case no event follows the gap, and again after it.
 	if behind != c.losing {
-		c.outbox.Queue(0, &wire.Event{Kind: proto.Lost})
+		c.outbox.Queue(0, &Event{Kind: proto.Lost})
 	}
 	if c.losing = behind; !behind {
-		c.outbox.Queue(0, (*wire.Event)(&event))
+		c.outbox.Queue(0, (*Event)(&event))
 	}
 }

@@ -1,12 +1,10 @@
-package server
+package socket
 
 import (
 	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
 // A drainWatch learns when none of a client's copies can touch the arena any more: its
@@ -31,7 +29,7 @@ func watchDrain(files []*os.File, onDrained func()) (*drainWatch, error) {
 	for _, file := range files {
 		if err := unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, int(file.Fd()), &unix.EpollEvent{Events: unix.EPOLLIN}); err != nil {
 			w.poller.Close()
-			return nil, fmt.Errorf("%w: a descriptor of Hello cannot be watched: %w", wire.ErrProtocol, err)
+			return nil, fmt.Errorf("%w: a descriptor of Hello cannot be watched: %w", ErrProtocol, err)
 		}
 	}
 	raw, _ := w.poller.SyscallConn() // Fails only for a nil file.

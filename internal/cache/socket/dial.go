@@ -1,5 +1,4 @@
-// Package remote is a session with an owner behind a Unix socket.
-package remote
+package socket
 
 import (
 	"context"
@@ -8,21 +7,17 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/wire"
 )
-
-const handshakeTimeout = 5 * time.Second
 
 // Dial opens a session and maps the server's arena. If a later attempt may
 // succeed, the error wraps proto.ErrUnavailable.
 func Dial(ctx context.Context, path string) (proto.Session, error) {
-	if err := wire.CheckPath(path); err != nil {
+	if err := CheckPath(path); err != nil {
 		return nil, proto.Invalidf("%v", err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
@@ -35,7 +30,7 @@ func Dial(ctx context.Context, path string) (proto.Session, error) {
 	}
 	s := &Session{
 		path: path, conn: conn.(*net.UnixConn), done: make(chan struct{}),
-		calls: map[uint64]chan<- wire.Message{}, deliveries: map[uint64]func(proto.Grant){},
+		calls: map[uint64]chan<- Message{}, deliveries: map[uint64]func(proto.Grant){},
 	}
 	// Closing is what interrupts the handshake. If it comes too late for that, the session reports itself lost.
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
@@ -65,24 +60,24 @@ func (s *Session) handshake() error {
 	s.drained = os.NewFile(uintptr(drained), "drained")
 
 	// A server that turns this client away may close before Hello arrives. Its reason can still be read.
-	_ = wire.Greet(s.conn, wire.Frame{Message: &wire.Hello{Oldest: wire.OldestVersion, Newest: wire.Version}}, []int{self, drained})
-	greeting, segments, err := wire.ReadGreeting(s.conn)
+	_ = Greet(s.conn, Frame{Message: &Hello{Oldest: OldestVersion, Newest: Version}}, []int{self, drained})
+	greeting, segments, err := ReadGreeting(s.conn)
 	switch m := greeting.Message.(type) {
-	case *wire.Welcome:
+	case *Welcome:
 		s.version = m.Version
-		s.epoch, s.caps, s.outbox = greeting.Epoch, m.Caps, wire.NewOutbox(s.conn, greeting.Epoch)
+		s.epoch, s.caps, s.outbox = greeting.Epoch, m.Caps, NewOutbox(s.conn, greeting.Epoch)
 		s.arena, err = arena.Open(m.Geometry, segments)
 		return err
-	case *wire.Reply:
+	case *Reply:
 		err = m.Err
 	default:
-		if err != nil && !errors.Is(err, wire.ErrProtocol) {
+		if err != nil && !errors.Is(err, ErrProtocol) {
 			err = fmt.Errorf("%w: no answer: %w", proto.ErrUnavailable, err)
 		}
 	}
-	wire.CloseAll(segments)
+	CloseAll(segments)
 	if err == nil {
-		err = fmt.Errorf("%w: an unexpected greeting", wire.ErrProtocol)
+		err = fmt.Errorf("%w: an unexpected greeting", ErrProtocol)
 	}
 	return err
 }

@@ -1,5 +1,4 @@
-// Package wire is the protocol between a client and `telpher serve`. docs/formats.md describes it.
-package wire
+package socket
 
 import (
 	"math"

@@ -1,4 +1,4 @@
-package server
+package socket
 
 import (
 	"context"
@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/wire"
 )
 
 // A Listener is a socket that only this user, or a named group, can open.
@@ -29,7 +28,7 @@ type Listener struct {
 // Listen takes over path, where a dead server may have left its socket.
 // group is a name or a number, and may be empty.
 func Listen(ctx context.Context, path, group string) (l *Listener, err error) {
-	if err := wire.CheckPath(path); err != nil {
+	if err := CheckPath(path); err != nil {
 		return nil, proto.Invalidf("%v", err)
 	}
 	gid, err := groupID(group)

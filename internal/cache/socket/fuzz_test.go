@@ -1,4 +1,4 @@
-package server_test
+package socket_test
 
 import (
 	"encoding/binary"
@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/server/servertest"
-	"github.com/telpher-io/telpher/internal/cache/wire"
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 )
 
 // stamp puts the epoch, which no fuzzer could guess, into whatever looks like a frame.
@@ -22,20 +22,22 @@ func stamp(stream []byte, epoch uint64) []byte {
 
 // FuzzConnection sends anything after a good Hello. Once that client has gone, the whole arena has to be usable.
 func FuzzConnection(f *testing.F) {
-	begin := func(store bool, lease uint64, key byte, bytes int64) *wire.Begin {
-		return &wire.Begin{Store: store, Wait: key > 1, Requests: []proto.Request{
+	begin := func(store bool, lease uint64, key byte, bytes int64) *socket.Begin {
+		return &socket.Begin{Store: store, Wait: key > 1, Requests: []proto.Request{
 			{Lease: lease, Part: proto.Part{Shelf: shelf, Key: proto.Key{key}}, Parent: proto.Key{key - 1}, Bytes: bytes},
 		}}
 	}
-	end := func(lease uint64) *wire.End { return &wire.End{Endings: []proto.Ending{{Lease: lease, Moved: true}}} }
-	for _, messages := range [][]wire.Message{
-		{&wire.Subscribe{}, begin(true, 1, 1, 5000), end(1), lookup(1, 2), begin(false, 3, 1, 5000), &wire.Release{Hold: 2}, &wire.Flush{}},
-		{begin(true, 1, 1, ramBytes), begin(true, 2, 2, 1), begin(false, 3, 1, ramBytes), end(1), end(2), end(3), &wire.GetStats{}},
-		{begin(true, 1, 1, -1), begin(true, 1, 1, 1), begin(true, 1, 2, 1), end(9), &wire.Lookup{}, &wire.Ping{}, &wire.Answer{}},
+	end := func(lease uint64) *socket.End {
+		return &socket.End{Endings: []proto.Ending{{Lease: lease, Moved: true}}}
+	}
+	for _, messages := range [][]socket.Message{
+		{&socket.Subscribe{}, begin(true, 1, 1, 5000), end(1), lookup(1, 2), begin(false, 3, 1, 5000), &socket.Release{Hold: 2}, &socket.Flush{}},
+		{begin(true, 1, 1, ramBytes), begin(true, 2, 2, 1), begin(false, 3, 1, ramBytes), end(1), end(2), end(3), &socket.GetStats{}},
+		{begin(true, 1, 1, -1), begin(true, 1, 1, 1), begin(true, 1, 2, 1), end(9), &socket.Lookup{}, &socket.Ping{}, &socket.Answer{}},
 	} {
 		var stream []byte
 		for call, m := range messages {
-			stream = wire.Append(stream, wire.Frame{Call: uint64(call), Message: m})
+			stream = socket.Append(stream, socket.Frame{Call: uint64(call), Message: m})
 		}
 		f.Add(stream)
 	}
@@ -51,7 +53,7 @@ func FuzzConnection(f *testing.F) {
 
 		good, unguessed := connect(t, s), proto.Part{Shelf: shelf}
 		binary.LittleEndian.PutUint64(unguessed.Key[:], p.epoch)
-		good.send(&wire.Begin{Store: true, Wait: true, Requests: []proto.Request{{Lease: 1, Part: unguessed, Bytes: ramBytes}}})
+		good.send(&socket.Begin{Store: true, Wait: true, Requests: []proto.Request{{Lease: 1, Part: unguessed, Bytes: ramBytes}}})
 		good.granted()
 		await(t, s, func(s proto.Stats) bool { return s.Clients == 1 && s.Holds+s.Chunks+s.QueuedStores == 0 })
 	})
