@@ -18,7 +18,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -146,6 +146,6 @@ func (c *conversation) read(from io.Reader, words []string) error {
 }
 
 func TestTheCUDAParcelIsAsDocumented(t *testing.T) {
-	parcel := memoryhook.IPC{Handle: [64]byte{0: 1, 63: 2}, Offset: 0x0403, GPU: [16]byte([]byte("0000:1b:00.0\x00\x00\x00\x00"))}
+	parcel := gpu.IPC{Handle: [64]byte{0: 1, 63: 2}, Offset: 0x0403, GPU: [16]byte([]byte("0000:1b:00.0\x00\x00\x00\x00"))}
 	testutil.Pinned(t, "wire/cuda-ipc.txt", []string{fmt.Sprintf("parcel %x", must(binary.Append(nil, binary.LittleEndian, parcel))(t))})
 }

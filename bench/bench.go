@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/sys/hostmem"
 )
 
@@ -68,9 +69,12 @@ func NeedMemory(bytes int64, quick bool) error {
 	return fmt.Errorf("this benchmark needs more memory, or --quick: %w", err)
 }
 
+// Can says what dev can do.
+func Can(dev *device.Device) gpu.Capabilities { return (*gpu.Device)(dev).Can() }
+
 // OnHost returns bytes if dev's memory is the host's, and otherwise 0.
 func OnHost(dev *device.Device, bytes int64) int64 {
-	if dev.Info().Driver == "host" {
+	if Can(dev).HostMemory {
 		return bytes
 	}
 	return 0

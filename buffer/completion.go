@@ -84,8 +84,7 @@ func (w *worker) finishGroup(g group, first *operation) outcome {
 		g.err = g.end.Wait(context.Background())
 	}
 	if f := w.broken.Load(); f != nil {
-		// Other drivers are known to skip all work after a failure.
-		if w.queue.context.members[w.queue.member].driver != "cuda" {
+		if w.queue.context.members[w.queue.member].can.SkipsAfterFailure {
 			first.markUnchanged()
 			for _, op := range g.operations {
 				op.markUnchanged()

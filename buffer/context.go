@@ -19,6 +19,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer/internal/ranges"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/pool"
 )
 
@@ -58,6 +59,7 @@ type Context struct {
 type member struct {
 	device    *device.Device
 	driver    string
+	can       gpu.Capabilities
 	allocator *pool.Default
 }
 
@@ -74,7 +76,7 @@ func NewContext(devices []*device.Device, opts ContextOptions) (*Context, error)
 		if err != nil {
 			return nil, errors.Join(err, c.Close())
 		}
-		c.members = append(c.members, member{dev, dev.Info().Driver, allocator})
+		c.members = append(c.members, member{dev, dev.Info().Driver, (*gpu.Device)(dev).Can(), allocator})
 		if slices.Index(devices, dev) != i {
 			return nil, errors.Join(invalid("device %s is given twice", dev.Info().Name), c.Close())
 		}

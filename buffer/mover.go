@@ -49,7 +49,7 @@ func (m *mover) close() (err error) {
 // connected says whether one copy can move bytes between two members.
 // Each OpenCL device has a context of its own.
 func (c *Context) connected(a, b int) bool {
-	return a == b || c.members[a].driver == c.members[b].driver && c.members[a].addressed()
+	return a == b || c.members[a].driver == c.members[b].driver && c.members[a].can.Pointers
 }
 
 // on lets work use a member's queue, and waits for what it queued.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer/internal/ranges"
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/gpu"
 )
 
 // A storage is the memory behind a buffer and its sub-buffers.
@@ -57,7 +57,7 @@ type place struct {
 // is closed too early would otherwise unmap it under the CPU.
 func holding(memory device.Memory, work func() error) error {
 	if memory != (device.Memory{}) {
-		release, err := memoryhook.Hold(memory)
+		release, err := gpu.Memory(memory).Hold()
 		if err != nil {
 			return err
 		}
@@ -72,15 +72,11 @@ func (p place) exists() bool { return p.onDevice() || p.bytes != nil }
 
 func (c *Context) placeOf(member int, memory device.Memory) place {
 	p := place{member: member, memory: memory}
-	if c.members[member].driver == "host" {
+	if c.members[member].can.HostMemory {
 		p.bytes, p.owner = memory.Bytes(), memory
 	}
 	return p
 }
-
-// addressed says whether a member's kernels use plain addresses, and so can
-// work on host memory in place.
-func (m member) addressed() bool { return m.driver == "host" || m.driver == "cuda" }
 
 func addressesOf(b []byte) ranges.Range {
 	start := int64(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
@@ -131,10 +127,10 @@ func (s *storage) adopt(opts Options) (*replica, error) {
 	return nil, nil
 }
 
-// pin prefers CUDA's pinned memory, the only kind that a GPU works on in place.
+// pin prefers the pinned memory of a GPU that can work on it in place.
 func (s *storage) pin(contents []byte) error {
 	members := s.context.members
-	i := max(0, slices.IndexFunc(members, func(m member) bool { return m.driver == "cuda" }))
+	i := max(0, slices.IndexFunc(members, func(m member) bool { return m.can.Pointers && !m.can.HostMemory }))
 	block, err := s.context.alloc(i, device.Pinned, s.size)
 	if err != nil {
 		return err
@@ -144,7 +140,7 @@ func (s *storage) pin(contents []byte) error {
 	host.release = func() error { return members[i].allocator.Free(block) }
 	copy(host.bytes, contents)
 	for j, m := range members {
-		if m.driver == members[i].driver && m.addressed() {
+		if m.driver == members[i].driver && m.can.Pointers {
 			s.replicas[j].place = s.context.placeOf(j, block.Memory())
 		}
 	}
@@ -155,7 +151,7 @@ func (s *storage) adoptMemory(memory device.Memory, owned bool) (*replica, error
 	if _, err := memory.Slice(0, s.size); err != nil {
 		return nil, err
 	}
-	if owned && !memoryhook.Whole(memory) {
+	if owned && !gpu.Memory(memory).Whole() {
 		return nil, detail(ErrFlags, "Owned, but the %d bytes of Import are only part of an allocation", s.size)
 	}
 	i, err := s.context.indexOf(memory.Device())
@@ -199,7 +195,7 @@ func (s *storage) allocate(i int) error {
 		return nil
 	}
 	var memory device.Memory
-	if s.resident && m.addressed() {
+	if s.resident && m.can.Pointers {
 		var err error
 		// Some memory, such as a mapped ext4 file, cannot be registered.
 		if memory, err = m.device.Register(s.host().bytes); err == nil {

@@ -3,7 +3,7 @@ package buffer
 import (
 	"time"
 
-	"github.com/telpher-io/telpher/internal/queuehook"
+	"github.com/telpher-io/telpher/internal/gpu"
 )
 
 // maxStreak is how many operations go to the device before they are looked after.
@@ -16,7 +16,7 @@ const maxLinger = time.Millisecond
 // hurry begins a streak, if more operations are waiting.
 func (w *worker) hurry() {
 	if w.detach == nil && len(w.queue.waiting) > 0 {
-		w.detach = queuehook.Attach(w.native)
+		w.detach = (*gpu.Queue)(w.native).Attach()
 		w.streaking.Store(true)
 	}
 }

@@ -12,8 +12,7 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/memoryhook"
-	"github.com/telpher-io/telpher/internal/queuehook"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -64,7 +63,7 @@ func TestWrapMemoryAcrossMappings(t *testing.T) {
 	wantContents(t, q, tensor, data)
 	wantErrors(t, device.ErrInvalid, map[string]error{"reserved but not mapped": errOf(dev.WrapMemory(base, 3*piece+1))})
 	for _, m := range []device.Memory{tensor, part(tensor, 0, 8)} {
-		if _, err := memoryhook.ExportIPC(m); err == nil || !strings.Contains(err.Error(), "expandable_segments") {
+		if _, err := gpu.Memory(m).ExportIPC(); err == nil || !strings.Contains(err.Error(), "expandable_segments") {
 			t.Errorf("exporting %d bytes that are mapped piece by piece: %v", m.Size(), err)
 		}
 	}
@@ -97,7 +96,7 @@ func TestAnAttachedQueueLeavesTheThreadAsItWas(t *testing.T) {
 	f.call("cuCtxSetCurrent", 0)
 	q := newQueue(t, dev)
 	m := holding(t, q, device.Local, []byte{0})
-	detach := queuehook.Attach(q)
+	detach := (*gpu.Queue)(q).Attach()
 	err := errors.Join(q.Fill(m, []byte{7}), q.Sync(t.Context()))
 	detach()
 	check(t, err)

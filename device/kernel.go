@@ -1,11 +1,6 @@
 package device
 
-import (
-	"fmt"
-	"math"
-)
-
-const maxThreads = 1024
+import "github.com/telpher-io/telpher/internal/gpu"
 
 // Source holds a set of kernels, in the form that each driver runs.
 type Source struct {
@@ -26,105 +21,46 @@ type Grid struct {
 }
 
 // A Module is a Source loaded on a device.
-type Module struct {
-	device *Device
-	native nativeModule
-	life   lifetime
-}
+type Module gpu.Module
 
 // A Kernel is valid as long as its module.
-type Kernel struct {
-	module *Module
-	name   string
-	native nativeKernel
-}
+type Kernel gpu.Kernel
 
 // LoadModule compiles and loads kernels. On a GPU it may wait for running ones.
 func (d *Device) LoadModule(source Source) (*Module, error) {
-	if err := d.enter(); err != nil {
-		return nil, err
+	onHost := make(map[string]gpu.HostKernel, len(source.Host))
+	for name, run := range source.Host {
+		onHost[name] = run.inner()
 	}
-	defer d.life.leave()
-	native, err := d.native.loadModule(source)
-	if err != nil {
-		return nil, fmt.Errorf("load a module on %s: %w", d.info.Name, err)
+	m, err := d.inner().LoadModule(gpu.Source{PTX: source.PTX, OpenCL: source.OpenCL, Host: onHost})
+	return (*Module)(m), err
+}
+
+func (run HostKernel) inner() gpu.HostKernel {
+	if run == nil {
+		return nil
 	}
-	m := &Module{device: d, native: native}
-	d.modules.add(m)
-	return m, nil
+	return func(block int, grid gpu.Grid, args []any) error { return run(block, Grid(grid), args) }
 }
 
 // Kernel finds a kernel by name.
 func (m *Module) Kernel(name string) (*Kernel, error) {
-	if m == nil || m.native == nil {
-		return nil, invalid("a module that no device loaded")
-	}
-	if err := m.life.enter("module"); err != nil {
-		return nil, err
-	}
-	defer m.life.leave()
-	native, err := m.native.kernel(name)
-	if err != nil {
-		return nil, fmt.Errorf("kernel %q: %w", name, err)
-	}
-	return &Kernel{module: m, name: name, native: native}, nil
+	k, err := (*gpu.Module)(m).Kernel(name)
+	return (*Kernel)(k), err
 }
 
 // Close unloads the module. Let its kernels finish first.
-func (m *Module) Close() error {
-	if m == nil || m.native == nil {
-		return nil
-	}
-	return m.life.end(func() error {
-		defer m.device.modules.remove(m)
-		return m.native.close()
-	})
-}
+func (m *Module) Close() error { return (*gpu.Module)(m).Close() }
 
 // Launch runs a kernel of the queue's device. Each argument is a Memory, which
 // a GPU sees as a pointer, or an int32, uint32, int64, uint64, float32 or float64.
 func (q *Queue) Launch(kernel *Kernel, grid Grid, args ...any) error {
-	if kernel == nil || kernel.module == nil {
-		return invalid("a kernel that no module gave")
-	}
-	if err := kernel.module.life.enter("module"); err != nil {
-		return err
-	}
-	defer kernel.module.life.leave()
-	if grid.Threads == 0 {
-		grid.Threads = 1
-	}
-	err := q.do(func() error {
-		if err := q.checkLaunch(kernel, grid, args); err != nil {
-			return err
-		}
-		return q.native.launch(kernel.native, grid, args)
-	})
-	if err != nil {
-		return fmt.Errorf("launch %s: %w", kernel.name, err)
-	}
-	return nil
-}
-
-func (q *Queue) checkLaunch(kernel *Kernel, grid Grid, args []any) error {
-	if kernel.module.device != q.device {
-		return invalid("the kernel was loaded on another device (%s)", kernel.module.device.info.Name)
-	}
-	if grid.Blocks < 1 || grid.Blocks > math.MaxInt32 || grid.Threads < 1 || grid.Threads > maxThreads ||
-		grid.SharedBytes < 0 || grid.SharedBytes > q.device.info.SharedBytes {
-		return invalid("grid %+v: want 1 to %d blocks, up to %d threads and up to %d shared bytes",
-			grid, math.MaxInt32, maxThreads, q.device.info.SharedBytes)
-	}
 	for i, arg := range args {
-		switch arg := arg.(type) {
-		case int32, uint32, int64, uint64, float32, float64:
-		case Memory:
-			if err := q.checkSized(arg, arg.size); err != nil {
-				return fmt.Errorf("argument %d: %w", i, err)
-			}
+		switch arg.(type) {
+		case Memory, int32, uint32, int64, uint64, float32, float64:
 		default:
-			return invalid("argument %d is a %T: want Memory or a number of 32 or 64 bits", i, arg)
+			return gpu.Invalidf("launch %s: argument %d is a %T: want Memory or a number of 32 or 64 bits", (*gpu.Kernel)(kernel).Name(), i, arg)
 		}
 	}
-	return nil
+	return q.inner().Launch((*gpu.Kernel)(kernel), gpu.Grid(grid), args)
 }

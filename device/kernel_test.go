@@ -57,8 +57,9 @@ func TestKernelMistakes(t *testing.T) {
 			"no source": errOf(dev.LoadModule(device.Source{})), "bad source": errOf(dev.LoadModule(device.Source{PTX: testPTX + "}", OpenCL: testOpenCL + "}"})),
 			"name": errOf(module.Kernel("missing")), "no blocks": q.Launch(kernel, device.Grid{}),
 			"threads": q.Launch(kernel, device.Grid{Blocks: 1, Threads: 1025}), "untyped argument": q.Launch(kernel, one, 1),
-			"shared":       q.Launch(kernel, device.Grid{Blocks: 1, SharedBytes: 1 << 30}),
-			"other device": newQueue(t, devicetest.Open(t, dev.Info().Name)).Launch(kernel, one),
+			"pointer to memory": q.Launch(kernel, one, new(holding(t, q, device.Local, []byte{1}))),
+			"shared":            q.Launch(kernel, device.Grid{Blocks: 1, SharedBytes: 1 << 30}),
+			"other device":      newQueue(t, devicetest.Open(t, dev.Info().Name)).Launch(kernel, one),
 		})
 		check(t, module.Close())
 		wantErrors(t, device.ErrClosed, map[string]error{"unloaded": q.Launch(kernel, one)})

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -124,13 +124,13 @@ func TestFreeOutlastsQueuedWork(t *testing.T) {
 func TestFreeOutlastsAHold(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		m := must(dev.Alloc(device.Pinned, 8))(t)
-		release, bytes := must(memoryhook.Hold(m))(t), m.Bytes()
+		release, bytes := must(gpu.Memory(m).Hold())(t), m.Bytes()
 		freed := make(chan error, 1)
 		go func() { freed <- m.Free() }()
 		for errOf(m.Slice(0, 0)) == nil {
 			runtime.Gosched()
 		}
-		wantErrors(t, device.ErrClosed, map[string]error{"a second hold": errOf(memoryhook.Hold(m))})
+		wantErrors(t, device.ErrClosed, map[string]error{"a second hold": errOf(gpu.Memory(m).Hold())})
 		if copy(bytes, "still in"); len(freed) > 0 {
 			t.Error("Free did not wait")
 		}

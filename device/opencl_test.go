@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/device/internal/opencl"
+	"github.com/telpher-io/telpher/internal/gpu/opencl/cl"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -27,7 +27,7 @@ func openclKernel(t *testing.T, dev *device.Device, name string) *device.Kernel 
 func twoOpenCL(t *testing.T) (first, second *device.Queue) {
 	t.Helper()
 	dev := devicetest.Open(t, "opencl")
-	if devices := must(opencl.Devices())(t); len(devices) == 1 && devices[0].GPU {
+	if devices := must(cl.Devices())(t); len(devices) == 1 && devices[0].GPU {
 		t.Skip("one GPU, and no PoCL")
 	}
 	return newQueue(t, dev), newQueue(t, devicetest.Open(t, "opencl:1"))
@@ -39,7 +39,7 @@ func TestOnlyAnOpenCLGPUComesBeforeTheHost(t *testing.T) {
 	place := func(name string) int {
 		return slices.IndexFunc(listed, func(info device.Info) bool { return info.Name == name })
 	}
-	for ordinal, d := range must(opencl.Devices())(t) {
+	for ordinal, d := range must(cl.Devices())(t) {
 		if at := place(fmt.Sprint("opencl:", ordinal)); at < 0 || at < place("host:0") != d.GPU {
 			t.Errorf("%s is at place %d of %+v", d.Model, at, listed)
 		}
@@ -114,7 +114,7 @@ func TestOpenCLDevicesUseEachOthersMemoryAndEvents(t *testing.T) {
 
 func TestOpenCLWrapsAForeignBuffer(t *testing.T) {
 	dev, want := devicetest.Open(t, "opencl"), noise(8192)
-	q, context := newQueue(t, dev), must(must(opencl.Devices())(t)[0].Context())(t)
+	q, context := newQueue(t, dev), must(must(cl.Devices())(t)[0].Context())(t)
 	parent := must(context.NewBuffer(3 * 4096))(t)
 	foreign := must(parent.Part(4096, 8192))(t)
 	wantErrors(t, device.ErrInvalid, map[string]error{

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -123,7 +124,7 @@ func TestFreeingUnusedPassesTheWaitOn(t *testing.T) {
 func TestTheHostAndOtherDriversWaitForTheWork(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		askers := []*device.Queue{nil}
-		if dev.Info().Driver != "host" {
+		if !(*gpu.Device)(dev).Can().HostMemory {
 			askers = append(askers, newQueue(t, devicetest.Open(t, "host")))
 		}
 		for _, kind := range kinds(t, dev)[1:] {

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/ring"
@@ -149,7 +150,7 @@ func (p *kernelPlan) chooseDevice(dev *device.Device) error {
 		}
 		dev = p.anchor.locals[first].Memory.Device()
 	}
-	if p.Device = dev.Info(); p.Device.Driver != "cuda" && p.Device.Driver != "host" {
+	if p.Device, p.Can = dev.Info(), (*gpu.Device)(dev).Can(); !p.Can.Pointers {
 		return fault.Invalidf("kernels of the device %q cannot start transfers: want cuda or host", p.Device.Name)
 	}
 	return nil
@@ -161,9 +162,9 @@ func (p *kernelPlan) address(area *memory.Area) uintptr {
 		return 0
 	}
 	switch owner := area.Memory.Device(); {
-	case p.Device.Driver == "host" && area.Bytes != nil:
+	case p.Can.GoKernels && area.Bytes != nil:
 		return area.Address()
-	case p.Device.Driver == "host" || owner == nil || owner.Info().Driver != "cuda":
+	case p.Can.GoKernels || owner == nil || owner.Info().Driver != p.Device.Driver:
 		return 0
 	case area.Kind == memory.Pinned || owner.Info().Name == p.Device.Name:
 		return area.Memory.Address()
@@ -185,7 +186,7 @@ func (p *kernelPlan) route(ctx context.Context, local *memory.Area, remote uint3
 	switch {
 	case p.address(mapped) == 0, local != nil && p.address(local) == 0:
 		region.proxied = true
-	case local == nil && mapped.Bytes != nil && p.Device.Driver != "host":
+	case local == nil && mapped.Bytes != nil && !p.Can.GoKernels:
 		region.proxied = true // across PCIe, a GPU's atomic operations are not atomic against a CPU's
 	}
 	// What CUDA IPC has mapped for this GPU may lie in another.

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 )
 
 //go:generate go run github.com/telpher-io/telpher/internal/ptxgen burn.cu
@@ -43,7 +44,7 @@ type Burner struct {
 func New(dev *device.Device) (b *Burner, err error) {
 	info := dev.Info()
 	b = &Burner{grid: device.Grid{Blocks: info.Processors, Threads: 1024, SharedBytes: info.SharedBytes}, rounds: 1024}
-	if info.Driver == "host" {
+	if (*gpu.Device)(dev).Can().GoKernels {
 		b.grid.Threads = 16
 	}
 	b.module, err = dev.LoadModule(device.Source{PTX: burnPTX, Host: map[string]device.HostKernel{"burn": burnOnHost}})

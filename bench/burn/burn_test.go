@@ -4,13 +4,14 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func TestCheckSeesEveryLaunch(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
-		if dev.Info().Driver == "opencl" {
+		if can := (*gpu.Device)(dev).Can(); !can.PTXKernels && !can.GoKernels {
 			t.Skip("the kernel has no OpenCL form")
 		}
 		b, queue := testutil.Must(New(dev))(t), testutil.Must(dev.NewQueue(device.QueueOptions{}))(t)

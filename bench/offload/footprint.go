@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/sys/hostmem"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/kvcache"
@@ -36,7 +37,7 @@ func (s *suite) start() error {
 
 // memory measures what the cache takes beyond its arena.
 func (s *suite) memory() error {
-	if s.Device.Info().Driver != "host" {
+	if !(*gpu.Device)(s.Device).Can().HostMemory {
 		if err := s.deviceMemory(s.workloads[0]); err != nil {
 			return err
 		}

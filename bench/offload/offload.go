@@ -108,8 +108,8 @@ type suite struct {
 
 // Run measures the sections in turn.
 func Run(ctx context.Context, opts Options) ([]bench.Row, error) {
-	if info := opts.Device.Info(); info.Driver == "opencl" {
-		return nil, fmt.Errorf("this benchmark has kernels for cuda and host only: measure %s with telpher replay --device %[1]s", info.Name)
+	if can := bench.Can(opts.Device); !can.PTXKernels && !can.GoKernels {
+		return nil, fmt.Errorf("this benchmark has kernels for cuda and host only: measure %s with telpher replay --device %[1]s", opts.Device.Info().Name)
 	}
 	s := &suite{Options: opts, ctx: ctx}
 	s.rounds = s.pick(7, 2)

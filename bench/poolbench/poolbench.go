@@ -45,7 +45,7 @@ func Run(ctx context.Context, dev *device.Device, quick bool) (rows []bench.Row,
 		return nil, err
 	}
 	defer r.queue.Close()
-	if dev.Info().Driver == "cuda" {
+	if bench.Can(dev).CUDAInterop {
 		if r.cuda, err = openCUDA(dev); err != nil {
 			return nil, fmt.Errorf("the driver's own pool: %w", err)
 		}
@@ -61,7 +61,7 @@ func Run(ctx context.Context, dev *device.Device, quick bool) (rows []bench.Row,
 
 // fitDevice keeps within a GPU's free memory. The host only maps what nothing touches.
 func (r *runner) fitDevice() error {
-	if r.device.Info().Driver == "host" {
+	if bench.Can(r.device).HostMemory {
 		return nil
 	}
 	free, err := r.device.FreeBytes()

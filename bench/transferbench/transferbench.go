@@ -104,7 +104,7 @@ func (o *Options) memories(path string) []string {
 		return o.Memories
 	case path == string(transfer.CUDAIPC):
 		return []string{deviceMemory}
-	case path == cleartext && o.Device.Info().Driver != "host":
+	case path == cleartext && !bench.Can(o.Device).HostMemory:
 		return []string{hostMemory, deviceMemory}
 	}
 	return []string{hostMemory}

@@ -1,7 +1,11 @@
 package main
 
 // #include "telpher.h"
-import "C"
+import (
+	"C"
+
+	"github.com/telpher-io/telpher/internal/gpu"
+)
 
 import (
 	"errors"
@@ -91,4 +95,4 @@ func (m *marker) mark(dev *device.Device, stream uintptr, unordered bool) (*devi
 
 func (m *marker) close() error { return m.queue.Close() }
 
-func isGPU(dev *device.Device) bool { return dev != nil && dev.Info().Driver != "host" }
+func isGPU(dev *device.Device) bool { return dev != nil && !(*gpu.Device)(dev).Can().HostMemory }

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -117,7 +118,7 @@ func (n *node) locate(a *memory.Area) (uintptr, ucp.MemoryType, error) {
 		return 0, 0, fault.Errorf(fault.ErrNoPath, "UCX cannot reach a file")
 	case a.Bytes != nil || a.Size == 0:
 		return uintptr(unsafe.Pointer(unsafe.SliceData(a.Bytes))), ucp.Host, nil
-	case a.Memory.Device().Info().Driver != "cuda":
+	case !(*gpu.Device)(a.Memory.Device()).Can().CUDAInterop:
 		return 0, 0, fault.Errorf(fault.ErrNoPath, "UCX cannot reach OpenCL memory, which has no address")
 	}
 	kind := ucp.CUDA

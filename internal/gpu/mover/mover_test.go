@@ -13,6 +13,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
@@ -117,7 +118,7 @@ func TestMoveLargerThanTheScratchIsTimed(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		const page = 4100
 		tune := defaults
-		if dev.Info().Driver == "host" {
+		if (*gpu.Device)(dev).Can().HostMemory {
 			tune.slotBytes = 2 << 20 // the host has no scratch, and is slower
 		}
 		blocks := rand.New(rand.NewPCG(3, 4)).Perm(int(tune.slotBytes) * 5 / 2 / page)

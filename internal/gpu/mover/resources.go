@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/pool"
 )
 
@@ -28,7 +29,7 @@ type resources struct {
 }
 
 // packs reports whether the device has pack and scatter kernels.
-func (r *resources) packs() bool { return r.device.Info().Driver == "cuda" }
+func (r *resources) packs() bool { return (*gpu.Device)(r.device).Can().PTXKernels }
 
 func acquire[T any](r *resources, obtain func() (T, error), release func(T) error) (value T) {
 	if r.err != nil {

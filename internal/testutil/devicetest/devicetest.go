@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/queuehook"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -93,7 +93,7 @@ const holdLimit = time.Minute
 func Hold(t testing.TB, queue *device.Queue) (release func()) {
 	t.Helper()
 	released := make(chan struct{})
-	if queuehook.Call(queue, func() { <-released }) {
+	if (*gpu.Queue)(queue).Call(func() { <-released }) {
 		release = sync.OnceFunc(func() { close(released) })
 		t.Cleanup(release)
 		return release

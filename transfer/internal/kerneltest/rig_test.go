@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
@@ -105,7 +106,7 @@ func newRig(t *testing.T, config Config, w way) *rig {
 	return r
 }
 
-func (r *rig) onGPU() bool { return r.device.Info().Driver == "cuda" }
+func (r *rig) onGPU() bool { return (*gpu.Device)(r.device).Can().PTXKernels }
 
 func (r *rig) eachLevel(t *testing.T, test func(*testing.T, level)) {
 	if !r.onGPU() {

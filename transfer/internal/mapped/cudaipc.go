@@ -8,7 +8,8 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/gpu"
+	"github.com/telpher-io/telpher/internal/gpu/cuda"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -35,7 +36,7 @@ func (c *cudaIPC) Grant(_ context.Context, _ transport.Peer, area *memory.Area) 
 	if area.DeviceName() == "" {
 		return nil, fault.Errorf(fault.ErrNoPath, "the region is not in a GPU's memory")
 	}
-	ipc, err := memoryhook.ExportIPC(area.Memory)
+	ipc, err := gpu.Memory(area.Memory).ExportIPC()
 	if err != nil {
 		return nil, fault.Errorf(fault.ErrNoPath, "%v", err)
 	}
@@ -68,11 +69,11 @@ func (c *cudaIPC) Attach(ctx context.Context, area memory.Description, ticket []
 // open maps the memory for its own GPU. An agent that uses only other GPUs first tries one
 // of those, whose kernels then reach the memory, and spares the owner's GPU a context.
 func (c *cudaIPC) open(body []byte, size int64) (device.Memory, error) {
-	var ipc memoryhook.IPC
+	var ipc gpu.IPC
 	if _, err := binary.Decode(body, binary.LittleEndian, &ipc); err != nil {
 		return device.Memory{}, err
 	}
-	own, err := memoryhook.GPUName(ipc)
+	own, err := cuda.GPUName(ipc)
 	if inUse := c.engine.GPUs(); len(inUse) > 0 && !slices.Contains(inUse, own) {
 		m, peerErr := c.openFor(slices.Min(inUse), ipc, size)
 		if peerErr == nil {
@@ -88,11 +89,11 @@ func (c *cudaIPC) open(body []byte, size int64) (device.Memory, error) {
 	return c.openFor(own, ipc, size)
 }
 
-func (c *cudaIPC) openFor(deviceName string, ipc memoryhook.IPC, size int64) (device.Memory, error) {
+func (c *cudaIPC) openFor(deviceName string, ipc gpu.IPC, size int64) (device.Memory, error) {
 	rig, err := c.engine.Rig(deviceName)
 	if err != nil {
 		return device.Memory{}, err
 	}
-	m, err := memoryhook.OpenIPC(rig.Device(), ipc, size)
-	return m.(device.Memory), err
+	m, err := (*gpu.Device)(rig.Device()).OpenIPC(ipc, size)
+	return device.Memory(m), err
 }

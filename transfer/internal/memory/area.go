@@ -8,7 +8,7 @@ import (
 	"os"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/memoryhook"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/use"
 )
@@ -104,14 +104,14 @@ type Area struct {
 	Description
 	Backing
 	users *use.Count
-	guard memoryhook.Guard // of Memory, if that is set
+	guard gpu.Memory // the Memory, if there is any
 	life  context.Context
 	end   context.CancelCauseFunc
 }
 
 // NewArea returns an area without users.
 func NewArea(d Description, b Backing) *Area {
-	a := &Area{Description: d, Backing: b, users: use.New(), guard: memoryhook.GuardOf(b.Memory)}
+	a := &Area{Description: d, Backing: b, users: use.New(), guard: gpu.Memory(b.Memory)}
 	a.life, a.end = context.WithCancelCause(context.Background())
 	return a
 }
@@ -122,7 +122,7 @@ func (a *Area) Enter() bool {
 	if !a.users.Enter() {
 		return false
 	}
-	if a.guard != nil && !a.guard.Enter() {
+	if !a.guard.Enter() {
 		a.users.Leave()
 		return false
 	}
@@ -131,9 +131,7 @@ func (a *Area) Enter() bool {
 
 // Leave undoes Enter.
 func (a *Area) Leave() {
-	if a.guard != nil {
-		a.guard.Leave()
-	}
+	a.guard.Leave()
 	a.users.Leave()
 }
 

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/pool"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
@@ -51,7 +52,7 @@ func (e *Engine) Adopt(m device.Memory) (Kind, Backing, error) {
 }
 
 func inHostMemory(dev *device.Device, kind device.Kind) bool {
-	return kind == device.Pinned || dev.Info().Driver == "host"
+	return kind == device.Pinned || (*gpu.Device)(dev).Can().HostMemory
 }
 
 // DeviceName names the device whose rig moves the bytes. It is empty for host memory and files.

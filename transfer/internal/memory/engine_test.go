@@ -14,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
@@ -51,7 +52,7 @@ func TestAllocatedMemoryIsZeroAndClassified(t *testing.T) {
 			for range 2 {
 				k, b, free, err := e.Alloc(t.Context(), dev, kind, size)
 				check(t, err)
-				onHost := kind == device.Pinned || dev.Info().Driver == "host"
+				onHost := kind == device.Pinned || (*gpu.Device)(dev).Can().HostMemory
 				if k != kinds[kind] || b.Bytes != nil != onHost || b.Shared != nil != onHost || b.Memory.Device() != dev {
 					t.Errorf("%s memory is %s, with bytes: %v, shared: %v", kind, k, b.Bytes != nil, b.Shared != nil)
 				}

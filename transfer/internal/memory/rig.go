@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -107,8 +108,8 @@ func (r *Rig) loadKernels() error {
 // Device returns the rig's own handle.
 func (r *Rig) Device() *device.Device { return r.device }
 
-// HasKernels reports whether the device is a CUDA GPU.
-func (r *Rig) HasKernels() bool { return r.device.Info().Driver == "cuda" }
+// HasKernels reports whether the device runs the kernels of this package.
+func (r *Rig) HasKernels() bool { return (*gpu.Device)(r.device).Can().PTXKernels }
 
 // run queues work on about size bytes, and waits for it. ctx ends only the wait for a turn:
 // queued work cannot be recalled. then, unless nil, reads the note that work was given.

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -25,6 +26,7 @@ type Entry struct {
 // A Spec describes a request.
 type Spec struct {
 	Device        device.Info
+	Can           gpu.Capabilities // of the device
 	Pairs, Inline []Entry
 	// RingCommands is a power of two.
 	Channels, RingCommands int
@@ -65,7 +67,7 @@ var hostChannels sync.Map
 
 // Open makes a handle. Unless the request is direct, the caller then has to Serve it.
 func Open(ctx context.Context, spec Spec) (*Handle, error) {
-	home, err := homeOf(spec.Device)
+	home, err := homeOf(spec.Device, spec.Can)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +82,7 @@ func Open(ctx context.Context, spec Spec) (*Handle, error) {
 		h.free()
 		return nil, err
 	}
-	if spec.Device.Driver == "host" {
+	if spec.Can.GoKernels {
 		hostChannels.Store(h.Value, h.channels)
 	} else {
 		h.allowUnmapping = memory.KernelsMayWait()

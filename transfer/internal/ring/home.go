@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/pool"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
@@ -52,8 +53,8 @@ var (
 	}{byName: map[string]*home{}}
 )
 
-func homeOf(info device.Info) (*home, error) {
-	if info.Driver == "host" {
+func homeOf(info device.Info, can gpu.Capabilities) (*home, error) {
+	if can.GoKernels {
 		return hostHome(), nil
 	}
 	gpuHomes.Lock()
@@ -65,9 +66,9 @@ func homeOf(info device.Info) (*home, error) {
 	if err != nil {
 		return nil, err
 	}
-	gpu, err := newGPUSpace(dev)
+	onGPU, err := newGPUSpace(dev)
 	if err == nil {
-		gpuHomes.byName[info.Name], err = newHome(gpu)
+		gpuHomes.byName[info.Name], err = newHome(onGPU)
 	}
 	if err != nil {
 		return nil, errors.Join(err, dev.Close())

@@ -70,7 +70,7 @@ func (c *channel) queued() uint64 {
 // Serve carries out the kernels' commands in the background, until ctx ends.
 func (h *Handle) Serve(ctx context.Context, p Proxy) {
 	linger := lingerTime
-	if h.spec.Device.Driver == "host" {
+	if h.spec.Can.GoKernels {
 		linger = spinTime // its kernels ring the bell
 	}
 	for i, c := range h.channels {

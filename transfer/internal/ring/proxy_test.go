@@ -13,7 +13,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu/host"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
@@ -105,7 +105,7 @@ func open(t testing.TB, spec Spec) *Handle {
 // openProxied returns a handle with two channels, whose proxy waits for serve. ctx ends when that fails.
 func openProxied(t testing.TB) (ctx context.Context, h *Handle, serve func() recorder) {
 	entry := Entry{Piece: transport.Piece{Size: 1 << 20}, Access: memory.Read | memory.Write}
-	spec := Spec{Device: device.Info{Driver: "host"}, Pairs: []Entry{entry}, Inline: []Entry{entry}, Channels: 2, RingCommands: 256}
+	spec := Spec{Can: host.Driver.Can, Pairs: []Entry{entry}, Inline: []Entry{entry}, Channels: 2, RingCommands: 256}
 	ctx, fail := context.WithCancelCause(t.Context())
 	h = open(t, spec)
 	return ctx, h, func() recorder {
@@ -195,7 +195,7 @@ func TestSmallPutsTravelInTheRing(t *testing.T) {
 	for size, carried := range map[int]int{crumbBytes: puts, crumbBytes + 1: pocketCount, pocketBytes: pocketCount, pocketBytes + 1: 0} {
 		source := devicetest.SharedMemory(t, size)
 		entry := Entry{Piece: transport.Piece{Local: 1, Size: int64(size)}, Local: uintptr(unsafe.Pointer(&source[0])), Access: memory.Write}
-		spec := Spec{Device: device.Info{Driver: "host"}, Pairs: []Entry{entry}, Channels: 1, RingCommands: 16}
+		spec := Spec{Can: host.Driver.Can, Pairs: []Entry{entry}, Channels: 1, RingCommands: 16}
 		h := open(t, spec)
 		var want []byte
 		for i := range puts {
@@ -238,7 +238,7 @@ func TestAnIdleProxySleepsAndFindsTheNextCommand(t *testing.T) {
 }
 
 func TestCloseWaitsForACallThatIsInside(t *testing.T) {
-	h, err := Open(t.Context(), Spec{Device: device.Info{Driver: "host"}, Channels: 1})
+	h, err := Open(t.Context(), Spec{Can: host.Driver.Can, Channels: 1})
 	if err != nil {
 		t.Fatal(err)
 	}
