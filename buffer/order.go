@@ -33,8 +33,8 @@ func (b *Buffer) use(area shape, m mode) use {
 	return use{buffer: b, area: area, mode: m}
 }
 
-// A lane is one queue's pending claims on a storage, oldest first.
-type lane struct {
+// A claimList is one queue's pending claims on a storage, oldest first.
+type claimList struct {
 	queue  *Queue
 	claims []claim
 	hull   ranges.Range // covers them all
@@ -50,17 +50,17 @@ type claim struct {
 // conflicting operation of each other queue. It needs the context's lock.
 func (s *storage) order(u *use, event *Event, events []*Event) []*Event {
 	c := claim{event, u.area.bounds(), u.mode.exclusive()}
-	var own *lane
-	for i := range s.lanes {
-		if l := &s.lanes[i]; l.queue == event.queue {
+	var own *claimList
+	for i := range s.claimLists {
+		if l := &s.claimLists[i]; l.queue == event.queue {
 			own = l
 		} else if earlier := l.lastConflict(c); earlier != nil {
 			events = append(events, earlier)
 		}
 	}
 	if own == nil {
-		s.lanes = append(s.lanes, lane{queue: event.queue, hull: c.bounds})
-		own = &s.lanes[len(s.lanes)-1]
+		s.claimLists = append(s.claimLists, claimList{queue: event.queue, hull: c.bounds})
+		own = &s.claimLists[len(s.claimLists)-1]
 	}
 	own.claims = append(own.claims, c)
 	own.hull = ranges.Range{Start: min(own.hull.Start, c.bounds.Start), End: max(own.hull.End, c.bounds.End)}
@@ -68,7 +68,7 @@ func (s *storage) order(u *use, event *Event, events []*Event) []*Event {
 	return events
 }
 
-func (l *lane) lastConflict(c claim) *Event {
+func (l *claimList) lastConflict(c claim) *Event {
 	if !intersect(l.hull, c.bounds) {
 		return nil
 	}
@@ -82,11 +82,11 @@ func (l *lane) lastConflict(c claim) *Event {
 
 // leave drops a queue's oldest claim. It needs the context's lock.
 func (s *storage) leave(q *Queue) {
-	i := slices.IndexFunc(s.lanes, func(l lane) bool { return l.queue == q })
-	l := &s.lanes[i]
+	i := slices.IndexFunc(s.claimLists, func(l claimList) bool { return l.queue == q })
+	l := &s.claimLists[i]
 	l.claims[0], l.claims = claim{}, l.claims[1:]
 	if len(l.claims) == 0 {
-		s.lanes = slices.Delete(s.lanes, i, i+1)
+		s.claimLists = slices.Delete(s.claimLists, i, i+1)
 	}
 	if s.pending--; s.unused() {
 		s.freeInBackground()

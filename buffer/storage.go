@@ -25,10 +25,10 @@ type storage struct {
 	lender   *replica     // imported memory that goes back to the caller
 
 	// Under the context's lock.
-	handles  int // buffers with a reference
-	pending  int // uses by operations that are not over
-	lanes    []lane
-	mappings []*Mapping
+	handles    int // buffers with a reference
+	pending    int // uses by operations that are not over
+	claimLists []claimList
+	mappings   []*Mapping
 
 	mu       sync.Mutex // guards the maps, here and in the replicas, and their places
 	replicas []replica  // one for each device, and then the host's

@@ -5,11 +5,11 @@ import (
 	"fmt"
 )
 
-// Lanes counts the queues that the pool remembers.
-func (p *Pool) Lanes() int {
+// Stashes counts the queues that the pool remembers.
+func (p *Pool) Stashes() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return len(p.lanes)
+	return len(p.stashes)
 }
 
 // Audit recounts the pool from its nodes. It is safe while the pool is in use.
@@ -28,7 +28,7 @@ func (p *Pool) Audit() (err error) {
 		for n := s.first; n != nil; n = n.after {
 			want(n.offset == end && n.size > 0 && n.segment == s && (n.after == nil || n.after.before == n), "nodes tile their segment")
 			want(filed[n] == (n.home != nil), "bins hold just the free nodes")
-			want(n.home == nil || n.parked() || !n.after.freeIn(n.home), "neighbours of one lane are merged")
+			want(n.home == nil || n.parked() || !n.after.freeIn(n.home), "neighbours of one stash are merged")
 			if end += n.size; p.nodes.serials[n.id] != 0 {
 				want(n.home == nil && s.live > 0, "a live block is not free")
 				used, blocks = used+n.size, blocks+1
@@ -45,7 +45,7 @@ func (p *Pool) Audit() (err error) {
 
 func (p *Pool) filed() map[*node]bool {
 	filed := map[*node]bool{}
-	for _, l := range p.allLanes() {
+	for _, l := range p.allStashes() {
 		for _, b := range l.allBins() {
 			for n := range b.largestFirst() {
 				filed[n] = n.home == l && n.bins == b

@@ -41,7 +41,7 @@ func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (bloc
 	rounded := roundUp(size, alignment)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if l := p.laneOf(queue); l != nil && !p.closed && size <= p.opts.BypassBytes && p.reuse(&block.span, rounded, l) {
+	if l := p.stashOf(queue); l != nil && !p.closed && size <= p.opts.BypassBytes && p.reuse(&block.span, rounded, l) {
 		p.stats.Hits++
 	} else if block.span, err = p.miss(ctx, size, queue); err != nil {
 		return Block{}, err
@@ -61,8 +61,8 @@ func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (bloc
 	return block, nil
 }
 
-// reuse takes memory that the lane's queue may have without asking anyone.
-func (p *Pool) reuse(into *span, size int64, l *lane) bool {
+// reuse takes memory that the stash's queue may have without asking anyone.
+func (p *Pool) reuse(into *span, size int64, l *stash) bool {
 	if cached := l.cache.pop(size); cached != nil {
 		*into = *cached
 	} else {
@@ -77,8 +77,8 @@ func (p *Pool) reuse(into *span, size int64, l *lane) bool {
 	return true
 }
 
-// closerFit returns a node of the lane that fits better than best, or else best.
-func (l *lane) closerFit(best *node, size int64) *node {
+// closerFit returns a node of the stash that fits better than best, or else best.
+func (l *stash) closerFit(best *node, size int64) *node {
 	if l.shared.usedRows != 0 {
 		best = closer(best, l.shared.find(size), size)
 	}
@@ -118,7 +118,7 @@ func (p *Pool) Free(block Block, further ...*device.Queue) error {
 }
 
 func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
-	for p.laneOf(block.queue) == nil || !p.admitted(further) {
+	for p.stashOf(block.queue) == nil || !p.admitted(further) {
 		if err := p.admit(append([]*device.Queue{block.queue}, further...)...); err != nil {
 			return err
 		}
@@ -132,7 +132,7 @@ func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
 	p.nodes.serials[block.id] = 0
 	p.stats.Blocks--
 	p.stats.UsedBytes -= size
-	l := p.laneOf(block.queue)
+	l := p.stashOf(block.queue)
 	switch own := l.stamp(); {
 	case block.segment.purpose == bypass:
 		return p.freeBypassed(p.usedBy(block.node, own, further))
@@ -151,21 +151,21 @@ func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
 func (p *Pool) usedBy(n *node, own use, further []*device.Queue) *node {
 	n.uses = own.addTo(n.uses[:0])
 	for _, queue := range further {
-		n.uses = p.laneOf(queue).stamp().addTo(n.uses)
+		n.uses = p.stashOf(queue).stamp().addTo(n.uses)
 	}
 	return n
 }
 
-// handOver files a node that may not return to its allocator's lane by itself.
+// handOver files a node that may not return to its allocator's stash by itself.
 // Fences start before anyone misses it: between queues that are never idle,
 // each miss would find the last fence too old, and grow the pool.
-func (p *Pool) handOver(n *node, allocator *lane) {
-	if len(n.uses) > 1 || len(n.uses) == 1 && n.uses[0].lane != allocator {
+func (p *Pool) handOver(n *node, allocator *stash) {
+	if len(n.uses) > 1 || len(n.uses) == 1 && n.uses[0].stash != allocator {
 		p.handedOver += n.size
 	}
 	if p.file(n); p.handedOver > p.stats.ReservedBytes/8 {
 		p.handedOver = 0
-		for _, l := range p.lanes {
+		for _, l := range p.stashes {
 			p.want(l.lastUse())
 		}
 	}

@@ -27,8 +27,8 @@ func (n *node) span() (s span) {
 	return s
 }
 
-// A cache keeps a lane's last small blocks unmerged. All were freed in the
-// lane's present epoch.
+// A cache keeps a stash's last small blocks unmerged. All were freed in the
+// stash's present epoch.
 type cache struct {
 	stacks *[maxCachedBytes/alignment + 1][]span // by exact size
 	count  int                                   // in the stacks
@@ -66,13 +66,13 @@ func (c *cache) pop(size int64) (s *span) {
 	return s
 }
 
-func (p *Pool) mergeSoon(n *node, l *lane) {
+func (p *Pool) mergeSoon(n *node, l *stash) {
 	if l.cache.batch = append(l.cache.batch, n); len(l.cache.batch) == batchNodes {
 		p.mergeBatch(l)
 	}
 }
 
-func (p *Pool) mergeBatch(l *lane) {
+func (p *Pool) mergeBatch(l *stash) {
 	p.nodes.fetch(l.cache.batch)
 	for _, n := range l.cache.batch {
 		p.nodes.merge(n, l, l.epoch)
@@ -80,8 +80,8 @@ func (p *Pool) mergeBatch(l *lane) {
 	l.cache.batch = l.cache.batch[:0]
 }
 
-// flush merges the lane's cached blocks into its bins.
-func (p *Pool) flush(l *lane) {
+// flush merges the stash's cached blocks into its bins.
+func (p *Pool) flush(l *stash) {
 	p.mergeBatch(l)
 	for size := int64(alignment); l.cache.count > 0; size += alignment {
 		for s := l.cache.pop(size); s != nil; s = l.cache.pop(size) {
@@ -92,7 +92,7 @@ func (p *Pool) flush(l *lane) {
 
 func (p *Pool) flushAll() {
 	p.flush(p.atRest)
-	for _, l := range p.lanes {
+	for _, l := range p.stashes {
 		p.flush(l)
 	}
 }

@@ -22,7 +22,7 @@ func (p *Pool) miss(ctx context.Context, asked int64, queue *device.Queue) (span
 	for {
 		var s span
 		var err error
-		switch l := p.laneOf(queue); {
+		switch l := p.stashOf(queue); {
 		case p.closed:
 			err = errClosed
 		case l == nil:
@@ -31,7 +31,7 @@ func (p *Pool) miss(ctx context.Context, asked int64, queue *device.Queue) (span
 			p.stats.Hits++
 		case r.size > p.opts.LimitBytes-p.stats.UsedBytes:
 			err = p.outOfMemory(&r)
-		case r.pooled && !r.settled && (queue == nil || len(p.lanes) > 1): // a lone queue has nobody to ask
+		case r.pooled && !r.settled && (queue == nil || len(p.stashes) > 1): // a lone queue has nobody to ask
 			p.settle()
 			r.settled = true
 		case r.refusal != nil || r.size > p.room():
@@ -60,14 +60,14 @@ type request struct {
 }
 
 // reuseMerged is reuse after merging what the fast path leaves apart: cached
-// blocks, and the lane's largest nodes with their neighbours at rest.
-func (p *Pool) reuseMerged(into *span, size int64, l *lane) bool {
+// blocks, and the stash's largest nodes with their neighbours at rest.
+func (p *Pool) reuseMerged(into *span, size int64, l *stash) bool {
 	p.flush(l)
 	if p.flush(p.atRest); p.reuse(into, size, l) {
 		return true
 	}
 	usable := func(n *node) bool { return (n.freeIn(l) || n.freeIn(p.atRest)) && n.segment.suits(size) }
-	n, length := longestRun([]*lane{l, p.atRest}, usable, size, probes)
+	n, length := longestRun([]*stash{l, p.atRest}, usable, size, probes)
 	if length < size {
 		return false
 	}
@@ -135,9 +135,9 @@ func (p *Pool) takeOver(ctx context.Context, n *node, r *request) (span, error) 
 	p.nodes.claim(n, r.size)
 	p.occupy(n.segment)
 	for _, u := range n.uses {
-		ordered := u.over() || u.lane.queue == r.queue
+		ordered := u.over() || u.stash.queue == r.queue
 		if !ordered && r.queue != nil {
-			p.unlocked(func() { ordered = order(u.lane.queue, r.queue) == nil })
+			p.unlocked(func() { ordered = order(u.stash.queue, r.queue) == nil })
 		}
 		if ordered {
 			continue

@@ -3,10 +3,10 @@ package pool
 import "slices"
 
 // A node is a range of a segment, and a segment's nodes cover it exactly. A
-// node with a home is free, and lies in bins of that lane. One without is a
+// node with a home is free, and lies in bins of that stash. One without is a
 // live block, is cached, or is in the hands of the code that holds it.
 type node struct {
-	home           *lane
+	home           *stash
 	size           int64
 	before, after  *node // in the segment
 	bins           *bins
@@ -21,11 +21,11 @@ type node struct {
 
 func (n *node) parked() bool { return n.bins == &n.home.parked }
 
-// freeIn reports whether n, which may be nil, waits for no queue but the lane's.
-func (n *node) freeIn(l *lane) bool { return n != nil && n.home == l && !n.parked() }
+// freeIn reports whether n, which may be nil, waits for no queue but the stash's.
+func (n *node) freeIn(l *stash) bool { return n != nil && n.home == l && !n.parked() }
 
-// place makes n a free node of the lane, as it is.
-func (n *node) place(l *lane, epoch uint64) {
+// place makes n a free node of the stash, as it is.
+func (n *node) place(l *stash, epoch uint64) {
 	n.home, n.epoch = l, epoch
 	if n.segment.purpose == tailored {
 		l.tailored.push(n)
@@ -34,7 +34,7 @@ func (n *node) place(l *lane, epoch uint64) {
 	}
 }
 
-func (n *node) park(l *lane) {
+func (n *node) park(l *stash) {
 	n.home = l
 	l.parked.push(n)
 }
@@ -136,9 +136,9 @@ func (s *nodeStore) fetch(nodes []*node) {
 	s.fetched = sum
 }
 
-// merge frees n in a lane, joined with its neighbours there. It never joins
-// nodes of two lanes, which would make each wait for the other's work.
-func (s *nodeStore) merge(n *node, l *lane, epoch uint64) {
+// merge frees n in a stash, joined with its neighbours there. It never joins
+// nodes of two stashes, which would make each wait for the other's work.
+func (s *nodeStore) merge(n *node, l *stash, epoch uint64) {
 	if after := n.after; after.freeIn(l) {
 		epoch = max(epoch, after.epoch)
 		after.unfile()
@@ -154,7 +154,7 @@ func (s *nodeStore) merge(n *node, l *lane, epoch uint64) {
 }
 
 // claim takes size bytes of the run of free nodes that starts at n, whatever
-// their lanes. It leaves them as n, with all their pending work as its uses.
+// their stashes. It leaves them as n, with all their pending work as its uses.
 func (s *nodeStore) claim(n *node, size int64) {
 	uses := n.pendingUses(nil)
 	s.cut(n, min(n.size, size))
@@ -175,9 +175,9 @@ func (p *Pool) file(n *node) {
 	case count == 0:
 		p.nodes.merge(n, p.atRest, 0)
 	case count == 1 && !leaving:
-		p.nodes.merge(n, n.uses[0].lane, n.uses[0].epoch)
+		p.nodes.merge(n, n.uses[0].stash, n.uses[0].epoch)
 	default:
 		// The first use is the allocating queue's, which is likeliest to ask again.
-		n.park(n.uses[count-1].lane)
+		n.park(n.uses[count-1].stash)
 	}
 }

@@ -58,11 +58,11 @@ type Pool struct {
 	nodes   nodeStore
 	sites   map[int32]site // by node, when leaks are traced
 
-	atRest     *lane // what no queue is using
-	lanes      map[*device.Queue]*lane
-	recent     *lane // spares the map
-	pruneAt    int   // the number of lanes at which unused ones are dropped
-	handedOver int64 // bytes freed to further queues since all lanes were last fenced
+	atRest     *stash // what no queue is using
+	stashes    map[*device.Queue]*stash
+	recent     *stash // spares the map
+	pruneAt    int    // the number of stashes at which unused ones are dropped
+	handedOver int64  // bytes freed to further queues since all stashes were last fenced
 
 	segments     map[*segment]struct{} // without those that are leaving
 	empty        []*segment            // those with no live block
@@ -100,8 +100,8 @@ func New(upstream Upstream, opts Options) (*Pool, error) {
 		return nil, invalid("an initial size of %d bytes, above the limit of %d", opts.InitialBytes, most)
 	}
 	p := &Pool{
-		upstream: upstream, opts: opts, atRest: &lane{}, pruneAt: minPruneAt,
-		lanes: map[*device.Queue]*lane{}, segments: map[*segment]struct{}{}, sites: map[int32]site{},
+		upstream: upstream, opts: opts, atRest: &stash{}, pruneAt: minPruneAt,
+		stashes: map[*device.Queue]*stash{}, segments: map[*segment]struct{}{}, sites: map[int32]site{},
 	}
 	p.recent = p.atRest
 	p.life, p.stop = context.WithCancel(context.Background())

@@ -181,8 +181,8 @@ func TestShortLivedQueuesAreForgotten(t *testing.T) {
 		r.free(r.alloc(100, queue))
 		check(t, queue.Close())
 	}
-	if r.free(kept); r.Lanes() > 128 || r.Stats().UpstreamAllocs != 1 {
-		t.Errorf("%d queues are remembered: %+v", r.Lanes(), r.Stats())
+	if r.free(kept); r.Stashes() > 128 || r.Stats().UpstreamAllocs != 1 {
+		t.Errorf("%d queues are remembered: %+v", r.Stashes(), r.Stats())
 	}
 	check(t, r.Audit())
 }

@@ -2,11 +2,11 @@ package pool
 
 import "math"
 
-// longestRun looks around the largest nodes of each of the lanes' bins for a
+// longestRun looks around the largest nodes of each of the stashes' bins for a
 // run of usable nodes, and stops at one that has enough bytes.
-func longestRun(lanes []*lane, usable func(*node) bool, enough int64, tries int) (first *node, length int64) {
+func longestRun(stashes []*stash, usable func(*node) bool, enough int64, tries int) (first *node, length int64) {
 	seen := map[*node]bool{} // of runs of several nodes
-	for _, l := range lanes {
+	for _, l := range stashes {
 		for _, b := range l.allBins() {
 			left := tries
 			for n := range b.largestFirst() {
@@ -44,10 +44,10 @@ func runAround(n *node, usable func(*node) bool, enough int64, seen map[*node]bo
 // longestFreeRun searches all free memory, whoever may still be using it.
 func (p *Pool) longestFreeRun(enough int64) (first *node, length int64) {
 	p.flushAll()
-	lanes := p.allLanes()
+	stashes := p.allStashes()
 	free := func(n *node) bool { return n != nil && n.home != nil && !n.segment.leaving }
-	if first, length = longestRun(lanes, free, enough, 1); length >= enough {
+	if first, length = longestRun(stashes, free, enough, 1); length >= enough {
 		return first, length
 	}
-	return longestRun(lanes, free, enough, math.MaxInt)
+	return longestRun(stashes, free, enough, math.MaxInt)
 }

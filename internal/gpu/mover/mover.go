@@ -42,7 +42,7 @@ type Result struct {
 
 // A Mover runs both directions at once. It is safe for concurrent use.
 type Mover struct {
-	lanes     [2]*lane // by Direction
+	pipelines [2]*pipeline // by Direction
 	resources *resources
 	closing   sync.Once
 }
@@ -78,14 +78,14 @@ func newTuned(dev *device.Device, opts Options, tune tuning) (*Mover, error) {
 		return nil, fmt.Errorf("%w: a mover needs a device", device.ErrInvalid)
 	}
 	m := &Mover{resources: &resources{device: dev}}
-	for direction := range m.lanes {
-		m.lanes[direction] = newLane(m.resources, Direction(direction), opts, tune)
+	for direction := range m.pipelines {
+		m.pipelines[direction] = newPipeline(m.resources, Direction(direction), opts, tune)
 	}
 	if err := m.resources.err; err != nil {
 		return nil, errors.Join(fmt.Errorf("start the mover: %w", err), m.resources.release())
 	}
-	for _, l := range m.lanes {
-		l.start()
+	for _, p := range m.pipelines {
+		p.start()
 	}
 	return m, nil
 }
@@ -100,7 +100,7 @@ func newTuned(dev *device.Device, opts Options, tune tuning) (*Mover, error) {
 func (m *Mover) Submit(ctx context.Context, move Move, done func(Result)) {
 	var err error
 	if move.Direction == ToHost || move.Direction == ToDevice {
-		err = m.lanes[move.Direction].waiting.push(&job{ctx: ctx, move: move, done: done, submitted: time.Now()})
+		err = m.pipelines[move.Direction].waiting.push(&job{ctx: ctx, move: move, done: done, submitted: time.Now()})
 	} else {
 		err = invalid("direction %d", int(move.Direction))
 	}
@@ -112,11 +112,11 @@ func (m *Mover) Submit(ctx context.Context, move Move, done func(Result)) {
 // Close finishes the submitted moves and releases the mover's memory.
 func (m *Mover) Close() (err error) {
 	m.closing.Do(func() {
-		for _, l := range m.lanes {
-			l.waiting.close()
+		for _, p := range m.pipelines {
+			p.waiting.close()
 		}
-		for _, l := range m.lanes {
-			l.running.Wait()
+		for _, p := range m.pipelines {
+			p.running.Wait()
 		}
 		err = m.resources.release()
 	})

@@ -42,13 +42,13 @@ func submit(ctx context.Context, m *Mover, move Move) <-chan Result {
 
 // hold keeps a direction's copies from starting.
 func hold(t *testing.T, m *Mover, direction Direction) (release func()) {
-	return devicetest.Hold(t, m.lanes[direction].dma)
+	return devicetest.Hold(t, m.pipelines[direction].dma)
 }
 
-// awaitFullSlots returns once a held lane has issued all the batches it can.
+// awaitFullSlots returns once a held pipeline has issued all the batches it can.
 // The oldest is then being waited for, and the rest are in line.
 func awaitFullSlots(m *Mover, direction Direction) {
-	for l := m.lanes[direction]; len(l.free) > 0 || len(l.inFlight) != cap(l.inFlight)-1; {
+	for l := m.pipelines[direction]; len(l.free) > 0 || len(l.inFlight) != cap(l.inFlight)-1; {
 		time.Sleep(time.Millisecond)
 	}
 	time.Sleep(20 * time.Millisecond)
@@ -191,7 +191,7 @@ func TestCancellationWaitsForWhatStarted(t *testing.T) {
 		started := submit(ctx, m, memory.span(t, ToDevice, 0, 0, 500_000))
 		waiting := submit(ctx, m, memory.span(t, ToDevice, 500_000, 0, 100))
 		innocent := submit(t.Context(), m, memory.expect(memory.span(t, ToDevice, 600_000, 0, 100)))
-		check(t, (<-submit(ctx, m, memory.expect(memory.span(t, ToHost, 700_000, 700_000, 30_000)))).Err) // the other lane runs on
+		check(t, (<-submit(ctx, m, memory.expect(memory.span(t, ToHost, 700_000, 700_000, 30_000)))).Err) // the other pipeline runs on
 		awaitFullSlots(m, ToDevice)
 		cancel(reason)
 		if time.Sleep(20 * time.Millisecond); len(started) > 0 {
@@ -234,8 +234,8 @@ func TestSubmitRefusesBeyondTheLimitAndAfterClose(t *testing.T) {
 func TestFailureIsReportedOnlyOnceThePackIsOver(t *testing.T) {
 	dev := devicetest.Open(t, "cuda")
 	memory, m := newModel(t, dev, 4096), start(t, dev, Options{}, tiny)
-	release := devicetest.Hold(t, m.lanes[ToHost].kernels)
-	check(t, m.lanes[ToHost].dma.Close())
+	release := devicetest.Hold(t, m.pipelines[ToHost].kernels)
+	check(t, m.pipelines[ToHost].dma.Close())
 	result := submit(t.Context(), m, memory.span(t, ToHost, 0, 0, 4096))
 	if time.Sleep(20 * time.Millisecond); len(result) > 0 {
 		t.Fatal("a failure was reported while the pack could still read the pages")

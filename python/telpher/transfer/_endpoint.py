@@ -84,7 +84,7 @@ class Endpoint:
         return Request(job, (self, region, there[0]._region))
 
     def _region(self, span: Span) -> Region:
-        if (region := span._region or self._regions.get(span._key)) is None:
+        if not isinstance(region := span._region or self._regions.get(span._key), Region):
             raise InvalidError(f"the local side has {span._key!r}, which is of none of this agent's regions")
         return region
 

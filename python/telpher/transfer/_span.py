@@ -1,15 +1,12 @@
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import _abi
 from .._errors import InvalidError
 from .._library import library
 from ._arrays import int64s
-
-if TYPE_CHECKING:
-    from ._region import Region
 
 
 class Spannable:
@@ -104,7 +101,7 @@ class Span:
     def __init__(
         self,
         key: Key,
-        region: Region | None,
+        region: Spannable | None,
         offset: int,
         size: int,
         stride: int = 0,
@@ -112,6 +109,7 @@ class Span:
         indices: bytes | None = None,
         lengths: bytes | None = None,
     ) -> None:
+        # The span keeps the Region that made it, if one did, from being dropped.
         self._key, self._region, self._listed = key, region, indices is not None
         # The struct points into the key and the arrays, which the span has to keep.
         self._geometry = (offset, size, stride, count, indices, lengths)

@@ -14,15 +14,15 @@ import (
 // expressBytes is the most that a request on the first stream may weigh. Larger ones use the others.
 const expressBytes = 64 << 10
 
-// A link cuts requests into frames and deals them to its lanes.
+// A link cuts requests into frames and deals them to its streams.
 type link struct {
 	transport *Transport
 	peer      transport.Peer
 	life      context.Context
 	end       context.CancelFunc
 
-	mu    eagerMutex
-	lanes []*lane // nil while not needed
+	mu      eagerMutex
+	streams []*initiatorStream // nil while not needed
 	// narrow says that a stream has failed to open since the last sweep, so the link makes do with those that it has.
 	narrow  bool
 	sweeper *time.Timer
@@ -39,7 +39,7 @@ type link struct {
 	orphanTimer *time.Timer
 
 	// unlock acts on these.
-	woken uint64 // a bit for each lane that needs a writer
+	woken uint64 // a bit for each stream that needs a writer
 	ended *request
 }
 
@@ -60,8 +60,8 @@ func (l *link) submit(r *request) {
 	}
 	l.enqueue(r)
 	// The caller writes a lone small request itself. Behind others, it is better off in a batch.
-	var own *lane
-	if first := l.lanes[0]; r.queue == &l.small && first != nil && first.load == 0 {
+	var own *initiatorStream
+	if first := l.streams[0]; r.queue == &l.small && first != nil && first.load == 0 {
 		own = first
 	}
 	l.unlock(own)
@@ -94,7 +94,7 @@ func (l *link) enqueue(r *request) {
 			r.queue = &l.large
 		}
 		l.bulkBytes += size
-		r.stripe = t.stripe(size, l.bulkBytes, len(l.lanes)-l.firstBulk())
+		r.stripe = t.stripe(size, l.bulkBytes, len(l.streams)-l.firstBulk())
 	}
 	if r.op == opPutAndAdd {
 		r.stripe = size // Only within a frame do the sums follow the bytes.
@@ -103,18 +103,18 @@ func (l *link) enqueue(r *request) {
 	l.requests++
 }
 
-func (l *link) firstBulk() int { return min(1, len(l.lanes)-1) }
+func (l *link) firstBulk() int { return min(1, len(l.streams)-1) }
 
 // unlock deals what can be dealt, and then does what must not be done under the lock.
 // If own needs a writer, that is the caller.
-func (l *link) unlock(own *lane) {
+func (l *link) unlock(own *initiatorStream) {
 	l.deal()
 	woken, ended := l.woken, l.ended
 	l.woken, l.ended = 0, nil
 	l.mu.Unlock()
 	writes := false
 	for ; woken != 0; woken &= woken - 1 {
-		if n := l.lanes[bits.TrailingZeros64(woken)]; n == own {
+		if n := l.streams[bits.TrailingZeros64(woken)]; n == own {
 			writes = true
 		} else if !n.in.socket.summon() {
 			go n.write(mayWait)
@@ -145,7 +145,7 @@ func (l *link) deal() {
 		l.dealFrame(&l.small, n)
 	}
 	for l.medium.Len()+l.large.Len() > 0 {
-		n := l.choose(l.firstBulk(), len(l.lanes))
+		n := l.choose(l.firstBulk(), len(l.streams))
 		if n == nil || n.load >= l.transport.windowBytes {
 			return
 		}
@@ -157,7 +157,7 @@ func (l *link) deal() {
 	}
 }
 
-func (l *link) dealFrame(queue *list.List, n *lane) {
+func (l *link) dealFrame(queue *list.List, n *initiatorStream) {
 	r := queue.Front().Value.(*request)
 	f := r.cut()
 	if r.frames++; r.uncut == 0 {
@@ -172,7 +172,7 @@ func (l *link) dealFrame(queue *list.List, n *lane) {
 }
 
 // retire accounts for a frame that has been answered, or never will be.
-func (l *link) retire(n *lane, f frame, err error) {
+func (l *link) retire(n *initiatorStream, f frame, err error) {
 	r := f.request
 	n.load -= f.weight()
 	if r.frames--; r.frames == 0 && r.orphan {
@@ -244,7 +244,7 @@ func (l *link) shut(cause error) {
 		l.sweeper.Stop()
 	}
 	l.failQueued(l.broken)
-	for _, n := range l.lanes {
+	for _, n := range l.streams {
 		for n != nil && !n.unsent.empty() {
 			l.retire(n, n.unsent.pop(), l.broken)
 		}

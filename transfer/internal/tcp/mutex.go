@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// An eagerMutex tries for a while before it sleeps. A request's lanes all start at the same moment. One that slept
+// An eagerMutex tries for a while before it sleeps. A request's streams all start at the same moment. One that slept
 // would be woken on the holder's processor, which stays busy with a frame, and so would hold the whole request up.
 type eagerMutex struct {
 	sync.Mutex

@@ -41,7 +41,7 @@ func (*Transport) Grant(context.Context, transport.Peer, *memory.Area) (transpor
 
 // Link implements transport.Transport.
 func (t *Transport) Link(peer transport.Peer) transport.Link {
-	l := &link{transport: t, peer: peer, mu: eagerMutex{spin: t.lockSpin}, lanes: make([]*lane, t.env.Streams)}
+	l := &link{transport: t, peer: peer, mu: eagerMutex{spin: t.lockSpin}, streams: make([]*initiatorStream, t.env.Streams)}
 	l.life, l.end = context.WithCancel(peer.Life())
 	return l
 }

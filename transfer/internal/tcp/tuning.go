@@ -19,7 +19,7 @@ type tuning struct {
 	// A stream closes after between one and two idleTimes without a frame.
 	idleTime time.Duration
 	// A reader spins, then naps on its thread, then parks. So many in a process may spin, and spin or nap.
-	// The spin outlasts a frame under TLS, so a lane that ends early is awake for the next request.
+	// The spin outlasts a frame under TLS, so a stream that ends early is awake for the next request.
 	spin, nap         time.Duration
 	spinners, nappers int32
 	// lockSpin is how long a link's lock is tried before sleeping on it.
@@ -49,9 +49,9 @@ func defaultTuning() tuning {
 }
 
 // stripe returns the size of a request's frames: even, and no smaller than it takes to spread the whole backlog.
-func (t *tuning) stripe(size, backlog int64, lanes int) int64 {
+func (t *tuning) stripe(size, backlog int64, streams int) int64 {
 	const page = 4 << 10
-	share := max(backlog/int64(min(lanes, t.spread)), 1)
+	share := max(backlog/int64(min(streams, t.spread)), 1)
 	frames := max(min((size+share/2)/share, size/t.minStripeBytes), 1)
 	return min((size+frames*page-1)/(frames*page)*page, t.maxStripeBytes)
 }

@@ -9,9 +9,9 @@ import (
 	"github.com/telpher-io/telpher/device"
 )
 
-// A lane moves in one direction. One goroutine fills free slots with whatever
+// A pipeline moves in one direction. One goroutine fills free slots with whatever
 // waits and queues their work; another finishes them in the same order.
-type lane struct {
+type pipeline struct {
 	device   *device.Device
 	dma      *device.Queue
 	kernels  *device.Queue // nil where the driver has none
@@ -21,50 +21,50 @@ type lane struct {
 	running  sync.WaitGroup
 }
 
-func newLane(r *resources, direction Direction, opts Options, tune tuning) *lane {
-	l := &lane{
+func newPipeline(r *resources, direction Direction, opts Options, tune tuning) *pipeline {
+	p := &pipeline{
 		device: r.device, dma: r.queue(), waiting: newBacklog(tune.maxQueued),
 		free: make(chan *slot, tune.slots), inFlight: make(chan *slot, tune.slots),
 	}
 	if r.packs() {
-		l.kernels = r.queue()
+		p.kernels = r.queue()
 	}
 	for range tune.slots {
-		s := &slot{batch: batch{tuning: tune}, direction: direction, timing: opts.Timing, dma: l.dma}
-		if l.kernels != nil {
-			s.packer = newPacker(r, l.kernels, direction, tune)
+		s := &slot{batch: batch{tuning: tune}, direction: direction, timing: opts.Timing, dma: p.dma}
+		if p.kernels != nil {
+			s.packer = newPacker(r, p.kernels, direction, tune)
 		}
-		l.free <- s
+		p.free <- s
 	}
-	return l
+	return p
 }
 
-func (l *lane) start() {
-	l.running.Go(l.issueBatches)
-	l.running.Go(l.finishBatches)
+func (p *pipeline) start() {
+	p.running.Go(p.issueBatches)
+	p.running.Go(p.finishBatches)
 }
 
-func (l *lane) issueBatches() {
-	defer close(l.inFlight)
+func (p *pipeline) issueBatches() {
+	defer close(p.inFlight)
 	var j *job
 	for {
-		s := <-l.free
+		s := <-p.free
 		if j == nil {
-			if j = l.waiting.pop(true); j == nil {
+			if j = p.waiting.pop(true); j == nil {
 				return
 			}
 		}
-		for j != nil && l.add(&s.batch, j) {
-			j = l.waiting.pop(false)
+		for j != nil && p.add(&s.batch, j) {
+			j = p.waiting.pop(false)
 		}
 		s.issue()
-		l.inFlight <- s
+		p.inFlight <- s
 	}
 }
 
 // add puts as much of the job into the batch as fits, and reports whether the
 // job ends there.
-func (l *lane) add(b *batch, j *job) bool {
+func (p *pipeline) add(b *batch, j *job) bool {
 	if b.full() {
 		return false
 	}
@@ -75,7 +75,7 @@ func (l *lane) add(b *batch, j *job) bool {
 	if !j.started {
 		j.started, j.queued = true, time.Since(j.submitted)
 		if err == nil {
-			j.leftBytes, err = j.move.check(l.device)
+			j.leftBytes, err = j.move.check(p.device)
 		}
 	}
 	before := j.leftBytes
@@ -87,14 +87,14 @@ func (l *lane) add(b *batch, j *job) bool {
 	return last
 }
 
-func (l *lane) finishBatches() {
+func (p *pipeline) finishBatches() {
 	var shares []share
-	for s := range l.inFlight {
+	for s := range p.inFlight {
 		outcome, total := s.wait(), max(s.bytes, 1)
 		// The slot goes back first, so that callbacks never keep the link idle.
 		shares, s.shares = s.shares, shares[:0]
 		s.reset()
-		l.free <- s
+		p.free <- s
 		for _, sh := range shares {
 			sh.settle(outcome, total)
 		}

@@ -10,12 +10,12 @@ import (
 
 const minPruneAt = 64
 
-// A lane holds the free memory that one queue may still be using.
+// A stash holds the free memory that one queue may still be using.
 //
-// Freeing calls no driver: it only stamps the node with the lane's epoch. When
+// Freeing calls no driver: it only stamps the node with the stash's epoch. When
 // someone else needs the memory, the epoch is sealed and then the queue is
 // asked, so the answer covers all work that came before any of those frees.
-type lane struct {
+type stash struct {
 	queue   *device.Queue
 	epoch   uint64 // what a free is stamped with now
 	stamped uint64 // the last epoch that had a free
@@ -28,30 +28,30 @@ type lane struct {
 	parked           bins // nodes that wait for other queues too, or are leaving
 }
 
-func (l *lane) allBins() [3]*bins { return [...]*bins{&l.shared, &l.tailored, &l.parked} }
+func (l *stash) allBins() [3]*bins { return [...]*bins{&l.shared, &l.tailored, &l.parked} }
 
-func (l *lane) stamp() use {
+func (l *stash) stamp() use {
 	l.stamped = l.epoch
 	return use{l, l.epoch}
 }
 
-func (l *lane) lastUse() use { return use{l, l.stamped} }
+func (l *stash) lastUse() use { return use{l, l.stamped} }
 
-// A use is the work on a lane's queue up to the end of an epoch.
+// A use is the work on a stash's queue up to the end of an epoch.
 type use struct {
-	lane  *lane
+	stash *stash
 	epoch uint64
 }
 
-func (u use) over() bool { return u.epoch <= u.lane.passed }
+func (u use) over() bool { return u.epoch <= u.stash.passed }
 
-// addTo keeps one use of each lane, and none that is over.
+// addTo keeps one use of each stash, and none that is over.
 func (u use) addTo(uses []use) []use {
 	if u.over() {
 		return uses
 	}
 	for i := range uses {
-		if uses[i].lane == u.lane {
+		if uses[i].stash == u.stash {
 			uses[i].epoch = max(uses[i].epoch, u.epoch)
 			return uses
 		}
@@ -59,13 +59,13 @@ func (u use) addTo(uses []use) []use {
 	return append(uses, u)
 }
 
-// laneOf returns nil for a queue that is not admitted.
-func (p *Pool) laneOf(queue *device.Queue) *lane {
+// stashOf returns nil for a queue that is not admitted.
+func (p *Pool) stashOf(queue *device.Queue) *stash {
 	if queue == nil {
 		return p.atRest
 	}
 	if p.recent.queue != queue {
-		l := p.lanes[queue]
+		l := p.stashes[queue]
 		if l == nil {
 			return nil
 		}
@@ -74,42 +74,44 @@ func (p *Pool) laneOf(queue *device.Queue) *lane {
 	return p.recent
 }
 
-func (p *Pool) allLanes() []*lane { return slices.AppendSeq([]*lane{p.atRest}, maps.Values(p.lanes)) }
-
-func (p *Pool) admitted(queues []*device.Queue) bool {
-	return !slices.ContainsFunc(queues, func(queue *device.Queue) bool { return p.laneOf(queue) == nil })
+func (p *Pool) allStashes() []*stash {
+	return slices.AppendSeq([]*stash{p.atRest}, maps.Values(p.stashes))
 }
 
-// admit gives each queue a lane, and gives up the lock to do so. Asking whether
+func (p *Pool) admitted(queues []*device.Queue) bool {
+	return !slices.ContainsFunc(queues, func(queue *device.Queue) bool { return p.stashOf(queue) == nil })
+}
+
+// admit gives each queue a stash, and gives up the lock to do so. Asking whether
 // a queue is idle also makes its Close wait for a borrowed stream, so that a
 // closed queue never hides pending work.
 func (p *Pool) admit(queues ...*device.Queue) (err error) {
-	if len(p.lanes) >= p.pruneAt {
+	if len(p.stashes) >= p.pruneAt {
 		p.prune()
 	}
 	for _, queue := range queues {
-		if p.laneOf(queue) != nil {
+		if p.stashOf(queue) != nil {
 			continue
 		}
 		if p.unlocked(func() { _, err = queue.Idle() }); err != nil {
 			return fmt.Errorf("the pool cannot follow the work of this queue: %w", err)
 		}
-		if p.lanes[queue] == nil {
-			p.lanes[queue] = &lane{queue: queue, epoch: 1}
+		if p.stashes[queue] == nil {
+			p.stashes[queue] = &stash{queue: queue, epoch: 1}
 		}
 	}
 	return nil
 }
 
-// prune drops the lanes that hold nothing, or short-lived queues would pile up.
+// prune drops the stashes that hold nothing, or short-lived queues would pile up.
 func (p *Pool) prune() {
 	p.settle()
-	maps.DeleteFunc(p.lanes, func(_ *device.Queue, l *lane) bool { return l.lastUse().over() && !l.fencing })
-	p.recent, p.pruneAt = p.atRest, max(minPruneAt, 2*len(p.lanes))
+	maps.DeleteFunc(p.stashes, func(_ *device.Queue, l *stash) bool { return l.lastUse().over() && !l.fencing })
+	p.recent, p.pruneAt = p.atRest, max(minPruneAt, 2*len(p.stashes))
 }
 
-// seal ends the lane's epoch, and returns it.
-func (p *Pool) seal(l *lane) use {
+// seal ends the stash's epoch, and returns it.
+func (p *Pool) seal(l *stash) use {
 	p.flush(l)
 	l.epoch++
 	return use{l, l.epoch - 1}
@@ -119,14 +121,14 @@ func (p *Pool) seal(l *lane) use {
 // It gives up the lock meanwhile, but waits for no work.
 func (p *Pool) settle() {
 	var sealed []use
-	for _, l := range p.lanes {
+	for _, l := range p.stashes {
 		if !l.lastUse().over() {
 			sealed = append(sealed, p.seal(l))
 		}
 	}
 	for _, u := range sealed {
 		var idle bool
-		if p.unlocked(func() { idle, _ = u.lane.queue.Idle() }); idle {
+		if p.unlocked(func() { idle, _ = u.stash.queue.Idle() }); idle {
 			p.pass(u)
 		} else {
 			p.want(u)
@@ -136,7 +138,7 @@ func (p *Pool) settle() {
 
 // want sees to it that the use is passed once it is over.
 func (p *Pool) want(u use) {
-	l := u.lane
+	l := u.stash
 	if u.over() || p.life.Err() != nil {
 		return
 	}
@@ -146,7 +148,7 @@ func (p *Pool) want(u use) {
 	}
 }
 
-func (p *Pool) fence(l *lane) {
+func (p *Pool) fence(l *stash) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for l.passed < l.wanted {
@@ -165,7 +167,7 @@ func (p *Pool) pass(sealed use) {
 	if sealed.over() {
 		return
 	}
-	l := sealed.lane
+	l := sealed.stash
 	l.passed = sealed.epoch
 	var due []*node
 	for _, b := range l.allBins() {

@@ -10,11 +10,11 @@ import (
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 
-// A lane is the initiator's end of a stream. One goroutine reads its replies, and whoever sets writing sees to its frames.
-type lane struct {
+// An initiatorStream is the initiator's end of a stream. One goroutine reads its replies, and whoever sets writing sees to its frames.
+type initiatorStream struct {
 	link  *link
 	index int
-	// extra says that the link had another lane when it began this one.
+	// extra says that the link had another stream when it began this one.
 	extra bool
 	swept atomic.Bool
 	wire
@@ -37,7 +37,7 @@ type lane struct {
 	destinations []memory.Span
 }
 
-func (n *lane) run() {
+func (n *initiatorStream) run() {
 	l := n.link
 	err := n.connect()
 	if err != nil {
@@ -63,7 +63,7 @@ func (n *lane) run() {
 	l.breakOff(err)
 }
 
-func (n *lane) busy() bool {
+func (n *initiatorStream) busy() bool {
 	n.link.mu.Lock()
 	defer n.link.mu.Unlock()
 	return n.load > 0
@@ -77,7 +77,7 @@ const (
 )
 
 // write sends frames until there are none. Where it must not wait, it leaves the rest to a new goroutine.
-func (n *lane) write(m manner) {
+func (n *initiatorStream) write(m manner) {
 	for n.take(m) {
 		n.encode()
 		if m == mayWait {
@@ -94,7 +94,7 @@ func (n *lane) write(m manner) {
 	}
 }
 
-func (n *lane) flush() {
+func (n *initiatorStream) flush() {
 	err := n.out.flush(func() {
 		if n.lender != nil {
 			n.link.mu.Lock()
@@ -107,7 +107,7 @@ func (n *lane) flush() {
 	}
 }
 
-func (n *lane) repay() {
+func (n *initiatorStream) repay() {
 	if n.lender != nil {
 		n.link.release(n.lender)
 		n.lender = nil
@@ -115,7 +115,7 @@ func (n *lane) repay() {
 }
 
 // take fills the batch with held frames, of which only the last can be large. Without a batch the caller is no longer the writer.
-func (n *lane) take(m manner) bool {
+func (n *initiatorStream) take(m manner) bool {
 	l := n.link
 	l.mu.Lock()
 	defer l.unlock(nil)
@@ -146,7 +146,7 @@ func (n *lane) take(m manner) bool {
 }
 
 // encode moves the batch to the outlet.
-func (n *lane) encode() {
+func (n *initiatorStream) encode() {
 	n.failures = n.failures[:0]
 	for i := range n.batch {
 		n.failures = append(n.failures, n.encodeFrame(&n.batch[i]))
@@ -170,7 +170,7 @@ func (n *lane) encode() {
 	n.batch = n.batch[:0]
 }
 
-func (n *lane) encodeFrame(f *frame) error {
+func (n *initiatorStream) encodeFrame(f *frame) error {
 	start := len(n.out.own)
 	if n.out.own = f.appendTo(n.out.own); !f.op.puts() {
 		return nil
@@ -183,7 +183,7 @@ func (n *lane) encodeFrame(f *frame) error {
 	return err
 }
 
-func (n *lane) readReply() error {
+func (n *initiatorStream) readReply() error {
 	reply, err := n.in.head()
 	if err != nil {
 		return err
@@ -213,7 +213,7 @@ func (n *lane) readReply() error {
 	return broken
 }
 
-func (n *lane) readBody(reply head) (failed, broken error) {
+func (n *initiatorStream) readBody(reply head) (failed, broken error) {
 	f := &n.current
 	if err := reply.checkReplyTo(f.head); err != nil {
 		return nil, err
@@ -238,7 +238,7 @@ func (n *lane) readBody(reply head) (failed, broken error) {
 	return nil, nil
 }
 
-func (n *lane) hold() error {
+func (n *initiatorStream) hold() error {
 	n.link.mu.Lock()
 	defer n.link.mu.Unlock()
 	r := n.current.request
@@ -248,13 +248,13 @@ func (n *lane) hold() error {
 	return r.err
 }
 
-func (n *lane) release() {
+func (n *initiatorStream) release() {
 	n.link.mu.Lock()
 	n.releaseLocked()
 	n.link.unlock(nil)
 }
 
-func (n *lane) releaseLocked() {
+func (n *initiatorStream) releaseLocked() {
 	if n.holding {
 		n.holding = false
 		n.link.release(n.current.request)
