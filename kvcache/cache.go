@@ -4,10 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/seam"
@@ -16,11 +20,34 @@ import (
 
 // A Cache is an open cache, with any number of namespaces.
 type Cache struct {
-	client *client.Client
 	// owner is nil when a server has it.
-	owner   *owner.Owner
+	owner *owner.Owner
+	// dial makes a new session with the server after one is lost.
+	dial    func(context.Context) (proto.Session, error)
 	timeout time.Duration
-	closing sync.Once
+	log     *slog.Logger
+	// mapped, if not nil, is told of each session's arena.
+	mapped func(*arena.Arena)
+
+	life context.Context
+	end  context.CancelCauseFunc
+	// stopped closes when the last session is released.
+	stopped   chan struct{}
+	closeOnce sync.Once
+	// numbers is the source of hold, lease and job numbers.
+	numbers atomic.Uint64
+	// lostWrites is set when a session is lost with unflushed stores, until a Flush reports that.
+	lostWrites atomic.Bool
+
+	mu sync.Mutex
+	// link is nil while there is no session, for the reason in failure.
+	link    *link
+	failure error
+	closing bool
+	ports   map[*device.Device]*port
+	jobs    map[*Job]struct{}
+
+	subscribers subscribers
 }
 
 // Open opens a cache. ctx bounds only the opening. What the directories hold can
@@ -30,15 +57,14 @@ func Open(ctx context.Context, opts Options) (*Cache, error) {
 		return nil, err
 	}
 	hooks := seam.From(ctx)
-	c := &Cache{timeout: opts.Timeout}
-	config := client.Config{Timeout: opts.Timeout, Log: opts.Logger, Mapped: hooks.Arena}
+	c := &Cache{timeout: opts.Timeout, log: opts.Logger, mapped: hooks.Arena}
 	if opts.Server != "" {
-		config.Redial = func(ctx context.Context) (proto.Session, error) { return socket.Dial(ctx, opts.Server) }
-		first, err := config.Redial(ctx)
+		c.dial = func(ctx context.Context) (proto.Session, error) { return socket.Dial(ctx, opts.Server) }
+		first, err := c.dial(ctx)
 		if err != nil && (!opts.ServerMayBeDown || !errors.Is(err, ErrUnavailable)) {
 			return nil, err
 		}
-		c.client = client.New(config, first, err)
+		c.start(first, err)
 		return c, nil
 	}
 
@@ -48,7 +74,7 @@ func Open(ctx context.Context, opts Options) (*Cache, error) {
 	if c.owner, err = owner.Open(ctx, tiers); err != nil {
 		return nil, err
 	}
-	c.client = client.New(config, c.owner.Connect(), nil)
+	c.start(c.owner.Connect(), nil)
 	return c, nil
 }
 
@@ -59,7 +85,36 @@ func (c *Cache) Flush(ctx context.Context) error {
 	if c.zero() {
 		return errNoCache
 	}
-	return c.client.Flush(ctx)
+	for _, job := range c.runningJobs(func(job *Job) bool { return job.store }) {
+		select {
+		case <-job.done:
+		case <-ctx.Done():
+			return fmt.Errorf("a store is still running: %w", context.Cause(ctx))
+		}
+	}
+	l, err := c.acquire()
+	if err == nil {
+		defer l.users.Done()
+		err = l.flush(ctx)
+	}
+	if c.life.Err() == nil && c.lostWrites.Swap(false) {
+		lost := fmt.Errorf("%w: the server was lost, and what was stored before may not have reached its directory", ErrUnavailable)
+		return errors.Join(err, lost)
+	}
+	return err
+}
+
+func (l *link) flush(ctx context.Context) error {
+	// Closing waits for the link's users, so it has to end this wait.
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(l.life, func() { cancel(context.Cause(l.life)) })()
+	unflushed := l.unflushed.Swap(false)
+	err := l.Flush(ctx)
+	if unflushed && ctx.Err() != nil {
+		l.unflushed.Store(true)
+	}
+	return err
 }
 
 // Close flushes until ctx ends, cancels what still runs, and releases everything,
@@ -69,16 +124,40 @@ func (c *Cache) Close(ctx context.Context) (err error) {
 	if c.zero() {
 		return nil
 	}
-	c.closing.Do(func() {
+	c.closeOnce.Do(func() {
 		if _, bounded := ctx.Deadline(); !bounded {
 			var cancel context.CancelFunc
 			ctx, cancel = context.WithTimeout(ctx, c.timeout)
 			defer cancel()
 		}
-		err = c.client.Close(ctx)
+		err = c.shutDown(ctx)
 		if c.owner != nil {
 			err = cmp.Or(err, c.owner.Close(ctx))
 		}
 	})
+	return err
+}
+
+// shutDown is Close for everything but an embedded owner.
+func (c *Cache) shutDown(ctx context.Context) error {
+	c.mu.Lock()
+	c.closing = true
+	atStake := len(c.jobs) > 0 || c.lostWrites.Load() || c.link != nil && c.link.unflushed.Load()
+	c.mu.Unlock()
+	err := c.Flush(ctx)
+	// A server that is gone is no failure to a client with nothing to flush, whether or not it has noticed yet.
+	if !atStake && errors.Is(err, ErrUnavailable) {
+		err = nil
+	}
+	c.end(proto.ErrClosed)
+	<-c.stopped
+	c.subscribers.close()
+	c.mu.Lock()
+	ports := c.ports
+	c.ports = nil
+	c.mu.Unlock()
+	for _, p := range ports {
+		err = errors.Join(err, p.mover.Close())
+	}
 	return err
 }

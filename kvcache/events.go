@@ -2,23 +2,13 @@ package kvcache
 
 import (
 	"context"
+	"sync"
 
-	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// An EventKind says what an [Event] reports.
-type EventKind uint8
-
-// The kinds of event.
-const (
-	// Stored says that lookups now find a chunk, whoever stored it.
-	Stored EventKind = iota + 1
-	// Evicted says that they no longer do.
-	Evicted
-	// Lost says that events are missing here, because the subscriber fell 65,536
-	// behind or the server was down. Look up again whatever matters.
-	Lost
-)
+// maxQueuedEvents is how far a subscriber may fall behind before its events are replaced by one Lost.
+const maxQueuedEvents = 1 << 16
 
 // An Event reports a change to one group of a chunk.
 type Event struct {
@@ -27,19 +17,90 @@ type Event struct {
 	Group int
 }
 
+// subscribers has a mutex of its own, since an embedded owner calls notify with its mutex held.
+type subscribers struct {
+	mu     sync.Mutex
+	all    map[*Subscription]struct{}
+	closed bool
+}
+
 // A Subscription queues the events of a namespace, in order. It never slows the cache down.
-type Subscription struct{ queue *client.Subscription }
+type Subscription struct {
+	among     *subscribers
+	namespace proto.Namespace
+	events    []Event
+	// changed is closed, and replaced, when the first event is queued or the subscription ends.
+	changed chan struct{}
+}
 
 // Subscribe starts a subscription, which lasts across restarts of the server.
 func (n *Namespace) Subscribe(ctx context.Context) (*Subscription, error) {
 	if n.zero() {
 		return nil, errNoNamespace
 	}
-	queue, err := n.cache.client.Subscribe(ctx, n.shelves[0].Namespace)
-	if err != nil {
-		return nil, err
+	among := &n.cache.subscribers
+	s := &Subscription{among: among, namespace: n.shelves[0].Namespace, changed: make(chan struct{})}
+	among.mu.Lock()
+	if among.closed {
+		among.mu.Unlock()
+		return nil, proto.ErrClosed
 	}
-	return &Subscription{queue}, nil
+	if among.all == nil {
+		among.all = map[*Subscription]struct{}{}
+	}
+	among.all[s] = struct{}{}
+	among.mu.Unlock()
+	// Without a session, it starts with the next one.
+	if l, err := n.cache.acquire(); err == nil {
+		defer l.users.Done()
+		// Any other failure is a lost session, which the subscriber hears of.
+		if err := l.Subscribe(ctx, among.notify); err != nil && ctx.Err() != nil {
+			s.Close()
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+// resume subscribes a new session, if anyone has subscribed before.
+func (among *subscribers) resume(l *link) {
+	among.mu.Lock()
+	wanted := among.all != nil
+	among.mu.Unlock()
+	if wanted && l.Subscribe(l.life, among.notify) == nil {
+		among.notify(proto.Event{Kind: proto.Lost})
+	}
+}
+
+func (among *subscribers) notify(event proto.Event) {
+	among.mu.Lock()
+	defer among.mu.Unlock()
+	for s := range among.all {
+		if event.Kind != proto.Lost && event.Shelf.Namespace != s.namespace {
+			continue
+		}
+		if len(s.events) == 0 {
+			s.signal()
+		}
+		if len(s.events) >= maxQueuedEvents {
+			s.events = append(s.events[:0], Event{Kind: Lost})
+		}
+		s.events = append(s.events, Event{event.Kind, event.Key, int(event.Shelf.Group)})
+	}
+}
+
+func (among *subscribers) close() {
+	among.mu.Lock()
+	defer among.mu.Unlock()
+	for s := range among.all {
+		s.signal()
+	}
+	among.all, among.closed = nil, true
+}
+
+func (s *Subscription) signal() {
+	close(s.changed)
+	s.changed = make(chan struct{})
 }
 
 // Next returns the queued events. If there are none, it waits until there is one or ctx ends.
@@ -47,18 +108,33 @@ func (s *Subscription) Next(ctx context.Context) ([]Event, error) {
 	if s.zero() {
 		return nil, errNoSubscription
 	}
-	queued, err := s.queue.Next(ctx)
-	var events []Event
-	for _, e := range queued {
-		events = append(events, Event{EventKind(e.Kind), Key(e.Key), int(e.Shelf.Group)})
+	for {
+		s.among.mu.Lock()
+		_, open := s.among.all[s]
+		events, changed := s.events, s.changed
+		s.events = nil
+		s.among.mu.Unlock()
+		if len(events) > 0 {
+			return events, nil
+		} else if !open {
+			return nil, proto.ErrClosed
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
 	}
-	return events, err
 }
 
 // Close ends the subscription.
 func (s *Subscription) Close() error {
-	if !s.zero() {
-		s.queue.Close()
+	if s.zero() {
+		return nil
 	}
+	s.among.mu.Lock()
+	defer s.among.mu.Unlock()
+	delete(s.among.all, s)
+	s.signal()
 	return nil
 }

@@ -5,14 +5,26 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/telpher-io/telpher/internal/cache/client"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 )
+
+// maxJobs bounds a cache's unfinished jobs.
+const maxJobs = 1 << 16
 
 // A Job is a store or a load under way.
 type Job struct {
-	job     *client.Job
-	collect sync.Once
+	worker  *Worker
+	store   bool
+	options JobOptions
+	items   []jobItem
+
+	number uint64
+	// cancel ends the job soon. The items that it gives up fail with the cause.
+	cancel context.CancelCauseFunc
+	// done closes when the results are in, and nothing can touch the job's blocks any more.
+	done    chan struct{}
 	results []Result
+	explain sync.Once
 	err     error
 }
 
@@ -24,6 +36,42 @@ type Result struct {
 	Tier Tier
 }
 
+// launch starts a job, which ends early if ctx does.
+func (c *Cache) launch(ctx context.Context, job *Job) error {
+	job.number, job.done, job.results = c.numbers.Add(1), make(chan struct{}), make([]Result, len(job.items))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closing {
+		return proto.ErrClosed
+	}
+	if len(c.jobs) >= maxJobs {
+		return fmt.Errorf("%w: %d jobs are unfinished", ErrLimit, len(c.jobs))
+	}
+	ctx, job.cancel = context.WithCancelCause(ctx)
+	c.jobs[job] = struct{}{}
+	go func() {
+		job.worker.port.run(ctx, job)
+		job.cancel(nil)
+		c.mu.Lock()
+		delete(c.jobs, job)
+		c.mu.Unlock()
+		close(job.done)
+	}()
+	return nil
+}
+
+func (c *Cache) runningJobs(wanted func(*Job) bool) []*Job {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var jobs []*Job
+	for job := range c.jobs {
+		if wanted(job) {
+			jobs = append(jobs, job)
+		}
+	}
+	return jobs
+}
+
 // Done closes when the job has ended, well or badly. Only then are its blocks the caller's again.
 func (j *Job) Done() <-chan struct{} {
 	if j.zero() {
@@ -31,13 +79,13 @@ func (j *Job) Done() <-chan struct{} {
 		close(done)
 		return done
 	}
-	return j.job.Done()
+	return j.done
 }
 
 // Cancel asks the job to end soon, and returns at once. Wait for [Job.Done] before reusing the blocks.
 func (j *Job) Cancel() {
 	if !j.zero() {
-		j.job.Cancel(context.Canceled)
+		j.cancel(context.Canceled)
 	}
 }
 
@@ -48,7 +96,7 @@ func (j *Job) Poll() (results []Result, done bool) {
 	}
 	select {
 	case <-j.Done():
-		j.collect.Do(j.collectResults)
+		j.explain.Do(j.explainFailures)
 		return j.results, true
 	default:
 		return nil, false
@@ -67,24 +115,24 @@ func (j *Job) Wait(ctx context.Context) ([]Result, error) {
 	select {
 	case <-j.Done():
 	case <-ctx.Done():
-		j.job.Cancel(context.Cause(ctx))
+		j.cancel(context.Cause(ctx))
 		<-j.Done()
 	}
-	j.collect.Do(j.collectResults)
+	j.explain.Do(j.explainFailures)
 	return j.results, j.err
 }
 
-func (j *Job) collectResults() {
-	j.results = make([]Result, len(j.job.Results()))
+// explainFailures names the key in each error, and sums them up.
+func (j *Job) explainFailures() {
 	failed := 0
-	for i, r := range j.job.Results() {
-		j.results[i].Tier = Tier(r.Tier)
+	for i := range j.results {
+		r := &j.results[i]
 		if r.Err == nil {
 			continue
 		}
-		j.results[i].Err = fmt.Errorf("key %s: %w", j.job.Items()[i].Part.Key, r.Err)
+		r.Err = fmt.Errorf("key %s: %w", j.items[i].part.Key, r.Err)
 		if failed++; failed == 1 {
-			j.err = j.results[i].Err
+			j.err = r.Err
 		}
 	}
 	if failed > 1 {

@@ -5,7 +5,6 @@ import (
 	"math"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/client"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
@@ -28,9 +27,11 @@ type Tensor struct {
 
 // A boundGroup is a layout's group, checked against its identity.
 type boundGroup struct {
-	client.Group
-	shelf proto.Shelf
-	rank  uint8
+	tensors     []mover.Tensor
+	chunkBlocks int
+	partBytes   int64
+	shelf       proto.Shelf
+	rank        uint8
 	// blocks is how many pages its shortest tensor has.
 	blocks int
 }
@@ -50,7 +51,7 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 			return nil, nil, proto.Invalidf("group %d has %d tensors in the layout, and %d in the identity", i, len(layout.Groups[i]), len(shape.PageBytes))
 		}
 		g := boundGroup{shelf: n.shelves[i], rank: uint8(layout.Rank) % n.shelves[i].Ranks, blocks: math.MaxInt32}
-		g.ChunkBlocks, g.PartBytes = shape.ChunkBlocks, shape.partBytes()
+		g.chunkBlocks, g.partBytes = shape.ChunkBlocks, shape.partBytes()
 		for j, tensor := range layout.Groups[i] {
 			t := mover.Tensor{Memory: tensor.Memory, PageBytes: shape.PageBytes[j], Stride: cmp.Or(tensor.Stride, shape.PageBytes[j])}
 			switch {
@@ -63,7 +64,7 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 			}
 			dev = t.Memory.Device()
 			g.blocks = min(g.blocks, int((t.Memory.Size()-t.PageBytes)/t.Stride)+1)
-			g.Tensors = append(g.Tensors, t)
+			g.tensors = append(g.tensors, t)
 		}
 		groups[i] = g
 	}

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unsafe"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -33,7 +32,7 @@ func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 	label := strings.ToValidUTF8(identity.Model[:min(len(identity.Model), proto.MaxLabelBytes)], "")
 	n := &Namespace{cache: c, identity: identity, label: label}
 	digest := identity.digest()
-	caps, known := c.client.Caps()
+	caps, known := c.caps()
 	for i, g := range identity.Groups {
 		shelf := proto.Shelf{Namespace: digest, Group: uint8(i), Ranks: uint8(g.storedRanks(identity.Ranks))}
 		if err := format.CheckFits(caps, shelf, g.partBytes()); known && err != nil {
@@ -111,26 +110,44 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 		return Match{}, err
 	}
 	q := proto.Query{
-		Shelves: shelves, Keys: reslice[proto.Key](keys), Label: n.label,
+		Shelves: shelves, Keys: keys, Label: n.label,
 		Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold,
 	}
 	if err := q.Check(); err != nil {
 		return Match{}, err
 	}
-	answer, release, err := n.cache.client.Lookup(ctx, q)
+	answer, release, err := n.cache.lookup(ctx, q)
 	if errors.Is(err, ErrUnavailable) {
 		answer = proto.Answer{}
 		if opts.Each {
-			answer.Tiers = make([]proto.Tier, len(keys))
+			answer.Tiers = make([]Tier, len(keys))
 		}
 	} else if err != nil {
 		return Match{}, err
 	}
-	m := Match{Tiers: reslice[Tier](answer.Tiers), rates: answer.Rates, release: release}
+	m := Match{Tiers: answer.Tiers, rates: answer.Rates, release: release}
 	if m.Prefix = slices.Index(m.Tiers, NoTier); m.Prefix < 0 {
 		m.Prefix = len(m.Tiers)
 	}
 	return m, nil
+}
+
+// lookup looks keys up, with a hold if q.HoldFor is set. release gives that hold up, and may be called twice.
+func (c *Cache) lookup(ctx context.Context, q proto.Query) (answer proto.Answer, release func(), err error) {
+	l, err := c.acquire()
+	if err != nil {
+		return answer, nil, err
+	}
+	defer l.users.Done()
+	if q.HoldFor != 0 {
+		q.Hold = c.numbers.Add(1)
+		hold := q.Hold
+		release = func() { l.Release(hold) }
+	}
+	if answer, err = l.Lookup(ctx, q); err != nil && release != nil {
+		release() // The owner may have made the hold all the same.
+	}
+	return answer, release, err
 }
 
 func (n *Namespace) shelvesOf(groups []int) ([]proto.Shelf, error) {
@@ -145,9 +162,4 @@ func (n *Namespace) shelvesOf(groups []int) ([]proto.Shelf, error) {
 		shelves[i] = n.shelves[group]
 	}
 	return shelves, nil
-}
-
-// reslice views a slice as one of another type with the same underlying type.
-func reslice[To, From ~[32]byte | ~uint8](from []From) []To {
-	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(from))), len(from))
 }

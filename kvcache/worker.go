@@ -6,7 +6,6 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/client"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -14,7 +13,7 @@ const maxJobChunks = 1 << 20
 
 // A Worker stores and loads the blocks of one rank.
 type Worker struct {
-	port   *client.Port
+	port   *port
 	label  string
 	groups []boundGroup
 
@@ -38,7 +37,7 @@ func (n *Namespace) Attach(layout Layout) (*Worker, error) {
 	for _, g := range groups {
 		w.targeted = append(w.targeted, make([]uint64, g.blocks/64+1))
 	}
-	if w.port, err = n.cache.client.Attach(dev); err != nil {
+	if w.port, err = n.cache.attach(dev); err != nil {
 		return nil, err
 	}
 	return w, nil
@@ -49,7 +48,7 @@ func (w *Worker) WaitReady(ctx context.Context) error {
 	if w.zero() {
 		return errNoWorker
 	}
-	return w.port.WaitReady(ctx)
+	return w.port.waitReady(ctx)
 }
 
 // Close cancels the worker's jobs, and returns once nothing can touch its memory. Later calls do nothing.
@@ -63,7 +62,7 @@ func (w *Worker) Close() error {
 		return nil
 	}
 	w.closed = true
-	return w.port.Detach(w)
+	return w.port.detach(w)
 }
 
 // A Chunk says which blocks hold a chunk, or are to receive it. With several
@@ -125,15 +124,15 @@ func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts Job
 			return nil, err
 		}
 	}
-	job, err := w.port.Start(ctx, client.Spec{Store: store, Wait: opts.Wait, After: opts.After, Label: w.label, User: w, Items: items})
-	if err != nil {
+	job := &Job{worker: w, store: store, options: opts, items: items}
+	if err := w.port.cache.launch(ctx, job); err != nil {
 		return nil, err
 	}
-	return &Job{job: job}, nil
+	return job, nil
 }
 
 // items checks chunks and copies them, so that the caller can reuse its slices.
-func (w *Worker) items(store bool, chunks []Chunk) ([]client.Item, error) {
+func (w *Worker) items(store bool, chunks []Chunk) ([]jobItem, error) {
 	if len(chunks) > maxJobChunks {
 		return nil, fmt.Errorf("%w: a job of %d chunks, where %d is the most", ErrLimit, len(chunks), maxJobChunks)
 	}
@@ -144,13 +143,13 @@ func (w *Worker) items(store bool, chunks []Chunk) ([]client.Item, error) {
 		}
 		count += len(chunks[i].Blocks)
 	}
-	items, blocks := make([]client.Item, len(chunks)), make([]int, 0, count)
+	items, blocks := make([]jobItem, len(chunks)), make([]int, 0, count)
 	for i, c := range chunks {
 		g := &w.groups[c.Group]
 		blocks = append(blocks, c.Blocks...)
-		items[i] = client.Item{
-			Part:   proto.Part{Shelf: g.shelf, Key: proto.Key(c.Key), Rank: g.rank},
-			Parent: proto.Key(c.Parent), Group: &g.Group, First: c.FirstBlock, Blocks: blocks[len(blocks)-len(c.Blocks):],
+		items[i] = jobItem{
+			part:   proto.Part{Shelf: g.shelf, Key: c.Key, Rank: g.rank},
+			parent: c.Parent, group: g, first: c.FirstBlock, blocks: blocks[len(blocks)-len(c.Blocks):],
 		}
 	}
 	return items, nil
@@ -167,10 +166,10 @@ func (w *Worker) problem(store bool, c *Chunk) string {
 		return "its key is zero"
 	case c.Key == c.Parent:
 		return fmt.Sprintf("key %s is its own parent", c.Key)
-	case store && (c.FirstBlock != 0 || len(c.Blocks) != g.ChunkBlocks):
-		return fmt.Sprintf("%d blocks from block %d on, where a store needs all %d", len(c.Blocks), c.FirstBlock, g.ChunkBlocks)
-	case len(c.Blocks) == 0 || c.FirstBlock < 0 || c.FirstBlock > g.ChunkBlocks-len(c.Blocks):
-		return fmt.Sprintf("%d blocks from block %d on, where a chunk has %d", len(c.Blocks), c.FirstBlock, g.ChunkBlocks)
+	case store && (c.FirstBlock != 0 || len(c.Blocks) != g.chunkBlocks):
+		return fmt.Sprintf("%d blocks from block %d on, where a store needs all %d", len(c.Blocks), c.FirstBlock, g.chunkBlocks)
+	case len(c.Blocks) == 0 || c.FirstBlock < 0 || c.FirstBlock > g.chunkBlocks-len(c.Blocks):
+		return fmt.Sprintf("%d blocks from block %d on, where a chunk has %d", len(c.Blocks), c.FirstBlock, g.chunkBlocks)
 	}
 	for _, block := range c.Blocks {
 		if block < 0 || block >= g.blocks {
@@ -181,10 +180,10 @@ func (w *Worker) problem(store bool, c *Chunk) string {
 }
 
 // checkTargets refuses a load that would write one block twice, leaving either's bytes or a mix.
-func (w *Worker) checkTargets(items []client.Item) (err error) {
+func (w *Worker) checkTargets(items []jobItem) (err error) {
 	for i := range items {
-		targeted := w.targeted[items[i].Part.Shelf.Group]
-		for _, block := range items[i].Blocks {
+		targeted := w.targeted[items[i].part.Shelf.Group]
+		for _, block := range items[i].blocks {
 			word, bit := &targeted[block>>6], uint64(1)<<(block&63)
 			if *word&bit != 0 && err == nil {
 				err = proto.Invalidf("chunk %d: block id %d is loaded into twice", i, block)
@@ -193,8 +192,8 @@ func (w *Worker) checkTargets(items []client.Item) (err error) {
 		}
 	}
 	for i := range items {
-		targeted := w.targeted[items[i].Part.Shelf.Group]
-		for _, block := range items[i].Blocks {
+		targeted := w.targeted[items[i].part.Shelf.Group]
+		for _, block := range items[i].blocks {
 			targeted[block>>6] = 0
 		}
 	}

@@ -11,8 +11,8 @@ var (
 	errNoSubscription = proto.Invalidf("a Subscription that Subscribe did not make")
 )
 
-func (c *Cache) zero() bool        { return c == nil || c.client == nil }
+func (c *Cache) zero() bool        { return c == nil || c.life == nil }
 func (n *Namespace) zero() bool    { return n == nil || n.cache == nil }
 func (w *Worker) zero() bool       { return w == nil || w.port == nil }
-func (j *Job) zero() bool          { return j == nil || j.job == nil }
-func (s *Subscription) zero() bool { return s == nil || s.queue == nil }
+func (j *Job) zero() bool          { return j == nil || j.worker == nil }
+func (s *Subscription) zero() bool { return s == nil || s.among == nil }

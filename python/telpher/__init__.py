@@ -7,6 +7,7 @@ telpher.transfer moves tensors between processes. docs/python.md is the manual.
 
 from . import transfer
 from ._cache import Cache
+from ._enums import EventKind, Tier
 from ._errors import (
     CancelledError,
     ClosedError,
@@ -24,9 +25,9 @@ from ._errors import (
     UnavailableError,
     UnreachableError,
 )
-from ._events import Event, EventKind, Subscription
+from ._events import Event, Subscription
 from ._identity import NO_KEY, Group, Identity, next_key
-from ._job import Job, Result, Tier
+from ._job import Job, Result
 from ._library import command_path
 from ._namespace import Match, Namespace
 from ._stats import Stats, TierStats

@@ -1,17 +1,19 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from . import _abi
+from ._enums import Tier
 from ._errors import InvalidError
 from ._identity import Identity
-from ._job import Tier
 from ._library import interruptibly, library, run_task
 from ._lifetime import root_closer
 from ._namespace import Namespace
-from ._stats import RawStats, RawTierStats, Stats, TierStats, values
+from ._stats import Stats, TierStats
 
 StrPath = str | os.PathLike[str]
 
@@ -103,15 +105,15 @@ class Cache:
 
     def stats(self) -> Stats:
         """Returns the cache's figures, or raises UnavailableError while the server is down."""
-        lib, raw = library(), RawStats()
+        lib, raw = library(), _abi.Stats()
         lib.check(lib.get_stats(self._handle, ctypes.byref(raw)))
-        return Stats(*values(Stats, raw))
+        return Stats(*_figures(Stats, raw))
 
     def tier_stats(self, tier: Tier) -> TierStats:
         """Is stats for Tier.PEER, Tier.SHARED or Tier.S3."""
-        lib, raw = library(), RawTierStats()
+        lib, raw = library(), _abi.TierStats()
         lib.check(lib.get_tier_stats(self._handle, _abi.integer("tier", tier, ctypes.c_int32), ctypes.byref(raw)))
-        return TierStats(*values(TierStats, raw))
+        return TierStats(*_figures(TierStats, raw))
 
     def close(self, timeout: float | None = None) -> None:
         """Flushes for `timeout` seconds at most, by default the cache's own, and then cancels what still runs.
@@ -125,3 +127,7 @@ class Cache:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _figures(of: Any, raw: _abi.Sized) -> list[Any]:
+    return [(bool if field.type is bool else int)(getattr(raw, field.name)) for field in dataclasses.fields(of)]

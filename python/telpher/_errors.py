@@ -1,3 +1,6 @@
+from ._enums import Status
+
+
 class Error(Exception):
     """The base of Telpher's errors. By itself, a failure of the system or the driver."""
 
@@ -59,19 +62,19 @@ class NoPathError(Error):
 
 
 BY_STATUS: dict[int, type[Error]] = {
-    -1: Error,
-    -2: InvalidError,
-    -3: ClosedError,
-    -4: NotFoundError,
-    -5: CorruptError,
-    -6: DroppedError,
-    -7: LimitError,
-    -8: UnavailableError,
-    -9: CancelledError,
-    -10: DeadlineError,
-    -11: ForkError,
-    -12: StaleError,
-    -13: DeniedError,
-    -14: UnreachableError,
-    -15: NoPathError,
+    Status.FAILED: Error,
+    Status.INVALID: InvalidError,
+    Status.CLOSED: ClosedError,
+    Status.NOT_FOUND: NotFoundError,
+    Status.CORRUPT: CorruptError,
+    Status.DROPPED: DroppedError,
+    Status.LIMIT: LimitError,
+    Status.UNAVAILABLE: UnavailableError,
+    Status.CANCELLED: CancelledError,
+    Status.DEADLINE: DeadlineError,
+    Status.FORKED: ForkError,
+    Status.STALE: StaleError,
+    Status.DENIED: DeniedError,
+    Status.UNREACHABLE: UnreachableError,
+    Status.NO_PATH: NoPathError,
 }

@@ -1,23 +1,14 @@
 from __future__ import annotations
 
 import ctypes
-import enum
 from dataclasses import dataclass
 
 from . import _abi
+from ._enums import EventKind
 from ._library import library, slices
 from ._lifetime import free, when_dropped
 
 _BATCH = 256
-
-
-class EventKind(enum.IntEnum):
-    STORED = 1
-    """Lookups now find the chunk, whoever stored it."""
-    EVICTED = 2
-    """They no longer do."""
-    LOST = 3
-    """Events are missing here: the subscriber fell 65,536 behind, or the server was down."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,25 +1,11 @@
 import ctypes
-import enum
 from dataclasses import dataclass
 
 from . import _abi
+from ._enums import Tier
 from ._errors import Error
 from ._library import library, wait
 from ._lifetime import JobHandle
-
-
-class Tier(enum.IntEnum):
-    """Where a chunk is, from the fastest to the slowest. Later releases may add more."""
-
-    NONE = 0
-    RAM = 1
-    DISK = 2
-    PEER = 3
-    """The RAM or disk of another host."""
-    SHARED = 4
-    """A directory that several hosts use."""
-    S3 = 5
-
 
 TIERS = tuple(Tier)
 

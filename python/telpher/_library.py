@@ -39,8 +39,8 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         with_gil, without_gil = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
-        if (version := with_gil.telpher_abi_version()) < _abi.VERSION:
-            raise Error(f"{path} has ABI version {version}, and this package needs {_abi.VERSION}: install it again")
+        if (version := with_gil.telpher_abi_version()) != _abi.ABI_VERSION:
+            raise Error(f"{path} has ABI version {version}, and this package {_abi.ABI_VERSION}: install it again")
         self._message = with_gil.telpher_error_message
         self._message.restype = ctypes.c_char_p
         with_gil.telpherPythonSubmit.restype = ctypes.py_object

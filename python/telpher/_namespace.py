@@ -4,10 +4,11 @@ import ctypes
 from collections.abc import Sequence
 
 from . import _abi, _tensors
+from ._enums import Tier
 from ._errors import InvalidError
 from ._events import Subscription
 from ._identity import Identity, encode
-from ._job import TIERS, Tier
+from ._job import TIERS
 from ._library import interruptibly, library
 from ._lifetime import free, when_dropped
 from ._worker import Worker

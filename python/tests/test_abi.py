@@ -10,16 +10,16 @@ HEADER = ROOT / "include" / "telpher.h"
 
 def test_the_compiler_agrees_with_the_bindings(tmp_path):
     numbers = {name: value for name, value in vars(_abi).items() if name.isupper() and isinstance(value, int)}
-    facts = {"TELPHER_" + name.replace("VERSION", "ABI_VERSION"): value for name, value in numbers.items()}
+    facts = {"TELPHER_" + name: value for name, value in numbers.items()}
     facts |= {f"TELPHER_TIER_{tier.name}": int(tier) for tier in Tier}
     facts |= {f"TELPHER_EVENT_{kind.name}": int(kind) for kind in EventKind}
     for status, error in _errors.BY_STATUS.items():
         words = "_".join(re.findall("[A-Z][a-z]+", error.__name__)[:-1]).upper()
-        facts["TELPHER_" + {"": "FAILED", "FORK": "FORKED"}.get(words, words)] = status
+        facts["TELPHER_" + {"": "FAILED", "FORK": "FORKED"}.get(words, words)] = int(status)
     for name in "event", "span", "post":
         facts[f"sizeof(telpher_{name})"] = getattr(_abi, name.upper()).size
     for struct in _abi.Sized.__subclasses__():
-        name = "telpher_" + "_".join(re.findall("[A-Z][a-z]+", struct.__name__.removeprefix("Raw"))).lower()
+        name = "telpher_" + "_".join(re.findall("[A-Z][a-z]+", struct.__name__)).lower()
         facts[f"sizeof({name})"] = ctypes.sizeof(struct)
         facts |= {f"offsetof({name}, {field})": getattr(struct, field).offset for field, _ in struct._fields_}
     source = tmp_path / "facts.c"

@@ -1,9 +1,13 @@
 // Package proto is what a client and the owner say to each other: the names of chunks, the one interface
 // between the two, and its answers. Only keys and extents cross it, whether the owner is in this process
 // or behind a socket.
+//
+// Tiers, kinds of event and counters are defined here only. After changing one, run
+// `go generate ./internal/mirrorgen`, which rewrites them in kvcache, C and Python.
 package proto
 
 import (
+	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -45,6 +49,9 @@ func Invalidf(format string, args ...any) error {
 
 // A Key is the caller's opaque name for a chunk. The zero Key is no chunk.
 type Key [32]byte
+
+// Next returns the key of the chunk that follows k and has the given content: the SHA-256 of both.
+func (k Key) Next(content []byte) Key { return sha256.Sum256(append(k[:], content...)) }
 
 func (k Key) String() string { return hex.EncodeToString(k[:]) }
 

@@ -63,28 +63,6 @@ type Caps struct {
 	WritesBehind bool
 }
 
-// A Tier is where a chunk is. Later tiers are slower.
-type Tier uint8
-
-// The tiers.
-const (
-	NoTier Tier = iota
-	RAM
-	Disk
-	Peer
-	Shared
-	S3
-	// Tiers is the number of values above.
-	Tiers
-)
-
-func (t Tier) String() string {
-	if t >= Tiers {
-		return fmt.Sprintf("tier %d", uint8(t))
-	}
-	return [...]string{"none", "ram", "disk", "peer", "shared", "s3"}[t]
-}
-
 // A Query looks keys up. A key is found if every shelf has all its ranks.
 type Query struct {
 	Shelves []Shelf
@@ -163,24 +141,4 @@ type Timing struct{ IO, Checksum time.Duration }
 type Ending struct {
 	Lease uint64
 	Moved bool
-}
-
-// An EventKind says what happened to a chunk.
-type EventKind uint8
-
-// The kinds of event.
-const (
-	// Stored: all ranks of the chunk can now be loaded.
-	Stored EventKind = iota + 1
-	// Evicted: that is no longer so.
-	Evicted
-	// Lost: events were missed here.
-	Lost
-)
-
-// An Event tells of a change to what lookups find.
-type Event struct {
-	Kind  EventKind
-	Shelf Shelf
-	Key   Key
 }

@@ -52,7 +52,10 @@ func TestMetricsOfEachTier(t *testing.T) {
 
 func TestEveryMetricIsDocumented(t *testing.T) {
 	manual := string(testutil.Must(os.ReadFile("../../../../docs/operations.md"))(t))
-	for _, f := range families(proto.Stats{}) {
+	for _, f := range samples(proto.Stats{Shared: proto.TierStats{Enabled: true}}) {
+		if proto.MetricHelp[f.name] == "" {
+			t.Errorf("proto.MetricHelp lacks %s", f.name)
+		}
 		if !strings.Contains(manual, "`telpher_"+f.name+"`") {
 			t.Errorf("docs/operations.md lacks telpher_%s", f.name)
 		}

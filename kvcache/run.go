@@ -1,4 +1,4 @@
-package client
+package kvcache
 
 import (
 	"context"
@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
@@ -30,7 +29,7 @@ const (
 type run struct {
 	*Job
 	ctx  context.Context
-	port *Port
+	port *port
 	link *link
 	pins *pins
 	// firstLease is the number of the first item's lease. The others follow.
@@ -59,8 +58,8 @@ type stages struct {
 	bytes                           int64
 }
 
-func (p *Port) run(ctx context.Context, job *Job) {
-	c, count := p.client, len(job.spec.Items)
+func (p *port) run(ctx context.Context, job *Job) {
+	c, count := p.cache, len(job.items)
 	r := &run{
 		Job: job, ctx: ctx, port: p, stages: stages{began: time.Now()},
 		firstLease: c.numbers.Add(uint64(count)) - uint64(count) + 1,
@@ -75,13 +74,13 @@ func (p *Port) run(ctx context.Context, job *Job) {
 	}
 	defer r.link.users.Done()
 	defer context.AfterFunc(r.link.life, func() { job.cancel(context.Cause(r.link.life)) })()
-	patience := time.AfterFunc(c.config.Timeout, func() {
-		job.cancel(fmt.Errorf("no progress for %v: %w", c.config.Timeout, context.DeadlineExceeded))
+	patience := time.AfterFunc(c.timeout, func() {
+		job.cancel(fmt.Errorf("no progress for %v: %w", c.timeout, context.DeadlineExceeded))
 	})
 	defer patience.Stop()
 
-	if job.spec.After != nil {
-		if err := job.spec.After.Wait(ctx); err != nil {
+	if job.options.After != nil {
+		if err := job.options.After.Wait(ctx); err != nil {
 			job.cancel(fmt.Errorf("waiting for the job's event: %w", err))
 		}
 	}
@@ -95,7 +94,7 @@ func (p *Port) run(ctx context.Context, job *Job) {
 			for r.handle(first); len(r.replies) > 0; {
 				r.handle(<-r.replies)
 			}
-			patience.Reset(c.config.Timeout)
+			patience.Reset(c.timeout)
 		case <-ended:
 			// Moves under way still have to come back: they may be touching the caller's blocks.
 			ended = nil
@@ -108,17 +107,17 @@ func (p *Port) run(ctx context.Context, job *Job) {
 // request asks for as many leases as the window has room for.
 func (r *run) request() {
 	limit := min(r.link.Caps().RAMBytes/4, maxWindowBytes)
-	batch := proto.Batch{Store: r.spec.Store, Wait: r.spec.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.spec.Label}
+	batch := proto.Batch{Store: r.store, Wait: r.options.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.worker.label}
 	for ; r.next < len(r.states) && r.windowParts < maxWindowParts; r.next++ {
-		item := &r.spec.Items[r.next]
-		if r.windowParts > 0 && r.windowBytes+item.Group.PartBytes > limit {
+		item := &r.items[r.next]
+		if r.windowParts > 0 && r.windowBytes+item.group.partBytes > limit {
 			break
 		}
 		r.states[r.next] = requested
 		r.windowParts++
-		r.windowBytes += item.Group.PartBytes
+		r.windowBytes += item.group.partBytes
 		batch.Requests = append(batch.Requests, proto.Request{
-			Lease: r.firstLease + uint64(r.next), Part: item.Part, Parent: item.Parent, Bytes: item.Group.PartBytes,
+			Lease: r.firstLease + uint64(r.next), Part: item.part, Parent: item.parent, Bytes: item.group.partBytes,
 		})
 	}
 	if len(batch.Requests) == 0 {
@@ -153,13 +152,13 @@ func (r *run) handle(reply reply) {
 }
 
 func (r *run) move(i int, grant proto.Grant) error {
-	item := &r.spec.Items[i]
+	item := &r.items[i]
 	extents, err := r.pins.memory(r.ctx, grant.Extents)
 	if err != nil {
 		return err
 	}
-	move := mover.Move{Direction: mover.ToDevice, Tensors: item.Group.Tensors, Blocks: item.Blocks}
-	if r.spec.Store {
+	move := mover.Move{Direction: mover.ToDevice, Tensors: item.group.tensors, Blocks: item.blocks}
+	if r.store {
 		move.Direction = mover.ToHost
 	}
 	if move.Host, err = item.cut(extents); err != nil {
@@ -173,44 +172,10 @@ func (r *run) move(i int, grant proto.Grant) error {
 	return nil
 }
 
-// cut returns the ranges of a part's extents that hold the item's blocks.
-// A part lies tensor by tensor, so some of its blocks are a range in each tensor.
-func (item *Item) cut(extents []device.Memory) ([]device.Memory, error) {
-	var ranges []device.Memory
-	var passed int64
-	take := func(offset, size int64) error {
-		for size > 0 {
-			if len(extents) == 0 {
-				return fmt.Errorf("the owner granted only %d bytes for a part of %d", passed, item.Group.PartBytes)
-			}
-			if rest := passed + extents[0].Size() - offset; rest <= 0 {
-				passed, extents = passed+extents[0].Size(), extents[1:]
-			} else if piece, err := extents[0].Slice(offset-passed, min(rest, size)); err != nil {
-				return err
-			} else {
-				ranges, offset, size = append(ranges, piece), offset+piece.Size(), size-piece.Size()
-			}
-		}
-		return nil
-	}
-	if len(item.Blocks) == item.Group.ChunkBlocks {
-		err := take(0, item.Group.PartBytes)
-		return ranges, err
-	}
-	var start int64
-	for _, tensor := range item.Group.Tensors {
-		if err := take(start+int64(item.First)*tensor.PageBytes, int64(len(item.Blocks))*tensor.PageBytes); err != nil {
-			return nil, err
-		}
-		start += int64(item.Group.ChunkBlocks) * tensor.PageBytes
-	}
-	return ranges, nil
-}
-
 func (r *run) finishLease(i int, err error) {
 	r.endings = append(r.endings, proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil})
-	if item := &r.spec.Items[i]; err == nil {
-		r.stages.bytes += item.Group.PartBytes / int64(item.Group.ChunkBlocks) * int64(len(item.Blocks))
+	if item := &r.items[i]; err == nil {
+		r.stages.bytes += item.group.partBytes / int64(item.group.chunkBlocks) * int64(len(item.blocks))
 	}
 	r.finish(i, err)
 }
@@ -218,7 +183,7 @@ func (r *run) finishLease(i int, err error) {
 func (r *run) finish(i int, err error) {
 	if r.states[i] != waiting {
 		r.windowParts--
-		r.windowBytes -= r.spec.Items[i].Group.PartBytes
+		r.windowBytes -= r.items[i].group.partBytes
 	}
 	r.states[i] = finished
 	if err != nil {
@@ -247,23 +212,23 @@ func (r *run) endLeases() {
 	if err := r.link.End(r.ctx, r.endings); err != nil {
 		r.cancel(err)
 		for _, ending := range r.endings {
-			if r.spec.Store && ending.Moved {
+			if r.store && ending.Moved {
 				r.results[ending.Lease-r.firstLease] = Result{Err: err}
 			}
 		}
-	} else if r.spec.Store {
+	} else if r.store {
 		r.link.unflushed.Store(true)
 	}
 	r.endings = r.endings[:0]
 }
 
 func (r *run) log() {
-	log := r.port.client.config.Log
+	log := r.port.cache.log
 	if !log.Enabled(r.ctx, slog.LevelDebug) {
 		return
 	}
 	kind, failed, s := "load", 0, r.stages
-	if r.spec.Store {
+	if r.store {
 		kind = "store"
 	}
 	for _, result := range r.results {
