@@ -9,6 +9,7 @@ import (
 	"errors"
 	"sync"
 	"time"
+	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/transfer"
@@ -49,7 +50,7 @@ func readAgentOptions(o *C.telpher_agent_options) (opts transfer.Options, err er
 	if o == nil {
 		return opts, nil
 	}
-	if o, err = input("options", o); err != nil {
+	if err = checkSize("options", o); err != nil {
 		return opts, err
 	}
 	if o.ucx != 0 {
@@ -86,12 +87,12 @@ func (a *agent) gpuOf(spans ...transfer.Span) (gpu *device.Device, err error) {
 func telpherReceive(handle C.telpher_handle, timeout C.int64_t, out *C.telpher_notification) C.telpher_status {
 	return serve(func() error {
 		a, handleErr := find[*agent](handle, "agent")
-		room, outErr := sizedArray("notification", out, 1)
+		outErr := checkSize("notification", out)
 		if err := cmp.Or(handleErr, outErr); err != nil {
 			return err
 		}
 		// Written before one is taken, so that a bad pointer loses none.
-		room.update(0, func(to *C.telpher_notification) { to.bytes, to.sender[0], to.data[len(to.data)-1] = 0, 0, 0 })
+		out.bytes, out.sender[0], out.data[len(out.data)-1] = 0, 0, 0
 
 		ctx, cancel := within(timeout)
 		defer cancel()
@@ -99,10 +100,8 @@ func telpherReceive(handle C.telpher_handle, timeout C.int64_t, out *C.telpher_n
 		if errors.Is(err, context.DeadlineExceeded) {
 			return errPending
 		}
-		room.update(0, func(to *C.telpher_notification) {
-			setText(to.sender[:], n.Sender)
-			to.bytes = C.size_t(copy(bytesOf(&to.data), n.Data))
-		})
+		setText(out.sender[:], n.Sender)
+		out.bytes = C.size_t(copy(unsafe.Slice((*byte)(&out.data[0]), len(out.data)), n.Data))
 		return err
 	})
 }

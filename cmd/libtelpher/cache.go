@@ -40,7 +40,7 @@ func readOptions(o *C.telpher_options) (kvcache.Options, error) {
 	if o == nil {
 		return kvcache.Options{}, nil
 	}
-	o, err := input("options", o)
+	err := checkSize("options", o)
 	if err != nil {
 		return kvcache.Options{}, err
 	}

@@ -29,7 +29,7 @@ func (e *endpoint) close(context.Context) error {
 func telpherConnect(handle C.telpher_handle, peer *C.telpher_peer, out *C.telpher_handle) C.telpher_status {
 	return create(out, func() (object, error) {
 		a, handleErr := find[*agent](handle, "agent")
-		peer, peerErr := input("peer", peer)
+		peerErr := checkSize("peer", peer)
 		if err := cmp.Or(handleErr, peerErr); err != nil {
 			return nil, err
 		}
@@ -55,7 +55,7 @@ func telpherRoute(handle C.telpher_handle, localKey, remoteKey *C.char, out *C.t
 		e, handleErr := find[*endpoint](handle, "endpoint")
 		local, localErr := readKey("the local key", localKey)
 		remote, remoteErr := readKey("the remote key", remoteKey)
-		room, outErr := sizedArray("route", out, 1)
+		outErr := checkSize("route", out)
 		if err := cmp.Or(handleErr, localErr, remoteErr, outErr); err != nil {
 			return err
 		}
@@ -63,7 +63,7 @@ func telpherRoute(handle C.telpher_handle, localKey, remoteKey *C.char, out *C.t
 		var found C.telpher_route
 		setText(found.path[:], string(route.Path))
 		setText(found.reason[:], route.Reason)
-		room.write(0, found)
+		fill(out, found)
 		return err
 	})
 }

@@ -68,7 +68,7 @@ func telpherEvents(handle C.telpher_handle, timeout C.int64_t, first *C.telpher_
 		}
 		*count = 0
 		s, handleErr := find[*subscription](handle, "subscription")
-		out, outErr := sizedArray("events", first, capacity)
+		out, outErr := structs("events", first, capacity)
 		if err := cmp.Or(handleErr, outErr); err != nil {
 			return err
 		}
@@ -76,7 +76,7 @@ func telpherEvents(handle C.telpher_handle, timeout C.int64_t, first *C.telpher_
 		defer cancel()
 		events, err := s.next(ctx, int(capacity))
 		for i, e := range events {
-			out.write(i, C.telpher_event{key: *(*cKey)(unsafe.Pointer(&e.Key)), kind: C.int32_t(e.Kind), group: C.int32_t(e.Group)})
+			fill(&out[i], C.telpher_event{key: *(*cKey)(unsafe.Pointer(&e.Key)), kind: C.int32_t(e.Kind), group: C.int32_t(e.Group)})
 		}
 		*count = C.size_t(len(events))
 		return err

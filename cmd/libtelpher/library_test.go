@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"debug/elf"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -31,17 +32,16 @@ func run(t *testing.T, limit time.Duration, name string, args ...string) string 
 const buildLimit = 8 * time.Minute
 
 // buildLibrary returns the folder of a new libtelpher.so.
-func buildLibrary(t *testing.T, flags ...string) string {
+func buildLibrary(t *testing.T) string {
 	lib := t.TempDir()
-	build := []string{"build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", "-buildmode=c-shared", "-o", filepath.Join(lib, "libtelpher.so")}
-	run(t, buildLimit, "go", slices.Concat(build, flags, []string{"."})...)
+	run(t, buildLimit, "go", "build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", "-buildmode=c-shared", "-o", filepath.Join(lib, "libtelpher.so"), ".")
 	return lib
 }
 
-// checkProgram compiles source with the header in one folder, and runs it with the library in another.
-func checkProgram(t *testing.T, source, include, lib, want string) {
+// checkProgram compiles source, and runs it with the library in a folder.
+func checkProgram(t *testing.T, source, lib, want string) {
 	program := filepath.Join(t.TempDir(), "program")
-	run(t, buildLimit, "cc", "-std=gnu99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"+include,
+	run(t, buildLimit, "cc", "-std=gnu99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I../../include",
 		source, "-L"+lib, "-ltelpher", "-Wl,-rpath,"+lib, "-o", program)
 	if got := run(t, time.Minute, program, t.TempDir()); got != want {
 		t.Errorf("printed %q, want %q", got, want)
@@ -56,10 +56,18 @@ func TestFromC(t *testing.T) {
 		"../../examples/c/transfer.c":  "put over shm: hello from the initiator\n",
 		"testdata/agents.c":            "kept\n",
 		"testdata/contract.c":          "kept\n",
+		"testdata/sizes.c":             fmt.Sprintln(strings.Count(header(t), "typedef struct"), "structs"),
 	} {
-		t.Run(filepath.Base(source), func(t *testing.T) { checkProgram(t, source, "../../include", lib, want) })
+		t.Run(filepath.Base(source), func(t *testing.T) { checkProgram(t, source, lib, want) })
 	}
-	t.Run("growth", func(t *testing.T) { checkGrowth(t, lib) })
+}
+
+// header reads the link through which the library is built, which has to lead to the header that users get.
+func header(t *testing.T) string {
+	if target := testutil.Must(os.Readlink("telpher.h"))(t); target != "../../include/telpher.h" {
+		t.Fatalf("telpher.h leads to %s", target)
+	}
+	return string(testutil.Must(os.ReadFile("telpher.h"))(t))
 }
 
 // checkExports holds the library to the header. The other symbols are those that cgo always exports.
@@ -72,14 +80,18 @@ func checkExports(t *testing.T, library string) {
 			exported = append(exported, symbol.Name)
 		}
 	}
-	header := string(testutil.Must(os.ReadFile("../../include/telpher.h"))(t))
-	for _, function := range regexp.MustCompile(`(?m)^\w.*\b(telpher_\w+)\(`).FindAllStringSubmatch(header, -1) {
+	for _, function := range regexp.MustCompile(`(?m)^\w.*\b(telpher_\w+)\(`).FindAllStringSubmatch(header(t), -1) {
 		declared = append(declared, function[1])
 	}
 	slices.Sort(declared)
 	if slices.Sort(exported); !slices.Equal(exported, declared) {
 		t.Errorf("the library exports %v, and the header declares %v", exported, declared)
 	}
+}
+
+// A field that took the place of padding would not show in the size.
+func TestNoStructHasPadding(t *testing.T) {
+	run(t, buildLimit, "cc", "-fsyntax-only", "-Wpadded", "-Werror", "-xc", "telpher.h")
 }
 
 func TestPanicBecomesError(t *testing.T) {

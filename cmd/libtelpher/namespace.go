@@ -38,7 +38,7 @@ func telpherNamespace(handle C.telpher_handle, identity *C.telpher_identity, out
 }
 
 func readIdentity(id *C.telpher_identity) (kvcache.Identity, error) {
-	id, err := input("identity", id)
+	err := checkSize("identity", id)
 	if err != nil {
 		return kvcache.Identity{}, err
 	}
@@ -74,8 +74,8 @@ func (*hold) free()        {}
 func telpherLookup(handle C.telpher_handle, query *C.telpher_query, out *C.telpher_match, tiers *C.uint8_t) C.telpher_status {
 	return serve(func() error {
 		n, handleErr := find[*namespace](handle, "namespace")
-		match, outErr := sizedArray("match", out, 1)
-		query, queryErr := input("query", query)
+		outErr := checkSize("match", out)
+		queryErr := checkSize("query", query)
 		if err := cmp.Or(handleErr, outErr, queryErr); err != nil {
 			return err
 		}
@@ -95,7 +95,7 @@ func telpherLookup(handle C.telpher_handle, query *C.telpher_query, out *C.telph
 		if query.hold_ns != 0 {
 			found.hold = register(&hold{m})
 		}
-		match.write(0, found)
+		fill(out, found)
 		return nil
 	})
 }

@@ -32,7 +32,7 @@ func telpherGet(handle C.telpher_handle, p *C.telpher_post, out *C.telpher_handl
 func post(handle C.telpher_handle, p *C.telpher_post, get bool, out *C.telpher_handle) C.telpher_status {
 	return create(out, func() (object, error) {
 		target, handleErr := find[poster](handle, "endpoint or list")
-		p, postErr := input("post", p)
+		postErr := checkSize("post", p)
 		if err := cmp.Or(handleErr, postErr); err != nil {
 			return nil, err
 		}
@@ -59,7 +59,7 @@ func (e *endpoint) post(p *C.telpher_post, get bool) (*job, error) {
 }
 
 func readLoneSpan(name string, s *C.telpher_span) (transfer.Span, error) {
-	s, err := input(name, s)
+	err := checkSize(name, s)
 	if err != nil {
 		return transfer.Span{}, err
 	}

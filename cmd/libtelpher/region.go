@@ -32,12 +32,12 @@ func (*region) kind() string { return "region" }
 func telpherRegister(handle C.telpher_handle, memory *C.telpher_memory, out *C.telpher_region) C.telpher_status {
 	return serve(func() error {
 		a, handleErr := find[*agent](handle, "agent")
-		room, outErr := sizedArray("region", out, 1)
-		memory, memoryErr := input("memory", memory)
+		outErr := checkSize("region", out)
+		memoryErr := checkSize("memory", memory)
 		if err := cmp.Or(handleErr, outErr, memoryErr); err != nil {
 			return err
 		}
-		room.write(0, C.telpher_region{})
+		fill(out, C.telpher_region{})
 		r := &region{agent: a, release: func() error { return nil }}
 		if err := r.open(memory); err != nil {
 			return errors.Join(err, r.release())
@@ -48,7 +48,7 @@ func telpherRegister(handle C.telpher_handle, memory *C.telpher_memory, out *C.t
 		address := cmp.Or(uintptr(unsafe.Pointer(unsafe.SliceData(r.Bytes()))), r.Memory().Address())
 		made := C.telpher_region{handle: register(r), address: C.uintptr_t(address), bytes: C.int64_t(r.Size())}
 		setText(made.key[:], r.Key().String())
-		room.write(0, made)
+		fill(out, made)
 		return nil
 	})
 }

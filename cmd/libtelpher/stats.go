@@ -28,14 +28,14 @@ func telpherTierStats(handle C.telpher_handle, tier C.int32_t, out *C.telpher_ti
 
 func writeStats[T any](handle C.telpher_handle, out *T, pick func(kvcache.Stats) T) error {
 	c, handleErr := find[*cache](handle, "cache")
-	stats, outErr := sizedArray("stats", out, 1)
+	outErr := checkSize("stats", out)
 	if err := cmp.Or(handleErr, outErr); err != nil {
 		return err
 	}
 	ctx, cancel := within(answerTimeout)
 	defer cancel()
 	s, err := c.Stats(ctx)
-	stats.write(0, pick(s))
+	fill(out, pick(s))
 	return err
 }
 

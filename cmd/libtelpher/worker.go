@@ -29,7 +29,7 @@ func (*worker) kind() string { return "worker" }
 func telpherAttach(handle C.telpher_handle, layout *C.telpher_layout, out *C.telpher_handle) C.telpher_status {
 	return create(out, func() (object, error) {
 		n, err := find[*namespace](handle, "namespace")
-		layout, layoutErr := input("layout", layout)
+		layoutErr := checkSize("layout", layout)
 		if err := cmp.Or(err, layoutErr); err != nil {
 			return nil, err
 		}
@@ -110,7 +110,7 @@ func telpherLoad(handle C.telpher_handle, request *C.telpher_request, out *C.tel
 
 func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*job, error) {
 	w, handleErr := find[*worker](handle, "worker")
-	request, requestErr := input("request", request)
+	requestErr := checkSize("request", request)
 	if err := cmp.Or(handleErr, requestErr); err != nil {
 		return nil, err
 	}

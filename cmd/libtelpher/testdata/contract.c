@@ -60,7 +60,7 @@ static void pointers(void) {
     layout.device = "host";
 }
 
-// These are sizes that no release has. growth.c has those of other releases.
+// These are sizes that were never set. sizes.c has those of other headers.
 static void sizes(void) {
     telpher_handle job;
     chunks[1].size = 0;

@@ -1,4 +1,4 @@
-// Passes every struct to a library of another release. LATER is defined if this program's header is the later one.
+// Passes every struct with the size of a shorter and of a longer one, and then with its own.
 
 #include <sys/mman.h>
 
@@ -23,16 +23,10 @@ static void *at_the_edge(const char *kind, const void *structs, size_t bytes) {
     ((telpher_##kind *)at_the_edge(#kind, (telpher_##kind[]){__VA_ARGS__}, sizeof((telpher_##kind[]){__VA_ARGS__})))
 #define IN(kind, ...) MANY(kind, ONE(kind, __VA_ARGS__))
 
-#ifdef LATER
-#define OUT(kind) IN(kind, .later = 7)
-#define FILLED(out) ENSURE((out)->size == sizeof *(out) && (out)->later == 0)
-// The call is refused while the input sets a field that the library does not know.
-#define TAKES(in, call) ((in)->later = 1, FAILS(call, INVALID, "sets a field that ABI"), (in)->later = 0, OK(call))
-#else
 #define OUT(kind) IN(kind, )
 #define FILLED(out) ENSURE((out)->size == sizeof *(out))
-#define TAKES(in, call) OK(call)
-#endif
+#define REFUSES(in, change, call) ((in)->size += (change), FAILS(call, INVALID, "recompile"), (in)->size -= (change))
+#define TAKES(in, call) (REFUSES(in, -8, call), REFUSES(in, 8, call), OK(call))
 
 static void cache(void) {
     static char pages[2][4][8] = {{"a", "b"}, {"c", "d"}};
@@ -66,19 +60,20 @@ static void cache(void) {
     telpher_query *query = IN(query, .keys = chunks->key, .key_count = 1);
     telpher_match *match = OUT(match);
     TAKES(query, telpher_lookup(space, query, match, NULL));
+    TAKES(match, telpher_lookup(space, query, match, NULL));
     FILLED(match);
     telpher_stats *stats = OUT(stats);
-    OK(telpher_get_stats(cache, stats));
+    TAKES(stats, telpher_get_stats(cache, stats));
     FILLED(stats);
     telpher_tier_stats *tier = OUT(tier_stats);
     tier->members_stale = 7;
-    OK(telpher_get_tier_stats(cache, TELPHER_TIER_S3, tier));
+    TAKES(tier, telpher_get_tier_stats(cache, TELPHER_TIER_S3, tier));
     FILLED(tier);
     ENSURE(match->prefix == 1 && stats->stored_bytes == 16 && tier->members_stale == 0);
 
     size_t count;
-    telpher_event *events = MANY(event, *OUT(event), *OUT(event));
-    OK(telpher_events_poll(subscription, events, 2, &count));
+    telpher_event *events = MANY(event, *OUT(event), {0});
+    TAKES(events, telpher_events_poll(subscription, events, 2, &count));
     FILLED(events + 1);
     ENSURE(count == 2 && events[1].key[0] == 1 && events[0].group + events[1].group == 1);
 }
@@ -90,12 +85,14 @@ static void transfers(void) {
     TAKES(options, telpher_agent(options, &agent, address));
     telpher_memory *memory = IN(memory, .access = TELPHER_ACCESS_READ_WRITE, .device = "host", .address = (uintptr_t)letters, .bytes = 8);
     telpher_region *region = OUT(region);
+    REFUSES(region, -8, telpher_register(agent, memory, region));
+    REFUSES(region, 8, telpher_register(agent, memory, region));
     TAKES(memory, telpher_register(agent, memory, region));
     FILLED(region);
     telpher_peer *peer = IN(peer, .address = address);
     TAKES(peer, telpher_connect(agent, peer, &endpoint));
     telpher_route *route = OUT(route);
-    OK(telpher_get_route(endpoint, region->key, region->key, route));
+    TAKES(route, telpher_get_route(endpoint, region->key, region->key, route));
     FILLED(route);
     ENSURE(!strcmp(route->path, "process"));
 
@@ -112,7 +109,7 @@ static void transfers(void) {
     ENSURE(!strcmp(letters, "abcdabab"));
 
     telpher_notification *notification = OUT(notification);
-    OK(telpher_notification_wait(agent, -1, notification));
+    TAKES(notification, telpher_notification_wait(agent, -1, notification));
     FILLED(notification);
     ENSURE(notification->bytes == 2 && !memcmp(notification->data, "hi", 2) && !strcmp(notification->sender, "self"));
 }
@@ -120,10 +117,5 @@ static void transfers(void) {
 int main(void) {
     cache();
     transfers();
-
-    telpher_handle none;
-    int theirs;
-    FAILS(telpher_open(&(telpher_options){0}, &none), INVALID, "sizeof, ");
-    ENSURE(sscanf(strstr(telpher_error_message(), "sizeof, "), "sizeof, %d", &theirs) == 1);
-    printf("%d structs; the library's options have %d bytes more than the program's\n", kind_count, theirs - (int)sizeof(telpher_options));
+    printf("%d structs\n", kind_count);
 }
