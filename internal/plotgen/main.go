@@ -1,4 +1,4 @@
-// Plotgen draws docs/performance.svg from the tables of docs/performance.md, so that each figure is written once.
+// Plotgen draws docs/performance.svg from the benchmarks' reports in docs/benchmarks.
 // Run it with go generate ./internal/plotgen.
 package main
 
@@ -7,41 +7,57 @@ package main
 import (
 	"bytes"
 	_ "embed"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"html/template"
+	"io/fs"
 	"log"
 	"os"
-	"regexp"
-	"strconv"
+	"slices"
+
+	"github.com/telpher-io/telpher/bench"
 )
 
 const (
-	pagePath = "../../docs/performance.md"
-	plotPath = "../../docs/performance.svg"
+	reportsPath = "../../docs/benchmarks"
+	plotPath    = "../../docs/performance.svg"
 
-	pixelsPerGBs = 3.0
+	pixelsPerGBs                            = 3.0
+	marginPixels, titlePixels, seriesPixels = 41, 40, 44
 )
 
 var workloads = []string{"8b-tp1", "70b-tp8", "cross-layer"}
 
-// A series is one row of a table, which is found by its first cell.
-type series struct{ row, Label, Colour string }
+// A series is one figure of the rows whose names fit a format, given the direction and the workload.
+type series struct {
+	rows          string
+	figure        func(bench.Row) float64
+	Label, Colour string
+}
+
+func value(row bench.Row) float64    { return row.Value }
+func baseline(row bench.Row) float64 { return row.Baseline }
 
 const ours, rival, limit = "#1f5fbf", "#c2570c", "#6b7280"
 
+// A panel has one report, so that its bars are of one run.
 var panels = []struct {
-	title  string
-	series []series
+	title, report string
+	series        []series
 }{
-	{"To and from RAM", []series{
-		{"Telpher", "Telpher", ours},
-		{"`cuMemcpyBatchAsync`, which is vLLM's method", "vLLM's method", rival},
-		{"one contiguous DMA on the same arena", "limit: one DMA", limit},
+	{"To and from RAM", "offload.json", []series{
+		{"arena %s %s", value, "Telpher", ours},
+		{"arena %s %s, beside batch copy", baseline, "vLLM's method", rival},
+		{"arena %s %s", baseline, "limit: one DMA", limit},
 	}},
-	{"Through files", []series{
-		{"Telpher, with checksums", "Telpher, with checksums", ours},
-		{"llm-d's engine, without", "llm-d, without", rival},
-		{"plain writes and reads, 16 threads", "limit: plain I/O", limit},
+	{"Through files", "offload.json", []series{
+		{"files %s %s", value, "Telpher, with checksums", ours},
+		{"files %s %s", baseline, "limit: plain I/O", limit},
+	}},
+	{"Files, beside llm-d", "llm-d.json", []series{
+		{"files %s %s", value, "Telpher, with checksums", ours},
+		{"files %s %s", baseline, "llm-d, without", rival},
 	}},
 }
 
@@ -62,55 +78,61 @@ type bars struct {
 
 type panel struct {
 	Title  string
+	Top    int
 	Series []bars
 }
 
-// readRow returns a row's store and load for each workload.
-func readRow(page []byte, name string) ([]rates, error) {
-	pattern := `(?m)^\| ` + regexp.QuoteMeta(name) + ` \|`
-	for range workloads {
-		pattern += ` ([\d.]+) / ([\d.]+) \|`
+func (s series) rate(report bench.Report, direction, workload string) (float64, error) {
+	name := fmt.Sprintf(s.rows, direction, workload)
+	i := slices.IndexFunc(report.Rows, func(row bench.Row) bool { return row.Name == name && row.Unit == "GB/s" })
+	if i < 0 {
+		return 0, fmt.Errorf("no row %q in GB/s", name)
 	}
-	rows := regexp.MustCompile(pattern).FindAllSubmatch(page, -1)
-	if len(rows) != 1 {
-		return nil, fmt.Errorf("%d rows named %q have a store and a load for each workload, where one is wanted", len(rows), name)
-	}
-	row := make([]rates, len(workloads))
-	for i := range row {
-		var err error
-		if row[i].Store, err = strconv.ParseFloat(string(rows[0][1+2*i]), 64); err != nil {
-			return nil, err
-		}
-		if row[i].Load, err = strconv.ParseFloat(string(rows[0][2+2*i]), 64); err != nil {
-			return nil, err
-		}
-	}
-	return row, nil
+	return s.figure(report.Rows[i]), nil
 }
 
-func draw() ([]byte, error) {
-	page, err := os.ReadFile(pagePath)
+func readBars(reports fs.FS, name string, all []series) (drawn []bars, err error) {
+	text, err := fs.ReadFile(reports, name)
 	if err != nil {
 		return nil, err
 	}
-	drawn := make([]panel, len(panels))
-	for i, p := range panels {
-		drawn[i].Title = p.title
-		for _, s := range p.series {
-			row, err := readRow(page, s.row)
-			if err != nil {
-				return nil, fmt.Errorf("%s: %w", pagePath, err)
+	var report bench.Report
+	if err := json.Unmarshal(text, &report); err != nil {
+		return nil, err
+	}
+	for _, s := range all {
+		b := bars{series: s}
+		for _, workload := range workloads {
+			store, noStore := s.rate(report, "store", workload)
+			load, noLoad := s.rate(report, "load", workload)
+			if err := errors.Join(noStore, noLoad); err != nil {
+				return nil, err
 			}
-			drawn[i].Series = append(drawn[i].Series, bars{s, row})
+			b.Workloads = append(b.Workloads, rates{store, load})
 		}
+		drawn = append(drawn, b)
+	}
+	return drawn, nil
+}
+
+func draw(reports fs.FS) ([]byte, error) {
+	var drawn []panel
+	top := 0
+	for _, p := range panels {
+		all, err := readBars(reports, p.report, p.series)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", p.report, err)
+		}
+		drawn = append(drawn, panel{p.title, top, all})
+		top += titlePixels + len(all)*seriesPixels
 	}
 	var svg bytes.Buffer
-	err = plot.Execute(&svg, map[string]any{"Workloads": workloads, "Panels": drawn})
+	err := plot.Execute(&svg, map[string]any{"Workloads": workloads, "Panels": drawn, "Height": top + marginPixels, "SeriesPixels": seriesPixels})
 	return svg.Bytes(), err
 }
 
 func main() {
-	svg, err := draw()
+	svg, err := draw(os.DirFS(reportsPath))
 	if err == nil {
 		err = os.WriteFile(plotPath, svg, 0o644)
 	}

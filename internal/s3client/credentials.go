@@ -33,8 +33,9 @@ type source struct {
 	remote bool
 }
 
-// sources returns where to look, in order. The library's own chain would
-// ignore AWS_EC2_METADATA_DISABLED, and keep quiet about why it found nothing.
+// sources returns where to look, in order. Each source is minio-go's, but its chain would ignore
+// AWS_EC2_METADATA_DISABLED and keep quiet about why it found nothing. The AWS SDK's chain has another
+// order than docs/s3.md, and falls back from a named profile to the machine's role.
 func sources(c Config, getenv func(string) string) []source {
 	if c.AccessKeyID != "" || c.SecretAccessKey != "" {
 		return []source{{name: "the options", Provider: &credentials.Static{Value: credentials.Value{
