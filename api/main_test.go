@@ -15,10 +15,6 @@ import (
 
 const module = "github.com/telpher-io/telpher/"
 
-var check = testutil.Check
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
 func TestMain(m *testing.M) {
 	os.Setenv("AWS_EC2_METADATA_DISABLED", "true")
 	defer s3test.Stop()
@@ -29,10 +25,10 @@ func TestMain(m *testing.M) {
 func load(t *testing.T, mode packages.LoadMode, patterns ...string) []*packages.Package {
 	// Another process reads the sources, so go test would not know that a cached result is out of date.
 	for _, folder := range []string{"buffer", "cmd", "device", "internal", "kvcache", "pool", "transfer"} {
-		check(t, filepath.WalkDir("../"+folder, func(_ string, _ fs.DirEntry, err error) error { return err }))
+		testutil.Check(t, filepath.WalkDir("../"+folder, func(_ string, _ fs.DirEntry, err error) error { return err }))
 	}
-	must(os.ReadDir(".."))(t)
-	loaded := must(packages.Load(&packages.Config{Mode: mode | packages.NeedName, Dir: ".."}, patterns...))(t)
+	testutil.Must(os.ReadDir(".."))(t)
+	loaded := testutil.Must(packages.Load(&packages.Config{Mode: mode | packages.NeedName, Dir: ".."}, patterns...))(t)
 	if packages.PrintErrors(loaded) > 0 {
 		t.FailNow()
 	}

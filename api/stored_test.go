@@ -50,7 +50,7 @@ func newPlace(t *testing.T, tier kvcache.Tier) place {
 	dir := t.TempDir()
 	p := place{
 		options: kvcache.Options{Dirs: []string{dir}, MinFreeBytes: -1},
-		put:     func(files fs.FS) { check(t, os.CopyFS(dir, files)) },
+		put:     func(files fs.FS) { testutil.Check(t, os.CopyFS(dir, files)) },
 		files:   func() fstest.MapFS { return readAll(t, os.DirFS(dir)) },
 	}
 	if tier == kvcache.Shared {
@@ -66,16 +66,16 @@ func newBucket(t *testing.T) place {
 		options: kvcache.Options{Backends: []kvcache.Backend{bucket}},
 		put: func(files fs.FS) {
 			for name, file := range readAll(t, files) {
-				must(folder.Client.PutObject(ctx, s3test.Bucket, folder.Prefix+name, bytes.NewReader(file.Data), int64(len(file.Data)), minio.PutObjectOptions{}))(t)
+				testutil.Must(folder.Client.PutObject(ctx, s3test.Bucket, folder.Prefix+name, bytes.NewReader(file.Data), int64(len(file.Data)), minio.PutObjectOptions{}))(t)
 			}
 		},
 		files: func() fstest.MapFS {
 			files := fstest.MapFS{}
 			for listed := range folder.Client.ListObjects(ctx, s3test.Bucket, minio.ListObjectsOptions{Prefix: folder.Prefix, Recursive: true}) {
-				check(t, listed.Err)
-				object := must(folder.Client.GetObject(ctx, s3test.Bucket, listed.Key, minio.GetObjectOptions{}))(t)
-				files[strings.TrimPrefix(listed.Key, folder.Prefix)] = &fstest.MapFile{Data: must(io.ReadAll(object))(t)}
-				check(t, object.Close())
+				testutil.Check(t, listed.Err)
+				object := testutil.Must(folder.Client.GetObject(ctx, s3test.Bucket, listed.Key, minio.GetObjectOptions{}))(t)
+				files[strings.TrimPrefix(listed.Key, folder.Prefix)] = &fstest.MapFile{Data: testutil.Must(io.ReadAll(object))(t)}
+				testutil.Check(t, object.Close())
 			}
 			return files
 		},
@@ -84,9 +84,9 @@ func newBucket(t *testing.T) place {
 
 func readAll(t *testing.T, folder fs.FS) fstest.MapFS {
 	files := fstest.MapFS{}
-	check(t, fs.WalkDir(folder, ".", func(name string, entry fs.DirEntry, err error) error {
+	testutil.Check(t, fs.WalkDir(folder, ".", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
-			files[name] = &fstest.MapFile{Data: must(fs.ReadFile(folder, name))(t)}
+			files[name] = &fstest.MapFile{Data: testutil.Must(fs.ReadFile(folder, name))(t)}
 		}
 		return err
 	}))
@@ -95,9 +95,9 @@ func readAll(t *testing.T, folder fs.FS) fstest.MapFS {
 
 func (p place) open(t *testing.T) (*kvcache.Cache, *kvcache.Namespace) {
 	p.options.RAMBytes = 1 << 20
-	cache := must(kvcache.Open(t.Context(), p.options))(t)
-	t.Cleanup(func() { check(t, cache.Close(context.Background())) })
-	return cache, must(cache.Namespace(identity))(t)
+	cache := testutil.Must(kvcache.Open(t.Context(), p.options))(t)
+	t.Cleanup(func() { testutil.Check(t, cache.Close(context.Background())) })
+	return cache, testutil.Must(cache.Namespace(identity))(t)
 }
 
 // move stores both chunks from every rank, or loads them and compares.
@@ -109,8 +109,8 @@ func move(t *testing.T, namespace *kvcache.Namespace, store bool) {
 		wanted := map[device.Memory][]byte{}
 		for g, group := range identity.Groups {
 			for i, pageBytes := range group.PageBytes {
-				memory, content := must(dev.Alloc(device.Local, 4*pageBytes))(t), make([]byte, 4*pageBytes)
-				must(rand.NewChaCha8([32]byte{byte(g), byte(i), byte(rank * (1 - g))}).Read(content))(t) // The second group is replicated.
+				memory, content := testutil.Must(dev.Alloc(device.Local, 4*pageBytes))(t), make([]byte, 4*pageBytes)
+				testutil.Must(rand.NewChaCha8([32]byte{byte(g), byte(i), byte(rank * (1 - g))}).Read(content))(t) // The second group is replicated.
 				if wanted[memory] = content; store {
 					copy(memory.Bytes(), content)
 				}
@@ -118,25 +118,25 @@ func move(t *testing.T, namespace *kvcache.Namespace, store bool) {
 			}
 			chunks = append(chunks, kvcache.Chunk{Key: keys[0], Group: g, Blocks: []int{2, 0}}, kvcache.Chunk{Key: keys[1], Parent: keys[0], Group: g, Blocks: []int{1, 3}})
 		}
-		worker := must(namespace.Attach(layout))(t)
+		worker := testutil.Must(namespace.Attach(layout))(t)
 		start := worker.Load
 		if store {
 			start = worker.Store
 		}
-		must(must(start(t.Context(), chunks, kvcache.JobOptions{Wait: store}))(t).Wait(t.Context()))(t)
-		check(t, worker.Close())
+		testutil.Must(testutil.Must(start(t.Context(), chunks, kvcache.JobOptions{Wait: store}))(t).Wait(t.Context()))(t)
+		testutil.Check(t, worker.Close())
 		for memory, content := range wanted {
 			if !bytes.Equal(memory.Bytes(), content) {
 				t.Errorf("rank %d got wrong bytes", rank)
 			}
-			check(t, memory.Free())
+			testutil.Check(t, memory.Free())
 		}
 	}
 }
 
 func TestStoredSamples(t *testing.T) {
 	for _, tier := range []kvcache.Tier{kvcache.Disk, kvcache.Shared, kvcache.S3} {
-		samples := must(filepath.Glob(fmt.Sprintf("stored/%s-*", tier)))(t)
+		samples := testutil.Must(filepath.Glob(fmt.Sprintf("stored/%s-*", tier)))(t)
 		for _, sample := range samples {
 			t.Run(filepath.Base(sample), func(t *testing.T) { loadSample(t, tier, sample) })
 		}
@@ -150,7 +150,7 @@ func loadSample(t *testing.T, tier kvcache.Tier, sample string) {
 	cache, namespace := p.open(t)
 	// A busy machine may make a lookup miss its deadline.
 	for began := time.Now(); ; time.Sleep(20 * time.Millisecond) {
-		match := must(namespace.Lookup(t.Context(), keys, kvcache.LookupOptions{}))(t)
+		match := testutil.Must(namespace.Lookup(t.Context(), keys, kvcache.LookupOptions{}))(t)
 		if slices.Equal(match.Tiers, []kvcache.Tier{tier, tier}) {
 			break
 		} else if time.Since(began) > 10*time.Second {
@@ -159,7 +159,7 @@ func loadSample(t *testing.T, tier kvcache.Tier, sample string) {
 	}
 	move(t, namespace, false)
 	// The sample has the account of a running owner, whose cap is the smaller.
-	if shared := must(cache.Stats(t.Context()))(t).Shared; tier == kvcache.Shared && (shared.Members != 2 || shared.CapacityBytes != sampleCapBytes) {
+	if shared := testutil.Must(cache.Stats(t.Context()))(t).Shared; tier == kvcache.Shared && (shared.Members != 2 || shared.CapacityBytes != sampleCapBytes) {
 		t.Errorf("the sample's account was not read: %+v", shared)
 	}
 }
@@ -172,7 +172,7 @@ func writeSample(t *testing.T, tier kvcache.Tier, samples []string) {
 	p.options.SharedCapacityBytes = min(p.options.SharedCapacityBytes, sampleCapBytes)
 	cache, namespace := p.open(t)
 	move(t, namespace, true)
-	check(t, cache.Flush(t.Context()))
+	testutil.Check(t, cache.Flush(t.Context()))
 	written := p.files()
 	if slices.ContainsFunc(samples, func(sample string) bool { return maps.Equal(lasting(written), lasting(readAll(t, os.DirFS(sample)))) }) {
 		return
@@ -180,7 +180,7 @@ func writeSample(t *testing.T, tier kvcache.Tier, samples []string) {
 	if !testutil.UpdatingGoldens() {
 		t.Fatal("no sample has what is written today. If that is a new format, run scripts/update-goldens")
 	}
-	check(t, os.CopyFS(fmt.Sprintf("stored/%s-%d", tier, len(samples)+1), written))
+	testutil.Check(t, os.CopyFS(fmt.Sprintf("stored/%s-%d", tier, len(samples)+1), written))
 }
 
 // lasting leaves out what differs from run to run: an account's name, and all but its magic and version.

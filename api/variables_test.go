@@ -20,7 +20,7 @@ func TestGoldenVariables(t *testing.T) {
 			continue
 		}
 		for _, file := range p.GoFiles {
-			for _, match := range variable.FindAllSubmatch(must(os.ReadFile(file))(t), -1) {
+			for _, match := range variable.FindAllSubmatch(testutil.Must(os.ReadFile(file))(t), -1) {
 				lines = append(lines, string(match[1]))
 			}
 		}

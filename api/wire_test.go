@@ -34,22 +34,22 @@ type conversation struct {
 }
 
 func TestEarlierInitiatorsAreServed(t *testing.T) {
-	transcripts := must(filepath.Glob("wire/transfer-*.txt"))(t)
+	transcripts := testutil.Must(filepath.Glob("wire/transfer-*.txt"))(t)
 	if len(transcripts) == 0 {
 		t.Fatal("there is no transcript")
 	}
 	for _, transcript := range transcripts {
 		t.Run(filepath.Base(transcript), func(t *testing.T) {
-			agent := must(transfer.NewAgent(transfer.Options{Name: "target", Cleartext: true, Silence: time.Hour}))(t)
+			agent := testutil.Must(transfer.NewAgent(transfer.Options{Name: "target", Cleartext: true, Silence: time.Hour}))(t)
 			c := newConversation(t, agent)
-			for i, line := range strings.Split(string(must(os.ReadFile(transcript))(t)), "\n") {
+			for i, line := range strings.Split(string(testutil.Must(os.ReadFile(transcript))(t)), "\n") {
 				if words := strings.Fields(line); len(words) > 0 && words[0] != "#" {
 					if err := c.play(words[0], words[1], words[2:]); err != nil {
 						t.Fatalf("%s:%d: %v", transcript, i+1, err)
 					}
 				}
 			}
-			if n := must(agent.Receive(t.Context()))(t); n.Sender != "old" || string(n.Data) != "hello" {
+			if n := testutil.Must(agent.Receive(t.Context()))(t); n.Sender != "old" || string(n.Data) != "hello" {
 				t.Errorf("got the notification %q", n)
 			}
 		})
@@ -57,9 +57,9 @@ func TestEarlierInitiatorsAreServed(t *testing.T) {
 }
 
 func newConversation(t *testing.T, agent *transfer.Agent) *conversation {
-	region := must(agent.Alloc(t.Context(), 4096, transfer.ReadWrite))(t)
-	hostPort, sealed, _ := strings.Cut(strings.TrimPrefix(string(must(agent.Address().MarshalText())(t)), "telpher://"), "/")
-	address, key := must(base64.RawURLEncoding.DecodeString(sealed))(t), must(region.Key().MarshalBinary())(t)
+	region := testutil.Must(agent.Alloc(t.Context(), 4096, transfer.ReadWrite))(t)
+	hostPort, sealed, _ := strings.Cut(strings.TrimPrefix(string(testutil.Must(agent.Address().MarshalText())(t)), "telpher://"), "/")
+	address, key := testutil.Must(base64.RawURLEncoding.DecodeString(sealed))(t), testutil.Must(region.Key().MarshalBinary())(t)
 	c := &conversation{
 		T: t, hostPort: hostPort, sockets: map[string]net.Conn{},
 		kept:    map[string][]byte{"secret": address[33:65], "incarnation": key[1:17], "region": key[17:35], "id": key[17:25]},
@@ -70,7 +70,7 @@ func newConversation(t *testing.T, agent *transfer.Agent) *conversation {
 			socket.Close()
 		}
 		c.closing.Wait()
-		check(t, agent.Close(context.Background()))
+		testutil.Check(t, agent.Close(context.Background()))
 	})
 	return c
 }
@@ -103,12 +103,12 @@ func (c *conversation) play(name, verb string, words []string) (err error) {
 func (c *conversation) socket(name string) net.Conn {
 	if c.sockets[name] == nil {
 		if name == "desk" {
-			c.sockets[name] = must(net.Dial("unixpacket", fmt.Sprintf("@telpher-%x", c.kept["deskname"])))(c)
+			c.sockets[name] = testutil.Must(net.Dial("unixpacket", fmt.Sprintf("@telpher-%x", c.kept["deskname"])))(c)
 		} else {
 			// This is the test's own agent, whose certificate no authority has signed.
-			c.sockets[name] = must(tls.Dial("tcp", c.hostPort, &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS13}))(c)
+			c.sockets[name] = testutil.Must(tls.Dial("tcp", c.hostPort, &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS13}))(c)
 		}
-		check(c, c.sockets[name].SetDeadline(time.Now().Add(30*time.Second)))
+		testutil.Check(c, c.sockets[name].SetDeadline(time.Now().Add(30*time.Second)))
 	}
 	return c.sockets[name]
 }
@@ -120,7 +120,7 @@ func (c *conversation) bytes(word string) []byte {
 	case '$':
 		return c.kept[word[1:]]
 	}
-	return must(hex.DecodeString(word))(c)
+	return testutil.Must(hex.DecodeString(word))(c)
 }
 
 func (c *conversation) read(from io.Reader, words []string) error {
@@ -147,5 +147,5 @@ func (c *conversation) read(from io.Reader, words []string) error {
 
 func TestTheCUDAParcelIsAsDocumented(t *testing.T) {
 	parcel := gpu.IPC{Handle: [64]byte{0: 1, 63: 2}, Offset: 0x0403, GPU: [16]byte([]byte("0000:1b:00.0\x00\x00\x00\x00"))}
-	testutil.Pinned(t, "wire/cuda-ipc.txt", []string{fmt.Sprintf("parcel %x", must(binary.Append(nil, binary.LittleEndian, parcel))(t))})
+	testutil.Pinned(t, "wire/cuda-ipc.txt", []string{fmt.Sprintf("parcel %x", testutil.Must(binary.Append(nil, binary.LittleEndian, parcel))(t))})
 }

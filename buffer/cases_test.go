@@ -7,20 +7,21 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestAddOneThenAHundred(t *testing.T) {
 	eachPair(t, func(t *testing.T, r *rig) {
 		want := make([]byte, 4096)
-		b := must(r.NewBuffer(4096, buffer.Options{Data: want}))(t)
+		b := testutil.Must(r.NewBuffer(4096, buffer.Options{Data: want}))(t)
 		r.add(r.a, b, 1)
 		r.add(r.b, b, 100)
 		want = bytes.Repeat([]byte{101}, 4096)
 		r.want(r.a, b, want)
 
-		must(r.b.Write(r.ctx, b, 10, []byte{1, 2, 3}, async))(t)
-		must(r.a.Copy(r.ctx, b, 2000, b, 9, 5, async))(t)
-		sub := must(b.Sub(1999, 4, 0))(t)
+		testutil.Must(r.b.Write(r.ctx, b, 10, []byte{1, 2, 3}, async))(t)
+		testutil.Must(r.a.Copy(r.ctx, b, 2000, b, 9, 5, async))(t)
+		sub := testutil.Must(b.Sub(1999, 4, 0))(t)
 		r.add(r.b, sub, 100)
 		copy(want[10:], []byte{1, 2, 3})
 		copy(want[1999:], []byte{201, 201, 101, 102, 3})
@@ -34,8 +35,8 @@ func TestSubBuffersAtAnyOffset(t *testing.T) {
 		want := noise(400_000)
 		b := r.holding(r.a, want)
 		for _, at := range [][2]int64{{1, 64}, {64, 321_984}, {321_984, 1}} {
-			dst, src := must(b.Sub(at[0], 60, 0))(t), must(b.Sub(at[1], 60, 0))(t)
-			must(r.b.Copy(r.ctx, dst, 0, src, 0, 60, async))(t)
+			dst, src := testutil.Must(b.Sub(at[0], 60, 0))(t), testutil.Must(b.Sub(at[1], 60, 0))(t)
+			testutil.Must(r.b.Copy(r.ctx, dst, 0, src, 0, 60, async))(t)
 			r.add(r.a, src, 7)
 			copy(want[at[0]:], want[at[1]:][:60])
 			mix(want[at[1]:], want[at[1]:], 60, 1, 7)
@@ -80,10 +81,10 @@ func TestRectangles(t *testing.T) {
 			}
 			src, copied, written := r.holding(r.a, source), r.holding(r.a, want), r.holding(r.a, want)
 			copyRect(want, source, rect)
-			must(r.b.ReadRect(r.ctx, read, src, rect, blocking))(t)
-			must(r.b.CopyRect(r.ctx, copied, src, rect, async))(t)
-			must(r.b.WriteRect(r.ctx, written, source, rect, async))(t)
-			wantBytes(t, read, want)
+			testutil.Must(r.b.ReadRect(r.ctx, read, src, rect, blocking))(t)
+			testutil.Must(r.b.CopyRect(r.ctx, copied, src, rect, async))(t)
+			testutil.Must(r.b.WriteRect(r.ctx, written, source, rect, async))(t)
+			testutil.WantBytes(t, read, want)
 			r.want(r.a, copied, want)
 			r.want(r.a, written, want)
 		}
@@ -96,7 +97,7 @@ func TestAHundredThousandRowsMoveAlone(t *testing.T) {
 	want, source := noise(8*rows), noise(3*rows)
 	b := r.holding(r.a, want)
 	rect := buffer.Rect{Region: [3]int64{3, rows, 1}, Dst: layout(1, 0, 0, 8, 0), Src: layout(0, 0, 0, 3, 0)}
-	must(r.b.WriteRect(r.ctx, b, source, rect, async))(t)
+	testutil.Must(r.b.WriteRect(r.ctx, b, source, rect, async))(t)
 	copyRect(want, source, rect)
 	r.want(r.a, b, want)
 	r.wantMigrated(3 * rows)
@@ -110,10 +111,10 @@ func TestOnlyStaleBytesMove(t *testing.T) {
 		b := r.holding(r.a, want)
 		r.want(r.b, b, want)
 		r.wantMigrated(size)
-		must(r.b.Fill(r.ctx, b, 12345, changed, []byte{9}, async))(t)
+		testutil.Must(r.b.Fill(r.ctx, b, 12345, changed, []byte{9}, async))(t)
 		copy(want[12345:], bytes.Repeat([]byte{9}, changed))
-		readOnly := must(b.Sub(0, size, buffer.ReadOnly))(t)
-		must(r.mix(r.a, r.holding(r.a, []byte{0}), readOnly, 1, 0, blocking))(t)
+		readOnly := testutil.Must(b.Sub(0, size, buffer.ReadOnly))(t)
+		testutil.Must(r.mix(r.a, r.holding(r.a, []byte{0}), readOnly, 1, 0, blocking))(t)
 		r.wantMigrated(size + changed)
 		r.want(r.a, b, want)
 		r.want(r.b, b, want)
@@ -128,9 +129,9 @@ func TestOnlyStaleBytesMove(t *testing.T) {
 func TestAWriteOnlyArgumentKeepsWhatItSkips(t *testing.T) {
 	eachPair(t, func(t *testing.T, r *rig) {
 		want, source := noise(1000), noise(1001)
-		b := must(r.NewBuffer(1000, buffer.Options{Access: buffer.WriteOnly}))(t)
-		must(r.a.Write(r.ctx, b, 0, slices.Clone(want), async))(t)
-		must(r.mix(r.b, b, r.holding(r.b, source), 10, 1, async))(t)
+		b := testutil.Must(r.NewBuffer(1000, buffer.Options{Access: buffer.WriteOnly}))(t)
+		testutil.Must(r.a.Write(r.ctx, b, 0, slices.Clone(want), async))(t)
+		testutil.Must(r.mix(r.b, b, r.holding(r.b, source), 10, 1, async))(t)
 		mix(want, source, 1000, 10, 1)
 		r.want(r.a, b, want)
 	})
@@ -139,53 +140,53 @@ func TestAWriteOnlyArgumentKeepsWhatItSkips(t *testing.T) {
 func TestAnAliasIsTheCallersMemory(t *testing.T) {
 	eachPair(t, func(t *testing.T, r *rig) {
 		memory := make([]byte, 5000)[1:]
-		b := must(r.NewBuffer(4999, buffer.Options{Alias: memory}))(t)
+		b := testutil.Must(r.NewBuffer(4999, buffer.Options{Alias: memory}))(t)
 		for i, q := range []*station{r.a, r.b, r.a, r.b} {
 			memory[7] = byte(10 * i)
-			check(t, r.add(q, b, 1).Wait(r.ctx))
-			wantBytes(t, memory[6:8], []byte{byte(i + 1), byte(10*i + 1)})
+			testutil.Check(t, r.add(q, b, 1).Wait(r.ctx))
+			testutil.WantBytes(t, memory[6:8], []byte{byte(i + 1), byte(10*i + 1)})
 		}
 		m, _, err := r.a.Map(r.ctx, b, 7, 1, buffer.MapRead, blocking)
-		if check(t, err); &m.Bytes()[0] != &memory[7] {
+		if testutil.Check(t, err); &m.Bytes()[0] != &memory[7] {
 			t.Error("the mapping is a copy")
 		}
-		must(r.b.Unmap(r.ctx, m, blocking))(t)
-		check(t, b.Release())
-		check(t, must(r.NewBuffer(4999, buffer.Options{Alias: memory}))(t).Release())
+		testutil.Must(r.b.Unmap(r.ctx, m, blocking))(t)
+		testutil.Check(t, b.Release())
+		testutil.Check(t, testutil.Must(r.NewBuffer(4999, buffer.Options{Alias: memory}))(t).Release())
 	})
 }
 
 func TestImportAndExport(t *testing.T) {
 	eachPair(t, func(t *testing.T, r *rig) {
-		native := must(r.a.device.NewQueue(device.QueueOptions{}))(t)
-		memory, got := must(r.a.device.Alloc(device.Local, 4))(t), make([]byte, 4)
-		check(t, native.Write(r.ctx, memory, []byte{1, 2, 3, 4}))
-		b := must(r.NewBuffer(4, buffer.Options{Import: memory}))(t)
+		native := testutil.Must(r.a.device.NewQueue(device.QueueOptions{}))(t)
+		memory, got := testutil.Must(r.a.device.Alloc(device.Local, 4))(t), make([]byte, 4)
+		testutil.Check(t, native.Write(r.ctx, memory, []byte{1, 2, 3, 4}))
+		b := testutil.Must(r.NewBuffer(4, buffer.Options{Import: memory}))(t)
 		r.add(r.b, b, 10)
 
 		m, _, err := r.a.Export(r.ctx, b, buffer.MapWrite, blocking)
-		if check(t, err); m.Memory() != memory {
+		if testutil.Check(t, err); m.Memory() != memory {
 			t.Fatal("the export is not the import")
 		}
-		check(t, native.Write(r.ctx, must(m.Memory().Slice(0, 1))(t), []byte{50}))
-		wantError(t, errOf(r.b.Unmap(r.ctx, m, async)), device.ErrInvalid)
-		must(r.a.Unmap(r.ctx, m, async))(t)
+		testutil.Check(t, native.Write(r.ctx, testutil.Must(m.Memory().Slice(0, 1))(t), []byte{50}))
+		testutil.WantError(t, testutil.ErrOf(r.b.Unmap(r.ctx, m, async)), device.ErrInvalid)
+		testutil.Must(r.a.Unmap(r.ctx, m, async))(t)
 		r.add(r.b, b, 100)
-		check(t, b.Release())
-		check(t, b.Freed().Wait(r.ctx))
-		check(t, native.Read(r.ctx, got, memory))
-		wantBytes(t, got, []byte{150, 112, 113, 114})
+		testutil.Check(t, b.Release())
+		testutil.Check(t, b.Freed().Wait(r.ctx))
+		testutil.Check(t, native.Read(r.ctx, got, memory))
+		testutil.WantBytes(t, got, []byte{150, 112, 113, 114})
 
-		check(t, must(r.NewBuffer(4, buffer.Options{Import: memory, Owned: true}))(t).Release())
-		wantError(t, memory.Free(), device.ErrClosed)
+		testutil.Check(t, testutil.Must(r.NewBuffer(4, buffer.Options{Import: memory, Owned: true}))(t).Release())
+		testutil.WantError(t, memory.Free(), device.ErrClosed)
 	})
 }
 
 func TestEventsCarryTiming(t *testing.T) {
 	eachPair(t, func(t *testing.T, r *rig) {
-		q := must(r.NewQueue(r.b.device, buffer.QueueOptions{Timed: true}))(t)
-		b := must(r.NewBuffer(1<<22, buffer.Options{}))(t)
-		timing := must(q.Fill(r.ctx, b, 0, b.Size(), []byte{1}, blocking))(t).Timing()
+		q := testutil.Must(r.NewQueue(r.b.device, buffer.QueueOptions{Timed: true}))(t)
+		b := testutil.Must(r.NewBuffer(1<<22, buffer.Options{}))(t)
+		timing := testutil.Must(q.Fill(r.ctx, b, 0, b.Size(), []byte{1}, blocking))(t).Timing()
 		if timing.Started.Before(timing.Queued) || timing.Device <= 0 || timing.Device > timing.Ended.Sub(timing.Started) {
 			t.Errorf("%+v", timing)
 		}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/pool"
 )
 
@@ -16,16 +17,16 @@ func TestADeviceThatClosesFirstFailsWhatNeedsItsMemory(t *testing.T) {
 		t.Run(names, func(t *testing.T) {
 			r, data := newRig(t, names, buffer.ContextOptions{}), noise(4096)
 			local, mapped := r.holding(r.a, data), r.holding(r.b, data)
-			pinned := must(r.NewBuffer(4096, buffer.Options{Pinned: true}))(t)
+			pinned := testutil.Must(r.NewBuffer(4096, buffer.Options{Pinned: true}))(t)
 			m, _, err := r.a.Map(r.ctx, mapped, 0, 4096, buffer.MapWrite, blocking)
-			check(t, errors.Join(err, r.a.device.Close()))
+			testutil.Check(t, errors.Join(err, r.a.device.Close()))
 
-			wantError(t, errOf(r.a.ReadRect(r.ctx, data, local, everyOtherRow, blocking)), device.ErrClosed)
-			wantError(t, errOf(r.b.Read(r.ctx, data, local, 0, blocking)), device.ErrClosed)
-			wantError(t, errOf(r.b.Read(r.ctx, data, pinned, 0, blocking)), device.ErrClosed)
+			testutil.WantError(t, testutil.ErrOf(r.a.ReadRect(r.ctx, data, local, everyOtherRow, blocking)), device.ErrClosed)
+			testutil.WantError(t, testutil.ErrOf(r.b.Read(r.ctx, data, local, 0, blocking)), device.ErrClosed)
+			testutil.WantError(t, testutil.ErrOf(r.b.Read(r.ctx, data, pinned, 0, blocking)), device.ErrClosed)
 			_, _, err = r.b.Map(r.ctx, pinned, 0, 1, buffer.MapRead, blocking)
-			wantError(t, err, device.ErrClosed)
-			wantError(t, errOf(r.b.Unmap(r.ctx, m, blocking)), device.ErrClosed)
+			testutil.WantError(t, err, device.ErrClosed)
+			testutil.WantError(t, testutil.ErrOf(r.b.Unmap(r.ctx, m, blocking)), device.ErrClosed)
 		})
 	}
 }
@@ -35,18 +36,18 @@ func TestADeviceMayCloseUnderPendingReads(t *testing.T) {
 		t.Run(names, func(t *testing.T) {
 			r, data := newRig(t, names, buffer.ContextOptions{}), noise(4096)
 			b, got, want := r.holding(r.a, data), make([]byte, 2048), make([]byte, 2048)
-			must(r.a.ReadRect(r.ctx, want, b, everyOtherRow, blocking))(t)
+			testutil.Must(r.a.ReadRect(r.ctx, want, b, everyOtherRow, blocking))(t)
 			events := make([]*buffer.Event, 500)
 			for i := range events {
-				events[i] = must(r.a.ReadRect(r.ctx, got, b, everyOtherRow, async))(t)
+				events[i] = testutil.Must(r.a.ReadRect(r.ctx, got, b, everyOtherRow, async))(t)
 			}
-			check(t, errors.Join(events[0].Wait(r.ctx), r.a.device.Close()))
+			testutil.Check(t, errors.Join(events[0].Wait(r.ctx), r.a.device.Close()))
 			for _, event := range events {
 				if err := event.Wait(r.ctx); err != nil {
-					wantError(t, err, device.ErrClosed)
+					testutil.WantError(t, err, device.ErrClosed)
 				}
 			}
-			wantBytes(t, got, want)
+			testutil.WantBytes(t, got, want)
 		})
 	}
 }
@@ -58,19 +59,19 @@ func TestAReleasedBufferMakesRoomForTheNext(t *testing.T) {
 	}})
 	_, release := r.hold(r.a)
 	for range 50 {
-		b := must(r.NewBuffer(size, buffer.Options{}))(t)
+		b := testutil.Must(r.NewBuffer(size, buffer.Options{}))(t)
 		m, _, err := r.a.Map(r.ctx, b, 0, size, buffer.MapInvalidate, async)
-		check(t, errors.Join(err, errOf(r.a.Unmap(r.ctx, m, async)), b.Release()))
+		testutil.Check(t, errors.Join(err, testutil.ErrOf(r.a.Unmap(r.ctx, m, async)), b.Release()))
 	}
 	release()
-	check(t, r.a.Sync(r.ctx))
+	testutil.Check(t, r.a.Sync(r.ctx))
 }
 
 func TestOnlyAWholeAllocationCanBeOwned(t *testing.T) {
 	r := onHost(t)
-	half := must(must(r.a.device.Alloc(device.Local, 8))(t).Slice(0, 4))(t)
-	wantError(t, errOf(r.NewBuffer(4, buffer.Options{Import: half, Owned: true})), buffer.ErrFlags)
-	check(t, must(r.NewBuffer(4, buffer.Options{Import: half}))(t).Release())
+	half := testutil.Must(testutil.Must(r.a.device.Alloc(device.Local, 8))(t).Slice(0, 4))(t)
+	testutil.WantError(t, testutil.ErrOf(r.NewBuffer(4, buffer.Options{Import: half, Owned: true})), buffer.ErrFlags)
+	testutil.Check(t, testutil.Must(r.NewBuffer(4, buffer.Options{Import: half}))(t).Release())
 }
 
 func TestASecondUnmapDoesNotRaceWithTheFree(t *testing.T) {
@@ -78,7 +79,7 @@ func TestASecondUnmapDoesNotRaceWithTheFree(t *testing.T) {
 	for range 50 {
 		b := r.holding(r.a, []byte{1})
 		m, _, err := r.a.Map(r.ctx, b, 0, 1, buffer.MapRead, blocking)
-		check(t, errors.Join(err, b.Release(), errOf(r.a.Unmap(r.ctx, m, blocking))))
-		wantError(t, errOf(r.a.Unmap(r.ctx, m, async)), device.ErrClosed)
+		testutil.Check(t, errors.Join(err, b.Release(), testutil.ErrOf(r.a.Unmap(r.ctx, m, blocking))))
+		testutil.WantError(t, testutil.ErrOf(r.a.Unmap(r.ctx, m, async)), device.ErrClosed)
 	}
 }

@@ -1,11 +1,9 @@
 package buffer_test
 
 import (
-	"bytes"
 	"context"
 	_ "embed"
 	"errors"
-	"math/rand/v2"
 	"strings"
 	"testing"
 
@@ -20,15 +18,10 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
-	check    = testutil.Check
 	blocking = buffer.Order{Block: true}
 	async    = buffer.Order{}
 	errCrash = errors.New("the kernel crashed")
 )
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
-func errOf[T any](_ T, err error) error { return err }
 
 func after(events ...*buffer.Event) buffer.Order { return buffer.Order{After: events} }
 
@@ -77,10 +70,10 @@ func newRig(t *testing.T, names string, opts buffer.ContextOptions) *rig {
 			t.Skip("only PoCL is known to have a second device")
 		}
 		devices = append(devices, dev)
-		r.kernels[dev] = must(must(dev.LoadModule(mixSource))(t).Kernel("mix_bytes"))(t)
+		r.kernels[dev] = testutil.Must(testutil.Must(dev.LoadModule(mixSource))(t).Kernel("mix_bytes"))(t)
 	}
-	r.Context = must(buffer.NewContext(devices, opts))(t)
-	t.Cleanup(func() { check(t, r.Close()) })
+	r.Context = testutil.Must(buffer.NewContext(devices, opts))(t)
+	t.Cleanup(func() { testutil.Check(t, r.Close()) })
 	for _, dev := range devices {
 		r.queues = append(r.queues, r.newQueue(dev))
 	}
@@ -99,19 +92,15 @@ func eachPair(t *testing.T, test func(*testing.T, *rig)) {
 }
 
 func (r *rig) newQueue(dev *device.Device) *station {
-	return &station{must(r.NewQueue(dev, buffer.QueueOptions{}))(r.t), dev}
+	return &station{testutil.Must(r.NewQueue(dev, buffer.QueueOptions{}))(r.t), dev}
 }
 
-func noise(size int) []byte {
-	b := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(b)
-	return b
-}
+func noise(size int) []byte { return testutil.RandomBytes(uint64(size), size) }
 
 // holding returns a buffer whose contents are on q's device alone.
 func (r *rig) holding(q *station, contents []byte) *buffer.Buffer {
-	b := must(r.NewBuffer(int64(len(contents)), buffer.Options{}))(r.t)
-	must(q.Write(r.ctx, b, 0, contents, blocking))(r.t)
+	b := testutil.Must(r.NewBuffer(int64(len(contents)), buffer.Options{}))(r.t)
+	testutil.Must(q.Write(r.ctx, b, 0, contents, blocking))(r.t)
 	return b
 }
 
@@ -121,14 +110,14 @@ func (r *rig) mix(q *station, dst, src *buffer.Buffer, step int64, amount int32,
 }
 
 func (r *rig) add(q *station, b *buffer.Buffer, amount int32) *buffer.Event {
-	return must(r.mix(q, b, b, 1, amount, async))(r.t)
+	return testutil.Must(r.mix(q, b, b, 1, amount, async))(r.t)
 }
 
 // call runs a function as a kernel, on a queue of the host.
 func (r *rig) call(q *station, run func(args []any) error, args ...any) *buffer.Event {
 	source := device.Source{Host: map[string]device.HostKernel{"run": func(_ int, _ device.Grid, args []any) error { return run(args) }}}
-	kernel := must(must(q.device.LoadModule(source))(r.t).Kernel("run"))(r.t)
-	return must(q.Launch(r.ctx, kernel, device.Grid{Blocks: 1}, async, args...))(r.t)
+	kernel := testutil.Must(testutil.Must(q.device.LoadModule(source))(r.t).Kernel("run"))(r.t)
+	return testutil.Must(q.Launch(r.ctx, kernel, device.Grid{Blocks: 1}, async, args...))(r.t)
 }
 
 // hold stops a queue of the host, and returns the event of its release.
@@ -146,43 +135,21 @@ func (r *rig) crash(q *station, b *buffer.Buffer) *buffer.Event {
 func (r *rig) failure() *buffer.Event {
 	q := r.newQueue(r.a.device)
 	event, err := q.Launch(r.ctx, r.kernels[q.device], device.Grid{}, blocking)
-	wantError(r.t, err, device.ErrInvalid)
+	testutil.WantError(r.t, err, device.ErrInvalid)
 	return event
 }
 
 func (r *rig) want(q *station, b *buffer.Buffer, want []byte) {
 	r.t.Helper()
 	got := make([]byte, b.Size())
-	must(q.Read(r.ctx, got, b, 0, blocking))(r.t)
-	wantBytes(r.t, got, want)
+	testutil.Must(q.Read(r.ctx, got, b, 0, blocking))(r.t)
+	testutil.WantBytes(r.t, got, want)
 }
 
 func (r *rig) wantMigrated(want int64) {
 	r.t.Helper()
 	if got := r.Stats().MigratedBytes; got != want {
 		r.t.Fatalf("%d bytes have migrated, want %d", got, want)
-	}
-}
-
-func wantBytes(t testing.TB, got, want []byte) {
-	t.Helper()
-	if bytes.Equal(got, want) {
-		return
-	}
-	for i := range min(len(got), len(want)) {
-		if got[i] != want[i] {
-			t.Fatalf("byte %d of %d is %d, want %d", i, len(want), got[i], want[i])
-		}
-	}
-	t.Fatalf("%d bytes, want %d", len(got), len(want))
-}
-
-func wantError(t testing.TB, got error, wants ...error) {
-	t.Helper()
-	for _, want := range wants {
-		if !errors.Is(got, want) {
-			t.Fatalf("got %v, want %v", got, want)
-		}
 	}
 }
 

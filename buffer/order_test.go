@@ -10,39 +10,36 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
-func soon(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
-	t.Cleanup(cancel)
-	return ctx
-}
+func soon(t *testing.T) context.Context { return testutil.Within(t, 20*time.Millisecond) }
 
 func TestAMigrationFollowsItsWriterAndPrecedesTheNext(t *testing.T) {
 	r := onHost(t)
 	b, got := r.holding(r.a, []byte{1, 1}), make([]byte, 1)
-	first, second := must(b.Sub(0, 1, 0))(t), must(b.Sub(1, 1, 0))(t)
+	first, second := testutil.Must(b.Sub(0, 1, 0))(t), testutil.Must(b.Sub(1, 1, 0))(t)
 	_, releaseWriter := r.hold(r.a)
 	_, releaseReader := r.hold(r.b)
 	r.add(r.a, first, 1)
-	read := must(r.b.Read(r.ctx, got, first, 0, async))(t)
+	read := testutil.Must(r.b.Read(r.ctx, got, first, 0, async))(t)
 	other := r.newQueue(r.a.device)
 	r.want(other, second, []byte{1}) // other bytes do not wait
-	overwrite := must(other.Fill(r.ctx, b, 0, 2, []byte{9}, async))(t)
+	overwrite := testutil.Must(other.Fill(r.ctx, b, 0, 2, []byte{9}, async))(t)
 	releaseWriter()
-	wantError(t, overwrite.Wait(soon(t)), context.DeadlineExceeded)
+	testutil.WantError(t, overwrite.Wait(soon(t)), context.DeadlineExceeded)
 	releaseReader()
-	check(t, read.Wait(r.ctx))
-	wantBytes(t, got, []byte{2})
+	testutil.Check(t, read.Wait(r.ctx))
+	testutil.WantBytes(t, got, []byte{2})
 	r.want(r.b, b, []byte{9, 9})
 }
 
 func TestNothingWaitsBehindAnUnrelatedKernel(t *testing.T) {
 	r := onHost(t)
 	b := r.holding(r.a, []byte{1})
-	fill := must(r.a.Fill(r.ctx, b, 0, 1, []byte{2}, async))(t)
+	fill := testutil.Must(r.a.Fill(r.ctx, b, 0, 1, []byte{2}, async))(t)
 	held, _ := r.hold(r.a)
-	check(t, fill.Wait(r.ctx))
+	testutil.Check(t, fill.Wait(r.ctx))
 	r.want(r.b, b, []byte{2})
 	wantPending(t, held)
 }
@@ -51,66 +48,66 @@ func TestAFullQueueWaitsOnlyAsLongAsItsContext(t *testing.T) {
 	r := onHost(t)
 	held, release := r.hold(r.a)
 	for range 4096 {
-		must(r.b.Barrier(r.ctx, after(held)))(t)
+		testutil.Must(r.b.Barrier(r.ctx, after(held)))(t)
 	}
-	wantError(t, errOf(r.b.Barrier(soon(t), async)), context.DeadlineExceeded)
+	testutil.WantError(t, testutil.ErrOf(r.b.Barrier(soon(t), async)), context.DeadlineExceeded)
 	release()
-	must(r.b.Barrier(r.ctx, blocking))(t)
+	testutil.Must(r.b.Barrier(r.ctx, blocking))(t)
 }
 
 func TestABlockingCallThatGivesUpLeavesTheSliceAlone(t *testing.T) {
 	r := onHost(t)
 	b, got := r.holding(r.a, []byte{1}), []byte{7}
 	_, release := r.hold(r.a)
-	wantError(t, errOf(r.a.Read(soon(t), got, b, 0, blocking)), context.DeadlineExceeded)
-	wantError(t, errOf(r.a.Write(soon(t), b, 0, got, blocking)), context.DeadlineExceeded)
+	testutil.WantError(t, testutil.ErrOf(r.a.Read(soon(t), got, b, 0, blocking)), context.DeadlineExceeded)
+	testutil.WantError(t, testutil.ErrOf(r.a.Write(soon(t), b, 0, got, blocking)), context.DeadlineExceeded)
 	_, _, err := r.a.Map(soon(t), b, 0, 1, buffer.MapWrite, blocking)
-	wantError(t, err, context.DeadlineExceeded)
+	testutil.WantError(t, err, context.DeadlineExceeded)
 	release()
-	check(t, r.a.Sync(r.ctx))
-	wantBytes(t, got, []byte{7})
+	testutil.Check(t, r.a.Sync(r.ctx))
+	testutil.WantBytes(t, got, []byte{7})
 	r.want(r.b, b, []byte{1})
 }
 
 func TestReleaseWithWorkPending(t *testing.T) {
 	r := onHost(t)
 	b, got := r.holding(r.a, []byte{1, 2}), make([]byte, 2)
-	sub := must(b.Sub(1, 1, 0))(t)
+	sub := testutil.Must(b.Sub(1, 1, 0))(t)
 	_, release := r.hold(r.b)
 	r.add(r.b, b, 1)
-	read := must(r.a.Read(r.ctx, got, b, 0, async))(t)
-	check(t, b.Retain())
-	check(t, b.Release())
-	check(t, b.Release())
+	read := testutil.Must(r.a.Read(r.ctx, got, b, 0, async))(t)
+	testutil.Check(t, b.Retain())
+	testutil.Check(t, b.Release())
+	testutil.Check(t, b.Release())
 	release()
-	check(t, read.Wait(r.ctx))
-	wantBytes(t, got, []byte{2, 3})
+	testutil.Check(t, read.Wait(r.ctx))
+	testutil.WantBytes(t, got, []byte{2, 3})
 
 	_, release = r.hold(r.b)
 	m, mapped, err := r.b.Map(r.ctx, sub, 0, 1, buffer.MapRead, async)
-	check(t, err)
-	check(t, sub.Release())
+	testutil.Check(t, err)
+	testutil.Check(t, sub.Release())
 	release()
-	check(t, mapped.Wait(r.ctx))
+	testutil.Check(t, mapped.Wait(r.ctx))
 	wantPending(t, b.Freed())
-	wantBytes(t, m.Bytes(), []byte{3})
-	must(r.a.Unmap(r.ctx, m, async))(t)
-	check(t, b.Freed().Wait(r.ctx))
+	testutil.WantBytes(t, m.Bytes(), []byte{3})
+	testutil.Must(r.a.Unmap(r.ctx, m, async))(t)
+	testutil.Check(t, b.Freed().Wait(r.ctx))
 }
 
 func TestCloseFreesWhatIsLeft(t *testing.T) {
 	r := onHost(t)
 	b := r.holding(r.a, []byte{1, 2})
 	m, _, err := r.b.Map(r.ctx, b, 0, 1, buffer.MapWrite, async)
-	check(t, err)
-	last := r.add(r.a, must(b.Sub(1, 1, 0))(t), 1)
-	check(t, r.Close()) // the allocators would report a leak
-	check(t, last.Wait(soon(t)))
-	wantError(t, errOf(r.a.Unmap(r.ctx, m, async)), device.ErrClosed)
-	wantError(t, errOf(r.NewBuffer(1, buffer.Options{Pinned: true})), device.ErrClosed)
-	wantError(t, errOf(r.NewQueue(r.a.device, buffer.QueueOptions{})), device.ErrClosed)
-	wantError(t, b.Release(), buffer.ErrReleased)
-	wantBytes(t, m.Bytes(), nil)
+	testutil.Check(t, err)
+	last := r.add(r.a, testutil.Must(b.Sub(1, 1, 0))(t), 1)
+	testutil.Check(t, r.Close()) // the allocators would report a leak
+	testutil.Check(t, last.Wait(soon(t)))
+	testutil.WantError(t, testutil.ErrOf(r.a.Unmap(r.ctx, m, async)), device.ErrClosed)
+	testutil.WantError(t, testutil.ErrOf(r.NewBuffer(1, buffer.Options{Pinned: true})), device.ErrClosed)
+	testutil.WantError(t, testutil.ErrOf(r.NewQueue(r.a.device, buffer.QueueOptions{})), device.ErrClosed)
+	testutil.WantError(t, b.Release(), buffer.ErrReleased)
+	testutil.WantBytes(t, m.Bytes(), nil)
 }
 
 func TestCloseWhileOthersWork(t *testing.T) {
@@ -131,7 +128,7 @@ func TestCloseWhileOthersWork(t *testing.T) {
 			})
 		}
 		begun.Wait()
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 		working.Wait()
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/pool"
 )
 
@@ -75,7 +76,7 @@ func runScript(t *testing.T, r rig, seed uint64) {
 	for i := range 1000 {
 		steps[s.IntN(len(steps))]()
 		for _, part := range s.parts {
-			check(t, part.Release())
+			testutil.Check(t, part.Release())
 		}
 		s.parts = nil
 		if i%100 == 99 {
@@ -103,9 +104,9 @@ func (s *script) queue() *station { return s.queues[s.IntN(len(s.queues))] }
 func (s *script) newWhole(i int) view {
 	model := s.bytes(modelBytes)
 	opts := []buffer.Options{{}, {}, {Data: model}, {Data: model}, {Data: model, Pinned: true}, {Alias: slices.Clone(model)}}[s.IntN(6)]
-	b := must(s.NewBuffer(modelBytes, opts))(s.t)
+	b := testutil.Must(s.NewBuffer(modelBytes, opts))(s.t)
 	if opts.Data == nil && opts.Alias == nil {
-		must(s.queue().Write(s.ctx, b, 0, slices.Clone(model), async))(s.t)
+		testutil.Must(s.queue().Write(s.ctx, b, 0, slices.Clone(model), async))(s.t)
 	}
 	return view{Buffer: b, model: model, whole: i}
 }
@@ -116,22 +117,22 @@ func (s *script) replace(i int) {
 		s.giveBack()
 	}
 	old, got := s.wholes[i], make([]byte, modelBytes)
-	s.expect(must(s.queue().Read(s.ctx, got, old.Buffer, 0, async))(s.t), got, old.model)
-	check(s.t, old.Release())
-	s.checks = append(s.checks, func() { check(s.t, old.Freed().Wait(s.ctx)) })
+	s.expect(testutil.Must(s.queue().Read(s.ctx, got, old.Buffer, 0, async))(s.t), got, old.model)
+	testutil.Check(s.t, old.Release())
+	s.checks = append(s.checks, func() { testutil.Check(s.t, old.Freed().Wait(s.ctx)) })
 	s.wholes[i] = s.newWhole(i)
 }
 
 func (s *script) expect(event *buffer.Event, got, want []byte) {
 	want = slices.Clone(want)
-	s.checks = append(s.checks, func() { check(s.t, event.Wait(s.ctx)); wantBytes(s.t, got, want) })
+	s.checks = append(s.checks, func() { testutil.Check(s.t, event.Wait(s.ctx)); testutil.WantBytes(s.t, got, want) })
 }
 
 // part returns a sub-buffer, which is released after the step.
 func (s *script) part(size int64, access buffer.Access) view {
 	v := s.wholes[s.IntN(len(s.wholes))]
 	start := s.Int64N(modelBytes - size + 1)
-	sub := must(v.Sub(start, size, access))(s.t)
+	sub := testutil.Must(v.Sub(start, size, access))(s.t)
 	s.parts = append(s.parts, sub)
 	return view{sub, v.model[start : start+size], v.whole, start}
 }
@@ -157,15 +158,15 @@ func (s *script) try(refusal error, queue func(*station, buffer.Order) (*buffer.
 		order.After = append(order.After, s.failed)
 	}
 	event, err := queue(s.queue(), order)
-	if wantError(s.t, err, refusal); err != nil {
+	if testutil.WantError(s.t, err, refusal); err != nil {
 		return nil
 	}
 	if doomed {
-		s.checks = append(s.checks, func() { wantError(s.t, event.Wait(s.ctx), buffer.ErrDependency) })
+		s.checks = append(s.checks, func() { testutil.WantError(s.t, event.Wait(s.ctx), buffer.ErrDependency) })
 		return nil
 	}
 	s.recent = append(s.recent[max(0, len(s.recent)-8):], event)
-	s.checks = append(s.checks, func() { check(s.t, event.Wait(s.ctx)) })
+	s.checks = append(s.checks, func() { testutil.Check(s.t, event.Wait(s.ctx)) })
 	return event
 }
 
@@ -250,13 +251,13 @@ func (s *script) rect() {
 	switch want := slices.Clone(slice); s.IntN(3) {
 	case 0:
 		copyRect(want, src.model, rect)
-		s.expect(must(s.queue().ReadRect(s.ctx, slice, src.Buffer, rect, async))(s.t), slice, want)
+		s.expect(testutil.Must(s.queue().ReadRect(s.ctx, slice, src.Buffer, rect, async))(s.t), slice, want)
 	case 1:
-		must(s.queue().WriteRect(s.ctx, dst.Buffer, slice, rect, async))(s.t)
+		testutil.Must(s.queue().WriteRect(s.ctx, dst.Buffer, slice, rect, async))(s.t)
 		copyRect(dst.model, want, rect)
 	default:
 		_, err := s.queue().CopyRect(s.ctx, dst.Buffer, src.Buffer, rect, async)
-		if wantError(s.t, err, when(rowsMeet(dst, src, rect), buffer.ErrOverlap)); err == nil {
+		if testutil.WantError(s.t, err, when(rowsMeet(dst, src, rect), buffer.ErrOverlap)); err == nil {
 			copyRect(dst.model, src.model, rect)
 		}
 	}
@@ -273,7 +274,7 @@ func (s *script) borrow() {
 	l := loan{view: s.part(1+s.Int64N(40), 0), mode: buffer.MapRead << s.IntN(3)}
 	var err error
 	l.Mapping, l.event, err = s.queue().Map(s.ctx, l.Buffer, 0, l.Size(), l.mode, async)
-	if wantError(s.t, err, when(s.lent(l.view, l.mode != buffer.MapRead), buffer.ErrMapped)); !errors.Is(err, buffer.ErrMapped) {
+	if testutil.WantError(s.t, err, when(s.lent(l.view, l.mode != buffer.MapRead), buffer.ErrMapped)); !errors.Is(err, buffer.ErrMapped) {
 		s.loans = append(s.loans, l)
 	}
 }
@@ -284,12 +285,12 @@ func (s *script) giveBack() {
 	}
 	l := s.loans[0]
 	s.loans = s.loans[1:]
-	if check(s.t, l.event.Wait(s.ctx)); l.mode != buffer.MapInvalidate {
-		wantBytes(s.t, l.Bytes(), l.model)
+	if testutil.Check(s.t, l.event.Wait(s.ctx)); l.mode != buffer.MapInvalidate {
+		testutil.WantBytes(s.t, l.Bytes(), l.model)
 	}
 	if l.mode != buffer.MapRead {
 		copy(l.model, s.bytes(l.Size()))
 		copy(l.Bytes(), l.model)
 	}
-	must(s.queue().Unmap(s.ctx, l.Mapping, async))(s.t)
+	testutil.Must(s.queue().Unmap(s.ctx, l.Mapping, async))(s.t)
 }

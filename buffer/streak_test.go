@@ -6,6 +6,7 @@ import (
 
 	"github.com/telpher-io/telpher/buffer"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -19,7 +20,7 @@ func eachBesideTheHost(t *testing.T, test func(*testing.T, *rig)) {
 func (r *rig) backToBack(enqueue func()) {
 	held, release := r.hold(r.b)
 	defer release()
-	must(r.a.Barrier(r.ctx, after(held)))(r.t)
+	testutil.Must(r.a.Barrier(r.ctx, after(held)))(r.t)
 	enqueue()
 }
 
@@ -40,10 +41,10 @@ func TestAKernelEndsThoughTheNextInItsStreakDoesNot(t *testing.T) {
 			var held *buffer.Event
 			r.backToBack(func() {
 				early = r.count(b, before)
-				held = must(r.a.Launch(r.ctx, kernel, device.Grid{Blocks: 1}, async, args...))(t)
+				held = testutil.Must(r.a.Launch(r.ctx, kernel, device.Grid{Blocks: 1}, async, args...))(t)
 				late = r.count(other, 100)
 			})
-			check(t, early[before-1].Wait(r.ctx))
+			testutil.Check(t, early[before-1].Wait(r.ctx))
 			r.want(r.b, b, []byte{byte(before)})
 			wantPending(t, held)
 			wantPending(t, late[0])
@@ -65,13 +66,13 @@ func TestACrashWithinAStreakIsItsKernels(t *testing.T) {
 			late = r.count(b, 100)
 		})
 		for _, event := range early {
-			check(t, event.Wait(r.ctx))
+			testutil.Check(t, event.Wait(r.ctx))
 		}
 		if err := crashed.Wait(r.ctx); !errors.Is(err, errCrash) || errors.Is(err, buffer.ErrDependency) {
 			t.Errorf("the crash after %d kernels gave %v", before, err)
 		}
 		for _, event := range late {
-			wantError(t, event.Wait(r.ctx), buffer.ErrDependency, errCrash)
+			wantDependencyError(t, event.Wait(r.ctx), errCrash)
 		}
 		r.want(r.b, b, []byte{byte(before)})
 	}
@@ -82,10 +83,10 @@ func TestADeviceMayCloseWithinAStreak(t *testing.T) {
 		b := r.holding(r.a, []byte{0})
 		var events []*buffer.Event
 		r.backToBack(func() { events = r.count(b, 4000) })
-		check(t, errors.Join(events[0].Wait(r.ctx), r.a.device.Close()))
+		testutil.Check(t, errors.Join(events[0].Wait(r.ctx), r.a.device.Close()))
 		for _, event := range events {
 			if err := event.Wait(r.ctx); err != nil {
-				wantError(t, err, device.ErrClosed)
+				testutil.WantError(t, err, device.ErrClosed)
 			}
 		}
 	})

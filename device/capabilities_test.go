@@ -11,19 +11,19 @@ import (
 
 func TestADriverCanDoWhatItClaims(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		can, local := (*gpu.Device)(dev).Can(), must(dev.Alloc(device.Local, 1))(t)
+		can, local := (*gpu.Device)(dev).Can(), testutil.Must(dev.Alloc(device.Local, 1))(t)
 		handle, _ := local.Handle()
 		testutil.Equal(t, "HostMemory", can.HostMemory, local.Bytes() != nil)
 		testutil.Equal(t, "Pointers", can.Pointers, handle == local.Address())
-		testutil.Equal(t, "GoKernels", can.GoKernels, errOf(dev.LoadModule(device.Source{Host: testKernels.Host})) == nil)
-		testutil.Equal(t, "PTXKernels", can.PTXKernels, errOf(dev.LoadModule(device.Source{PTX: testPTX})) == nil)
-		testutil.Equal(t, "CUDAInterop", can.CUDAInterop, errOf(gpu.Memory(local).ExportIPC()) == nil)
+		testutil.Equal(t, "GoKernels", can.GoKernels, testutil.ErrOf(dev.LoadModule(device.Source{Host: testKernels.Host})) == nil)
+		testutil.Equal(t, "PTXKernels", can.PTXKernels, testutil.ErrOf(dev.LoadModule(device.Source{PTX: testPTX})) == nil)
+		testutil.Equal(t, "CUDAInterop", can.CUDAInterop, testutil.ErrOf(gpu.Memory(local).ExportIPC()) == nil)
 	})
 }
 
 func TestWhatRunsForEachPageAllocatesNothing(t *testing.T) {
 	dev := devicetest.Open(t, "host")
-	whole := must(dev.Alloc(device.Local, 64))(t)
+	whole := testutil.Must(dev.Alloc(device.Local, 64))(t)
 	var argument any = whole
 	testutil.Equal(t, "allocations", testing.AllocsPerRun(10_000, func() {
 		part, _ := whole.Slice(8, 8)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/gpu"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -24,7 +25,7 @@ type framework struct {
 
 func newFramework(t *testing.T) framework {
 	runtime.LockOSThread() // the thread ends with the test
-	f := framework{t, must(purego.Dlopen("libcuda.so.1", purego.RTLD_NOW))(t)}
+	f := framework{t, testutil.Must(purego.Dlopen("libcuda.so.1", purego.RTLD_NOW))(t)}
 	var context uintptr
 	f.call("cuDevicePrimaryCtxRetain", uintptr(unsafe.Pointer(&context)), 0)
 	f.call("cuCtxSetCurrent", context)
@@ -35,7 +36,7 @@ func newFramework(t *testing.T) framework {
 //go:uintptrescapes
 func (f framework) call(name string, args ...uintptr) {
 	f.t.Helper()
-	if result, _, _ := purego.SyscallN(must(purego.Dlsym(f.library, name))(f.t), args...); uint32(result) != 0 {
+	if result, _, _ := purego.SyscallN(testutil.Must(purego.Dlsym(f.library, name))(f.t), args...); uint32(result) != 0 {
 		f.t.Fatalf("%s: error %d", name, uint32(result))
 	}
 }
@@ -56,12 +57,14 @@ func TestWrapMemoryAcrossMappings(t *testing.T) {
 	f.call("cuMemSetAccess", base, 3*piece, uintptr(unsafe.Pointer(&access)), 1)
 
 	q, data := newQueue(t, dev), noise(2*piece)
-	tensor, src := must(dev.WrapMemory(base+512, 2*piece))(t), holding(t, q, device.Pinned, data)
-	part := func(m device.Memory, offset, size int64) device.Memory { return must(m.Slice(offset, size))(t) }
-	check(t, q.CopyBatch(
+	tensor, src := testutil.Must(dev.WrapMemory(base+512, 2*piece))(t), holding(t, q, device.Pinned, data)
+	part := func(m device.Memory, offset, size int64) device.Memory {
+		return testutil.Must(m.Slice(offset, size))(t)
+	}
+	testutil.Check(t, q.CopyBatch(
 		[]device.Memory{part(tensor, 8, 2*piece-8), part(tensor, 0, 8)}, []device.Memory{part(src, 8, 2*piece-8), part(src, 0, 8)}))
 	wantContents(t, q, tensor, data)
-	wantErrors(t, device.ErrInvalid, map[string]error{"reserved but not mapped": errOf(dev.WrapMemory(base, 3*piece+1))})
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{"reserved but not mapped": testutil.ErrOf(dev.WrapMemory(base, 3*piece+1))})
 	for _, m := range []device.Memory{tensor, part(tensor, 0, 8)} {
 		if _, err := gpu.Memory(m).ExportIPC(); err == nil || !strings.Contains(err.Error(), "expandable_segments") {
 			t.Errorf("exporting %d bytes that are mapped piece by piece: %v", m.Size(), err)
@@ -76,15 +79,15 @@ func TestWrappedStreamStaysItsOwners(t *testing.T) {
 	var stream, before, after uintptr
 	f.call("cuStreamCreate", uintptr(unsafe.Pointer(&stream)), 1)
 	f.call("cuCtxGetCurrent", uintptr(unsafe.Pointer(&before)))
-	worker, observer := must(dev.WrapQueue(stream))(t), must(dev.WrapQueue(stream))(t)
+	worker, observer := testutil.Must(dev.WrapQueue(stream))(t), testutil.Must(dev.WrapQueue(stream))(t)
 	release := devicetest.Hold(t, worker)
-	event := must(observer.Record())(t)
-	check(t, observer.Close())
-	if must(event.Done())(t) {
+	event := testutil.Must(observer.Record())(t)
+	testutil.Check(t, observer.Close())
+	if testutil.Must(event.Done())(t) {
 		t.Error("the event did not wait for the stream, or closing a queue that only recorded did")
 	}
 	release()
-	check(t, errors.Join(event.Wait(t.Context()), dev.Close()))
+	testutil.Check(t, errors.Join(event.Wait(t.Context()), dev.Close()))
 	f.call("cuStreamDestroy_v2", stream)
 	if f.call("cuCtxGetCurrent", uintptr(unsafe.Pointer(&after))); after != before {
 		t.Errorf("the thread's context changed from %#x to %#x", before, after)
@@ -99,7 +102,7 @@ func TestAnAttachedQueueLeavesTheThreadAsItWas(t *testing.T) {
 	detach := (*gpu.Queue)(q).Attach()
 	err := errors.Join(q.Fill(m, []byte{7}), q.Sync(t.Context()))
 	detach()
-	check(t, err)
+	testutil.Check(t, err)
 	var current uintptr
 	if f.call("cuCtxGetCurrent", uintptr(unsafe.Pointer(&current))); current != 0 {
 		t.Errorf("the thread was left in context %#x", current)
@@ -112,18 +115,18 @@ func TestWorkDoesNotBreakAGraphCapture(t *testing.T) {
 	var stream, graph uintptr
 	f.call("cuStreamCreate", uintptr(unsafe.Pointer(&stream)), 1)
 	f.call("cuStreamBeginCapture_v2", stream, 0) // the global mode, PyTorch's default
-	q, m := newQueue(t, dev), must(dev.Register(devicetest.SharedMemory(t, 4096)))(t)
-	check(t, errors.Join(q.Fill(m, []byte{1}), q.Sync(t.Context())))
+	q, m := newQueue(t, dev), testutil.Must(dev.Register(devicetest.SharedMemory(t, 4096)))(t)
+	testutil.Check(t, errors.Join(q.Fill(m, []byte{1}), q.Sync(t.Context())))
 	f.call("cuStreamEndCapture", stream, uintptr(unsafe.Pointer(&graph)))
 	f.call("cuGraphDestroy", graph)
 	f.call("cuStreamDestroy_v2", stream)
-	check(t, m.Free())
+	testutil.Check(t, m.Free())
 }
 
 func TestLaunchChecksParameters(t *testing.T) {
 	dev := devicetest.Open(t, "cuda")
-	q, kernel := newQueue(t, dev), must(must(dev.LoadModule(testKernels))(t).Kernel("affine"))(t)
-	wantErrors(t, device.ErrInvalid, map[string]error{
+	q, kernel := newQueue(t, dev), testutil.Must(testutil.Must(dev.LoadModule(testKernels))(t).Kernel("affine"))(t)
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{
 		"too few":    q.Launch(kernel, device.Grid{Blocks: 1}, uint32(1)),
 		"wrong size": q.Launch(kernel, device.Grid{Blocks: 1}, uint32(1), uint64(0), float64(0), int64(0)),
 	})
@@ -140,9 +143,9 @@ func TestFailedKernelEndsWaits(t *testing.T) {
 		}
 		return
 	}
-	q, kernel := newQueue(t, dev), must(must(dev.LoadModule(testKernels))(t).Kernel("fail"))(t)
+	q, kernel := newQueue(t, dev), testutil.Must(testutil.Must(dev.LoadModule(testKernels))(t).Kernel("fail"))(t)
 	release := devicetest.Hold(t, q)
-	check(t, q.Launch(kernel, device.Grid{Blocks: 1}))
+	testutil.Check(t, q.Launch(kernel, device.Grid{Blocks: 1}))
 	soon(release)
 	t.Errorf("the wait ended: %v", q.Sync(t.Context()))
 }

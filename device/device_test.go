@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -33,21 +34,21 @@ func TestOpenRefusesUnknownNames(t *testing.T) {
 			t.Errorf("Open(%q): %v", name, err)
 		}
 	}
-	wantErrors(t, device.ErrUnavailable, map[string]error{"cuda:999": errOf(device.Open("cuda:999"))})
+	testutil.WantErrors(t, device.ErrUnavailable, map[string]error{"cuda:999": testutil.ErrOf(device.Open("cuda:999"))})
 }
 
 func TestZeroValuesAreRefused(t *testing.T) {
 	q := newQueue(t, devicetest.Open(t, "host:7"))
-	wantErrors(t, device.ErrInvalid, map[string]error{
-		"device": errOf(new(device.Device).Alloc(device.Local, 1)),
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{
+		"device": testutil.ErrOf(new(device.Device).Alloc(device.Local, 1)),
 		"queue":  (*device.Queue)(nil).Sync(t.Context()),
 		"event":  q.WaitFor(nil),
-		"module": errOf(new(device.Module).Kernel("k")),
+		"module": testutil.ErrOf(new(device.Module).Kernel("k")),
 		"kernel": q.Launch(nil, device.Grid{Blocks: 1}),
 		"copy":   q.Copy(device.Memory{}, device.Memory{}),
 		"free":   device.Memory{}.Free(),
 	})
-	check(t, errors.Join(new(device.Device).Close(), new(device.Queue).Close(), new(device.Event).Close()))
+	testutil.Check(t, errors.Join(new(device.Device).Close(), new(device.Queue).Close(), new(device.Event).Close()))
 	if info := (*device.Queue)(nil).Device().Info(); info != (device.Info{}) {
 		t.Errorf("no queue has the device %+v", info)
 	}
@@ -55,13 +56,13 @@ func TestZeroValuesAreRefused(t *testing.T) {
 
 func TestCloseReleasesEverything(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		q, module := newQueue(t, dev), must(dev.LoadModule(testKernels))(t)
-		m, event := must(dev.Alloc(device.Pinned, 1<<20))(t), must(q.Record())(t)
-		check(t, q.Fill(m, []byte{1}))
-		check(t, errors.Join(dev.Close(), dev.Close(), q.Close(), event.Close(), module.Close()))
-		wantErrors(t, device.ErrClosed, map[string]error{
-			"alloc": errOf(dev.Alloc(device.Local, 1)), "new queue": errOf(dev.NewQueue(device.QueueOptions{})),
-			"free": m.Free(), "sync": q.Sync(t.Context()), "wait": event.Wait(t.Context()), "kernel": errOf(module.Kernel("affine")),
+		q, module := newQueue(t, dev), testutil.Must(dev.LoadModule(testKernels))(t)
+		m, event := testutil.Must(dev.Alloc(device.Pinned, 1<<20))(t), testutil.Must(q.Record())(t)
+		testutil.Check(t, q.Fill(m, []byte{1}))
+		testutil.Check(t, errors.Join(dev.Close(), dev.Close(), q.Close(), event.Close(), module.Close()))
+		testutil.WantErrors(t, device.ErrClosed, map[string]error{
+			"alloc": testutil.ErrOf(dev.Alloc(device.Local, 1)), "new queue": testutil.ErrOf(dev.NewQueue(device.QueueOptions{})),
+			"free": m.Free(), "sync": q.Sync(t.Context()), "wait": event.Wait(t.Context()), "kernel": testutil.ErrOf(module.Kernel("affine")),
 		})
 		if m.Bytes() != nil {
 			t.Error("freed memory still has bytes")
@@ -73,13 +74,13 @@ func TestFreeBytes(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		free, err := dev.FreeBytes()
 		if all := dev.Info().MemoryBytes; dev.Info().Driver == "opencl" {
-			wantErrors(t, errors.ErrUnsupported, map[string]error{"OpenCL has no such query": err})
+			testutil.WantErrors(t, errors.ErrUnsupported, map[string]error{"OpenCL has no such query": err})
 		} else if err != nil || free <= 0 || free >= all {
 			t.Errorf("%d of %d bytes are free: %v", free, all, err)
 		}
-		check(t, dev.Close())
+		testutil.Check(t, dev.Close())
 		_, err = dev.FreeBytes()
-		wantErrors(t, device.ErrClosed, map[string]error{"after Close": err})
+		testutil.WantErrors(t, device.ErrClosed, map[string]error{"after Close": err})
 	})
 }
 
@@ -87,26 +88,26 @@ func TestCloseUnderUse(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		var started, users sync.WaitGroup
 		for range 8 {
-			q, m := newQueue(t, dev), must(dev.Alloc(device.Local, 1<<20))(t)
+			q, m := newQueue(t, dev), testutil.Must(dev.Alloc(device.Local, 1<<20))(t)
 			started.Add(1)
 			users.Go(func() {
 				err := q.Sync(t.Context())
 				for started.Done(); err == nil; {
 					err = errors.Join(q.Fill(m, []byte{1}), q.Sync(t.Context()))
 				}
-				wantErrors(t, device.ErrClosed, map[string]error{"use": err})
+				testutil.WantErrors(t, device.ErrClosed, map[string]error{"use": err})
 			})
 		}
 		started.Wait()
-		check(t, dev.Close())
+		testutil.Check(t, dev.Close())
 		users.Wait()
 	})
 }
 
 func TestDriversDoNotMix(t *testing.T) {
 	host, gpu := newQueue(t, devicetest.Open(t, "host")), newQueue(t, devicetest.Open(t, "cuda"))
-	wantErrors(t, device.ErrInvalid, map[string]error{
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{
 		"memory": host.Fill(holding(t, gpu, device.Local, noise(8)), []byte{1}),
-		"event":  gpu.WaitFor(must(host.Record())(t)),
+		"event":  gpu.WaitFor(testutil.Must(host.Record())(t)),
 	})
 }

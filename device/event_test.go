@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -19,15 +20,15 @@ func soon(f func()) { time.AfterFunc(moment, f) }
 func TestWaitForOrdersQueues(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		first := newQueue(t, dev)
-		second := must(devicetest.Open(t, dev.Info().Name).NewQueue(device.QueueOptions{HighPriority: true}))(t)
+		second := testutil.Must(devicetest.Open(t, dev.Info().Name).NewQueue(device.QueueOptions{HighPriority: true}))(t)
 		between, result := holding(t, first, device.Local, []byte{0}), holding(t, first, device.Local, []byte{0})
 		release := devicetest.Hold(t, first)
-		check(t, first.Fill(between, []byte{5}))
-		filled := must(first.Record())(t)
-		check(t, errors.Join(second.WaitFor(filled), filled.Close(), second.Copy(result, between)))
-		copied := must(second.Record())(t)
+		testutil.Check(t, first.Fill(between, []byte{5}))
+		filled := testutil.Must(first.Record())(t)
+		testutil.Check(t, errors.Join(second.WaitFor(filled), filled.Close(), second.Copy(result, between)))
+		copied := testutil.Must(second.Record())(t)
 		time.Sleep(moment)
-		if must(copied.Done())(t) {
+		if testutil.Must(copied.Done())(t) {
 			t.Error("the second queue ran ahead")
 		}
 		release()
@@ -40,31 +41,31 @@ func TestAClosedEventLeavesNoTraceInTheNext(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		held, waiting, idle := newQueue(t, dev), newQueue(t, dev), newQueue(t, dev)
 		release := devicetest.Hold(t, held)
-		pending := must(held.Record())(t)
-		check(t, errors.Join(waiting.WaitFor(pending), pending.Close(), idle.Sync(t.Context())))
-		start, behind := must(idle.RecordTimed())(t), must(waiting.Record())(t)
+		pending := testutil.Must(held.Record())(t)
+		testutil.Check(t, errors.Join(waiting.WaitFor(pending), pending.Close(), idle.Sync(t.Context())))
+		start, behind := testutil.Must(idle.RecordTimed())(t), testutil.Must(waiting.Record())(t)
 		time.Sleep(moment)
-		if must(behind.Done())(t) {
+		if testutil.Must(behind.Done())(t) {
 			t.Error("the waiting queue ran ahead")
 		}
 		release()
-		check(t, errors.Join(behind.Wait(t.Context()), behind.Close()))
-		end := must(idle.RecordTimed())(t)
-		check(t, errors.Join(end.Wait(t.Context()), errOf(end.Since(start))))
+		testutil.Check(t, errors.Join(behind.Wait(t.Context()), behind.Close()))
+		end := testutil.Must(idle.RecordTimed())(t)
+		testutil.Check(t, errors.Join(end.Wait(t.Context()), testutil.ErrOf(end.Since(start))))
 	})
 }
 
 func TestEventsTimeTheWorkBetweenThem(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q, began := newQueue(t, dev), time.Now()
-		start, untimed := must(q.RecordTimed())(t), must(q.Record())(t)
-		check(t, untimed.Wait(t.Context()))
+		start, untimed := testutil.Must(q.RecordTimed())(t), testutil.Must(q.Record())(t)
+		testutil.Check(t, untimed.Wait(t.Context()))
 		release := devicetest.Hold(t, q)
-		end := must(q.RecordTimed())(t)
-		wantErrors(t, device.ErrInvalid, map[string]error{"pending": errOf(end.Since(start)), "untimed": errOf(untimed.Since(start))})
+		end := testutil.Must(q.RecordTimed())(t)
+		testutil.WantErrors(t, device.ErrInvalid, map[string]error{"pending": testutil.ErrOf(end.Since(start)), "untimed": testutil.ErrOf(untimed.Since(start))})
 		soon(release)
-		check(t, end.Wait(t.Context()))
-		if elapsed := must(end.Since(start))(t); elapsed < moment/2 || elapsed > 2*time.Since(began) {
+		testutil.Check(t, end.Wait(t.Context()))
+		if elapsed := testutil.Must(end.Since(start))(t); elapsed < moment/2 || elapsed > 2*time.Since(began) {
 			t.Errorf("a hold of %v, within %v, measured %v", moment, time.Since(began), elapsed)
 		}
 	})
@@ -75,7 +76,7 @@ func TestWaitersHoldNoThreads(t *testing.T) {
 		q, idle := newQueue(t, dev), newQueue(t, dev)
 		m := holding(t, q, device.Pinned, []byte{0})
 		release := devicetest.Hold(t, q)
-		check(t, q.Fill(m, []byte{1}))
+		testutil.Check(t, q.Fill(m, []byte{1}))
 		threads := pprof.Lookup("threadcreate").Count()
 		var waiters sync.WaitGroup
 		for range 2000 {
@@ -86,7 +87,7 @@ func TestWaitersHoldNoThreads(t *testing.T) {
 			})
 		}
 		time.Sleep(5 * moment)
-		check(t, idle.Sync(t.Context()))
+		testutil.Check(t, idle.Sync(t.Context()))
 		if made := pprof.Lookup("threadcreate").Count() - threads; made > dev.Info().Processors+100 {
 			t.Errorf("2,000 waiters made %d threads", made)
 		}
@@ -99,9 +100,9 @@ func TestCloseUnderAWaiter(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q := newQueue(t, dev)
 		release := devicetest.Hold(t, q)
-		first, second := must(q.Record())(t), must(q.Record())(t)
+		first, second := testutil.Must(q.Record())(t), testutil.Must(q.Record())(t)
 		soon(func() { _ = first.Close() })
-		wantErrors(t, device.ErrClosed, map[string]error{"wait": first.Wait(t.Context())})
+		testutil.WantErrors(t, device.ErrClosed, map[string]error{"wait": first.Wait(t.Context())})
 
 		woke := make(chan error, 1)
 		go func() { woke <- second.Wait(t.Context()) }()
@@ -111,7 +112,7 @@ func TestCloseUnderAWaiter(t *testing.T) {
 			}
 			release()
 		})
-		check(t, dev.Close())
+		testutil.Check(t, dev.Close())
 		if err := <-woke; err != nil && !errors.Is(err, device.ErrClosed) {
 			t.Error(err)
 		}
@@ -123,9 +124,9 @@ func BenchmarkWait(b *testing.B) {
 	for _, driver := range devicetest.Drivers {
 		b.Run(driver, func(b *testing.B) {
 			dev := devicetest.Open(b, driver)
-			q, m := newQueue(b, dev), must(dev.Alloc(device.Local, 64))(b)
+			q, m := newQueue(b, dev), testutil.Must(dev.Alloc(device.Local, 64))(b)
 			for b.Loop() {
-				check(b, errors.Join(q.Fill(m, []byte{1}), q.Sync(b.Context())))
+				testutil.Check(b, errors.Join(q.Fill(m, []byte{1}), q.Sync(b.Context())))
 			}
 		})
 	}

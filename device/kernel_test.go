@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -34,13 +35,13 @@ func affine(value []byte, scale uint32, addend float32) {
 
 func TestKernelsGetTheirArguments(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		q, module := newQueue(t, dev), must(dev.LoadModule(testKernels))(t)
-		check(t, q.Launch(must(module.Kernel("nothing"))(t), device.Grid{Blocks: 1}))
+		q, module := newQueue(t, dev), testutil.Must(dev.LoadModule(testKernels))(t)
+		testutil.Check(t, q.Launch(testutil.Must(module.Kernel("nothing"))(t), device.Grid{Blocks: 1}))
 		grid := device.Grid{Blocks: 8, Threads: 128, SharedBytes: dev.Info().SharedBytes}
 		for _, kind := range kinds(t, dev) {
 			want := noise(8 * 1024)
 			m := holding(t, q, kind, want)
-			check(t, q.Launch(must(module.Kernel("affine"))(t), grid, uint32(3), must(m.Slice(8, 8000))(t), float32(17), int64(1000)))
+			testutil.Check(t, q.Launch(testutil.Must(module.Kernel("affine"))(t), grid, uint32(3), testutil.Must(m.Slice(8, 8000))(t), float32(17), int64(1000)))
 			for i := range 1000 {
 				affine(want[8+8*i:], 3, 17)
 			}
@@ -51,19 +52,19 @@ func TestKernelsGetTheirArguments(t *testing.T) {
 
 func TestKernelMistakes(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		q, module := newQueue(t, dev), must(dev.LoadModule(testKernels))(t)
-		kernel, one := must(module.Kernel("nothing"))(t), device.Grid{Blocks: 1}
-		wantErrors(t, device.ErrInvalid, map[string]error{
-			"no source": errOf(dev.LoadModule(device.Source{})), "bad source": errOf(dev.LoadModule(device.Source{PTX: testPTX + "}", OpenCL: testOpenCL + "}"})),
-			"name": errOf(module.Kernel("missing")), "no blocks": q.Launch(kernel, device.Grid{}),
+		q, module := newQueue(t, dev), testutil.Must(dev.LoadModule(testKernels))(t)
+		kernel, one := testutil.Must(module.Kernel("nothing"))(t), device.Grid{Blocks: 1}
+		testutil.WantErrors(t, device.ErrInvalid, map[string]error{
+			"no source": testutil.ErrOf(dev.LoadModule(device.Source{})), "bad source": testutil.ErrOf(dev.LoadModule(device.Source{PTX: testPTX + "}", OpenCL: testOpenCL + "}"})),
+			"name": testutil.ErrOf(module.Kernel("missing")), "no blocks": q.Launch(kernel, device.Grid{}),
 			"threads": q.Launch(kernel, device.Grid{Blocks: 1, Threads: 1025}), "untyped argument": q.Launch(kernel, one, 1),
 			"pointer to memory": q.Launch(kernel, one, new(holding(t, q, device.Local, []byte{1}))),
 			"shared":            q.Launch(kernel, device.Grid{Blocks: 1, SharedBytes: 1 << 30}),
 			"other device":      newQueue(t, devicetest.Open(t, dev.Info().Name)).Launch(kernel, one),
 		})
-		check(t, module.Close())
-		wantErrors(t, device.ErrClosed, map[string]error{"unloaded": q.Launch(kernel, one)})
-		check(t, q.Sync(t.Context()))
+		testutil.Check(t, module.Close())
+		testutil.WantErrors(t, device.ErrClosed, map[string]error{"unloaded": q.Launch(kernel, one)})
+		testutil.Check(t, q.Sync(t.Context()))
 	})
 }
 
@@ -71,9 +72,9 @@ func TestHostKernelFailureStopsWhatDependsOnIt(t *testing.T) {
 	dev := devicetest.Open(t, "host")
 	failed, dependent := newQueue(t, dev), newQueue(t, dev)
 	m := holding(t, failed, device.Local, []byte{0})
-	kernel := must(must(dev.LoadModule(testKernels))(t).Kernel("affine"))(t)
-	check(t, failed.Launch(kernel, device.Grid{Blocks: 4})) // it panics without arguments
-	check(t, errors.Join(dependent.WaitFor(must(failed.Record())(t)), dependent.Fill(m, []byte{1})))
+	kernel := testutil.Must(testutil.Must(dev.LoadModule(testKernels))(t).Kernel("affine"))(t)
+	testutil.Check(t, failed.Launch(kernel, device.Grid{Blocks: 4})) // it panics without arguments
+	testutil.Check(t, errors.Join(dependent.WaitFor(testutil.Must(failed.Record())(t)), dependent.Fill(m, []byte{1})))
 	if err := dependent.Sync(t.Context()); err == nil || !strings.Contains(err.Error(), "index out of range") {
 		t.Errorf("got %v, want the kernel's panic", err)
 	}

@@ -15,19 +15,20 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/gpu/opencl/cl"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
 func openclKernel(t *testing.T, dev *device.Device, name string) *device.Kernel {
 	t.Helper()
-	return must(must(dev.LoadModule(testKernels))(t).Kernel(name))(t)
+	return testutil.Must(testutil.Must(dev.LoadModule(testKernels))(t).Kernel(name))(t)
 }
 
 // twoOpenCL returns a queue on each of two devices, or skips the test.
 func twoOpenCL(t *testing.T) (first, second *device.Queue) {
 	t.Helper()
 	dev := devicetest.Open(t, "opencl")
-	if devices := must(cl.Devices())(t); len(devices) == 1 && devices[0].GPU {
+	if devices := testutil.Must(cl.Devices())(t); len(devices) == 1 && devices[0].GPU {
 		t.Skip("one GPU, and no PoCL")
 	}
 	return newQueue(t, dev), newQueue(t, devicetest.Open(t, "opencl:1"))
@@ -39,12 +40,12 @@ func TestOnlyAnOpenCLGPUComesBeforeTheHost(t *testing.T) {
 	place := func(name string) int {
 		return slices.IndexFunc(listed, func(info device.Info) bool { return info.Name == name })
 	}
-	for ordinal, d := range must(cl.Devices())(t) {
+	for ordinal, d := range testutil.Must(cl.Devices())(t) {
 		if at := place(fmt.Sprint("opencl:", ordinal)); at < 0 || at < place("host:0") != d.GPU {
 			t.Errorf("%s is at place %d of %+v", d.Model, at, listed)
 		}
 	}
-	wantErrors(t, device.ErrUnavailable, map[string]error{"opencl:999": errOf(device.Open("opencl:999"))})
+	testutil.WantErrors(t, device.ErrUnavailable, map[string]error{"opencl:999": testutil.ErrOf(device.Open("opencl:999"))})
 }
 
 func TestOpenCLKernelsTakeAnyOffset(t *testing.T) {
@@ -56,7 +57,7 @@ func TestOpenCLKernelsTakeAnyOffset(t *testing.T) {
 		m := holding(t, q, kind, want)
 		// The last pair is one range under two parameters.
 		for _, at := range [][2]int64{{0, 4096}, {1, 321984}, {64, 8192}, {321984, 1}, {8192, 64}, {3, 3}} {
-			check(t, q.Launch(add, device.Grid{Blocks: 10, Threads: size / 10}, must(m.Slice(at[0], size))(t), must(m.Slice(at[1], size))(t)))
+			testutil.Check(t, q.Launch(add, device.Grid{Blocks: 10, Threads: size / 10}, testutil.Must(m.Slice(at[0], size))(t), testutil.Must(m.Slice(at[1], size))(t)))
 			for i := range int64(size) {
 				want[at[0]+i] += want[at[1]+i]
 			}
@@ -69,7 +70,7 @@ func TestOpenCLLocalPointerGetsTheSharedMemory(t *testing.T) {
 	dev, want := devicetest.Open(t, "opencl"), noise(128)
 	q := newQueue(t, dev)
 	m := holding(t, q, device.Local, want)
-	check(t, q.Launch(openclKernel(t, dev, "reverse"), device.Grid{Blocks: 2, Threads: 64, SharedBytes: 64}, m))
+	testutil.Check(t, q.Launch(openclKernel(t, dev, "reverse"), device.Grid{Blocks: 2, Threads: 64, SharedBytes: 64}, m))
 	slices.Reverse(want[:64])
 	slices.Reverse(want[64:])
 	wantContents(t, q, m, want)
@@ -79,10 +80,10 @@ func TestOpenCLLaunchMistakesChangeNothing(t *testing.T) {
 	dev, data := devicetest.Open(t, "opencl"), noise(64)
 	q, add, divide := newQueue(t, dev), openclKernel(t, dev, "add"), openclKernel(t, dev, "divide")
 	m, one := holding(t, q, device.Local, data), device.Grid{Blocks: 1}
-	wantErrors(t, device.ErrInvalid, map[string]error{
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{
 		"too few": q.Launch(add, one, m), "too many": q.Launch(add, one, m, m, m),
 		"number for a pointer": q.Launch(add, one, m, uint64(8)), "memory for a number": q.Launch(divide, one, m, m),
-		"long number": q.Launch(divide, one, m, int64(2)), "overlap with a copy": q.Launch(add, one, m, must(m.Slice(1, 8))(t)),
+		"long number": q.Launch(divide, one, m, int64(2)), "overlap with a copy": q.Launch(add, one, m, testutil.Must(m.Slice(1, 8))(t)),
 	})
 	wantContents(t, q, m, data)
 }
@@ -97,38 +98,38 @@ func TestOpenCLBuildErrorHasTheLog(t *testing.T) {
 func TestOpenCLDevicesUseEachOthersMemoryAndEvents(t *testing.T) {
 	first, second := twoOpenCL(t)
 	data := noise(9<<20 + 5) // more than two steps of a copy between contexts
-	here, there := holding(t, first, device.Local, data), must(second.Device().Alloc(device.Local, int64(len(data))))(t)
-	head := must(here.Slice(0, 3))(t)
+	here, there := holding(t, first, device.Local, data), testutil.Must(second.Device().Alloc(device.Local, int64(len(data))))(t)
+	head := testutil.Must(here.Slice(0, 3))(t)
 	release := devicetest.Hold(t, first)
-	check(t, first.Fill(head, []byte{1, 2, 3}))
-	check(t, errors.Join(second.WaitFor(must(first.Record())(t)), second.Copy(there, here)))
-	check(t, second.Launch(openclKernel(t, second.Device(), "add"), device.Grid{Blocks: 3}, head, there))
-	check(t, second.Fill(must(here.Slice(3, 3))(t), []byte{7, 8, 9}))
+	testutil.Check(t, first.Fill(head, []byte{1, 2, 3}))
+	testutil.Check(t, errors.Join(second.WaitFor(testutil.Must(first.Record())(t)), second.Copy(there, here)))
+	testutil.Check(t, second.Launch(openclKernel(t, second.Device(), "add"), device.Grid{Blocks: 3}, head, there))
+	testutil.Check(t, second.Fill(testutil.Must(here.Slice(3, 3))(t), []byte{7, 8, 9}))
 	soon(release)
 	wantContents(t, second, there, slices.Concat([]byte{1, 2, 3}, data[3:]))
 	wantContents(t, second, here, slices.Concat([]byte{2, 4, 6, 7, 8, 9}, data[6:]))
 
 	handle, _ := here.Handle()
-	wantErrors(t, device.ErrInvalid, map[string]error{"another context's": errOf(second.Device().WrapMemory(handle, 1))})
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{"another context's": testutil.ErrOf(second.Device().WrapMemory(handle, 1))})
 }
 
 func TestOpenCLWrapsAForeignBuffer(t *testing.T) {
 	dev, want := devicetest.Open(t, "opencl"), noise(8192)
-	q, context := newQueue(t, dev), must(must(cl.Devices())(t)[0].Context())(t)
-	parent := must(context.NewBuffer(3 * 4096))(t)
-	foreign := must(parent.Part(4096, 8192))(t)
-	wantErrors(t, device.ErrInvalid, map[string]error{
-		"too much":   errOf(dev.WrapMemory(uintptr(foreign), 8193)),
-		"no object":  errOf(dev.WrapMemory(uintptr(unsafe.Pointer(&want[0])), 1)),
-		"an address": errOf(dev.WrapMemory(holding(t, q, device.Local, want).Address(), 1)),
+	q, context := newQueue(t, dev), testutil.Must(testutil.Must(cl.Devices())(t)[0].Context())(t)
+	parent := testutil.Must(context.NewBuffer(3 * 4096))(t)
+	foreign := testutil.Must(parent.Part(4096, 8192))(t)
+	testutil.WantErrors(t, device.ErrInvalid, map[string]error{
+		"too much":   testutil.ErrOf(dev.WrapMemory(uintptr(foreign), 8193)),
+		"no object":  testutil.ErrOf(dev.WrapMemory(uintptr(unsafe.Pointer(&want[0])), 1)),
+		"an address": testutil.ErrOf(dev.WrapMemory(holding(t, q, device.Local, want).Address(), 1)),
 	})
-	m := must(dev.WrapMemory(uintptr(foreign), 8192))(t)
-	check(t, errors.Join(foreign.Release(), parent.Release(), q.Write(t.Context(), m, want)))
-	upper := must(m.Slice(4096, 1))(t)
+	m := testutil.Must(dev.WrapMemory(uintptr(foreign), 8192))(t)
+	testutil.Check(t, errors.Join(foreign.Release(), parent.Release(), q.Write(t.Context(), m, want)))
+	upper := testutil.Must(m.Slice(4096, 1))(t)
 	if handle, offset := upper.Handle(); handle != uintptr(foreign) || offset != 4096 {
 		t.Errorf("the handle is %#x at %d, want %#x at 4096", handle, offset, foreign)
 	}
-	check(t, q.Launch(openclKernel(t, dev, "add"), device.Grid{Blocks: 1}, upper, must(m.Slice(0, 1))(t)))
+	testutil.Check(t, q.Launch(openclKernel(t, dev, "add"), device.Grid{Blocks: 1}, upper, testutil.Must(m.Slice(0, 1))(t)))
 	want[4096] += want[0]
 	wantContents(t, q, m, want)
 }
@@ -140,13 +141,13 @@ func TestCUDAAndOpenCLRegisterOneRange(t *testing.T) {
 		var registered []device.Memory
 		for _, driver := range order {
 			dev := devicetest.Open(t, driver)
-			queues, registered = append(queues, newQueue(t, dev)), append(registered, must(dev.Register(shared))(t))
+			queues, registered = append(queues, newQueue(t, dev)), append(registered, testutil.Must(dev.Register(shared))(t))
 		}
 		for i, q := range queues { // the second goes on after the first has let go
 			data := noise(len(shared) + i)[:len(shared)]
-			check(t, q.Copy(registered[i], holding(t, q, device.Local, data)))
+			testutil.Check(t, q.Copy(registered[i], holding(t, q, device.Local, data)))
 			wantContents(t, q, registered[i], data)
-			check(t, registered[i].Free())
+			testutil.Check(t, registered[i].Free())
 		}
 	}
 }
@@ -155,8 +156,8 @@ func TestCUDAAndOpenCLRegisterOneRange(t *testing.T) {
 func TestOpenCLLeavesGoItsSignals(t *testing.T) {
 	dev := devicetest.Open(t, "opencl")
 	q := newQueue(t, dev)
-	check(t, q.Launch(openclKernel(t, dev, "divide"), device.Grid{Blocks: 1}, holding(t, q, device.Local, noise(4)), int32(0)))
-	check(t, q.Sync(t.Context()))
+	testutil.Check(t, q.Launch(openclKernel(t, dev, "divide"), device.Grid{Blocks: 1}, holding(t, q, device.Local, noise(4)), int32(0)))
+	testutil.Check(t, q.Sync(t.Context()))
 
 	caught := make(chan os.Signal, 1)
 	defer signal.Stop(caught)
@@ -173,7 +174,7 @@ func TestOpenCLLeavesGoItsSignals(t *testing.T) {
 		}
 	}
 	signal.Notify(caught, unix.SIGUSR1)
-	check(t, unix.Kill(os.Getpid(), unix.SIGUSR1))
+	testutil.Check(t, unix.Kill(os.Getpid(), unix.SIGUSR1))
 	select {
 	case <-caught:
 	case <-time.After(20 * time.Second):
@@ -187,9 +188,9 @@ func BenchmarkCopy(b *testing.B) {
 	for _, driver := range devicetest.Drivers {
 		b.Run(driver, func(b *testing.B) {
 			dev := devicetest.Open(b, driver)
-			q, local := newQueue(b, dev), must(dev.Alloc(device.Local, size))(b)
-			pinned, registered := must(dev.Alloc(device.Pinned, size))(b), must(dev.Register(devicetest.SharedMemory(b, size)))(b)
-			defer func() { check(b, registered.Free()) }()
+			q, local := newQueue(b, dev), testutil.Must(dev.Alloc(device.Local, size))(b)
+			pinned, registered := testutil.Must(dev.Alloc(device.Pinned, size))(b), testutil.Must(dev.Register(devicetest.SharedMemory(b, size)))(b)
+			defer func() { testutil.Check(b, registered.Free()) }()
 			for _, c := range []struct {
 				name     string
 				dst, src device.Memory
@@ -197,7 +198,7 @@ func BenchmarkCopy(b *testing.B) {
 				b.Run(c.name, func(b *testing.B) {
 					b.SetBytes(size)
 					for b.Loop() {
-						check(b, errors.Join(q.Copy(c.dst, c.src), q.Sync(b.Context())))
+						testutil.Check(b, errors.Join(q.Copy(c.dst, c.src), q.Sync(b.Context())))
 					}
 				})
 			}

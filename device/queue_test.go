@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -22,7 +23,7 @@ func TestCopyBetweenAllKinds(t *testing.T) {
 				want := make([]byte, len(data))
 				dst := holding(t, q, to, want)
 				for _, c := range []struct{ to, from, size int64 }{{5, 9, 0}, {0, 1, 1}, {1, 64, 4100}, {321984, 3, 1<<20 + 5}} {
-					check(t, q.Copy(must(dst.Slice(c.to, c.size))(t), must(src.Slice(c.from, c.size))(t)))
+					testutil.Check(t, q.Copy(testutil.Must(dst.Slice(c.to, c.size))(t), testutil.Must(src.Slice(c.from, c.size))(t)))
 					copy(want[c.to:], data[c.from:][:c.size])
 				}
 				wantContents(t, q, dst, want)
@@ -35,7 +36,7 @@ func TestCopyBatchScatters(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		const cells, cellBytes = 600, 4100
 		random, data := rand.New(rand.NewPCG(1, 2)), noise(cells*cellBytes)
-		for _, q := range []*device.Queue{newQueue(t, dev), must(dev.WrapQueue(0))(t)} {
+		for _, q := range []*device.Queue{newQueue(t, dev), testutil.Must(dev.WrapQueue(0))(t)} {
 			want := make([]byte, len(data))
 			src, dst := holding(t, q, device.Pinned, data), holding(t, q, device.Local, want)
 			var dsts, srcs []device.Memory
@@ -44,13 +45,13 @@ func TestCopyBatchScatters(t *testing.T) {
 				cut := random.IntN(3) * 2050
 				for _, part := range [][2]int{{0, cut}, {min(cut+random.IntN(2), cellBytes), cellBytes}} {
 					size := part[1] - part[0]
-					dsts = append(dsts, must(dst.Slice(int64(to*cellBytes+part[0]), int64(size)))(t))
-					srcs = append(srcs, must(src.Slice(int64(from*cellBytes+part[0]), int64(size)))(t))
+					dsts = append(dsts, testutil.Must(dst.Slice(int64(to*cellBytes+part[0]), int64(size)))(t))
+					srcs = append(srcs, testutil.Must(src.Slice(int64(from*cellBytes+part[0]), int64(size)))(t))
 					copy(want[to*cellBytes+part[0]:], data[from*cellBytes+part[0]:][:size])
 				}
 			}
-			check(t, q.CopyBatch(nil, nil))
-			check(t, q.CopyBatch(dsts, srcs))
+			testutil.Check(t, q.CopyBatch(nil, nil))
+			testutil.Check(t, q.CopyBatch(dsts, srcs))
 			clear(dsts)
 			wantContents(t, q, dst, want)
 		}
@@ -68,7 +69,7 @@ func TestFillRepeatsAnyPattern(t *testing.T) {
 			} {
 				pattern := noise(c.pattern)
 				copy(want[c.offset:], bytes.Repeat(pattern, c.count))
-				check(t, q.Fill(must(m.Slice(int64(c.offset), int64(c.pattern*c.count)))(t), pattern))
+				testutil.Check(t, q.Fill(testutil.Must(m.Slice(int64(c.offset), int64(c.pattern*c.count)))(t), pattern))
 				clear(pattern)
 				wantContents(t, q, m, want)
 			}
@@ -80,14 +81,14 @@ func TestQueueMistakesChangeNothing(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		q, data := newQueue(t, dev), noise(258)
 		m := holding(t, q, device.Local, data)
-		at := func(offset, size int64) device.Memory { return must(m.Slice(offset, size))(t) }
-		wantErrors(t, device.ErrInvalid, map[string]error{
+		at := func(offset, size int64) device.Memory { return testutil.Must(m.Slice(offset, size))(t) }
+		testutil.WantErrors(t, device.ErrInvalid, map[string]error{
 			"sizes": q.Copy(at(0, 8), at(8, 9)), "overlap": q.Copy(at(0, 8), at(7, 8)),
 			"counts":      q.CopyBatch([]device.Memory{m}, nil),
 			"second pair": q.CopyBatch([]device.Memory{at(0, 8), at(8, 8)}, []device.Memory{at(16, 8), at(24, 7)}),
 			"no pattern":  q.Fill(m, nil), "long pattern": q.Fill(m, noise(129)), "ragged pattern": q.Fill(m, noise(4)),
 			"short write": q.Write(t.Context(), m, noise(3)), "long read": q.Read(t.Context(), noise(259), m),
-			"no stream": errOf(dev.WrapQueue(12345)), "per-thread stream": errOf(dev.WrapQueue(2)),
+			"no stream": testutil.ErrOf(dev.WrapQueue(12345)), "per-thread stream": testutil.ErrOf(dev.WrapQueue(2)),
 		})
 		wantContents(t, q, m, data)
 	})
@@ -101,8 +102,8 @@ func TestWaitsEndWithTheirContext(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		soon(cancel)
 		into := make([]byte, 8)
-		wantErrors(t, context.Canceled, map[string]error{
-			"sync": q.Sync(ctx), "wait": must(q.Record())(t).Wait(ctx),
+		testutil.WantErrors(t, context.Canceled, map[string]error{
+			"sync": q.Sync(ctx), "wait": testutil.Must(q.Record())(t).Wait(ctx),
 			"write": q.Write(ctx, m, into), "read": q.Read(ctx, into, m),
 		})
 		release()
@@ -123,10 +124,10 @@ func TestWaitsOnAFullQueueEndWithTheirContext(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			cancel()
 			for range 5000 { // each leaves an event, until the queue is full
-				wantErrors(t, context.Canceled, map[string]error{"sync": q.Sync(ctx)})
+				testutil.WantErrors(t, context.Canceled, map[string]error{"sync": q.Sync(ctx)})
 			}
-			wantErrors(t, context.Canceled, map[string]error{"write": q.Write(ctx, m, make([]byte, 8))})
-			if must(q.Idle())(t) {
+			testutil.WantErrors(t, context.Canceled, map[string]error{"write": q.Write(ctx, m, make([]byte, 8))})
+			if testutil.Must(q.Idle())(t) {
 				t.Fatal("a wait outlasted the hold")
 			}
 			release()
@@ -137,17 +138,17 @@ func TestWaitsOnAFullQueueEndWithTheirContext(t *testing.T) {
 
 func TestQueueCloseDrains(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
-		for _, q := range []*device.Queue{newQueue(t, dev), must(dev.WrapQueue(0))(t)} {
+		for _, q := range []*device.Queue{newQueue(t, dev), testutil.Must(dev.WrapQueue(0))(t)} {
 			m := holding(t, q, device.Pinned, []byte{0})
 			release := devicetest.Hold(t, q)
-			check(t, q.Fill(m, []byte{9}))
-			event := must(q.Record())(t)
+			testutil.Check(t, q.Fill(m, []byte{9}))
+			event := testutil.Must(q.Record())(t)
 			soon(release)
-			check(t, q.Close())
-			if !must(event.Done())(t) || m.Bytes()[0] != 9 {
+			testutil.Check(t, q.Close())
+			if !testutil.Must(event.Done())(t) || m.Bytes()[0] != 9 {
 				t.Error("Close returned before the work was done")
 			}
-			wantErrors(t, device.ErrClosed, map[string]error{"fill": q.Fill(m, []byte{1})})
+			testutil.WantErrors(t, device.ErrClosed, map[string]error{"fill": q.Fill(m, []byte{1})})
 		}
 	})
 }
@@ -157,18 +158,18 @@ func TestIdleFollowsWorkWaitsAndClose(t *testing.T) {
 		held, waiting := newQueue(t, dev), newQueue(t, dev)
 		want := func(when string, want bool) {
 			t.Helper()
-			if a, b := must(held.Idle())(t), must(waiting.Idle())(t); a != want || b != want {
+			if a, b := testutil.Must(held.Idle())(t), testutil.Must(waiting.Idle())(t); a != want || b != want {
 				t.Errorf("%s: the queues are idle: %v and %v", when, a, b)
 			}
 		}
 		want("new", true)
 		release := devicetest.Hold(t, held)
-		check(t, waiting.WaitFor(must(held.Record())(t)))
+		testutil.Check(t, waiting.WaitFor(testutil.Must(held.Record())(t)))
 		want("held", false)
 		release()
-		check(t, errors.Join(held.Sync(t.Context()), waiting.Sync(t.Context())))
+		testutil.Check(t, errors.Join(held.Sync(t.Context()), waiting.Sync(t.Context())))
 		want("after Sync", true)
-		check(t, dev.Close())
+		testutil.Check(t, dev.Close())
 		want("closed", true)
 	})
 }

@@ -45,10 +45,10 @@ func (p *Pool) Audit() (err error) {
 
 func (p *Pool) filed() map[*node]bool {
 	filed := map[*node]bool{}
-	for _, l := range p.allStashes() {
-		for _, b := range l.allBins() {
+	for _, st := range p.allStashes() {
+		for _, b := range st.allBins() {
 			for n := range b.largestFirst() {
-				filed[n] = n.home == l && n.bins == b
+				filed[n] = n.home == st && n.bins == b
 			}
 		}
 	}

@@ -41,7 +41,7 @@ func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (bloc
 	rounded := roundUp(size, alignment)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if l := p.stashOf(queue); l != nil && !p.closed && size <= p.opts.BypassBytes && p.reuse(&block.span, rounded, l) {
+	if st := p.stashOf(queue); st != nil && !p.closed && size <= p.opts.BypassBytes && p.reuse(&block.span, rounded, st) {
 		p.stats.Hits++
 	} else if block.span, err = p.miss(ctx, size, queue); err != nil {
 		return Block{}, err
@@ -62,11 +62,11 @@ func (p *Pool) Alloc(ctx context.Context, size int64, queue *device.Queue) (bloc
 }
 
 // reuse takes memory that the stash's queue may have without asking anyone.
-func (p *Pool) reuse(into *span, size int64, l *stash) bool {
-	if cached := l.cache.pop(size); cached != nil {
+func (p *Pool) reuse(into *span, size int64, st *stash) bool {
+	if cached := st.cache.pop(size); cached != nil {
 		*into = *cached
 	} else {
-		n := p.atRest.closerFit(l.closerFit(nil, size), size)
+		n := p.atRest.closerFit(st.closerFit(nil, size), size)
 		if n == nil {
 			return false
 		}
@@ -78,12 +78,12 @@ func (p *Pool) reuse(into *span, size int64, l *stash) bool {
 }
 
 // closerFit returns a node of the stash that fits better than best, or else best.
-func (l *stash) closerFit(best *node, size int64) *node {
-	if l.shared.usedRows != 0 {
-		best = closer(best, l.shared.find(size), size)
+func (st *stash) closerFit(best *node, size int64) *node {
+	if st.shared.usedRows != 0 {
+		best = closer(best, st.shared.find(size), size)
 	}
-	if l.tailored.usedRows != 0 {
-		best = closer(best, l.tailored.find(size), size)
+	if st.tailored.usedRows != 0 {
+		best = closer(best, st.tailored.find(size), size)
 	}
 	return best
 }
@@ -132,17 +132,17 @@ func (p *Pool) free(block *Block, size int64, further []*device.Queue) error {
 	p.nodes.serials[block.id] = 0
 	p.stats.Blocks--
 	p.stats.UsedBytes -= size
-	l := p.stashOf(block.queue)
-	switch own := l.stamp(); {
+	st := p.stashOf(block.queue)
+	switch own := st.stamp(); {
 	case block.segment.purpose == bypass:
 		return p.freeBypassed(p.usedBy(block.node, own, further))
 	case len(further) > 0:
-		p.handOver(p.usedBy(block.node, own, further), l)
-	case l.cache.push(&block.span, size):
+		p.handOver(p.usedBy(block.node, own, further), st)
+	case st.cache.push(&block.span, size):
 	case size <= p.stats.UsedBytes/minorDivisor:
-		p.mergeSoon(block.node, l)
+		p.mergeSoon(block.node, st)
 	default:
-		p.nodes.merge(block.node, l, own.epoch)
+		p.nodes.merge(block.node, st, own.epoch)
 	}
 	p.vacate(block.segment)
 	return nil
@@ -165,8 +165,8 @@ func (p *Pool) handOver(n *node, allocator *stash) {
 	}
 	if p.file(n); p.handedOver > p.stats.ReservedBytes/8 {
 		p.handedOver = 0
-		for _, l := range p.stashes {
-			p.want(l.lastUse())
+		for _, st := range p.stashes {
+			p.want(st.lastUse())
 		}
 	}
 }

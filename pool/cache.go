@@ -66,33 +66,33 @@ func (c *cache) pop(size int64) (s *span) {
 	return s
 }
 
-func (p *Pool) mergeSoon(n *node, l *stash) {
-	if l.cache.batch = append(l.cache.batch, n); len(l.cache.batch) == batchNodes {
-		p.mergeBatch(l)
+func (p *Pool) mergeSoon(n *node, st *stash) {
+	if st.cache.batch = append(st.cache.batch, n); len(st.cache.batch) == batchNodes {
+		p.mergeBatch(st)
 	}
 }
 
-func (p *Pool) mergeBatch(l *stash) {
-	p.nodes.fetch(l.cache.batch)
-	for _, n := range l.cache.batch {
-		p.nodes.merge(n, l, l.epoch)
+func (p *Pool) mergeBatch(st *stash) {
+	p.nodes.fetch(st.cache.batch)
+	for _, n := range st.cache.batch {
+		p.nodes.merge(n, st, st.epoch)
 	}
-	l.cache.batch = l.cache.batch[:0]
+	st.cache.batch = st.cache.batch[:0]
 }
 
 // flush merges the stash's cached blocks into its bins.
-func (p *Pool) flush(l *stash) {
-	p.mergeBatch(l)
-	for size := int64(alignment); l.cache.count > 0; size += alignment {
-		for s := l.cache.pop(size); s != nil; s = l.cache.pop(size) {
-			p.nodes.merge(s.node, l, l.epoch)
+func (p *Pool) flush(st *stash) {
+	p.mergeBatch(st)
+	for size := int64(alignment); st.cache.count > 0; size += alignment {
+		for s := st.cache.pop(size); s != nil; s = st.cache.pop(size) {
+			p.nodes.merge(s.node, st, st.epoch)
 		}
 	}
 }
 
 func (p *Pool) flushAll() {
 	p.flush(p.atRest)
-	for _, l := range p.stashes {
-		p.flush(l)
+	for _, st := range p.stashes {
+		p.flush(st)
 	}
 }

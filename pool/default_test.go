@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -24,16 +25,16 @@ func TestDefaultPoolsOnlyWhatIsAskedFor(t *testing.T) {
 			{"pinned", []device.Kind{device.Managed}, [3]bool{device.Managed: true, device.Pinned: true}},
 		} {
 			t.Setenv("TELPHER_POOL", c.setting)
-			d := must(pool.NewDefault(dev, pool.DefaultOptions{Pooled: c.option}))(t)
+			d := testutil.Must(pool.NewDefault(dev, pool.DefaultOptions{Pooled: c.option}))(t)
 			for _, kind := range kinds(t, dev) {
-				block := must(d.Alloc(t.Context(), kind, 1, nil))(t)
-				check(t, d.Free(block))
-				wantError(t, "twice", d.Free(block), device.ErrClosed)
+				block := testutil.Must(d.Alloc(t.Context(), kind, 1, nil))(t)
+				testutil.Check(t, d.Free(block))
+				testutil.WantErrorOf(t, "twice", d.Free(block), device.ErrClosed)
 				if s := d.Pool(kind).Stats(); block.Memory().Kind() != kind || s.ReservedBytes > 0 != c.pooled[kind] {
 					t.Errorf("%q and %v: %s memory: %+v", c.setting, c.option, kind, s)
 				}
 			}
-			check(t, errors.Join(d.Close(), d.Close()))
+			testutil.Check(t, errors.Join(d.Close(), d.Close()))
 		}
 	})
 }
@@ -45,16 +46,16 @@ func TestDefaultRefusesUnknownWordsAndKinds(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	t.Setenv("TELPHER_POOL", "")
-	d := must(pool.NewDefault(dev, pool.DefaultOptions{}))(t)
+	d := testutil.Must(pool.NewDefault(dev, pool.DefaultOptions{}))(t)
 	for what, err := range map[string]error{
-		"no device":   errOf(pool.NewDefault(nil, pool.DefaultOptions{})),
-		"pooled kind": errOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: []device.Kind{7}})),
-		"bad options": errOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: kinds(t, dev)[2:], Pool: pool.Options{LimitBytes: -1}})),
-		"kind":        errOf(d.Alloc(t.Context(), -1, 1, nil)),
+		"no device":   testutil.ErrOf(pool.NewDefault(nil, pool.DefaultOptions{})),
+		"pooled kind": testutil.ErrOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: []device.Kind{7}})),
+		"bad options": testutil.ErrOf(pool.NewDefault(dev, pool.DefaultOptions{Pooled: kinds(t, dev)[2:], Pool: pool.Options{LimitBytes: -1}})),
+		"kind":        testutil.ErrOf(d.Alloc(t.Context(), -1, 1, nil)),
 		"no block":    d.Free(pool.Block{}),
 	} {
-		wantError(t, what, err, device.ErrInvalid)
+		testutil.WantErrorOf(t, what, err, device.ErrInvalid)
 	}
-	must(d.Alloc(t.Context(), device.Pinned, 1, nil))(t)
-	wantError(t, "an unpooled leak", d.Close(), pool.ErrLeak)
+	testutil.Must(d.Alloc(t.Context(), device.Pinned, 1, nil))(t)
+	testutil.WantErrorOf(t, "an unpooled leak", d.Close(), pool.ErrLeak)
 }

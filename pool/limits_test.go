@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -45,11 +46,11 @@ func TestOtherUpstreamFailuresReachTheCaller(t *testing.T) {
 	r.free(r.alloc(mib, nil))
 	r.upstream.beforeAlloc = func(_, _ int64) error { return broken }
 	r.upstream.beforeFree = func() error { return broken }
-	wantError(t, "Alloc", errOf(r.Alloc(t.Context(), 8*mib, nil)), broken)
+	testutil.WantErrorOf(t, "Alloc", testutil.ErrOf(r.Alloc(t.Context(), 8*mib, nil)), broken)
 	if s := r.Stats(); s.UpstreamAllocs != 2 || s.UpstreamFrees != 0 {
 		t.Errorf("it tried again: %+v", s)
 	}
-	wantError(t, "Trim", r.Trim(t.Context(), 0), broken)
+	testutil.WantErrorOf(t, "Trim", r.Trim(t.Context(), 0), broken)
 }
 
 func TestBypassedBlocksGoBackAfterTheirWork(t *testing.T) {
@@ -69,7 +70,7 @@ func TestBypassedBlocksGoBackAfterTheirWork(t *testing.T) {
 		}
 		block := r.alloc(2*mib, r.a)
 		release := spoilLater(t, r.b, block)
-		check(t, r.Free(block, r.b))
+		testutil.Check(t, r.Free(block, r.b))
 		<-briefly(t).Done()
 		close(released)
 		release()
@@ -101,13 +102,13 @@ func TestTrimWaitsForWorkAndSparesLiveBlocks(t *testing.T) {
 		r := newRig(t, dev, device.Local, pool.Options{})
 		live, busy := r.alloc(4*mib, r.a), r.alloc(4*mib, r.b)
 		r.free(r.alloc(4*mib, nil), r.alloc(100, nil))
-		if check(t, r.Trim(t.Context(), 4*mib)); r.Stats().ReservedBytes != 12*mib {
+		if testutil.Check(t, r.Trim(t.Context(), 4*mib)); r.Stats().ReservedBytes != 12*mib {
 			t.Errorf("keeping 4 MiB: %+v", r.Stats())
 		}
-		check(t, r.Trim(t.Context(), 0))
+		testutil.Check(t, r.Trim(t.Context(), 0))
 		release := spoilLater(t, r.b, busy)
 		r.free(busy)
-		wantError(t, "while held", r.Trim(briefly(t), 0), context.DeadlineExceeded)
+		testutil.WantErrorOf(t, "while held", r.Trim(briefly(t), 0), context.DeadlineExceeded)
 		if r.Stats().ReservedBytes != 8*mib {
 			t.Errorf("while held: %+v", r.Stats())
 		}
@@ -123,9 +124,9 @@ func TestAStuckReleaseStopsNobodyElse(t *testing.T) {
 	defer close(stuck)
 	r.upstream.beforeFree = func() error { <-stuck; return nil }
 	r.free(r.alloc(8*mib, nil))
-	wantError(t, "Trim", r.Trim(briefly(t), 0), context.DeadlineExceeded)
+	testutil.WantErrorOf(t, "Trim", r.Trim(briefly(t), 0), context.DeadlineExceeded)
 	r.free(r.alloc(mib, r.a), r.alloc(mib, r.b))
-	wantError(t, "a block that needs the room", errOf(r.Alloc(briefly(t), 16*mib, nil)), context.DeadlineExceeded)
+	testutil.WantErrorOf(t, "a block that needs the room", testutil.ErrOf(r.Alloc(briefly(t), 16*mib, nil)), context.DeadlineExceeded)
 }
 
 func TestAllocationsCannotOutrunReleases(t *testing.T) {
@@ -147,11 +148,11 @@ func TestAllocationsCannotOutrunReleases(t *testing.T) {
 func TestPoolsOverAPoolShareItsLimit(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		parent, ctx := newRig(t, dev, device.Local, fixed(8*mib)), t.Context()
-		one, two := must(pool.New(pool.FromPool(parent.Pool), pool.Options{}))(t), must(pool.New(pool.FromPool(parent.Pool), pool.Options{}))(t)
-		block := must(one.Alloc(ctx, 6*mib, parent.a))(t)
-		wantError(t, "the parent's Free", parent.Free(block), device.ErrInvalid)
-		wantError(t, "beyond the parent", errOf(two.Alloc(ctx, 6*mib, parent.b)), device.ErrOutOfMemory)
-		check(t, errors.Join(one.Free(block), one.Close()))
-		check(t, errors.Join(two.Free(must(two.Alloc(ctx, 6*mib, parent.b))(t)), two.Close()))
+		one, two := testutil.Must(pool.New(pool.FromPool(parent.Pool), pool.Options{}))(t), testutil.Must(pool.New(pool.FromPool(parent.Pool), pool.Options{}))(t)
+		block := testutil.Must(one.Alloc(ctx, 6*mib, parent.a))(t)
+		testutil.WantErrorOf(t, "the parent's Free", parent.Free(block), device.ErrInvalid)
+		testutil.WantErrorOf(t, "beyond the parent", testutil.ErrOf(two.Alloc(ctx, 6*mib, parent.b)), device.ErrOutOfMemory)
+		testutil.Check(t, errors.Join(one.Free(block), one.Close()))
+		testutil.Check(t, errors.Join(two.Free(testutil.Must(two.Alloc(ctx, 6*mib, parent.b))(t)), two.Close()))
 	})
 }

@@ -27,20 +27,8 @@ const (
 
 var (
 	each  = devicetest.Each
-	check = testutil.Check
 	kinds = devicetest.Kinds
 )
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
-func errOf[T any](_ T, err error) error { return err }
-
-func wantError(t testing.TB, what string, got, want error) {
-	t.Helper()
-	if !errors.Is(got, want) {
-		t.Errorf("%s: got %v, want %v", what, got, want)
-	}
-}
 
 // A meter is an upstream that counts for itself, and fails on request.
 type meter struct {
@@ -99,9 +87,9 @@ type rig struct {
 func newRig(t *testing.T, dev *device.Device, kind device.Kind, opts pool.Options) *rig {
 	t.Helper()
 	r := &rig{t: t, upstream: &meter{Upstream: pool.FromDevice(dev, kind)}, a: newQueue(t, dev), b: newQueue(t, dev)}
-	r.Pool = must(pool.New(r.upstream, opts))(t)
+	r.Pool = testutil.Must(pool.New(r.upstream, opts))(t)
 	t.Cleanup(func() {
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 		if s, u := r.Stats(), r.upstream; s.ReservedBytes != u.held || s.UpstreamAllocs != u.allocs || s.UpstreamFrees != u.frees ||
 			s.UsedBytes == 0 && u.held != 0 {
 			t.Errorf("the pool counts %+v, but its upstream has %d bytes out after %d and %d calls", s, u.held, u.allocs, u.frees)
@@ -115,20 +103,20 @@ func newRig(t *testing.T, dev *device.Device, kind device.Kind, opts pool.Option
 
 func newQueue(t testing.TB, dev *device.Device) *device.Queue {
 	t.Helper()
-	return must(dev.NewQueue(device.QueueOptions{}))(t)
+	return testutil.Must(dev.NewQueue(device.QueueOptions{}))(t)
 }
 
 func (r *rig) alloc(size int64, queue *device.Queue) pool.Block {
 	r.t.Helper()
 	ctx, cancel := context.WithTimeout(r.t.Context(), 20*time.Second)
 	defer cancel()
-	return must(r.Alloc(ctx, size, queue))(r.t)
+	return testutil.Must(r.Alloc(ctx, size, queue))(r.t)
 }
 
 func (r *rig) free(blocks ...pool.Block) {
 	r.t.Helper()
 	for _, block := range blocks {
-		check(r.t, r.Free(block))
+		testutil.Check(r.t, r.Free(block))
 	}
 }
 
@@ -143,21 +131,17 @@ func (r *rig) eventually(what string, holds func(pool.Stats) bool) {
 }
 
 // briefly is for a call that must wait.
-func briefly(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
-	t.Cleanup(cancel)
-	return ctx
-}
+func briefly(t *testing.T) context.Context { return testutil.Within(t, 30*time.Millisecond) }
 
 func fill(t testing.TB, queue *device.Queue, block pool.Block, value byte) {
 	t.Helper()
-	check(t, queue.Fill(block.Memory(), []byte{value}))
+	testutil.Check(t, queue.Fill(block.Memory(), []byte{value}))
 }
 
 func wantFilled(t testing.TB, queue *device.Queue, block pool.Block, value byte) {
 	t.Helper()
 	got := make([]byte, block.Memory().Size())
-	check(t, queue.Read(t.Context(), got, block.Memory()))
+	testutil.Check(t, queue.Read(t.Context(), got, block.Memory()))
 	if kept := bytes.Count(got, []byte{value}); kept != len(got) {
 		t.Errorf("%d of a block's %d bytes were overwritten", len(got)-kept, len(got))
 	}

@@ -22,12 +22,12 @@ func (p *Pool) miss(ctx context.Context, asked int64, queue *device.Queue) (span
 	for {
 		var s span
 		var err error
-		switch l := p.stashOf(queue); {
+		switch st := p.stashOf(queue); {
 		case p.closed:
 			err = errClosed
-		case l == nil:
+		case st == nil:
 			err = p.admit(queue)
-		case r.pooled && p.reuseMerged(&s, r.size, l):
+		case r.pooled && p.reuseMerged(&s, r.size, st):
 			p.stats.Hits++
 		case r.size > p.opts.LimitBytes-p.stats.UsedBytes:
 			err = p.outOfMemory(&r)
@@ -61,13 +61,13 @@ type request struct {
 
 // reuseMerged is reuse after merging what the fast path leaves apart: cached
 // blocks, and the stash's largest nodes with their neighbours at rest.
-func (p *Pool) reuseMerged(into *span, size int64, l *stash) bool {
-	p.flush(l)
-	if p.flush(p.atRest); p.reuse(into, size, l) {
+func (p *Pool) reuseMerged(into *span, size int64, st *stash) bool {
+	p.flush(st)
+	if p.flush(p.atRest); p.reuse(into, size, st) {
 		return true
 	}
-	usable := func(n *node) bool { return (n.freeIn(l) || n.freeIn(p.atRest)) && n.segment.suits(size) }
-	n, length := longestRun([]*stash{l, p.atRest}, usable, size, probes)
+	usable := func(n *node) bool { return (n.freeIn(st) || n.freeIn(p.atRest)) && n.segment.suits(size) }
+	n, length := longestRun([]*stash{st, p.atRest}, usable, size, probes)
 	if length < size {
 		return false
 	}

@@ -22,21 +22,21 @@ type node struct {
 func (n *node) parked() bool { return n.bins == &n.home.parked }
 
 // freeIn reports whether n, which may be nil, waits for no queue but the stash's.
-func (n *node) freeIn(l *stash) bool { return n != nil && n.home == l && !n.parked() }
+func (n *node) freeIn(st *stash) bool { return n != nil && n.home == st && !n.parked() }
 
 // place makes n a free node of the stash, as it is.
-func (n *node) place(l *stash, epoch uint64) {
-	n.home, n.epoch = l, epoch
+func (n *node) place(st *stash, epoch uint64) {
+	n.home, n.epoch = st, epoch
 	if n.segment.purpose == tailored {
-		l.tailored.push(n)
+		st.tailored.push(n)
 	} else {
-		l.shared.push(n)
+		st.shared.push(n)
 	}
 }
 
-func (n *node) park(l *stash) {
-	n.home = l
-	l.parked.push(n)
+func (n *node) park(st *stash) {
+	n.home = st
+	st.parked.push(n)
 }
 
 func (n *node) unfile() {
@@ -138,19 +138,19 @@ func (s *nodeStore) fetch(nodes []*node) {
 
 // merge frees n in a stash, joined with its neighbours there. It never joins
 // nodes of two stashes, which would make each wait for the other's work.
-func (s *nodeStore) merge(n *node, l *stash, epoch uint64) {
-	if after := n.after; after.freeIn(l) {
+func (s *nodeStore) merge(n *node, st *stash, epoch uint64) {
+	if after := n.after; after.freeIn(st) {
 		epoch = max(epoch, after.epoch)
 		after.unfile()
 		s.absorbNext(n)
 	}
-	if before := n.before; before.freeIn(l) {
+	if before := n.before; before.freeIn(st) {
 		epoch = max(epoch, before.epoch)
 		before.unfile()
 		s.absorbNext(before)
 		n = before
 	}
-	n.place(l, epoch)
+	n.place(st, epoch)
 }
 
 // claim takes size bytes of the run of free nodes that starts at n, whatever

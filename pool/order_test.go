@@ -8,6 +8,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/gpu"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -18,11 +19,11 @@ func fixed(size int64) pool.Options { return pool.Options{InitialBytes: size, Li
 // spoilLater holds the queue with a write to the block's second half pending.
 func spoilLater(t *testing.T, queue *device.Queue, block pool.Block) (release func()) {
 	half := block.Memory().Size() / 2
-	second := must(block.Memory().Slice(half, half))(t)
+	second := testutil.Must(block.Memory().Slice(half, half))(t)
 	// On a GPU the first fill may load code, which would wait for the hold.
-	check(t, errors.Join(queue.Fill(second, []byte{0}), queue.Sync(t.Context())))
+	testutil.Check(t, errors.Join(queue.Fill(second, []byte{0}), queue.Sync(t.Context())))
 	release = devicetest.Hold(t, queue)
-	check(t, queue.Fill(second, []byte{0xBD}))
+	testutil.Check(t, queue.Fill(second, []byte{0xBD}))
 	return release
 }
 
@@ -34,7 +35,7 @@ func wantIntact(t *testing.T, owner *device.Queue, block pool.Block, release fun
 	time.Sleep(20 * time.Millisecond)
 	release()
 	for _, queue := range held {
-		check(t, queue.Sync(t.Context()))
+		testutil.Check(t, queue.Sync(t.Context()))
 	}
 	wantFilled(t, owner, block, 1)
 }
@@ -46,7 +47,7 @@ func TestAFurtherQueuesPendingWriteHarmsNobody(t *testing.T) {
 				r := newRig(t, dev, device.Local, opts)
 				first := r.alloc(size, r.a)
 				release := spoilLater(t, r.b, first)
-				check(t, r.Free(first, r.b))
+				testutil.Check(t, r.Free(first, r.b))
 				second := r.alloc(size, r.a)
 				if overlap(first, second) != (opts.LimitBytes > 0) {
 					t.Error("a busy block is for a pool that cannot grow, and only for that")
@@ -73,7 +74,7 @@ func TestTheSameQueueReusesAtOnceAndOthersLater(t *testing.T) {
 		fill(t, r.b, other, 1)
 		wantFilled(t, r.b, other, 1) // nothing waits for the held queue
 		release()
-		check(t, r.a.Sync(t.Context()))
+		testutil.Check(t, r.a.Sync(t.Context()))
 		later := r.alloc(2*mib, r.b)
 		if later.Memory() != first.Memory() || r.Stats().UpstreamAllocs != 1 {
 			t.Errorf("the block was not reused after its work: %+v", r.Stats())
@@ -133,7 +134,7 @@ func TestTheHostAndOtherDriversWaitForTheWork(t *testing.T) {
 				first := r.alloc(mib, r.a)
 				release := spoilLater(t, r.a, first)
 				r.free(first)
-				wantError(t, "while held", errOf(r.Alloc(briefly(t), mib, asker)), context.DeadlineExceeded)
+				testutil.WantErrorOf(t, "while held", testutil.ErrOf(r.Alloc(briefly(t), mib, asker)), context.DeadlineExceeded)
 				time.AfterFunc(20*time.Millisecond, release)
 				second := r.alloc(mib, asker)
 				if second.Memory().Bytes()[mib-1] != 0xBD {
@@ -150,12 +151,12 @@ func TestClosedQueuesGiveUpTheirBlocks(t *testing.T) {
 		r, never := newRig(t, dev, device.Local, fixed(mib)), newQueue(t, dev)
 		first := r.alloc(mib, r.a)
 		release := spoilLater(t, r.a, first)
-		check(t, errors.Join(never.Close(), r.Free(first, never)))
+		testutil.Check(t, errors.Join(never.Close(), r.Free(first, never)))
 		go r.a.Close()
 		for r.a.CopyBatch(nil, nil) == nil { // until the queue is closing, but not drained
 			time.Sleep(time.Millisecond)
 		}
-		wantError(t, "while it drains", errOf(r.Alloc(briefly(t), mib, r.b)), context.DeadlineExceeded)
+		testutil.WantErrorOf(t, "while it drains", testutil.ErrOf(r.Alloc(briefly(t), mib, r.b)), context.DeadlineExceeded)
 		release()
 		r.free(r.alloc(mib, r.b))
 	})
@@ -165,14 +166,14 @@ func TestClosedQueuesGiveUpTheirBlocks(t *testing.T) {
 func TestClosingAWrappedStreamDoesNotHideItsWork(t *testing.T) {
 	dev := devicetest.Open(t, "cuda")
 	r := newRig(t, dev, device.Local, fixed(mib))
-	framework, wrapper, unseen := must(dev.WrapQueue(0))(t), must(dev.WrapQueue(0))(t), must(dev.WrapQueue(0))(t)
+	framework, wrapper, unseen := testutil.Must(dev.WrapQueue(0))(t), testutil.Must(dev.WrapQueue(0))(t), testutil.Must(dev.WrapQueue(0))(t)
 	first := r.alloc(mib, wrapper)
 	release := spoilLater(t, framework, first)
-	check(t, unseen.Close())
-	wantError(t, "a wrapper closed unseen", r.Free(first, unseen), device.ErrClosed)
+	testutil.Check(t, unseen.Close())
+	testutil.WantErrorOf(t, "a wrapper closed unseen", r.Free(first, unseen), device.ErrClosed)
 	r.free(first)
 	time.AfterFunc(200*time.Millisecond, release)
-	check(t, wrapper.Close())
+	testutil.Check(t, wrapper.Close())
 	second := r.alloc(mib, r.a)
 	wantIntact(t, r.a, second, release, framework)
 	r.free(second)
@@ -199,7 +200,7 @@ func TestHandingOverToABusyQueueNeedsBoundedMemory(t *testing.T) {
 	for i := range 400 {
 		block := r.alloc(mib, r.a)
 		releases = append(releases, devicetest.Hold(t, r.b))
-		check(t, r.Free(block, r.b))
+		testutil.Check(t, r.Free(block, r.b))
 		if i >= 4 {
 			releases[i-4]()
 		}
@@ -218,12 +219,12 @@ func TestAnOldFenceDoesNotCoverALaterFree(t *testing.T) {
 		blocks := []pool.Block{r.alloc(mib, r.a), r.alloc(mib, r.a)}
 		release := devicetest.Hold(t, r.a)
 		r.free(blocks[older])
-		wantError(t, "behind the first hold", errOf(r.Alloc(briefly(t), mib, nil)), context.DeadlineExceeded)
+		testutil.WantErrorOf(t, "behind the first hold", testutil.ErrOf(r.Alloc(briefly(t), mib, nil)), context.DeadlineExceeded)
 		devicetest.Hold(t, r.a)
 		r.free(blocks[1-older])
 		front := r.alloc(kib, r.a) // what is left of the merged pair must not forget either
 		release()
-		wantError(t, "behind the second hold", errOf(r.Alloc(briefly(t), mib+kib, nil)), context.DeadlineExceeded)
+		testutil.WantErrorOf(t, "behind the second hold", testutil.ErrOf(r.Alloc(briefly(t), mib+kib, nil)), context.DeadlineExceeded)
 		r.free(front)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -19,7 +20,7 @@ func TestSmallBlocksDoNotPinALargeOne(t *testing.T) {
 				r.free(r.alloc(limit*70/100, r.a))
 				small := []pool.Block{r.alloc(1, r.a), r.alloc(300*kib, r.a), r.alloc(mib, r.b), r.alloc(3*mib, r.a)}
 				r.free(append(small, r.alloc(again, r.a))...)
-				check(t, r.Close())
+				testutil.Check(t, r.Close())
 			}
 		}
 	})
@@ -62,7 +63,7 @@ func TestAlternateBlocksOfTwoQueuesMerge(t *testing.T) {
 				for i, block := range blocks {
 					queue := []*device.Queue{r.a, r.b}[i%2]
 					fill(t, queue, block, 1)
-					check(t, r.Free(block, queue))
+					testutil.Check(t, r.Free(block, queue))
 				}
 				all := r.alloc(count*size, r.a)
 				fill(t, r.a, all, 2)
@@ -87,7 +88,7 @@ func TestBlocksThatAwaitMergingAreNotLostNorTakenEarly(t *testing.T) {
 		for _, block := range blocks {
 			r.free(block)
 		}
-		check(t, r.Audit())
+		testutil.Check(t, r.Audit())
 		whole := r.alloc(count*size, heir)
 		wantIntact(t, heir, whole, release, r.a)
 		r.free(whole)
@@ -112,16 +113,16 @@ func TestBadFreesChangeNothing(t *testing.T) {
 			r, other := newRig(t, dev, device.Local, opts), newRig(t, dev, device.Local, opts)
 			stale, foreign := r.alloc(size, nil), other.alloc(size, nil)
 			r.free(stale)
-			wantError(t, "twice", r.Free(stale), device.ErrClosed)
+			testutil.WantErrorOf(t, "twice", r.Free(stale), device.ErrClosed)
 			heir := r.alloc(size, nil)
 			if size < opts.BypassBytes && heir.Memory() != stale.Memory() {
 				t.Fatal("the range was not handed out again")
 			}
 			before := r.Stats()
-			wantError(t, "twice, after reuse", r.Free(stale), device.ErrClosed)
-			wantError(t, "the wrong pool", r.Free(foreign), device.ErrInvalid)
-			wantError(t, "no block", r.Free(pool.Block{}), device.ErrInvalid)
-			wantError(t, "no real queue", r.Free(heir, r.a, new(device.Queue)), device.ErrInvalid)
+			testutil.WantErrorOf(t, "twice, after reuse", r.Free(stale), device.ErrClosed)
+			testutil.WantErrorOf(t, "the wrong pool", r.Free(foreign), device.ErrInvalid)
+			testutil.WantErrorOf(t, "no block", r.Free(pool.Block{}), device.ErrInvalid)
+			testutil.WantErrorOf(t, "no real queue", r.Free(heir, r.a, new(device.Queue)), device.ErrInvalid)
 			if after := r.Stats(); after != before {
 				t.Errorf("%+v became %+v", before, after)
 			}
@@ -142,8 +143,8 @@ func TestALoopCallsTheDriverOnce(t *testing.T) {
 			owners, users := []*device.Queue{r.a, r.b, nil}, []*device.Queue{r.a, r.b, r.a}
 			for i := range 90 {
 				block, user := r.alloc(4*mib, owners[i/10%3]), users[i/10%3]
-				check(t, user.Fill(must(block.Memory().Slice(0, 64))(t), []byte{1}))
-				check(t, errors.Join(r.Free(block, user), user.Sync(t.Context())))
+				testutil.Check(t, user.Fill(testutil.Must(block.Memory().Slice(0, 64))(t), []byte{1}))
+				testutil.Check(t, errors.Join(r.Free(block, user), user.Sync(t.Context())))
 			}
 			want := pool.Stats{
 				PeakUsedBytes: 4 * mib, ReservedBytes: 4 * mib, PeakReservedBytes: 4 * mib, Hits: 89, Misses: 1, UpstreamAllocs: 1,
@@ -165,8 +166,8 @@ func TestBlocksAreAlignedAndSliceAnywhere(t *testing.T) {
 			}
 		}
 		for _, cut := range [][2]int64{{0, 1}, {1, 64}, {64, 321_984}, {321_984, 400_001}} {
-			part := func(b pool.Block) device.Memory { return must(b.Memory().Slice(cut[0], cut[1]-cut[0]))(t) }
-			check(t, r.a.Copy(part(dst), part(src)))
+			part := func(b pool.Block) device.Memory { return testutil.Must(b.Memory().Slice(cut[0], cut[1]-cut[0]))(t) }
+			testutil.Check(t, r.a.Copy(part(dst), part(src)))
 		}
 		wantFilled(t, r.a, before, 0)
 		wantFilled(t, r.a, dst, 1)
@@ -186,7 +187,7 @@ func TestWarmPoolLeavesTheHeapAlone(t *testing.T) {
 				failure = errors.Join(failure, err1, err2, r.Free(small), r.Free(large, queue))
 			}
 		})
-		if check(t, failure); allocations != 0 {
+		if testutil.Check(t, failure); allocations != 0 {
 			t.Errorf("%v heap allocations a round", allocations)
 		}
 	})
@@ -227,9 +228,9 @@ func TestCloseReportsLeaksAndKeepsThemValid(t *testing.T) {
 			}
 			fill(t, r.a, leaked, 7)
 			wantFilled(t, r.a, leaked, 7)
-			wantError(t, "Free", r.Free(leaked), device.ErrClosed)
-			wantError(t, "Alloc", errOf(r.Alloc(t.Context(), 300, r.a)), device.ErrClosed)
-			wantError(t, "Trim", r.Trim(t.Context(), 0), device.ErrClosed)
+			testutil.WantErrorOf(t, "Free", r.Free(leaked), device.ErrClosed)
+			testutil.WantErrorOf(t, "Alloc", testutil.ErrOf(r.Alloc(t.Context(), 300, r.a)), device.ErrClosed)
+			testutil.WantErrorOf(t, "Trim", r.Trim(t.Context(), 0), device.ErrClosed)
 		}
 	})
 }
@@ -238,9 +239,9 @@ func TestTheDeviceMayCloseFirst(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		r := newRig(t, dev, device.Local, pool.Options{})
 		block := r.alloc(100, r.a)
-		check(t, dev.Close())
-		wantError(t, "from a segment", errOf(r.Alloc(t.Context(), 100, r.a)), device.ErrClosed)
-		wantError(t, "from the device", errOf(r.Alloc(t.Context(), gib, nil)), device.ErrClosed)
+		testutil.Check(t, dev.Close())
+		testutil.WantErrorOf(t, "from a segment", testutil.ErrOf(r.Alloc(t.Context(), 100, r.a)), device.ErrClosed)
+		testutil.WantErrorOf(t, "from the device", testutil.ErrOf(r.Alloc(t.Context(), gib, nil)), device.ErrClosed)
 		r.free(block)
 	})
 }
@@ -250,29 +251,29 @@ func TestMistakesAreErrors(t *testing.T) {
 	r, upstream := newRig(t, dev, device.Local, pool.Options{}), pool.FromDevice(dev, device.Local)
 	var none *pool.Pool
 	for what, err := range map[string]error{
-		"no upstream":         errOf(pool.New(nil, pool.Options{})),
-		"no device":           errOf(pool.New(pool.FromDevice(nil, device.Local), pool.Options{InitialBytes: 1})),
-		"negative limit":      errOf(pool.New(upstream, pool.Options{LimitBytes: -1})),
-		"initial above limit": errOf(pool.New(upstream, pool.Options{InitialBytes: 2, LimitBytes: 1})),
-		"zero size":           errOf(r.Alloc(ctx, 0, nil)),
-		"overflowing size":    errOf(r.Alloc(ctx, math.MaxInt64, nil)),
-		"no real queue":       errOf(r.Alloc(ctx, 1, new(device.Queue))),
+		"no upstream":         testutil.ErrOf(pool.New(nil, pool.Options{})),
+		"no device":           testutil.ErrOf(pool.New(pool.FromDevice(nil, device.Local), pool.Options{InitialBytes: 1})),
+		"negative limit":      testutil.ErrOf(pool.New(upstream, pool.Options{LimitBytes: -1})),
+		"initial above limit": testutil.ErrOf(pool.New(upstream, pool.Options{InitialBytes: 2, LimitBytes: 1})),
+		"zero size":           testutil.ErrOf(r.Alloc(ctx, 0, nil)),
+		"overflowing size":    testutil.ErrOf(r.Alloc(ctx, math.MaxInt64, nil)),
+		"no real queue":       testutil.ErrOf(r.Alloc(ctx, 1, new(device.Queue))),
 		"negative trim":       r.Trim(ctx, -1),
-		"nil pool":            errOf(none.Alloc(ctx, 1, nil)),
+		"nil pool":            testutil.ErrOf(none.Alloc(ctx, 1, nil)),
 		"zero pool":           new(pool.Pool).Free(pool.Block{}),
 		"foreign to a parent": pool.FromPool(r.Pool).Free(device.Memory{}),
 	} {
-		wantError(t, what, err, device.ErrInvalid)
+		testutil.WantErrorOf(t, what, err, device.ErrInvalid)
 	}
-	wantError(t, "more than any machine has", errOf(r.Alloc(ctx, 1<<56, nil)), device.ErrOutOfMemory)
-	check(t, none.Close())
+	testutil.WantErrorOf(t, "more than any machine has", testutil.ErrOf(r.Alloc(ctx, 1<<56, nil)), device.ErrOutOfMemory)
+	testutil.Check(t, none.Close())
 }
 
 func BenchmarkWarmPair(b *testing.B) {
 	dev, ctx := devicetest.Open(b, "host"), b.Context()
 	for name, size := range map[string]int64{"4KiB": 4 * kib, "4MiB": 4 * mib, "3MiB": 3 * mib} {
 		b.Run(name, func(b *testing.B) {
-			p, queue := must(pool.New(pool.FromDevice(dev, device.Local), pool.Options{}))(b), newQueue(b, dev)
+			p, queue := testutil.Must(pool.New(pool.FromDevice(dev, device.Local), pool.Options{}))(b), newQueue(b, dev)
 			defer p.Close()
 			b.ReportAllocs()
 			for b.Loop() {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -140,7 +141,7 @@ func useAtRandom(r *rig, seed uint64) {
 		}
 		return capacity(8*mib)(size, held)
 	}
-	model, queues, ballast := &ledger{}, []*device.Queue{r.a, r.b, newQueue(t, dev)}, must(dev.Alloc(device.Local, 256*kib))(t)
+	model, queues, ballast := &ledger{}, []*device.Queue{r.a, r.b, newQueue(t, dev)}, testutil.Must(dev.Alloc(device.Local, 256*kib))(t)
 	var running sync.WaitGroup
 	for i := range uint64(4) {
 		u := &tenant{rig: r, ledger: model, random: rand.New(rand.NewPCG(seed, i+1)), queues: queues, ballast: ballast}
@@ -162,9 +163,9 @@ func useAtRandom(r *rig, seed uint64) {
 		t.Errorf("%+v, but %d blocks were served and %d live with %d bytes", s, model.served, len(model.live), used)
 	}
 	for _, block := range model.live {
-		check(t, r.Free(block, queues...))
+		testutil.Check(t, r.Free(block, queues...))
 	}
-	check(t, r.Audit())
+	testutil.Check(t, r.Audit())
 }
 
 func TestShortLivedQueuesAreForgotten(t *testing.T) {
@@ -175,14 +176,14 @@ func TestShortLivedQueuesAreForgotten(t *testing.T) {
 		crowd = append(crowd, newQueue(t, dev))
 	}
 	kept := r.alloc(100, r.a)
-	check(t, r.Free(r.alloc(100, nil), crowd...))
+	testutil.Check(t, r.Free(r.alloc(100, nil), crowd...))
 	for range 500 {
 		queue := newQueue(t, dev)
 		r.free(r.alloc(100, queue))
-		check(t, queue.Close())
+		testutil.Check(t, queue.Close())
 	}
 	if r.free(kept); r.Stashes() > 128 || r.Stats().UpstreamAllocs != 1 {
 		t.Errorf("%d queues are remembered: %+v", r.Stashes(), r.Stats())
 	}
-	check(t, r.Audit())
+	testutil.Check(t, r.Audit())
 }

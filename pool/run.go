@@ -6,8 +6,8 @@ import "math"
 // run of usable nodes, and stops at one that has enough bytes.
 func longestRun(stashes []*stash, usable func(*node) bool, enough int64, tries int) (first *node, length int64) {
 	seen := map[*node]bool{} // of runs of several nodes
-	for _, l := range stashes {
-		for _, b := range l.allBins() {
+	for _, st := range stashes {
+		for _, b := range st.allBins() {
 			left := tries
 			for n := range b.largestFirst() {
 				if usable(n) && !seen[n] {

@@ -28,14 +28,14 @@ type stash struct {
 	parked           bins // nodes that wait for other queues too, or are leaving
 }
 
-func (l *stash) allBins() [3]*bins { return [...]*bins{&l.shared, &l.tailored, &l.parked} }
+func (st *stash) allBins() [3]*bins { return [...]*bins{&st.shared, &st.tailored, &st.parked} }
 
-func (l *stash) stamp() use {
-	l.stamped = l.epoch
-	return use{l, l.epoch}
+func (st *stash) stamp() use {
+	st.stamped = st.epoch
+	return use{st, st.epoch}
 }
 
-func (l *stash) lastUse() use { return use{l, l.stamped} }
+func (st *stash) lastUse() use { return use{st, st.stamped} }
 
 // A use is the work on a stash's queue up to the end of an epoch.
 type use struct {
@@ -65,11 +65,11 @@ func (p *Pool) stashOf(queue *device.Queue) *stash {
 		return p.atRest
 	}
 	if p.recent.queue != queue {
-		l := p.stashes[queue]
-		if l == nil {
+		st := p.stashes[queue]
+		if st == nil {
 			return nil
 		}
-		p.recent = l
+		p.recent = st
 	}
 	return p.recent
 }
@@ -106,24 +106,24 @@ func (p *Pool) admit(queues ...*device.Queue) (err error) {
 // prune drops the stashes that hold nothing, or short-lived queues would pile up.
 func (p *Pool) prune() {
 	p.settle()
-	maps.DeleteFunc(p.stashes, func(_ *device.Queue, l *stash) bool { return l.lastUse().over() && !l.fencing })
+	maps.DeleteFunc(p.stashes, func(_ *device.Queue, st *stash) bool { return st.lastUse().over() && !st.fencing })
 	p.recent, p.pruneAt = p.atRest, max(minPruneAt, 2*len(p.stashes))
 }
 
 // seal ends the stash's epoch, and returns it.
-func (p *Pool) seal(l *stash) use {
-	p.flush(l)
-	l.epoch++
-	return use{l, l.epoch - 1}
+func (p *Pool) seal(st *stash) use {
+	p.flush(st)
+	st.epoch++
+	return use{st, st.epoch - 1}
 }
 
 // settle frees for everyone what idle queues hold, and fences the busy ones.
 // It gives up the lock meanwhile, but waits for no work.
 func (p *Pool) settle() {
 	var sealed []use
-	for _, l := range p.stashes {
-		if !l.lastUse().over() {
-			sealed = append(sealed, p.seal(l))
+	for _, st := range p.stashes {
+		if !st.lastUse().over() {
+			sealed = append(sealed, p.seal(st))
 		}
 	}
 	for _, u := range sealed {
@@ -138,28 +138,28 @@ func (p *Pool) settle() {
 
 // want sees to it that the use is passed once it is over.
 func (p *Pool) want(u use) {
-	l := u.stash
+	st := u.stash
 	if u.over() || p.life.Err() != nil {
 		return
 	}
-	if l.wanted = max(l.wanted, u.epoch); !l.fencing {
-		l.fencing = true
-		p.background.Go(func() { p.fence(l) })
+	if st.wanted = max(st.wanted, u.epoch); !st.fencing {
+		st.fencing = true
+		p.background.Go(func() { p.fence(st) })
 	}
 }
 
-func (p *Pool) fence(l *stash) {
+func (p *Pool) fence(st *stash) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for l.passed < l.wanted {
-		sealed := p.seal(l)
+	for st.passed < st.wanted {
+		sealed := p.seal(st)
 		// Work that failed, or whose queue was closed, is over too.
-		if p.unlocked(func() { _ = l.queue.Sync(p.life) }); p.life.Err() != nil {
+		if p.unlocked(func() { _ = st.queue.Sync(p.life) }); p.life.Err() != nil {
 			break
 		}
 		p.pass(sealed)
 	}
-	l.fencing = false
+	st.fencing = false
 }
 
 // pass notes that a sealed use is over, and moves on the nodes that waited for it.
@@ -167,12 +167,12 @@ func (p *Pool) pass(sealed use) {
 	if sealed.over() {
 		return
 	}
-	l := sealed.stash
-	l.passed = sealed.epoch
+	st := sealed.stash
+	st.passed = sealed.epoch
 	var due []*node
-	for _, b := range l.allBins() {
+	for _, b := range st.allBins() {
 		for n := range b.largestFirst() {
-			if n.parked() && slices.ContainsFunc(n.uses, use.over) || !n.parked() && n.epoch <= l.passed {
+			if n.parked() && slices.ContainsFunc(n.uses, use.over) || !n.parked() && n.epoch <= st.passed {
 				due = append(due, n)
 			}
 		}

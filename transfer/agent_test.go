@@ -24,13 +24,13 @@ func TestBadOptions(t *testing.T) {
 		{Name: strings.Repeat("n", 256)}, {Name: "two\nlines"}, {Listen: "127.0.0.1"}, {Listen: "127.0.0.1:65536"}, {Advertise: "a host"},
 		{Secret: "short"}, {Streams: -1}, {Streams: 65}, {Timeout: -1}, {Silence: -1}, {Transports: make([]transfer.Transport, 1)},
 	} {
-		fails(t, errorOf(transfer.NewAgent(opts)), transfer.ErrInvalid)
+		testutil.WantOneOf(t, testutil.ErrOf(transfer.NewAgent(opts)), transfer.ErrInvalid)
 	}
 	agent := newAgent(t, transfer.Options{Name: strings.Repeat("n", 255), Streams: 64})
-	fails(t, errorOf(transfer.NewAgent(transfer.Options{Listen: transfertest.HostPort(agent.Address())})), syscall.EADDRINUSE)
-	fails(t, errorOf(agent.Connect(t.Context(), transfer.Address{}, transfer.EndpointOptions{})), transfer.ErrInvalid)
-	fails(t, errorOf(agent.Connect(t.Context(), agent.Address(), transfer.EndpointOptions{Path: "rdma"})), transfer.ErrInvalid)
-	fails(t, errorOf(agent.Connect(t.Context(), agent.Address(), transfer.EndpointOptions{Path: transfer.UCX})), transfer.ErrNoPath)
+	testutil.WantOneOf(t, testutil.ErrOf(transfer.NewAgent(transfer.Options{Listen: transfertest.HostPort(agent.Address())})), syscall.EADDRINUSE)
+	testutil.WantOneOf(t, testutil.ErrOf(agent.Connect(t.Context(), transfer.Address{}, transfer.EndpointOptions{})), transfer.ErrInvalid)
+	testutil.WantOneOf(t, testutil.ErrOf(agent.Connect(t.Context(), agent.Address(), transfer.EndpointOptions{Path: "rdma"})), transfer.ErrInvalid)
+	testutil.WantOneOf(t, testutil.ErrOf(agent.Connect(t.Context(), agent.Address(), transfer.EndpointOptions{Path: transfer.UCX})), transfer.ErrNoPath)
 }
 
 func TestAnAgentAdvertisesWhatItIsToldAndStillReachesItself(t *testing.T) {
@@ -46,11 +46,11 @@ func TestAnAgentAdvertisesWhatItIsToldAndStillReachesItself(t *testing.T) {
 func TestBadRegions(t *testing.T) {
 	ctx, agent := t.Context(), newAgent(t, transfer.Options{})
 	freed := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, 8))(t)
-	check(t, freed.Free())
-	fails(t, errorOf(agent.Register(freed, transfer.ReadOnly)), transfer.ErrClosed)
+	testutil.Check(t, freed.Free())
+	testutil.WantOneOf(t, testutil.ErrOf(agent.Register(freed, transfer.ReadOnly)), transfer.ErrClosed)
 	open := func(content string, flags int) *os.File {
 		name := filepath.Join(t.TempDir(), "region")
-		check(t, os.WriteFile(name, []byte(content), 0o600))
+		testutil.Check(t, os.WriteFile(name, []byte(content), 0o600))
 		file := testutil.Must(os.OpenFile(name, flags, 0))(t)
 		t.Cleanup(func() { file.Close() })
 		return file
@@ -58,19 +58,19 @@ func TestBadRegions(t *testing.T) {
 	directory := testutil.Must(os.Open(t.TempDir()))(t)
 	defer directory.Close()
 	for _, err := range []error{
-		errorOf(agent.RegisterBytes(nil, transfer.ReadOnly)),
-		errorOf(agent.RegisterBytes(make([]byte, 1), 4)),
-		errorOf(agent.Register(device.Memory{}, transfer.ReadOnly)),
-		errorOf(agent.Alloc(ctx, -1, transfer.ReadOnly)),
-		errorOf(agent.AllocOn(ctx, nil, device.Local, 1, transfer.ReadOnly)),
-		errorOf(agent.RegisterFile(nil, transfer.ReadOnly)),
-		errorOf(agent.RegisterFile(directory, transfer.ReadOnly)),
-		errorOf(agent.RegisterFile(open("", os.O_RDWR), transfer.ReadOnly)),
-		errorOf(agent.RegisterFile(open("x", os.O_RDONLY), transfer.WriteOnly)),
-		errorOf(agent.RegisterFile(open("x", os.O_WRONLY), transfer.ReadOnly)),
-		errorOf(agent.RegisterFile(open("x", os.O_RDWR|os.O_APPEND), transfer.WriteOnly)),
+		testutil.ErrOf(agent.RegisterBytes(nil, transfer.ReadOnly)),
+		testutil.ErrOf(agent.RegisterBytes(make([]byte, 1), 4)),
+		testutil.ErrOf(agent.Register(device.Memory{}, transfer.ReadOnly)),
+		testutil.ErrOf(agent.Alloc(ctx, -1, transfer.ReadOnly)),
+		testutil.ErrOf(agent.AllocOn(ctx, nil, device.Local, 1, transfer.ReadOnly)),
+		testutil.ErrOf(agent.RegisterFile(nil, transfer.ReadOnly)),
+		testutil.ErrOf(agent.RegisterFile(directory, transfer.ReadOnly)),
+		testutil.ErrOf(agent.RegisterFile(open("", os.O_RDWR), transfer.ReadOnly)),
+		testutil.ErrOf(agent.RegisterFile(open("x", os.O_RDONLY), transfer.WriteOnly)),
+		testutil.ErrOf(agent.RegisterFile(open("x", os.O_WRONLY), transfer.ReadOnly)),
+		testutil.ErrOf(agent.RegisterFile(open("x", os.O_RDWR|os.O_APPEND), transfer.WriteOnly)),
 	} {
-		fails(t, err, transfer.ErrInvalid)
+		testutil.WantOneOf(t, err, transfer.ErrInvalid)
 	}
 }
 
@@ -79,9 +79,9 @@ func TestAFileThatShrinksFailsItsRequests(t *testing.T) {
 		ctx, agent := t.Context(), newAgent(t, transfer.Options{})
 		file := testutil.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
 		defer file.Close()
-		check(t, file.Truncate(8192))
+		testutil.Check(t, file.Truncate(8192))
 		short := testutil.Must(agent.RegisterFile(file, transfer.ReadOnly))(t).Span(0, 8192)
-		check(t, file.Truncate(100))
+		testutil.Check(t, file.Truncate(100))
 		endpoint, whole := connect(t, agent, agent.Address(), path), register(t, agent, make([]byte, 8192))
 		if endpoint.Get(ctx, whole, short, transfer.PostOptions{}).Wait(ctx) == nil || endpoint.Put(ctx, short, whole, transfer.PostOptions{}).Wait(ctx) == nil {
 			t.Errorf("%s read bytes that the file does not have", path)
@@ -95,27 +95,27 @@ func TestEverythingClosesTwiceAndThenRefuses(t *testing.T) {
 	endpoint, local, remote := connect(t, agent, agent.Address(), ""), region.Span(0, 8), region.Span(8, 8)
 	list := testutil.Must(endpoint.Prepare(ctx, []transfer.Span{local}, []transfer.Span{remote}))(t)
 	for range 2 {
-		check(t, agent.Close(ctx))
-		check(t, region.Close(ctx))
+		testutil.Check(t, agent.Close(ctx))
+		testutil.Check(t, region.Close(ctx))
 		endpoint.Close()
 	}
 	if region.Bytes() != nil {
 		t.Error("a closed region offers the memory that it has freed")
 	}
 	for _, err := range []error{
-		errorOf(agent.RegisterBytes(make([]byte, 1), transfer.ReadOnly)),
-		errorOf(agent.Alloc(ctx, 1, transfer.ReadOnly)),
-		errorOf(agent.Connect(ctx, agent.Address(), transfer.EndpointOptions{})),
-		errorOf(agent.Receive(ctx)),
-		errorOf(endpoint.Prepare(ctx, nil, nil)),
-		errorOf(endpoint.Route(ctx, local.Key, remote.Key)),
+		testutil.ErrOf(agent.RegisterBytes(make([]byte, 1), transfer.ReadOnly)),
+		testutil.ErrOf(agent.Alloc(ctx, 1, transfer.ReadOnly)),
+		testutil.ErrOf(agent.Connect(ctx, agent.Address(), transfer.EndpointOptions{})),
+		testutil.ErrOf(agent.Receive(ctx)),
+		testutil.ErrOf(endpoint.Prepare(ctx, nil, nil)),
+		testutil.ErrOf(endpoint.Route(ctx, local.Key, remote.Key)),
 		agent.Flush(ctx).Wait(ctx),
 		endpoint.Put(ctx, local, remote, transfer.PostOptions{}).Wait(ctx),
 		endpoint.FetchAdd(ctx, remote.Key, 0, 1).Wait(ctx),
 		endpoint.Notify(ctx, nil).Wait(ctx),
 		list.Get(ctx, transfer.Selection{}, transfer.PostOptions{}).Wait(ctx),
 	} {
-		fails(t, err, transfer.ErrClosed)
+		testutil.WantOneOf(t, err, transfer.ErrClosed)
 	}
 }
 
@@ -125,8 +125,8 @@ func TestUnusedMemoryIsReleasedEvenAfterTheContextHasEnded(t *testing.T) {
 	region := testutil.Must(agent.RegisterBytes(make([]byte, 8), transfer.ReadOnly))(t)
 	testutil.Must(agent.Alloc(ctx, 8, transfer.ReadOnly))(t)
 	cancel()
-	check(t, region.Close(ctx))
-	check(t, agent.Close(ctx))
+	testutil.Check(t, region.Close(ctx))
+	testutil.Check(t, agent.Close(ctx))
 }
 
 func TestAPeerThatNeverAnswers(t *testing.T) {
@@ -135,7 +135,7 @@ func TestAPeerThatNeverAnswers(t *testing.T) {
 	address := testutil.Must(transfer.AddressFor(mute.Addr().String(), "a secret of nobody's"))(t)
 	const soon = 20 * time.Millisecond
 	for want, opts := range map[error]transfer.Options{context.DeadlineExceeded: {Timeout: soon}, transfer.ErrUnreachable: {Silence: soon}} {
-		fails(t, errorOf(newAgent(t, opts).Connect(t.Context(), address, transfer.EndpointOptions{})), want)
+		testutil.WantOneOf(t, testutil.ErrOf(newAgent(t, opts).Connect(t.Context(), address, transfer.EndpointOptions{})), want)
 	}
 }
 
@@ -147,15 +147,15 @@ func TestARequestWaitsForItsEvent(t *testing.T) {
 		endpoint, remote := connect(t, agent, agent.Address(), ""), register(t, agent, got)
 		queue := testutil.Must(dev.NewQueue(device.QueueOptions{}))(t)
 		release := devicetest.Hold(t, queue)
-		check(t, queue.Fill(source.Memory(), []byte{7}))
+		testutil.Check(t, queue.Fill(source.Memory(), []byte{7}))
 		opts := transfer.PostOptions{After: testutil.Must(queue.Record())(t)}
 
 		request := endpoint.Put(ctx, source.Span(0, source.Size()), remote, opts)
 		soon, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
 		defer cancel()
-		fails(t, endpoint.Put(soon, source.Span(0, source.Size()), remote, opts).Wait(ctx), context.DeadlineExceeded)
+		testutil.WantOneOf(t, endpoint.Put(soon, source.Span(0, source.Size()), remote, opts).Wait(ctx), context.DeadlineExceeded)
 		release()
-		if check(t, request.Wait(ctx)); !bytes.Equal(got, bytes.Repeat([]byte{7}, len(got))) {
+		if testutil.Check(t, request.Wait(ctx)); !bytes.Equal(got, bytes.Repeat([]byte{7}, len(got))) {
 			t.Error("the put did not wait for the work that makes its bytes")
 		}
 	})
@@ -165,8 +165,8 @@ func TestRequestsThatWaitForASilentPeerShareTheirAttempts(t *testing.T) {
 	// No other program takes a port of this address while it is free.
 	ctx, target := t.Context(), newAgent(t, transfer.Options{Listen: "127.0.0.2:0"})
 	endpoint := connect(t, newAgent(t, transfer.Options{Silence: time.Second}), target.Address(), "")
-	check(t, target.Close(ctx))
-	fails(t, endpoint.Notify(ctx, nil).Wait(ctx), transfer.ErrUnreachable)
+	testutil.Check(t, target.Close(ctx))
+	testutil.WantOneOf(t, endpoint.Notify(ctx, nil).Wait(ctx), transfer.ErrUnreachable)
 	mute := testutil.Must(net.Listen("tcp", transfertest.HostPort(target.Address())))(t)
 	defer mute.Close()
 	// An attempt each would take them past their deadline.

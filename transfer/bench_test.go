@@ -5,6 +5,7 @@ import (
 	"context"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -17,9 +18,7 @@ func BenchmarkSmallPut(b *testing.B) {
 			endpoint, local, remote := connect(b, agent, agent.Address(), path), register(b, agent, from), register(b, agent, to)
 			b.ReportAllocs()
 			for b.Loop() {
-				if err := endpoint.Put(ctx, local, remote, transfer.PostOptions{}).Wait(ctx); err != nil {
-					b.Fatal(err)
-				}
+				testutil.Check(b, endpoint.Put(ctx, local, remote, transfer.PostOptions{}).Wait(ctx))
 			}
 			if !bytes.Equal(from, to) {
 				b.Fatalf("%q arrived", to)

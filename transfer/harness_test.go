@@ -6,15 +6,12 @@ import (
 
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
-	"github.com/telpher-io/telpher/transfer/internal/transfertest"
 )
-
-var check, fails = testutil.Check, transfertest.Fails
 
 func newAgent(t testing.TB, opts transfer.Options) *transfer.Agent {
 	t.Helper()
 	agent := testutil.Must(transfer.NewAgent(opts))(t)
-	t.Cleanup(func() { check(t, agent.Close(context.Background())) })
+	t.Cleanup(func() { testutil.Check(t, agent.Close(context.Background())) })
 	return agent
 }
 
@@ -28,5 +25,3 @@ func register(t testing.TB, agent *transfer.Agent, b []byte) transfer.Span {
 	t.Helper()
 	return testutil.Must(agent.RegisterBytes(b, transfer.ReadWrite))(t).Span(0, int64(len(b)))
 }
-
-func errorOf[T any](_ T, err error) error { return err }

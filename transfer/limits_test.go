@@ -14,9 +14,9 @@ func TestTheLimitOfRegions(t *testing.T) {
 	for range limit.Regions {
 		last = testutil.Must(agent.RegisterBytes(b, transfer.ReadOnly))(t)
 	}
-	fails(t, errorOf(agent.RegisterBytes(b, transfer.ReadOnly)), transfer.ErrLimit)
-	fails(t, errorOf(agent.Alloc(t.Context(), 1, transfer.ReadOnly)), transfer.ErrLimit)
-	check(t, last.Close(t.Context()))
+	testutil.WantOneOf(t, testutil.ErrOf(agent.RegisterBytes(b, transfer.ReadOnly)), transfer.ErrLimit)
+	testutil.WantOneOf(t, testutil.ErrOf(agent.Alloc(t.Context(), 1, transfer.ReadOnly)), transfer.ErrLimit)
+	testutil.Check(t, last.Close(t.Context()))
 	register(t, agent, b)
 }
 
@@ -29,13 +29,13 @@ func TestTheLimitOfDescriptors(t *testing.T) {
 	local, remote := register(t, agent, from).Key, register(t, agent, to).Key
 	bytes := func(count int) transfer.Span { return local.Span(0, 1).Strided(count, 1) }
 
-	fails(t, endpoint.Put(ctx, bytes(most+1), remote.Span(0, most+1), transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
-	fails(t, endpoint.Put(ctx, local.Span(0, 0).Strided(1<<62, 0), remote.Span(0, 0), transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
-	fails(t, errorOf(endpoint.Prepare(ctx, []transfer.Span{bytes(most), bytes(1)}, nil)), transfer.ErrLimit)
+	testutil.WantOneOf(t, endpoint.Put(ctx, bytes(most+1), remote.Span(0, most+1), transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
+	testutil.WantOneOf(t, endpoint.Put(ctx, local.Span(0, 0).Strided(1<<62, 0), remote.Span(0, 0), transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
+	testutil.WantOneOf(t, testutil.ErrOf(endpoint.Prepare(ctx, []transfer.Span{bytes(most), bytes(1)}, nil)), transfer.ErrLimit)
 	list := testutil.Must(endpoint.Prepare(ctx, []transfer.Span{bytes(1)}, []transfer.Span{remote.Span(0, most+1)}))(t)
-	fails(t, list.Put(ctx, transfer.Selection{Local: make([]int, most+1)}, transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
+	testutil.WantOneOf(t, list.Put(ctx, transfer.Selection{Local: make([]int, most+1)}, transfer.PostOptions{}).Wait(ctx), transfer.ErrLimit)
 
-	check(t, endpoint.Put(ctx, bytes(most), remote.Span(0, most), transfer.PostOptions{}).Wait(ctx))
+	testutil.Check(t, endpoint.Put(ctx, bytes(most), remote.Span(0, most), transfer.PostOptions{}).Wait(ctx))
 	if to[most-1] != 1 || to[most] != 0 {
 		t.Errorf("the last bytes are %v, want [1 0]", to[most-1:])
 	}
@@ -47,18 +47,18 @@ func TestTheLimitsOfQueuedNotifications(t *testing.T) {
 		endpoint, data := connect(t, agent, agent.Address(), ""), make([]byte, size)
 		for i := range room {
 			if endpoint.Notify(ctx, data); (i+1)%128 == 0 {
-				check(t, endpoint.Flush(ctx).Wait(ctx))
+				testutil.Check(t, endpoint.Flush(ctx).Wait(ctx))
 			}
 		}
-		fails(t, endpoint.Notify(ctx, data).Wait(ctx), transfer.ErrLimit)
+		testutil.WantOneOf(t, endpoint.Notify(ctx, data).Wait(ctx), transfer.ErrLimit)
 		testutil.Must(agent.Receive(ctx))(t)
-		check(t, endpoint.Notify(ctx, data).Wait(ctx))
+		testutil.Check(t, endpoint.Notify(ctx, data).Wait(ctx))
 
 		// Closing loses none that was confirmed.
-		check(t, agent.Close(ctx))
+		testutil.Check(t, agent.Close(ctx))
 		for range room {
 			testutil.Must(agent.Receive(ctx))(t)
 		}
-		fails(t, errorOf(agent.Receive(ctx)), transfer.ErrClosed)
+		testutil.WantOneOf(t, testutil.ErrOf(agent.Receive(ctx)), transfer.ErrClosed)
 	}
 }

@@ -60,7 +60,7 @@ func BenchmarkPostByIndex(b *testing.B) {
 			*path.bytes = 0
 			b.ReportAllocs()
 			for b.Loop() {
-				check(b, list.Put(ctx, chosen, transfer.PostOptions{}).Wait(ctx))
+				testutil.Check(b, list.Put(ctx, chosen, transfer.PostOptions{}).Wait(ctx))
 			}
 			if *path.bytes != int64(b.N)*descriptors {
 				b.Fatalf("%d posts came to %d bytes", b.N, *path.bytes)

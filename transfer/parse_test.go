@@ -34,7 +34,7 @@ func TestKeysAndAddressesSurviveFilesAndJSON(t *testing.T) {
 	}
 	want := handle{testutil.Must(transfer.ParseAddress(addressText))(t), testutil.Must(transfer.ParseKey(keyText))(t)}
 	var got handle
-	if check(t, json.Unmarshal(testutil.Must(json.Marshal(want))(t), &got)); got != want {
+	if testutil.Check(t, json.Unmarshal(testutil.Must(json.Marshal(want))(t), &got)); got != want {
 		t.Errorf("JSON gave %v, want %v", got, want)
 	}
 	for _, saved := range []string{"@\n", "@\r\n", "\ufeff@\r\n\r\n", " \t@ "} {
@@ -49,18 +49,18 @@ func TestKeysAndAddressesSurviveFilesAndJSON(t *testing.T) {
 func TestEveryCutAndEveryAlteredBitIsRefused(t *testing.T) {
 	prefix := "telpher://192.0.2.7:7400/"
 	for text, parse := range map[string]func(string) error{
-		keyText:                   func(s string) error { return errorOf(transfer.ParseKey(s)) },
-		addressText[len(prefix):]: func(s string) error { return errorOf(transfer.ParseAddress(prefix + s)) },
+		keyText:                   func(s string) error { return testutil.ErrOf(transfer.ParseKey(s)) },
+		addressText[len(prefix):]: func(s string) error { return testutil.ErrOf(transfer.ParseAddress(prefix + s)) },
 	} {
-		check(t, parse(text))
+		testutil.Check(t, parse(text))
 		for end := range len(text) {
-			fails(t, parse(text[:end]), transfer.ErrInvalid)
+			testutil.WantOneOf(t, parse(text[:end]), transfer.ErrInvalid)
 		}
 		sealed := testutil.Must(base64.RawURLEncoding.DecodeString(text))(t)
 		for bit := range 8 * len(sealed) {
 			altered := bytes.Clone(sealed)
 			altered[bit/8] ^= 1 << (bit % 8)
-			fails(t, parse(base64.RawURLEncoding.EncodeToString(altered)), transfer.ErrInvalid)
+			testutil.WantOneOf(t, parse(base64.RawURLEncoding.EncodeToString(altered)), transfer.ErrInvalid)
 		}
 		if err := parse(base64.RawURLEncoding.EncodeToString(resealed(sealed, 0))); err == nil || !strings.Contains(err.Error(), "version 2") {
 			t.Errorf("a later version gives %v", err)
@@ -81,7 +81,7 @@ func FuzzKey(f *testing.F) {
 			outcomes[&mended] = mended.UnmarshalBinary(resealed(data, int(at)))
 		}
 		for key, err := range outcomes {
-			if fails(t, err, nil, transfer.ErrInvalid); err != nil {
+			if testutil.WantOneOf(t, err, nil, transfer.ErrInvalid); err != nil {
 				continue
 			}
 			if again, err := transfer.ParseKey(key.String()); err != nil || again != *key || key.Size() < 1 || key.Access() > transfer.ReadWrite {
@@ -96,7 +96,7 @@ func FuzzAddress(f *testing.F) {
 	f.Add(strings.Replace(addressText, "192.0.2.7", "[2001:db8::1%eth0]", 1))
 	f.Fuzz(func(t *testing.T, text string) {
 		address, err := transfer.ParseAddress(text)
-		if fails(t, err, nil, transfer.ErrInvalid); err != nil {
+		if testutil.WantOneOf(t, err, nil, transfer.ErrInvalid); err != nil {
 			return
 		}
 		again, err := transfer.ParseAddress(string(testutil.Must(address.MarshalText())(t)))

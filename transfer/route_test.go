@@ -4,6 +4,7 @@ import (
 	"context"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	areas "github.com/telpher-io/telpher/transfer/internal/memory"
@@ -38,5 +39,5 @@ func TestALostConnectionIsNotBlamedOnThePath(t *testing.T) {
 	plugin := transport.Plug(func(transport.Env) (transport.Transport, error) { return lapsing{}, nil })
 	agent := newAgent(t, transfer.Options{Transports: []transfer.Transport{plugin}})
 	key := register(t, agent, make([]byte, 8)).Key
-	fails(t, errorOf(connect(t, agent, agent.Address(), "lapsing").Route(t.Context(), key, key)), transfer.ErrUnreachable)
+	testutil.WantOneOf(t, testutil.ErrOf(connect(t, agent, agent.Address(), "lapsing").Route(t.Context(), key, key)), transfer.ErrUnreachable)
 }

@@ -57,7 +57,7 @@ func TestAWrongSecretOrFingerprintIsRefused(t *testing.T) {
 		opts := transfer.Options{Cleartext: cleartext}
 		agent, address := newAgent(t, opts), newAgent(t, opts).Address()
 		for field, want := range map[int]error{addressSecret: transfer.ErrDenied, addressFingerprint: transfer.ErrStale} {
-			fails(t, errorOf(agent.Connect(t.Context(), withWrong(t, address, field), transfer.EndpointOptions{})), want)
+			testutil.WantOneOf(t, testutil.ErrOf(agent.Connect(t.Context(), withWrong(t, address, field), transfer.EndpointOptions{})), want)
 		}
 		connect(t, agent, address, "")
 	}
@@ -71,8 +71,8 @@ func TestAChosenSecretDecidesTheAddress(t *testing.T) {
 		t.Error("AddressFor differs from the agent's own address")
 	}
 	other := testutil.Must(transfer.AddressFor(hostPort, secret+"x"))(t)
-	fails(t, errorOf(target.Connect(t.Context(), other, transfer.EndpointOptions{})), transfer.ErrStale)
-	fails(t, errorOf(transfer.AddressFor(hostPort, "short")), transfer.ErrInvalid)
+	testutil.WantOneOf(t, testutil.ErrOf(target.Connect(t.Context(), other, transfer.EndpointOptions{})), transfer.ErrStale)
+	testutil.WantOneOf(t, testutil.ErrOf(transfer.AddressFor(hostPort, "short")), transfer.ErrInvalid)
 }
 
 func TestDataIsInClearOnlyIfBothChooseIt(t *testing.T) {
@@ -84,8 +84,8 @@ func TestDataIsInClearOnlyIfBothChooseIt(t *testing.T) {
 			endpoint := connect(t, initiator, relay.Address, transfer.TCP)
 			sent, fetched, note := []byte(rand.Text()), []byte(rand.Text()), []byte(rand.Text())
 			local, remote := register(t, initiator, bytes.Clone(sent)), register(t, target, bytes.Clone(sent))
-			check(t, endpoint.Put(ctx, local, remote, transfer.PostOptions{Notify: note}).Wait(ctx))
-			check(t, endpoint.Get(ctx, local, register(t, target, fetched), transfer.PostOptions{}).Wait(ctx))
+			testutil.Check(t, endpoint.Put(ctx, local, remote, transfer.PostOptions{Notify: note}).Wait(ctx))
+			testutil.Check(t, endpoint.Get(ctx, local, register(t, target, fetched), transfer.PostOptions{}).Wait(ctx))
 			if want := c.initiator && c.target; relay.Saw(sent) != want || relay.Saw(fetched) != want {
 				t.Errorf("in clear: put %v, get %v, want %v", relay.Saw(sent), relay.Saw(fetched), want)
 			}
@@ -108,14 +108,14 @@ func TestTheSecretIsNeverShown(t *testing.T) {
 	endpoint := connect(t, agent, address, transfer.TCP)
 	shown := []any{
 		address, &address, []transfer.Address{address}, struct{ Address transfer.Address }{address}, struct{ address transfer.Address }{address},
-		errorOf(agent.Connect(ctx, withWrong(t, address, addressFingerprint), transfer.EndpointOptions{})),
-		errorOf(agent.Connect(ctx, withWrong(t, address, addressSecret+31), transfer.EndpointOptions{})),
-		errorOf(transfer.ParseAddress(text[:len(text)-1])), errorOf(transfer.ParseAddress(text + "A")), errorOf(transfer.ParseAddress(text[1:])),
-		errorOf(transfer.ParseAddress(strings.Replace(text, ".", " ", 1))), errorOf(transfer.ParseKey(text)),
-		errorOf(transfer.NewAgent(transfer.Options{Listen: text})), errorOf(transfer.NewAgent(transfer.Options{Advertise: text})),
+		testutil.ErrOf(agent.Connect(ctx, withWrong(t, address, addressFingerprint), transfer.EndpointOptions{})),
+		testutil.ErrOf(agent.Connect(ctx, withWrong(t, address, addressSecret+31), transfer.EndpointOptions{})),
+		testutil.ErrOf(transfer.ParseAddress(text[:len(text)-1])), testutil.ErrOf(transfer.ParseAddress(text + "A")), testutil.ErrOf(transfer.ParseAddress(text[1:])),
+		testutil.ErrOf(transfer.ParseAddress(strings.Replace(text, ".", " ", 1))), testutil.ErrOf(transfer.ParseKey(text)),
+		testutil.ErrOf(transfer.NewAgent(transfer.Options{Listen: text})), testutil.ErrOf(transfer.NewAgent(transfer.Options{Advertise: text})),
 		endpoint.Put(ctx, transfer.Span{}, transfer.Span{}, transfer.PostOptions{}).Wait(ctx),
 	}
-	check(t, agent.Close(ctx))
+	testutil.Check(t, agent.Close(ctx))
 	log.Info("an address", "address", address, "pointer", &address)
 	for _, value := range shown {
 		for _, verb := range []string{"%v", "%+v", "%#v", "%s", "%q", "%x", "%d"} {

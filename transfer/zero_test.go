@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -14,16 +15,16 @@ func TestNilAndZeroValuesAreRefused(t *testing.T) {
 	span, none := register(t, live, make([]byte, 8)), transfer.PostOptions{}
 	var errs []error
 	for _, a := range []*transfer.Agent{nil, {}} {
-		errs = append(errs, errorOf(a.Connect(ctx, live.Address(), transfer.EndpointOptions{})), errorOf(a.Receive(ctx)), a.Flush(ctx).Wait(ctx),
-			errorOf(a.Register(device.Memory{}, transfer.ReadOnly)), errorOf(a.RegisterBytes([]byte{1}, transfer.ReadOnly)),
-			errorOf(a.RegisterFile(os.Stdin, transfer.ReadOnly)), errorOf(a.Alloc(ctx, 1, transfer.ReadOnly)), errorOf(a.Address().MarshalText()))
+		errs = append(errs, testutil.ErrOf(a.Connect(ctx, live.Address(), transfer.EndpointOptions{})), testutil.ErrOf(a.Receive(ctx)), a.Flush(ctx).Wait(ctx),
+			testutil.ErrOf(a.Register(device.Memory{}, transfer.ReadOnly)), testutil.ErrOf(a.RegisterBytes([]byte{1}, transfer.ReadOnly)),
+			testutil.ErrOf(a.RegisterFile(os.Stdin, transfer.ReadOnly)), testutil.ErrOf(a.Alloc(ctx, 1, transfer.ReadOnly)), testutil.ErrOf(a.Address().MarshalText()))
 		if err := a.Close(ctx); err != nil || a.Name() != "" {
 			t.Errorf("no agent has the name %q, and closes with %v", a.Name(), err)
 		}
 	}
 	for _, e := range []*transfer.Endpoint{nil, {}} {
 		errs = append(errs, e.Put(ctx, span, span, none).Wait(ctx), e.Get(ctx, span, span, none).Wait(ctx), e.FetchAdd(ctx, span.Key, 0, 1).Wait(ctx),
-			e.Notify(ctx, nil).Wait(ctx), e.Flush(ctx).Wait(ctx), errorOf(e.Prepare(ctx, nil, nil)), errorOf(e.Route(ctx, span.Key, span.Key)))
+			e.Notify(ctx, nil).Wait(ctx), e.Flush(ctx).Wait(ctx), testutil.ErrOf(e.Prepare(ctx, nil, nil)), testutil.ErrOf(e.Route(ctx, span.Key, span.Key)))
 		e.Close()
 	}
 	for _, l := range []*transfer.List{nil, {}} {
@@ -44,6 +45,6 @@ func TestNilAndZeroValuesAreRefused(t *testing.T) {
 		}
 	}
 	for _, err := range errs {
-		fails(t, err, transfer.ErrInvalid)
+		testutil.WantOneOf(t, err, transfer.ErrInvalid)
 	}
 }

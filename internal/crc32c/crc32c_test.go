@@ -10,11 +10,7 @@ import (
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
-func noise(size int) []byte {
-	b := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
-	return b
-}
+func noise(size int) []byte { return testutil.RandomBytes(uint64(size), size) }
 
 func TestKnownValue(t *testing.T) {
 	if got := Update(Update(0, []byte("1234")), []byte("56789")); got != 0xE3069283 {

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/minio/minio-go/v7/pkg/credentials"
+
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 const secret = "hush/hush+hush"
@@ -96,9 +98,7 @@ func TestProfiles(t *testing.T) {
 		strings.Replace(clean, "aws_secret_access_key", "", 1):   "empty key name",
 		strings.Replace(clean, "aws_secret_access_key", "\"", 1): "missing closing key quote",
 	} {
-		if err := os.WriteFile(path, []byte(file), 0o600); err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, os.WriteFile(path, []byte(file), 0o600))
 		c := chain{sources: func() []source {
 			return []source{{name: "file", Provider: &credentials.FileAWSCredentials{Filename: path, Profile: "default"}}}
 		}}
@@ -171,9 +171,7 @@ func TestAmazonsHostNames(t *testing.T) {
 	} {
 		t.Setenv("AWS_USE_DUALSTACK_ENDPOINT", c.dualStack)
 		client, err := New(Config{URL: "s3://bucket", Endpoint: c.endpoint, Region: "eu-west-1", AccessKeyID: "id", SecretAccessKey: secret})
-		if err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, err)
 		client.transport.DialContext = func(context.Context, string, string) (net.Conn, error) {
 			return nil, errors.New("this test has no network")
 		}
@@ -196,9 +194,7 @@ func TestAnotherRegionIsNamed(t *testing.T) {
 	defer server.Close()
 	for _, region := range []string{"", "us-west-2"} {
 		client, err := New(Config{URL: "s3://bucket", Endpoint: server.URL, Region: region, AccessKeyID: "id", SecretAccessKey: secret})
-		if err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, err)
 		err = client.List(t.Context(), "", 1, func(string, int64) {})
 		if err == nil || !IsMistake(err) || !strings.Contains(client.Explain(t.Context(), "listing", err).Error(), "is in eu-west-1") {
 			t.Errorf("region %q: got error %v", region, err)

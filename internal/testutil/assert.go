@@ -59,6 +59,20 @@ func WantError(t testing.TB, err, want error, words ...string) {
 	}
 }
 
+// WantErrorOf is WantError for the result of what.
+func WantErrorOf(t testing.TB, what string, err, want error) {
+	t.Helper()
+	WantErrors(t, want, map[string]error{what: err})
+}
+
+// WantOneOf requires that err wraps one of allowed. The test goes on if it does not, so any goroutine may call it.
+func WantOneOf(t testing.TB, err error, allowed ...error) {
+	t.Helper()
+	if !slices.ContainsFunc(allowed, func(sentinel error) bool { return errors.Is(err, sentinel) }) {
+		t.Errorf("got error %v, want one of %v", err, allowed)
+	}
+}
+
 // WantFailure requires an error of any kind, whose message has each of words.
 func WantFailure(t testing.TB, err error, words ...string) {
 	t.Helper()
@@ -92,3 +106,14 @@ func WantWords(t testing.TB, text string, words ...string) {
 		}
 	}
 }
+
+// OrPanic is Must for code that has no test at hand, or runs on another goroutine.
+func OrPanic[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+// ErrOf returns the error of a call that has a result too.
+func ErrOf[T any](_ T, err error) error { return err }

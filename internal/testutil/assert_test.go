@@ -37,18 +37,21 @@ func wantComplaint(t *testing.T, want string, assert func(testing.TB)) {
 func TestAssertionsFailWhenTheyShould(t *testing.T) {
 	wrapped := fmt.Errorf("reading a: %w", io.EOF)
 	for complaint, assert := range map[string]func(testing.TB){
-		"EOF":                  func(t testing.TB) { Must(1, io.EOF)(t) },
-		"size: got 1, want 2":  func(t testing.TB) { Equal(t, "size", 1, 2) },
-		"byte 1 of 2 is 3":     func(t testing.TB) { WantBytes(t, []byte{1, 3}, []byte{1, 2}) },
-		"got 1 bytes, want 2":  func(t testing.TB) { WantBytes(t, []byte{1}, []byte{1, 2}) },
-		"<nil>, want EOF":      func(t testing.TB) { WantError(t, nil, io.EOF) },
-		"EOF, want <nil>":      func(t testing.TB) { WantError(t, wrapped, nil) },
-		`does not name "b"`:    func(t testing.TB) { WantError(t, wrapped, io.EOF, "a", "b") },
-		"got no error":         func(t testing.TB) { WantFailure(t, nil) },
-		"second: got error <n": func(t testing.TB) { WantErrors(t, io.EOF, map[string]error{"first": wrapped, "second": nil}) },
+		"EOF":                   func(t testing.TB) { Must(1, io.EOF)(t) },
+		"size: got 1, want 2":   func(t testing.TB) { Equal(t, "size", 1, 2) },
+		"byte 1 of 2 is 3":      func(t testing.TB) { WantBytes(t, []byte{1, 3}, []byte{1, 2}) },
+		"got 1 bytes, want 2":   func(t testing.TB) { WantBytes(t, []byte{1}, []byte{1, 2}) },
+		"<nil>, want EOF":       func(t testing.TB) { WantError(t, nil, io.EOF) },
+		"EOF, want <nil>":       func(t testing.TB) { WantError(t, wrapped, nil) },
+		`does not name "b"`:     func(t testing.TB) { WantError(t, wrapped, io.EOF, "a", "b") },
+		"Read: got error <nil>": func(t testing.TB) { WantErrorOf(t, "Read", nil, io.EOF) },
+		"want one of":           func(t testing.TB) { WantOneOf(t, wrapped, io.ErrClosedPipe, io.ErrShortWrite) },
+		"got no error":          func(t testing.TB) { WantFailure(t, nil) },
+		"second: got error <n":  func(t testing.TB) { WantErrors(t, io.EOF, map[string]error{"first": wrapped, "second": nil}) },
 		"": func(t testing.TB) {
 			WantError(t, wrapped, io.EOF, "reading")
 			WantErrors(t, io.EOF, map[string]error{"first": wrapped})
+			WantOneOf(t, wrapped, io.ErrClosedPipe, io.EOF)
 			WantBytes(t, RandomBytes(1, 9), RandomBytes(1, 9))
 			Equal(t, "a poll of what never happens", Poll(time.Millisecond, func() bool { return false }), false)
 		},

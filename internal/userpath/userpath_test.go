@@ -5,14 +5,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestPathsAsMeant(t *testing.T) {
 	t.Setenv("HOME", "/home/me")
 	root, err := user.Lookup("root")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	for text, want := range map[string]string{
 		"~":                       "/home/me",
 		"~/kv":                    "/home/me/kv",

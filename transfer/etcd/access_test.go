@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -27,7 +28,7 @@ func TestTLSAndAuthentication(t *testing.T) {
 		opts := s.opts
 		change(&opts)
 		_, err := Join(t.Context(), opts, a.Name, a.Address)
-		wantError(t, err, ErrRefused, cause)
+		wantSafeError(t, err, ErrRefused, cause)
 	}
 	first, second := s.join(a), s.join(b)
 	s.await(first, nil, b)
@@ -37,7 +38,7 @@ func TestTLSAndAuthentication(t *testing.T) {
 	s.await(first, ErrUnavailable, b)
 	s.server.Restart()
 	s.await(first, nil, b)
-	check(t, second.Close(t.Context()))
+	testutil.Check(t, second.Close(t.Context()))
 	s.await(first, nil)
 }
 
@@ -47,7 +48,7 @@ func TestOneEndpointOfTwoIsDown(t *testing.T) {
 	dead.Kill()
 	s.opts.Endpoints = []string{dead.Endpoint, strings.TrimPrefix(s.server.Endpoint, "http://")}
 	a := s.member("a", 1)
-	check(t, s.join(a).Err())
+	testutil.Check(t, s.join(a).Err())
 	s.wantMembers(s.join(s.member("b", 2)), a)
 }
 
@@ -67,14 +68,14 @@ func TestBadInput(t *testing.T) {
 		opts := s.opts
 		change(&opts)
 		_, err := Join(t.Context(), opts, "a", address)
-		wantError(t, err, transfer.ErrInvalid, cause)
+		wantSafeError(t, err, transfer.ErrInvalid, cause)
 	}
 	for _, name := range []string{"", "a/b", "a\n", "\xff", strings.Repeat("x", 256)} {
 		_, err := Join(t.Context(), s.opts, name, address)
-		wantError(t, err, transfer.ErrInvalid, "the name")
+		wantSafeError(t, err, transfer.ErrInvalid, "the name")
 	}
 	_, err := Join(t.Context(), s.opts, "a", transfer.Address{})
-	wantError(t, err, transfer.ErrInvalid, "the address")
+	wantSafeError(t, err, transfer.ErrInvalid, "the address")
 }
 
 func TestClusterWithASilentMember(t *testing.T) {

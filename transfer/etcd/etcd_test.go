@@ -1,7 +1,6 @@
 package etcd
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -27,10 +26,6 @@ const (
 	password = "hush-password"
 )
 
-var check = testutil.Check
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // A site is a server, and the log of all agents that use it.
@@ -38,8 +33,7 @@ type site struct {
 	*testing.T
 	server *etcdtest.Server
 	opts   Options
-	mu     sync.Mutex
-	log    bytes.Buffer
+	log    testutil.Log
 }
 
 func newSite(t *testing.T, server etcdtest.Options) *site {
@@ -51,32 +45,20 @@ func siteAt(t *testing.T, server *etcdtest.Server) *site {
 	s := &site{T: t, server: server}
 	s.opts = Options{
 		Endpoints: []string{s.server.Endpoint}, TLS: s.server.TLS, TTL: 3 * time.Second,
-		Logger: slog.New(slog.NewTextHandler(s, &slog.HandlerOptions{Level: slog.LevelDebug})),
+		Logger: s.log.Logger(slog.LevelDebug),
 	}
-	t.Cleanup(func() { wantNoSecret(t, s.logged()) })
+	t.Cleanup(func() { wantNoSecret(t, s.log.String()) })
 	return s
-}
-
-func (s *site) Write(line []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.log.Write(line)
-}
-
-func (s *site) logged() string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.log.String()
 }
 
 // member is never dialled, so its port is only a label.
 func (s *site) member(name string, port int) Member {
-	return Member{name, must(transfer.AddressFor(fmt.Sprintf("127.0.0.1:%d", port), secret))(s)}
+	return Member{name, testutil.Must(transfer.AddressFor(fmt.Sprintf("127.0.0.1:%d", port), secret))(s)}
 }
 
 func (s *site) join(m Member) *Group {
 	s.Helper()
-	g := must(Join(s.Context(), s.opts, m.Name, m.Address))(s)
+	g := testutil.Must(Join(s.Context(), s.opts, m.Name, m.Address))(s)
 	s.Cleanup(func() { _ = g.Close(context.Background()) }) // Tests that care call Close themselves.
 	return g
 }
@@ -92,7 +74,7 @@ func (s *site) await(g *Group, state error, want ...Member) {
 		select {
 		case <-changed:
 		case <-deadline:
-			s.Fatalf("%s has %v and error %v, want %v and %v\n%s", g.name, members, g.Err(), want, state, s.logged())
+			s.Fatalf("%s has %v and error %v, want %v and %v\n%s", g.name, members, g.Err(), want, state, s.log.String())
 		}
 	}
 }
@@ -106,10 +88,8 @@ func (s *site) wantMembers(g *Group, want ...Member) {
 
 func (s *site) eventually(what string, happened func() bool) {
 	s.Helper()
-	for began := time.Now(); !happened(); time.Sleep(10 * time.Millisecond) {
-		if time.Since(began) > time.Minute {
-			s.Fatalf("still waiting for %s\n%s", what, s.logged())
-		}
+	if !testutil.Poll(time.Minute, happened) {
+		s.Fatalf("still waiting for %s\n%s", what, s.log.String())
 	}
 }
 
@@ -121,7 +101,7 @@ func crash(g *Group) {
 
 func wantNoSecret(t testing.TB, message string) {
 	t.Helper()
-	text := string(must(must(transfer.AddressFor("127.0.0.1:1", secret))(t).MarshalText())(t))
+	text := string(testutil.Must(testutil.Must(transfer.AddressFor("127.0.0.1:1", secret))(t).MarshalText())(t))
 	for word := range strings.FieldsFuncSeq("hush "+text, func(r rune) bool { return strings.ContainsRune(" :/@?=#", r) }) {
 		if (word == "hush" || len(word) >= 20) && strings.Contains(message, word) {
 			t.Errorf("%q shows a secret", message)
@@ -129,11 +109,9 @@ func wantNoSecret(t testing.TB, message string) {
 	}
 }
 
-func wantError(t testing.TB, err, want error, word string) {
+func wantSafeError(t testing.TB, err, want error, word string) {
 	t.Helper()
-	if err == nil || want != nil && !errors.Is(err, want) || !strings.Contains(err.Error(), word) {
-		t.Fatalf("got error %v, want %v with %q", err, want, word)
-	}
+	testutil.WantError(t, err, want, word)
 	wantNoSecret(t, err.Error())
 }
 
@@ -146,7 +124,7 @@ func TestJoinAndLeave(t *testing.T) {
 	s.await(third, nil, a, b)
 
 	_, changed := second.Members()
-	check(t, errors.Join(second.Close(t.Context()), second.Close(t.Context()), (*Group)(nil).Close(t.Context())))
+	testutil.Check(t, errors.Join(second.Close(t.Context()), second.Close(t.Context()), (*Group)(nil).Close(t.Context())))
 	<-changed
 	s.await(second, transfer.ErrClosed)
 	s.await(first, nil, c)
@@ -170,19 +148,19 @@ func TestOneName(t *testing.T) {
 	s.await(first, ErrNameTaken, w)
 	s.await(second, nil, w)
 
-	check(t, second.Close(t.Context()))
+	testutil.Check(t, second.Close(t.Context()))
 	s.await(watcher, nil, older)
 	s.await(first, nil, w)
 
 	crash(first)
-	check(t, s.join(restarted).Err())
+	testutil.Check(t, s.join(restarted).Err())
 	s.await(watcher, nil, restarted)
 }
 
 func TestJunkAndPages(t *testing.T) {
 	s := newSite(t, etcdtest.Options{})
 	client, a := s.server.Client(), s.member("a", 1)
-	valid := string(must(a.Address.MarshalText())(t))
+	valid := string(testutil.Must(a.Address.MarshalText())(t))
 	var want []Member
 	for batch := range 11 {
 		var puts []clientv3.Op
@@ -190,23 +168,23 @@ func TestJunkAndPages(t *testing.T) {
 			want = append(want, Member{fmt.Sprintf("m%02d%02d", batch, i), a.Address})
 			puts = append(puts, clientv3.OpPut(defaultPrefix+want[len(want)-1].Name+"/static", valid))
 		}
-		must(client.Txn(t.Context()).Then(puts...).Commit())(t)
+		testutil.Must(client.Txn(t.Context()).Then(puts...).Commit())(t)
 	}
 	junk := func() {
 		for key, value := range map[string]string{
 			"": valid, "bare": valid, "inner/group/x": valid, "\xff\n/x": valid, "empty/x": "", "text/x": "no address", "bent/x": "\x00" + valid,
 		} {
-			must(client.Put(t.Context(), defaultPrefix+key, value))(t)
+			testutil.Must(client.Put(t.Context(), defaultPrefix+key, value))(t)
 		}
 	}
 	junk()
 	g := s.join(a)
 	s.wantMembers(g, want...)
 	junk()
-	must(client.Put(t.Context(), defaultPrefix+"m0000/static", "no address any more"))(t)
+	testutil.Must(client.Put(t.Context(), defaultPrefix+"m0000/static", "no address any more"))(t)
 	s.await(g, nil, want[1:]...)
-	if !strings.Contains(s.logged(), "keys=7") {
-		t.Errorf("the log does not count the junk: %s", s.logged())
+	if !strings.Contains(s.log.String(), "keys=7") {
+		t.Errorf("the log does not count the junk: %s", s.log.String())
 	}
 }
 
@@ -214,13 +192,13 @@ func TestPublishesAgain(t *testing.T) {
 	s := newSite(t, etcdtest.Options{})
 	client, g := s.server.Client(), s.join(s.member("a", 1))
 	for _, undo := range []func(clientv3.LeaseID){
-		func(lease clientv3.LeaseID) { must(client.Revoke(t.Context(), lease))(t) },
-		func(clientv3.LeaseID) { must(client.Delete(t.Context(), g.key))(t) },
-		func(clientv3.LeaseID) { must(client.Put(t.Context(), g.key, "junk"))(t) },
+		func(lease clientv3.LeaseID) { testutil.Must(client.Revoke(t.Context(), lease))(t) },
+		func(clientv3.LeaseID) { testutil.Must(client.Delete(t.Context(), g.key))(t) },
+		func(clientv3.LeaseID) { testutil.Must(client.Put(t.Context(), g.key, "junk"))(t) },
 	} {
-		undo(clientv3.LeaseID(must(client.Get(t.Context(), g.key))(t).Kvs[0].Lease))
+		undo(clientv3.LeaseID(testutil.Must(client.Get(t.Context(), g.key))(t).Kvs[0].Lease))
 		s.eventually("the key to be back", func() bool {
-			keys := must(client.Get(t.Context(), g.key))(t).Kvs
+			keys := testutil.Must(client.Get(t.Context(), g.key))(t).Kvs
 			return len(keys) == 1 && string(keys[0].Value) == g.value && keys[0].Lease != 0
 		})
 		s.await(g, nil)
@@ -232,15 +210,15 @@ func TestCompactedWatch(t *testing.T) {
 	a, b, c := s.member("a", 1), s.member("b", 2), s.member("c", 3)
 	client, leaver, opts := s.server.Client(), s.join(b), s.opts
 	opts.afterList = sync.OnceFunc(func() {
-		check(t, leaver.Close(t.Context()))
+		testutil.Check(t, leaver.Close(t.Context()))
 		s.join(c)
-		must(client.Compact(t.Context(), must(client.Put(t.Context(), "elsewhere", ""))(t).Header.Revision))(t)
+		testutil.Must(client.Compact(t.Context(), testutil.Must(client.Put(t.Context(), "elsewhere", ""))(t).Header.Revision))(t)
 	})
-	g := must(Join(t.Context(), opts, a.Name, a.Address))(t)
+	g := testutil.Must(Join(t.Context(), opts, a.Name, a.Address))(t)
 	s.await(g, nil, c)
-	check(t, g.Close(t.Context()))
-	if !strings.Contains(s.logged(), "compacted") {
-		t.Errorf("the watch was not compacted: %s", s.logged())
+	testutil.Check(t, g.Close(t.Context()))
+	if !strings.Contains(s.log.String(), "compacted") {
+		t.Errorf("the watch was not compacted: %s", s.log.String())
 	}
 }
 
@@ -251,7 +229,7 @@ func TestOutages(t *testing.T) {
 		"frozen":  func(s *site, _ string) func() { return s.server.Freeze() },
 		"restored": func(s *site, backup string) func() {
 			s.server.Wipe()
-			check(s, os.CopyFS(s.server.DataDir(), os.DirFS(backup)))
+			testutil.Check(s, os.CopyFS(s.server.DataDir(), os.DirFS(backup)))
 			return s.server.Restart
 		},
 	} {
@@ -261,7 +239,7 @@ func TestOutages(t *testing.T) {
 			first, second := s.join(a), s.join(b)
 			if name == "restored" {
 				thaw := s.server.Freeze()
-				check(t, os.CopyFS(backup, os.DirFS(s.server.DataDir())))
+				testutil.Check(t, os.CopyFS(backup, os.DirFS(s.server.DataDir())))
 				thaw()
 			}
 			third := s.join(c)
@@ -296,9 +274,9 @@ func TestServerStartsLater(t *testing.T) {
 	a, b := s.member("a", 1), s.member("b", 2)
 	early := s.join(s.member("early", 3))
 	s.server.Wipe()
-	wantError(t, early.Close(t.Context()), ErrUnavailable, "connection refused")
+	wantSafeError(t, early.Close(t.Context()), ErrUnavailable, "connection refused")
 	first, second := s.join(a), s.join(b)
-	wantError(t, first.Err(), ErrUnavailable, "connection refused")
+	wantSafeError(t, first.Err(), ErrUnavailable, "connection refused")
 	s.server.Restart()
 	s.await(first, nil, b)
 	s.await(second, nil, a)
@@ -310,6 +288,6 @@ func TestJoinEndsWithItsContext(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
 	_, err := Join(ctx, s.opts, "a", s.member("a", 1).Address)
-	wantError(t, err, context.DeadlineExceeded, s.server.Endpoint)
-	wantError(t, s.join(s.member("a", 1)).Err(), ErrUnavailable, "no answer within 5s")
+	wantSafeError(t, err, context.DeadlineExceeded, s.server.Endpoint)
+	wantSafeError(t, s.join(s.member("a", 1)).Err(), ErrUnavailable, "no answer within 5s")
 }

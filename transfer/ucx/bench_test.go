@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -27,11 +28,11 @@ func BenchmarkRequests(b *testing.B) {
 				for i := range b.N {
 					slot := &window[i%c.inFlight]
 					if *slot != nil {
-						check(b, (*slot).Wait(ctx))
+						testutil.Check(b, (*slot).Wait(ctx))
 					}
 					*slot = post(ctx, 0, int64(c.size))
 				}
-				check(b, r.Flush(ctx).Wait(ctx))
+				testutil.Check(b, r.Flush(ctx).Wait(ctx))
 				b.StopTimer()
 				if !bytes.Equal(r.local.Bytes()[:c.size], target.memory[:c.size]) {
 					b.Fatal("the bytes differ")

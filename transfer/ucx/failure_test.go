@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -27,9 +28,9 @@ func TestNothingLandsAfterAGetHasFailed(t *testing.T) {
 	r, target := withTargetProcess(t)
 	fillWith(target.memory, 1)
 	target.stop(t)
-	wantError(t, r.get(soon(t), 0, regionBytes), context.DeadlineExceeded)
+	wantToEndWith(t, r.get(soon(t), 0, regionBytes), context.DeadlineExceeded)
 	target.resume(t)
-	check(t, r.get(t.Context(), 0, 8).Wait(t.Context()))
+	testutil.Check(t, r.get(t.Context(), 0, 8).Wait(t.Context()))
 	time.Sleep(quietTime)
 	wantAll(t, "the later get", r.local.Bytes()[:8], 1)
 	wantAll(t, "the buffer that was handed back", r.local.Bytes()[8:], 0)
@@ -38,7 +39,7 @@ func TestNothingLandsAfterAGetHasFailed(t *testing.T) {
 func TestNothingIsReadAfterAPutHasFailed(t *testing.T) {
 	r, target := withTargetProcess(t)
 	target.stop(t)
-	wantError(t, r.put(soon(t), 0, regionBytes), context.DeadlineExceeded)
+	wantToEndWith(t, r.put(soon(t), 0, regionBytes), context.DeadlineExceeded)
 	fillWith(r.local.Bytes(), 1)
 	target.resume(t)
 	time.Sleep(quietTime)
@@ -52,10 +53,10 @@ func TestBystandersOfACancelAreRedone(t *testing.T) {
 	fillWith(target.memory[2*size:3*size], 2)
 	target.stop(t)
 	put, get := r.put(t.Context(), size, size), r.get(t.Context(), 2*size, size)
-	wantError(t, r.get(soon(t), 3*size, size), context.DeadlineExceeded)
+	wantToEndWith(t, r.get(soon(t), 3*size, size), context.DeadlineExceeded)
 	target.resume(t)
-	check(t, put.Wait(t.Context()))
-	check(t, get.Wait(t.Context()))
+	testutil.Check(t, put.Wait(t.Context()))
+	testutil.Check(t, get.Wait(t.Context()))
 	wantAll(t, "the put", target.memory[size:2*size], 1)
 	wantAll(t, "the get", r.local.Bytes()[2*size:3*size], 2)
 }
@@ -67,7 +68,7 @@ func TestAKilledTargetCompletesNothing(t *testing.T) {
 	time.Sleep(50 * time.Millisecond)
 	target.kill()
 	for _, request := range requests {
-		wantError(t, request, transfer.ErrUnreachable)
+		wantToEndWith(t, request, transfer.ErrUnreachable)
 	}
 }
 
@@ -119,14 +120,14 @@ func TestStreamsStayRightAcrossSessions(t *testing.T) {
 		time.Sleep(40 * time.Millisecond)
 		target.stop(t)
 		post := []func(context.Context, int64, int64) *transfer.Request{r.put, r.get}[round%2]
-		wantError(t, post(soon(t), streams*stride, stride), context.DeadlineExceeded)
+		wantToEndWith(t, post(soon(t), streams*stride, stride), context.DeadlineExceeded)
 		target.resume(t)
 	}
 }
 
 func startInitiator(t *testing.T, kind string, target *agent, region *transfer.Region) *process {
 	t.Helper()
-	return startProcess(t, fmt.Sprintf("%s %s %s", kind, must(target.Address().MarshalText())(t), must(region.Key().MarshalText())(t)))
+	return startProcess(t, fmt.Sprintf("%s %s %s", kind, testutil.Must(target.Address().MarshalText())(t), testutil.Must(region.Key().MarshalText())(t)))
 }
 
 // Without ignoreResets, UCX aborts this test.
@@ -142,18 +143,18 @@ func TestATargetOutlivesKilledInitiators(t *testing.T) {
 	}
 	fillWith(region.Bytes()[regionBytes-8:], 1)
 	r := newRig(t, newAgent(t, transfer.Options{}), target.Address(), region.Key())
-	check(t, r.get(t.Context(), regionBytes-8, 8).Wait(t.Context()))
+	testutil.Check(t, r.get(t.Context(), regionBytes-8, 8).Wait(t.Context()))
 	wantAll(t, "a later peer's get", r.local.Bytes()[regionBytes-8:], 1)
 }
 
 func TestAStoppedInitiatorCannotWriteAfterDeregistration(t *testing.T) {
 	target := newAgent(t, transfer.Options{Silence: time.Second})
 	memory := make([]byte, regionBytes)
-	region := must(target.RegisterBytes(memory, transfer.ReadWrite))(t)
+	region := testutil.Must(target.RegisterBytes(memory, transfer.ReadWrite))(t)
 	initiator := startInitiator(t, "put", target, region)
 	time.Sleep(20 * time.Millisecond)
 	initiator.stop(t)
-	check(t, region.Close(t.Context()))
+	testutil.Check(t, region.Close(t.Context()))
 	fillWith(memory, 1)
 	initiator.resume(t)
 	time.Sleep(quietTime)
@@ -172,7 +173,7 @@ func newStall(t *testing.T) *stall {
 	t.Helper()
 	target := newAgent(t, transfer.Options{})
 	s := &stall{memory: make([]byte, regionBytes)}
-	s.region = must(target.RegisterBytes(s.memory, transfer.ReadWrite))(t)
+	s.region = testutil.Must(target.RegisterBytes(s.memory, transfer.ReadWrite))(t)
 	s.rig = newRig(t, newAgent(t, transfer.Options{}), target.Address(), s.region.Key())
 	gate, stalled := make(chan struct{}), make(chan struct{})
 	s.release = sync.OnceFunc(func() { close(gate) })
@@ -193,7 +194,7 @@ func newStall(t *testing.T) *stall {
 func (s *stall) leavePutBehind(t *testing.T) {
 	t.Helper()
 	fillWith(s.local.Bytes()[:4096], 1)
-	wantError(t, s.put(soon(t), 0, 4096), context.DeadlineExceeded)
+	wantToEndWith(t, s.put(soon(t), 0, 4096), context.DeadlineExceeded)
 	time.AfterFunc(quietTime, s.release)
 }
 
@@ -207,7 +208,7 @@ func TestAPutWaitsForItsBytesToArrive(t *testing.T) {
 	case <-time.After(quietTime):
 	}
 	s.release()
-	check(t, put.Wait(t.Context()))
+	testutil.Check(t, put.Wait(t.Context()))
 	wantAll(t, "the target", s.memory[:8], 1)
 }
 
@@ -217,10 +218,10 @@ func TestAFailedPutDoesNotOverwriteALaterOne(t *testing.T) {
 			s := newStall(t)
 			s.leavePutBehind(t)
 			if connection == "another" {
-				s.Endpoint = must(s.initiator.Connect(t.Context(), s.address, transfer.EndpointOptions{Path: transfer.UCX}))(t)
+				s.Endpoint = testutil.Must(s.initiator.Connect(t.Context(), s.address, transfer.EndpointOptions{Path: transfer.UCX}))(t)
 			}
 			fillWith(s.local.Bytes()[:4096], 2)
-			check(t, s.put(t.Context(), 0, 4096).Wait(t.Context()))
+			testutil.Check(t, s.put(t.Context(), 0, 4096).Wait(t.Context()))
 			time.Sleep(2 * quietTime)
 			wantAll(t, "the target", s.memory[:4096], 2)
 		})
@@ -230,7 +231,7 @@ func TestAFailedPutDoesNotOverwriteALaterOne(t *testing.T) {
 func TestAFailedPutDoesNotLandAfterDeregistration(t *testing.T) {
 	s := newStall(t)
 	s.leavePutBehind(t)
-	check(t, s.region.Close(t.Context()))
+	testutil.Check(t, s.region.Close(t.Context()))
 	fillWith(s.memory[:4096], 2)
 	time.Sleep(2 * quietTime)
 	wantAll(t, "the deregistered memory", s.memory[:4096], 2)
@@ -252,7 +253,7 @@ func TestALongListStaysOutOfUCXsHands(t *testing.T) {
 		t.Errorf("UCX has %d operations", n)
 	}
 	s.release()
-	check(t, get.Wait(t.Context()))
+	testutil.Check(t, get.Wait(t.Context()))
 	if arrived := bytes.Count(s.local.Bytes(), []byte{1}); arrived != 8*count {
 		t.Errorf("%d bytes arrived, want %d", arrived, 8*count)
 	}
@@ -260,20 +261,20 @@ func TestALongListStaysOutOfUCXsHands(t *testing.T) {
 
 func TestFreeingARegionsMemoryFirstDoesNotHang(t *testing.T) {
 	r, _ := withTargetProcess(t)
-	m := must(devicetest.Open(t, "host").Alloc(device.Pinned, 8))(t)
-	local := must(r.initiator.Register(m, transfer.LocalOnly))(t)
+	m := testutil.Must(devicetest.Open(t, "host").Alloc(device.Pinned, 8))(t)
+	local := testutil.Must(r.initiator.Register(m, transfer.LocalOnly))(t)
 	put := func() *transfer.Request {
 		return r.Put(t.Context(), local.Span(0, 8), r.key.Span(0, 8), transfer.PostOptions{})
 	}
-	check(t, put().Wait(t.Context()))
+	testutil.Check(t, put().Wait(t.Context()))
 	freed := make(chan error, 1)
 	go func() { freed <- m.Free() }()
 	select {
 	case err := <-freed:
-		check(t, err)
-		wantError(t, put(), transfer.ErrClosed)
+		testutil.Check(t, err)
+		wantToEndWith(t, put(), transfer.ErrClosed)
 	case <-time.After(10 * time.Second):
 		t.Error("Free waits for a region that nothing uses")
 	}
-	check(t, local.Close(t.Context()))
+	testutil.Check(t, local.Close(t.Context()))
 }

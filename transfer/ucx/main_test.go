@@ -104,21 +104,6 @@ func hammer(agent *transfer.Agent, local *transfer.Region, role []string) error 
 	return nil
 }
 
-func must[T any](value T, err error) func(testing.TB) T {
-	return func(t testing.TB) T {
-		t.Helper()
-		check(t, err)
-		return value
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // A process is a peer whose one region the test can see.
 type process struct {
 	*exec.Cmd
@@ -128,22 +113,22 @@ type process struct {
 
 func startProcess(t testing.TB, role string) *process {
 	t.Helper()
-	file := os.NewFile(uintptr(must(unix.MemfdCreate("region", unix.MFD_CLOEXEC))(t)), "region")
+	file := os.NewFile(uintptr(testutil.Must(unix.MemfdCreate("region", unix.MFD_CLOEXEC))(t)), "region")
 	defer file.Close()
-	check(t, file.Truncate(regionBytes))
-	p := &process{Cmd: exec.Command(must(os.Executable())(t))}
-	p.memory = must(unix.Mmap(int(file.Fd()), 0, regionBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
+	testutil.Check(t, file.Truncate(regionBytes))
+	p := &process{Cmd: exec.Command(testutil.Must(os.Executable())(t))}
+	p.memory = testutil.Must(unix.Mmap(int(file.Fd()), 0, regionBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))(t)
 	// With malloc's memory full of twos, UCX crashes wherever it lacks clearRequest.
 	p.Env = append(os.Environ(), roleVariable+"="+role, "MALLOC_PERTURB_=253")
 	p.ExtraFiles, p.Stderr = []*os.File{file}, os.Stderr
-	must(p.StdinPipe())(t)
-	output := must(p.StdoutPipe())(t)
-	check(t, p.Start())
+	testutil.Must(p.StdinPipe())(t)
+	output := testutil.Must(p.StdoutPipe())(t)
+	testutil.Check(t, p.Start())
 	t.Cleanup(func() {
 		p.kill()
-		check(t, unix.Munmap(p.memory))
+		testutil.Check(t, unix.Munmap(p.memory))
 	})
-	p.said = strings.Fields(must(bufio.NewReader(output).ReadString('\n'))(t))
+	p.said = strings.Fields(testutil.Must(bufio.NewReader(output).ReadString('\n'))(t))
 	return p
 }
 
@@ -154,13 +139,13 @@ func (p *process) kill() {
 
 func (p *process) stop(t testing.TB) {
 	t.Helper()
-	check(t, p.Process.Signal(syscall.SIGSTOP))
-	check(t, unix.Waitid(unix.P_PID, p.Process.Pid, &unix.Siginfo{}, unix.WSTOPPED, nil))
+	testutil.Check(t, p.Process.Signal(syscall.SIGSTOP))
+	testutil.Check(t, unix.Waitid(unix.P_PID, p.Process.Pid, &unix.Siginfo{}, unix.WSTOPPED, nil))
 }
 
 func (p *process) resume(t testing.TB) {
 	t.Helper()
-	check(t, p.Process.Signal(syscall.SIGCONT))
+	testutil.Check(t, p.Process.Signal(syscall.SIGCONT))
 }
 
 // An agent shows the test its transport and its latest link.
@@ -192,14 +177,14 @@ func newAgent(t testing.TB, opts transfer.Options) *agent {
 	if a.Agent, err = transfer.NewAgent(opts); errors.Is(err, transfer.ErrNoPath) {
 		testutil.Need(t, "ucx", err)
 	}
-	check(t, err)
-	t.Cleanup(func() { check(t, a.Close(context.Background())) })
+	testutil.Check(t, err)
+	t.Cleanup(func() { testutil.Check(t, a.Close(context.Background())) })
 	return a
 }
 
 func (a *agent) region(t testing.TB, fill byte) *transfer.Region {
 	t.Helper()
-	r := must(a.Alloc(t.Context(), regionBytes, transfer.ReadWrite))(t)
+	r := testutil.Must(a.Alloc(t.Context(), regionBytes, transfer.ReadWrite))(t)
 	fillWith(r.Bytes(), fill)
 	return r
 }
@@ -223,8 +208,8 @@ type rig struct {
 func newRig(t testing.TB, initiator *agent, address transfer.Address, key transfer.Key) *rig {
 	t.Helper()
 	r := &rig{initiator: initiator, address: address, local: initiator.region(t, 0), key: key}
-	r.Endpoint = must(initiator.Connect(t.Context(), address, transfer.EndpointOptions{Path: transfer.UCX}))(t)
-	must(r.Route(t.Context(), r.local.Key(), key))(t)
+	r.Endpoint = testutil.Must(initiator.Connect(t.Context(), address, transfer.EndpointOptions{Path: transfer.UCX}))(t)
+	testutil.Must(r.Route(t.Context(), r.local.Key(), key))(t)
 	return r
 }
 
@@ -232,7 +217,7 @@ func withTargetProcess(t testing.TB) (*rig, *process) {
 	t.Helper()
 	initiator := newAgent(t, transfer.Options{})
 	target := startProcess(t, "target")
-	return newRig(t, initiator, must(transfer.ParseAddress(target.said[0]))(t), must(transfer.ParseKey(target.said[1]))(t)), target
+	return newRig(t, initiator, testutil.Must(transfer.ParseAddress(target.said[0]))(t), testutil.Must(transfer.ParseKey(target.said[1]))(t)), target
 }
 
 func (r *rig) put(ctx context.Context, offset, size int64) *transfer.Request {
@@ -244,13 +229,9 @@ func (r *rig) get(ctx context.Context, offset, size int64) *transfer.Request {
 }
 
 // soon is a deadline that a test means to pass.
-func soon(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-	t.Cleanup(cancel)
-	return ctx
-}
+func soon(t testing.TB) context.Context { return testutil.Within(t, 100*time.Millisecond) }
 
-func wantError(t testing.TB, request *transfer.Request, want error) {
+func wantToEndWith(t testing.TB, request *transfer.Request, want error) {
 	t.Helper()
 	patience, cancel := context.WithTimeout(t.Context(), 5*time.Second)
 	defer cancel()

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -27,12 +28,12 @@ func withTargetHere(t *testing.T) (*rig, *agent) {
 
 func listeners(t *testing.T) (addresses []netip.Addr) {
 	t.Helper()
-	for _, entry := range must(os.ReadDir("/proc/self/fd"))(t) {
-		fd := must(strconv.Atoi(entry.Name()))(t)
+	for _, entry := range testutil.Must(os.ReadDir("/proc/self/fd"))(t) {
+		fd := testutil.Must(strconv.Atoi(entry.Name()))(t)
 		if listens, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); listens == 0 {
 			continue
 		}
-		switch address := must(unix.Getsockname(fd))(t).(type) {
+		switch address := testutil.Must(unix.Getsockname(fd))(t).(type) {
 		case *unix.SockaddrInet4:
 			addresses = append(addresses, netip.AddrFrom4(address.Addr))
 		case *unix.SockaddrInet6:
@@ -58,10 +59,10 @@ func TestAnAgentOnLoopbackListensNowhereElse(t *testing.T) {
 
 func TestIdleWorkersSleep(t *testing.T) {
 	r, _ := withTargetHere(t)
-	check(t, r.put(t.Context(), 0, 1<<20).Wait(t.Context()))
+	testutil.Check(t, r.put(t.Context(), 0, 1<<20).Wait(t.Context()))
 	used := func() time.Duration {
 		var usage unix.Rusage
-		check(t, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+		testutil.Check(t, unix.Getrusage(unix.RUSAGE_SELF, &usage))
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
 	least := time.Hour // the collector may be at work in some rounds
@@ -73,7 +74,7 @@ func TestIdleWorkersSleep(t *testing.T) {
 	if least > 3*time.Millisecond {
 		t.Errorf("two idle agents used %v of 100 ms", least)
 	}
-	check(t, r.get(t.Context(), 0, 1<<20).Wait(t.Context()))
+	testutil.Check(t, r.get(t.Context(), 0, 1<<20).Wait(t.Context()))
 }
 
 func TestClosingGivesEveryDescriptorBack(t *testing.T) {
@@ -81,9 +82,9 @@ func TestClosingGivesEveryDescriptorBack(t *testing.T) {
 	for range 2 { // the first round starts what UCX keeps
 		t.Run("round", func(t *testing.T) {
 			r, _ := withTargetHere(t)
-			check(t, r.put(t.Context(), 0, 8).Wait(t.Context()))
+			testutil.Check(t, r.put(t.Context(), 0, 8).Wait(t.Context()))
 		})
-		open = append(open, len(must(os.ReadDir("/proc/self/fd"))(t)))
+		open = append(open, len(testutil.Must(os.ReadDir("/proc/self/fd"))(t)))
 	}
 	if open[1] > open[0] {
 		t.Errorf("open descriptors went from %d to %d", open[0], open[1])
@@ -107,9 +108,9 @@ func TestAtomicsTakeTCPAndAgreeWithTheTargetsCPU(t *testing.T) {
 		default:
 		}
 	}
-	check(t, flush.Wait(t.Context()))
+	testutil.Check(t, flush.Wait(t.Context()))
 	swap := r.CompareAndSwap(t.Context(), r.key, 0, adds, 7)
-	check(t, swap.Wait(t.Context()))
+	testutil.Check(t, swap.Wait(t.Context()))
 	if swap.Value() != adds || word.Load() != 7 {
 		t.Errorf("after %d additions the word held %d, and after the swap %d", adds, swap.Value(), word.Load())
 	}
@@ -117,12 +118,12 @@ func TestAtomicsTakeTCPAndAgreeWithTheTargetsCPU(t *testing.T) {
 
 func TestAFileIsRefusedWithTheReason(t *testing.T) {
 	r, target := withTargetHere(t)
-	file := must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
+	file := testutil.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
 	defer file.Close()
-	check(t, file.Truncate(8))
+	testutil.Check(t, file.Truncate(8))
 	for _, keys := range [][2]transfer.Key{
-		{r.local.Key(), must(target.RegisterFile(file, transfer.ReadWrite))(t).Key()},
-		{must(r.initiator.RegisterFile(file, transfer.ReadWrite))(t).Key(), r.key},
+		{r.local.Key(), testutil.Must(target.RegisterFile(file, transfer.ReadWrite))(t).Key()},
+		{testutil.Must(r.initiator.RegisterFile(file, transfer.ReadWrite))(t).Key(), r.key},
 	} {
 		if _, err := r.Route(t.Context(), keys[0], keys[1]); !errors.Is(err, transfer.ErrNoPath) || !strings.Contains(err.Error(), "cannot reach a file") {
 			t.Errorf("got %v", err)
@@ -135,8 +136,8 @@ func TestOpenCLMemoryIsRefusedAsSuch(t *testing.T) {
 	dev := devicetest.Open(t, "opencl")
 	r, target := withTargetHere(t)
 	for _, keys := range [][2]transfer.Key{
-		{r.local.Key(), must(target.AllocOn(t.Context(), dev, device.Local, 8, transfer.ReadWrite))(t).Key()},
-		{must(r.initiator.AllocOn(t.Context(), dev, device.Local, 8, transfer.ReadWrite))(t).Key(), r.key},
+		{r.local.Key(), testutil.Must(target.AllocOn(t.Context(), dev, device.Local, 8, transfer.ReadWrite))(t).Key()},
+		{testutil.Must(r.initiator.AllocOn(t.Context(), dev, device.Local, 8, transfer.ReadWrite))(t).Key(), r.key},
 	} {
 		if _, err := r.Route(t.Context(), keys[0], keys[1]); !errors.Is(err, transfer.ErrNoPath) || !strings.Contains(err.Error(), "OpenCL memory") {
 			t.Errorf("got %v", err)

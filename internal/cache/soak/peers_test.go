@@ -12,7 +12,6 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
-	"github.com/telpher-io/telpher/internal/testutil/netnstest"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/ucx"
@@ -21,7 +20,7 @@ import (
 // A member is a server on a host of its own, with one engine that is busy all the time and one that the test steers.
 type member struct {
 	*process
-	host    *netnstest.Host
+	host    *testutil.Host
 	args    []string
 	busy    *actor
 	steered *actor
@@ -45,7 +44,7 @@ type cluster struct {
 }
 
 func newCluster(t *testing.T) *cluster {
-	hosts := netnstest.New(t, 4)
+	hosts := testutil.NewHosts(t, 4)
 	// etcd is started by its own helper, which takes the words that lead a command onto a host.
 	enter := hosts[3].Enter(exec.Command("true")).Args
 	c := &cluster{T: t, conversation: conversations, etcd: etcdtest.Start(t, etcdtest.Options{Wrap: enter[:len(enter)-1], Host: hosts[3].IP, TLS: true})}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -37,8 +38,8 @@ func newRig(t testing.TB, driver string) *rig {
 	devicetest.Open(t, driver) // skips before memory is mapped
 	shared, dev := devicetest.SharedMemory(t, size), devicetest.Open(t, driver)
 	return &rig{
-		dev: dev, queue: must(dev.NewQueue(device.QueueOptions{}))(t),
-		local: must(dev.Alloc(device.Local, int64(size)))(t), shared: must(dev.Register(shared))(t),
+		dev: dev, queue: testutil.Must(dev.NewQueue(device.QueueOptions{}))(t),
+		local: testutil.Must(dev.Alloc(device.Local, int64(size)))(t), shared: testutil.Must(dev.Register(shared))(t),
 	}
 }
 
@@ -48,12 +49,12 @@ func (r *rig) moves(t testing.TB, w workload, direction Direction) (moves []Move
 	chunks := int(r.local.Size() / chunkBytes)
 	tensors, tensorBytes := make([]Tensor, w.tensors), int64(chunks*w.chunkBlocks)*w.pageBytes
 	for i := range tensors {
-		tensors[i] = Tensor{must(r.local.Slice(int64(i)*tensorBytes, tensorBytes))(t), w.pageBytes, w.pageBytes}
+		tensors[i] = Tensor{testutil.Must(r.local.Slice(int64(i)*tensorBytes, tensorBytes))(t), w.pageBytes, w.pageBytes}
 	}
 	random := rand.New(rand.NewPCG(1, 2))
 	blocks := random.Perm(chunks * w.chunkBlocks)
 	for i, place := range random.Perm(chunks) {
-		extent := must(r.shared.Slice(int64(place)*chunkBytes, chunkBytes))(t)
+		extent := testutil.Must(r.shared.Slice(int64(place)*chunkBytes, chunkBytes))(t)
 		moves = append(moves, Move{Direction: direction, Tensors: tensors, Blocks: blocks[i*w.chunkBlocks:][:w.chunkBlocks], Host: []device.Memory{extent}})
 	}
 	return moves, int64(chunks) * chunkBytes
@@ -61,13 +62,13 @@ func (r *rig) moves(t testing.TB, w workload, direction Direction) (moves []Move
 
 // timeCopy times the baseline: one contiguous copy.
 func (r *rig) timeCopy(t testing.TB, direction Direction, bytes int64) time.Duration {
-	dst, src := must(r.shared.Slice(0, bytes))(t), must(r.local.Slice(0, bytes))(t)
+	dst, src := testutil.Must(r.shared.Slice(0, bytes))(t), testutil.Must(r.local.Slice(0, bytes))(t)
 	if direction == ToDevice {
 		dst, src = src, dst
 	}
 	began := time.Now()
-	check(t, r.queue.Copy(dst, src))
-	check(t, r.queue.Sync(t.Context()))
+	testutil.Check(t, r.queue.Copy(dst, src))
+	testutil.Check(t, r.queue.Sync(t.Context()))
 	return time.Since(began)
 }
 

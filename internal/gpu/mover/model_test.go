@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // A model is device and pinned memory beside what each must hold.
@@ -18,12 +19,12 @@ type model struct {
 func newModel(t *testing.T, dev *device.Device, size int) *model {
 	source := rand.NewChaCha8([32]byte{})
 	m := &model{
-		queue: must(dev.NewQueue(device.QueueOptions{}))(t), local: must(dev.Alloc(device.Local, int64(size)))(t),
-		pinned: must(dev.Alloc(device.Pinned, int64(size)))(t), wantLocal: make([]byte, size), wantPin: make([]byte, size),
+		queue: testutil.Must(dev.NewQueue(device.QueueOptions{}))(t), local: testutil.Must(dev.Alloc(device.Local, int64(size)))(t),
+		pinned: testutil.Must(dev.Alloc(device.Pinned, int64(size)))(t), wantLocal: make([]byte, size), wantPin: make([]byte, size),
 	}
 	_, _ = source.Read(m.wantLocal)
 	_, _ = source.Read(m.wantPin)
-	check(t, m.queue.Write(t.Context(), m.local, m.wantLocal))
+	testutil.Check(t, m.queue.Write(t.Context(), m.local, m.wantLocal))
 	copy(m.pinned.Bytes(), m.wantPin)
 	return m
 }
@@ -31,8 +32,8 @@ func newModel(t *testing.T, dev *device.Device, size int) *model {
 // span is a move of size bytes between the given offsets.
 func (m *model) span(t testing.TB, direction Direction, local, pinned, size int64) Move {
 	return Move{
-		Direction: direction, Blocks: []int{0}, Host: []device.Memory{must(m.pinned.Slice(pinned, size))(t)},
-		Tensors: []Tensor{{Memory: must(m.local.Slice(local, size))(t), PageBytes: size}},
+		Direction: direction, Blocks: []int{0}, Host: []device.Memory{testutil.Must(m.pinned.Slice(pinned, size))(t)},
+		Tensors: []Tensor{{Memory: testutil.Must(m.local.Slice(local, size))(t), PageBytes: size}},
 	}
 }
 
@@ -64,7 +65,7 @@ func (m *model) verify(t *testing.T) {
 		t.Fatal("pinned memory differs from the model")
 	}
 	got := make([]byte, len(m.wantLocal))
-	if check(t, m.queue.Read(t.Context(), got, m.local)); !bytes.Equal(got, m.wantLocal) {
+	if testutil.Check(t, m.queue.Read(t.Context(), got, m.local)); !bytes.Equal(got, m.wantLocal) {
 		t.Fatal("device memory differs from the model")
 	}
 }
@@ -79,14 +80,14 @@ func (m *model) randomMove(t *testing.T, random *rand.Rand, base int64) Move {
 		page := []int64{1, 15, 48, 4096, 4100, 8193, 32 << 10, 1 + random.Int64N(30_000)}[random.IntN(8)]
 		stride := page + grain*random.Int64N(3)
 		at += grain * random.Int64N(16)
-		move.Tensors = append(move.Tensors, Tensor{must(m.local.Slice(at, (blocks-1)*stride+page))(t), stride, page})
+		move.Tensors = append(move.Tensors, Tensor{testutil.Must(m.local.Slice(at, (blocks-1)*stride+page))(t), stride, page})
 		at += blocks * stride
 		left += page * int64(len(move.Blocks))
 	}
 	for at = base; left > 0; {
 		size := min(left, grain*random.Int64N(left+1)/2+random.Int64N(2))
 		at += grain * random.Int64N(3)
-		move.Host = append(move.Host, must(m.pinned.Slice(at, size))(t))
+		move.Host = append(move.Host, testutil.Must(m.pinned.Slice(at, size))(t))
 		at, left = at+size, left-size
 	}
 	random.Shuffle(len(move.Host), func(i, j int) { move.Host[i], move.Host[j] = move.Host[j], move.Host[i] })

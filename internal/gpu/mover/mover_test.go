@@ -20,17 +20,13 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var check = testutil.Check
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
 // tiny makes small moves meet every limit of a batch.
 var tiny = tuning{slots: 2, slotBytes: 50_001, slotPieces: 24, directBytes: 20_000, maxQueued: MaxQueued}
 
 func start(t testing.TB, dev *device.Device, opts Options, tune tuning) *Mover {
 	t.Helper()
-	m := must(newTuned(dev, opts, tune))(t)
-	t.Cleanup(func() { check(t, m.Close()) })
+	m := testutil.Must(newTuned(dev, opts, tune))(t)
+	t.Cleanup(func() { testutil.Check(t, m.Close()) })
 	return m
 }
 
@@ -80,7 +76,7 @@ func TestRandomMovesMatchTheModel(t *testing.T) {
 func TestEveryAlignmentAndSmallSize(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		const sizes, cell = 64, 96
-		memory, m := newModel(t, dev, 2*16*16*sizes*cell), must(New(dev, Options{}))(t)
+		memory, m := newModel(t, dev, 2*16*16*sizes*cell), testutil.Must(New(dev, Options{}))(t)
 		var moves []Move
 		for i := range int64(2 * 16 * 16 * sizes) {
 			moves = append(moves, memory.expect(memory.span(t, Direction(i%2), i*cell+i/2%16, i*cell+i/32%16, 1+i/512)))
@@ -89,11 +85,11 @@ func TestEveryAlignmentAndSmallSize(t *testing.T) {
 		for _, move := range moves {
 			m.Submit(t.Context(), move, func(r Result) { results <- r.Err })
 		}
-		if check(t, m.Close()); len(results) != len(moves) {
+		if testutil.Check(t, m.Close()); len(results) != len(moves) {
 			t.Fatalf("Close returned after %d of %d moves", len(results), len(moves))
 		}
 		for range moves {
-			check(t, <-results)
+			testutil.Check(t, <-results)
 		}
 		memory.verify(t)
 	})
@@ -107,7 +103,7 @@ func TestPagesAreNotOverrun(t *testing.T) {
 			memory := newModel(t, dev, size)
 			for i := range int64(32) {
 				move := memory.span(t, Direction(i%2), i/2, 0, int64(size)-i/2)
-				check(t, (<-submit(t.Context(), m, memory.expect(move))).Err)
+				testutil.Check(t, (<-submit(t.Context(), m, memory.expect(move))).Err)
 			}
 			memory.verify(t)
 		}
@@ -141,14 +137,14 @@ func TestMemoryIsWithinItsLimitAndGoesBack(t *testing.T) {
 		for range 2 * defaults.slots {
 			r.memory(device.Local, defaults.slotBytes)
 		}
-		check(t, r.err)
+		testutil.Check(t, r.err)
 		if reserved := r.pools[device.Local].Stats().ReservedBytes; reserved != 240<<20 {
 			t.Errorf("the scratch reserves %d bytes, want 240 MiB", reserved)
 		}
 		if r.memory(device.Local, 17<<20); !errors.Is(r.err, device.ErrOutOfMemory) {
 			t.Errorf("beyond 256 MiB: %v", r.err)
 		}
-		if check(t, r.release()); r.pools[device.Local].Stats().ReservedBytes != 0 {
+		if testutil.Check(t, r.release()); r.pools[device.Local].Stats().ReservedBytes != 0 {
 			t.Error("memory stayed reserved")
 		}
 	})
@@ -157,9 +153,9 @@ func TestMemoryIsWithinItsLimitAndGoesBack(t *testing.T) {
 func TestBadMovesAreRefusedWhole(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		memory, m := newModel(t, dev, 400), start(t, dev, Options{}, tiny)
-		freed := must(dev.Alloc(device.Pinned, 400))(t)
-		check(t, freed.Free())
-		foreign := must(devicetest.Open(t, "host:1").Alloc(device.Local, 400))(t)
+		freed := testutil.Must(dev.Alloc(device.Pinned, 400))(t)
+		testutil.Check(t, freed.Free())
+		foreign := testutil.Must(devicetest.Open(t, "host:1").Alloc(device.Local, 400))(t)
 		for mention, spoil := range map[string]func(*Move){
 			"direction 7":                  func(m *Move) { m.Direction = 7 },
 			"block -1":                     func(m *Move) { m.Blocks[3] = -1 },
@@ -191,7 +187,7 @@ func TestCancellationWaitsForWhatStarted(t *testing.T) {
 		started := submit(ctx, m, memory.span(t, ToDevice, 0, 0, 500_000))
 		waiting := submit(ctx, m, memory.span(t, ToDevice, 500_000, 0, 100))
 		innocent := submit(t.Context(), m, memory.expect(memory.span(t, ToDevice, 600_000, 0, 100)))
-		check(t, (<-submit(ctx, m, memory.expect(memory.span(t, ToHost, 700_000, 700_000, 30_000)))).Err) // the other pipeline runs on
+		testutil.Check(t, (<-submit(ctx, m, memory.expect(memory.span(t, ToHost, 700_000, 700_000, 30_000)))).Err) // the other pipeline runs on
 		awaitFullSlots(m, ToDevice)
 		cancel(reason)
 		if time.Sleep(20 * time.Millisecond); len(started) > 0 {
@@ -201,7 +197,7 @@ func TestCancellationWaitsForWhatStarted(t *testing.T) {
 		if a, b := (<-started).Err, (<-waiting).Err; !errors.Is(a, reason) || !errors.Is(b, reason) {
 			t.Errorf("got %v and %v, want the context's cause", a, b)
 		}
-		check(t, (<-innocent).Err)
+		testutil.Check(t, (<-innocent).Err)
 		memory.expect(memory.span(t, ToDevice, 0, 0, int64(tiny.slots)*tiny.slotBytes))
 		memory.verify(t)
 	})
@@ -223,9 +219,9 @@ func TestSubmitRefusesBeyondTheLimitAndAfterClose(t *testing.T) {
 	}
 	release()
 	for _, result := range accepted {
-		check(t, (<-result).Err)
+		testutil.Check(t, (<-result).Err)
 	}
-	check(t, m.Close())
+	testutil.Check(t, m.Close())
 	if err := (<-submit(t.Context(), m, Move{})).Err; !errors.Is(err, device.ErrClosed) {
 		t.Errorf("after Close: %v", err)
 	}
@@ -235,7 +231,7 @@ func TestFailureIsReportedOnlyOnceThePackIsOver(t *testing.T) {
 	dev := devicetest.Open(t, "cuda")
 	memory, m := newModel(t, dev, 4096), start(t, dev, Options{}, tiny)
 	release := devicetest.Hold(t, m.pipelines[ToHost].kernels)
-	check(t, m.pipelines[ToHost].dma.Close())
+	testutil.Check(t, m.pipelines[ToHost].dma.Close())
 	result := submit(t.Context(), m, memory.span(t, ToHost, 0, 0, 4096))
 	if time.Sleep(20 * time.Millisecond); len(result) > 0 {
 		t.Fatal("a failure was reported while the pack could still read the pages")
@@ -249,7 +245,7 @@ func TestFailureIsReportedOnlyOnceThePackIsOver(t *testing.T) {
 func TestClosedDeviceFailsMoves(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		memory, m := newModel(t, devicetest.Open(t, dev.Info().Name), 4096), start(t, dev, Options{}, tiny)
-		check(t, dev.Close())
+		testutil.Check(t, dev.Close())
 		_, newErr := New(dev, Options{})
 		if err := (<-submit(t.Context(), m, memory.span(t, ToHost, 0, 0, 4096))).Err; !errors.Is(err, device.ErrClosed) || !errors.Is(newErr, device.ErrClosed) {
 			t.Errorf("a move got %v and New %v", err, newErr)

@@ -6,23 +6,19 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestAQuarterIsKept(t *testing.T) {
 	var before unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &before); err != nil {
-		t.Fatal(err)
-	}
-	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 100, Max: before.Max}); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &before))
+	testutil.Check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 100, Max: before.Max}))
 	defer unix.Setrlimit(unix.RLIMIT_NOFILE, &before) //nolint:errcheck // It was allowed before.
 	var files []*os.File
 	for Spare() == nil {
 		file, err := os.Open(os.DevNull)
-		if err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, err)
 		defer file.Close()
 		files = append(files, file)
 	}

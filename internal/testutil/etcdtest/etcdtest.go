@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/telpher-io/telpher/internal/testutil"
-	"github.com/telpher-io/telpher/internal/testutil/daemontest"
 )
 
 // Options configure a Server. The zero value is a plain one on loopback.
@@ -41,7 +40,7 @@ type Server struct {
 	t       testing.TB
 	dir     string
 	command []string
-	process *daemontest.Process
+	process *testutil.Daemon
 }
 
 // Start returns a cluster of one member, once it takes requests.
@@ -55,7 +54,7 @@ func StartCluster(t testing.TB, members int, opts Options) (cluster []*Server) {
 	t.Helper()
 	program, err := exec.LookPath("etcd")
 	testutil.Need(t, "etcd", err)
-	ports, err := daemontest.Ports(2 * members)
+	ports, err := testutil.FreePorts(2 * members)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -116,7 +115,7 @@ func (s *Server) Restart() {
 }
 
 func (s *Server) start() (err error) {
-	s.process, err = daemontest.Start(exec.Command(s.command[0], s.command[1:]...), filepath.Join(s.dir, "log"),
+	s.process, err = testutil.StartDaemon(exec.Command(s.command[0], s.command[1:]...), filepath.Join(s.dir, "log"),
 		func(output string) bool { return strings.Contains(output, "serving client traffic") })
 	return err
 }

@@ -18,7 +18,6 @@ import (
 	"github.com/minio/minio-go/v7/pkg/credentials"
 
 	"github.com/telpher-io/telpher/internal/testutil"
-	"github.com/telpher-io/telpher/internal/testutil/daemontest"
 )
 
 // The server has one user and one bucket.
@@ -48,7 +47,7 @@ var shared struct {
 	sync.Mutex
 	dir, endpoint string
 	sockets       []string
-	process       *daemontest.Process
+	process       *testutil.Daemon
 	client        *minio.Client
 }
 
@@ -85,7 +84,7 @@ func start(program string) (err error) {
 	if shared.dir, err = os.MkdirTemp("", "telpher-s3-"); err != nil {
 		return err
 	}
-	ports, err := daemontest.Ports(8)
+	ports, err := testutil.FreePorts(8)
 	if err != nil {
 		return err
 	}
@@ -110,7 +109,7 @@ func start(program string) (err error) {
 	}
 	// The master takes one write, and then none until it is 15 seconds old.
 	writes := 0
-	shared.process, err = daemontest.Start(cmd, filepath.Join(shared.dir, "log"), func(string) bool {
+	shared.process, err = testutil.StartDaemon(cmd, filepath.Join(shared.dir, "log"), func(string) bool {
 		if takesWrite() {
 			writes++
 		}

@@ -8,20 +8,20 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/transfer/internal/control/relaytest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
 func TestSilenceEndsOnlyACutConnection(t *testing.T) {
 	const silence = 400 * time.Millisecond
 	l := listen(t, Config{Handler: echo, Silence: time.Hour})
-	relay := relaytest.New(t, l.Addr().String())
+	relay := testutil.NewRelay(t, l.Addr().String())
 	conn := dialAt(t, relay.Address, l, Config{Silence: silence})
 	time.Sleep(2 * silence)
 	wantEcho(t, conn, []byte("still there"))
 	relay.Down.StallAfter(0)
 	_, err := conn.Call(t.Context(), 0, nil)
-	wantError(t, err, fault.ErrUnreachable, "silent for 400ms")
+	testutil.WantError(t, err, fault.ErrUnreachable, "silent for 400ms")
 }
 
 func TestAbandonedCallsStayBounded(t *testing.T) {
@@ -68,13 +68,11 @@ func TestPeerThatBreaksTheRulesIsDropped(t *testing.T) {
 			return nil, nil
 		}})
 		s, _, err := handshake(t.Context(), l.Addr().String(), l.config.Identity.Credentials, l.config.greeting(token{}))
-		if err != nil {
-			t.Fatal(err)
-		}
-		must(s.Write(message{kind: kindCall}.appendTo(nil)))
+		testutil.Check(t, err)
+		testutil.OrPanic(s.Write(message{kind: kindCall}.appendTo(nil)))
 		conn := <-accepted
-		must(s.Write(input))
-		wantError(t, ended(t, conn), fault.ErrUnreachable, why)
+		testutil.OrPanic(s.Write(input))
+		testutil.WantError(t, ended(t, conn), fault.ErrUnreachable, why)
 		s.Close()
 	}
 }
@@ -92,7 +90,7 @@ func TestAnswerOutrunsClose(t *testing.T) {
 		l.Close()
 	}()
 	wantEcho(t, conn, []byte("last words"))
-	wantError(t, ended(t, conn), fault.ErrUnreachable, "closed")
+	testutil.WantError(t, ended(t, conn), fault.ErrUnreachable, "closed")
 }
 
 func FuzzGreeting(f *testing.F) {
@@ -108,7 +106,7 @@ func FuzzGreeting(f *testing.F) {
 			return
 		}
 		var again bytes.Buffer
-		if err := writeGreeting(&again, g); err != nil || must(readGreeting(&again)) != g || len(g.name) > maxNameBytes || g.Silence <= 0 {
+		if err := writeGreeting(&again, g); err != nil || testutil.OrPanic(readGreeting(&again)) != g || len(g.name) > maxNameBytes || g.Silence <= 0 {
 			t.Errorf("accepted %+v", g)
 		}
 	})

@@ -3,15 +3,14 @@ package control
 import (
 	"bytes"
 	"context"
-	"errors"
 	"io"
 	"net"
-	"strings"
 	"testing"
 	"time"
 
 	"go.uber.org/goleak"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
@@ -20,27 +19,13 @@ var _ transport.Peer = (*Conn)(nil)
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func wantError(t *testing.T, err, want error, text string) {
-	t.Helper()
-	if !errors.Is(err, want) || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got %v, want %v with %q", err, want, text)
-	}
-}
-
 func echo(_ context.Context, _ *Conn, _ byte, request []byte) ([]byte, error) { return request, nil }
 
 func echoStream(_ *Conn, s net.Conn) { _, _ = io.Copy(s, s) }
 
 func listen(t *testing.T, c Config) *Listener {
-	c.Identity = must(NewIdentity(""))
-	l := must(Listen("127.0.0.1:0", c))
+	c.Identity = testutil.OrPanic(NewIdentity(""))
+	l := testutil.OrPanic(Listen("127.0.0.1:0", c))
 	t.Cleanup(l.Close)
 	return l
 }
@@ -48,9 +33,7 @@ func listen(t *testing.T, c Config) *Listener {
 func dialAt(t *testing.T, address string, l *Listener, c Config) *Conn {
 	t.Helper()
 	conn, err := Dial(t.Context(), address, l.config.Identity.Credentials, c)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	t.Cleanup(conn.Close)
 	return conn
 }
@@ -66,7 +49,7 @@ func wantEcho(t *testing.T, conn *Conn, request []byte) {
 
 func wantStreamEcho(t *testing.T, s net.Conn, text string) {
 	t.Helper()
-	must(io.WriteString(s, text))
+	testutil.OrPanic(io.WriteString(s, text))
 	got := make([]byte, len(text))
 	if _, err := io.ReadFull(s, got); err != nil || string(got) != text {
 		t.Fatalf("the stream echoed %q and %v", got, err)
@@ -99,11 +82,11 @@ func TestEitherSideCalls(t *testing.T) {
 		t.Errorf("the peer is %v", conn.Peer())
 	}
 	_, err := conn.Call(t.Context(), 1, nil)
-	wantError(t, err, fault.ErrDenied, "not for initiator")
+	testutil.WantError(t, err, fault.ErrDenied, "not for initiator")
 	_, err = conn.Call(t.Context(), 2, nil)
-	wantError(t, err, fault.ErrLimit, "131073")
+	testutil.WantError(t, err, fault.ErrLimit, "131073")
 	_, err = conn.Call(t.Context(), 0, make([]byte, MaxMessageBytes+1))
-	wantError(t, err, fault.ErrLimit, "131073")
+	testutil.WantError(t, err, fault.ErrLimit, "131073")
 	wantEcho(t, conn, nil)
 	wantEcho(t, conn, bytes.Repeat([]byte{5}, MaxMessageBytes))
 }
@@ -113,14 +96,14 @@ func TestStreamsEndWithTheirConnection(t *testing.T) {
 		c := Config{Hello: Hello{Cleartext: cleartext}, Stream: echoStream}
 		l := listen(t, c)
 		conn := dial(t, l, c)
-		s := must(conn.OpenStream(t.Context()))
+		s := testutil.OrPanic(conn.OpenStream(t.Context()))
 		wantStreamEcho(t, s, "there and back")
 		l.Close()
-		wantError(t, ended(t, conn), fault.ErrUnreachable, "")
+		testutil.WantError(t, ended(t, conn), fault.ErrUnreachable, "")
 		if _, err := s.Read(make([]byte, 1)); err == nil {
 			t.Error("the stream outlived its connection")
 		}
 		_, err := conn.OpenStream(t.Context())
-		wantError(t, err, fault.ErrUnreachable, "")
+		testutil.WantError(t, err, fault.ErrUnreachable, "")
 	}
 }

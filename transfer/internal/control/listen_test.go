@@ -12,12 +12,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/transfer/internal/control/relaytest"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
 func TestIdentityFollowsItsSecret(t *testing.T) {
-	of := func(secret string) Credentials { return must(NewIdentity(secret)).Credentials }
+	of := func(secret string) Credentials { return testutil.OrPanic(NewIdentity(secret)).Credentials }
 	a, b, random := of("a"), of("b"), of("")
 	if a != of("a") || a.Secret == b.Secret || a.Fingerprint == b.Fingerprint || random == of("") {
 		t.Error("equal secrets, and only those, must give equal credentials")
@@ -28,38 +28,38 @@ func TestDialNamesWhatIsWrong(t *testing.T) {
 	l := listen(t, Config{})
 	good, address := l.config.Identity.Credentials, l.Addr().String()
 	_, err := Dial(t.Context(), address, Credentials{Secret: good.Secret}, Config{})
-	wantError(t, err, fault.ErrStale, "fingerprint")
+	testutil.WantError(t, err, fault.ErrStale, "fingerprint")
 	_, err = Dial(t.Context(), address, Credentials{Fingerprint: good.Fingerprint}, Config{})
-	wantError(t, err, fault.ErrDenied, "wrong secret")
+	testutil.WantError(t, err, fault.ErrDenied, "wrong secret")
 	_, err = Dial(t.Context(), address, good, Config{Hello: Hello{Name: strings.Repeat("n", 256)}})
-	wantError(t, err, fault.ErrInvalid, "256")
+	testutil.WantError(t, err, fault.ErrInvalid, "256")
 
-	relay := relaytest.New(t, address)
+	relay := testutil.NewRelay(t, address)
 	relay.Down.StallAfter(0)
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
 	_, err = Dial(ctx, relay.Address, good, Config{})
-	wantError(t, err, fault.ErrUnreachable, relay.Address)
-	wantError(t, err, context.DeadlineExceeded, "")
+	testutil.WantError(t, err, fault.ErrUnreachable, relay.Address)
+	testutil.WantError(t, err, context.DeadlineExceeded, "")
 }
 
 func TestAnotherVersionIsToldWhy(t *testing.T) {
 	l := listen(t, Config{})
-	client := must(tls.Dial("tcp", l.Addr().String(), l.config.Identity.clientTLS()))
+	client := testutil.OrPanic(tls.Dial("tcp", l.Addr().String(), l.config.Identity.clientTLS()))
 	defer client.Close()
-	must(io.WriteString(client, "TLPH\x02\x00\x00\x00\x00"))
+	testutil.OrPanic(io.WriteString(client, "TLPH\x02\x00\x00\x00\x00"))
 	_, err := readGreeting(client)
-	wantError(t, err, fault.ErrInvalid, "version 2")
+	testutil.WantError(t, err, fault.ErrInvalid, "version 2")
 }
 
 func TestOnlyTwoConsentsGiveCleartext(t *testing.T) {
 	const data, call = "bytes on a stream", "bytes in a call"
 	for _, c := range [][2]bool{{false, false}, {true, false}, {false, true}, {true, true}} {
 		l := listen(t, Config{Hello: Hello{Cleartext: c[0]}, Handler: echo, Stream: echoStream})
-		relay := relaytest.New(t, l.Addr().String())
+		relay := testutil.NewRelay(t, l.Addr().String())
 		conn := dialAt(t, relay.Address, l, Config{Hello: Hello{Cleartext: c[1]}})
 		wantEcho(t, conn, []byte(call))
-		wantStreamEcho(t, must(conn.OpenStream(t.Context())), data)
+		wantStreamEcho(t, testutil.OrPanic(conn.OpenStream(t.Context())), data)
 		if heard := relay.Up.Heard([]byte(data)); heard != (c[0] && c[1]) {
 			t.Errorf("with cleartext %v, heard the data: %v", c, heard)
 		}
@@ -75,12 +75,12 @@ func TestStreamsAreBoundAndBounded(t *testing.T) {
 	l := listen(t, Config{Stream: echoStream})
 	conn := dial(t, l, Config{})
 	_, _, err := handshake(t.Context(), l.Addr().String(), *conn.dialed, conn.config.greeting(token{1}))
-	wantError(t, err, fault.ErrUnreachable, "connection has ended")
+	testutil.WantError(t, err, fault.ErrUnreachable, "connection has ended")
 	for range MaxStreams {
-		must(conn.OpenStream(t.Context()))
+		testutil.OrPanic(conn.OpenStream(t.Context()))
 	}
 	_, _, err = handshake(t.Context(), l.Addr().String(), *conn.dialed, conn.config.greeting(conn.token))
-	wantError(t, err, fault.ErrLimit, "64 streams")
+	testutil.WantError(t, err, fault.ErrLimit, "64 streams")
 }
 
 func TestConnectionsAreBounded(t *testing.T) {
@@ -94,7 +94,7 @@ func TestConnectionsAreBounded(t *testing.T) {
 	l.mu.Lock()
 	clear(l.conns)
 	l.mu.Unlock()
-	wantError(t, err, fault.ErrLimit, "4096 connections")
+	testutil.WantError(t, err, fault.ErrLimit, "4096 connections")
 }
 
 func TestStrangersLockNobodyOut(t *testing.T) {
@@ -102,24 +102,24 @@ func TestStrangersLockNobodyOut(t *testing.T) {
 	earlier := dial(t, l, Config{})
 	var strangers []net.Conn
 	for i := range 2 * maxStrangers {
-		stranger := must(net.Dial("tcp", l.Addr().String()))
+		stranger := testutil.OrPanic(net.Dial("tcp", l.Addr().String()))
 		defer stranger.Close()
 		if strangers = append(strangers, stranger); i%8 == 1 {
-			must(io.WriteString(stranger, "GET / HTTP/1.1\r\n\r\n"))
+			testutil.OrPanic(io.WriteString(stranger, "GET / HTTP/1.1\r\n\r\n"))
 		}
 	}
 	wantEcho(t, dial(t, l, Config{}), []byte("new"))
 	wantEcho(t, earlier, []byte("old"))
 	_ = strangers[0].SetDeadline(time.Now().Add(handshakeTime / 2))
 	_, err := strangers[0].Read(make([]byte, 1))
-	wantError(t, err, io.EOF, "")
+	testutil.WantError(t, err, io.EOF, "")
 }
 
 func TestACrowdOfTruePeersIsLetIn(t *testing.T) {
 	l := listen(t, Config{})
 	var sockets []net.Conn
 	for range maxStrangers + 50 {
-		sockets = append(sockets, must(net.Dial("tcp", l.Addr().String())))
+		sockets = append(sockets, testutil.OrPanic(net.Dial("tcp", l.Addr().String())))
 		defer sockets[len(sockets)-1].Close()
 		// As if others were authenticating, however slow this machine is.
 		l.mu.Lock()
@@ -130,19 +130,17 @@ func TestACrowdOfTruePeersIsLetIn(t *testing.T) {
 	g.Secret = l.config.Identity.Secret
 	for _, i := range []int{0, maxStrangers} {
 		s := tls.Client(sockets[i], l.config.Identity.clientTLS())
-		if err := errors.Join(writeGreeting(s, g), errorOf(readGreeting(s))); err != nil {
+		if err := errors.Join(writeGreeting(s, g), testutil.ErrOf(readGreeting(s))); err != nil {
 			t.Fatalf("peer %d: %v", i, err)
 		}
 	}
 }
 
-func errorOf[T any](_ T, err error) error { return err }
-
 // This pins version 1's greeting, and what a later release may add to it.
 func TestGreetingHasRoomToGrow(t *testing.T) {
 	body := strings.Repeat("s", 32) + strings.Repeat("t", 16) + strings.Repeat("r", 16) + strings.Repeat("i", 16) +
 		"\x00\xca\x9a\x3b\x00\x00\x00\x00" + "\x01\x00\x00\x00\x00\x00\x00\x80" + "\x03a\x1bb" + "more"
-	g := must(readGreeting(strings.NewReader("TLPH\x01\x00\x00\x68\x00" + body)))
+	g := testutil.OrPanic(readGreeting(strings.NewReader("TLPH\x01\x00\x00\x68\x00" + body)))
 	want := Hello{Name: "a\ufffdb", Incarnation: [16]byte([]byte(body[64:])), Cleartext: true}
 	if g.hello() != want || g.Silence != time.Second || g.Secret[31] != 's' || g.Token[0] != 't' || g.Replaces[0] != 'r' {
 		t.Errorf("got %+v", g)
@@ -162,8 +160,8 @@ func (e *exhausted) Accept() (net.Conn, error) {
 }
 
 func TestAcceptOutlastsAShortageOfDescriptors(t *testing.T) {
-	config := must(Config{Identity: must(NewIdentity("")), Handler: echo}.complete())
-	l := serve(&exhausted{Listener: must(net.Listen("tcp", "127.0.0.1:0"))}, config)
+	config := testutil.OrPanic(Config{Identity: testutil.OrPanic(NewIdentity("")), Handler: echo}.complete())
+	l := serve(&exhausted{Listener: testutil.OrPanic(net.Listen("tcp", "127.0.0.1:0"))}, config)
 	defer l.Close()
 	wantEcho(t, dial(t, l, Config{}), []byte("served"))
 }

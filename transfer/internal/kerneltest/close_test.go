@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/ring"
 	"github.com/telpher-io/telpher/transfer/internal/transfertest"
@@ -16,7 +17,7 @@ func TestClosingEitherEndOfTheConnectionReachesAHostKernel(t *testing.T) {
 	for w, afterPeer := range map[way]ring.Status{direct: ring.Stale, nearDirect: ring.Stale, proxy: ring.Unreachable} {
 		t.Run(w.name, func(t *testing.T) {
 			s := newRig(t, Config{Driver: "host"}, w).newScene(t, levels[0], false)
-			check(t, s.endpoint.Close())
+			testutil.Check(t, s.endpoint.Close())
 			s.expectEnd(t, ring.Closed)
 
 			s = newRig(t, Config{Driver: "host"}, w).newScene(t, levels[0], true)
@@ -31,7 +32,7 @@ func TestALostConnectionIsFinalAndTheNextRequestConnectsAgain(t *testing.T) {
 		t.Run(w.name, func(t *testing.T) {
 			r := newRig(t, Config{Driver: "host"}, w)
 			relay := transfertest.NewRelay(t, r.address)
-			r.endpoint = must(r.agent.Connect(t.Context(), relay.Address, transfer.EndpointOptions{Path: w.path}))(t)
+			r.endpoint = testutil.Must(r.agent.Connect(t.Context(), relay.Address, transfer.EndpointOptions{Path: w.path}))(t)
 			s := r.newScene(t, levels[0], false)
 			relay.Sever()
 			s.expectEnd(t, ring.Unreachable)
@@ -43,7 +44,7 @@ func TestALostConnectionIsFinalAndTheNextRequestConnectsAgain(t *testing.T) {
 			r.expect(t, launch{handle: handle, level: levels[0], steps: []step{{call: put}, {call: flush}}})
 			copy(remote.want, local.want)
 			r.verify(t, remote)
-			check(t, r.endpoint.Close())
+			testutil.Check(t, r.endpoint.Close())
 		})
 	}
 }
@@ -56,22 +57,22 @@ func TestNoByteLandsAfterClose(t *testing.T) {
 			remote := r.remote(t, open(size))
 			r.scramble(t, rand.NewChaCha8([32]byte{}), remote)
 			for round := range 8 {
-				memory := must(r.device.Alloc(device.Local, size))(t)
-				region := must(r.agent.Register(memory, transfer.LocalOnly))(t)
+				memory := testutil.Must(r.device.Alloc(device.Local, size))(t)
+				region := testutil.Must(r.agent.Register(memory, transfer.LocalOnly))(t)
 				request, handle := r.prepare(t, []transfer.Span{region.Span(0, size)}, remote.whole(), nil, transfer.KernelOptions{RingCommands: 2})
 				l := launch{handle: handle, level: levels[0], repeat: patience, steps: []step{{call: get}}}
 				r.start(t, l)
-				eventually(t, "running", func() bool { return r.begun() > 5 })
+				testutil.Eventually(t, "running", func() bool { return r.begun() > 5 })
 				if round%2 == 0 {
-					check(t, request.Close(t.Context()))
+					testutil.Check(t, request.Close(t.Context()))
 				} else {
-					check(t, region.Close(t.Context()))
+					testutil.Check(t, region.Close(t.Context()))
 				}
 				clear(memory.Bytes())
 				if got := r.finish(t, l); got[0] != ring.Closed {
 					t.Errorf("the kernel ended with %v", got)
 				}
-				check(t, cmp.Or(request.Close(t.Context()), region.Close(t.Context())))
+				testutil.Check(t, cmp.Or(request.Close(t.Context()), region.Close(t.Context())))
 				for at, word := range view[uint64](memory.Bytes()) {
 					if word != 0 {
 						t.Fatalf("round %d: byte %d was written after Close", round, 8*at)

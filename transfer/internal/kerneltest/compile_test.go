@@ -21,7 +21,7 @@ func nvcc(t *testing.T, flags ...string) string {
 	if err != nil {
 		t.Fatalf("%v: %s", err, said)
 	}
-	return string(must(os.ReadFile(product))(t))
+	return string(testutil.Must(os.ReadFile(product))(t))
 }
 
 func TestTheHeaderCompilesUnderNVCC(t *testing.T) { nvcc(t, "-c", "-std=c++11", "-arch=sm_90") }

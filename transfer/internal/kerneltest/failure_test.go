@@ -3,7 +3,6 @@ package kerneltest
 import (
 	"cmp"
 	"context"
-	"errors"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -12,16 +11,10 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/ring"
 )
-
-func expectError(t *testing.T, what string, got, want error) {
-	t.Helper()
-	if !errors.Is(got, want) {
-		t.Errorf("%s: got %v, want %v", what, got, want)
-	}
-}
 
 func TestAMistakeIsFinalAndMovesNothing(t *testing.T) {
 	each(t, []way{nearDirect, nearProxy}, func(t *testing.T, r *rig) {
@@ -47,9 +40,9 @@ func TestAMistakeIsFinalAndMovesNothing(t *testing.T) {
 					request, handle := r.prepare(t, slices.Repeat(local.whole(), 3), slices.Concat(remote.whole(), readable.whole(), writable.whole()),
 						[]transfer.Span{remote.Span(0, 20), writable.Span(0, 8)}, transfer.KernelOptions{})
 					r.expect(t, launch{handle: handle, level: l, steps: []step{s, {call: signal, amount: 1}, {call: poll}}}, want, want, want)
-					expectError(t, "Flush", request.Flush(t.Context()), want.Err())
-					check(t, request.Close(t.Context()))
-					expectError(t, "Err", request.Err(), want.Err())
+					testutil.WantErrorOf(t, "Flush", request.Flush(t.Context()), want.Err())
+					testutil.Check(t, request.Close(t.Context()))
+					testutil.WantErrorOf(t, "Err", request.Err(), want.Err())
 				}
 			}
 			r.verify(t, areas...)
@@ -66,7 +59,7 @@ func TestNoSignalFollowsAPutThatThePeerRefuses(t *testing.T) {
 		if r.start(t, l); r.finish(t, l)[2] != ring.Stale {
 			t.Errorf("the kernel was not told; the host has %v", request.Err())
 		}
-		check(t, request.Close(t.Context()))
+		testutil.Check(t, request.Close(t.Context()))
 		r.verify(t, flag)
 	})
 }
@@ -88,7 +81,7 @@ func (r *rig) newScene(t *testing.T, l level, waiting bool) *scene {
 		s.launch.steps = []step{{call: wait, amount: 1, memory: r.lists.Address()}}
 	}
 	r.start(t, s.launch)
-	eventually(t, "running", func() bool { return r.begun() > 16 || waiting && r.begun() > 0 })
+	testutil.Eventually(t, "running", func() bool { return r.begun() > 16 || waiting && r.begun() > 0 })
 	return s
 }
 
@@ -100,8 +93,8 @@ func (s *scene) expectEnd(t *testing.T, want ring.Status) {
 	if got := ring.StatusOf(s.request.Err()); got != want || s.request.Err() == nil {
 		t.Errorf("the host has %v, want status %v", s.request.Err(), want)
 	}
-	expectError(t, "a post", s.request.Put(t.Context(), transfer.Selection{}, transfer.PostOptions{}).Wait(t.Context()), s.request.Err())
-	check(t, s.request.Close(t.Context()))
+	testutil.WantErrorOf(t, "a post", s.request.Put(t.Context(), transfer.Selection{}, transfer.PostOptions{}).Wait(t.Context()), s.request.Err())
+	testutil.Check(t, s.request.Close(t.Context()))
 	s.repeat = 0
 	s.expect(t, s.launch, slices.Repeat([]ring.Status{want}, len(s.launch.steps))...)
 }
@@ -113,8 +106,8 @@ func TestEveryEndReachesARunningKernel(t *testing.T) {
 		end  func(*testing.T, *scene)
 	}{
 		{"cancel", ring.Cancelled, func(_ *testing.T, s *scene) { s.request.Cancel() }},
-		{"close", ring.Closed, func(t *testing.T, s *scene) { check(t, s.request.Close(t.Context())) }},
-		{"local region", ring.Closed, func(t *testing.T, s *scene) { check(t, s.Deregister(s.source.Key, nil)) }},
+		{"close", ring.Closed, func(t *testing.T, s *scene) { testutil.Check(t, s.request.Close(t.Context())) }},
+		{"local region", ring.Closed, func(t *testing.T, s *scene) { testutil.Check(t, s.Deregister(s.source.Key, nil)) }},
 		{"remote region", ring.Stale, func(t *testing.T, s *scene) { s.ask(t, "Deregister", s.sink.Key, nil) }},
 	}
 	each(t, []way{direct, proxy, nearDirect, overUCX}, func(t *testing.T, r *rig) {
@@ -137,7 +130,7 @@ func TestEveryEndReachesARunningKernel(t *testing.T) {
 		}
 		t.Run("agent", func(t *testing.T) {
 			s := r.newScene(t, levels[0], false)
-			check(t, r.agent.Close(t.Context()))
+			testutil.Check(t, r.agent.Close(t.Context()))
 			s.expectEnd(t, ring.Closed)
 		})
 	})
@@ -148,7 +141,7 @@ func TestKillingThePeerEndsTheKernel(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			each(t, []way{direct, proxy, overUCX}, func(t *testing.T, r *rig) {
 				s := r.newScene(t, levels[0], waiting)
-				check(t, r.process.Process.Kill())
+				testutil.Check(t, r.process.Process.Kill())
 				s.expectEnd(t, ring.Unreachable)
 				_ = r.process.Wait() // it says that it was killed
 			})
@@ -158,9 +151,9 @@ func TestKillingThePeerEndsTheKernel(t *testing.T) {
 
 // stopPeer stops the peer's process until the test ends, or continues it.
 func (r *rig) stopPeer(t *testing.T) {
-	check(t, r.process.Process.Signal(syscall.SIGSTOP))
-	must(syscall.Wait4(r.process.Process.Pid, nil, syscall.WUNTRACED, nil))(t)
-	t.Cleanup(func() { check(t, r.process.Process.Signal(syscall.SIGCONT)) })
+	testutil.Check(t, r.process.Process.Signal(syscall.SIGSTOP))
+	testutil.Must(syscall.Wait4(r.process.Process.Pid, nil, syscall.WUNTRACED, nil))(t)
+	t.Cleanup(func() { testutil.Check(t, r.process.Process.Signal(syscall.SIGCONT)) })
 }
 
 func TestACancelEndsTheHostsPostsToo(t *testing.T) {
@@ -173,7 +166,7 @@ func TestACancelEndsTheHostsPostsToo(t *testing.T) {
 	}
 	request.Cancel()
 	for _, post := range posts {
-		expectError(t, "a post", post.Wait(t.Context()), context.Canceled)
+		testutil.WantErrorOf(t, "a post", post.Wait(t.Context()), context.Canceled)
 	}
 }
 
@@ -184,7 +177,7 @@ func TestAFullRingWaitsAndAStoppedPeerEndsTheWait(t *testing.T) {
 			s := r.newScene(t, levels[0], false)
 			stall := func() (at uint32) {
 				r.stopPeer(t)
-				eventually(t, "stalled", func() bool {
+				testutil.Eventually(t, "stalled", func() bool {
 					at = r.begun()
 					time.Sleep(100 * time.Millisecond)
 					return r.begun() == at
@@ -192,11 +185,11 @@ func TestAFullRingWaitsAndAStoppedPeerEndsTheWait(t *testing.T) {
 				return at
 			}
 			at := stall()
-			check(t, cmp.Or(s.request.Err(), r.process.Process.Signal(syscall.SIGCONT)))
-			eventually(t, "running again", func() bool { return r.begun() > at+16 })
+			testutil.Check(t, cmp.Or(s.request.Err(), r.process.Process.Signal(syscall.SIGCONT)))
+			testutil.Eventually(t, "running again", func() bool { return r.begun() > at+16 })
 			stall()
 			s.expectEnd(t, ring.Failed)
-			expectError(t, "Err", s.request.Err(), context.DeadlineExceeded)
+			testutil.WantErrorOf(t, "Err", s.request.Err(), context.DeadlineExceeded)
 		})
 	}
 }
@@ -217,19 +210,19 @@ func TestAWaitTimesOutAndIsNotFinal(t *testing.T) {
 		})
 		brief, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond)
 		defer cancel()
-		expectError(t, "Flush", request.Flush(brief), context.DeadlineExceeded)
-		check(t, cmp.Or(r.process.Process.Signal(syscall.SIGCONT), request.Flush(t.Context())))
+		testutil.WantErrorOf(t, "Flush", request.Flush(brief), context.DeadlineExceeded)
+		testutil.Check(t, cmp.Or(r.process.Process.Signal(syscall.SIGCONT), request.Flush(t.Context())))
 		r.verify(t, remote)
 	})
 }
 
 func TestFreeingRegisteredMemoryEndsTheRequest(t *testing.T) {
 	each(t, []way{nearDirect}, func(t *testing.T, r *rig) {
-		memory := must(r.device.Alloc(device.Local, 64))(t)
-		region := must(r.agent.Register(memory, transfer.LocalOnly))(t)
+		memory := testutil.Must(r.device.Alloc(device.Local, 64))(t)
+		region := testutil.Must(r.agent.Register(memory, transfer.LocalOnly))(t)
 		request, handle := r.prepare(t, []transfer.Span{region.Span(0, 64)}, r.remote(t, open(64)).whole(), nil, transfer.KernelOptions{})
-		check(t, memory.Free())
-		expectError(t, "Err", request.Err(), transfer.ErrClosed)
+		testutil.Check(t, memory.Free())
+		testutil.WantErrorOf(t, "Err", request.Err(), transfer.ErrClosed)
 		r.expect(t, launch{handle: handle, level: levels[0], steps: []step{{call: put}}}, ring.Closed)
 	})
 }
@@ -239,7 +232,7 @@ func TestAnOldHandleCannotUseItsSlotsNextRequest(t *testing.T) {
 		remote := r.remote(t, open(8))
 		request, old := r.prepare(t, nil, nil, remote.whole(), transfer.KernelOptions{})
 		request.Cancel()
-		check(t, request.Close(t.Context()))
+		testutil.Check(t, request.Close(t.Context()))
 		var handle uint64
 		for range ring.MaxHandles {
 			_, handle = r.prepare(t, nil, nil, nil, transfer.KernelOptions{})
@@ -248,7 +241,7 @@ func TestAnOldHandleCannotUseItsSlotsNextRequest(t *testing.T) {
 			t.Fatalf("the last handle, %#x, does not have the slot of %#x", handle, old)
 		}
 		_, _, err := r.endpoint.PrepareKernel(t.Context(), nil, nil, nil, transfer.KernelOptions{Device: r.device})
-		expectError(t, "one request too many", err, transfer.ErrLimit)
+		testutil.WantErrorOf(t, "one request too many", err, transfer.ErrLimit)
 		for handle, want := range map[uint64]ring.Status{handle: ring.OK, old: ring.Closed, 0: ring.BadHandle} {
 			r.expect(t, launch{handle: handle, level: levels[0], steps: []step{{call: poll}, {call: flush}}}, want, want)
 		}
@@ -261,7 +254,7 @@ func TestAKernelOnAnyStreamIsServed(t *testing.T) {
 	local, remote := r.local(t, open(4096)), r.remote(t, open(4096+8))
 	var queues []*device.Queue
 	for i := range 40 {
-		queues = append(queues, must(r.device.NewQueue(device.QueueOptions{HighPriority: i >= 24}))(t))
+		queues = append(queues, testutil.Must(r.device.NewQueue(device.QueueOptions{HighPriority: i >= 24}))(t))
 	}
 	for i, queue := range queues {
 		request, handle := r.prepare(t, []transfer.Span{local.Span(0, 16).Strided(64, 32)}, []transfer.Span{remote.Span(8, 16).Strided(64, 32)},
@@ -270,13 +263,13 @@ func TestAKernelOnAnyStreamIsServed(t *testing.T) {
 		r.queue = queue
 		r.start(t, l)
 		// What is queued behind a kernel blocks its hardware queue.
-		check(t, queue.Fill(r.lists, []byte{0}))
-		eventually(t, "running", func() bool { return r.begun() > 12 || request.Err() != nil })
+		testutil.Check(t, queue.Fill(r.lists, []byte{0}))
+		testutil.Eventually(t, "running", func() bool { return r.begun() > 12 || request.Err() != nil })
 		request.Cancel()
 		if got := r.finish(t, l); got[2] != ring.Cancelled {
 			t.Errorf("on stream %d the kernel ended with %v; the host has %v", i, got, request.Err())
 		}
-		check(t, request.Close(t.Context()))
+		testutil.Check(t, request.Close(t.Context()))
 	}
 }
 
@@ -285,13 +278,13 @@ func TestACancelArrivesWhileTheDriverIsBlocked(t *testing.T) {
 	for _, w := range []way{nearDirect, nearProxy} {
 		r := newRig(t, Config{Driver: "cuda"}, w)
 		for _, waiting := range []bool{false, true} {
-			memory, freed := must(r.device.Alloc(device.Local, 64<<20))(t), make(chan error)
+			memory, freed := testutil.Must(r.device.Alloc(device.Local, 64<<20))(t), make(chan error)
 			s := r.newScene(t, levels[0], waiting)
 			go func() { freed <- memory.Free() }()
 			time.Sleep(50 * time.Millisecond)
 			s.request.Cancel()
 			s.expectEnd(t, ring.Cancelled)
-			check(t, <-freed)
+			testutil.Check(t, <-freed)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
@@ -149,7 +150,7 @@ func (r *rig) testMoves(t *testing.T, l level, where layout, overlap bool) {
 		r.expect(t, launch{handle: handle, level: l, steps: steps})
 		r.verify(t, areas...)
 	}
-	check(t, request.Close(t.Context()))
+	testutil.Check(t, request.Close(t.Context()))
 }
 
 func TestEveryCallMovesTheRightBytes(t *testing.T) {
@@ -181,7 +182,7 @@ func TestEachPutCanHaveASignalWordOfItsOwn(t *testing.T) {
 		}
 		r.stopPeer(t)
 		r.expect(t, launch{handle: handle, level: levels[0], steps: steps})
-		check(t, cmp.Or(r.process.Process.Signal(syscall.SIGCONT), request.Flush(t.Context())))
+		testutil.Check(t, cmp.Or(r.process.Process.Signal(syscall.SIGCONT), request.Flush(t.Context())))
 		copy(target.want, source.want)
 		r.verify(t, target, flags[0], flags[1])
 	})
@@ -207,16 +208,16 @@ func TestTheHostPostsTheSameRequest(t *testing.T) {
 		halves := func(a *area) []transfer.Span { return []transfer.Span{a.Span(0, 2048).Strided(2, 2048)} }
 		request, handle := r.prepare(t, halves(local), halves(remote), nil, transfer.KernelOptions{})
 		r.scramble(t, random, local)
-		check(t, request.Put(t.Context(), transfer.Selection{}, transfer.PostOptions{}).Wait(t.Context()))
+		testutil.Check(t, request.Put(t.Context(), transfer.Selection{}, transfer.PostOptions{}).Wait(t.Context()))
 		copy(remote.want, local.want)
 		r.verify(t, remote)
 
 		r.scramble(t, random, remote)
-		check(t, request.Get(t.Context(), transfer.Selection{Local: []int{1}, Remote: []int{1}}, transfer.PostOptions{}).Wait(t.Context()))
+		testutil.Check(t, request.Get(t.Context(), transfer.Selection{Local: []int{1}, Remote: []int{1}}, transfer.PostOptions{}).Wait(t.Context()))
 		copy(local.want[2048:], remote.want[2048:])
 		// The kernel ends with its put in flight, and the host awaits it.
 		r.expect(t, launch{handle: handle, level: levels[0], steps: []step{{call: put}}})
-		check(t, request.Flush(t.Context()))
+		testutil.Check(t, request.Flush(t.Context()))
 		copy(remote.want[:2048], local.want)
 		r.verify(t, local, remote)
 	})

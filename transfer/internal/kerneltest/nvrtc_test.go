@@ -35,8 +35,8 @@ func TestTheHeaderCompilesUnderNVRTC(t *testing.T) {
 	} {
 		purego.RegisterLibFunc(function, library, "nvrtc"+name)
 	}
-	header := string(must(os.ReadFile("../../../include/telpher_device.cuh"))(t))
-	source := strings.Replace(string(must(os.ReadFile("testdata/kernels.cu"))(t)), "../../../../include/", "", 1)
+	header := string(testutil.Must(os.ReadFile("../../../include/telpher_device.cuh"))(t))
+	source := strings.Replace(string(testutil.Must(os.ReadFile("testdata/kernels.cu"))(t)), "../../../../include/", "", 1)
 	var program uintptr
 	if result := create(&program, source, "kernels.cu", 1, cStrings(header), cStrings("telpher_device.cuh")); result != 0 {
 		t.Fatalf("nvrtcCreateProgram: result %d", result)

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -14,7 +15,7 @@ func TestRefusalsNameTheIndex(t *testing.T) {
 		readable := r.remote(t, Allocation{Size: 64, Access: transfer.ReadOnly})
 		private := r.remote(t, Allocation{Size: 64, Access: transfer.LocalOnly})
 		skewed := r.remote(t, Allocation{Size: 64, Plain: true, Skew: 4, Access: transfer.ReadWrite})
-		check(t, r.Deregister(goneHere.Key, nil))
+		testutil.Check(t, r.Deregister(goneHere.Key, nil))
 		r.ask(t, "Deregister", goneThere.Key, nil)
 		type spans = []transfer.Span
 		here, there := local.Span(0, 8), remote.Span(0, 8)

@@ -22,10 +22,6 @@ import (
 	"github.com/telpher-io/telpher/transfer/internal/ring"
 )
 
-var check = testutil.Check
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
 // A way is where the peer is, and the path that is demanded.
 type way struct {
 	name   string
@@ -77,7 +73,7 @@ func newRig(t *testing.T, config Config, w way) *rig {
 	if config.UCX && errors.Is(err, transfer.ErrNoPath) {
 		testutil.Need(t, "ucx", err)
 	}
-	check(t, err)
+	testutil.Check(t, err)
 	var conn io.ReadWriteCloser
 	if w.nearby {
 		near, far := net.Pipe()
@@ -85,23 +81,23 @@ func newRig(t *testing.T, config Config, w way) *rig {
 		conn = near
 	} else {
 		r.process, conn, err = spawn()
-		check(t, err)
+		testutil.Check(t, err)
 	}
 	r.peer = rpc.NewClient(conn)
 	t.Cleanup(func() {
-		check(t, r.Close(struct{}{}, nil))
+		testutil.Check(t, r.Close(struct{}{}, nil))
 		if r.process == nil || r.process.ProcessState == nil {
 			r.ask(t, "Close", struct{}{}, nil)
 		}
 		if r.peer.Close(); r.process != nil && r.process.ProcessState == nil {
-			check(t, r.process.Wait())
+			testutil.Check(t, r.process.Wait())
 		}
 	})
 	r.ask(t, "Open", config, &address)
-	r.address = must(transfer.ParseAddress(string(address)))(t)
-	r.endpoint = must(r.agent.Connect(t.Context(), r.address, transfer.EndpointOptions{Path: w.path}))(t)
+	r.address = testutil.Must(transfer.ParseAddress(string(address)))(t)
+	r.endpoint = testutil.Must(r.agent.Connect(t.Context(), r.address, transfer.EndpointOptions{Path: w.path}))(t)
 	for _, m := range []*device.Memory{&r.steps, &r.report, &r.lists} {
-		*m = must(r.device.Alloc(device.Pinned, 1<<20))(t)
+		*m = testutil.Must(r.device.Alloc(device.Pinned, 1<<20))(t)
 	}
 	return r
 }
@@ -120,7 +116,7 @@ func (r *rig) eachLevel(t *testing.T, test func(*testing.T, level)) {
 
 func (r *rig) ask(t *testing.T, method string, question, answer any) {
 	t.Helper()
-	check(t, r.peer.Call("Node."+method, question, answer))
+	testutil.Check(t, r.peer.Call("Node."+method, question, answer))
 }
 
 // An area is a region of either node, and what it should hold.
@@ -133,7 +129,7 @@ type area struct {
 func (r *rig) local(t *testing.T, a Allocation) *area {
 	t.Helper()
 	made := &area{want: make([]byte, a.Size)}
-	check(t, r.Alloc(a, &made.Key))
+	testutil.Check(t, r.Alloc(a, &made.Key))
 	return made
 }
 
@@ -154,7 +150,7 @@ func (r *rig) scramble(t *testing.T, random *rand.ChaCha8, areas ...*area) {
 		if _, _ = random.Read(a.want); a.remote {
 			r.ask(t, "Write", Content{a.Key, a.want}, nil)
 		} else {
-			check(t, r.Write(Content{a.Key, a.want}, nil))
+			testutil.Check(t, r.Write(Content{a.Key, a.want}, nil))
 		}
 	}
 }
@@ -166,7 +162,7 @@ func (r *rig) verify(t *testing.T, areas ...*area) {
 		if a.remote {
 			r.ask(t, "Read", a.Key, &got)
 		} else {
-			check(t, r.Read(a.Key, &got))
+			testutil.Check(t, r.Read(a.Key, &got))
 		}
 		if !bytes.Equal(got, a.want) {
 			at := 0
@@ -182,8 +178,8 @@ func (r *rig) prepare(t *testing.T, local, remote, inline []transfer.Span, opts 
 	t.Helper()
 	opts.Device = r.device
 	request, handle, err := r.endpoint.PrepareKernel(t.Context(), local, remote, inline, opts)
-	check(t, err)
-	t.Cleanup(func() { check(t, request.Close(context.Background())) })
+	testutil.Check(t, err)
+	t.Cleanup(func() { testutil.Check(t, request.Close(context.Background())) })
 	return request, handle
 }
 
@@ -202,26 +198,17 @@ func (r *rig) start(t *testing.T, l launch) {
 	if l.timeout == 0 {
 		l.timeout = patience
 	}
-	check(t, r.queue.Launch(r.kernels["script"], device.Grid{Blocks: 1, Threads: l.level.threads},
+	testutil.Check(t, r.queue.Launch(r.kernels["script"], device.Grid{Blocks: 1, Threads: l.level.threads},
 		l.handle, uint32(l.level.number), r.steps, uint32(len(l.steps)), uint64(l.timeout), uint64(l.repeat), r.report))
 }
 
 // begun is how many steps the running script has begun.
 func (r *rig) begun() uint32 { return atomic.LoadUint32(&view[uint32](r.report.Bytes())[0]) }
 
-func eventually(t *testing.T, what string, ready func() bool) {
-	t.Helper()
-	for began := time.Now(); !ready(); time.Sleep(time.Millisecond) {
-		if time.Since(began) > patience {
-			t.Fatalf("after %v, still not %s", patience, what)
-		}
-	}
-}
-
 // finish waits for a script, and returns each step's last status, which all threads must agree on.
 func (r *rig) finish(t *testing.T, l launch) (statuses []ring.Status) {
 	t.Helper()
-	check(t, r.queue.Sync(t.Context()))
+	testutil.Check(t, r.queue.Sync(t.Context()))
 	for threads := range slices.Chunk(view[ring.Status](r.report.Bytes())[1:][:len(l.steps)*l.level.threads], l.level.threads) {
 		if slices.Min(threads) != slices.Max(threads) {
 			t.Fatalf("the threads of step %d disagree: %v", len(statuses), threads)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -31,7 +32,7 @@ func (r *rig) stream(t *testing.T, l level, count int, signals Allocation, signa
 	s.Records = count / s.Lanes
 	var source transfer.Key
 	size := int64(s.Lanes * s.Records * s.Words * 8)
-	check(t, r.Alloc(open(size), &source))
+	testutil.Check(t, r.Alloc(open(size), &source))
 	r.ask(t, "Alloc", open(size), &s.Target)
 	r.ask(t, "Alloc", sized(signals, int64(s.Lanes*8)), &s.Signals)
 	whole := func(key transfer.Key) []transfer.Span { return []transfer.Span{key.Span(0, key.Size())} }
@@ -43,15 +44,15 @@ func (r *rig) stream(t *testing.T, l level, count int, signals Allocation, signa
 
 	r.ask(t, "Consume", s, nil)
 	clear(r.report.Bytes())
-	check(t, r.queue.Launch(r.kernels["produce"], grid, handle, uint32(l.number), uint32(s.Records), uint32(s.Words),
+	testutil.Check(t, r.queue.Launch(r.kernels["produce"], grid, handle, uint32(l.number), uint32(s.Records), uint32(s.Words),
 		uint32(channels), signalFirst, r.regions[source].Memory(), r.report))
-	check(t, cmp.Or(r.queue.Sync(t.Context()), request.Flush(t.Context())))
+	testutil.Check(t, cmp.Or(r.queue.Sync(t.Context()), request.Flush(t.Context())))
 	if status := r.begun(); status != 0 {
 		t.Errorf("the producer ended with status %d", status)
 	}
 	var sum [3]uint64
 	r.ask(t, "Findings", struct{}{}, &sum)
-	check(t, cmp.Or(request.Close(t.Context()), r.Deregister(source, nil)))
+	testutil.Check(t, cmp.Or(request.Close(t.Context()), r.Deregister(source, nil)))
 	r.ask(t, "Deregister", s.Target, nil)
 	return findings{sum[0], sum[1], sum[2]}
 }
@@ -101,9 +102,9 @@ func TestAGridThatFillsTheGPUIsServed(t *testing.T) {
 	source := r.local(t, open(blocks*records*words*8))
 	target, signals := r.remote(t, sized(Allocation{Plain: true}, source.Size())), r.remote(t, sized(Allocation{Plain: true}, blocks*8))
 	request, handle := r.prepare(t, source.whole(), target.whole(), signals.whole(), transfer.KernelOptions{RingCommands: 64})
-	check(t, r.queue.Launch(r.kernels["produce"], device.Grid{Blocks: blocks, Threads: 256, SharedBytes: r.device.Info().SharedBytes},
+	testutil.Check(t, r.queue.Launch(r.kernels["produce"], device.Grid{Blocks: blocks, Threads: 256, SharedBytes: r.device.Info().SharedBytes},
 		handle, uint32(levels[2].number), uint32(records), uint32(words), uint32(1), uint32(0), r.regions[source.Key].Memory(), r.report))
-	check(t, cmp.Or(r.queue.Sync(t.Context()), request.Flush(t.Context())))
+	testutil.Check(t, cmp.Or(r.queue.Sync(t.Context()), request.Flush(t.Context())))
 	for word := range view[uint64](target.want) {
 		view[uint64](target.want)[word], view[uint64](signals.want)[word%blocks] = content(word), records
 	}

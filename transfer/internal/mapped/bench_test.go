@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -25,15 +26,15 @@ func pages(count int, size int64) []transport.Piece {
 
 // race times puts of a list, one in flight, and then as many calls of a baseline that moves as many bytes.
 func race(a *agent, b *testing.B, l *transport.List, reused bool, baseline func()) {
-	want, plan := a.scramble(l.Locals[0], 1), must(a.link().Plan(l, true))(b)
+	want, plan := a.scramble(l.Locals[0], 1), testutil.Must(a.link().Plan(l, true))(b)
 	defer plan.Close()
-	check(b, start(b.Context(), plan, transport.Put))
+	testutil.Check(b, start(b.Context(), plan, transport.Put))
 	b.SetBytes(l.Bytes)
 	for b.Loop() {
 		if reused {
-			check(b, start(b.Context(), plan, transport.Put))
+			testutil.Check(b, start(b.Context(), plan, transport.Put))
 		} else {
-			check(b, a.move(l, transport.Put, false))
+			testutil.Check(b, a.move(l, transport.Put, false))
 		}
 	}
 	got := a.read(l.Remotes[0].Mapped())
@@ -64,7 +65,7 @@ func BenchmarkShm(b *testing.B) {
 func BenchmarkIPC(b *testing.B) {
 	const most = 512 << 20
 	dev, a := devicetest.Open(b, "cuda"), newAgent(b)
-	queue, remote := must(dev.NewQueue(device.QueueOptions{}))(b), a.attach(startChild(b).offer(byIPC, most, most))
+	queue, remote := testutil.Must(dev.NewQueue(device.QueueOptions{}))(b), a.attach(startChild(b).offer(byIPC, most, most))
 	for _, c := range []struct {
 		local       string
 		count, size int64
@@ -83,17 +84,17 @@ func BenchmarkIPC(b *testing.B) {
 			if source.Size() == 0 {
 				source = a.area("cuda/pinned", size).Memory
 			}
-			target := must(remote.Mapped().Memory.Slice(0, size))(b)
+			target := testutil.Must(remote.Mapped().Memory.Slice(0, size))(b)
 			front := a.borrow(newArea(memory.Device, memory.Backing{Memory: target}, size))
 			race(a, b, between(local, front, pages(int(c.count), c.size)...), c.reused, func() {
-				check(b, queue.Copy(target, source))
-				check(b, queue.Sync(b.Context()))
+				testutil.Check(b, queue.Copy(target, source))
+				testutil.Check(b, queue.Sync(b.Context()))
 			})
 		})
 	}
 	b.Run("fetch-add", func(b *testing.B) {
 		for b.Loop() {
-			must((&agent{b, a.engine, a.paths}).atomic(remote, 0, memory.Atomic{Value: 1}))(b)
+			testutil.Must((&agent{b, a.engine, a.paths}).atomic(remote, 0, memory.Atomic{Value: 1}))(b)
 		}
 	})
 }

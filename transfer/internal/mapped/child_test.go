@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 
@@ -28,17 +29,17 @@ type order struct {
 }
 
 func startChild(t testing.TB) *child {
-	c := &child{TB: t, cmd: exec.Command(must(os.Executable())(t))}
+	c := &child{TB: t, cmd: exec.Command(testutil.Must(os.Executable())(t))}
 	c.cmd.Env, c.cmd.Stderr = append(os.Environ(), childVariable+"=1"), os.Stderr
-	c.orders, c.answers = gob.NewEncoder(must(c.cmd.StdinPipe())(t)), gob.NewDecoder(must(c.cmd.StdoutPipe())(t))
-	check(t, c.cmd.Start())
+	c.orders, c.answers = gob.NewEncoder(testutil.Must(c.cmd.StdinPipe())(t)), gob.NewDecoder(testutil.Must(c.cmd.StdoutPipe())(t))
+	testutil.Check(t, c.cmd.Start())
 	t.Cleanup(func() { _, _ = c.cmd.Process.Kill(), c.cmd.Wait() })
 	return c
 }
 
 func (c *child) ask(o order) (answer offer) {
-	check(c, c.orders.Encode(o))
-	check(c, c.answers.Decode(&answer))
+	testutil.Check(c, c.orders.Encode(o))
+	testutil.Check(c, c.answers.Decode(&answer))
 	return answer
 }
 
@@ -73,9 +74,9 @@ func obey() {
 			if rest.Size() < size {
 				rest = a.area("cuda/local", o.AllocationBytes).Memory
 			}
-			_, answer = a.grant(byIPC, newArea(memory.Device, memory.Backing{Memory: must(rest.Slice(0, size))(a)}, size))
-			rest = must(rest.Slice(size, rest.Size()-size))(a)
+			_, answer = a.grant(byIPC, newArea(memory.Device, memory.Backing{Memory: testutil.Must(rest.Slice(0, size))(a)}, size))
+			rest = testutil.Must(rest.Slice(size, rest.Size()-size))(a)
 		}
-		check(a, answers.Encode(answer))
+		testutil.Check(a, answers.Encode(answer))
 	}
 }

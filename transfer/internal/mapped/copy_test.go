@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
@@ -53,7 +54,7 @@ func (a *agent) matchModel(locals []*memory.Area, remotes []transport.Remote, sh
 		}
 		for _, direction := range []transport.Direction{transport.Put, transport.Get} {
 			pieces := scattered(random, areas[0].Size, slots, len(locals), len(remotes))
-			check(a, a.move(newList(locals, remotes, pieces...), direction, round >= len(shapes)))
+			testutil.Check(a, a.move(newList(locals, remotes, pieces...), direction, round >= len(shapes)))
 			for _, p := range pieces {
 				dst, src := model[len(locals)+int(p.Remote)][p.RemoteOffset:][:p.Size], model[p.Local][p.LocalOffset:][:p.Size]
 				if direction == transport.Get {
@@ -132,7 +133,7 @@ func TestManyShortCopiesAtOnce(t *testing.T) {
 			a.paths[byProcess].(*process).crew.helpers = crewHelpers
 			local, remote := a.area(kind, senders*slot), a.borrow(a.area(kind, senders*slot))
 			here, there := a.scramble(local, 1), a.scramble(remote.Mapped(), 2)
-			want, ended := slices.Clone(there), within(t, 0)
+			want, ended := slices.Clone(there), testutil.Within(t, 0)
 			var wg sync.WaitGroup
 			for i := range int64(senders) {
 				piece := transport.Piece{LocalOffset: i * slot, RemoteOffset: i * slot, Size: slot}
@@ -145,7 +146,7 @@ func TestManyShortCopiesAtOnce(t *testing.T) {
 				default:
 					copy(here[i*slot:], there[i*slot:][:slot])
 				}
-				plan := must(a.link().Plan(between(local, remote, piece), true))(t)
+				plan := testutil.Must(a.link().Plan(between(local, remote, piece), true))(t)
 				wg.Go(func() {
 					defer plan.Close()
 					for range 5 {
@@ -171,10 +172,10 @@ func TestAPieceMayNotOverlapItself(t *testing.T) {
 				want, alias := a.scramble(area, 1), newArea(area.Kind, area.Backing, area.Size)
 				for _, remote := range []transport.Remote{a.borrow(area), a.borrow(alias)} {
 					for _, piece := range []transport.Piece{{RemoteOffset: size - 1, Size: size}, {LocalOffset: size - 1, Size: size}} {
-						wantError(t, a.move(between(area, remote, piece), transport.Put, false), fault.ErrInvalid, "overlap")
+						testutil.WantError(t, a.move(between(area, remote, piece), transport.Put, false), fault.ErrInvalid, "overlap")
 					}
 				}
-				check(t, a.move(between(area, a.borrow(area), transport.Piece{RemoteOffset: size, Size: size}), transport.Put, true))
+				testutil.Check(t, a.move(between(area, a.borrow(area), transport.Piece{RemoteOffset: size, Size: size}), transport.Put, true))
 				if copy(want[size:], want[:size]); !bytes.Equal(a.read(area), want) {
 					t.Error("a refused piece changed bytes, or its neighbour did not arrive")
 				}
@@ -183,26 +184,19 @@ func TestAPieceMayNotOverlapItself(t *testing.T) {
 	}
 }
 
-func wantError(t testing.TB, err, sentinel error, text string) {
-	t.Helper()
-	if !errors.Is(err, sentinel) || !strings.Contains(err.Error(), text) {
-		t.Errorf("got %v, want %v with %q", err, sentinel, text)
-	}
-}
-
 func TestFileErrorsNameTheFile(t *testing.T) {
 	for _, kind := range []string{"bytes", "file", "opencl/local"} {
 		t.Run(kind, func(t *testing.T) {
 			a, piece := newAgent(t), transport.Piece{Size: 4096}
 			local, file := a.area(kind, 4096), a.area("file", 4096)
-			check(t, file.File.Truncate(100))
+			testutil.Check(t, file.File.Truncate(100))
 			for _, direction := range []transport.Direction{transport.Put, transport.Get} {
-				wantError(t, a.move(between(local, a.borrow(file), piece), direction, false), fault.ErrInvalid, file.File.Name()+" has shrunk")
+				testutil.WantError(t, a.move(between(local, a.borrow(file), piece), direction, false), fault.ErrInvalid, file.File.Name()+" has shrunk")
 			}
-			full := must(os.OpenFile("/dev/full", os.O_RDWR, 0))(t)
+			full := testutil.Must(os.OpenFile("/dev/full", os.O_RDWR, 0))(t)
 			defer full.Close()
 			remote := a.borrow(newArea(memory.File, memory.Backing{File: full}, 4096))
-			wantError(t, a.move(between(local, remote, piece), transport.Put, false), unix.ENOSPC, "/dev/full")
+			testutil.WantError(t, a.move(between(local, remote, piece), transport.Put, false), unix.ENOSPC, "/dev/full")
 		})
 	}
 }
@@ -211,17 +205,17 @@ func TestMemoryThatIsGoneIsAnError(t *testing.T) {
 	const size = 4 << 20
 	a := newAgent(t)
 	local := a.area("bytes", size)
-	m := must(devicetest.Open(t, "host").Alloc(device.Local, size))(t)
+	m := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, size))(t)
 	freed := a.borrow(newArea(memory.Device, memory.Backing{Bytes: m.Bytes(), Memory: m}, size))
-	check(t, m.Free())
+	testutil.Check(t, m.Free())
 	locked := a.area("shared", size)
-	check(t, unix.Mprotect(locked.Bytes, unix.PROT_NONE))
+	testutil.Check(t, unix.Mprotect(locked.Bytes, unix.PROT_NONE))
 	for _, piece := range []transport.Piece{{Size: 8}, {Size: size}} {
-		wantError(t, a.move(between(local, freed, piece), transport.Put, false), fault.ErrStale, "freed")
-		wantError(t, a.move(between(local, a.borrow(locked), piece), transport.Put, false), fault.ErrInvalid, "unmapped")
+		testutil.WantError(t, a.move(between(local, freed, piece), transport.Put, false), fault.ErrStale, "freed")
+		testutil.WantError(t, a.move(between(local, a.borrow(locked), piece), transport.Put, false), fault.ErrInvalid, "unmapped")
 	}
 	_, err := a.atomic(a.borrow(locked), 0, memory.Atomic{})
-	wantError(t, err, fault.ErrInvalid, "unmapped")
+	testutil.WantError(t, err, fault.ErrInvalid, "unmapped")
 }
 
 func TestALongCopyStopsWithItsContext(t *testing.T) {
@@ -231,9 +225,9 @@ func TestALongCopyStopsWithItsContext(t *testing.T) {
 			a := newAgent(t)
 			// These 400 GiB would take far longer than the test allows.
 			pieces := slices.Repeat([]transport.Piece{{Size: size}}, 50_000)
-			plan := must(a.link().Plan(between(a.area(kind, size), a.borrow(a.area("shared", size)), pieces...), true))(t)
+			plan := testutil.Must(a.link().Plan(between(a.area(kind, size), a.borrow(a.area("shared", size)), pieces...), true))(t)
 			defer plan.Close()
-			wantError(t, start(within(t, 10*time.Millisecond), plan, transport.Put), context.DeadlineExceeded, "")
+			testutil.WantError(t, start(testutil.Within(t, 10*time.Millisecond), plan, transport.Put), context.DeadlineExceeded, "")
 		})
 	}
 }
@@ -255,7 +249,7 @@ func (a *agent) checkAtomics(remote transport.Remote) {
 	wg.Wait()
 	const sum = 3 * adders * each
 	for _, step := range []struct{ compare, value, old uint64 }{{1, 2, sum}, {sum, 1 << 63, sum}, {0, 0, 1 << 63}} {
-		if old := must(a.atomic(remote, 8, memory.Atomic{Swap: true, Compare: step.compare, Value: step.value}))(a); old != step.old {
+		if old := testutil.Must(a.atomic(remote, 8, memory.Atomic{Swap: true, Compare: step.compare, Value: step.value}))(a); old != step.old {
 			a.Errorf("%+v fetched %d", step, old)
 		}
 	}
@@ -277,14 +271,12 @@ func TestSums(t *testing.T) {
 			var before []uint64
 			for i := range 2 * words {
 				s := transport.Sum{Remote: remotes[i%2], Offset: int64(i / 2 * 8), Delta: uint64(i+1)<<32 | 1}
-				sums, before = append(sums, s), append(before, must(a.atomic(s.Remote, s.Offset, memory.Atomic{}))(t))
+				sums, before = append(sums, s), append(before, testutil.Must(a.atomic(s.Remote, s.Offset, memory.Atomic{}))(t))
 			}
-			wantError(t, add([]transport.Sum{sums[0], sums[1], {Remote: remotes[0], Offset: 4}}), fault.ErrInvalid, "not aligned")
-			if err := errors.Join(add(slices.Concat(sums, sums)), add(sums[:33]), add(sums[33:])); err != nil {
-				t.Fatal(err)
-			}
+			testutil.WantError(t, add([]transport.Sum{sums[0], sums[1], {Remote: remotes[0], Offset: 4}}), fault.ErrInvalid, "not aligned")
+			testutil.Check(t, errors.Join(add(slices.Concat(sums, sums)), add(sums[:33]), add(sums[33:])))
 			for i, s := range sums {
-				if got := must(a.atomic(s.Remote, s.Offset, memory.Atomic{}))(t); got != before[i]+3*s.Delta {
+				if got := testutil.Must(a.atomic(s.Remote, s.Offset, memory.Atomic{}))(t); got != before[i]+3*s.Delta {
 					t.Fatalf("word %d went from %#x to %#x, after three sums of %#x", i, before[i], got, s.Delta)
 				}
 			}
@@ -299,13 +291,13 @@ func TestAtomics(t *testing.T) {
 			remote := a.borrow(a.area(kind, 64))
 			a.checkAtomics(remote)
 			_, err := a.atomic(remote, 4, memory.Atomic{})
-			wantError(t, err, fault.ErrInvalid, "not aligned")
+			testutil.WantError(t, err, fault.ErrInvalid, "not aligned")
 		})
 	}
 	t.Run("opencl", func(t *testing.T) {
 		a := newAgent(t)
 		_, err := a.atomic(a.borrow(a.area("opencl/local", 64)), 0, memory.Atomic{})
-		wantError(t, err, fault.ErrInvalid, "takes no atomic operations")
+		testutil.WantError(t, err, fault.ErrInvalid, "takes no atomic operations")
 	})
 }
 
@@ -319,7 +311,7 @@ func TestCopiesGoOnBesideARunningKernel(t *testing.T) {
 		remotes = append(remotes, a.borrow(a.area(kind, size)))
 	}
 	late := peer.offer(byIPC, size, size)
-	queue := must(gpu.Memory.Device().NewQueue(device.QueueOptions{}))(t)
+	queue := testutil.Must(gpu.Memory.Device().NewQueue(device.QueueOptions{}))(t)
 	defer memory.KernelsMayWait()()
 	release := devicetest.Hold(t, queue)
 	defer time.AfterFunc(5*time.Second, release).Stop()
@@ -328,22 +320,22 @@ func TestCopiesGoOnBesideARunningKernel(t *testing.T) {
 	for i, remote := range remotes {
 		for round, slots := range []int{1, 1, 4, 4, 12, 12, 1000, 1000} {
 			for _, direction := range []transport.Direction{transport.Put, transport.Get} {
-				check(t, a.move(between(gpu, remote, scattered(random, size, slots, 1, 1)...), direction, round%2 == 1))
+				testutil.Check(t, a.move(between(gpu, remote, scattered(random, size, slots, 1, 1)...), direction, round%2 == 1))
 			}
-			if must(queue.Idle())(t) {
+			if testutil.Must(queue.Idle())(t) {
 				t.Fatalf("%d pieces to remote %d, in round %d, waited for the kernel", slots, i, round)
 			}
 		}
 	}
 	goesOn := func(what string) {
-		check(t, a.move(between(gpu, remotes[1], scattered(random, size, 100, 1, 1)...), transport.Put, false))
-		if must(queue.Idle())(t) {
+		testutil.Check(t, a.move(between(gpu, remotes[1], scattered(random, size, 100, 1, 1)...), transport.Put, false))
+		if testutil.Must(queue.Idle())(t) {
 			t.Fatalf("%s waited for the kernel, or made a copy wait", what)
 		}
 	}
-	must(a.atomic(remotes[0], 0, memory.Atomic{}))(t)
+	testutil.Must(a.atomic(remotes[0], 0, memory.Atomic{}))(t)
 	goesOn("an atomic operation")
-	check(t, a.move(between(gpu, remotes[0], scattered(random, size, 300_000, 1, 1)...), transport.Put, true))
+	testutil.Check(t, a.move(between(gpu, remotes[0], scattered(random, size, 300_000, 1, 1)...), transport.Put, true))
 	goesOn("taking memory for a table")
 	a.attach(late)
 	goesOn("opening a handle")

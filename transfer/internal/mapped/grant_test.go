@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
@@ -41,7 +42,7 @@ func TestRegionsWithinOneGPUAllocationOfAnotherProcess(t *testing.T) {
 	}
 	other.checkAtomics(first)
 	first.Close()
-	check(t, other.paths[byIPC].Close())
+	testutil.Check(t, other.paths[byIPC].Close())
 	var locals []*memory.Area
 	for _, kind := range withGPU {
 		locals = append(locals, a.area(kind, size))
@@ -56,11 +57,11 @@ func TestWithdrawWaitsForAStoppedPeerAndNotForADeadOne(t *testing.T) {
 			grant, o := a.grant(path, a.area(kind, 4096))
 			peer := startChild(t)
 			peer.ask(order{Offer: o})
-			check(t, peer.cmd.Process.Signal(unix.SIGSTOP))
-			wantError(t, grant.Withdraw(within(t, brief), false), context.DeadlineExceeded, "still has the region mapped")
-			check(t, peer.cmd.Process.Kill())
+			testutil.Check(t, peer.cmd.Process.Signal(unix.SIGSTOP))
+			testutil.WantError(t, grant.Withdraw(testutil.Within(t, brief), false), context.DeadlineExceeded, "still has the region mapped")
+			testutil.Check(t, peer.cmd.Process.Kill())
 			killed := time.Now()
-			check(t, grant.Withdraw(within(t, ample), false))
+			testutil.Check(t, grant.Withdraw(testutil.Within(t, ample), false))
 			t.Logf("withdrawn %v after the kill", time.Since(killed))
 		})
 	}
@@ -76,15 +77,15 @@ func TestATicketWorksOnceAndUntilItIsWithdrawn(t *testing.T) {
 			t.Error("the remote is not the area")
 		}
 		_, err := b.tryAttach(o)
-		wantError(t, err, fault.ErrNoPath, "")
-		wantError(t, grant.Withdraw(within(t, brief), false), context.DeadlineExceeded, "")
+		testutil.WantError(t, err, fault.ErrNoPath, "")
+		testutil.WantError(t, grant.Withdraw(testutil.Within(t, brief), false), context.DeadlineExceeded, "")
 		remote.Close()
-		check(t, grant.Withdraw(within(t, ample), false))
+		testutil.Check(t, grant.Withdraw(testutil.Within(t, ample), false))
 
 		grant, o = a.grant(path, area)
-		check(t, grant.Withdraw(within(t, 0), false))
+		testutil.Check(t, grant.Withdraw(testutil.Within(t, 0), false))
 		_, err = b.tryAttach(o)
-		wantError(t, err, fault.ErrNoPath, "")
+		testutil.WantError(t, err, fault.ErrNoPath, "")
 	}
 }
 
@@ -99,7 +100,7 @@ func TestAReadOnlyRegionCannotBeMadeWritable(t *testing.T) {
 	_, o = a.grant(byShm, area)
 	o.Access = readWrite
 	_, err := a.tryAttach(o)
-	wantError(t, err, fault.ErrNoPath, "permission denied")
+	testutil.WantError(t, err, fault.ErrNoPath, "permission denied")
 }
 
 func TestWrongTicketsSayWhy(t *testing.T) {
@@ -115,8 +116,8 @@ func TestWrongTicketsSayWhy(t *testing.T) {
 		grant, o := a.grant(byShm, area)
 		spoil(&o)
 		_, err := a.tryAttach(o)
-		wantError(t, err, fault.ErrNoPath, text)
-		check(t, grant.Withdraw(within(t, ample), false))
+		testutil.WantError(t, err, fault.ErrNoPath, text)
+		testutil.Check(t, grant.Withdraw(testutil.Within(t, ample), false))
 	}
 }
 
@@ -133,7 +134,7 @@ func TestMemoryThatAPathCannotShareSaysWhy(t *testing.T) {
 		t.Run(c.kind, func(t *testing.T) {
 			a := newAgent(t)
 			_, err := a.paths[c.path].Grant(t.Context(), nil, a.area(c.kind, 4096))
-			wantError(t, err, fault.ErrNoPath, c.text)
+			testutil.WantError(t, err, fault.ErrNoPath, c.text)
 		})
 	}
 }
@@ -144,15 +145,15 @@ func TestSilentStrangersAreBoundedAndDoNotLast(t *testing.T) {
 	address := deskAddress(secret(o.Ticket))
 	var strangers []*net.UnixConn
 	for range maxStrangers + 1 {
-		strangers = append(strangers, must(net.DialUnix(address.Net, nil, address))(t))
+		strangers = append(strangers, testutil.Must(net.DialUnix(address.Net, nil, address))(t))
 		defer strangers[len(strangers)-1].Close()
 	}
 	// The one beyond the limit is turned away at once, and the others when they say something wrong.
 	for i, conn := range slices.Backward(strangers) {
 		if i < maxStrangers {
-			must(conn.Write([]byte("junk")))(t)
+			testutil.Must(conn.Write([]byte("junk")))(t)
 		}
-		check(t, conn.SetReadDeadline(time.Now().Add(tokenTime/2)))
+		testutil.Check(t, conn.SetReadDeadline(time.Now().Add(tokenTime/2)))
 		if n, err := conn.Read(make([]byte, 1)); n > 0 || errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Fatalf("stranger %d read %d bytes: %v", i, n, err)
 		}
@@ -163,8 +164,8 @@ func TestSilentStrangersAreBoundedAndDoNotLast(t *testing.T) {
 func TestAttachEndsWithItsContextWhenThePeerIsStopped(t *testing.T) {
 	a, peer := newAgent(t), startChild(t)
 	o := peer.offer(byShm, 4096, 4096)
-	check(t, peer.cmd.Process.Signal(unix.SIGSTOP))
-	must(unix.Wait4(peer.cmd.Process.Pid, nil, unix.WUNTRACED, nil))(t)
-	_, err := a.paths[byShm].Link(nil).Attach(within(t, brief), o.Description, o.Ticket)
-	wantError(t, err, context.DeadlineExceeded, "")
+	testutil.Check(t, peer.cmd.Process.Signal(unix.SIGSTOP))
+	testutil.Must(unix.Wait4(peer.cmd.Process.Pid, nil, unix.WUNTRACED, nil))(t)
+	_, err := a.paths[byShm].Link(nil).Attach(testutil.Within(t, brief), o.Description, o.Ticket)
+	testutil.WantError(t, err, context.DeadlineExceeded, "")
 }

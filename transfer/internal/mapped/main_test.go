@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"go.uber.org/goleak"
 
@@ -31,10 +30,6 @@ const (
 	byIPC
 )
 
-var check = testutil.Check
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
-
 func TestMain(m *testing.M) {
 	if os.Getenv(childVariable) != "" {
 		obey()
@@ -52,12 +47,12 @@ type agent struct {
 
 func newAgent(t testing.TB) *agent {
 	a := &agent{TB: t, engine: memory.NewEngine(nil)}
-	a.paths = must(New(transport.Env{Engine: a.engine}))(t)
+	a.paths = testutil.Must(New(transport.Env{Engine: a.engine}))(t)
 	t.Cleanup(func() {
 		for _, path := range a.paths {
-			check(t, path.Close())
+			testutil.Check(t, path.Close())
 		}
-		check(t, a.engine.Close())
+		testutil.Check(t, a.engine.Close())
 	})
 	return a
 }
@@ -74,9 +69,9 @@ func (a *agent) area(what string, size int64) *memory.Area {
 	case "bytes":
 		return newArea(memory.Host, memory.Backing{Bytes: make([]byte, size)}, size)
 	case "file":
-		file := must(os.Create(filepath.Join(a.TempDir(), "region")))(a)
+		file := testutil.Must(os.Create(filepath.Join(a.TempDir(), "region")))(a)
 		a.Cleanup(func() { file.Close() })
-		check(a, file.Truncate(size))
+		testutil.Check(a, file.Truncate(size))
 		return newArea(memory.File, memory.Backing{File: file}, size)
 	}
 	var dev *device.Device
@@ -85,8 +80,8 @@ func (a *agent) area(what string, size int64) *memory.Area {
 		dev = devicetest.Open(a, driver)
 	}
 	kind, backing, free, err := a.engine.Alloc(a.Context(), dev, deviceKinds[kindName], size)
-	check(a, err)
-	a.Cleanup(func() { check(a, free()) })
+	testutil.Check(a, err)
+	a.Cleanup(func() { testutil.Check(a, free()) })
 	return newArea(kind, backing, size)
 }
 
@@ -94,16 +89,16 @@ func (a *agent) area(what string, size int64) *memory.Area {
 func (a *agent) access(area *memory.Area, b []byte, write bool) {
 	switch {
 	case area.DeviceName() == "" && write:
-		check(a, area.CopyIn(b, 0))
+		testutil.Check(a, area.CopyIn(b, 0))
 	case area.DeviceName() == "":
-		check(a, area.CopyOut(b, 0))
+		testutil.Check(a, area.CopyOut(b, 0))
 	default:
-		queue := must(area.Memory.Device().NewQueue(device.QueueOptions{}))(a)
+		queue := testutil.Must(area.Memory.Device().NewQueue(device.QueueOptions{}))(a)
 		defer queue.Close()
 		if write {
-			check(a, queue.Write(a.Context(), area.Memory, b))
+			testutil.Check(a, queue.Write(a.Context(), area.Memory, b))
 		} else {
-			check(a, queue.Read(a.Context(), b, area.Memory))
+			testutil.Check(a, queue.Read(a.Context(), b, area.Memory))
 		}
 	}
 }
@@ -138,7 +133,7 @@ type offer struct {
 }
 
 func (a *agent) grant(path int, area *memory.Area) (transport.Grant, offer) {
-	grant := must(a.paths[path].Grant(a.Context(), nil, area))(a)
+	grant := testutil.Must(a.paths[path].Grant(a.Context(), nil, area))(a)
 	return grant, offer{path, area.Description, grant.Ticket()}
 }
 
@@ -147,7 +142,7 @@ func (a *agent) tryAttach(o offer) (transport.Remote, error) {
 }
 
 func (a *agent) attach(o offer) transport.Remote {
-	remote := must(a.tryAttach(o))(a)
+	remote := testutil.Must(a.tryAttach(o))(a)
 	a.Cleanup(remote.Close)
 	return remote
 }
@@ -191,10 +186,4 @@ func (a *agent) atomic(remote transport.Remote, offset int64, op memory.Atomic) 
 	a.link().Atomic(a.Context(), remote, offset, op, func(was uint64, err error) { old = was; result <- err })
 	err = <-result
 	return old, err
-}
-
-func within(t testing.TB, d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), d)
-	t.Cleanup(cancel)
-	return ctx
 }

@@ -22,18 +22,16 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var check = testutil.Check
-
 func newEngine(t *testing.T) *Engine {
 	e := NewEngine(nil)
-	t.Cleanup(func() { check(t, e.Close()) })
+	t.Cleanup(func() { testutil.Check(t, e.Close()) })
 	return e
 }
 
 func alloc(t *testing.T, e *Engine, dev *device.Device, size int64) *Area {
 	k, b, free, err := e.Alloc(t.Context(), dev, device.Local, size)
-	check(t, err)
-	t.Cleanup(func() { check(t, errors.Join(free(), free())) })
+	testutil.Check(t, err)
+	t.Cleanup(func() { testutil.Check(t, errors.Join(free(), free())) })
 	return NewArea(Description{Size: size, Kind: k}, b)
 }
 
@@ -51,18 +49,18 @@ func TestAllocatedMemoryIsZeroAndClassified(t *testing.T) {
 		for _, kind := range devicetest.Kinds(t, dev) {
 			for range 2 {
 				k, b, free, err := e.Alloc(t.Context(), dev, kind, size)
-				check(t, err)
+				testutil.Check(t, err)
 				onHost := kind == device.Pinned || (*gpu.Device)(dev).Can().HostMemory
 				if k != kinds[kind] || b.Bytes != nil != onHost || b.Shared != nil != onHost || b.Memory.Device() != dev {
 					t.Errorf("%s memory is %s, with bytes: %v, shared: %v", kind, k, b.Bytes != nil, b.Shared != nil)
 				}
 				all := Span{NewArea(Description{Size: size}, b), 0, size}
 				stage := testutil.Must(e.Stage(t.Context(), all.Area))(t)
-				if check(t, wait(stage.Gather, all)); !bytes.Equal(stage.Bytes()[:size], make([]byte, size)) {
+				if testutil.Check(t, wait(stage.Gather, all)); !bytes.Equal(stage.Bytes()[:size], make([]byte, size)) {
 					t.Errorf("%s memory is not zero", kind)
 				}
 				stage.Bytes()[7] = 1
-				check(t, errors.Join(wait(stage.Scatter, all), free()))
+				testutil.Check(t, errors.Join(wait(stage.Scatter, all), free()))
 				stage.Release()
 			}
 		}
@@ -83,7 +81,7 @@ func TestAStageTakesSpansOfMixedAreas(t *testing.T) {
 		e, random := newEngine(t), rand.New(rand.NewPCG(1, 2))
 		file := testutil.Must(os.Create(filepath.Join(t.TempDir(), "region")))(t)
 		defer file.Close()
-		check(t, file.Truncate(size))
+		testutil.Check(t, file.Truncate(size))
 		areas := []*Area{alloc(t, e, dev, size), alloc(t, e, nil, size), NewArea(Description{Size: size}, Backing{File: file})}
 		stage := testutil.Must(e.Stage(t.Context(), areas[0]))(t)
 		defer stage.Release()
@@ -96,8 +94,8 @@ func TestAStageTakesSpansOfMixedAreas(t *testing.T) {
 				span := Span{areas[random.IntN(len(areas))], int64(i*slot + random.IntN(slot/2)), random.Int64N(slot / 2)}
 				spans, left = append(spans, span), left[copy(model[span.Area][span.Offset:], left[:span.Size]):]
 			}
-			check(t, wait(stage.Scatter, spans...))
-			check(t, wait(stage.Gather, Span{areas[2], 0, size}, Span{areas[0], 0, size}, Span{areas[1], 0, size}))
+			testutil.Check(t, wait(stage.Scatter, spans...))
+			testutil.Check(t, wait(stage.Gather, Span{areas[2], 0, size}, Span{areas[0], 0, size}, Span{areas[1], 0, size}))
 			if !bytes.HasPrefix(stage.Bytes(), slices.Concat(model[areas[2]], model[areas[0]], model[areas[1]])) {
 				t.Fatalf("%d spans differ from the model", count)
 			}
@@ -134,7 +132,7 @@ func TestStagesAreBoundedAndOfOneDevice(t *testing.T) {
 func TestFreeingWaitsForUsersAndThenTurnsThemAway(t *testing.T) {
 	m := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, 8))(t)
 	_, b, err := newEngine(t).Adopt(m)
-	check(t, err)
+	testutil.Check(t, err)
 	area, freed := NewArea(Description{Size: 8}, b), make(chan error)
 	if !area.Enter() {
 		t.Fatal("a live area turned a user away")
@@ -145,7 +143,7 @@ func TestFreeingWaitsForUsersAndThenTurnsThemAway(t *testing.T) {
 	}
 	area.Bytes[0] = 1 // faults if Free did not wait
 	area.Leave()
-	check(t, <-freed)
+	testutil.Check(t, <-freed)
 	<-area.End()
 }
 
@@ -155,7 +153,7 @@ func BenchmarkRig(b *testing.B) {
 	for b.Loop() {
 		r := testutil.Must(newRig(dev.Info().Name))(b)
 		after = testutil.Must(dev.FreeBytes())(b)
-		check(b, r.close())
+		testutil.Check(b, r.close())
 	}
 	b.ReportMetric(float64(before-after)/(1<<20), "GPU-MiB")
 }

@@ -239,9 +239,7 @@ func TestAnIdleProxySleepsAndFindsTheNextCommand(t *testing.T) {
 
 func TestCloseWaitsForACallThatIsInside(t *testing.T) {
 	h, err := Open(t.Context(), Spec{Can: host.Driver.Can, Channels: 1})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	c, vacant := Channel{Handle: h.Value}, len(h.home.vacant)
 	var closing sync.WaitGroup
 	c.inside(func(call) Status {

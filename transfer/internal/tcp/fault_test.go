@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -14,10 +15,8 @@ import (
 
 // endingIn returns memory whose last page has only that protection.
 func (s *side) endingIn(t *testing.T, size, protection int) *memory.Area {
-	b := must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))
-	if err := unix.Mprotect(b[size-os.Getpagesize():], protection); err != nil {
-		t.Fatal(err)
-	}
+	b := testutil.OrPanic(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))
+	testutil.Check(t, unix.Mprotect(b[size-os.Getpagesize():], protection))
 	area := s.host(b)
 	t.Cleanup(func() {
 		receive(t, area.End())
@@ -32,8 +31,8 @@ func TestReadOnlyDestinationFailsOnlyItsRequest(t *testing.T) {
 		l := s.connect(t, s.listen(t))
 		for _, size := range []int{os.Getpagesize(), 128 * kib, 3 * mib} {
 			good, bad := s.host(random(size)), s.endingIn(t, size, unix.PROT_READ)
-			wantError(t, receive(t, start(t.Context(), l, transport.Put, whole(good, bad))), fault.ErrInvalid, "read-only")
-			wantError(t, receive(t, start(t.Context(), l, transport.Get, whole(bad, good))), fault.ErrInvalid, "read-only")
+			testutil.WantError(t, receive(t, start(t.Context(), l, transport.Put, whole(good, bad))), fault.ErrInvalid, "read-only")
+			testutil.WantError(t, receive(t, start(t.Context(), l, transport.Get, whole(bad, good))), fault.ErrInvalid, "read-only")
 			checkMove(t, l, transport.Get, whole(good, bad), []*memory.Area{bad})
 		}
 	})
@@ -45,8 +44,8 @@ func TestUnreadableSourceFailsOnlyItsRequest(t *testing.T) {
 		l := s.connect(t, s.listen(t))
 		for _, size := range []int{os.Getpagesize(), 128 * kib, 3 * mib} {
 			good, other, bad := s.host(random(size)), s.host(random(size+1)), s.endingIn(t, size, unix.PROT_NONE)
-			wantError(t, receive(t, start(t.Context(), l, transport.Put, whole(bad, good))), fault.ErrInvalid, "unmapped")
-			wantError(t, receive(t, start(t.Context(), l, transport.Get, whole(good, bad))), fault.ErrInvalid, "unmapped")
+			testutil.WantError(t, receive(t, start(t.Context(), l, transport.Put, whole(bad, good))), fault.ErrInvalid, "unmapped")
+			testutil.WantError(t, receive(t, start(t.Context(), l, transport.Get, whole(good, bad))), fault.ErrInvalid, "unmapped")
 			checkMove(t, l, transport.Get, whole(good, other), []*memory.Area{other})
 		}
 	})
@@ -61,12 +60,10 @@ func TestSourceThatVanishesWhileItsFrameIsStalled(t *testing.T) {
 		done := start(t.Context(), r.link, transport.Put, whole(local, r.target.host(make([]byte, stallBytes))))
 		receive(t, stalled)
 		time.Sleep(r.initiator.patience / 3) // for the sender to fill the sockets
-		if err := unix.Mprotect(local.Bytes, unix.PROT_NONE); err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, unix.Mprotect(local.Bytes, unix.PROT_NONE))
 		time.Sleep(r.initiator.patience)
 		r.Up.Resume()
-		wantError(t, receive(t, done), fault.ErrInvalid, "unmapped")
+		testutil.WantError(t, receive(t, done), fault.ErrInvalid, "unmapped")
 	})
 }
 
@@ -75,17 +72,15 @@ func TestAStrayByteAfterAFramesLastRecord(t *testing.T) {
 	const alert = 21
 	s := newSide(t, 1, false)
 	region := s.host(make([]byte, recordBytes))
-	w := must(s.newWire(t.Context(), must(s.connect(t, s.listen(t)).peer.OpenStream(t.Context()))))
+	w := testutil.OrPanic(s.newWire(t.Context(), testutil.OrPanic(s.connect(t, s.listen(t)).peer.OpenStream(t.Context()))))
 	defer w.stream.Close()
 	defer w.close()
 	var sent []byte
 	for _, record := range [][]byte{piece{region.ID, 0, recordBytes}.appendTo(head{opPut, 1, recordBytes}.appendTo(nil)), filled('p', recordBytes)} {
 		sealed, _, err := w.out.sealer.seal([][]byte{record})
-		sent = append(sent, must(sealed, err)...)
+		sent = append(sent, testutil.OrPanic(sealed, err)...)
 	}
-	if err := w.out.drain(&[][]byte{append(sent, alert)}, forever); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, w.out.drain(&[][]byte{append(sent, alert)}, forever))
 	if reply, err := w.in.head(); err != nil || reply.op != opDone {
 		t.Fatalf("got %+v and %v", reply, err)
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/control"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
@@ -63,7 +64,7 @@ func FuzzRequests(f *testing.F) {
 	readOnly := target.register(memory.Host, memory.Read, guardBytes, memory.Backing{Bytes: filled('r', guardBytes)})
 	peer := newSide(f, 1, true).connect(f, target.listen(f)).peer
 	f.Fuzz(func(t *testing.T, input []byte) {
-		stream := must(peer.OpenStream(t.Context()))
+		stream := testutil.OrPanic(peer.OpenStream(t.Context()))
 		defer stream.Close()
 		sayAndListen(stream, input)
 		if wantOnly(t, readOnly, 'r'); !intact() {
@@ -86,7 +87,7 @@ func FuzzReplies(f *testing.F) {
 	replies := make(chan []byte, 1)
 	s := newSide(f, 1, true)
 	s.config.Stream = func(_ *control.Conn, stream net.Conn) {
-		must(io.ReadFull(stream, make([]byte, headBytes+pieceBytes)))
+		testutil.OrPanic(io.ReadFull(stream, make([]byte, headBytes+pieceBytes)))
 		sayAndListen(stream, <-replies)
 	}
 	address := s.listen(f)

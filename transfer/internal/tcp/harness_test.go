@@ -5,15 +5,14 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/control"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -26,25 +25,7 @@ const (
 	soon = 20 * time.Second
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func wantError(t *testing.T, err, want error, text string) {
-	t.Helper()
-	if !errors.Is(err, want) || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got %v, want %v with %q", err, want, text)
-	}
-}
-
-func random(size int) []byte {
-	b := make([]byte, size)
-	must(rand.NewChaCha8([32]byte{byte(size), byte(size >> 8), byte(size >> 16)}).Read(b))
-	return b
-}
+func random(size int) []byte { return testutil.RandomBytes(uint64(size), size) }
 
 // A side is what an agent gives its transport.
 type side struct {
@@ -63,7 +44,7 @@ func newSide(t testing.TB, streams int, cleartext bool) *side {
 		return area
 	}})
 	s.config = control.Config{
-		Identity: must(control.NewIdentity("a test's secret")), Hello: control.Hello{Cleartext: cleartext}, Silence: time.Hour,
+		Identity: testutil.OrPanic(control.NewIdentity("a test's secret")), Hello: control.Hello{Cleartext: cleartext}, Silence: time.Hour,
 		Stream: func(conn *control.Conn, stream net.Conn) { s.Serve(conn, stream) },
 	}
 	t.Cleanup(func() {
@@ -90,27 +71,27 @@ func (s *side) area(t testing.TB, kind memory.Kind, content []byte) *memory.Area
 	if kind == memory.Host {
 		return s.host(bytes.Clone(content))
 	}
-	file := must(os.Create(filepath.Join(t.TempDir(), "region")))
+	file := testutil.OrPanic(os.Create(filepath.Join(t.TempDir(), "region")))
 	t.Cleanup(func() { file.Close() })
-	must(file.Write(content))
+	testutil.OrPanic(file.Write(content))
 	return s.register(kind, memory.Read|memory.Write, len(content), memory.Backing{File: file})
 }
 
 func contents(area *memory.Area) []byte {
 	if area.File != nil {
-		return must(os.ReadFile(area.File.Name()))
+		return testutil.OrPanic(os.ReadFile(area.File.Name()))
 	}
 	return area.Bytes
 }
 
 func (s *side) listen(t testing.TB) string {
-	listener := must(control.Listen("127.0.0.1:0", s.config))
+	listener := testutil.OrPanic(control.Listen("127.0.0.1:0", s.config))
 	t.Cleanup(listener.Close)
 	return listener.Addr().String()
 }
 
 func (s *side) connect(t testing.TB, address string) *link {
-	conn := must(control.Dial(t.Context(), address, s.config.Identity.Credentials, s.config))
+	conn := testutil.OrPanic(control.Dial(t.Context(), address, s.config.Identity.Credentials, s.config))
 	l := s.Link(conn)
 	t.Cleanup(func() {
 		l.Close()
@@ -133,7 +114,7 @@ func whole(local, to *memory.Area) *transport.List {
 
 func start(ctx context.Context, l *link, direction transport.Direction, list *transport.List) <-chan error {
 	done := make(chan error, 1)
-	must(l.Plan(list, false)).Start(ctx, direction, func(err error) {
+	testutil.OrPanic(l.Plan(list, false)).Start(ctx, direction, func(err error) {
 		done <- err
 		close(done)
 	})
@@ -152,9 +133,7 @@ func receive[T any](t testing.TB, from <-chan T) (value T) {
 
 func move(t testing.TB, l *link, direction transport.Direction, list *transport.List) {
 	t.Helper()
-	if err := receive(t, start(t.Context(), l, direction, list)); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, receive(t, start(t.Context(), l, direction, list)))
 }
 
 func update(t testing.TB, l *link, id uint64, offset int64, op memory.Atomic) (old uint64, err error) {

@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/control"
-	"github.com/telpher-io/telpher/transfer/internal/control/relaytest"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -17,7 +17,7 @@ import (
 
 // A stallRig is two sides with a relay between them, and a word at the target.
 type stallRig struct {
-	*relaytest.Relay
+	*testutil.Relay
 	initiator, target *side
 	link              *link
 	word              *memory.Area
@@ -29,7 +29,7 @@ const stallBytes = 12 * mib
 func newStallRig(t *testing.T, streams int, cleartext bool) *stallRig {
 	r := &stallRig{initiator: newSide(t, streams, cleartext), target: newSide(t, streams, cleartext)}
 	r.initiator.windowBytes = 2 * stallBytes
-	r.Relay = relaytest.New(t, r.target.listen(t))
+	r.Relay = testutil.NewRelay(t, r.target.listen(t))
 	r.link, r.word = r.initiator.connect(t, r.Address), r.target.host(make([]byte, 8))
 	r.add(t, 0)
 	return r
@@ -38,13 +38,11 @@ func newStallRig(t *testing.T, streams int, cleartext bool) *stallRig {
 func (r *stallRig) add(t *testing.T, value uint64) uint64 {
 	t.Helper()
 	old, err := update(t, r.link, r.word.ID, 0, memory.Atomic{Value: value})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	return old
 }
 
-func (r *stallRig) carrying(direction transport.Direction) *relaytest.Valve {
+func (r *stallRig) carrying(direction transport.Direction) *testutil.Valve {
 	if direction == transport.Put {
 		return &r.Up
 	}
@@ -55,7 +53,7 @@ func filled(value byte, size int) []byte { return bytes.Repeat([]byte{value}, si
 
 func fill(area *memory.Area, value byte) {
 	if area.File != nil {
-		must(area.File.WriteAt(filled(value, int(area.Size)), 0))
+		testutil.OrPanic(area.File.WriteAt(filled(value, int(area.Size)), 0))
 	}
 	copy(area.Bytes, filled(value, len(area.Bytes)))
 }
@@ -99,10 +97,8 @@ func midFrame(t *testing.T, want error, interrupt func(t *testing.T, cancel func
 					taken := interrupt(t, cancel, ended, local, remote)
 					fill(taken, 'x')
 					r.carrying(direction).Resume()
-					wantError(t, receive(t, result), want, "")
-					if err := receive(t, other); err != nil {
-						t.Fatal(err)
-					}
+					testutil.WantError(t, receive(t, result), want, "")
+					testutil.Check(t, receive(t, other))
 					r.add(t, 0)
 					wantOnly(t, bystander, 'b')
 					wantOnly(t, taken, 'x')
@@ -140,12 +136,10 @@ func TestCancelledPutCannotOverwriteALaterOne(t *testing.T) {
 	done := start(ctx, r.link, transport.Put, whole(first, region))
 	receive(t, stalled)
 	cancel()
-	wantError(t, receive(t, done), context.Canceled, "")
+	testutil.WantError(t, receive(t, done), context.Canceled, "")
 	done = start(t.Context(), r.link, transport.Put, listOf(second, region.ID, last))
 	r.Up.Resume()
-	if err := receive(t, done); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, receive(t, done))
 	move(t, r.link, transport.Get, whole(first, region)) // follows the cancelled frame on its stream
 	if got := first.Bytes[mib-9:]; string(got) != "122222222" {
 		t.Errorf("the region ends with %q", got)
@@ -160,9 +154,9 @@ func TestUnansweredAtomicEndsTheConnectionAndIsNotRepeated(t *testing.T) {
 	r.link.Atomic(ctx, &remote{r.word.ID}, 0, memory.Atomic{Value: 1}, func(_ uint64, err error) { done <- err })
 	receive(t, stalled)
 	cancel()
-	wantError(t, receive(t, done), context.Canceled, "")
+	testutil.WantError(t, receive(t, done), context.Canceled, "")
 	_, err := update(t, r.link, r.word.ID, 0, memory.Atomic{Value: 1})
-	wantError(t, err, fault.ErrUnreachable, "has not answered")
+	testutil.WantError(t, err, fault.ErrUnreachable, "has not answered")
 	r.Down.Resume()
 	r.link = r.initiator.connect(t, r.Address)
 	if sum := r.add(t, 0); sum != 1 {
@@ -188,7 +182,7 @@ func TestStalledPeersGiveStagesBack(t *testing.T) {
 
 // hoardStages leaves the side with one stage.
 func hoardStages(t *testing.T, s *side, suiting *memory.Area) {
-	defer must(s.env.Engine.Stage(t.Context(), suiting)).Release()
+	defer testutil.OrPanic(s.env.Engine.Stage(t.Context(), suiting)).Release()
 	for {
 		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 		stage, err := s.env.Engine.Stage(ctx, suiting)
@@ -207,9 +201,7 @@ func TestOneStageServesBothDirectionsOfBothSides(t *testing.T) {
 	hoardStages(t, s, source)
 	done := start(t.Context(), l, transport.Put, whole(source, put))
 	move(t, l, transport.Get, whole(got, source))
-	if err := receive(t, done); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, receive(t, done))
 	wantOnly(t, put, 's')
 	wantOnly(t, got, 's')
 }
@@ -218,14 +210,12 @@ func TestSmallRequestsPassBlockedBulk(t *testing.T) {
 	r := newStallRig(t, 2, true)
 	file := r.target.area(t, memory.File, filled('f', stallBytes))
 	hoardStages(t, r.target, file)
-	last := must(r.target.env.Engine.Stage(t.Context(), file))
+	last := testutil.OrPanic(r.target.env.Engine.Stage(t.Context(), file))
 	done := start(t.Context(), r.link, transport.Get, whole(r.initiator.host(make([]byte, stallBytes)), file))
 	r.add(t, 1)
 	move(t, r.link, transport.Get, whole(r.initiator.host(make([]byte, 8)), r.word))
 	last.Release()
-	if err := receive(t, done); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, receive(t, done))
 }
 
 func TestLostConnectionFailsEveryWaitingRequest(t *testing.T) {
@@ -237,7 +227,7 @@ func TestLostConnectionFailsEveryWaitingRequest(t *testing.T) {
 	for i := range r.initiator.maxRequests {
 		results = append(results, start(context.Background(), r.link, transport.Put, listOf(local, region.ID, transport.Piece{Size: 1 << i})))
 	}
-	wantError(t, receive(t, start(t.Context(), r.link, transport.Put, whole(local, region))), fault.ErrLimit, "20 requests")
+	testutil.WantError(t, receive(t, start(t.Context(), r.link, transport.Put, whole(local, region))), fault.ErrLimit, "20 requests")
 	r.link.peer.Break(fault.ErrUnreachable)
 	for _, done := range append(results, start(t.Context(), r.link, transport.Put, whole(local, region))) {
 		if receive(t, done) == nil {
@@ -254,7 +244,7 @@ func TestPutOfALostConnectionCannotOverwriteTheNextOnes(t *testing.T) {
 		served <- struct{}{}
 	}
 	address, region := target.listen(t), target.host(make([]byte, 8))
-	relay := relaytest.New(t, address)
+	relay := testutil.NewRelay(t, address)
 	lost := initiator.connect(t, relay.Address)
 	move(t, lost, transport.Put, whole(initiator.host(filled('0', 8)), region))
 	stalled := relay.Up.StallAfter(0)
@@ -262,7 +252,7 @@ func TestPutOfALostConnectionCannotOverwriteTheNextOnes(t *testing.T) {
 	receive(t, stalled)
 	// The target must not hear that the connection has ended, so the initiator only stops using it.
 	lost.Close()
-	wantError(t, receive(t, done), fault.ErrClosed, "")
+	testutil.WantError(t, receive(t, done), fault.ErrClosed, "")
 
 	initiator.config.Replaces = lost.peer.(*control.Conn)
 	move(t, initiator.connect(t, address), transport.Put, whole(initiator.host(filled('2', 8)), region))

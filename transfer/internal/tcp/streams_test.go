@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/control"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
@@ -36,7 +37,7 @@ func TestALinkMakesDoWithTheStreamsThatOpen(t *testing.T) {
 		l, local, region := s.connect(t, s.listen(t)), s.host(random(6*mib)), s.host(make([]byte, 6*mib))
 		peer := &rationed{Peer: l.peer}
 		l.peer = peer
-		wantError(t, receive(t, start(t.Context(), l, transport.Put, whole(local, region))), fault.ErrLimit, "no more streams")
+		testutil.WantError(t, receive(t, start(t.Context(), l, transport.Put, whole(local, region))), fault.ErrLimit, "no more streams")
 
 		peer.left.Store(1)
 		if peer.hangs = hangs; hangs {

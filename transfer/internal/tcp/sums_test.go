@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -67,9 +68,7 @@ func TestNothingIsAddedAfterAFailure(t *testing.T) {
 		only := func(access memory.Access) *memory.Area { return target.register(memory.Host, access, 64, open.Backing) }
 		shrunk := func(s *side) *memory.Area {
 			file := s.area(t, memory.File, open.Bytes)
-			if err := file.File.Truncate(0); err != nil {
-				t.Fatal(err)
-			}
+			testutil.Check(t, file.File.Truncate(0))
 			return file
 		}
 		good := transport.Sum{Remote: &remote{word.ID}, Delta: 1}
@@ -88,7 +87,7 @@ func TestNothingIsAddedAfterAFailure(t *testing.T) {
 			{whole(local, open), transport.Sum{Remote: &remote{open.ID}, Offset: 4}, fault.ErrInvalid, "multiple of 8"},
 			{whole(local, open), transport.Sum{Remote: &remote{shrunk(target).ID}}, fault.ErrInvalid, "a file"},
 		} {
-			wantError(t, putAndAdd(t, l, c.put, good, c.sum), c.want, c.text)
+			testutil.WantError(t, putAndAdd(t, l, c.put, good, c.sum), c.want, c.text)
 		}
 		wantOnly(t, open, 0)
 		wantOnly(t, word, 0)
@@ -104,7 +103,7 @@ func TestAWordThatIsNotAlignedInMemoryIsRefusedBeforeAnyByteLands(t *testing.T) 
 	l, local := s.connect(t, s.listen(t)), s.host(filled('p', 64))
 	open, skewed := s.host(make([]byte, 64)), s.host(make([]byte, 64)[4:])
 	good, bad := transport.Sum{Remote: &remote{open.ID}, Delta: 1}, transport.Sum{Remote: &remote{skewed.ID}, Delta: 1}
-	wantError(t, putAndAdd(t, l, whole(local, open), good, bad), fault.ErrInvalid, "not aligned in memory")
+	testutil.WantError(t, putAndAdd(t, l, whole(local, open), good, bad), fault.ErrInvalid, "not aligned in memory")
 	wantOnly(t, open, 0)
 	wantOnly(t, skewed, 0)
 }
@@ -125,7 +124,7 @@ func TestAFrameThatStallsAddsNothingAndHoldsNothing(t *testing.T) {
 				}
 				r.Up.Resume()
 				if err := receive(t, done); deregister {
-					wantError(t, err, fault.ErrStale, "")
+					testutil.WantError(t, err, fault.ErrStale, "")
 					wantOnly(t, r.word, 0)
 				} else if wantOnly(t, region, 'p'); err != nil || r.add(t, 0) != 1 {
 					t.Errorf("after a stall at byte %d into %v, got %v and the word %x", sent, kind, err, r.word.Bytes)

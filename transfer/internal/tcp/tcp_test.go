@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -61,7 +62,7 @@ func TestListsMoveExactlyTheirBytes(t *testing.T) {
 					for i, kind := range kinds {
 						list.Locals = append(list.Locals, initiator.area(t, kind, random(size+i)))
 						remotes = append(remotes, target.area(t, kind, random(size+i+2)))
-						list.Remotes = append(list.Remotes, must(l.Attach(t.Context(), remotes[i].Description, nil)))
+						list.Remotes = append(list.Remotes, testutil.OrPanic(l.Attach(t.Context(), remotes[i].Description, nil)))
 					}
 					for _, longest := range []int{20, 8 * kib, size - 2} {
 						for _, direction := range []transport.Direction{transport.Put, transport.Get} {
@@ -107,9 +108,7 @@ func TestRefusedFrameLandsNothingAndSparesTheStream(t *testing.T) {
 		gone.End()
 		only := func(access memory.Access) uint64 { return target.register(memory.Host, access, size, open.Backing).ID }
 		cut := target.area(t, memory.File, region)
-		if err := cut.File.Truncate(0); err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, cut.File.Truncate(0))
 		for _, c := range []struct {
 			direction transport.Direction
 			id        uint64
@@ -128,12 +127,12 @@ func TestRefusedFrameLandsNothingAndSparesTheStream(t *testing.T) {
 		} {
 			list := listOf(local, open.ID, transport.Piece{Size: size - 8}, transport.Piece{Remote: 1, RemoteOffset: c.offset, Size: 8})
 			list.Remotes = append(list.Remotes, &remote{c.id})
-			wantError(t, receive(t, start(t.Context(), l, c.direction, list)), c.want, c.text)
+			testutil.WantError(t, receive(t, start(t.Context(), l, c.direction, list)), c.want, c.text)
 		}
 		_, err := update(t, l, only(memory.Read), 0, memory.Atomic{Value: 1})
-		wantError(t, err, fault.ErrDenied, "writing")
+		testutil.WantError(t, err, fault.ErrDenied, "writing")
 		_, err = update(t, l, open.ID, 4, memory.Atomic{Value: 1})
-		wantError(t, err, fault.ErrInvalid, "multiple of 8")
+		testutil.WantError(t, err, fault.ErrInvalid, "multiple of 8")
 		if !bytes.Equal(region, make([]byte, size)) || !bytes.Equal(local.Bytes, random(size)) {
 			t.Error("a refused frame changed memory")
 		}
@@ -150,7 +149,7 @@ func TestAtomicsHappenOnceEach(t *testing.T) {
 	for range workers {
 		group.Go(func() {
 			for range each {
-				if _, twice := seen.LoadOrStore(must(update(t, l, word.ID, 8, memory.Atomic{Value: 1})), true); twice {
+				if _, twice := seen.LoadOrStore(testutil.OrPanic(update(t, l, word.ID, 8, memory.Atomic{Value: 1})), true); twice {
 					t.Error("two additions saw one value")
 				}
 			}
@@ -158,7 +157,7 @@ func TestAtomicsHappenOnceEach(t *testing.T) {
 	}
 	group.Wait()
 	for _, step := range []struct{ compare, want uint64 }{{1, workers * each}, {workers * each, workers * each}, {0, 7}} {
-		if old := must(update(t, l, word.ID, 8, memory.Atomic{Swap: true, Compare: step.compare, Value: 7})); old != step.want {
+		if old := testutil.OrPanic(update(t, l, word.ID, 8, memory.Atomic{Swap: true, Compare: step.compare, Value: 7})); old != step.want {
 			t.Errorf("comparing with %d found %d, want %d", step.compare, old, step.want)
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/testutil"
-	"github.com/telpher-io/telpher/internal/testutil/netnstest"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -151,7 +150,7 @@ func latePeer(r *rig) {
 }
 
 func cutLink(t *testing.T, setup Setup) {
-	hosts := netnstest.New(t, 2)
+	hosts := testutil.NewHosts(t, 2)
 	var nodes []*node
 	for _, h := range hosts {
 		p := testutil.Must(startProcess(h.Enter))(t)
@@ -174,7 +173,7 @@ func cutLink(t *testing.T, setup Setup) {
 	transfers(localSeed)
 	hosts[1].Cut(t)
 	_, err := initiator.do(put{local.Key, remote.Key})
-	Fails(t, err, transfer.ErrUnreachable)
+	testutil.WantOneOf(t, err, transfer.ErrUnreachable)
 	hosts[1].Mend(t)
 	transfers(3)
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
-	"github.com/telpher-io/telpher/transfer/internal/control/relaytest"
 )
 
 // HostPort returns where an address leads.
@@ -14,14 +13,14 @@ func HostPort(a transfer.Address) string { return strings.TrimPrefix(a.String(),
 
 // A Relay passes TCP connections on to an agent.
 type Relay struct {
-	*relaytest.Relay
+	*testutil.Relay
 	// Address is the agent's, by way of the relay.
 	Address transfer.Address
 }
 
 // NewRelay starts a relay, which lasts until the test ends.
 func NewRelay(t testing.TB, to transfer.Address) Relay {
-	relay, text := relaytest.New(t, HostPort(to)), string(testutil.Must(to.MarshalText())(t))
+	relay, text := testutil.NewRelay(t, HostPort(to)), string(testutil.Must(to.MarshalText())(t))
 	return Relay{relay, testutil.Must(transfer.ParseAddress(strings.Replace(text, HostPort(to), relay.Address, 1)))(t)}
 }
 

@@ -3,7 +3,6 @@ package transfertest
 import (
 	"context"
 	"errors"
-	"slices"
 	"testing"
 	"time"
 
@@ -154,14 +153,9 @@ func (r *rig) reconnected(attempt func() error) (err error) {
 
 func (r *rig) check(err error) { r.Helper(); testutil.Check(r.T, err) }
 
-func (r *rig) fails(err error, allowed ...error) { r.Helper(); Fails(r.T, err, allowed...) }
-
-// Fails marks the test as failed unless err is one of the allowed errors. A nil among them allows success.
-func Fails(t testing.TB, err error, allowed ...error) {
-	t.Helper()
-	if !slices.ContainsFunc(allowed, func(sentinel error) bool { return errors.Is(err, sentinel) }) {
-		t.Errorf("got the error %v, want one of %v", err, allowed)
-	}
+func (r *rig) fails(err error, allowed ...error) {
+	r.Helper()
+	testutil.WantOneOf(r.T, err, allowed...)
 }
 
 func (r *rig) briefly() context.Context {
@@ -173,13 +167,6 @@ func (r *rig) briefly() context.Context {
 func pause() { time.Sleep(time.Millisecond) }
 
 // eventually reports whether a condition comes true.
-func eventually(condition func() bool) bool {
-	for began := time.Now(); time.Since(began) < patience; pause() {
-		if condition() {
-			return true
-		}
-	}
-	return false
-}
+func eventually(condition func() bool) bool { return testutil.Poll(patience, condition) }
 
 func spans(s ...transfer.Span) []transfer.Span { return s }

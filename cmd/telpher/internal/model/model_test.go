@@ -5,17 +5,15 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // saved writes a config.json into a new folder called my-model, and returns the folder.
 func saved(t *testing.T, config string) string {
 	folder := filepath.Join(t.TempDir(), "my-model")
-	if err := os.Mkdir(folder, 0o700); err != nil {
-		t.Fatal(err)
-	}
-	if err := os.WriteFile(filepath.Join(folder, "config.json"), []byte(config), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, os.Mkdir(folder, 0o700))
+	testutil.Check(t, os.WriteFile(filepath.Join(folder, "config.json"), []byte(config), 0o600))
 	return folder
 }
 
@@ -92,9 +90,7 @@ func TestRefusals(t *testing.T) {
 		}
 	}
 	m, err := Load(Default)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	for _, tp := range []int{0, -1, 3, 12, 2 * MaxRanks} {
 		if _, err := m.Shape(tp); err == nil {
 			t.Errorf("%d ranks were accepted", tp)

@@ -19,9 +19,7 @@ import (
 // hits gives the default policy's, LRU's and the optimum's hits at each size.
 func hits(t *testing.T, requests []trace.Request, sizes ...int64) (adaptive, lru, optimum []int) {
 	report, err := Run(t.Context(), requests, Options{Sizes: sizes})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	all := make([]int, len(report.Results))
 	for i, result := range report.Results {
 		all[i] = result.Hits
@@ -35,9 +33,7 @@ func TestConversationTrace(t *testing.T) {
 	_, err := os.Stat(path)
 	testutil.Need(t, "traces", err)
 	requests, err := trace.Read(path)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	adaptive, lru, optimum := hits(t, requests, 1000, 5000, 10_000, 30_000)
 	if !slices.Equal(lru, []int{12_847, 32_260, 61_046, 93_978}) || !slices.Equal(optimum, []int{55_019, 98_448, 105_710, 105_710}) {
 		t.Errorf("LRU has %v hits, and the optimum %v", lru, optimum)
@@ -130,13 +126,9 @@ func TestCancelledPlanStops(t *testing.T) {
 func TestPageKeepsTheNameAsText(t *testing.T) {
 	for _, requests := range [][]trace.Request{workload.Chat(1, 100), {{}}} {
 		report, err := Run(t.Context(), requests, Options{})
-		if err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, err)
 		var page strings.Builder
-		if err := report.WriteHTML(&page, "</title><script>alert(1)</script>\xff"); err != nil {
-			t.Fatal(err)
-		}
+		testutil.Check(t, report.WriteHTML(&page, "</title><script>alert(1)</script>\xff"))
 		for _, unwanted := range []string{"<script", "\xff", "NaN", "Inf", "://"} {
 			if strings.Contains(page.String(), unwanted) {
 				t.Errorf("the page holds %q", unwanted)

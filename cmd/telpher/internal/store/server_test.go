@@ -28,7 +28,7 @@ func TestBesideABusyServer(t *testing.T) {
 		socket.Serve(ctx, listener, cache, log)
 		return cache.Close(context.WithoutCancel(ctx))
 	})
-	defer func() { stop(); check(t, serving.Wait()) }()
+	defer func() { stop(); testutil.Check(t, serving.Wait()) }()
 
 	// Each pass runs while the client goes on to its next requests, and the server writes and evicts.
 	var passes errgroup.Group
@@ -49,8 +49,8 @@ func TestBesideABusyServer(t *testing.T) {
 	}}
 	options.Shape = testutil.Must(replay.NewShape(testutil.Must(model.Load("tiny"))(t), 2, model.ChunkBlocks, 32<<10))(t)
 	report, err := replay.Run(ctx, workload.Chat(1, 150), options)
-	check(t, passes.Wait())
-	check(t, err)
+	testutil.Check(t, passes.Wait())
+	testutil.Check(t, err)
 	stats := cache.Stats()
 	if removed == 0 || report.Mismatches > 0 || report.Disk.Hits == 0 || stats.MissingParts == 0 ||
 		stats.CorruptParts+stats.FailedWrites+stats.FailedReads+stats.DirsDown > 0 {

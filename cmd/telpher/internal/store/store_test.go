@@ -25,8 +25,6 @@ const (
 	fileBytes = dataBytes + proto.PageBytes
 )
 
-var check = testutil.Check
-
 func quiet(string, int) func() { return func() {} }
 
 // A directory has files from the real writer, each a second newer than the last.
@@ -38,7 +36,7 @@ type directory struct {
 
 func newDirectory(t *testing.T) *directory {
 	d := drive.New(t.TempDir(), drive.Options{System: drive.OS{}, Threads: 1, Log: slog.Default()})
-	check(t, d.Prepare())
+	testutil.Check(t, d.Prepare())
 	t.Cleanup(d.Close)
 	return &directory{d, t, time.Now().Add(-time.Hour)}
 }
@@ -54,7 +52,7 @@ func (d *directory) add(s proto.Shelf, label string, key, parent byte) (paths []
 		part := proto.Part{Shelf: s, Key: proto.Key{key}, Rank: rank}
 		header := format.Header{Part: part, Parent: proto.Key{parent}, Label: label, DataBytes: dataBytes}
 		testutil.Must(d.Write(d.t.Context(), header, [][]byte{make([]byte, dataBytes)}, func() {}))(d.t)
-		check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
+		testutil.Check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
 		paths = append(paths, d.Path(part))
 	}
 	return paths
@@ -69,7 +67,7 @@ func (d *directory) trim(capacity int64) *Removal {
 // contents has the disk space of everything in the directory, by path.
 func (d *directory) contents() map[string]int64 {
 	sizes := map[string]int64{}
-	check(d.t, filepath.WalkDir(d.Dir(), func(path string, _ fs.DirEntry, err error) error {
+	testutil.Check(d.t, filepath.WalkDir(d.Dir(), func(path string, _ fs.DirEntry, err error) error {
 		sizes[path] = testutil.Must(drive.OS{}.Stat(path))(d.t).DiskBytes
 		return err
 	}))
@@ -93,21 +91,21 @@ func (d *directory) keys() (keys []byte) {
 func overwrite(t *testing.T, path string, offset int64, text string) {
 	file := testutil.Must(os.OpenFile(path, os.O_WRONLY, 0))(t)
 	testutil.Must(file.WriteAt([]byte(text), offset))(t)
-	check(t, file.Close())
+	testutil.Check(t, file.Close())
 }
 
 func TestStatAgreesWithDu(t *testing.T) {
 	d := newDirectory(t)
 	d.add(shelf(1, 2), "a", 1, 0)
 	half := d.add(shelf(1, 2), "a", 2, 1)
-	check(t, os.Rename(half[1], half[1]+format.TempSuffix(0)))
+	testutil.Check(t, os.Rename(half[1], half[1]+format.TempSuffix(0)))
 	d.add(shelf(2, 1), "b", 1, 0)
 	own := d.du()
-	check(t, os.WriteFile(filepath.Join(filepath.Dir(half[0]), "notes"), make([]byte, 9000), 0o600))
+	testutil.Check(t, os.WriteFile(filepath.Join(filepath.Dir(half[0]), "notes"), make([]byte, 9000), 0o600))
 	want := Summary{Tally: Tally{Chunks: 2, Partial: 1, Files: 4, Bytes: own}, Identities: 2, Temporary: 1, ForeignBytes: d.du() - own}
 
 	link := filepath.Join(t.TempDir(), "link")
-	check(t, os.Symlink(d.Dir(), link))
+	testutil.Check(t, os.Symlink(d.Dir(), link))
 	t.Chdir(d.Dir())
 	for _, dir := range []string{d.Dir(), d.Dir() + "//", ".", link} {
 		got := testutil.Must(Open(t.Context(), dir, quiet))(t).Stat()
@@ -163,13 +161,13 @@ func TestTrimBesideOthersFiles(t *testing.T) {
 		d.add(shelf(1, 1), "a", key+1, 0)
 	}
 	overwrite(t, d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{1}}), 0, "no magic")
-	check(t, os.Chtimes(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{1}}), time.Time{}, time.Unix(1, 0)))
+	testutil.Check(t, os.Chtimes(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{1}}), time.Time{}, time.Unix(1, 0)))
 	notes := filepath.Join(d.Dir(), "notes")
-	check(t, os.WriteFile(notes, make([]byte, 100<<10), 0o600))
+	testutil.Check(t, os.WriteFile(notes, make([]byte, 100<<10), 0o600))
 	if d.trim(500 << 10); d.du() > 500<<10 || d.du() <= 500<<10-fileBytes {
 		t.Errorf("%d bytes are left", d.du())
 	}
-	check(t, os.WriteFile(notes, make([]byte, 1<<20), 0o600))
+	testutil.Check(t, os.WriteFile(notes, make([]byte, 1<<20), 0o600))
 	if r := d.trim(300 << 10); r.Bytes > 300<<10 || r.Bytes <= 300<<10-fileBytes {
 		t.Errorf("beside a larger file, %d bytes are left", r.Bytes)
 	}
@@ -183,11 +181,11 @@ func TestVerify(t *testing.T) {
 	}
 	overwrite(t, files[0][0], fileBytes-1, "x")
 	overwrite(t, files[0][1], 200, "x")
-	check(t, os.Truncate(files[1][1], 5000))
-	check(t, os.Truncate(files[2][0], 10))
-	check(t, os.WriteFile(files[3][0], testutil.Must(os.ReadFile(files[3][1]))(t), 0o600))
+	testutil.Check(t, os.Truncate(files[1][1], 5000))
+	testutil.Check(t, os.Truncate(files[2][0], 10))
+	testutil.Check(t, os.WriteFile(files[3][0], testutil.Must(os.ReadFile(files[3][1]))(t), 0o600))
 	s := d.open()
-	check(t, os.Remove(files[4][0]))
+	testutil.Check(t, os.Remove(files[4][0]))
 
 	before := d.contents()
 	verdict := testutil.Must(s.Verify(t.Context()))(t)
@@ -199,7 +197,7 @@ func TestVerify(t *testing.T) {
 	if verdict.Chunks != 6 || verdict.Corrupt != 4 || !slices.Equal(got, want) || !maps.Equal(before, d.contents()) {
 		t.Fatalf("got %+v", verdict)
 	}
-	check(t, verdict.RemoveDamaged())
+	testutil.Check(t, verdict.RemoveDamaged())
 	if again := testutil.Must(d.open().Verify(t.Context()))(t); again.Chunks != 2 || again.Corrupt != 0 || len(d.contents()) != len(before)-5 {
 		t.Errorf("after removing the damage: %+v", again)
 	}
@@ -236,13 +234,13 @@ func TestOnlyTelphersFilesAreRemoved(t *testing.T) {
 				func(path string) error { return os.Link(target, path+format.TempSuffix(0)) },
 				func(path string) error { return os.Link(target, path+".bak") },
 			} {
-				check(t, replace(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{byte(i + 1)}})))
+				testutil.Check(t, replace(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{byte(i + 1)}})))
 			}
-			check(t, os.Symlink(elsewhere.Dir(), filepath.Join(d.Dir(), "link")))
+			testutil.Check(t, os.Symlink(elsewhere.Dir(), filepath.Join(d.Dir(), "link")))
 			want := slices.Sorted(maps.Keys(d.contents()))
 			overwrite(t, d.add(shelf(1, 1), "a", 99, 0)[0], 5000, "x")
 
-			check(t, remove(t, d.open()))
+			testutil.Check(t, remove(t, d.open()))
 			if got := slices.Sorted(maps.Keys(d.contents())); !slices.Equal(got, want) || len(elsewhere.keys()) != 1 {
 				t.Errorf("left %q, want %q", got, want)
 			}
@@ -267,8 +265,8 @@ func TestLinkedFolderIsRefused(t *testing.T) {
 	for _, up := range []string{"..", "../.."} {
 		d := newDirectory(t)
 		folder, moved := filepath.Join(d.add(shelf(1, 1), "a", 1, 0)[0], up), filepath.Join(t.TempDir(), "moved")
-		check(t, os.Rename(folder, moved))
-		check(t, os.Symlink(moved, folder))
+		testutil.Check(t, os.Rename(folder, moved))
+		testutil.Check(t, os.Symlink(moved, folder))
 		if _, err := Open(t.Context(), d.Dir(), quiet); err == nil || !strings.Contains(err.Error(), folder+`" is a symbolic link`) {
 			t.Errorf("got %v", err)
 		}

@@ -12,7 +12,6 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/telpher-io/telpher/internal/testutil"
-	"github.com/telpher-io/telpher/internal/testutil/abitest"
 )
 
 var constants = map[string]int64{
@@ -54,7 +53,7 @@ func toolkit(t *testing.T) []string {
 }
 
 func TestBindingsMatchTheHeader(t *testing.T) {
-	h := abitest.Include(t, "nvcc", "cuda.h", toolkit(t)...)
+	h := testutil.IncludeHeader(t, "nvcc", "cuda.h", toolkit(t)...)
 	h.Constants(constants)
 	for f, arity := range arities {
 		h.Equal("Function<decltype("+f.name+")>::arity", arity)
@@ -86,13 +85,9 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *base, CUipcMemHandle handle, unsigne
   return CUDA_SUCCESS;
 }`
 	path := filepath.Join(t.TempDir(), "ipc.so")
-	if err := abitest.Compile("c", source, append(toolkit(t), "-shared", "-fPIC", "-o", path)...); err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, testutil.Compile("c", source, append(toolkit(t), "-shared", "-fPIC", "-o", path)...))
 	library, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	for _, f := range []*function{cuIpcGetMemHandle, cuIpcOpenMemHandle} {
 		address := f.address
 		t.Cleanup(func() { f.address = address })

@@ -14,9 +14,7 @@ import (
 func TestCopyBatchInEveryForm(t *testing.T) {
 	testutil.Need(t, "cuda", Load())
 	context, err := Retain(0)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testutil.Check(t, err)
 	defer context.Release() //nolint:errcheck // the test is over
 	for _, next := range []*function{cuMemcpyBatchAsyncV2, cuMemcpyBatchAsync, {name: "one by one"}} {
 		if err := context.Do(func() error { return swapHalves(t, next.name) }); err != nil {

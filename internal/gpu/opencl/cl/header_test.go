@@ -3,7 +3,7 @@ package cl
 import (
 	"testing"
 
-	"github.com/telpher-io/telpher/internal/testutil/abitest"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 var constants = map[string]int64{
@@ -39,7 +39,7 @@ var arities = map[*function]int{
 }
 
 func TestBindingsMatchTheHeaders(t *testing.T) {
-	h := abitest.Include(t, "opencl", "CL/opencl.h", "-DCL_TARGET_OPENCL_VERSION=200")
+	h := testutil.IncludeHeader(t, "opencl", "CL/opencl.h", "-DCL_TARGET_OPENCL_VERSION=200")
 	h.Constants(constants)
 	for status, name := range statusNames {
 		h.Equal(name, status)

@@ -11,7 +11,6 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/testutil"
-	"github.com/telpher-io/telpher/internal/testutil/abitest"
 )
 
 var constants = map[string]int64{
@@ -43,7 +42,7 @@ var structs = map[string]any{
 // The headers are the compiler's own, or those beside the library that TELPHER_UCX_LIBRARY names.
 func TestBindingsMatchTheHeaders(t *testing.T) {
 	include := filepath.Join(filepath.Dir(cmp.Or(os.Getenv("TELPHER_UCX_LIBRARY"), "/usr/lib/libucp.so.0")), "..", "include")
-	h := abitest.Include(t, "ucx", "ucp/api/ucp.h", "-I", include)
+	h := testutil.IncludeHeader(t, "ucx", "ucp/api/ucp.h", "-I", include)
 	h.Constants(constants)
 	capital := regexp.MustCompile("[A-Z]")
 	for name, value := range structs {
@@ -70,7 +69,7 @@ func TestAnUnfitLibraryIsRefused(t *testing.T) {
 	} {
 		library := filepath.Join(t.TempDir(), "libucp.so.0")
 		if c.source != "" {
-			testutil.Need(t, "cc", abitest.Compile("c", c.source, "-shared", "-fPIC", "-o", library))
+			testutil.Need(t, "cc", testutil.Compile("c", c.source, "-shared", "-fPIC", "-o", library))
 		}
 		loaded.path = ""
 		if err := Load(library); err == nil || !strings.Contains(err.Error(), c.want) || !strings.Contains(err.Error(), library) {

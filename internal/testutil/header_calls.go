@@ -1,4 +1,4 @@
-package abitest
+package testutil
 
 import (
 	"go/ast"
@@ -10,8 +10,8 @@ import (
 	"strconv"
 )
 
-// A Call is a place in the bindings such as f.call(a, b), where f is a variable made by bind("symbol").
-type Call struct {
+// A BoundCall is a place in the bindings such as f.call(a, b), where f is a variable made by bind("symbol").
+type BoundCall struct {
 	Symbol, Method string
 	position       token.Position
 	// pointees has, for each argument that points into Go, the size of what is there. The others are 0.
@@ -19,7 +19,7 @@ type Call struct {
 }
 
 // Calls finds the calls in the test's own package.
-func (h *Header) Calls() (calls []Call) {
+func (h *Header) Calls() (calls []BoundCall) {
 	set, files, info := h.parse()
 	symbols := map[string]string{}
 	for _, file := range files {
@@ -38,7 +38,7 @@ func (h *Header) Calls() (calls []Call) {
 				continue
 			}
 			if method, ok := call.Fun.(*ast.SelectorExpr); ok && symbols[types.ExprString(method.X)] != "" {
-				found := Call{Symbol: symbols[types.ExprString(method.X)], Method: method.Sel.Name, position: set.Position(call.Pos())}
+				found := BoundCall{Symbol: symbols[types.ExprString(method.X)], Method: method.Sel.Name, position: set.Position(call.Pos())}
 				for _, argument := range call.Args {
 					found.pointees = append(found.pointees, pointee(info.TypeOf(onlyArgument(onlyArgument(argument)))))
 				}
@@ -53,7 +53,7 @@ func (h *Header) Calls() (calls []Call) {
 }
 
 // Fits asserts that the function takes the call's arguments and extra more, and that its pointers are to things of the right size.
-func (h *Header) Fits(call Call, extra int) {
+func (h *Header) Fits(call BoundCall, extra int) {
 	h.Line("static_assert(Function<decltype(%s)>::arity == %d, %q);", call.Symbol, len(call.pointees)+extra, call.position)
 	for i, bytes := range call.pointees {
 		if bytes > 0 {

@@ -1,5 +1,4 @@
-// Package relaytest puts a loopback link between two agents, which a test can stall, cut and overhear.
-package relaytest
+package testutil
 
 import (
 	"bytes"
@@ -9,7 +8,7 @@ import (
 	"testing"
 )
 
-// A Relay forwards connections to one address.
+// A Relay forwards connections to one address over loopback, where a test can stall, cut and overhear them.
 type Relay struct {
 	// Address is where to connect instead.
 	Address string
@@ -30,8 +29,8 @@ type Valve struct {
 	heard map[net.Conn][]byte
 }
 
-// New starts a relay that ends with the test.
-func New(t testing.TB, to string) *Relay {
+// NewRelay starts a relay that ends with the test.
+func NewRelay(t testing.TB, to string) *Relay {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)

@@ -1,16 +1,13 @@
-// Package abitest checks bindings made without cgo against the vendor's header, by compiling assertions about it.
-package abitest
+package testutil
 
 import (
 	"fmt"
 	"os/exec"
 	"strings"
 	"testing"
-
-	"github.com/telpher-io/telpher/internal/testutil"
 )
 
-const prelude = `
+const headerPrelude = `
 #include <cstddef>
 #include <tuple>
 template <class F> struct Function;
@@ -27,20 +24,20 @@ template <class T> requires std::is_pointer_v<T> constexpr bool points_to(size_t
 }
 `
 
-// A Header collects assertions in C++.
+// A Header checks bindings made without cgo against the vendor's header, by collecting assertions in C++.
 type Header struct {
 	t      *testing.T
 	flags  []string
 	source strings.Builder
 }
 
-// Include needs the optional part unless the header compiles. The assertions are compiled when the test ends.
-func Include(t *testing.T, part, header string, flags ...string) *Header {
+// IncludeHeader needs the optional part unless the header compiles. The assertions are compiled when the test ends.
+func IncludeHeader(t *testing.T, part, header string, flags ...string) *Header {
 	t.Helper()
 	h := &Header{t: t, flags: append(flags, "-std=c++20", "-fsyntax-only", "-w")}
 	h.source.WriteString("#include <" + header + ">\n")
-	testutil.Need(t, part, Compile("c++", h.source.String(), h.flags...))
-	h.source.WriteString(prelude)
+	Need(t, part, Compile("c++", h.source.String(), h.flags...))
+	h.source.WriteString(headerPrelude)
 	t.Cleanup(func() {
 		if err := Compile("c++", h.source.String(), h.flags...); err != nil {
 			t.Error(err)

@@ -1,4 +1,4 @@
-package netnstest
+package testutil
 
 import (
 	"fmt"

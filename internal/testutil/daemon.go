@@ -1,5 +1,4 @@
-// Package daemontest runs another project's server for a test.
-package daemontest
+package testutil
 
 import (
 	"fmt"
@@ -13,8 +12,8 @@ import (
 
 const startTimeout = 2 * time.Minute
 
-// Ports returns distinct TCP ports that are free on loopback just now.
-func Ports(n int) ([]int, error) {
+// FreePorts returns distinct TCP ports that are free on loopback just now.
+func FreePorts(n int) ([]int, error) {
 	ports := make([]int, n)
 	for i := range ports {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -27,14 +26,14 @@ func Ports(n int) ([]int, error) {
 	return ports, nil
 }
 
-// A Process is a running server. It dies with the test's process.
-type Process struct {
+// A Daemon is a running server. It dies with the test's process.
+type Daemon struct {
 	*os.Process
 	exited chan struct{}
 }
 
-// Start runs cmd with its output in logFile, and waits until ready holds. ready gets the output so far.
-func Start(cmd *exec.Cmd, logFile string, ready func(output string) bool) (*Process, error) {
+// StartDaemon runs cmd with its output in logFile, and waits until ready holds. ready gets the output so far.
+func StartDaemon(cmd *exec.Cmd, logFile string, ready func(output string) bool) (*Daemon, error) {
 	log, err := os.Create(logFile)
 	if err != nil {
 		return nil, err
@@ -53,7 +52,7 @@ func Start(cmd *exec.Cmd, logFile string, ready func(output string) bool) (*Proc
 	if err := <-started; err != nil {
 		return nil, err
 	}
-	p := &Process{cmd.Process, exited}
+	p := &Daemon{cmd.Process, exited}
 	for deadline := time.After(startTimeout); ; {
 		var failure string
 		select {
@@ -75,7 +74,7 @@ func Start(cmd *exec.Cmd, logFile string, ready func(output string) bool) (*Proc
 }
 
 // Stop kills the process, if it still runs, and waits for it.
-func (p *Process) Stop() {
+func (p *Daemon) Stop() {
 	_ = p.Kill()
 	<-p.exited
 }

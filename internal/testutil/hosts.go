@@ -1,8 +1,4 @@
-// Package netnstest gives tests several hosts on one machine: network namespaces that veth pairs join to a bridge.
-//
-// The namespaces have no names, and the bridge has one of its own. So the machine's network is not touched,
-// and nothing outlives the test's processes, however they end.
-package netnstest
+package testutil
 
 import (
 	"context"
@@ -16,11 +12,11 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // A Host is a network namespace with a loopback interface and one link. It reaches only the other hosts of its network.
+// The namespaces have no names, and their bridge has one of its own. So the machine's network is not touched,
+// and nothing outlives the test's processes, however they end.
 type Host struct {
 	// IP is the host's address on the link.
 	IP string
@@ -30,20 +26,20 @@ type Host struct {
 	port      string
 }
 
-// New returns n hosts, at most 254, which last until the test ends. It needs root, iproute2 and nsenter, or skips the test.
-func New(t testing.TB, n int) []*Host {
+// NewHosts returns n hosts, at most 254, which last until the test ends. It needs root, iproute2 and nsenter, or skips the test.
+func NewHosts(t testing.TB, n int) []*Host {
 	t.Helper()
 	bridge, err := newHost(t)
 	if err == nil {
 		err = bridge.ip("link add bridge0 type bridge", "link set bridge0 up")
 	}
-	testutil.Need(t, "netns", err)
+	Need(t, "netns", err)
 	hosts := make([]*Host, n)
 	for i := range hosts {
 		if hosts[i], err = newHost(t); err == nil {
 			err = hosts[i].join(bridge, i+1)
 		}
-		testutil.Need(t, "netns", err)
+		Need(t, "netns", err)
 	}
 	return hosts
 }

@@ -1,4 +1,4 @@
-package netnstest
+package testutil
 
 import (
 	"context"
@@ -7,14 +7,12 @@ import (
 	"strings"
 	"testing"
 	"time"
-
-	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 func TestACutHostIsSilentUntilItIsMended(t *testing.T) {
-	hosts := New(t, 3)
+	hosts := NewHosts(t, 3)
 	var listener net.Listener
-	testutil.Check(t, hosts[0].Do(func() (err error) {
+	Check(t, hosts[0].Do(func() (err error) {
 		listener, err = net.Listen("tcp", hosts[0].IP+":0")
 		return err
 	}))
@@ -28,19 +26,19 @@ func TestACutHostIsSilentUntilItIsMended(t *testing.T) {
 		}
 		return err
 	}
-	testutil.Check(t, dial(hosts[1], time.Minute))
+	Check(t, dial(hosts[1], time.Minute))
 	hosts[1].Cut(t)
 	if dial(hosts[1], 200*time.Millisecond) == nil {
 		t.Error("a host that is cut off connected")
 	}
-	testutil.Check(t, dial(hosts[2], time.Minute))
+	Check(t, dial(hosts[2], time.Minute))
 	hosts[1].Mend(t)
-	testutil.Check(t, dial(hosts[1], time.Minute))
+	Check(t, dial(hosts[1], time.Minute))
 }
 
 func TestAProcessRunsOnItsHost(t *testing.T) {
-	host := New(t, 1)[0]
-	out := testutil.Must(host.Enter(exec.Command("ip", "-brief", "address")).Output())(t)
+	host := NewHosts(t, 1)[0]
+	out := Must(host.Enter(exec.Command("ip", "-brief", "address")).Output())(t)
 	if !strings.Contains(string(out), host.IP+"/24") {
 		t.Errorf("the process does not have the address %s:\n%s", host.IP, out)
 	}
