@@ -71,13 +71,21 @@ func decompressed(r *bufio.Reader) (io.Reader, error) {
 }
 
 func parse(r io.Reader, maxLineBytes, maxReferences int) ([]Request, error) {
-	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
-	lines.Buffer(nil, maxLineBytes)
+	lines := lineReader{source: bufio.NewReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop))), maxBytes: maxLineBytes}
 	var requests []Request
-	number, references := 1, 0
-	for ; lines.Scan() && lines.Err() == nil; number++ {
-		line := bytes.TrimSpace(lines.Bytes())
-		if len(line) == 0 {
+	for number, references := 1, 0; ; number++ {
+		line, err := lines.next()
+		switch {
+		case errors.Is(err, io.EOF) && len(requests) == 0:
+			return nil, errors.New("it holds no request")
+		case errors.Is(err, io.EOF):
+			return requests, nil
+		case errors.Is(err, errLongLine):
+			return nil, fmt.Errorf("line %d: longer than %d bytes", number, maxLineBytes)
+		case err != nil:
+			return nil, err
+		}
+		if line = bytes.TrimSpace(line); len(line) == 0 {
 			continue
 		}
 		chunks, err := parseLine(line)
@@ -89,15 +97,6 @@ func parse(r io.Reader, maxLineBytes, maxReferences int) ([]Request, error) {
 		}
 		requests = append(requests, Request{Chunks: chunks})
 	}
-	switch err := lines.Err(); {
-	case errors.Is(err, bufio.ErrTooLong):
-		return nil, fmt.Errorf("line %d: longer than %d bytes", number, maxLineBytes)
-	case err != nil:
-		return nil, err
-	case len(requests) == 0:
-		return nil, errors.New("it holds no request")
-	}
-	return requests, nil
 }
 
 func parseLine(line []byte) ([]uint64, error) {
