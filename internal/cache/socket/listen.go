@@ -7,10 +7,8 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"os/user"
 	"path/filepath"
-	"strconv"
-	"syscall"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -18,16 +16,28 @@ import (
 )
 
 // A Listener is a socket that only this user, or a named group, can open.
+//
+// Anyone may remove its files meanwhile, and another server may then take their names.
+// So it knows both files by their inodes, which cannot be reused while they are open.
 type Listener struct {
-	socket *net.UnixListener
-	lock   *os.File
+	path string
 	// group is -1 if there is none.
 	group int
+	// folder is the socket's, as it was at the start.
+	folder fs.FileInfo
+
+	mu     sync.Mutex
+	lock   *os.File
+	socket *net.UnixListener
+	// file is the one that socket is bound to, and nil once that is closed.
+	file fs.FileInfo
 }
+
+var errTaken = errors.New("another server is running")
 
 // Listen takes over path, where a dead server may have left its socket.
 // group is a name or a number, and may be empty.
-func Listen(ctx context.Context, path, group string) (l *Listener, err error) {
+func Listen(ctx context.Context, path, group string) (*Listener, error) {
 	if err := CheckPath(path); err != nil {
 		return nil, proto.Invalidf("%v", err)
 	}
@@ -35,106 +45,139 @@ func Listen(ctx context.Context, path, group string) (l *Listener, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
-		return nil, proto.Invalidf("socket %s: something else is there already", path)
-	}
 	if err := makePassable(filepath.Dir(path)); err != nil {
 		return nil, err
 	}
-	lock, err := os.OpenFile(path+".lock", os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	l := &Listener{path: path, group: gid}
+	if l.folder, err = os.Stat(filepath.Dir(path)); err == nil {
+		err = l.claim(ctx)
+	}
 	if err != nil {
+		l.Close()
 		return nil, err
 	}
-	defer func() {
-		if err != nil {
-			lock.Close()
-		}
-	}()
+	return l, nil
+}
+
+// claim takes the lock, and puts a new socket at the path.
+func (l *Listener) claim(ctx context.Context) error {
+	if info, err := os.Lstat(l.path); err == nil && info.Mode().Type() != fs.ModeSocket {
+		return proto.Invalidf("socket %s: something else is there already", l.path)
+	}
+	if err := l.takeLock(); err != nil {
+		return err
+	}
+	// A server whose lock file was removed shows only by answering.
+	if conn, err := new(net.Dialer).DialContext(ctx, "unix", l.path); err == nil {
+		conn.Close()
+		return fmt.Errorf("%w at %s", errTaken, l.path)
+	}
+	if err := os.Remove(l.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	socket, err := listenPrivately(ctx, l.path)
+	if err != nil {
+		return err
+	}
+	file, err := os.Lstat(l.path)
+	if err == nil && l.group >= 0 {
+		err = errors.Join(os.Chown(l.path, -1, l.group), os.Chmod(l.path, 0o660))
+	}
+	if err != nil {
+		socket.Close()
+		return err
+	}
+	socket.SetUnlinkOnClose(false)
+	if l.socket != nil {
+		l.socket.Close()
+	}
+	l.socket, l.file = socket, file
+	return nil
+}
+
+func (l *Listener) lockPath() string { return l.path + ".lock" }
+
+func (l *Listener) takeLock() error {
+	if l.holdsLock() {
+		return nil
+	}
+	lock, err := os.OpenFile(l.lockPath(), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return err
+	}
 	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		return nil, fmt.Errorf("another server is running at %s: %w", path, err)
+		lock.Close()
+		return fmt.Errorf("%w at %s: %w", errTaken, l.path, err)
 	}
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	socket, err := listenPrivately(ctx, path)
-	if err == nil && gid >= 0 {
-		if err = errors.Join(os.Chown(path, -1, gid), os.Chmod(path, 0o660)); err != nil {
-			socket.Close()
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	return &Listener{socket, lock, gid}, nil
+	l.unlock()
+	l.lock = lock
+	return nil
 }
 
-// makePassable makes the folders that are missing, whatever the umask. Others
-// may pass through them: the socket's own mode is what keeps them out.
-func makePassable(folder string) error {
-	if _, err := os.Lstat(folder); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if err := makePassable(filepath.Dir(folder)); err != nil {
-		return err
-	}
-	if err := os.Mkdir(folder, 0o755); errors.Is(err, fs.ErrExist) {
-		return nil // Another server has just made it.
-	} else if err != nil {
-		return err
-	}
-	return os.Chmod(folder, 0o755)
+// holdsLock reports whether the lock is still the one that another server would try.
+func (l *Listener) holdsLock() bool {
+	held, err := l.lock.Stat() // A nil file gives an error.
+	return err == nil && isAt(l.lockPath(), held)
 }
 
-// ClosedFolder returns a folder whose mode keeps the group from the socket, or "".
-// That need not be a mistake: an ACL or a container's mount may let the group in.
-func (l *Listener) ClosedFolder() string {
-	path, _ := filepath.Abs(l.socket.Addr().String())
-	for folder := filepath.Dir(path); l.group >= 0 && len(folder) > 1; folder = filepath.Dir(folder) {
-		var stat unix.Stat_t
-		if unix.Stat(folder, &stat) != nil {
-			continue
-		}
-		needed := uint32(unix.S_IXOTH)
-		if int(stat.Gid) == l.group {
-			needed = unix.S_IXGRP
-		}
-		if stat.Mode&needed == 0 {
-			return folder
-		}
+func (l *Listener) unlock() {
+	if l.lock != nil {
+		// Closing alone would leave the lock with a child that was forked meanwhile.
+		_ = unix.Flock(int(l.lock.Fd()), unix.LOCK_UN)
+		l.lock.Close()
+		l.lock = nil
 	}
-	return ""
 }
 
-// listenPrivately sets the mode before the socket has a name, so that it is never open to others.
-func listenPrivately(ctx context.Context, path string) (*net.UnixListener, error) {
-	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
-		return errors.Join(raw.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) }), err)
-	}}
-	listener, err := config.Listen(ctx, "unix", path)
-	if err != nil {
-		return nil, err
-	}
-	return listener.(*net.UnixListener), nil
+func isAt(path string, file fs.FileInfo) bool {
+	there, err := os.Lstat(path)
+	return err == nil && os.SameFile(there, file)
 }
 
-func groupID(group string) (int, error) {
-	if group == "" {
-		return -1, nil
+// Reachable returns nil if a client that dials the path comes to this server.
+func (l *Listener) Reachable() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !isAt(l.path, l.file) {
+		return fmt.Errorf("no new client can reach this server: its socket is no longer at %s", l.path)
 	}
-	if gid, err := strconv.ParseUint(group, 10, 31); err == nil {
-		return int(gid), nil
+	return nil
+}
+
+// accept waits for a client, also while the socket is replaced. It returns net.ErrClosed after withdraw.
+func (l *Listener) accept() (*net.UnixConn, error) {
+	for {
+		socket := l.current()
+		if conn, err := socket.AcceptUnix(); !errors.Is(err, net.ErrClosed) || socket == l.current() {
+			return conn, err
+		}
 	}
-	found, err := user.LookupGroup(group)
-	if err != nil {
-		return 0, proto.Invalidf("%v", err)
+}
+
+func (l *Listener) current() *net.UnixListener {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.socket
+}
+
+// withdraw closes the socket, and removes its file unless another has taken that name.
+func (l *Listener) withdraw() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.file == nil {
+		return
 	}
-	return strconv.Atoi(found.Gid)
+	if isAt(l.path, l.file) {
+		_ = os.Remove(l.path) // The next server removes what is left.
+	}
+	l.socket.Close()
+	l.file = nil
 }
 
 // Close removes the socket, and lets another server have its path.
 func (l *Listener) Close() {
-	l.socket.Close()
-	// Closing alone would leave the lock with a child that was forked meanwhile.
-	_ = unix.Flock(int(l.lock.Fd()), unix.LOCK_UN)
-	l.lock.Close()
+	l.withdraw()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.unlock()
 }

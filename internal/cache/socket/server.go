@@ -36,11 +36,14 @@ type server struct {
 // Serve serves clients until ctx ends, and then disconnects them. The caller closes the owner and the listener.
 func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 	s := &server{owner: o, log: log, epoch: rand.Uint64() | 1}
-	defer context.AfterFunc(ctx, func() { l.socket.Close() })()
-	var clients sync.WaitGroup
-	defer clients.Wait()
+	defer context.AfterFunc(ctx, l.withdraw)()
+	var running sync.WaitGroup
+	defer running.Wait()
+	keeping, stopKeeping := context.WithCancel(ctx)
+	defer stopKeeping()
+	running.Go(func() { (&keeper{Listener: l, log: log}).run(keeping) })
 	for {
-		conn, err := l.socket.AcceptUnix()
+		conn, err := l.accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
@@ -54,7 +57,7 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 			continue
 		}
 		s.connected.Add(1)
-		clients.Go(func() {
+		running.Go(func() {
 			defer s.connected.Add(-1)
 			s.serve(ctx, conn)
 		})

@@ -3,6 +3,7 @@ package monitor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -30,8 +31,19 @@ type Monitor struct {
 }
 
 type watched struct {
-	serving context.Context
-	stats   func() proto.Stats
+	serving    context.Context
+	stats      func() proto.Stats
+	conditions []Condition
+}
+
+// A Condition of readiness returns why clients cannot be served now, or nil.
+type Condition func() error
+
+func (w *watched) obstacles() (err error) {
+	for _, condition := range w.conditions {
+		err = errors.Join(err, condition())
+	}
+	return err
 }
 
 // Start listens on address. The server is healthy but not ready until Watch is called.
@@ -66,10 +78,10 @@ func (m *Monitor) Observe(stage owner.Stage, took time.Duration) {
 	m.stages.WithLabelValues(string(stage)).Observe(took.Seconds())
 }
 
-// Watch starts reporting an owner's figures, and reports it ready until serving ends.
-func (m *Monitor) Watch(serving context.Context, stats func() proto.Stats) {
+// Watch starts reporting an owner's figures, and reports it ready while all conditions hold, until serving ends.
+func (m *Monitor) Watch(serving context.Context, stats func() proto.Stats, conditions ...Condition) {
 	m.registry.MustRegister(collector(stats))
-	m.watched.Store(&watched{serving, stats})
+	m.watched.Store(&watched{serving, stats, conditions})
 }
 
 // Close stops the server.
@@ -91,6 +103,10 @@ func (m *Monitor) readiness(w http.ResponseWriter, _ *http.Request) {
 	case watched.serving.Err() != nil:
 		http.Error(w, "stopping", http.StatusServiceUnavailable)
 	default:
+		if err := watched.obstacles(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
 		s := watched.stats()
 		fmt.Fprintf(w, "ok: %d directories, %d indexing, %d down\n", s.Dirs, s.DirsIndexing, s.DirsDown)
 	}

@@ -1,0 +1,56 @@
+package main
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+// serveAt runs `telpher serve` until stop is called. readiness returns the answer of its /readyz.
+func serveAt(t *testing.T, path string) (readiness func() string, stop func()) {
+	free := testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
+	free.Close()
+	command := serveCommand{Socket: path, RAM: 1 << 20, Metrics: free.Addr().String(), ShutdownTimeout: time.Minute}
+	ctx, cancel := context.WithCancel(t.Context())
+	ended := make(chan error, 1)
+	go func() { ended <- command.Run(ctx) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		testutil.Check(t, <-ended)
+	})
+	t.Cleanup(stop)
+	readiness = func() string {
+		answer, err := http.Get("http://" + command.Metrics + "/readyz")
+		if err != nil {
+			return err.Error()
+		}
+		defer answer.Body.Close()
+		return answer.Status + ": " + string(testutil.Must(io.ReadAll(answer.Body))(t))
+	}
+	testutil.Eventually(t, "the server", func() bool { return strings.HasPrefix(readiness(), "200") })
+	return readiness, stop
+}
+
+func TestAServerWhoseFolderWasRemovedLeavesItsSuccessorAlone(t *testing.T) {
+	path := servertest.SocketPath(t)
+	oldReadiness, stopOld := serveAt(t, path)
+	testutil.Check(t, os.RemoveAll(filepath.Dir(path)))
+	testutil.WantWords(t, oldReadiness(), "503 Service Unavailable", path)
+	newReadiness, _ := serveAt(t, path)
+	testutil.WantWords(t, oldReadiness(), "503 Service Unavailable", path)
+
+	stopOld()
+	testutil.Must(socket.Dial(t.Context(), path))(t).Close()
+	testutil.WantWords(t, newReadiness(), "200 OK")
+}

@@ -1,0 +1,110 @@
+package socket
+
+import (
+	"io/fs"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+// kept returns the keeper of a new socket, in a folder of its own. Only the test makes it tick.
+func kept(t *testing.T) (k *keeper, folder string) {
+	t.Chdir(t.TempDir()) // That path could be too long for a socket.
+	testutil.Check(t, os.Mkdir("run", 0o700))
+	testutil.Check(t, os.Chmod("run", 0o710))
+	l := testutil.Must(Listen(t.Context(), "run/socket", ""))(t)
+	t.Cleanup(l.Close)
+	return &keeper{Listener: l, log: slog.New(slog.DiscardHandler)}, "run"
+}
+
+func (k *keeper) ticks(t *testing.T, n int) {
+	for range n {
+		k.tick(t.Context())
+	}
+}
+
+func wantReachable(t *testing.T, l *Listener) {
+	t.Helper()
+	testutil.Check(t, l.Reachable())
+	defer testutil.Must(net.Dial("unix", l.path))(t).Close()
+	testutil.Must(l.accept())(t).Close()
+}
+
+func TestARemovedSocketIsPutBack(t *testing.T) {
+	k, _ := kept(t)
+	accepted := make(chan error)
+	go func() {
+		conn, err := k.accept()
+		if err == nil {
+			conn.Close()
+		}
+		accepted <- err
+	}()
+	testutil.Check(t, os.Remove(k.path))
+	testutil.WantFailure(t, k.Reachable(), k.path)
+	k.ticks(t, 1)
+	wantMode(t, k.path, 0o600)
+	defer testutil.Must(net.Dial("unix", k.path))(t).Close()
+	testutil.Check(t, <-accepted)
+
+	k.Close()
+	k.ticks(t, successorTicks+1)
+	_, err := os.Lstat(k.path)
+	testutil.WantError(t, err, fs.ErrNotExist)
+}
+
+func wantMode(t *testing.T, path string, want fs.FileMode) {
+	t.Helper()
+	testutil.Equal(t, "the mode of "+path, testutil.Must(os.Stat(path))(t).Mode().Perm(), want)
+}
+
+func TestARemovedFolderIsPutBackIfNoServerWantsIt(t *testing.T) {
+	k, folder := kept(t)
+	testutil.Check(t, os.RemoveAll(folder))
+	k.ticks(t, successorTicks)
+	testutil.WantFailure(t, k.Reachable(), k.path)
+	k.ticks(t, 1)
+	wantReachable(t, k.Listener)
+	wantMode(t, folder, 0o710)
+	testutil.Equal(t, "holds the new lock", k.holdsLock(), true)
+}
+
+func TestAPathIsLeftToASuccessorAndItsRestarts(t *testing.T) {
+	k, folder := kept(t)
+	testutil.Check(t, os.RemoveAll(folder))
+	for range 2 {
+		successor := testutil.Must(Listen(t.Context(), k.path, ""))(t)
+		k.ticks(t, successorTicks+1)
+		wantReachable(t, successor)
+		successor.Close()
+		k.ticks(t, successorTicks+1)
+		testutil.WantFailure(t, k.Reachable(), k.path)
+	}
+}
+
+func TestASecondServerIsRefusedEvenWithoutTheLockFile(t *testing.T) {
+	k, _ := kept(t)
+	testutil.Check(t, os.Remove(k.lockPath()))
+	_, err := Listen(t.Context(), k.path, "")
+	testutil.WantError(t, err, errTaken, k.path)
+	wantReachable(t, k.Listener)
+
+	// The lock file that the refused server left is no successor's.
+	k.ticks(t, 1)
+	testutil.Check(t, os.Remove(k.path))
+	k.ticks(t, 1)
+	wantReachable(t, k.Listener)
+}
+
+func TestAnotherUsersFolderIsNotListenedIn(t *testing.T) {
+	k, folder := kept(t)
+	testutil.Check(t, os.RemoveAll(folder))
+	testutil.Check(t, os.Mkdir(folder, 0o755))
+	testutil.Need(t, "root", os.Chown(folder, 65534, 65534))
+	k.ticks(t, successorTicks+1)
+	testutil.Equal(t, "files in it", len(testutil.Must(filepath.Glob(folder+"/*"))(t)), 0)
+}
