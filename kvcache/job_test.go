@@ -1,15 +1,14 @@
 package kvcache_test
 
 import (
-	"bytes"
 	"context"
 	"log/slog"
 	"regexp"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -152,21 +151,10 @@ func TestCloseFinishesStores(t *testing.T) {
 	})
 }
 
-type lockedBuffer struct {
-	mu sync.Mutex
-	bytes.Buffer
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.Buffer.Write(p)
-}
-
 func TestDebugLogHasTheStages(t *testing.T) {
 	everywhere(t, func(s *site) {
-		var log lockedBuffer
-		opts := kvcache.Options{Logger: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))}
+		var log testutil.Log
+		opts := kvcache.Options{Logger: log.Logger(slog.LevelDebug)}
 		s.openDir(opts)
 		e, keys := s.attach(model(), 0, 2), prompt("a", 2)
 		e.store(keys)
@@ -180,7 +168,7 @@ func TestDebugLogHasTheStages(t *testing.T) {
 			`msg=write job=\d+ key=\w+ bytes=65536 queued=T checksum=T io=T`,
 			`msg=load job=\d+ chunks=2 failed=0 bytes=131072 total=T queued=T pack=\S+ dma=T checksum=T io=T`,
 		} {
-			if !regexp.MustCompile(regexp.MustCompile("T").ReplaceAllLiteralString(line, some)).Match(log.Bytes()) {
+			if !regexp.MustCompile(regexp.MustCompile("T").ReplaceAllLiteralString(line, some)).MatchString(log.String()) {
 				s.Errorf("no line like %s in:\n%s", line, log.String())
 			}
 		}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 	"github.com/telpher-io/telpher/kvcache"
@@ -35,16 +36,16 @@ type host struct {
 func (s *site) newHost(dirs []string) *host {
 	h := &host{site: s}
 	dev := devicetest.Open(s.T, "host")
-	tensor := must(dev.Alloc(device.Local, promptChunks*chunkBytes))(s)
-	h.cache = must(kvcache.Open(seam.With(s.Context(), seam.Hooks{Stall: 3 * time.Second}), kvcache.Options{
+	tensor := testutil.Must(dev.Alloc(device.Local, promptChunks*chunkBytes))(s)
+	h.cache = testutil.Must(kvcache.Open(seam.With(s.Context(), seam.Hooks{Stall: 3 * time.Second}), kvcache.Options{
 		RAMBytes: promptChunks / 2 * chunkBytes, Dirs: dirs, Backends: []kvcache.Backend{New(s.opts)}, Logger: slog.New(slog.DiscardHandler),
 	}))(s)
 	s.Cleanup(func() {
 		_ = h.cache.Close(s.Context()) // Every store has been flushed.
-		check(s, tensor.Free())
+		testutil.Check(s, tensor.Free())
 	})
-	h.namespace = must(h.cache.Namespace(kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{chunkBytes}, ChunkBlocks: 1}}}))(s)
-	h.worker = must(h.namespace.Attach(kvcache.Layout{Groups: [][]kvcache.Tensor{{{Memory: tensor}}}}))(s)
+	h.namespace = testutil.Must(h.cache.Namespace(kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{chunkBytes}, ChunkBlocks: 1}}}))(s)
+	h.worker = testutil.Must(h.namespace.Attach(kvcache.Layout{Groups: [][]kvcache.Tensor{{{Memory: tensor}}}}))(s)
 	h.blocks = tensor.Bytes()
 	for i := range promptChunks {
 		h.chunks = append(h.chunks, kvcache.Chunk{Key: kvcache.Key{byte(1 + i)}, Parent: kvcache.Key{byte(i)}, Blocks: []int{i}})
@@ -54,7 +55,7 @@ func (s *site) newHost(dirs []string) *host {
 
 func (h *host) compute(chunks []kvcache.Chunk) error {
 	copy(h.blocks, random(1, len(h.blocks)))
-	must(must(h.worker.Store(h.Context(), chunks, kvcache.JobOptions{Wait: true}))(h).Wait(h.Context()))(h)
+	testutil.Must(testutil.Must(h.worker.Store(h.Context(), chunks, kvcache.JobOptions{Wait: true}))(h).Wait(h.Context()))(h)
 	return h.cache.Flush(h.Context())
 }
 
@@ -66,7 +67,7 @@ func (h *host) awaitHits(want int, from kvcache.Tier) {
 		keys = append(keys, c.Key)
 	}
 	for began := time.Now(); ; time.Sleep(20 * time.Millisecond) {
-		match := must(h.namespace.Lookup(h.Context(), keys, kvcache.LookupOptions{}))(h)
+		match := testutil.Must(h.namespace.Lookup(h.Context(), keys, kvcache.LookupOptions{}))(h)
 		if match.Prefix == want && (want == 0 || slices.Max(match.Tiers) == from) {
 			return
 		}
@@ -79,7 +80,7 @@ func (h *host) awaitHits(want int, from kvcache.Tier) {
 // load checks the bytes of each chunk that arrives.
 func (h *host) load() ([]kvcache.Result, error) {
 	clear(h.blocks)
-	results, err := must(h.worker.Load(h.Context(), h.chunks, kvcache.JobOptions{}))(h).Wait(h.Context())
+	results, err := testutil.Must(h.worker.Load(h.Context(), h.chunks, kvcache.JobOptions{}))(h).Wait(h.Context())
 	want := random(1, len(h.blocks))
 	for i, result := range results {
 		if result.Err == nil && !bytes.Equal(h.blocks[i*chunkBytes:][:chunkBytes], want[i*chunkBytes:][:chunkBytes]) {
@@ -89,7 +90,7 @@ func (h *host) load() ([]kvcache.Result, error) {
 	return results, err
 }
 
-func (h *host) stats() kvcache.TierStats { return must(h.cache.Stats(h.Context()))(h).S3 }
+func (h *host) stats() kvcache.TierStats { return testutil.Must(h.cache.Stats(h.Context()))(h).S3 }
 
 func withAndWithoutDirectory(t *testing.T, test func(s *site, dirs func() []string)) {
 	t.Run("bucket alone", func(t *testing.T) { test(newSite(t), func() []string { return nil }) })
@@ -100,9 +101,9 @@ func TestAnotherHostHits(t *testing.T) {
 	withAndWithoutDirectory(t, func(s *site, dirs func() []string) {
 		first, second := s.newHost(dirs()), s.newHost(dirs())
 		second.awaitHits(0, kvcache.NoTier)
-		check(s, first.compute(first.chunks))
+		testutil.Check(s, first.compute(first.chunks))
 		second.awaitHits(promptChunks, kvcache.S3)
-		for i, result := range must(second.load())(s) {
+		for i, result := range testutil.Must(second.load())(s) {
 			if result.Tier != kvcache.S3 {
 				s.Errorf("chunk %d came from %v", i, result.Tier)
 			}
@@ -116,7 +117,7 @@ func TestAnotherHostHits(t *testing.T) {
 func TestDamageIsMendedByTheNextStore(t *testing.T) {
 	withAndWithoutDirectory(t, func(s *site, dirs func() []string) {
 		first, second := s.newHost(dirs()), s.newHost(dirs())
-		check(s, first.compute(first.chunks))
+		testutil.Check(s, first.compute(first.chunks))
 		var names []string
 		for object := range s.folder.Client.ListObjectsIter(s.Context(), s3test.Bucket, minio.ListObjectsOptions{Prefix: s.folder.Prefix, Recursive: true}) {
 			names = append(names, object.Key)
@@ -129,17 +130,17 @@ func TestDamageIsMendedByTheNextStore(t *testing.T) {
 		wantError(s, results[5].Err, kvcache.ErrCorrupt, "checksum")
 		s.newHost(dirs()).awaitHits(5, kvcache.S3)
 
-		check(s, second.compute(second.chunks[5:6]))
+		testutil.Check(s, second.compute(second.chunks[5:6]))
 		third := s.newHost(dirs())
 		third.awaitHits(promptChunks, kvcache.S3)
-		must(third.load())(s)
+		testutil.Must(third.load())(s)
 	})
 }
 
 func TestOutageGivesMissesAndPasses(t *testing.T) {
 	s := newSite(t)
 	first, second := s.newHost([]string{t.TempDir()}), s.newHost(nil)
-	check(t, first.compute(first.chunks))
+	testutil.Check(t, first.compute(first.chunks))
 	restore := s.proxy.Inject(hang)
 	for range 3 {
 		second.awaitHits(0, kvcache.NoTier)
@@ -150,9 +151,9 @@ func TestOutageGivesMissesAndPasses(t *testing.T) {
 		t.Errorf("the outage does not show in %+v", stats)
 	}
 	first.awaitHits(promptChunks, kvcache.Disk)
-	must(first.load())(t)
+	testutil.Must(first.load())(t)
 
 	restore()
 	second.awaitHits(promptChunks, kvcache.S3)
-	must(second.load())(t)
+	testutil.Must(second.load())(t)
 }

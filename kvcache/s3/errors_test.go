@@ -15,6 +15,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
@@ -68,7 +69,7 @@ func TestServersThatFail(t *testing.T) {
 			c.fail(s)
 			s.opts.Region = "us-east-1" // Or the question for it would fail first, and without retries.
 			var log strings.Builder
-			store := must(s.open(s.opts, &log))(t)
+			store := testutil.Must(s.open(s.opts, &log))(t)
 			wantWords(t, log.String(), "cannot be reached", c.cause, s.proxy.URL)
 
 			page := memory(make([]byte, proto.PageBytes))
@@ -89,7 +90,7 @@ func TestServersThatFail(t *testing.T) {
 
 func TestServerThatIgnoresRanges(t *testing.T) {
 	s, data := newSite(t), random(1, 2*MiB)
-	check(t, s.write(partOf(1), data))
+	testutil.Check(t, s.write(partOf(1), data))
 	restore := s.proxy.Inject(func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 		file := fileOf(partOf(1), data, pieceBytes)
 		w.Header().Set("Last-Modified", time.Now().UTC().Format(http.TimeFormat))
@@ -98,13 +99,13 @@ func TestServerThatIgnoresRanges(t *testing.T) {
 	})
 	wantError(t, s.read(partOf(1), data), nil, "the server sent the range")
 	restore()
-	check(t, s.read(partOf(1), data))
+	testutil.Check(t, s.read(partOf(1), data))
 }
 
 func TestBucketThatRefusesDeletes(t *testing.T) {
 	s, data := newSite(t), random(1, MiB)
 	var log strings.Builder
-	s.store = must(s.open(s.opts, &log))(t)
+	s.store = testutil.Must(s.open(s.opts, &log))(t)
 	s.upload(s.store.object(partOf(1)), []byte("junk"))
 	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		if r.Method == http.MethodDelete {
@@ -115,8 +116,8 @@ func TestBucketThatRefusesDeletes(t *testing.T) {
 	})
 	wantError(t, s.read(partOf(1), data), proto.ErrCorrupt)
 	wantWords(t, log.String(), "damaged objects stay", "AccessDenied")
-	check(t, s.write(partOf(1), data))
-	check(t, s.read(partOf(1), data))
+	testutil.Check(t, s.write(partOf(1), data))
+	testutil.Check(t, s.read(partOf(1), data))
 }
 
 func TestTLSAndSettingsFromTheEnvironment(t *testing.T) {
@@ -133,10 +134,10 @@ func TestTLSAndSettingsFromTheEnvironment(t *testing.T) {
 
 	bundle := filepath.Join(t.TempDir(), "bundle.pem")
 	t.Setenv("AWS_CA_BUNDLE", bundle)
-	check(t, os.WriteFile(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}), 0o600))
-	s.store = must(s.open(Options{URL: s.folder.URL}, io.Discard))(t)
-	check(t, s.write(partOf(1), data))
-	check(t, s.read(partOf(1), data))
+	testutil.Check(t, os.WriteFile(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}), 0o600))
+	s.store = testutil.Must(s.open(Options{URL: s.folder.URL}, io.Discard))(t)
+	testutil.Check(t, s.write(partOf(1), data))
+	testutil.Check(t, s.read(partOf(1), data))
 }
 
 // TestMemoryIsFreeOnceWriteFails leaves its check to the race detector too.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"math/rand/v2"
 	"net/http"
 	"os"
 	"slices"
@@ -25,12 +24,9 @@ import (
 const MiB = 1 << 20
 
 var (
-	check = testutil.Check
 	// smallSizes give small objects several ranges, upload parts and pages.
 	smallSizes = sizes{rangeBytes: MiB, uploadBytes: 5 * MiB, pageKeys: 2}
 )
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func TestMain(m *testing.M) {
 	os.Setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -53,7 +49,7 @@ func newSite(t *testing.T) *site {
 	s.proxy = s3test.NewProxy(t, s.folder)
 	s.proxy.Start()
 	s.opts = Options{URL: s.folder.URL, Endpoint: s.proxy.URL, AccessKeyID: s3test.AccessKeyID, SecretAccessKey: s3test.SecretAccessKey}
-	s.store = must(s.open(s.opts, io.Discard))(t)
+	s.store = testutil.Must(s.open(s.opts, io.Discard))(t)
 	return s
 }
 
@@ -62,19 +58,19 @@ func (s *site) open(opts Options, log io.Writer) (*store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.Cleanup(func() { check(s, opened.Close()) })
+	s.Cleanup(func() { testutil.Check(s, opened.Close()) })
 	return opened.(*store), nil
 }
 
 // download and upload go round the tier and the proxy.
 func (s *site) download(name string) []byte {
-	object := must(s.folder.Client.GetObject(s.Context(), s3test.Bucket, name, minio.GetObjectOptions{}))(s)
+	object := testutil.Must(s.folder.Client.GetObject(s.Context(), s3test.Bucket, name, minio.GetObjectOptions{}))(s)
 	defer object.Close()
-	return must(io.ReadAll(object))(s)
+	return testutil.Must(io.ReadAll(object))(s)
 }
 
 func (s *site) upload(name string, file []byte) {
-	must(s.folder.Client.PutObject(s.Context(), s3test.Bucket, name, bytes.NewReader(file), int64(len(file)), minio.PutObjectOptions{}))(s)
+	testutil.Must(s.folder.Client.PutObject(s.Context(), s3test.Bucket, name, bytes.NewReader(file), int64(len(file)), minio.PutObjectOptions{}))(s)
 }
 
 func (s *site) damage(name string) {
@@ -127,11 +123,7 @@ func partOf(key byte) proto.Part {
 	return proto.Part{Shelf: proto.Shelf{Namespace: proto.Namespace{7}, Ranks: 1}, Key: proto.Key{key}}
 }
 
-func random(seed byte, size int) []byte {
-	data := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{seed}).Read(data) // It never fails.
-	return data
-}
+func random(seed byte, size int) []byte { return testutil.RandomBytes(uint64(seed), size) }
 
 func memory(data []byte) tier.Memory {
 	return tier.Memory{Buffers: slices.Collect(slices.Chunk(data, 75*proto.PageBytes)), Progress: func() {}}
@@ -179,11 +171,7 @@ func wantError(t testing.TB, err, want error, words ...string) {
 // wantWords also checks that no message has the credentials.
 func wantWords(t testing.TB, message string, words ...string) {
 	t.Helper()
-	for _, word := range words {
-		if !strings.Contains(message, word) {
-			t.Errorf("%q does not name %q", message, word)
-		}
-	}
+	testutil.WantWords(t, message, words...)
 	if strings.Contains(message, s3test.SecretAccessKey) || strings.Contains(message, s3test.AccessKeyID) {
 		t.Errorf("%q shows the credentials", message)
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/s3client"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
@@ -41,7 +42,7 @@ func (s *site) rig(backend func(Options) tier.Backend) tiertest.Rig {
 		Backend: backend(s.opts),
 		Damage:  func(p proto.Part) { s.damage(s.store.object(p)) },
 		Drop: func(p proto.Part) {
-			check(s, s.folder.Client.RemoveObject(s.Context(), s3test.Bucket, s.store.object(p), minio.RemoveObjectOptions{}))
+			testutil.Check(s, s.folder.Client.RemoveObject(s.Context(), s3test.Bucket, s.store.object(p), minio.RemoveObjectOptions{}))
 		},
 		Outage: func() func() { return s.proxy.Inject(unavailable) },
 		Stall: func() func() {
@@ -56,7 +57,7 @@ func (s *site) rig(backend func(Options) tier.Backend) tiertest.Rig {
 
 func TestObjectsHaveTheFormatOfFiles(t *testing.T) {
 	s, part, data := newSite(t), partOf(1), random(1, 11*MiB)
-	check(t, s.write(part, data))
+	testutil.Check(t, s.write(part, data))
 	name := s.folder.Prefix + part.Shelf.Namespace.String() + "/" + part.Key.String() + "/" + format.Name(part)
 	if !bytes.Equal(s.download(name), fileOf(part, data, 512<<10)) {
 		t.Error("the object differs from the file")
@@ -68,7 +69,7 @@ func TestOtherPieceSizes(t *testing.T) {
 	s, data := newSite(t), random(1, 59*MiB)
 	for _, pieceBytes := range []int64{64 << 10, 3 * MiB} {
 		s.upload(s.store.object(partOf(1)), fileOf(partOf(1), data, pieceBytes))
-		check(t, s.read(partOf(1), data))
+		testutil.Check(t, s.read(partOf(1), data))
 		data = data[:4*MiB]
 	}
 }
@@ -109,8 +110,8 @@ func TestObjectReplacedBetweenRanges(t *testing.T) {
 	for _, replacement := range [][]byte{random(2, 3*MiB), random(2, MiB)} {
 		s := newSite(t)
 		s.opts.Connections = 1
-		s.store = must(s.open(s.opts, t.Output()))(t)
-		check(t, s.write(partOf(1), random(1, 3*MiB)))
+		s.store = testutil.Must(s.open(s.opts, t.Output()))(t)
+		testutil.Check(t, s.write(partOf(1), random(1, 3*MiB)))
 		var requests atomic.Int64
 		s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 			if requests.Add(1) == 2 {
@@ -119,7 +120,7 @@ func TestObjectReplacedBetweenRanges(t *testing.T) {
 			server.ServeHTTP(w, r)
 		})
 		if err := s.read(partOf(1), random(2, 3*MiB)); len(replacement) == 3*MiB {
-			check(t, err)
+			testutil.Check(t, err)
 		} else {
 			wantError(t, err, proto.ErrCorrupt, "bytes of data")
 		}
@@ -148,25 +149,25 @@ func (s *site) gather(n int64, counts func(*http.Request) bool) {
 
 func TestRangesAreReadAtOnce(t *testing.T) {
 	s, data := newSite(t), random(1, 6*MiB)
-	check(t, s.write(partOf(1), data))
+	testutil.Check(t, s.write(partOf(1), data))
 	s.gather(6, func(*http.Request) bool { return true })
-	check(t, s.read(partOf(1), data))
+	testutil.Check(t, s.read(partOf(1), data))
 }
 
 func TestRequestsOfALookup(t *testing.T) {
 	s, q := newSite(t), query(100)
 	requests := s.count()
-	if found := must(s.store.Find(t.Context(), q))(t); len(found) != 0 || requests.Load() != 1 {
+	if found := testutil.Must(s.store.Find(t.Context(), q))(t); len(found) != 0 || requests.Load() != 1 {
 		t.Fatalf("a new prompt found %d keys with %d requests, want one request", len(found), requests.Load())
 	}
 	for _, key := range q.Keys {
-		check(t, s.write(partOf(key[0]), random(0, proto.PageBytes)))
+		testutil.Check(t, s.write(partOf(key[0]), random(0, proto.PageBytes)))
 	}
 	// The first nine keys take two round trips, and then 64 are asked for together.
 	s.gather(maxAhead, func(r *http.Request) bool {
 		return !slices.ContainsFunc(q.Keys[:9], func(key proto.Key) bool { return strings.Contains(r.URL.Path, "/"+key.String()) })
 	})
-	if found := must(s.store.Find(t.Context(), q))(t); len(found) != 100 {
+	if found := testutil.Must(s.store.Find(t.Context(), q))(t); len(found) != 100 {
 		t.Fatalf("found %d keys of 100", len(found))
 	}
 }
@@ -181,15 +182,15 @@ func TestRanksAreListedInPages(t *testing.T) {
 	s.upload(folder+"old/"+format.Name(part), []byte("junk"))
 	s.upload(folder+format.Name(proto.Part{Shelf: part.Shelf, Key: proto.Key{2}, Rank: 6}), []byte("junk"))
 	for part.Rank = range 7 {
-		if found := must(s.store.Find(t.Context(), q))(t); len(found) != 0 {
+		if found := testutil.Must(s.store.Find(t.Context(), q))(t); len(found) != 0 {
 			t.Fatalf("found a chunk with %d of its 7 ranks", part.Rank)
 		}
-		check(t, s.write(part, random(0, proto.PageBytes)))
+		testutil.Check(t, s.write(part, random(0, proto.PageBytes)))
 	}
 	for pageKeys, pages := range map[int]int64{2: 5, 1000: 1} {
 		s.store.pageKeys = pageKeys
 		requests := s.count()
-		if found := must(s.store.Find(t.Context(), q))(t); len(found) != 1 || requests.Load() != pages {
+		if found := testutil.Must(s.store.Find(t.Context(), q))(t); len(found) != 1 || requests.Load() != pages {
 			t.Errorf("found %v with %d requests, want a hit with %d", found, requests.Load(), pages)
 		}
 	}
@@ -212,7 +213,7 @@ func TestRetriesAreBounded(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s, data := newSite(t), random(1, MiB/8)
-			check(t, s.write(partOf(1), data))
+			testutil.Check(t, s.write(partOf(1), data))
 			var failures atomic.Int64
 			s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 				if failures.Add(-1) >= 0 {
@@ -222,10 +223,10 @@ func TestRetriesAreBounded(t *testing.T) {
 				}
 			})
 			failures.Store(s3client.Attempts - 1)
-			check(t, c.call(s, data))
+			testutil.Check(t, c.call(s, data))
 			failures.Store(s3client.Attempts)
 			wantError(t, c.call(s, data), nil, c.cause)
-			check(t, s.read(partOf(1), data))
+			testutil.Check(t, s.read(partOf(1), data))
 		})
 	}
 }
@@ -260,9 +261,9 @@ func TestConnectionsAreKept(t *testing.T) {
 		server.ServeHTTP(w, r)
 	})
 	for range 20 {
-		check(t, s.write(partOf(1), data))
-		check(t, s.read(partOf(1), data))
-		must(s.store.Find(t.Context(), query(3)))(t)
+		testutil.Check(t, s.write(partOf(1), data))
+		testutil.Check(t, s.read(partOf(1), data))
+		testutil.Must(s.store.Find(t.Context(), query(3)))(t)
 	}
 	connections := 0
 	for range clients.Range {
