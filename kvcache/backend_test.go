@@ -125,7 +125,7 @@ func TestGuestsSeeOnlyThisHost(t *testing.T) {
 		for part := range s3.parts.Range {
 			shelf = part.(proto.Part).Shelf
 		}
-		guest, keys := s3.env.Connect(), []proto.Key{proto.Key(far[0]), proto.Key(near[0]), proto.Key(near[1]), proto.Key(near[2])}
+		guest, keys := s3.env.Connect(), []proto.Key{far[0], near[0], near[1], near[2]}
 		defer guest.Close()
 		q := proto.Query{Shelves: []proto.Shelf{shelf}, Keys: keys, Each: true, Hold: 1, HoldFor: time.Hour}
 		answer := must(guest.Lookup(s.Context(), q))(s)

@@ -127,7 +127,7 @@ func TestWriteDoesNotWaitForAllOfALongTrim(t *testing.T) {
 		s.openDir(kvcache.Options{})
 		folder := drive.NewFolder(drive.OS{}, s.dir)
 		for _, key := range prompt("old", 1600) {
-			check(s, os.WriteFile(folder.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key(key)}), []byte("x"), 0o600))
+			check(s, os.WriteFile(folder.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: key}), []byte("x"), 0o600))
 		}
 		_, list := s.faults.block(func(c call) bool { return c.op == "list" && c.path != s.dir })
 		defer list()

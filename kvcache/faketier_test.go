@@ -24,7 +24,7 @@ type fakeTier struct {
 
 func (f *fakeTier) as(kind kvcache.Tier) kvcache.Backend {
 	return tier.NewBackend(tier.Plugin{
-		Kind: proto.Tier(kind), ReadOnly: kind == kvcache.Peer,
+		Kind: kind, ReadOnly: kind == kvcache.Peer,
 		Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
 			f.env = env
 			return f, nil
@@ -45,7 +45,7 @@ func (s *site) filled(identity kvcache.Identity, keys []kvcache.Key) *fakeTier {
 
 func (f *fakeTier) drop(keys ...kvcache.Key) {
 	for part := range f.parts.Range {
-		if slices.Contains(keys, kvcache.Key(part.(proto.Part).Key)) {
+		if slices.Contains(keys, part.(proto.Part).Key) {
 			f.parts.Delete(part)
 		}
 	}
