@@ -53,7 +53,10 @@ func (k *keeper) tick(ctx context.Context) {
 		return
 	}
 	if k.missing++; k.missing == 1 {
-		k.log.Warn("the socket is gone: no new client can connect", "socket", k.path)
+		k.log.Warn("the socket is no longer at its path: no new client can connect there", "socket", k.path)
+	}
+	if hasName(k.file) {
+		return // It was moved, and clients may be using its new name.
 	}
 	var err error
 	if !k.holdsLock() {
@@ -79,6 +82,11 @@ func (k *keeper) tick(ctx context.Context) {
 	case k.missing == successorTicks+1:
 		k.log.Error("cannot listen again, and keeps trying", "socket", k.path, "error", err)
 	}
+}
+
+func hasName(file *os.File) bool {
+	info, err := file.Stat()
+	return err == nil && info.Sys().(*syscall.Stat_t).Nlink > 0
 }
 
 // restoreFolder makes the socket's folder as it was. Its parent is not made: that may be a file system that is away.

@@ -86,6 +86,15 @@ func TestAPathIsLeftToASuccessorAndItsRestarts(t *testing.T) {
 	}
 }
 
+func TestAMovedSocketGoesOnWorkingWhereItIs(t *testing.T) {
+	k, _ := kept(t)
+	testutil.Check(t, os.Rename(k.path, "moved"))
+	k.ticks(t, successorTicks+1)
+	testutil.WantFailure(t, k.Reachable(), k.path)
+	defer testutil.Must(net.Dial("unix", "moved"))(t).Close()
+	testutil.Must(k.accept())(t).Close()
+}
+
 func TestASecondServerIsRefusedEvenWithoutTheLockFile(t *testing.T) {
 	k, _ := kept(t)
 	testutil.Check(t, os.Remove(k.lockPath()))

@@ -30,7 +30,7 @@ type Listener struct {
 	lock   *os.File
 	socket *net.UnixListener
 	// file is the one that socket is bound to, and nil once that is closed.
-	file fs.FileInfo
+	file *os.File
 }
 
 var errTaken = errors.New("another server is running")
@@ -79,17 +79,19 @@ func (l *Listener) claim(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	file, err := os.Lstat(l.path)
+	file, err := os.OpenFile(l.path, unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err == nil && l.group >= 0 {
 		err = errors.Join(os.Chown(l.path, -1, l.group), os.Chmod(l.path, 0o660))
 	}
 	if err != nil {
+		file.Close()
 		socket.Close()
 		return err
 	}
 	socket.SetUnlinkOnClose(false)
 	if l.socket != nil {
 		l.socket.Close()
+		l.file.Close()
 	}
 	l.socket, l.file = socket, file
 	return nil
@@ -115,10 +117,7 @@ func (l *Listener) takeLock() error {
 }
 
 // holdsLock reports whether the lock is still the one that another server would try.
-func (l *Listener) holdsLock() bool {
-	held, err := l.lock.Stat() // A nil file gives an error.
-	return err == nil && isAt(l.lockPath(), held)
-}
+func (l *Listener) holdsLock() bool { return isAt(l.lockPath(), l.lock) }
 
 func (l *Listener) unlock() {
 	if l.lock != nil {
@@ -129,9 +128,10 @@ func (l *Listener) unlock() {
 	}
 }
 
-func isAt(path string, file fs.FileInfo) bool {
-	there, err := os.Lstat(path)
-	return err == nil && os.SameFile(there, file)
+func isAt(path string, file *os.File) bool {
+	there, pathErr := os.Lstat(path)
+	open, fileErr := file.Stat() // A nil file gives an error.
+	return pathErr == nil && fileErr == nil && os.SameFile(there, open)
 }
 
 // Reachable returns nil if a client that dials the path comes to this server.
@@ -171,6 +171,7 @@ func (l *Listener) withdraw() {
 		_ = os.Remove(l.path) // The next server removes what is left.
 	}
 	l.socket.Close()
+	l.file.Close()
 	l.file = nil
 }
 
