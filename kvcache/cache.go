@@ -11,10 +11,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 )
 
@@ -26,8 +24,6 @@ type Cache struct {
 	dial    func(context.Context) (proto.Session, error)
 	timeout time.Duration
 	log     *slog.Logger
-	// mapped, if not nil, is told of each session's arena.
-	mapped func(*arena.Arena)
 
 	life context.Context
 	end  context.CancelCauseFunc
@@ -52,12 +48,13 @@ type Cache struct {
 
 // Open opens a cache. ctx bounds only the opening. What the directories hold can
 // be looked up at once, while they are indexed in the background.
-func Open(ctx context.Context, opts Options) (*Cache, error) {
+func Open(ctx context.Context, opts Options) (*Cache, error) { return open(ctx, opts, owner.Open) }
+
+func open(ctx context.Context, opts Options, openOwner func(context.Context, owner.Config) (*owner.Owner, error)) (*Cache, error) {
 	if err := opts.complete(); err != nil {
 		return nil, err
 	}
-	hooks := seam.From(ctx)
-	c := &Cache{timeout: opts.Timeout, log: opts.Logger, mapped: hooks.Arena}
+	c := &Cache{timeout: opts.Timeout, log: opts.Logger}
 	if opts.Server != "" {
 		c.dial = func(ctx context.Context) (proto.Session, error) { return socket.Dial(ctx, opts.Server) }
 		first, err := c.dial(ctx)
@@ -69,9 +66,9 @@ func Open(ctx context.Context, opts Options) (*Cache, error) {
 	}
 
 	tiers := opts.ownerConfig()
-	tiers.Log, tiers.System, tiers.Stall = opts.Logger, hooks.System, hooks.Stall
+	tiers.Log = opts.Logger
 	var err error
-	if c.owner, err = owner.Open(ctx, tiers); err != nil {
+	if c.owner, err = openOwner(ctx, tiers); err != nil {
 		return nil, err
 	}
 	c.start(c.owner.Connect(), nil)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -100,7 +101,7 @@ func TestScanBringsNoRemovedFileBack(t *testing.T) {
 func TestDefaultCapacityCountsAFileSystemOnce(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.openDir(kvcache.Options{Dirs: []string{s.dir + "/a", s.dir + "/b"}})
-		equal(s, "capacity", s.stats().DiskCapacityBytes, must(s.faults.Space(s.dir))(s).TotalBytes/2)
+		equal(s, "capacity", s.stats().DiskCapacityBytes, must(s.faults.system().Space(s.dir))(s).TotalBytes/2)
 	})
 }
 
@@ -125,7 +126,7 @@ func TestWriteDoesNotWaitForAllOfALongTrim(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.stall = time.Hour
 		s.openDir(kvcache.Options{})
-		folder := drive.NewFolder(drive.OS{}, s.dir)
+		folder := drive.NewFolder(vfs.OS{}, s.dir)
 		for _, key := range prompt("old", 1600) {
 			check(s, os.WriteFile(folder.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: key}), []byte("x"), 0o600))
 		}

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -126,9 +128,9 @@ func TestFloorOfFreeSpace(t *testing.T) {
 	everywhere(t, func(s *site) {
 		// The file system has 4 MiB, which the cache shares with someone else.
 		var others atomic.Int64
-		s.faults.space.Store(new(func() drive.Space {
-			listing, _ := drive.NewFolder(drive.OS{}, s.dir).List(context.Background(), func() {})
-			return drive.Space{TotalBytes: 4 * MiB, FreeBytes: 4*MiB - others.Load() - int64(len(listing.Files))*(chunkBytes+4*KiB)}
+		s.faults.space.Store(new(func() vfs.Space {
+			listing, _ := drive.NewFolder(vfs.OS{}, s.dir).List(context.Background(), sched.Real{}, func() {})
+			return vfs.Space{TotalBytes: 4 * MiB, FreeBytes: 4*MiB - others.Load() - int64(len(listing.Files))*(chunkBytes+4*KiB)}
 		}))
 		free := func() int64 { return (*s.faults.space.Load())().FreeBytes }
 		s.stall = 2 * time.Second
@@ -160,8 +162,8 @@ func TestWritersShareTheWorkOfRestoringTheFloor(t *testing.T) {
 		e.store(prompt("old", 60))
 		s.flush()
 		// Someone has cut ten files' worth into the floor, and no removal shows until all writers have chosen theirs.
-		s.faults.space.Store(new(func() drive.Space {
-			return drive.Space{TotalBytes: 1 << 40, FreeBytes: 100*MiB - 10*(chunkBytes+4*KiB)}
+		s.faults.space.Store(new(func() vfs.Space {
+			return vfs.Space{TotalBytes: 1 << 40, FreeBytes: 100*MiB - 10*(chunkBytes+4*KiB)}
 		}))
 		removing, release := s.faults.block(func(c call) bool { return c.op == "remove" })
 		defer release()

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io/fs"
 	"log/slog"
 	"path/filepath"
 	"strings"
@@ -16,10 +15,9 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
@@ -93,11 +91,14 @@ func (s *site) open(opts kvcache.Options) {
 			RAMBytes: opts.RAMBytes, Dirs: opts.Dirs, CapacityBytes: opts.CapacityBytes, MinFreeBytes: opts.MinFreeBytes,
 			WriteBytesPerDay: opts.WriteBytesPerDay, DirectIO: opts.DirectIO, Threads: opts.Threads, Policy: opts.Policy,
 			SharedDir: opts.SharedDir, SharedCapacityBytes: opts.SharedCapacityBytes, Backends: opts.Backends,
-			Log: opts.Logger, System: &s.faults, Stall: s.stall,
+			Log: opts.Logger, FS: s.faults.system(), Stall: s.stall,
 		})
 		opts = kvcache.Options{Server: s.server.Socket, Timeout: opts.Timeout, Logger: opts.Logger}
 	}
-	s.cache = must(kvcache.Open(seam.With(s.Context(), seam.Hooks{System: &s.faults, Stall: s.stall}), opts))(s)
+	s.cache = must(kvcache.OpenWith(s.Context(), opts, func(ctx context.Context, config owner.Config) (*owner.Owner, error) {
+		config.FS, config.Stall = s.faults.system(), s.stall
+		return owner.Open(ctx, config)
+	}))(s)
 }
 
 // openDir is open with the site's directory behind the arena, and waits until that is indexed.
@@ -171,10 +172,9 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 
 // faults is the real file system, with a hook that can delay or fail any call.
 type faults struct {
-	drive.OS
 	hook atomic.Pointer[func(call) error]
 	// space, if set, replaces what the file system says of itself.
-	space atomic.Pointer[func() drive.Space]
+	space atomic.Pointer[func() vfs.Space]
 }
 
 type call struct {
@@ -203,57 +203,26 @@ func (f *faults) block(matches func(call) bool) (blocked *atomic.Int64, release 
 func (f *faults) before(c call) error {
 	if hook := f.hook.Load(); hook != nil {
 		if err := (*hook)(c); err != nil {
-			return &fs.PathError{Op: c.op, Path: c.path, Err: err}
+			return err
 		}
 	}
 	return nil
 }
 
-func (f *faults) Open(path string, flags int) (drive.File, error) {
-	if err := f.before(call{op: "open", path: path, flags: flags}); err != nil {
-		return nil, err
-	}
-	file, err := f.OS.Open(path, flags)
-	return faultyFile{file, f, path}, err
-}
-
-func (f *faults) List(dir string) ([]string, error) {
-	if err := f.before(call{op: "list", path: dir}); err != nil {
-		return nil, err
-	}
-	return f.OS.List(dir)
-}
-
-func (f *faults) Remove(path string) error {
-	if err := f.before(call{op: "remove", path: path}); err != nil {
-		return err
-	}
-	return f.OS.Remove(path)
-}
-
-func (f *faults) Space(string) (drive.Space, error) {
-	if space := f.space.Load(); space != nil {
-		return (*space)(), nil
-	}
-	return drive.Space{TotalBytes: 1 << 40, FreeBytes: 1 << 40}, nil
-}
-
-type faultyFile struct {
-	drive.File
-	faults *faults
-	path   string
-}
-
-func (f faultyFile) Read(b []byte, offset int64) (int, error) {
-	if err := f.faults.before(call{op: "read", path: f.path, offset: offset}); err != nil {
-		return 0, err
-	}
-	return f.File.Read(b, offset)
-}
-
-func (f faultyFile) Write(b []byte, offset int64) (int, error) {
-	if err := f.faults.before(call{op: "write", path: f.path, offset: offset}); err != nil {
-		return 0, err
-	}
-	return f.File.Write(b, offset)
+func (f *faults) system() vfs.FS {
+	return vfs.Faulty{FS: vfs.OS{}, Intercept: func(c *vfs.Call) error {
+		switch c.Op {
+		case vfs.OpSpace:
+			c.Space = vfs.Space{TotalBytes: 1 << 40, FreeBytes: 1 << 40}
+			if space := f.space.Load(); space != nil {
+				c.Space = (*space)()
+			}
+			return nil
+		case vfs.OpOpen, vfs.OpList, vfs.OpRemove, vfs.OpRead, vfs.OpWrite:
+			if err := f.before(call{string(c.Op), c.Path, c.Flags, c.Offset}); err != nil {
+				return err
+			}
+		}
+		return c.Do()
+	}}
 }

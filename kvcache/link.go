@@ -93,9 +93,6 @@ func (c *Cache) redial() *link {
 func (c *Cache) install(s proto.Session) *link {
 	l := &link{Session: s, pins: map[*port]*pins{}}
 	l.life, l.end = context.WithCancelCause(c.life)
-	if c.mapped != nil {
-		c.mapped(s.Arena())
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.link = l

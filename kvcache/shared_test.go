@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -111,7 +112,7 @@ func TestOwnDirectoryThatAnotherHostBeginsToShare(t *testing.T) {
 	onHost(t, func(s *site) {
 		s.stall = 400 * time.Millisecond
 		s.openDir(kvcache.Options{})
-		account := drive.NewFolder(drive.OS{}, s.dir).AccountPath(1)
+		account := drive.NewFolder(vfs.OS{}, s.dir).AccountPath(1)
 		check(s, os.Mkdir(filepath.Dir(account), 0o700))
 		check(s, os.WriteFile(account, nil, 0o600))
 		s.await("the directory to be given up", func() bool { return s.stats().DirsDown == 1 })

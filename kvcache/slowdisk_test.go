@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -235,5 +236,19 @@ func TestFailedDriveBecomesMisses(t *testing.T) {
 		broken.Store(false)
 		s.await("the drive to be up", func() bool { stats := s.stats(); return stats.DirsDown+stats.DirsIndexing == 0 })
 		equal(s, "files", len(s.usage().Files), 40)
+	})
+}
+
+func TestCloseEndsAFlush(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{})
+		_, release := s.faults.block(isWrite)
+		defer release()
+		s.attach(model(), 0, 1).store(prompt("a", 1))
+		flushed := make(chan error, 1)
+		go func() { flushed <- s.cache.Flush(s.Context()) }()
+		testutil.WantError(s, s.cache.Close(testutil.Within(s, 100*time.Millisecond)), context.DeadlineExceeded)
+		testutil.WantError(s, <-flushed, kvcache.ErrClosed)
 	})
 }

@@ -72,6 +72,9 @@ func (s *suite) files(w workload, flags, warmUps, passes int) (*fileSamples, err
 		return nil, err
 	}
 	defer r.close()
+	if err := r.makeArena(); err != nil {
+		return nil, err
+	}
 	m := new(fileSamples)
 	for pass := range warmUps + passes {
 		if pass == warmUps {

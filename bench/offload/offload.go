@@ -66,10 +66,10 @@ type section struct {
 }
 
 var sections = []section{
-	{"arena", eachWorkload((*suite).arena), 2, 2},
-	{"files", eachWorkload((*suite).bufferedFiles), 2, 2},
+	{"arena", eachWorkload((*suite).arena), 3, 2},
+	{"files", eachWorkload((*suite).bufferedFiles), 3, 2},
 	{"direct", eachWorkload((*suite).directFiles), 1, 1},
-	{"overlap", eachWorkload((*suite).overlap), 2, 2},
+	{"overlap", eachWorkload((*suite).overlap), 3, 2},
 	{"start", (*suite).start, 0, 0},
 	{"memory", (*suite).memory, 1, 0},
 	{"server", (*suite).server, 4, 6},

@@ -8,7 +8,6 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -18,7 +17,8 @@ type rig struct {
 	cache     *kvcache.Cache
 	namespace *kvcache.Namespace
 	worker    *kvcache.Worker
-	arena     *arena.Arena
+	// arena is the baselines' own: memory of the same kind as the cache's, for one prompt. makeArena sets it.
+	arena *arena.Arena
 }
 
 // openRig returns a rig whose arena is page-locked already.
@@ -36,7 +36,7 @@ func openRig(ctx context.Context, dev *device.Device, w workload, opts kvcache.O
 }
 
 func (r *rig) attach(opts kvcache.Options) (err error) {
-	if r.cache, err = kvcache.Open(seam.With(r.ctx, seam.Hooks{Arena: func(a *arena.Arena) { r.arena = a }}), opts); err != nil {
+	if r.cache, err = kvcache.Open(r.ctx, opts); err != nil {
 		return err
 	}
 	if r.namespace, err = r.cache.Namespace(r.identity()); err != nil {
@@ -54,7 +54,19 @@ func (r *rig) close() {
 	if r.cache != nil {
 		_ = r.cache.Close(r.ctx) // Every store has been flushed and checked.
 	}
+	if r.arena != nil {
+		r.arena.Release()
+	}
 	r.pages.close()
+}
+
+func (r *rig) makeArena() (err error) {
+	if r.arena == nil {
+		if r.arena, err = arena.Create(arena.RoundUp(r.bytes())); err == nil {
+			r.arena.WarmAll(r.ctx)
+		}
+	}
+	return err
 }
 
 // A prompt is the keys of a run of chunks.
@@ -111,8 +123,11 @@ func (r *rig) loadAll(p prompt, from kvcache.Tier) error {
 
 func (r *rig) checkAll() error { return r.check(r.blocks) }
 
-// withSegments runs use on the rig's own arena, as the device sees it. Writing to it spoils what the cache has in RAM.
+// withSegments runs use on the baselines' arena, as the device sees it.
 func (r *rig) withSegments(use func([]device.Memory) error) (err error) {
+	if err := r.makeArena(); err != nil {
+		return err
+	}
 	segments := make([]device.Memory, len(r.arena.Nodes))
 	for i := range segments {
 		if segments[i], err = r.queue.Device().Register(r.arena.Slice(r.arena.Segment(i))); err != nil {

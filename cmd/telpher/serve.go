@@ -76,7 +76,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	if watcher != nil {
-		watcher.Watch(ctx, cache.Stats, listener.Reachable)
+		watcher.Watch(ctx, cache.Stats, listener.Reachable, cache.Ready)
 	}
 
 	caps := cache.Caps()

@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -59,12 +59,12 @@ func TestALoanWithoutRoomIsRefused(t *testing.T) {
 
 // A slowDisk holds up the opening of files while it is locked.
 type slowDisk struct {
-	drive.OS
+	vfs.OS
 	sync.RWMutex
 	waiting atomic.Int32
 }
 
-func (d *slowDisk) Open(path string, flags int) (drive.File, error) {
+func (d *slowDisk) Open(path string, flags int) (vfs.File, error) {
 	d.waiting.Add(1)
 	d.RLock()
 	defer d.RUnlock()
@@ -75,7 +75,7 @@ func (d *slowDisk) Open(path string, flags int) (drive.File, error) {
 // stalledLender has parts that take more than the loans' share of its arena on a disk that has stalled. Each holds data.
 func stalledLender(t *testing.T) (lender *host, disk *slowDisk, parts []proto.Part, data []byte, resume func()) {
 	disk, data = new(slowDisk), newData()[:1<<20]
-	lender = newHostWith(t, options(nobody(t)), owner.Config{Dirs: []string{t.TempDir()}, System: disk})
+	lender = newHostWith(t, options(nobody(t)), owner.Config{Dirs: []string{t.TempDir()}, FS: disk})
 	for i := range 8 {
 		parts = append(parts, newPart())
 		lender.store(parts[i], data)

@@ -13,6 +13,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
 	"github.com/telpher-io/telpher/kvcache"
@@ -24,7 +25,7 @@ import (
 func TestSuite(t *testing.T) {
 	tiertest.Run(t, func(t *testing.T) tiertest.Rig {
 		dir := t.TempDir()
-		lender, files := newHost(t, options(nobody(t)), dir), drive.NewFolder(drive.OS{}, dir)
+		lender, files := newHost(t, options(nobody(t)), dir), drive.NewFolder(vfs.OS{}, dir)
 		relay := newRelay(t, lender.hostPort())
 		return tiertest.Rig{
 			Backend: New(options(relay.Addr().String())),

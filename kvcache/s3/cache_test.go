@@ -10,7 +10,6 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
@@ -37,7 +36,7 @@ func (s *site) newHost(dirs []string) *host {
 	h := &host{site: s}
 	dev := devicetest.Open(s.T, "host")
 	tensor := testutil.Must(dev.Alloc(device.Local, promptChunks*chunkBytes))(s)
-	h.cache = testutil.Must(kvcache.Open(seam.With(s.Context(), seam.Hooks{Stall: 3 * time.Second}), kvcache.Options{
+	h.cache = testutil.Must(kvcache.Open(s.Context(), kvcache.Options{
 		RAMBytes: promptChunks / 2 * chunkBytes, Dirs: dirs, Backends: []kvcache.Backend{New(s.opts)}, Logger: slog.New(slog.DiscardHandler),
 	}))(s)
 	s.Cleanup(func() {

@@ -128,6 +128,13 @@ func Create(size int64) (*Arena, error) {
 	return a, nil
 }
 
+// OnHeap returns an arena of one segment that no other process can map, for a simulation.
+func OnHeap(size int64) *Arena {
+	a := &Arena{Geometry: Geometry{Bytes: size, SegmentBytes: size, Nodes: []int{0}}, segments: []segment{{data: make([]byte, size)}}}
+	a.references.Store(1)
+	return a
+}
+
 // Open maps the segments of an arena. It takes the files over, also when it fails.
 func Open(geometry Geometry, files []*os.File) (*Arena, error) {
 	if len(files) != len(geometry.Nodes) {
@@ -169,7 +176,7 @@ func (a *Arena) Release() {
 		return
 	}
 	for i := range a.segments {
-		if s := &a.segments[i]; s.data != nil {
+		if s := &a.segments[i]; s.data != nil && s.file != nil {
 			_ = unix.Munmap(s.data) // Fails only for a range that is not mapped.
 		}
 		a.segments[i].file.Close()
@@ -216,6 +223,15 @@ func (a *Arena) Warm(ctx context.Context, i int) {
 		}
 		_ = threads.Wait() // Where this fails, pages are faulted in on first use instead.
 	})
+}
+
+// WarmAll warms each segment in turn.
+func (a *Arena) WarmAll(ctx context.Context) {
+	for i := range a.segments {
+		if a.segments[i].file != nil {
+			a.Warm(ctx, i)
+		}
+	}
 }
 
 // awaitCreator waits until a segment has all its pages, or the arena has stopped getting any. A page counts against

@@ -2,17 +2,18 @@
 package chaos
 
 import (
-	"io/fs"
+	"cmp"
+	"context"
 	"maps"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A Fault is one way of failing.
@@ -41,12 +42,24 @@ var Odds = map[Fault]int{
 	BadRemove: 30, Deleted: 30, Truncated: 30, Stall: 600, Full: 800, Outage: 1200,
 }
 
-// A System wraps drive.OS. It starts calm.
+// Options configure a System. Its zero FS and Scheduler are the machine's.
+type Options struct {
+	FS        vfs.FS
+	Scheduler sched.Scheduler
+	Seed      uint64
+	// Dirs are where the files lie. An outage or a full disk hits one of them.
+	Dirs []string
+	// Spell is how long a stall, an outage or a full disk lasts.
+	Spell time.Duration
+	// Rarity multiplies the Odds. The default is 1.
+	Rarity int
+}
+
+// A System is an FS that fails. It starts calm.
 type System struct {
-	dirs []string
-	// spell is how long a stall, an outage or a full disk lasts.
-	spell time.Duration
-	// changing is held for reading by whatever changes the disk, so that Usage sees one instant.
+	vfs.Faulty
+	options Options
+	// changing is held for reading by whatever changes the machine's disk, so that Usage sees one instant.
 	changing sync.RWMutex
 
 	mu     sync.Mutex
@@ -61,12 +74,12 @@ type spell struct {
 	dir   int
 }
 
-// New returns a system for files within dirs, whose lasting faults last for lasting.
-func New(seed uint64, lasting time.Duration, dirs []string) *System {
-	return &System{
-		dirs: dirs, spell: lasting, random: rand.New(rand.NewPCG(seed, 0)),
-		counts: map[Fault]int{}, until: map[spell]time.Time{},
-	}
+// New returns a system.
+func New(o Options) *System {
+	o.FS, o.Scheduler, o.Rarity = cmp.Or[vfs.FS](o.FS, vfs.OS{}), cmp.Or[sched.Scheduler](o.Scheduler, sched.Real{}), max(o.Rarity, 1)
+	s := &System{options: o, random: rand.New(rand.NewPCG(o.Seed, 0)), counts: map[Fault]int{}, until: map[spell]time.Time{}}
+	s.Faulty = vfs.Faulty{FS: o.FS, Intercept: s.intercept}
+	return s
 }
 
 // SetActive turns the faults on or off.
@@ -83,17 +96,17 @@ func (s *System) Counts() map[Fault]int {
 	return maps.Clone(s.counts)
 }
 
-// Usage measures the directories at one instant.
+// Usage measures the machine's directories at one instant.
 func (s *System) Usage() (Usage, error) {
 	s.changing.Lock()
 	defer s.changing.Unlock()
-	return Measure(s.dirs)
+	return Measure(s.options.Dirs)
 }
 
 func (s *System) strikes(fault Fault) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	struck := s.active && s.random.IntN(Odds[fault]) == 0
+	struck := s.active && s.random.IntN(Odds[fault]*s.options.Rarity) == 0
 	if struck {
 		s.counts[fault]++
 	}
@@ -108,101 +121,97 @@ func (s *System) intN(n int) int {
 
 // suffers reports whether the directory of path is in a spell of a fault, which may begin now.
 func (s *System) suffers(fault Fault, path string) bool {
-	key := spell{fault, slices.IndexFunc(s.dirs, func(dir string) bool { return strings.HasPrefix(path+"/", dir+"/") })}
+	key := spell{fault, slices.IndexFunc(s.options.Dirs, func(dir string) bool { return strings.HasPrefix(path+"/", dir+"/") })}
 	begins := s.strikes(fault)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if begins {
-		s.until[key] = time.Now().Add(s.spell)
+		s.until[key] = s.options.Scheduler.Now().Add(s.options.Spell)
 	}
-	return s.active && time.Now().Before(s.until[key])
+	return s.active && s.options.Scheduler.Now().Before(s.until[key])
 }
 
-// enter starts every call. A stalled call goes on to do its work, late.
-func (s *System) enter(path string) error {
+func (s *System) intercept(c *vfs.Call) error {
+	switch c.Op {
+	case vfs.OpInfo, vfs.OpResolve, vfs.OpLock:
+		return c.Do()
+	}
+	// A stalled call goes on to do its work, late.
 	if s.strikes(Stall) {
-		time.Sleep(s.spell)
+		_ = sched.Sleep(context.Background(), s.options.Scheduler, s.options.Spell) // That context never ends.
 	}
-	if s.suffers(Outage, path) || s.strikes(IOError) {
-		return &fs.PathError{Op: "chaos", Path: path, Err: syscall.EIO}
-	}
-	return nil
-}
-
-// change runs a call that changes the disk, unless it is to fail.
-func (s *System) change(path string, fails bool, call func() error) error {
-	if err := s.enter(path); err != nil {
-		return err
-	} else if fails {
-		return &fs.PathError{Op: "chaos", Path: path, Err: syscall.EACCES}
+	creates := c.Op == vfs.OpOpen && c.Flags&syscall.O_CREAT != 0
+	switch {
+	case s.suffers(Outage, c.Path) || s.strikes(IOError):
+		return syscall.EIO
+	case (creates || c.Op == vfs.OpWrite || c.Op == vfs.OpAllocate) && s.suffers(Full, c.Path):
+		return syscall.ENOSPC
+	case c.Op == vfs.OpRename && s.strikes(BadRename), c.Op == vfs.OpRemove && s.strikes(BadRemove):
+		return syscall.EACCES
+	case c.Op == vfs.OpRead:
+		return s.read(c)
+	case c.Op == vfs.OpSpace:
+		return s.space(c)
 	}
 	s.changing.RLock()
 	defer s.changing.RUnlock()
-	return call()
-}
-
-// Open implements drive.System. A file that is opened for reading may have been damaged meanwhile.
-func (s *System) Open(path string, flags int) (opened drive.File, err error) {
-	creates := flags&syscall.O_CREAT != 0
-	if creates && s.suffers(Full, path) {
-		return nil, syscall.ENOSPC
+	if c.Op == vfs.OpWrite {
+		return s.write(c)
+	} else if c.Op == vfs.OpOpen && c.Flags&syscall.O_ACCMODE == syscall.O_RDONLY && strings.HasSuffix(c.Path, ".kv") {
+		s.damage(c.Path)
 	}
-	err = s.change(path, false, func() error {
-		if !creates && s.strikes(Deleted) {
-			_ = os.Remove(path)
-		} else if info, err := os.Stat(path); err == nil && info.Size() > 0 && s.strikes(Truncated) {
-			_ = os.Truncate(path, int64(s.intN(int(info.Size()))))
-		}
-		inner, err := drive.OS{}.Open(path, flags)
-		if err == nil {
-			opened = &file{inner, s, path}
-		}
-		return err
-	})
-	return opened, err
+	return c.Do()
 }
 
-// Stat implements drive.System.
-func (s *System) Stat(path string) (drive.Info, error) {
-	if err := s.enter(path); err != nil {
-		return drive.Info{}, err
+// damage may delete or cut short a file that is about to be read.
+func (s *System) damage(path string) {
+	system := s.options.FS
+	if info, err := system.Stat(path); err != nil || info.Bytes == 0 {
+		return
+	} else if s.strikes(Deleted) {
+		_ = system.Remove(path)
+	} else if s.strikes(Truncated) {
+		start, _ := vfs.ReadFile(system, path, s.intN(int(info.Bytes)))
+		_ = vfs.WriteFile(system, path, syscall.O_TRUNC, start)
 	}
-	return drive.OS{}.Stat(path)
 }
 
-// List implements drive.System.
-func (s *System) List(dir string) ([]string, error) {
-	if err := s.enter(dir); err != nil {
-		return nil, err
+func (s *System) read(c *vfs.Call) error {
+	if s.strikes(ShortRead) {
+		c.Data = c.Data[:1+s.intN(len(c.Data))]
 	}
-	return drive.OS{}.List(dir)
-}
-
-// MakeDir implements drive.System.
-func (s *System) MakeDir(path string) error {
-	return s.change(path, false, func() error { return drive.OS{}.MakeDir(path) })
-}
-
-// Rename implements drive.System.
-func (s *System) Rename(from, to string) error {
-	return s.change(from, s.strikes(BadRename), func() error { return drive.OS{}.Rename(from, to) })
-}
-
-// Remove implements drive.System.
-func (s *System) Remove(path string) error {
-	return s.change(path, s.strikes(BadRemove), func() error { return drive.OS{}.Remove(path) })
-}
-
-// Touch implements drive.System.
-func (s *System) Touch(path string) error {
-	return s.change(path, false, func() error { return drive.OS{}.Touch(path) })
-}
-
-// Space implements drive.System. It describes a large drive, which is empty unless it is full.
-func (s *System) Space(path string) (drive.Space, error) {
-	space := drive.Space{TotalBytes: 1 << 40, FreeBytes: 1 << 40}
-	if s.suffers(Full, path) {
-		space.FreeBytes = 0
+	err := c.Do()
+	if c.Moved > 0 && s.strikes(ReadFlip) {
+		s.flip(c.Data[:c.Moved])
 	}
-	return space, s.enter(path)
+	return err
 }
+
+func (s *System) write(c *vfs.Call) error {
+	if s.strikes(ShortWrite) {
+		c.Data = c.Data[:1+s.intN(len(c.Data))]
+	}
+	if s.strikes(LostWrite) {
+		c.Moved = len(c.Data)
+		return nil
+	}
+	if s.strikes(WriteFlip) {
+		c.Data = slices.Clone(c.Data)
+		s.flip(c.Data)
+	}
+	return c.Do()
+}
+
+// space shows the machine's drive as a large and empty one, whatever else is on it.
+func (s *System) space(c *vfs.Call) error {
+	err := c.Do()
+	if s.options.FS == (vfs.OS{}) {
+		c.Space.TotalBytes, c.Space.FreeBytes = 1<<40, 1<<40
+	}
+	if s.suffers(Full, c.Path) {
+		c.Space.FreeBytes = 0
+	}
+	return err
+}
+
+func (s *System) flip(b []byte) { b[s.intN(len(b))] ^= 1 << s.intN(8) }

@@ -39,20 +39,3 @@ func aligned(size int64) []byte {
 	skip := int64(-uintptr(unsafe.Pointer(&b[0])) % proto.PageBytes)
 	return b[skip : skip+size]
 }
-
-// Window returns size bytes from offset on, out of the concatenation of buffers.
-func Window(buffers [][]byte, offset, size int64) [][]byte {
-	var slices [][]byte
-	for _, b := range buffers {
-		if offset >= int64(len(b)) {
-			offset -= int64(len(b))
-			continue
-		}
-		b = b[offset:min(int64(len(b)), offset+size)]
-		slices, offset, size = append(slices, b), 0, size-int64(len(b))
-		if size == 0 {
-			break
-		}
-	}
-	return slices
-}

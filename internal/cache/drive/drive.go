@@ -7,37 +7,46 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"maps"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // ErrInUse says that another owner has the directory.
-var ErrInUse = errors.New("in use by another Telpher process; on one host, run `telpher serve` on it and connect to that; between hosts, give it to all as --shared-dir")
+var ErrInUse = tier.Outage(errors.New(
+	"in use by another Telpher process; on one host, run `telpher serve` on it and connect to that; between hosts, give it to all as --shared-dir"))
 
 // These follow the shards among the sizes that count as overhead.
 const (
 	rootSlot = format.Shards + iota
 	dirSlot
 	noteSlot
+	holderSlot
 	sizeSlots
 )
 
-// Options configure a Drive. All but Sharer and Note are required.
+// Options configure a Drive. Its zero value has one reading thread on the machine's file system.
 type Options struct {
-	System System
+	FS        vfs.FS
+	Scheduler sched.Scheduler
 	// Threads is how many reads run at once.
 	Threads  int
 	DirectIO bool
 	Log      *slog.Logger
+	// Beat is the time between the signs of life that stand in for a lock on a network file system.
+	Beat time.Duration
 	// Sharer, if set, says that other owners use the directory too, and returns this one's number.
 	Sharer func() uint32
 	// Note is left in the directory if it has a socket.
@@ -45,63 +54,92 @@ type Options struct {
 }
 
 // A Drive reads and writes the parts in one directory. It is safe for concurrent use.
-//
-// Its slow methods take a progress function, which they call whenever a step
-// starts, so that the caller can tell a slow drive from a stuck one.
 type Drive struct {
 	Folder
-	log     *slog.Logger
-	direct  atomic.Bool
-	readers *readers
-	sharer  func() uint32
-	note    Note
+	// plain is the file system without the calls that a shared directory adds to see past caches.
+	plain     vfs.FS
+	scheduler sched.Scheduler
+	log       *slog.Logger
+	direct    atomic.Bool
+	readers   *readers
+	probes    chan struct{}
+	sharer    func() uint32
+	note      Note
 
+	tie         atomic.Pointer[tie]
+	claimed     atomic.Pointer[claimed]
+	holder      holder
 	trusted     atomic.Pointer[trust]
-	fileSystem  atomic.Uint64
 	folderBytes [sizeSlots]atomic.Int64
 
 	mu     sync.Mutex
-	lock   *os.File
+	unlock func()
 	closed bool
 	// strays has the size of each file that could not be removed.
 	strays     map[string]int64
 	strayBytes atomic.Int64
 }
 
+var _ tier.Local = (*Drive)(nil)
+
 // New returns the drive for dir without touching it. Call Prepare before anything else.
 func New(dir string, o Options) *Drive {
-	d := &Drive{Folder: NewFolder(o.System, dir), log: o.Log, sharer: o.Sharer, note: o.Note, readers: &readers{threads: o.Threads}, strays: map[string]int64{}}
+	plain, scheduler := cmp.Or[vfs.FS](o.FS, vfs.OS{}), cmp.Or[sched.Scheduler](o.Scheduler, sched.Real{})
+	d := &Drive{
+		Folder: NewFolder(plain, dir), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note,
+		readers: &readers{scheduler: scheduler, threads: max(o.Threads, 1)}, probes: sched.Tokens(maxProbes), strays: map[string]int64{},
+	}
+	if o.Sharer != nil {
+		d.system = Coherent{plain}
+	}
+	d.holder = holder{system: plain, scheduler: scheduler, path: d.HolderPath(), beat: cmp.Or(o.Beat, time.Second), token: scheduler.Uint64()}
 	d.direct.Store(o.DirectIO)
 	d.trusted.Store(ownTrust())
 	return d
 }
 
-// Prepare makes the folders, refuses those that other users can write to, claims them for this
-// process, and checks that files can be made there. It may be called again after a failure.
-func (d *Drive) Prepare() error {
-	if err := d.system.MakeDir(d.dir); err != nil {
+// Prepare makes the folders, refuses those that other users can write to, claims them for this process, and checks
+// that files can be made there. It may be called again, and makes nothing while the directory's file system is away.
+func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
+	d.release()
+	defer func() {
+		if err != nil {
+			d.release()
+		}
+	}()
+	place, err := d.checkMounted()
+	if err != nil {
+		return err
+	}
+	d.tie.Store(&place)
+	if err := d.makeFolder(d.dir); err != nil {
 		return err
 	}
 	if err := d.CheckVersion(); err != nil {
 		return err
 	}
-	if err := d.makePrivateFolders(); err != nil {
+	if err := d.makePrivateFolders(progress); err != nil {
 		return err
 	}
 	for shard := range format.Shards {
 		d.measureFolder(shard, d.shardPath(shard))
 	}
-	d.fileSystem.Store(d.measureFolder(rootSlot, d.root).FileSystem)
+	d.measureFolder(rootSlot, d.root)
 	d.measureFolder(dirSlot, d.dir)
-	if err := d.claim(); err != nil {
+	progress()
+	if err := d.claim(ctx, progress); err != nil {
 		return err
 	}
-	if err := d.leaveNote(); err != nil && !IsFull(err) {
+	d.measureFolder(holderSlot, d.HolderPath())
+	if err := d.CheckClaim(); err != nil {
+		return err
+	}
+	if err := d.leaveNote(); err != nil && !vfs.IsFull(err) {
 		return err
 	}
 	trial := d.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}}) + d.tempSuffix()
 	file, err := d.system.Open(trial, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)
-	if IsFull(err) {
+	if vfs.IsFull(err) {
 		return nil // What is there can still be read, and evicted.
 	} else if err != nil {
 		return err
@@ -109,91 +147,75 @@ func (d *Drive) Prepare() error {
 	return errors.Join(file.Close(), unlessGone(d.system.Remove(trial)))
 }
 
+// makeFolder makes a folder that is missing, unless that is because its file system has left meanwhile.
+func (d *Drive) makeFolder(path string) error {
+	if info, err := d.plain.Stat(path + "/."); err == nil && !info.Regular {
+		return nil
+	}
+	if _, err := d.checkMounted(); err != nil {
+		return err
+	}
+	return d.system.MakeDir(path)
+}
+
 func (d *Drive) tempSuffix() string {
-	if d.sharer == nil {
-		return format.TempSuffix(0)
-	}
-	return format.TempSuffix(d.sharer())
-}
-
-// claim locks the folder: two owners would each fill it to the cap. Sharers lock out only those that do not share.
-func (d *Drive) claim() error {
-	d.unlock(false)
-	how := unix.LOCK_EX
+	var writer uint32
 	if d.sharer != nil {
-		how = unix.LOCK_SH
-	} else if err := d.CheckUnshared(); err != nil {
-		return err
+		writer = d.sharer()
 	}
-	lock, err := os.Open(d.root)
-	if err != nil {
-		return err
-	}
-	if err := unix.Flock(int(lock.Fd()), how|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		lock.Close()
-		return ErrInUse
-	} else if err != nil && d.sharer == nil {
-		d.log.Warn("cannot lock the directory, so make sure that no other Telpher process uses it", "dir", d.dir, "error", err)
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.closed {
-		return errors.Join(proto.ErrClosed, lock.Close())
-	}
-	d.lock = lock
-	return nil
-}
-
-func (d *Drive) unlock(forGood bool) {
-	d.mu.Lock()
-	lock := d.lock
-	d.lock, d.closed = nil, d.closed || forGood
-	d.mu.Unlock()
-	if lock != nil {
-		// Closing alone would leave the lock with a child that was forked meanwhile.
-		_ = unix.Flock(int(lock.Fd()), unix.LOCK_UN)
-		lock.Close()
-	}
+	return format.TempSuffix(writer, uint32(d.scheduler.Uint64()))
 }
 
 // Close lets another owner have the directory.
-func (d *Drive) Close() { d.unlock(true) }
+func (d *Drive) Close() error {
+	d.mu.Lock()
+	d.closed = true
+	d.mu.Unlock()
+	// What cannot be removed here, the next owner deals with.
+	if d.claimed.Load() != nil && d.CheckClaim() == nil {
+		if d.note.Socket != "" {
+			_ = d.system.Remove(d.NotePath())
+		}
+		d.holder.leave()
+	}
+	d.release()
+	return nil
+}
 
-// Scan lists the stored parts, and removes what an earlier owner left unfinished.
-func (d *Drive) Scan(ctx context.Context, progress func()) ([]Stored, error) {
-	listing, err := d.List(ctx, progress)
+// Scan implements tier.Local.
+func (d *Drive) Scan(ctx context.Context, progress func()) ([]tier.Stored, error) {
+	listing, err := d.List(ctx, d.scheduler, progress)
+	if err == nil {
+		err = d.CheckClaim() // A shard that has left with its file system lists as empty.
+	}
 	if err != nil {
 		return nil, err
 	}
 	for _, path := range listing.Temporary {
 		progress()
-		if err := unlessGone(d.system.Remove(path)); err != nil {
+		if err := d.remove(path, 0); err != nil {
 			return nil, err
 		}
-		d.setStray(path, 0)
 	}
-	// What could not be removed counts as overhead already, and is Sweep's.
+	// What could not be removed counts as overhead already, and is Tend's.
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.DeleteFunc(listing.Files, func(file Stored) bool {
+	return slices.DeleteFunc(listing.Files, func(file tier.Stored) bool {
 		return len(d.strays) > 0 && d.strays[d.Path(file.Part)] > 0
 	}), nil
 }
 
-// Probe is Find within the limit on reading threads.
-func (d *Drive) Probe(ctx context.Context, p proto.Part) (file Stored, err error) {
-	ended := d.readers.run(ctx, func(int) int {
-		file, err = d.Find(p)
-		return 0
-	})
-	return file, cmp.Or(ended, err)
+// Space implements tier.Local.
+func (d *Drive) Space() (vfs.Space, error) {
+	space, err := d.system.Space(d.dir)
+	if vfs.IsGone(err) {
+		err = cmp.Or(d.CheckClaim(), err)
+	}
+	return space, err
 }
 
-// Space describes the file system.
-func (d *Drive) Space() (Space, error) { return d.system.Space(d.dir) }
-
-// FileSystem returns a number that directories on one file system share, as Prepare found it.
-func (d *Drive) FileSystem() uint64 { return d.fileSystem.Load() }
+// FileSystem implements tier.Local, as Prepare found it.
+func (d *Drive) FileSystem() uint64 { return d.tie.Load().fileSystem }
 
 // OverheadBytes returns the space taken by folders and by files that could not be removed.
 func (d *Drive) OverheadBytes() int64 {
@@ -204,8 +226,8 @@ func (d *Drive) OverheadBytes() int64 {
 	return total
 }
 
-func (d *Drive) measureFolder(i int, path string) Info {
-	info, err := d.system.Stat(path)
+func (d *Drive) measureFolder(i int, path string) vfs.Info {
+	info, err := d.plain.Stat(path)
 	// Writers measure side by side, and a stale figure must not replace a larger one.
 	for old := d.folderBytes[i].Load(); err == nil && old < info.DiskBytes; old = d.folderBytes[i].Load() {
 		d.folderBytes[i].CompareAndSwap(old, info.DiskBytes)
@@ -213,11 +235,16 @@ func (d *Drive) measureFolder(i int, path string) Info {
 	return info
 }
 
-// Remove deletes a part's file. If it cannot, diskBytes count as overhead until Sweep succeeds.
+// Remove deletes a part's file. If it cannot, diskBytes count as overhead until Tend succeeds.
 func (d *Drive) Remove(p proto.Part, diskBytes int64) error { return d.remove(d.Path(p), diskBytes) }
 
 func (d *Drive) remove(path string, diskBytes int64) error {
-	err := unlessGone(d.system.Remove(path))
+	err := d.CheckClaim()
+	if err == nil {
+		if err = d.system.Remove(path); errors.Is(err, fs.ErrNotExist) {
+			err = d.CheckClaim() // The file may have left with its file system, and come back with it.
+		}
+	}
 	if err == nil {
 		diskBytes = 0
 	} else if info, err := d.system.Stat(path); err == nil {
@@ -238,17 +265,20 @@ func (d *Drive) setStray(path string, diskBytes int64) {
 	}
 }
 
-// Sweep tries again to remove the files that could not be removed before.
-func (d *Drive) Sweep(progress func()) error {
+// Tend implements tier.Local.
+func (d *Drive) Tend(progress func()) (failure error) {
+	if d.sharer == nil {
+		// A lock does not reach across hosts, so another may have begun to share the directory.
+		if err := cmp.Or(d.CheckClaim(), d.checkUnshared()); err != nil {
+			return err
+		}
+	}
 	d.mu.Lock()
 	strays := maps.Clone(d.strays)
 	d.mu.Unlock()
-	var failure error
-	for path, diskBytes := range strays {
+	for _, path := range slices.Sorted(maps.Keys(strays)) {
 		progress()
-		if err := d.remove(path, diskBytes); err != nil {
-			failure = err
-		}
+		failure = cmp.Or(d.remove(path, strays[path]), failure)
 	}
 	return failure
 }

@@ -14,6 +14,9 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 var somePart = proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}
@@ -34,14 +37,16 @@ func cut(b []byte, random *rand.Rand) (buffers [][]byte) {
 	return buffers
 }
 
+func memory(buffers [][]byte) tier.Memory { return tier.Memory{Buffers: buffers, Progress: func() {}} }
+
 // meeting makes each read of data wait until some number of them are under way.
 type meeting struct {
-	OS
-	File
+	vfs.OS
+	vfs.File
 	wanted, arrived *atomic.Int64
 }
 
-func (m meeting) Open(path string, flags int) (file File, err error) {
+func (m meeting) Open(path string, flags int) (file vfs.File, err error) {
 	m.File, err = m.OS.Open(path, flags)
 	return m, err
 }
@@ -61,44 +66,44 @@ func (m meeting) Read(b []byte, offset int64) (int, error) {
 func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 	system := meeting{wanted: new(atomic.Int64), arrived: new(atomic.Int64)}
 	system.wanted.Store(4)
-	d := New(t.TempDir(), Options{System: system, Threads: 4, Log: slog.Default()})
-	check(t, d.Prepare())
+	d := New(t.TempDir(), Options{FS: system, Threads: 4, Log: slog.Default()})
+	check(t, d.Prepare(context.Background(), func() {}))
 	defer d.Close()
 	random := rand.New(rand.NewPCG(1, 1))
 	const size = 9*format.PieceBytes + 5
 	written, read := make([]byte, proto.RoundUp(size)), make([]byte, proto.RoundUp(size))
 	_, _ = rand.NewChaCha8([32]byte{}).Read(written[:size])
 
-	_, err := d.Write(t.Context(), format.Header{Part: somePart, DataBytes: size}, cut(written, random), func() {})
+	err := d.Write(t.Context(), format.Header{Part: somePart, DataBytes: size}, memory(cut(written, random)))
 	check(t, err)
 	defer func(usual bool) { stagedReads = usual }(stagedReads)
 	for _, stagedReads = range []bool{false, true} {
 		clear(read)
-		_, err = d.Read(t.Context(), somePart, size, cut(read, random), func() {})
+		err = d.Read(t.Context(), somePart, size, memory(cut(read, random)))
 		check(t, err)
 		if !bytes.Equal(read, written) {
 			t.Errorf("other bytes were read, with stagedReads %v", stagedReads)
 		}
 	}
-	if _, err = d.Read(t.Context(), somePart, size-1, cut(read, random), func() {}); !errors.Is(err, proto.ErrCorrupt) {
+	if err = d.Read(t.Context(), somePart, size-1, memory(cut(read, random))); !errors.Is(err, proto.ErrCorrupt) {
 		t.Errorf("a file of another length gave %v", err)
 	}
 }
 
 func TestCancelledWriteLeavesNothing(t *testing.T) {
-	d := New(t.TempDir(), Options{System: OS{}, Threads: 1, Log: slog.Default()})
-	check(t, d.Prepare())
+	d := New(t.TempDir(), Options{FS: vfs.OS{}, Threads: 1, Log: slog.Default()})
+	check(t, d.Prepare(context.Background(), func() {}))
 	defer d.Close()
 	for steps := 1; steps <= 5; steps++ {
 		ctx, cancel := context.WithCancel(t.Context())
 		left := steps
-		_, err := d.Write(ctx, format.Header{Part: somePart, DataBytes: 2 * format.PieceBytes}, [][]byte{make([]byte, 2*format.PieceBytes)}, func() {
+		err := d.Write(ctx, format.Header{Part: somePart, DataBytes: 2 * format.PieceBytes}, tier.Memory{Buffers: [][]byte{make([]byte, 2*format.PieceBytes)}, Progress: func() {
 			if left--; left == 0 {
 				cancel()
 			}
-		})
+		}})
 		cancel()
-		listing, listErr := d.List(t.Context(), func() {})
+		listing, listErr := d.List(t.Context(), sched.Real{}, func() {})
 		if !errors.Is(err, context.Canceled) || listErr != nil || len(listing.Files)+len(listing.Temporary) > 0 {
 			t.Errorf("cancelled at step %d: %v, leaving %+v, %v", steps, err, listing, listErr)
 		}
@@ -107,14 +112,14 @@ func TestCancelledWriteLeavesNothing(t *testing.T) {
 
 func TestOldestTaskGoesFirstAndCancelledOnesAreSkipped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := &readers{threads: 1}
+		r := &readers{scheduler: sched.Real{}, threads: 1}
 		var order []byte
 		var tasks sync.WaitGroup
 		for _, name := range []byte("abc") {
 			ctx, cancel := context.WithTimeout(t.Context(), map[byte]time.Duration{'a': time.Hour, 'b': time.Millisecond, 'c': time.Hour}[name])
 			defer cancel()
 			tasks.Go(func() {
-				err := r.run(ctx, func(i int) int {
+				err := r.run(ctx, 0, func(i int) int {
 					time.Sleep(10 * time.Millisecond)
 					order = append(order, name, '0'+byte(i))
 					return 2 * max(0, 1-i)
@@ -133,14 +138,14 @@ func TestOldestTaskGoesFirstAndCancelledOnesAreSkipped(t *testing.T) {
 
 func TestWritersGiveWayToReadersButNotForEver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := &readers{threads: 1}
+		r := &readers{scheduler: sched.Real{}, threads: 1}
 		pause := func() time.Duration {
 			began := time.Now()
 			r.giveWay()
 			return time.Since(began)
 		}
 		idle := pause()
-		go r.run(t.Context(), func(int) int { time.Sleep(writerPause + time.Millisecond); return 0 }) //nolint:errcheck // Its context outlasts it.
+		go r.run(t.Context(), 0, func(int) int { time.Sleep(writerPause + time.Millisecond); return 0 }) //nolint:errcheck // Its context outlasts it.
 		synctest.Wait()
 		if busy, brief := pause(), pause(); idle != 0 || busy != writerPause || brief != time.Millisecond {
 			t.Errorf("paused for %v, %v and %v", idle, busy, brief)

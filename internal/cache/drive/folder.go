@@ -11,10 +11,11 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // versionPrefix and the format's version name the one folder that Telpher adds to a directory.
@@ -22,7 +23,7 @@ const versionPrefix = "telpher-v"
 
 // A Folder is where parts lie within a directory. It only looks, so it is safe beside an owner.
 type Folder struct {
-	system System
+	system vfs.FS
 	dir    string
 	root   string
 	// trust, if set, says whose files may be read.
@@ -30,7 +31,7 @@ type Folder struct {
 }
 
 // NewFolder returns the folder within dir, which need not exist.
-func NewFolder(system System, dir string) Folder {
+func NewFolder(system vfs.FS, dir string) Folder {
 	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(format.Version))}
 }
 
@@ -59,44 +60,34 @@ func (f Folder) CheckVersion() error {
 	return err
 }
 
-// A Stored is a part's file as the directory lists it.
-type Stored struct {
-	Part proto.Part
-	// Bytes is the file's length, and Modified its time in Unix nanoseconds.
-	Bytes, Modified int64
-}
-
-// Find returns a part's file, or an error that wraps fs.ErrNotExist.
-func (f Folder) Find(p proto.Part) (Stored, error) {
+// Stat returns a part's file, or an error that wraps fs.ErrNotExist.
+func (f Folder) Stat(p proto.Part) (tier.Stored, error) {
 	info, err := f.system.Stat(f.Path(p))
-	if err == nil && !info.Regular || IsGone(err) {
+	if err == nil && !info.Regular || vfs.IsGone(err) {
 		err = fs.ErrNotExist
 	}
-	return Stored{p, info.Bytes, info.Modified.UnixNano()}, err
+	return tier.Stored{Part: p, Bytes: info.Bytes, Modified: info.Modified.UnixNano()}, err
 }
 
 // A Listing is what a folder holds. Files under other names are not Telpher's, and are left out.
 type Listing struct {
-	Files []Stored
+	Files []tier.Stored
 	// Temporary has the paths of unfinished files.
 	Temporary []string
 }
 
 // List walks all shards at once. It calls progress, from several goroutines, for each name it sees.
-func (f Folder) List(ctx context.Context, progress func()) (Listing, error) {
+func (f Folder) List(ctx context.Context, s sched.Scheduler, progress func()) (Listing, error) {
 	var shards [format.Shards]Listing
-	walkers, ctx := errgroup.WithContext(ctx)
-	for shard := range shards {
-		walkers.Go(func() error { return f.listShard(ctx, shard, &shards[shard], progress) })
-	}
-	if err := walkers.Wait(); err != nil {
+	err := sched.Each(s, len(shards), len(shards), func(shard int) error { return f.listShard(ctx, shard, &shards[shard], progress) })
+	if err != nil {
 		return Listing{}, err
 	}
 	count := 0
 	for _, shard := range shards {
 		count += len(shard.Files)
 	}
-	all := Listing{Files: make([]Stored, 0, count)}
+	all := Listing{Files: make([]tier.Stored, 0, count)}
 	for _, shard := range shards {
 		all.Files = append(all.Files, shard.Files...)
 		all.Temporary = append(all.Temporary, shard.Temporary...)
@@ -109,9 +100,9 @@ func (f Folder) listShard(ctx context.Context, shard int, into *Listing, progres
 	if err != nil {
 		return unlessGone(err)
 	}
-	into.Files = make([]Stored, 0, len(names))
+	into.Files = make([]tier.Stored, 0, len(names))
 	for _, name := range names {
-		if err := ctx.Err(); err != nil {
+		if err := context.Cause(ctx); err != nil {
 			return err
 		}
 		progress()
@@ -122,7 +113,7 @@ func (f Folder) listShard(ctx context.Context, shard int, into *Listing, progres
 			}
 			continue
 		}
-		file, err := f.Find(part)
+		file, err := f.Stat(part)
 		if err == nil {
 			into.Files = append(into.Files, file)
 		} else if unlessGone(err) != nil {
@@ -133,8 +124,8 @@ func (f Folder) listShard(ctx context.Context, shard int, into *Listing, progres
 }
 
 // ByChunk sorts files as CompareChunks does, and cuts them into the runs that belong to one chunk, by rank.
-func ByChunk(files []Stored) (chunks [][]Stored) {
-	slices.SortFunc(files, func(a, b Stored) int {
+func ByChunk(files []tier.Stored) (chunks [][]tier.Stored) {
+	slices.SortFunc(files, func(a, b tier.Stored) int {
 		return cmp.Or(CompareChunks(&a.Part, &b.Part), cmp.Compare(a.Part.Rank, b.Part.Rank))
 	})
 	for len(files) > 0 {

@@ -1,6 +1,7 @@
 package drive
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,28 +13,31 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
-// Read fills buffers, which hold dataBytes in whole pages, from a part's file and checks them.
-// It returns only when no thread can write to the buffers any more, however long that takes.
-func (d *Drive) Read(ctx context.Context, p proto.Part, dataBytes int64, buffers [][]byte, progress func()) (proto.Timing, error) {
-	var timing proto.Timing
+// Read implements tier.Tier.
+func (d *Drive) Read(ctx context.Context, p proto.Part, dataBytes int64, into tier.Memory) error {
 	err := d.withFlags(func(flags int) error {
-		r := &reading{folder: d.guarded(), part: p, dataBytes: dataBytes, flags: flags, buffers: buffers, progress: progress}
+		r := &reading{scheduler: d.scheduler, folder: d.guarded(), part: p, dataBytes: dataBytes, flags: flags, into: into}
 		r.ctx, r.fail = context.WithCancelCause(ctx)
 		defer r.fail(nil)
-		err := d.readers.run(r.ctx, r.step)
+		err := d.readers.run(r.ctx, into.Party, r.step)
 		if r.file != nil {
 			r.file.Close()
 		}
-		timing = proto.Timing{IO: time.Duration(r.io.Load()), Checksum: time.Duration(r.checksum.Load())}
+		if into.Timing != nil {
+			*into.Timing = proto.Timing{IO: time.Duration(r.io.Load()), Checksum: time.Duration(r.checksum.Load())}
+		}
 		return err
 	})
 	if errors.Is(err, fs.ErrNotExist) {
-		return timing, fmt.Errorf("%w: %w", proto.ErrNotFound, err)
+		return cmp.Or(d.checkMiss(), fmt.Errorf("%w: %w", proto.ErrNotFound, err))
 	}
-	return timing, err
+	return err
 }
 
 // A reading is one file being read by several threads, a piece at a time.
@@ -44,10 +48,10 @@ type reading struct {
 	part      proto.Part
 	dataBytes int64
 	flags     int
-	buffers   [][]byte
-	progress  func()
+	into      tier.Memory
+	scheduler sched.Scheduler
 
-	file         File
+	file         vfs.File
 	header       *format.Header
 	io, checksum atomic.Int64
 }
@@ -57,7 +61,7 @@ func (r *reading) step(i int) (more int) {
 	if r.ctx.Err() != nil {
 		return 0
 	}
-	r.progress()
+	r.into.Progress()
 	if i == 0 {
 		return r.open()
 	}
@@ -68,7 +72,7 @@ func (r *reading) step(i int) (more int) {
 		defer stages.Put(pooled)
 		stage = pooled[:]
 	}
-	timing, err := readPiece(r.file, r.header, i-1, Window(r.buffers, offset, size), stage)
+	timing, err := readPiece(r.scheduler, r.file, r.header, i-1, r.into.Window(offset, size), stage)
 	r.io.Add(int64(timing.IO))
 	r.checksum.Add(int64(timing.Checksum))
 	if err != nil {
@@ -78,10 +82,10 @@ func (r *reading) step(i int) (more int) {
 }
 
 func (r *reading) open() (pieces int) {
-	began := time.Now()
+	began := r.scheduler.Now()
 	var err error
 	r.file, r.header, err = r.folder.open(r.part, r.flags)
-	r.io.Add(int64(time.Since(began)))
+	r.io.Add(int64(r.scheduler.Now().Sub(began)))
 	if err == nil && r.header.DataBytes != r.dataBytes {
 		err = pathError("read", r.folder.Path(r.part), fmt.Errorf("%w: it has %d bytes of data, not %d", proto.ErrCorrupt, r.header.DataBytes, r.dataBytes))
 	}
@@ -94,7 +98,7 @@ func (r *reading) open() (pieces int) {
 
 // readPiece checksums each buffer right after reading it, while it is still in the CPU's cache.
 // If there is a stage, it reads into that instead, and copies from there while it checksums.
-func readPiece(file File, header *format.Header, piece int, buffers [][]byte, stage []byte) (timing proto.Timing, err error) {
+func readPiece(clock sched.Scheduler, file vfs.File, header *format.Header, piece int, buffers [][]byte, stage []byte) (timing proto.Timing, err error) {
 	offset, _ := header.Piece(piece)
 	offset += header.DataOffset()
 	var sum uint32
@@ -104,15 +108,15 @@ func readPiece(file File, header *format.Header, piece int, buffers [][]byte, st
 			if stage != nil {
 				into = stage[:min(len(stage), len(b))]
 			}
-			began := time.Now()
-			n, err := ReadFull(file, into, offset)
+			began := clock.Now()
+			n, err := vfs.ReadFull(file, into, offset)
 			if err != nil {
 				return timing, err
 			}
 			if offset += int64(n); n < len(into) {
 				return timing, fmt.Errorf("%w: the file ends after %d bytes", proto.ErrCorrupt, offset)
 			}
-			read := time.Now()
+			read := clock.Now()
 			if stage != nil {
 				sum = crc32c.Copy(sum, b, into)
 			} else {
@@ -120,27 +124,14 @@ func readPiece(file File, header *format.Header, piece int, buffers [][]byte, st
 			}
 			b = b[n:]
 			timing.IO += read.Sub(began)
-			timing.Checksum += time.Since(read)
+			timing.Checksum += clock.Now().Sub(read)
 		}
 	}
 	return timing, header.CheckPiece(piece, sum)
 }
 
-// ReadFull returns less than len(b) only at the end of the file, or with an error.
-func ReadFull(file File, b []byte, offset int64) (int, error) {
-	done := 0
-	for done < len(b) {
-		n, err := file.Read(b[done:], offset+int64(done))
-		if err != nil || n == 0 {
-			return done, err
-		}
-		done += n
-	}
-	return done, nil
-}
-
 // open opens a part's file and checks its header against its name and length.
-func (f Folder) open(p proto.Part, flags int) (File, *format.Header, error) {
+func (f Folder) open(p proto.Part, flags int) (vfs.File, *format.Header, error) {
 	path := f.Path(p)
 	file, err := f.system.Open(path, unix.O_RDONLY|flags)
 	if err != nil {
@@ -154,7 +145,7 @@ func (f Folder) open(p proto.Part, flags int) (File, *format.Header, error) {
 	return file, header, nil
 }
 
-func (f Folder) readHeader(file File, p proto.Part) (*format.Header, error) {
+func (f Folder) readHeader(file vfs.File, p proto.Part) (*format.Header, error) {
 	info, err := file.Info()
 	if err != nil {
 		return nil, err
@@ -182,13 +173,13 @@ func (f Folder) readHeader(file File, p proto.Part) (*format.Header, error) {
 }
 
 // readStart fills b from the start of a file, and returns as much of it as the file has.
-func readStart(file File, b []byte, fileBytes int64) ([]byte, error) {
+func readStart(file vfs.File, b []byte, fileBytes int64) ([]byte, error) {
 	if fileBytes < int64(len(b)) {
 		// Direct I/O would refuse a second read from where this one ends.
 		n, err := file.Read(b, 0)
 		return b[:max(n, 0)], err
 	}
-	n, err := ReadFull(file, b, 0)
+	n, err := vfs.ReadFull(file, b, 0)
 	return b[:n], err
 }
 
@@ -213,7 +204,7 @@ func (f Folder) Verify(p proto.Part, buffer *[]byte) error {
 		if int64(len(*buffer)) < size {
 			*buffer = make([]byte, size)
 		}
-		if _, err := readPiece(file, header, piece, [][]byte{(*buffer)[:size]}, nil); err != nil {
+		if _, err := readPiece(sched.Real{}, file, header, piece, [][]byte{(*buffer)[:size]}, nil); err != nil {
 			return pathError("read", f.Path(p), err)
 		}
 	}

@@ -3,9 +3,10 @@ package drive
 import (
 	"container/list"
 	"context"
-	"runtime"
 	"sync"
 	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/sched"
 )
 
 const (
@@ -19,23 +20,27 @@ const (
 
 // readers are the threads that read from one drive. They exist only while there is work.
 //
-// Each takes the next step of the oldest task. So files finish one after another and
+// Parties take turns, and each turn goes to the next step of the party's oldest task. So files finish one after another and
 // cross the bus while the next is read, where equal shares would finish them all at the end.
 type readers struct {
-	threads int
+	scheduler sched.Scheduler
+	threads   int
 
 	mu    sync.Mutex
 	tasks list.List
 	// ready counts the steps that no thread has taken, and starting the threads on their way to one.
 	ready, starting int
 	running, slow   int
-	// idle is nil unless a writer waits. It is closed when the last reader leaves.
-	idle chan struct{}
+	// turns counts the steps that have been taken.
+	turns uint64
+	// idle is raised when the last reader leaves.
+	idle sched.Signal
 }
 
 // A task is a numbered run of steps, which may run side by side.
 type task struct {
 	step  func(i int) (more int)
+	party *party
 	place *list.Element
 	done  chan struct{}
 	// Of steps, those before next have been taken, and active of them are running.
@@ -43,22 +48,34 @@ type task struct {
 	cancelled           bool
 }
 
+// A party is a client that has tasks.
+type party struct{ number, lastTurn uint64 }
+
+// partyOf looks among the tasks, which are few. The mutex is held.
+func (r *readers) partyOf(number uint64) *party {
+	for place := r.tasks.Back(); place != nil; place = place.Prev() {
+		if p := place.Value.(*task).party; p.number == number {
+			return p
+		}
+	}
+	return &party{number: number}
+}
+
 // run calls step(0), and as many further steps as each asks for. It skips those that
 // have not begun when ctx ends, but returns only when none is running.
-func (r *readers) run(ctx context.Context, step func(i int) (more int)) error {
+func (r *readers) run(ctx context.Context, party uint64, step func(i int) (more int)) error {
 	t := &task{step: step, done: make(chan struct{})}
 	r.mu.Lock()
+	t.party = r.partyOf(party)
 	t.place = r.tasks.PushBack(t)
 	r.extend(t, 1)
 	r.mu.Unlock()
-	select {
-	case <-t.done:
-	case <-ctx.Done():
+	if r.scheduler.Await(ctx, t.done) != nil {
 		r.mu.Lock()
 		r.extend(t, t.next-t.steps)
 		t.cancelled = true
 		r.mu.Unlock()
-		<-t.done
+		_ = r.scheduler.Await(context.Background(), t.done) // That context never ends.
 	}
 	return context.Cause(ctx)
 }
@@ -82,14 +99,14 @@ func (r *readers) hire() {
 	for r.running < r.threads && r.starting < r.ready {
 		r.running++
 		r.starting++
-		go r.work()
+		r.scheduler.Go(r.work)
 	}
 }
 
 func (r *readers) work() {
 	// dismissed is set when this thread has given its place up, by leaving or by being slow.
 	dismissed := false
-	timer := time.AfterFunc(slowRead, func() {
+	timer := r.scheduler.AfterFunc(slowRead, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		if !dismissed && r.slow < maxSlowReads {
@@ -111,7 +128,7 @@ func (r *readers) work() {
 		if t.active--; r.extend(t, more) {
 			// Whoever waits for the task runs now, not when a busy core next comes free.
 			r.mu.Unlock()
-			runtime.Gosched()
+			r.scheduler.Yield()
 			r.mu.Lock()
 		}
 	}
@@ -123,38 +140,38 @@ func (r *readers) work() {
 	}
 }
 
-// take returns the first step that is ready. Those it passes over are running, so they are few.
+// take returns the first step that is ready, of the party whose last turn is longest ago.
 func (r *readers) take() (*task, int) {
-	for place := r.tasks.Front(); ; place = place.Next() {
-		if t := place.Value.(*task); t.next < t.steps {
-			r.ready--
-			t.active++
-			t.next++
-			return t, t.next - 1
+	var next *task
+	for place := r.tasks.Front(); place != nil; place = place.Next() {
+		if t := place.Value.(*task); t.next < t.steps && (next == nil || t.party.lastTurn < next.party.lastTurn) {
+			next = t
 		}
 	}
+	r.ready--
+	r.turns++
+	next.party.lastTurn = r.turns
+	next.active++
+	next.next++
+	return next, next.next - 1
 }
 
 func (r *readers) vacate() {
 	r.running--
-	if r.hire(); r.running == 0 && r.idle != nil {
-		close(r.idle)
-		r.idle = nil
+	if r.hire(); r.running == 0 {
+		r.idle.Raise()
 	}
 }
 
 // giveWay holds a writer back while anything is being read.
 func (r *readers) giveWay() {
+	var idle <-chan struct{}
 	r.mu.Lock()
-	if r.running > 0 && r.idle == nil {
-		r.idle = make(chan struct{})
+	if r.running > 0 {
+		idle = r.idle.Next()
 	}
-	idle := r.idle
 	r.mu.Unlock()
 	if idle != nil {
-		select {
-		case <-idle:
-		case <-time.After(writerPause):
-		}
+		sched.AwaitFor(context.Background(), r.scheduler, idle, writerPause)
 	}
 }

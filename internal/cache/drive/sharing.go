@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // ErrShared says that a directory which one owner wants for itself is shared by others.
-var ErrShared = errors.New("shared between owners, so it has to be given as a shared directory (--shared-dir)")
+var ErrShared = tier.Outage(errors.New("shared between owners, so it has to be given as a shared directory (--shared-dir)"))
 
 // AccountsPath returns the folder in which each owner of a shared directory has a file.
 func (f Folder) AccountsPath() string { return f.root + "/owners" }
@@ -28,8 +30,8 @@ func (f Folder) Accounts() (ids []uint32, err error) {
 	return ids, err
 }
 
-// CheckUnshared returns an error that wraps ErrShared if any owner has an account, and otherwise nil.
-func (f Folder) CheckUnshared() error {
+// checkUnshared returns an error that wraps ErrShared if any owner has an account, and otherwise nil.
+func (f Folder) checkUnshared() error {
 	if _, err := f.system.Stat(f.AccountsPath()); err != nil {
 		return nil // Whatever else is wrong with the directory shows in its use.
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/user"
 	"path/filepath"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A trust is the users and groups that may be able to write a chunk, since whoever can decides what a model sees.
@@ -42,7 +44,7 @@ func hasPrivateGroup() bool {
 }
 
 // doubt says who else can write to a file or folder, or returns "". A nil trust doubts nothing.
-func (t *trust) doubt(info Info) string {
+func (t *trust) doubt(info vfs.Info) string {
 	switch {
 	case t == nil:
 	case !slices.Contains(t.users, info.Owner):
@@ -63,7 +65,7 @@ func (d *Drive) guarded() Folder {
 }
 
 // makePrivateFolders checks each folder before it makes the next one within it.
-func (d *Drive) makePrivateFolders() error {
+func (d *Drive) makePrivateFolders(progress func()) error {
 	t, folders := ownTrust(), []string{d.root}
 	for shard := range format.Shards {
 		folders = append(folders, d.shardPath(shard))
@@ -75,7 +77,8 @@ func (d *Drive) makePrivateFolders() error {
 		return err
 	}
 	for _, path := range folders {
-		if err := d.system.MakeDir(path); err != nil {
+		progress()
+		if err := d.makeFolder(path); err != nil {
 			return err
 		}
 		if err := d.checkFolder(t, path); err != nil {
@@ -116,7 +119,7 @@ func (d *Drive) checkFolder(t *trust, path string) error {
 }
 
 // widen adds to t whom a doubted folder's file system gives this process's own files to.
-func (d *Drive) widen(t *trust, folder, volume Info) error {
+func (d *Drive) widen(t *trust, folder, volume vfs.Info) error {
 	// Kubernetes opens all that is on a volume to the pod's fsGroup, each time it mounts it.
 	const fsGroupBits = unix.S_ISGID | unix.S_IWGRP
 	groups, _ := os.Getgroups()
@@ -129,7 +132,7 @@ func (d *Drive) widen(t *trust, folder, volume Info) error {
 	// NFS makes root nobody, and SMB and FUSE may give every file to one user. Only a new file tells.
 	trial := d.dir + "/.telpher" + d.tempSuffix()
 	file, err := d.system.Open(trial, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)
-	if errors.Is(err, os.ErrPermission) {
+	if errors.Is(err, fs.ErrPermission) {
 		return nil
 	} else if err != nil {
 		return err
@@ -142,15 +145,12 @@ func (d *Drive) widen(t *trust, folder, volume Info) error {
 }
 
 // volumeOf describes the top folder of the file system that a folder is on, and reports whether that is the folder itself.
-func (d *Drive) volumeOf(path string, folder Info) (top Info, itself bool, err error) {
-	path, err = filepath.EvalSymlinks(path)
-	for top, itself = folder, true; err == nil && path != filepath.Dir(path); itself = false {
-		var parent Info
-		path = filepath.Dir(path)
-		if parent, err = d.system.Stat(path); errors.Is(err, os.ErrPermission) || err == nil && parent.FileSystem != folder.FileSystem {
-			return top, itself && err == nil, nil
-		}
-		top = parent
+func (d *Drive) volumeOf(path string, folder vfs.Info) (top vfs.Info, itself bool, err error) {
+	point, top, err := d.mountPoint(path)
+	if err != nil {
+		return top, false, err
 	}
-	return top, itself, err
+	// What lies above the highest folder that can be seen may be the same file system.
+	_, hidden := d.plain.Stat(filepath.Dir(point))
+	return top, hidden == nil && top.Inode == folder.Inode, nil
 }

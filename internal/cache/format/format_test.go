@@ -71,7 +71,7 @@ func TestRoundTrip(t *testing.T) {
 			t.Fatalf("the header reads as %+v, %v", got, err)
 		}
 		name := Name(h.Part)
-		if part, ok := ParseName(name); !ok || part != h.Part || IsTemp(name) || !IsTemp(name+TempSuffix(0)) {
+		if part, ok := ParseName(name); !ok || part != h.Part || IsTemp(name) || !IsTemp(name+TempSuffix(0, 0xf00d)) {
 			t.Fatalf("%s reads as %+v, %v", name, part, ok)
 		}
 	})

@@ -2,7 +2,6 @@ package format
 
 import (
 	"encoding/hex"
-	"math/rand/v2"
 	"strconv"
 	"strings"
 
@@ -57,10 +56,10 @@ func decodeByte(text string) uint8 {
 	return uint8(n)
 }
 
-// TempSuffix returns a fresh ending for the name of a file that is being written.
+// TempSuffix returns an ending for the name of a file that is being written.
 // It tells who the writer is, in a shared directory.
-func TempSuffix(writer uint32) string {
-	return "." + strconv.FormatUint(uint64(writer)<<32|uint64(rand.Uint32()), 16) + tempSuffix
+func TempSuffix(writer, random uint32) string {
+	return "." + strconv.FormatUint(uint64(writer)<<32|uint64(random), 16) + tempSuffix
 }
 
 // TempWriter returns the writer of a name that IsTemp.

@@ -3,37 +3,70 @@ package owner
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// A Client is the owner's end of a session. Its exported methods take the owner's mutex themselves.
+// sweepBatch bounds the leases, entries or files that one hold of the mutex deals with.
+const sweepBatch = 1 << 10
+
+// clients are the sessions, from their start until they can no longer touch the arena.
+type clients struct {
+	all fair.Queue[*Client]
+	// guests is the one party of all sessions that act for other hosts.
+	guests  party
+	parties uint64
+}
+
+// A party is who the budgets are kept for, and who takes turns: a client, or all guests.
+type party struct {
+	number uint64
+	guest  bool
+	// granted are its leases that have their extents, and awaited those that have started a read.
+	granted, awaited fair.Amount
+	// heard is when it last ended a lease, or got one while it had none.
+	heard time.Time
+}
+
+// A Client is the owner's end of a session.
 type Client struct {
-	owner      *Owner
+	owner *Owner
+	party *party
+	place fair.Place[*Client]
+	// The maps find leases and holds by their numbers, and the queues have them in order.
 	leases     map[uint64]*lease
+	leaseOrder fair.Queue[*lease]
 	holds      map[uint64]*hold
-	heldChunks int
+	held       held
 	notify     func(proto.Event)
 	// unwritten counts the writes that came to nothing since the last Flush, the first of them to this place and for this cause.
 	unwritten      int
 	unwrittenPlace string
 	unwrittenCause error
 	abandoned      bool
-	// A guest acts for other hosts.
-	guest bool
 }
 
 var _ proto.Session = (*Client)(nil)
 
 // Connect starts a session.
-func (o *Owner) Connect() *Client { return o.newClient(false) }
+func (o *Owner) Connect() *Client { return o.connect(new(party)) }
 
-func (o *Owner) newClient(guest bool) *Client {
-	c := &Client{owner: o, guest: guest, leases: map[uint64]*lease{}, holds: map[uint64]*hold{}}
+// ConnectGuest starts a session on behalf of other hosts, as tier.Env.Connect describes it.
+func (o *Owner) ConnectGuest() *Client { return o.connect(&o.clients.guests) }
+
+// connect takes the mutex itself.
+func (o *Owner) connect(p *party) *Client {
+	c := &Client{owner: o, party: p, leases: map[uint64]*lease{}, holds: map[uint64]*hold{}}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.clients[c] = struct{}{}
+	if !p.guest {
+		o.clients.parties++
+		p.number = o.clients.parties
+	}
+	o.clients.all.Push(c, &c.place)
 	return c
 }
 
@@ -66,11 +99,11 @@ func (c *Client) usable() error {
 
 // Flush implements proto.Session.
 func (c *Client) Flush(ctx context.Context) error {
-	if err := c.owner.awaitWrites(ctx); err != nil {
+	c.owner.mu.Lock()
+	defer c.owner.unlock()
+	if err := c.owner.backlog.await(ctx); err != nil {
 		return err
 	}
-	c.owner.mu.Lock()
-	defer c.owner.mu.Unlock()
 	count, cause := c.unwritten, c.unwrittenCause
 	c.unwritten, c.unwrittenCause = 0, nil
 	if count > 0 {
@@ -87,19 +120,21 @@ func (c *Client) Abandon() (leased bool) {
 	o.mu.Lock()
 	defer o.unlock()
 	c.abandoned = true
-	delete(o.clients, c)
-	for id := range c.holds {
-		c.release(id)
+	for c.held.order.Len() > 0 {
+		c.release(c.held.order.Head())
+		o.outside(func() {})
 	}
-	for _, l := range c.leases {
-		if l.resident == nil {
-			o.withdraw(l)
+	// Each lease that stays goes to the end.
+	for left := c.leaseOrder.Len(); left > 0 && c.leaseOrder.Len() > 0; left-- {
+		if l := c.leaseOrder.Head(); l.resident == nil {
+			l.withdraw()
+		} else {
+			l.stopMoving(false)
+			l.void()
+			c.leaseOrder.Push(l, &l.order)
 		}
-	}
-	for _, l := range c.leases {
-		o.stopMoving(l, false)
-		if l.batch.Store && !l.resident.detached {
-			o.discard(l.entry, l.resident)
+		if left%sweepBatch == 0 {
+			o.outside(func() {})
 		}
 	}
 	return len(c.leases) > 0
@@ -110,7 +145,8 @@ func (c *Client) Close() {
 	c.Abandon()
 	c.owner.mu.Lock()
 	defer c.owner.unlock()
-	for _, l := range c.leases {
-		c.owner.endLease(l, false)
+	for c.leaseOrder.Len() > 0 {
+		c.leaseOrder.Head().end(false)
 	}
+	c.place.Leave()
 }

@@ -7,10 +7,14 @@ import (
 	"slices"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/sys/hostmem"
 	"github.com/telpher-io/telpher/internal/units"
 )
@@ -59,23 +63,45 @@ type Config struct {
 	Log    *slog.Logger
 	// Observe is told how long each stage took. It must not block.
 	Observe func(Stage, time.Duration)
-	System  drive.System
+	// Scheduler, FS and Arena replace the machine's. The owner takes the arena over, and its size for RAMBytes.
+	Scheduler sched.Scheduler
+	FS        vfs.FS
+	Arena     *arena.Arena
 	// Stall is how long one step of I/O may take before it counts as stuck.
 	Stall time.Duration
 
 	// plugins are the backends, in the order in which loads try them.
-	plugins []tier.Plugin
+	plugins  []tier.Plugin
+	policies [rankings]policy.Policy
 }
 
 // retryPause is how long a tier that has failed is left alone.
 func (c *Config) retryPause() time.Duration { return c.Stall / 4 }
 
-// complete checks c and fills in the defaults that need no look at a drive.
+// writers returns how many levels take writes.
+func (c *Config) writers() int {
+	count := min(len(c.Dirs), 1)
+	for _, plugin := range c.plugins {
+		if !plugin.ReadOnly {
+			count++
+		}
+	}
+	return count
+}
+
+func (c *Config) newDrive(path string, token uint64) tier.Local {
+	return drive.New(path, drive.Options{
+		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Log: c.Log,
+		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket},
+	})
+}
+
+// complete checks c, and fills in from the machine whatever the owner has not been handed. Nothing else here looks at the machine.
 func (c *Config) complete() error {
 	c.Threads = cmp.Or(c.Threads, defaultThreads)
 	c.Stall = cmp.Or(c.Stall, defaultStall)
 	c.Log = cmp.Or(c.Log, slog.New(slog.DiscardHandler))
-	c.System = cmp.Or[drive.System](c.System, drive.OS{})
+	c.Scheduler, c.FS = cmp.Or[sched.Scheduler](c.Scheduler, sched.Real{}), cmp.Or[vfs.FS](c.FS, vfs.OS{})
 	if c.Observe == nil {
 		c.Observe = func(Stage, time.Duration) {}
 	}
@@ -89,10 +115,16 @@ func (c *Config) complete() error {
 	case c.CapacityBytes != 0 && c.CapacityBytes < minCapacityBytes*int64(len(c.Dirs)):
 		return proto.Invalidf("a capacity of %s: each directory needs at least %s", units.Size(c.CapacityBytes), units.Size(minCapacityBytes))
 	}
-	if err := c.completeRAM(); err != nil {
+	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins()); err != nil {
 		return err
 	}
-	return cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins())
+	for i := range c.policies {
+		var err error
+		if c.policies[i], err = policy.New(c.Policy); err != nil {
+			return proto.Invalidf("%v", err)
+		}
+	}
+	return c.completeRAM()
 }
 
 func (c *Config) completeShared() error {
@@ -110,7 +142,7 @@ func (c *Config) completeShared() error {
 		return proto.Invalidf("directory %q is named both as this host's own and as shared", c.SharedDir)
 	}
 	c.Backends = append(slices.Clip(c.Backends), shared.Backend(shared.Options{
-		Dir: dir, CapacityBytes: c.SharedCapacityBytes, System: c.System, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
+		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
 	}))
 	return nil
 }
@@ -130,7 +162,11 @@ func (c *Config) completePlugins() error {
 	return nil
 }
 
-func (c *Config) completeRAM() error {
+func (c *Config) completeRAM() (err error) {
+	if c.Arena != nil {
+		c.RAMBytes = c.Arena.Bytes
+		return nil
+	}
 	c.RAMBytes = cmp.Or(c.RAMBytes, min(defaultRAMBytes, hostmem.Limit()/4))
 	if c.RAMBytes < proto.PageBytes {
 		return proto.Invalidf("%s of RAM: the arena needs at least %s", units.Size(c.RAMBytes), units.Size(proto.PageBytes))
@@ -140,7 +176,8 @@ func (c *Config) completeRAM() error {
 		return proto.Invalidf("the size of the RAM tier: %v", err)
 	}
 	c.RAMBytes -= c.RAMBytes % proto.PageBytes
-	return nil
+	c.Arena, err = arena.Create(c.RAMBytes)
+	return err
 }
 
 func (c *Config) completeDirs() error {

@@ -4,12 +4,13 @@ import (
 	"unique"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 // An entry is one key of one shelf, with all its ranks. There is one for each
-// chunk in any tier, so every field counts.
+// chunk in the arena or a directory, so every field counts.
 type entry struct {
 	key   proto.Key
 	shelf unique.Handle[proto.Shelf]
@@ -17,8 +18,9 @@ type entry struct {
 	inRAM, onDisk uint64
 	residents     *resident
 
-	ref                   uint32
-	ramHandle, diskHandle policy.Handle
+	ref uint32
+	// handles are its names in the policy of each ranking.
+	handles [rankings]policy.Handle
 	// diskPages is the space that its files take.
 	diskPages uint32
 	holds     int32
@@ -27,48 +29,79 @@ type entry struct {
 	// removals counts files' removals under way. A write waits for them, or they would remove its file.
 	removals uint8
 	// dir is where the files are. It has a meaning only while there are files or fileUsers.
-	dir uint8
-	// whole is what lookups find, and what subscribers were last told.
-	whole bool
+	dir   uint8
+	flags flags
 }
 
-// A resident is one rank's part in the arena.
+type flags uint8
+
+const (
+	// whole is what lookups find, and what subscribers were last told.
+	whole flags = 1 << iota
+	// counted marks an entry during a count of one client's holds.
+	counted
+	// aside, shifted by a ranking's number, says that its policy has set the entry aside.
+	aside
+)
+
+func (e *entry) is(flag flags) bool { return e.flags&flag != 0 }
+
+// A resident is one rank's part in the arena. It takes 64 bytes.
 type resident struct {
 	next    *resident
 	extents []arena.Extent
-	// writes has the part's pending or running write, if any, in each writer's slot.
-	// It is nil while there is none, which keeps a resident within 64 bytes.
-	writes *[writerSlots]*write
-	bytes  int64
+	// writes lists those that are queued, running or stuck: one for each writer at most.
+	writes *write
+	// fill is nil once the extents hold the part.
+	fill  *fill
+	bytes int64
 	// pins counts the leases and the I/O that use the extents.
 	pins int32
 	rank uint8
-	// filled is false while a store or a read is still writing to the extents.
-	filled bool
-	// fetched is set if the bytes come from a backend.
-	fetched bool
-	// protected has a bit for each writer whose unwritten budget keeps the part here until it is written,
-	// and owed one for each whose backend did not get it.
-	protected, owed uint8
+	// owed has a bit for each writer that did not write it.
+	owed uint8
+	// kept says that it counts among the bytes that eviction cannot free.
+	kept bool
 	// A detached resident belongs to no entry. It only keeps its extents from reuse until its pins are gone.
 	detached bool
 }
 
-func (r *resident) writeIn(slot int) *write {
-	if r.writes == nil {
-		return nil
-	}
-	return r.writes[slot]
+// A fill is the store or the read that is writing to a resident's extents.
+type fill struct {
+	storer  *Client
+	source  *openTier
+	waiters fair.Queue[*lease]
 }
 
-// setWrite fills a slot, or with nil empties it.
-func (r *resident) setWrite(slot int, w *write) {
-	if r.writes == nil {
-		r.writes = new([writerSlots]*write)
+func (r *resident) size() int64 { return proto.RoundUp(r.bytes) }
+
+func (r *resident) writeBy(by *writer) *write {
+	w := r.writes
+	for w != nil && w.writer != by {
+		w = w.next
 	}
-	if r.writes[slot] = w; *r.writes == [writerSlots]*write{} {
-		r.writes = nil
+	return w
+}
+
+// anyWrite reports whether a resident of the entry has a write that matches.
+func (e *entry) anyWrite(matches func(*write) bool) bool {
+	for r := e.residents; r != nil; r = r.next {
+		for w := r.writes; w != nil; w = w.next {
+			if matches(w) {
+				return true
+			}
+		}
 	}
+	return false
+}
+
+func (e *entry) anyResident(matches func(*resident) bool) bool {
+	for r := e.residents; r != nil; r = r.next {
+		if matches(r) {
+			return true
+		}
+	}
+	return false
 }
 
 func (e *entry) part(rank uint8) proto.Part {
@@ -87,13 +120,29 @@ func (e *entry) resident(rank uint8) *resident {
 	return r
 }
 
+// ramBytes returns the space that it takes in the arena. e may be nil.
+func (e *entry) ramBytes() (total int64) {
+	if e == nil {
+		return 0
+	}
+	for r := e.residents; r != nil; r = r.next {
+		total += r.size()
+	}
+	return total
+}
+
+func (e *entry) diskBytes() int64 { return int64(e.diskPages) * proto.PageBytes }
+
 // hasFile reports whether a rank is on disk. e may be nil.
 func (e *entry) hasFile(rank uint8) bool { return e != nil && e.onDisk>>rank&1 != 0 }
+
+// lacksFile reports whether the arena has a rank that no directory has.
+func (e *entry) lacksFile() bool { return e.inRAM&^e.onDisk != 0 }
 
 // tier returns the slowest tier that loading all ranks would use. e may be nil.
 func (e *entry) tier(allRanks uint64) proto.Tier {
 	switch {
-	case e == nil || !e.whole:
+	case e == nil || !e.is(whole):
 		return proto.NoTier
 	case e.inRAM == allRanks:
 		return proto.RAM
@@ -101,31 +150,15 @@ func (e *entry) tier(allRanks uint64) proto.Tier {
 	return proto.Disk
 }
 
-// boundForDisk reports whether the entry has files, or may be about to.
-func (e *entry) boundForDisk() bool {
-	for r := e.residents; r != nil; r = r.next {
-		if r.writeIn(fileSlot) != nil || !r.filled {
-			return true
-		}
-	}
-	return e.onDisk != 0
-}
-
 // settle brings the policies, the subscribers and the index in line with a changed entry.
 // It may remove the entry, so the caller must not use it afterwards.
 func (o *Owner) settle(e *entry) {
-	if whole := e.inRAM|e.onDisk == e.shelf.Value().AllRanks(); whole != e.whole {
-		e.whole = whole
+	if (e.inRAM|e.onDisk == e.shelf.Value().AllRanks()) != e.is(whole) {
+		e.flags ^= whole
 		o.announce(e)
 	}
-	if e.residents == nil && e.ramHandle != policy.None {
-		o.ramPolicy.Remove(e.ramHandle)
-		e.ramHandle = policy.None
-	}
-	if e.diskHandle != policy.None && !e.boundForDisk() {
-		o.diskPolicy.Remove(e.diskHandle)
-		e.diskHandle = policy.None
-	}
+	o.ram.review(e)
+	o.disk.review(e)
 	if e.residents == nil && e.onDisk == 0 && e.holds == 0 && e.fileUsers == 0 && e.removals == 0 {
 		o.index.remove(e)
 	}
@@ -133,55 +166,15 @@ func (o *Owner) settle(e *entry) {
 
 func (o *Owner) announce(e *entry) {
 	event := proto.Event{Kind: proto.Stored, Shelf: e.shelf.Value(), Key: e.key}
-	if e.whole {
+	if e.is(whole) {
 		o.stats.Chunks++
 	} else {
 		o.stats.Chunks--
 		event.Kind = proto.Evicted
 	}
-	for client := range o.clients {
-		if client.notify != nil {
-			client.notify(event)
+	for c := range o.clients.all.All {
+		if c.notify != nil && !c.abandoned {
+			c.notify(event)
 		}
 	}
-}
-
-// A ranking pairs a policy with the entry field that holds its handle.
-type ranking struct {
-	policy policy.Policy
-	handle func(*entry) *policy.Handle
-}
-
-func (o *Owner) ram() ranking {
-	return ranking{o.ramPolicy, func(e *entry) *policy.Handle { return &e.ramHandle }}
-}
-
-func (o *Owner) disk() ranking {
-	return ranking{o.diskPolicy, func(e *entry) *policy.Handle { return &e.diskHandle }}
-}
-
-// enrol tells a tier's policy of an entry, unless it knows it already.
-func (o *Owner) enrol(t ranking, e *entry, s *shelf, parentKey *proto.Key) {
-	if *t.handle(e) != policy.None {
-		return
-	}
-	newcomer := policy.Chunk{Ref: e.ref, ID: o.index.hash(s, &e.key)}
-	if *parentKey != (proto.Key{}) {
-		if parent := o.index.find(s, parentKey); parent != nil {
-			newcomer.Parent = *t.handle(parent)
-		}
-		newcomer.Orphan = newcomer.Parent == policy.None
-	}
-	*t.handle(e) = t.policy.Add(newcomer)
-}
-
-// victim takes the entry that a tier values least, among those that may go, out of its policy.
-func (o *Owner) victim(t ranking, mayGo func(*entry) bool) *entry {
-	ref, ok := t.policy.Evict(func(ref uint32) bool { return mayGo(o.index.at(ref)) })
-	if !ok {
-		return nil
-	}
-	e := o.index.at(ref)
-	*t.handle(e) = policy.None
-	return e
 }

@@ -2,46 +2,96 @@ package owner
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/units"
 )
 
 // A hold keeps entries from leaving their last tier. It has no hold on what only a backend has.
 type hold struct {
+	number  uint64
 	entries []*entry
-	expiry  *time.Timer
+	expiry  sched.Timer
+	place   fair.Place[*hold]
+}
+
+// held is one client's holds.
+type held struct {
+	order  fair.Queue[*hold]
+	chunks int
+	// mostBytes plus holds.grownBytes is the most that they can keep in each ranking's place. It spares most counts.
+	mostBytes [rankings]int64
+	// place is among the holders.
+	place  fair.Place[*Client]
+	warned time.Time
+}
+
+// holds is the budget for holds. A client may hold whatever it finds, until another has to evict.
+// Then its holds keep only their share of that place, the oldest first, and the rest is merely cached.
+type holds struct {
+	owner   *Owner
+	holders fair.Queue[*Client]
+	// grownBytes adds up what held entries have come to keep after they were held.
+	grownBytes int64
+}
+
+// heldBytes returns what a hold on the entry keeps in the arena, or in the directories now or after its writes.
+func (e *entry) heldBytes(place int) (bytes int64) {
+	if e.lacksFile() {
+		bytes = e.ramBytes()
+	}
+	if place == onDisk {
+		bytes += e.diskBytes()
+	}
+	return bytes
+}
+
+func (s *holds) noteGrowth(e *entry, bytes int64) {
+	if e.holds > 0 {
+		s.grownBytes += bytes
+	}
 }
 
 func (c *Client) hold(q *lookup) error {
+	o := c.owner
 	if err := c.usable(); err != nil || q.Hold == 0 {
 		return err
 	}
 	if c.holds[q.Hold] != nil {
 		return proto.Invalidf("hold %d exists already", q.Hold)
 	}
-	h := &hold{entries: make([]*entry, 0, len(q.tiers)*len(q.Shelves))}
-	for s := range q.Shelves {
-		for _, e := range q.hits(s) {
-			if e != nil {
-				h.entries = append(h.entries, e)
-			}
-		}
-	}
+	h := &hold{number: q.Hold, entries: q.obtainHits()}
 	if len(h.entries) == 0 {
 		return nil
 	}
-	if c.heldChunks+len(h.entries) > proto.MaxHeldChunks {
+	if c.held.chunks+len(h.entries) > proto.MaxHeldChunks {
+		for _, e := range h.entries {
+			if e.ref != 0 {
+				o.settle(e) // It may have been added for this hold.
+			}
+		}
 		return fmt.Errorf("%w: this client holds %d chunks, of at most %d; release what has been loaded",
-			proto.ErrLimit, c.heldChunks, proto.MaxHeldChunks)
+			proto.ErrLimit, c.held.chunks, proto.MaxHeldChunks)
+	}
+	if c.held.order.Len() == 0 {
+		c.held.mostBytes = [rankings]int64{-o.holds.grownBytes, -o.holds.grownBytes}
+		o.holds.holders.Push(c, &c.held.place)
 	}
 	for _, e := range h.entries {
-		e.holds++
+		c.held.mostBytes[inRAM] += e.heldBytes(inRAM)
+		c.held.mostBytes[onDisk] += e.heldBytes(onDisk)
+		if e.holds++; e.lacksFile() {
+			o.ram.review(e)
+		}
 	}
-	id := q.Hold
-	h.expiry = time.AfterFunc(q.HoldFor, func() { c.Release(id) })
-	c.holds[id] = h
-	c.heldChunks += len(h.entries)
+	h.expiry = o.after(q.HoldFor, func() { c.release(h) })
+	c.holds[h.number] = h
+	c.held.order.Push(h, &h.place)
+	c.held.chunks += len(h.entries)
 	return nil
 }
 
@@ -49,20 +99,99 @@ func (c *Client) hold(q *lookup) error {
 func (c *Client) Release(hold uint64) {
 	c.owner.mu.Lock()
 	defer c.owner.unlock()
-	c.release(hold)
+	c.release(c.holds[hold])
 }
 
-func (c *Client) release(id uint64) {
-	h := c.holds[id]
-	if h == nil {
+func (c *Client) release(h *hold) {
+	if h == nil || !h.place.Queued() {
 		return
 	}
-	delete(c.holds, id)
-	c.heldChunks -= len(h.entries)
 	h.expiry.Stop()
+	delete(c.holds, h.number)
+	if h.place.Leave(); c.held.order.Len() == 0 {
+		c.held.place.Leave()
+	}
 	for _, e := range h.entries {
-		if e.holds--; e.holds == 0 && !e.whole {
-			c.owner.settle(e)
+		c.letGo(e)
+	}
+}
+
+func (c *Client) letGo(e *entry) {
+	c.held.chunks--
+	if e.holds--; e.holds == 0 {
+		c.owner.settle(e)
+	}
+}
+
+// curb is called before a party evicts from a place of some size. It cuts each other client's holds
+// back to half of what that client's leases leave, or if nothing else can go, all holders' together.
+func (s *holds) curb(place int, bytes int64, asker *party, lastResort bool) {
+	for c := range s.holders.All {
+		if c.party == asker || asker != nil && asker.guest {
+			continue
+		}
+		share := bytes / 2
+		if place == inRAM {
+			share -= (c.party.granted.Bytes + c.party.awaited.Bytes) / 2
+		}
+		// The margin makes a count's cost a fixed one for each chunk that is held.
+		margin := share / 4
+		if lastResort {
+			share, margin = share/int64(s.holders.Len()), 0
+		}
+		if c.held.mostBytes[place]+s.grownBytes > max(share+margin, 0) {
+			c.held.mostBytes[place] = c.cutHolds(place, share) - s.grownBytes
 		}
 	}
+}
+
+// cutHolds lets go of what lies beyond a share, and returns the size of the rest. A chunk counts once, however often it is held.
+func (c *Client) cutHolds(place int, share int64) (keptBytes int64) {
+	o, cut := c.owner, 0
+	for h := range c.held.order.All {
+		h.entries = slices.DeleteFunc(h.entries, func(e *entry) bool {
+			bytes := e.heldBytes(place)
+			if bytes == 0 || e.is(counted) {
+				return false
+			} else if cut == 0 && keptBytes+bytes <= share {
+				keptBytes += bytes
+				e.flags |= counted
+				return false
+			}
+			cut++
+			c.letGo(e)
+			return true
+		})
+	}
+	for h := range c.held.order.All {
+		for _, e := range h.entries {
+			e.flags &^= counted
+		}
+	}
+	if cut > 0 && o.mayWarn(&c.held.warned) {
+		o.config.Log.Warn("a client held more than its share of "+[rankings]string{"the arena", "the directories"}[place]+
+			", which another client needs, so its latest holds are cut short", "chunks", cut, "share", units.Size(share))
+	}
+	return keptBytes
+}
+
+// sacrifice evicts a held chunk that a backend should have too, and reports whether there was one.
+// The held start of a long prefix can fill the arena, and would be released only after the rest has been loaded.
+func (s *holds) sacrifice() bool {
+	o := s.owner
+	if !slices.ContainsFunc(o.tiers.writers, func(w *writer) bool { return !w.local() && w.refusal() == nil }) {
+		return false
+	}
+	for c := range s.holders.All {
+		for h := range c.held.order.All {
+			for _, e := range h.entries {
+				if e.lacksFile() && !e.busyInRAM() && !e.anyResident(func(r *resident) bool { return r.owed != 0 }) {
+					o.config.Log.Debug("a held chunk has to leave the arena")
+					o.ram.evict(e)
+					return true
+				}
+			}
+		}
+	}
+	return false
 }

@@ -1,10 +1,10 @@
 package owner
 
 import (
-	"hash/maphash"
 	"unique"
 	"unsafe"
 
+	"github.com/zeebo/xxh3"
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -20,7 +20,7 @@ const (
 // slabs, not a Go map: a slot takes 8 bytes, entries have small numbers that the
 // policies can keep, and the cache misses of a long lookup can overlap.
 type index struct {
-	seed maphash.Seed
+	seed uint64
 	// A slot is 32 bits of hash above an entry's ref, or 0.
 	slots []uint64
 	slabs []*[slabEntries]entry
@@ -41,17 +41,22 @@ type shelf struct {
 	hash   uint64
 }
 
-func newIndex() index { return index{seed: maphash.MakeSeed(), slots: make([]uint64, 64)} }
+func newIndex(seed uint64) index { return index{seed: seed, slots: make([]uint64, 64)} }
 
 func (x *index) shelf(s proto.Shelf) shelf {
-	return shelf{s, unique.Make(s), maphash.Comparable(x.seed, s)}
+	return shelf{s, unique.Make(s), x.hashShelf(s)}
 }
 
-func (x *index) hash(s *shelf, key *proto.Key) uint64 { return maphash.Bytes(x.seed, key[:]) ^ s.hash }
+// hashShelf uses xxh3, since the seeds of hash/maphash cannot be given, and the policies' choices depend on hashes.
+func (x *index) hashShelf(s proto.Shelf) uint64 {
+	return xxh3.HashSeed(s.Namespace[:], x.seed+uint64(s.Group)<<8+uint64(s.Ranks))
+}
+
+func (x *index) hash(s *shelf, key *proto.Key) uint64 { return xxh3.HashSeed(key[:], s.hash) }
 
 // hashOf returns the hash of an entry, which is the same when its chunk returns after an eviction.
 func (x *index) hashOf(e *entry) uint64 {
-	return maphash.Bytes(x.seed, e.key[:]) ^ maphash.Comparable(x.seed, e.shelf.Value())
+	return xxh3.HashSeed(e.key[:], x.hashShelf(e.shelf.Value()))
 }
 
 func (x *index) at(ref uint32) *entry { return &x.slabs[ref/slabEntries][ref%slabEntries] }

@@ -2,10 +2,11 @@ package owner
 
 import (
 	"cmp"
-	"errors"
+	"context"
 	"fmt"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
@@ -13,22 +14,30 @@ import (
 // A lease is a client's request for one part and, once granted, its right to that part's extents.
 type lease struct {
 	proto.Request
+	owner  *Owner
 	client *Client
+	party  *party
 	batch  *batch
 	shelf  shelf
-	place  place[*lease]
-	probed bool
-	// shares are those that a guest's lease counts against.
-	shares []*share
-	// tried has a bit for each tier that has failed a load, which ends with failure if no other has its part.
-	tried   uint8
+	// place is where it waits, and order its place among its client's.
+	place, order fair.Place[*lease]
+	// charged is the amount of its party that counts it, if any.
+	charged *fair.Amount
+	// tried are the tiers that have failed a load, which ends with failure if no other has its part.
+	tried   []*openTier
 	failure error
+	// deadline is set once it has waited for another client's store, and overdue once that has passed.
+	deadline, overdue bool
 
 	// These are set by the grant. entry is stale once resident is detached.
 	entry    *entry
 	resident *resident
 	granted  time.Time
 	moving   bool
+	// reserved has a bit for each writer in whose budget a store has a place.
+	reserved uint8
+	// voided is set for a store that is never to appear.
+	voided bool
 }
 
 // A batch is what the leases of one Begin share.
@@ -38,16 +47,12 @@ type batch struct {
 	began   time.Time
 }
 
+func (l *lease) size() int64 { return proto.RoundUp(l.Bytes) }
+
+func (l *lease) find() *entry { return l.owner.index.find(&l.shelf, &l.Part.Key) }
+
 func (l *lease) origin() origin {
-	return origin{client: l.client, job: l.batch.Job, parent: l.Parent, label: l.batch.Label}
-}
-
-func (l *lease) hasTried(t proto.Tier) bool { return l.tried>>t&1 != 0 }
-
-func (l *lease) noteFailure(t proto.Tier, cause error) {
-	if l.tried |= 1 << t; l.failure == nil || errors.Is(cause, proto.ErrCorrupt) {
-		l.failure = cause
-	}
+	return origin{client: l.client, stored: l.batch.Store, job: l.batch.Job, parent: l.Parent, label: l.batch.Label}
 }
 
 // Begin implements proto.Session.
@@ -55,14 +60,14 @@ func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 	o := c.owner
 	requests := b.Requests
 	b.Requests = nil
-	shared := &batch{b, deliver, time.Now()}
+	shared := &batch{b, deliver, o.scheduler.Now()}
 
 	o.mu.Lock()
 	defer o.unlock()
 	if err := c.usable(); err != nil {
 		return err
 	}
-	if c.guest && b.Store {
+	if c.party.guest && b.Store {
 		return proto.Invalidf("a store on behalf of another host")
 	}
 	var s shelf
@@ -74,13 +79,10 @@ func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 		if s.Shelf != request.Part.Shelf {
 			s = o.index.shelf(request.Part.Shelf)
 		}
-		l := &lease{Request: request, client: c, batch: shared, shelf: s}
-		l.place.item = l
-		if c.leases[l.Lease] = l; c.guest {
-			o.queueGuest(l)
-		} else {
-			o.serve(l)
-		}
+		l := &lease{Request: request, owner: o, client: c, party: c.party, batch: shared, shelf: s}
+		c.leases[l.Lease] = l
+		c.leaseOrder.Push(l, &l.order)
+		l.route()
 	}
 	return nil
 }
@@ -97,144 +99,172 @@ func (c *Client) checkRequest(r *proto.Request) error {
 	return format.CheckFits(c.Caps(), r.Part.Shelf, r.Bytes)
 }
 
-// serve answers a lease if that takes no room in the arena, and otherwise puts
-// it in the queue for what it needs. A lease that is in that queue keeps its place.
-func (o *Owner) serve(l *lease) {
-	e := o.index.find(&l.shelf, &l.Part.Key)
-	r, hasFile := e.resident(l.Part.Rank), e.hasFile(l.Part.Rank)
-	switch {
+// route answers a lease if that takes no room in the arena, and otherwise puts
+// it in the line for what it needs. A lease that is in that line keeps its place.
+func (l *lease) route() {
+	o, e := l.owner, l.find()
+	switch r := e.resident(l.Part.Rank); {
+	case l.client.abandoned:
+		l.withdraw()
 	case r != nil && r.bytes != l.Bytes:
-		o.refuse(l, proto.Invalidf("the cache has %d bytes for this part, not %d", r.bytes, l.Bytes))
-	case l.batch.Store && r != nil && r.filled:
+		l.refuse(proto.Invalidf("the cache has %d bytes for this part, not %d", r.bytes, l.Bytes))
+	case l.batch.Store && r != nil && r.fill == nil:
 		o.rewrite(e, &l.shelf, l.origin())
-		o.answer(l, proto.Grant{Tier: proto.RAM})
-	case l.batch.Store && hasFile:
-		o.answer(l, proto.Grant{Tier: proto.Disk})
-	case r != nil && r.filled:
-		o.grant(l, e, r, proto.RAM, proto.Timing{})
-	case r != nil && r.fetched && l.client.guest:
-		o.refuse(l, proto.ErrNotFound) // Two hosts could be waiting for each other.
+		l.answer(proto.Grant{Tier: proto.RAM})
+	case l.batch.Store && e.hasFile(l.Part.Rank):
+		l.answer(proto.Grant{Tier: proto.Disk})
+	case r != nil && r.fill == nil:
+		l.hit(e, r, proto.Grant{Tier: proto.RAM})
 	case r != nil:
-		o.awaitFill(l, r)
+		l.awaitFill(e, r)
 	case l.batch.Store && l.batch.Wait:
-		l.join(&o.patientStores)
+		l.join(&o.leases.patientStores)
 	case l.batch.Store:
-		l.join(&o.stores)
-	case hasFile && !l.hasTried(proto.Disk):
-		l.join(&o.dirs[e.dir].loads)
-	case !l.probed && l.tried == 0 && o.anyScanning():
-		l.place.leave()
-		o.probeForLoad(l)
+		l.join(&o.leases.stores)
 	default:
-		if b := o.backendFor(l); b != nil {
-			l.join(&b.loads)
+		if t := l.nextTier(e); t != nil {
+			l.join(&t.loads)
 		} else {
-			o.refuse(l, cmp.Or(l.failure, proto.ErrNotFound))
+			l.refuse(cmp.Or(l.failure, proto.ErrNotFound))
 		}
 	}
 }
 
-func (l *lease) join(q *queue[*lease]) {
-	if l.place.in != q {
-		q.push(&l.place)
+func (l *lease) join(in *line) { in.Join(l.party, l, &l.place) }
+
+// hit grants a load whose part is in the arena, unless its party has to return others first.
+func (l *lease) hit(e *entry, r *resident, from proto.Grant) {
+	s := &l.owner.leases
+	if first := s.hits.Head(l.party); l.charged != nil || (first == nil || first == l) && s.mayPin(l, false) {
+		l.owner.ram.pin(e, r)
+		l.grant(e, r, from)
+	} else {
+		l.join(&s.hits)
 	}
 }
 
-func (o *Owner) awaitFill(l *lease, r *resident) {
-	if o.waiters[r] == nil {
-		o.waiters[r] = new(queue[*lease])
+// awaitFill has a lease wait for a part that is on its way. Another client's store gets only a moment:
+// that client may have stopped. Its store then goes on aside, and the first copy to arrive counts.
+func (l *lease) awaitFill(e *entry, r *resident) {
+	foreign := r.fill.storer != nil && r.fill.storer != l.client
+	switch {
+	case l.party.guest && r.fill.source != nil && r.fill.source.dir == nil:
+		l.refuse(proto.ErrNotFound) // Two hosts could be waiting for each other.
+		return
+	case foreign && l.overdue:
+		l.place.Leave()
+		l.owner.ram.discard(e, r)
+		l.route()
+		return
+	case foreign && !l.deadline:
+		l.deadline = true
+		l.owner.after(precedence, func() {
+			if l.overdue = true; l.place.Queued() && l.charged == nil {
+				l.route()
+			}
+		})
 	}
-	l.join(o.waiters[r])
+	r.fill.waiters.Push(l, &l.place)
 }
 
-// wake calls visit, which must take the lease out of its queue, for each lease that waits for r.
-func (o *Owner) wake(r *resident, visit func(*lease)) {
-	waiters := o.waiters[r]
-	delete(o.waiters, r)
-	for l := waiters.head(); l != nil; l = waiters.head() {
-		visit(l)
+// charge moves the lease to one of its party's amounts, or with nil out of both.
+func (l *lease) charge(to *fair.Amount) {
+	if l.charged != nil {
+		*l.charged = l.charged.Minus(l.size())
+		l.owner.leases.chargedBytes -= l.size()
+	}
+	if l.charged = to; to != nil {
+		*to = to.Plus(l.size())
+		l.owner.leases.chargedBytes += l.size()
 	}
 }
 
-// serveQueues hands out room in the arena: to loads first, and to stores only while no load lacks any.
-func (o *Owner) serveQueues() {
-	o.admitGuests()
-	for _, d := range o.dirs {
-		if o.drain(&d.loads, o.startLoad) == needsRoom {
-			o.turnGuestsAway()
-			return
-		}
+// grant gives the lease a resident that has been pinned for it.
+func (l *lease) grant(e *entry, r *resident, grant proto.Grant) {
+	assert(l.batch.Store == (r.fill != nil) && !r.detached, "a load gets a whole part, and a store one that nobody can load")
+	o := l.owner
+	l.place.Leave()
+	l.entry, l.resident, l.granted, l.moving = e, r, o.scheduler.Now(), !l.party.guest
+	if l.party.granted.Parts == 0 {
+		l.party.heard = l.granted
 	}
-	for _, b := range o.backends {
-		if o.drain(&b.loads, func(l *lease) outcome { return o.startFetch(b, l) }) == needsRoom {
-			return
-		}
+	l.charge(&l.party.granted)
+	if l.batch.Store {
+		o.config.Observe(StageStoreWait, l.granted.Sub(l.batch.began))
+	} else if l.moving {
+		o.config.Observe(StageLoadWait, l.granted.Sub(l.batch.began))
+		o.ram.meter.start(l.granted)
 	}
-	o.drain(&o.patientStores, o.startStore)
-	o.drain(&o.stores, o.startStore)
-}
-
-// An outcome is what came of trying to start the lease at the head of a queue.
-type outcome int
-
-const (
-	leftQueue outcome = iota
-	needsRoom
-	needsBudget
-)
-
-func (o *Owner) drain(q *queue[*lease], start func(*lease) outcome) outcome {
-	for l := q.head(); l != nil; l = q.head() {
-		// Its chunk may have come or gone while it waited.
-		if o.serve(l); l.place.in != q {
-			o.requeued = o.requeued || l.place.in != nil
-			continue
-		}
-		if result := start(l); result != leftQueue {
-			return result
-		}
-	}
-	return leftQueue
+	grant.Lease, grant.Extents = l.Lease, r.extents
+	l.batch.deliver(grant)
 }
 
 // answer ends a lease with a reply that gives it no extents.
-func (o *Owner) answer(l *lease, reply proto.Grant) {
-	o.withdraw(l)
+func (l *lease) answer(reply proto.Grant) {
+	l.withdraw()
 	reply.Lease = l.Lease
 	l.batch.deliver(reply)
 }
 
-func (o *Owner) refuse(l *lease, cause error) { o.answer(l, proto.Grant{Err: cause}) }
+func (l *lease) refuse(cause error) { l.answer(proto.Grant{Err: cause}) }
 
-// withdraw forgets a lease that has not been granted.
-func (o *Owner) withdraw(l *lease) {
-	l.place.leave()
-	o.forget(l)
-	// A store that waited for room may have left an empty entry.
-	if e := o.index.find(&l.shelf, &l.Part.Key); e != nil {
-		o.settle(e)
-	}
+// withdraw takes the lease out of all queues and budgets.
+func (l *lease) withdraw() {
+	l.place.Leave()
+	l.order.Leave()
+	l.charge(nil)
+	delete(l.client.leases, l.Lease)
 }
 
-func (o *Owner) grant(l *lease, e *entry, r *resident, from proto.Tier, read proto.Timing) {
-	l.place.leave()
-	l.entry, l.resident = e, r
-	r.pins++
-	if l.client.guest {
-		o.guests.granted++
-	} else {
-		o.startMoving(l)
+// End implements proto.Session.
+func (c *Client) End(_ context.Context, endings []proto.Ending) error {
+	o := c.owner
+	o.mu.Lock()
+	defer o.unlock()
+	if err := c.usable(); err != nil {
+		return err
 	}
-	l.batch.deliver(proto.Grant{Lease: l.Lease, Tier: from, Extents: r.extents, Read: read})
+	c.party.heard = o.scheduler.Now()
+	for _, ending := range endings {
+		if l := c.leases[ending.Lease]; l != nil {
+			l.end(ending.Moved)
+		}
+	}
+	return nil
 }
 
-func (o *Owner) startMoving(l *lease) {
-	l.granted, l.moving = time.Now(), true
-	o.moving++
-	stage := StageStoreWait
-	if !l.batch.Store {
-		stage = StageLoadWait
-		o.ramMeter.start(l.granted)
+func (l *lease) end(moved bool) {
+	if l.withdraw(); l.resident == nil {
+		return
 	}
-	o.config.Observe(stage, l.granted.Sub(l.batch.began))
+	l.stopMoving(moved)
+	switch {
+	case l.party.guest && moved:
+		l.owner.stats.ServedBytes += l.Bytes
+	case l.batch.Store && moved && !l.voided:
+		l.commit()
+	default:
+		l.void()
+	}
+	l.owner.ram.unpin(l.entry, l.resident)
+}
+
+// stopMoving takes a granted lease out of the figures for what is under way.
+func (l *lease) stopMoving(moved bool) {
+	if !l.moving {
+		return
+	}
+	o := l.owner
+	now, bytes := o.scheduler.Now(), int64(0)
+	stage, total := StageLoadMove, &o.stats.LoadedBytes
+	if l.batch.Store {
+		stage, total = StageStoreMove, &o.stats.StoredBytes
+	}
+	if l.moving = false; moved {
+		bytes = l.Bytes
+		o.config.Observe(stage, now.Sub(l.granted))
+	}
+	if *total += bytes; !l.batch.Store {
+		o.ram.meter.stop(now, bytes)
+	}
 }

@@ -3,14 +3,14 @@ package owner
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-// peekTrust is how long a backend's word serves a lookup with Peek. Any other asks afresh.
+// peekTrust is how long a tier's word serves a lookup with Peek. Any other asks afresh.
 const peekTrust = 2 * time.Second
 
 // ErrWouldWait says that a lookup has to ask a lower tier, and has done nothing.
@@ -19,6 +19,8 @@ var ErrWouldWait = errors.New("the lookup would have to wait")
 // A lookup is a query being answered.
 type lookup struct {
 	proto.Query
+	owner   *Owner
+	client  *Client
 	shelves []shelf
 	// since is the earliest sighting that counts.
 	since moment
@@ -41,27 +43,27 @@ func (c *Client) Lookup(ctx context.Context, q proto.Query) (proto.Answer, error
 // Answer is Lookup in two steps, so that a server can send the answer before it calls countUse.
 func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answer proto.Answer, countUse func(), err error) {
 	o := c.owner
-	began := time.Now()
+	began := o.scheduler.Now()
 	if err := q.Check(); err != nil {
 		return answer, nil, err
 	}
 	l := c.newLookup(q, began)
 
 	o.mu.Lock()
-	defer o.mu.Unlock()
-	l.tiers = o.match(l, l.Each)
-	if sources := o.sourcesFor(l); len(sources) > 0 {
+	defer o.unlock()
+	l.tiers = l.match(l.Each)
+	if sources := l.sources(); len(sources) > 0 {
 		if !mayWait {
 			return answer, nil, ErrWouldWait
 		}
-		o.search(ctx, o.missed(l), sources)
-		l.tiers = o.match(l, l.Each)
+		l.search(ctx, sources)
+		l.tiers = l.match(l.Each)
 	}
 	if err := c.hold(l); err != nil {
 		return answer, nil, err
 	}
-	now, removed := time.Now(), o.index.removed
-	if !c.guest {
+	now, removed := o.scheduler.Now(), o.index.removed
+	if !c.party.guest {
 		o.config.Observe(StageLookup, now.Sub(began))
 	}
 	return proto.Answer{Tiers: l.tiers, Rates: o.rates(now)}, func() {
@@ -70,46 +72,46 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 		}
 		o.mu.Lock()
 		defer o.unlock()
-		if !c.guest {
-			o.countHits(l)
+		if !c.party.guest {
+			l.countHits()
 		}
 		if o.index.removed != removed {
-			l.tiers = o.match(l, l.Each)
+			l.tiers = l.match(l.Each)
 		}
-		o.countUse(l)
+		l.countUse()
 	}, nil
 }
 
 // newLookup needs no mutex.
 func (c *Client) newLookup(q proto.Query, began time.Time) *lookup {
-	l := &lookup{Query: q, shelves: make([]shelf, len(q.Shelves)), since: momentOf(began), found: make([]*entry, len(q.Keys)*len(q.Shelves))}
+	l := &lookup{Query: q, owner: c.owner, client: c, shelves: make([]shelf, len(q.Shelves)), since: c.owner.momentOf(began), found: make([]*entry, len(q.Keys)*len(q.Shelves))}
 	for i, s := range q.Shelves {
 		l.shelves[i] = c.owner.index.shelf(s)
 	}
 	if q.Peek {
 		l.since -= peekTrust
 	}
-	if c.guest {
+	if c.party.guest {
 		l.Local, l.Hold = true, 0
 	}
 	return l
 }
 
 func (o *Owner) rates(now time.Time) (rates [proto.Tiers]float64) {
-	rates[proto.RAM], rates[proto.Disk] = o.ramMeter.rate(now), o.diskMeter.rate(now)
-	for _, b := range o.backends {
-		rates[b.kind] = b.meter.rate(now)
+	rates[proto.RAM] = o.ram.meter.rate(now)
+	for _, v := range o.tiers.levels {
+		rates[v.label] = v.meter.rate(now)
 	}
 	return rates
 }
 
 // match returns the tier of each key, up to the first miss unless each is set, and fills l.found that far.
-func (o *Owner) match(l *lookup, each bool) []proto.Tier {
+func (l *lookup) match(each bool) []proto.Tier {
 	tiers := make([]proto.Tier, len(l.Keys))
 	for from := 0; from < len(l.Keys); from += probeBatch {
 		to := min(from+probeBatch, len(l.Keys))
 		for s := range l.shelves {
-			o.matchShelf(l, s, from, tiers[from:to])
+			l.matchShelf(s, from, tiers[from:to])
 		}
 		for k := from; k < to; k++ {
 			if tiers[k] != proto.NoTier {
@@ -126,15 +128,16 @@ func (o *Owner) match(l *lookup, each bool) []proto.Tier {
 }
 
 // matchShelf lowers the tiers of a batch of keys to what one more shelf has.
-func (o *Owner) matchShelf(l *lookup, s, from int, tiers []proto.Tier) {
+func (l *lookup) matchShelf(s, from int, tiers []proto.Tier) {
+	o := l.owner
 	shelf, keys, batch := &l.shelves[s], l.Keys[from:][:len(tiers)], l.found[s*len(l.Keys)+from:][:len(tiers)]
-	allRanks, remote := shelf.AllRanks(), len(o.backends) > 0 && !l.Local
+	allRanks, unindexed := shelf.AllRanks(), slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.mustAsk(!l.Local) })
 	o.index.findAll(shelf, keys, batch)
 	for i, e := range batch {
 		t := e.tier(allRanks)
 		if t == proto.NoTier {
-			if batch[i] = nil; remote {
-				t = o.sighted(o.index.hash(shelf, &keys[i]), l.since)
+			if batch[i] = nil; unindexed {
+				t = o.tiers.sighted(o.index.hash(shelf, &keys[i]), l.since, !l.Local)
 			}
 		}
 		if s == 0 || t == proto.NoTier || (tiers[i] != proto.NoTier && t > tiers[i]) {
@@ -143,71 +146,66 @@ func (o *Owner) matchShelf(l *lookup, s, from int, tiers []proto.Tier) {
 	}
 }
 
-func (o *Owner) countHits(l *lookup) {
+// obtainHits returns the entries that a hold is to keep. It adds one for each hit that a scan has yet to index.
+func (l *lookup) obtainHits() []*entry {
+	entries := make([]*entry, 0, len(l.tiers)*len(l.shelves))
+	for s := range l.shelves {
+		for k, e := range l.hits(s) {
+			if e == nil && l.tiers[k] == proto.Disk {
+				e = l.owner.index.obtain(&l.shelves[s], &l.Keys[k])
+			}
+			if e != nil {
+				entries = append(entries, e)
+			}
+		}
+	}
+	return entries
+}
+
+func (l *lookup) countHits() {
 	var counts [proto.Tiers]int64
 	for _, t := range l.tiers {
 		counts[t]++
 	}
-	o.stats.RAMHits += counts[proto.RAM]
-	o.stats.DiskHits += counts[proto.Disk]
-	for _, b := range o.backends {
-		b.stats.Hits += counts[b.kind]
+	l.owner.stats.RAMHits += counts[proto.RAM]
+	for _, v := range l.owner.tiers.levels {
+		v.stats.Hits += counts[v.label]
 	}
-	o.stats.Misses += int64(len(l.Keys)-len(l.tiers)) + counts[proto.NoTier]
+	l.owner.stats.Misses += int64(len(l.Keys)-len(l.tiers)) + counts[proto.NoTier]
 }
 
-// countUse tells the policies what a lookup found.
-func (o *Owner) countUse(l *lookup) {
+// countUse tells the policies and the tiers what a lookup found.
+func (l *lookup) countUse() {
+	o := l.owner
+	uploads := len(o.tiers.writers) > min(len(o.disk.dirs), 1)
 	for s := range l.shelves {
 		entries := l.hits(s)
-		o.touch(o.ram(), entries, l.Each)
-		if len(o.dirs)+len(o.backends) == 0 {
+		if o.ram.touch(entries, l.Each); len(o.tiers.all) == 0 {
 			continue
 		}
-		o.touch(o.disk(), entries, l.Each)
-		o.touchBackends(l, s)
-		// A chunk in use deserves a write again, if that was dropped or its file evicted.
-		allRanks := l.shelves[s].AllRanks()
+		o.disk.touch(entries, l.Each)
+		l.touchTiers(s)
 		for k, e := range entries {
-			if e != nil && (e.onDisk != allRanks || len(o.writers) > 1) {
+			if e != nil && (uploads || e.lacksFile()) {
 				var parent proto.Key
 				if k > 0 && !l.Each {
 					parent = l.Keys[k-1]
 				}
-				o.rewrite(e, &l.shelves[s], origin{parent: parent, label: l.Label})
+				o.rewrite(e, &l.shelves[s], origin{client: l.client, parent: parent, label: l.Label})
 			}
 		}
 	}
 }
 
-// touch passes the hits to a tier's policy, in runs of parent and child, or apart if they are not known to be that.
-func (o *Owner) touch(t ranking, entries []*entry, apart bool) {
-	run := o.run[:0]
-	for k, e := range entries {
-		handle := policy.None
-		if e != nil {
-			handle = *t.handle(e)
-		}
-		if handle != policy.None {
-			run = append(run, handle)
-		}
-		if len(run) > 0 && (apart || handle == policy.None || k == len(entries)-1) {
-			t.policy.Touch(run)
-			run = run[:0]
-		}
-	}
-	o.run = run
-}
-
-func (o *Owner) touchBackends(l *lookup, s int) {
-	for _, b := range o.backends {
-		toucher, ok := b.Tier.(tier.Toucher)
-		if !ok || b.failure != nil || len(l.tiers) == 0 {
+func (l *lookup) touchTiers(s int) {
+	for _, t := range l.owner.tiers.all {
+		toucher, ok := t.Tier.(tier.Toucher)
+		if !ok || t.state == down || len(l.tiers) == 0 {
 			continue
 		}
 		keys := make([]proto.Key, 0, len(l.tiers))
-		for k, t := range l.tiers {
-			if t != proto.NoTier {
+		for k, hit := range l.tiers {
+			if hit != proto.NoTier {
 				keys = append(keys, l.Keys[k])
 			}
 		}

@@ -1,10 +1,11 @@
 package owner
 
 import (
+	"cmp"
 	"fmt"
-	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -12,138 +13,174 @@ import (
 // needs, in the search for long extents.
 const slackDivisor = 32
 
-var (
-	errArenaTaken = fmt.Errorf("%w: everything in the arena is held or waits to be written", proto.ErrDropped)
-	errDeclined   = fmt.Errorf("%w: the arena is full of chunks that the policy values more", proto.ErrDropped)
-)
+var errArenaTaken = fmt.Errorf("%w: everything in the arena is held or waits to be written", proto.ErrDropped)
 
-// startStore gives a store its extents.
-func (o *Owner) startStore(l *lease) outcome {
-	var room [writerSlots]*writer
-	behind := o.openWriters(room[:0])
-	if l.batch.Wait && slices.ContainsFunc(behind, func(w *writer) bool { return !w.mayProtect(l.Bytes) }) {
-		return needsBudget
-	}
-	// With nothing behind the arena, a newcomer competes for its place. Otherwise it has to pass through.
-	var newcomer *entry
-	if len(behind) == 0 {
-		newcomer = o.index.obtain(&l.shelf, &l.Part.Key)
-		o.enrol(o.ram(), newcomer, &l.shelf, &l.Parent)
-	}
-	extents, declined := o.allocate(l, newcomer)
-	switch {
-	case declined:
-		o.dropStore(l, errDeclined)
-	case extents != nil:
-		e, r := o.attach(l, extents)
-		if len(o.dirs) > 0 {
-			o.enrol(o.disk(), e, &l.shelf, &l.Parent)
-		}
-		for i := 0; i < len(behind) && l.batch.Wait; i++ {
-			behind[i].protect(r)
-		}
-		o.grant(l, e, r, proto.RAM, proto.Timing{})
-	case l.batch.Wait || o.moving > 0:
-		return needsRoom
-	default:
-		o.dropStore(l, errArenaTaken)
-	}
-	return leftQueue
+// ram is what lies where in the arena.
+type ram struct {
+	owner *Owner
+	ranking
+	space *arena.Allocator
+	// keptBytes is the space that eviction cannot free. detachedBytes of it only waits for a lease or stuck I/O to end.
+	keptBytes, detachedBytes int64
+	occupants                map[proto.Namespace]occupant
+	meter                    meter
 }
 
-func (o *Owner) dropStore(l *lease, cause error) {
-	o.stats.DroppedStores++
-	o.refuse(l, cause)
+// An occupant is a namespace with parts in the arena. Its label is kept since it may have no file to tell it.
+type occupant struct {
+	label string
+	parts int
 }
 
-// allocate evicts until a lease's part fits. It returns no extents if too much has
-// to stay, or if newcomer, which may be nil, is itself the entry to give up.
-func (o *Owner) allocate(l *lease, newcomer *entry) (extents []arena.Extent, declined bool) {
-	size, node := proto.RoundUp(l.Bytes), l.batch.Node
-	for {
-		if extents := o.space.AllocateLong(size, node); extents != nil {
-			return extents, false
+func (m *ram) countPart(e *entry, label string, change int) {
+	n := e.shelf.Value().Namespace
+	if was := m.occupants[n]; was.parts+change == 0 {
+		delete(m.occupants, n)
+	} else {
+		m.occupants[n] = occupant{cmp.Or(was.label, label), was.parts + change}
+	}
+}
+
+// review follows any change to what keeps an entry in the arena.
+func (m *ram) review(e *entry) {
+	kept := m.keeps(e)
+	for r := e.residents; r != nil; r = r.next {
+		m.setKept(r, kept)
+	}
+	m.update(e, e.residents != nil, kept)
+}
+
+func (m *ram) setKept(r *resident, kept bool) {
+	if kept && !r.kept {
+		m.keptBytes += r.size()
+	} else if r.kept && !kept {
+		m.keptBytes -= r.size()
+	}
+	r.kept = kept
+}
+
+// hasRoom reports whether eviction can make room for a lease's part beside own, which may be nil.
+// It is asked first, so that a part which cannot fit evicts nothing.
+func (m *ram) hasRoom(l *lease, own *entry) bool {
+	fits := func() bool {
+		left := m.owner.config.RAMBytes - m.keptBytes
+		if own != nil && !m.keeps(own) {
+			left -= own.ramBytes()
 		}
-		fits := o.space.FreeBytes() >= size
+		return left >= l.size()
+	}
+	if m.space.FreeBytes() < l.size() {
+		m.owner.holds.curb(inRAM, m.owner.config.RAMBytes, l.party, !fits())
+	}
+	return fits()
+}
+
+// allocate evicts until a lease's part fits, as hasRoom has said that it will. It returns
+// nil if newcomer, which may be nil, is itself the entry to give up.
+func (m *ram) allocate(l *lease, newcomer *entry) []arena.Extent {
+	for size, node := l.size(), l.batch.Node; ; {
+		if extents := m.space.AllocateLong(size, node); extents != nil {
+			return extents
+		}
 		var victim *entry
-		if o.space.FreeBytes() < size+o.config.RAMBytes/slackDivisor {
-			// The newcomer may lose only on its merits: not for tidiness, nor because a worse
-			// chunk is busy, nor to extents that hold no chunk at all.
-			spared := fits || size > o.config.RAMBytes-o.detachedBytes
-			victim = o.victim(o.ram(), func(e *entry) bool {
-				if e == newcomer {
-					return !spared && e.mayLeaveRAM()
-				}
-				mayGo := e.mayLeaveRAM()
-				spared = spared || !mayGo
-				return mayGo
-			})
+		if free := m.space.FreeBytes(); free < size+m.owner.config.RAMBytes/slackDivisor {
+			// The newcomer may lose only on its merits: not for tidiness, nor because a worse chunk is busy.
+			victim = m.victim(func(e *entry) bool { return e != newcomer || free < size && m.asideCount == 0 })
 		}
 		if victim == nil {
-			return o.space.Allocate(size, node), false
+			extents := m.space.Allocate(size, node)
+			assert(extents != nil, "what is not kept can be evicted")
+			return extents
 		}
-		o.evictFromRAM(victim)
-		if victim == newcomer {
-			return nil, true
+		if m.evict(victim); victim == newcomer {
+			return nil
 		}
 	}
 }
 
-func (e *entry) mayLeaveRAM() bool {
-	for r := e.residents; r != nil; r = r.next {
-		if r.pins > 0 || r.protected != 0 {
-			return false
-		}
-	}
-	return e.holds == 0 || e.inRAM&^e.onDisk == 0
-}
-
-func (o *Owner) evictFromRAM(e *entry) {
+func (m *ram) evict(e *entry) {
 	if e.residents != nil {
-		o.stats.RAMEvictions++
+		m.owner.stats.RAMEvictions++
 	}
 	for r := e.residents; r != nil; r = r.next {
-		for slot := range int(writerSlots) {
-			if w := r.writeIn(slot); w != nil {
-				o.finishWrite(w, w.writer.errTooSlow)
-			}
+		for r.writes != nil {
+			r.writes.finish(r.writes.writer.errTooSlow)
 		}
-		o.space.Free(r.extents)
-		o.countParts(e.shelf.Value().Namespace, "", -1)
+	}
+	for r := e.residents; r != nil; r = r.next {
+		m.free(r)
+		m.countPart(e, "", -1)
 	}
 	e.residents, e.inRAM = nil, 0
-	o.settle(e)
+	m.owner.settle(e)
 }
 
-// attach gives a lease's part a place in the arena, yet to be filled.
-func (o *Owner) attach(l *lease, extents []arena.Extent) (*entry, *resident) {
+func (m *ram) free(r *resident) {
+	assert(r.pins == 0, "an extent is reused only when nothing can still touch it")
+	m.setKept(r, false)
+	m.space.Free(r.extents)
+}
+
+// attach makes a resident, which is pinned and yet to be filled, the lease's part.
+func (m *ram) attach(l *lease, r *resident) *entry {
+	o := m.owner
 	e := o.index.obtain(&l.shelf, &l.Part.Key)
-	e.residents = &resident{next: e.residents, extents: extents, bytes: l.Bytes, rank: l.Part.Rank}
-	o.countParts(l.shelf.Namespace, l.batch.Label, 1)
-	o.enrol(o.ram(), e, &l.shelf, &l.Parent)
-	return e, e.residents
+	if r.detached {
+		m.detachedBytes -= r.size()
+	}
+	e.residents, r.next, r.detached = r, e.residents, false
+	m.countPart(e, l.batch.Label, 1)
+	m.enrol(e, &l.shelf, &l.Parent)
+	if !e.hasFile(r.rank) {
+		o.holds.noteGrowth(e, r.size())
+		if len(o.disk.dirs) > 0 {
+			// Now, because parts arrive in any order, and one that came before its parent would be an orphan.
+			o.disk.enrol(e, &l.shelf, &l.Parent)
+		}
+	}
+	m.review(e)
+	return e
 }
 
-// discard takes a resident that is not to be loaded out of its entry. Its extents stay
-// out of use while it is pinned. Leases that wait for it are served afresh.
-func (o *Owner) discard(e *entry, r *resident) {
+// publish makes a part that has arrived loadable. The caller has to settle the entry.
+func (m *ram) publish(e *entry, r *resident) (waiters *fair.Queue[*lease]) {
+	// The padding goes into the part's file too, and must not show another chunk's bytes there.
+	last := m.owner.arena.Slice(r.extents[len(r.extents)-1])
+	clear(last[int64(len(last))-(r.size()-r.bytes):])
+	waiters, r.fill = &r.fill.waiters, nil
+	e.inRAM |= 1 << r.rank
+	return waiters
+}
+
+// discard takes a pinned resident that is not to be loaded out of its entry. Leases that wait for it are routed afresh.
+func (m *ram) discard(e *entry, r *resident) {
+	assert(r.pins > 0 && r.writes == nil, "a detached part is freed by its last pin, and is not written")
 	link := &e.residents
 	for *link != r {
 		link = &(*link).next
 	}
 	*link, r.next, r.detached = r.next, nil, true
-	o.countParts(e.shelf.Value().Namespace, "", -1)
-	o.detachedBytes += proto.RoundUp(r.bytes)
-	for _, w := range o.writers {
-		w.unprotect(r)
+	e.inRAM &^= 1 << r.rank
+	m.countPart(e, "", -1)
+	m.detachedBytes += r.size()
+	m.setKept(r, true)
+	m.owner.settle(e)
+	if r.fill != nil {
+		m.owner.leases.wake(&r.fill.waiters, (*lease).route)
 	}
-	o.settle(e)
-	o.wake(r, o.serve)
 }
 
-func (o *Owner) unpin(r *resident) {
-	if r.pins--; r.pins == 0 && r.detached {
-		o.detachedBytes -= proto.RoundUp(r.bytes)
-		o.space.Free(r.extents)
+func (m *ram) pin(e *entry, r *resident) {
+	r.pins++
+	m.review(e)
+}
+
+// unpin settles the entry, which it does not look at if the resident is detached.
+func (m *ram) unpin(e *entry, r *resident) {
+	if r.pins--; !r.detached {
+		m.owner.settle(e)
+	} else if r.pins == 0 {
+		m.detachedBytes -= r.size()
+		m.free(r)
 	}
 }

@@ -1,94 +1,174 @@
 package owner
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
-// A read brings one part from its file into the arena, for all the loads that want it.
+// A read brings one part from a tier into the arena, for all the loads that want it.
 type read struct {
-	dir      *dir
+	tier     *openTier
 	term     context.Context
 	entry    *entry
 	resident *resident
+	// first is the load that started it, and may have been withdrawn since.
+	first *lease
+	// indexed says that the index has its file, which is kept from eviction meanwhile.
+	indexed bool
 }
 
-// startLoad starts the read for a load whose part is only on disk.
-func (o *Owner) startLoad(l *lease) outcome {
-	d := o.dirs[o.index.find(&l.shelf, &l.Part.Key).dir]
-	if !o.mayRead(&d.lane, l.Bytes) {
-		return needsBudget
+// nextTier returns the one for a load to try, or nil: the index's, then those that have said they have its chunk, then the rest.
+func (l *lease) nextTier(e *entry) (next *openTier) {
+	o := l.owner
+	if e.hasFile(l.Part.Rank) && !slices.Contains(l.tried, o.disk.dirs[e.dir].openTier) {
+		return o.disk.dirs[e.dir].openTier
 	}
-	extents, _ := o.allocate(l, nil)
-	if extents == nil {
-		return needsRoom
+	for _, t := range o.tiers.all {
+		if !t.mustAsk(!l.party.guest) || slices.Contains(l.tried, t) {
+			continue
+		}
+		if _, seen := t.seen.last(o.index.hash(&l.shelf, &l.Part.Key)); seen {
+			return t
+		}
+		next = cmp.Or(next, t)
 	}
-	e, r := o.attach(l, extents)
-	e.fileUsers++
-	o.startReading(&d.lane, &o.diskMeter, l, r)
-	job := &read{d, d.term, e, r}
-	o.spawn(func() { o.runRead(job, l.Part) })
-	return leftQueue
+	return next
 }
 
-// runRead does the I/O, without the mutex.
-func (o *Owner) runRead(job *read, part proto.Part) {
-	r := job.resident
-	watch := o.watch(job.term, job.dir, r.bytes, func(cause error) { o.finishRead(job, proto.Timing{}, cause) })
-	timing, err := job.dir.Read(watch.ctx, part, r.bytes, o.arena.Slices(r.extents), watch.progress)
-
-	o.mu.Lock()
-	defer o.unlock()
-	if watch.finish() {
-		o.finishRead(job, timing, err)
-		if !errors.Is(err, proto.ErrCorrupt) && !errors.Is(err, proto.ErrNotFound) {
-			o.judge(job.term, job.dir, err)
+// startRead starts the read for a load, refuses the load, or leaves it in its line.
+func (t *openTier) startRead(l *lease) {
+	o := t.owner
+	if !o.leases.mayPin(l, true) || !t.reads.Admits(l.party, l.Bytes) {
+		return
+	}
+	for !o.ram.hasRoom(l, nil) {
+		if o.roomWillCome(l.party) {
+			o.leases.lack()
+			return
+		} else if l.party.guest || !o.holds.sacrifice() {
+			l.refuse(errArenaTaken)
+			return
 		}
 	}
-	o.unpin(r)
+	r := &resident{extents: o.ram.allocate(l, nil), bytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{source: t}}
+	e := o.ram.attach(l, r)
+	job := &read{tier: t, term: t.term, entry: e, resident: r, first: l, indexed: e.hasFile(r.rank) && o.disk.dirs[e.dir] == t.dir}
+	if job.indexed {
+		e.fileUsers++
+	}
+	t.reads.Take(l.party, l.Bytes)
+	t.level.meter.start(o.scheduler.Now())
+	l.charge(&l.party.awaited)
+	r.fill.waiters.Push(l, &l.place)
+	o.perform(t, r.size(), func(cause error) { job.finish(proto.Timing{}, cause) }, job.run)
 }
 
-// finishRead answers the loads that wait for a read. A stuck read is finished before it returns.
-func (o *Owner) finishRead(job *read, timing proto.Timing, err error) {
-	e, r := job.entry, job.resident
-	e.fileUsers--
-	o.stopReading(&job.dir.lane, &o.diskMeter, r, err)
+// roomWillCome reports whether anything under way will let go of a part in the arena. Guests wait only
+// for what this host does by itself: a read from a peer may be waiting for the very same thing there.
+func (o *Owner) roomWillCome(p *party) bool {
+	reading := func(t *openTier) bool { return t.reads.Used().Parts > 0 && (t.dir != nil || !p.guest) }
+	return o.backlog.pending > 0 || slices.ContainsFunc(o.tiers.all, reading) || o.leases.willEnd(p)
+}
+
+func (job *read) run(op *operation) {
+	t, l, r := job.tier, job.first, job.resident
+	var timing proto.Timing
+	var err error
+	t.owner.outside(func() {
+		began := t.owner.scheduler.Now()
+		if t.dir != nil {
+			err = t.Read(op.ctx, l.Part, r.bytes, op.memory(r, l.party, &timing))
+			return
+		}
+		op.progress() // Unlike a directory, a backend need not say when the read has its turn.
+		err = t.Read(op.ctx, l.Part, r.bytes, op.memory(r, l.party, nil))
+		timing.IO = t.owner.scheduler.Now().Sub(began)
+	})
+	if op.finish() {
+		t.judge(op.term, err)
+		job.finish(timing, err)
+	}
+	t.owner.ram.unpin(job.entry, r)
+}
+
+// finish answers the loads that wait for a read, or sends them on to the next tier. A stuck read is finished before it returns.
+func (job *read) finish(timing proto.Timing, err error) {
+	t, e, r, first := job.tier, job.entry, job.resident, job.first
+	o := t.owner
+	t.reads.Give(first.party, r.bytes)
+	if job.indexed {
+		e.fileUsers--
+	} else if t.state == scanning && job.term.Err() == nil && (err == nil || errors.Is(err, proto.ErrCorrupt)) {
+		job.indexed = t.dir.adopt(&first.shelf, tier.Stored{Part: first.Part, Bytes: format.FileBytes(r.bytes)})
+	}
 	if err != nil {
-		o.rejectFile(job, err)
-		o.failRead(e, r, proto.Disk, err)
+		t.level.meter.stop(o.scheduler.Now(), 0)
+		job.fail(err)
 		return
 	}
-	o.stats.ReadBytes += r.bytes
-	o.config.Observe(StageRead, timing.IO)
-	o.config.Observe(StageChecksum, timing.Checksum)
-	o.completeRead(e, r, proto.Disk, timing)
+	t.level.meter.stop(o.scheduler.Now(), r.bytes)
+	t.level.stats.ReadBytes += r.bytes
+	t.level.observe(StageRead, timing)
+	waiters := o.ram.publish(e, r)
+	if t.dir == nil && o.disk.knows(e) && o.disk.writer.wants(e, r) {
+		o.disk.writer.queue(e, r, first.origin(), false)
+	}
+	o.settle(e)
+	o.leases.wake(waiters, func(l *lease) {
+		if l.batch.Store || l.client.abandoned {
+			l.route()
+		} else {
+			l.hit(e, r, proto.Grant{Tier: t.level.label, Read: timing})
+		}
+	})
 }
 
-// rejectFile gives up the files of a chunk that could not be read, so that the next lookup misses.
-func (o *Owner) rejectFile(job *read, cause error) {
-	switch {
+func (job *read) fail(err error) {
+	t, e, r := job.tier, job.entry, job.resident
+	cause := job.blame(err)
+	// The files of a chunk that could not be read go, so that the next lookup misses.
+	if job.indexed && job.term.Err() == nil && e.onDisk != 0 && !vfs.IsShortage(err) {
+		files := []removal{t.owner.disk.takeFiles(e)}
+		t.owner.perform(t, 0, func(error) {}, func(op *operation) { _ = t.owner.disk.remove(op, files) }) // It is judged there.
+	}
+	for l := range r.fill.waiters.All {
+		l.charge(nil)
+		if l.tried = append(l.tried, t); l.failure == nil || errors.Is(cause, proto.ErrCorrupt) {
+			l.failure = cause
+		}
+	}
+	t.owner.ram.discard(e, r)
+}
+
+// blame counts a failure, and returns what a load is to hear if no other tier has its part: nil for a plain miss.
+func (job *read) blame(cause error) error {
+	t, o := job.tier, job.tier.owner
+	promised := t.seen.forget(o.index.hash(&job.first.shelf, &job.first.Part.Key)) || job.indexed
+	switch stats := &t.level.stats; {
 	case errors.Is(cause, proto.ErrCorrupt):
-		o.stats.CorruptParts++
-	case errors.Is(cause, proto.ErrNotFound):
-		o.stats.MissingParts++
+		stats.CorruptParts++
+	case !errors.Is(cause, proto.ErrNotFound):
+		if stats.FailedReads++; t.dir == nil {
+			// Only the text: a backend's deadline or outage must not pass for the job's or the server's.
+			return fmt.Errorf("%w: reading from %s failed: %s", proto.ErrNotFound, t.name, cmp.Or(context.Cause(o.life), cause).Error())
+		}
+	case promised:
+		stats.MissingParts++
 	default:
-		o.stats.FailedReads++
+		return nil
 	}
-	if job.term.Err() != nil {
-		return
+	if t.dir != nil && job.term.Err() != nil {
+		return context.Cause(job.term)
+	} else if t.dir != nil || errors.Is(cause, proto.ErrCorrupt) {
+		o.config.Log.Warn("a chunk could not be loaded", "tier", t.level.label.String(), "error", cause)
 	}
-	o.config.Log.Warn("a chunk could not be loaded", "error", cause)
-	if job.entry.onDisk != 0 && !isShortage(cause) {
-		files := o.takeFiles(job.entry)
-		o.spawn(func() { _ = o.removeFiles([]removal{files}, func() {}, nil) })
-	}
-}
-
-// isShortage reports whether an error is this process's fault, not a file's or a drive's.
-func isShortage(err error) bool {
-	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM)
+	return fmt.Errorf("%s: %w", t.name, cause)
 }

@@ -8,164 +8,131 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 const (
-	// searchTime bounds how long a lookup or a load waits to hear where a chunk is.
+	// searchTime bounds how long a lookup waits to hear where its chunks are.
 	searchTime = 500 * time.Millisecond
 	// findTime is shorter, so that what a tier has learnt when its time is up still arrives.
 	findTime = searchTime - 50*time.Millisecond
-	// maxFinds bounds the lookups that one backend works on. Further ones do without it.
-	maxFinds = 256
 )
 
-// A source is a place that a lookup can ask: a backend or, if that is nil, the directories being indexed.
+var errSlowFind = fmt.Errorf("no answer to a lookup within %v: %w", searchTime, context.DeadlineExceeded)
+
+// A search asks tiers, all at once, for what a lookup has missed, and leaves what they find in their sightings.
+// Where one carries a prefix past a key that another lacks, that other is asked for the rest.
+type search struct {
+	// query may outlive the lookup, so it shares no memory with it.
+	query    tier.Query
+	party    *party
+	deadline time.Time
+	found    []bool
+	answered sched.Signal
+}
+
+// A source is a tier in one search.
 type source struct {
-	backend *backend
-	busy    bool
-	// lacks is the last key that the source is known to lack, or -1 until it has been asked.
+	*openTier
+	busy bool
+	// lacks is the last key that the tier is known to lack, or -1 until it has been asked.
 	lacks int
 }
 
-// A finding is a source's answer for the keys from the given one on.
-type finding struct {
-	source *source
-	from   int
-	found  []bool
-}
-
-// sourcesFor returns those worth asking about what a lookup has missed.
-func (o *Owner) sourcesFor(l *lookup) (sources []source) {
+// sources returns the tiers that are worth asking about what the lookup has missed.
+func (l *lookup) sources() (sources []source) {
 	if len(l.tiers) == len(l.Keys) && !slices.Contains(l.tiers, proto.NoTier) {
 		return nil
 	}
-	if o.anyScanning() {
-		sources = append(sources, source{lacks: -1})
-	}
-	for _, b := range o.backends {
-		if b.failure == nil && !l.Local {
-			sources = append(sources, source{backend: b, lacks: -1})
+	for _, t := range l.owner.tiers.all {
+		if t.mustAsk(!l.Local) {
+			sources = append(sources, source{openTier: t, lacks: -1})
 		}
 	}
 	return sources
 }
 
-// missed returns the question for the sources. It may outlive the lookup, so it shares no memory with it.
-func (o *Owner) missed(l *lookup) tier.Query {
-	q := tier.Query{Shelves: slices.Clone(l.Shelves), Each: l.Each}
-	for k, t := range o.match(l, true) {
+func (l *lookup) search(ctx context.Context, sources []source) {
+	o := l.owner
+	s := &search{query: tier.Query{Shelves: slices.Clone(l.Shelves), Each: l.Each}, party: l.client.party, deadline: o.scheduler.Now().Add(findTime)}
+	for k, t := range l.match(true) {
 		if t == proto.NoTier {
-			q.Keys = append(q.Keys, l.Keys[k])
+			s.query.Keys = append(s.query.Keys, l.Keys[k])
 		}
 	}
-	return q
-}
-
-// search asks all sources at once, and leaves what they find in the index and the sightings.
-// Where one carries a prefix past a key that another lacks, that other is asked for the rest.
-// It gives the mutex up while it waits.
-func (o *Owner) search(ctx context.Context, q tier.Query, sources []source) {
-	deadline := time.Now().Add(findTime)
-	ctx, cancel := context.WithTimeout(ctx, searchTime)
+	s.found = make([]bool, len(s.query.Keys))
+	ctx, cancel := o.scheduler.WithTimeout(ctx, searchTime)
 	defer cancel()
-	findings := make(chan finding, len(sources))
-	found := make([]bool, len(q.Keys))
-	for gap := 0; gap < len(q.Keys) && o.life.Err() == nil; {
+	for gap := slices.Index(s.found, false); gap >= 0 && o.life.Err() == nil; gap = slices.Index(s.found, false) {
 		for i := range sources {
-			if s := &sources[i]; !s.busy && s.lacks < gap && time.Now().Before(deadline) {
-				o.ask(s, q, gap, deadline, findings)
+			if from := &sources[i]; !from.busy && from.lacks < gap && o.scheduler.Now().Before(s.deadline) {
+				s.ask(from, gap)
 			}
 		}
-		if !slices.ContainsFunc(sources, func(s source) bool { return s.busy }) {
+		if !slices.ContainsFunc(sources, func(from source) bool { return from.busy }) || o.await(ctx, s.answered.Next()) != nil {
 			return
-		}
-		o.mu.Unlock()
-		select {
-		case f := <-findings:
-			f.enter(found, q.Each)
-		case <-ctx.Done():
-			gap = len(q.Keys)
-		}
-		o.mu.Lock()
-		for gap < len(found) && found[gap] {
-			gap++
 		}
 	}
 }
 
-func (f finding) enter(found []bool, each bool) {
-	f.source.busy, f.source.lacks = false, f.from+len(f.found)
-	if each {
-		f.source.lacks = len(found)
+// ask starts a tier's answer for the keys from gap on. It runs on if the lookup stops waiting: cancelling would cost the tier its connections.
+func (s *search) ask(from *source, gap int) {
+	o, t, q, first := from.owner, from.openTier, s.query, from.lacks < 0
+	from.lacks, q.Keys = len(q.Keys), q.Keys[gap:]
+	if t.level.stats.Lookups++; !t.finds.Admits(s.party, 0) {
+		t.level.stats.FailedLookups++
+		return
 	}
-	for i, hit := range f.found {
-		found[f.from+i] = found[f.from+i] || hit
-	}
-}
-
-// ask starts one source's answer. It runs on if the lookup stops waiting: cancelling would cost a tier its connections.
-func (o *Owner) ask(s *source, q tier.Query, from int, deadline time.Time, findings chan<- finding) {
-	b, first := s.backend, s.lacks < 0
-	s.lacks, q.Keys = len(q.Keys), q.Keys[from:]
-	if b != nil {
-		if b.stats.Lookups++; b.finds >= maxFinds {
-			b.stats.FailedLookups++
-			return
-		}
-		b.finds++
-	}
-	s.busy = true
+	t.finds.Take(s.party, 0)
+	from.busy = true
 	o.spawn(func() {
-		ctx, cancel := context.WithDeadline(o.life, deadline)
+		ctx, cancel := o.scheduler.WithTimeout(o.life, s.deadline.Sub(o.scheduler.Now()))
 		defer cancel()
-		if b == nil {
-			findings <- finding{s, from, o.probeAll(ctx, q)}
-		} else {
-			findings <- finding{s, from, o.find(ctx, b, q, first)}
-		}
-	})
-}
+		// A call into a stalled mount does not return to be judged.
+		overdue := o.after(searchTime, func() { t.judgeFind(errSlowFind, false) })
+		found, err := t.Find(ctx, q)
+		inTime := overdue.Stop()
+		found = found[:min(len(found), len(q.Keys))]
 
-var errSlowFind = fmt.Errorf("no answer to a lookup within %v: %w", searchTime, context.DeadlineExceeded)
-
-// find calls a backend, and takes the mutex itself. Only a lookup's first
-// question has the full time, so only its lateness is held against the backend.
-func (o *Owner) find(ctx context.Context, b *backend, q tier.Query, first bool) []bool {
-	// A call into a stalled mount does not return to be judged.
-	overdue := time.AfterFunc(searchTime, func() {
 		o.mu.Lock()
 		defer o.unlock()
-		b.stats.FailedLookups++
-		o.judgeBackend(b, errSlowFind)
+		t.finds.Give(s.party, 0)
+		if inTime {
+			// Only a lookup's first question has the full time.
+			t.judgeFind(err, errors.Is(err, context.DeadlineExceeded) && (!first || len(found) > 0))
+		}
+		if t.state == down {
+			found = nil
+		}
+		t.remember(q, found)
+		if from.busy = false; !q.Each {
+			from.lacks = gap + len(found)
+		}
+		for i, hit := range found {
+			s.found[gap+i] = s.found[gap+i] || hit
+		}
+		s.answered.Raise()
 	})
-	found, err := b.Find(ctx, q)
-	judged := !overdue.Stop()
-	found = found[:min(len(found), len(q.Keys))]
-
-	o.mu.Lock()
-	defer o.unlock()
-	b.finds--
-	if !judged && err != nil {
-		b.stats.FailedLookups++
-	}
-	if excused := errors.Is(err, context.DeadlineExceeded) && (!first || len(found) > 0); !judged && !excused {
-		o.judgeBackend(b, err)
-	}
-	if b.failure != nil {
-		return nil
-	}
-	o.remember(b, q.Shelves, q.Keys, found)
-	return found
 }
 
-func (o *Owner) remember(b *backend, shelves []proto.Shelf, keys []proto.Key, found []bool) {
-	now := momentOf(time.Now())
-	for _, of := range shelves {
-		s := o.index.shelf(of)
+// judgeFind spares a directory, which is asked only while its scan keeps it busy.
+func (t *openTier) judgeFind(err error, excused bool) {
+	if err != nil {
+		t.level.stats.FailedLookups++
+	}
+	if !excused && t.dir == nil {
+		t.judge(t.owner.life, err)
+	}
+}
+
+func (t *openTier) remember(q tier.Query, found []bool) {
+	x, now := &t.owner.index, t.owner.momentOf(t.owner.scheduler.Now())
+	for _, of := range q.Shelves {
+		s := x.shelf(of)
 		for k, hit := range found {
-			if hit {
-				b.seen.add(o.index.hash(&s, &keys[k]), now)
+			if hit && t.mustAsk(true) {
+				t.seen.add(x.hash(&s, &q.Keys[k]), now)
 			}
 		}
 	}

@@ -6,16 +6,14 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// sightings remember when a backend last said that it has a chunk, by the chunk's hash.
+// sightings remember when a tier last said that it has a chunk, by the chunk's hash.
 // They keep at least the last proto.MaxLookupKeys, and at most twice as many.
 type sightings struct{ newer, older map[uint64]moment }
 
 // A moment is a reading of the monotonic clock, in a third of a time.Time's space.
 type moment = time.Duration
 
-var processStart = time.Now()
-
-func momentOf(t time.Time) moment { return t.Sub(processStart) }
+func (o *Owner) momentOf(t time.Time) moment { return t.Sub(o.started) }
 
 func (s *sightings) add(hash uint64, at moment) {
 	if s.newer == nil || len(s.newer) >= proto.MaxLookupKeys {
@@ -38,11 +36,11 @@ func (s *sightings) forget(hash uint64) (seen bool) {
 	return seen
 }
 
-// sighted returns the first backend that has said since then that it has a chunk.
-func (o *Owner) sighted(hash uint64, since moment) proto.Tier {
-	for _, b := range o.backends {
-		if at, seen := b.seen.last(hash); seen && at >= since {
-			return b.kind
+// sighted returns the label of the first tier that has said since then that it has a chunk.
+func (s *tiers) sighted(hash uint64, since moment, remote bool) proto.Tier {
+	for _, t := range s.all {
+		if at, seen := t.seen.last(hash); seen && at >= since && t.mustAsk(remote) {
+			return t.level.label
 		}
 	}
 	return proto.NoTier

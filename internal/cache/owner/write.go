@@ -1,196 +1,203 @@
 package owner
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
-// errEvicted ends a write whose chunk is not to be kept. Nobody is told.
-var errEvicted = errors.New("evicted before it was written")
+// warningInterval spaces out the log lines of what may happen to every chunk.
+const warningInterval = 10 * time.Second
 
-// A write takes one part from the arena to its file, or to a backend.
+var (
+	// errEvicted ends a write whose chunk is not to be kept. Nobody is told.
+	errEvicted     = errors.New("evicted before it was written")
+	errBudgetSpent = fmt.Errorf("%w: the write budget is spent", proto.ErrDropped)
+)
+
+// A write takes one part from the arena to a tier.
 type write struct {
 	origin
 	writer   *writer
 	entry    *entry
 	resident *resident
-	place    place[*write]
+	next     *write
+	place    fair.Place[*write]
 	number   uint64
 	queued   time.Time
-	// dir and term are set when it starts in a directory.
-	dir  *dir
-	term context.Context
-	// redirected is set once it has been given a second directory.
+	// tier is set while it runs.
+	tier      *openTier
+	protected bool
+	// redirected is set once it has been given a second tier.
 	redirected bool
 }
 
-func (w *write) header(part proto.Part) format.Header {
-	return format.Header{Part: part, Parent: w.parent, Label: w.label, DataBytes: w.resident.bytes}
-}
-
-// An origin is what a write knows of the store or the lookup that caused it.
+// An origin is what a write knows of the store, load or lookup that caused it.
 type origin struct {
 	client *Client
+	// stored says that the client's Flush is to report the write.
+	stored bool
 	job    uint64
 	parent proto.Key
 	label  string
 }
 
-// rewrite queues writes for the parts of an entry that are in the arena and that a tier lacks.
-func (o *Owner) rewrite(e *entry, s *shelf, from origin) {
-	o.retryUploads(e, from)
-	if !o.anyWritable() {
-		return
-	}
-	for r := e.residents; r != nil; r = r.next {
-		if r.filled && r.writeIn(fileSlot) == nil && !e.hasFile(r.rank) && o.writer.affords(r.bytes) {
-			o.enrol(o.disk(), e, s, &from.parent)
-			o.queueWrite(o.writer, e, r, from)
-		}
-	}
-}
-
-// startWrites starts queued writes, in order, as far as threads and budgets allow.
-func (o *Owner) startWrites() {
-	if o.writer.pending == 0 {
-		return
-	}
-	for !o.anyWritable() && o.writer.next() != nil {
-		w := o.writer.next()
-		o.finishWrite(w, o.dirs[0].failure)
-		o.settle(w.entry)
-	}
-	for o.unscanned == 0 {
-		o.writer.promote()
-		w := o.writer.protected.head()
-		if w == nil || !o.startWrite(w) {
-			return
-		}
-	}
-}
-
-// startWrite reports whether w has left its queue.
-func (o *Owner) startWrite(w *write) bool {
-	e, r := w.entry, w.resident
+// start reports whether the write has left its queue.
+func (w *write) start() bool {
+	o, e, r, local := w.writer.owner, w.entry, w.resident, w.writer.local()
 	// Files being written cannot be evicted, so they must not take the whole capacity.
-	if o.writer.runningBytes > 0 && o.writer.runningBytes+r.bytes > o.config.CapacityBytes/4 {
+	if running := w.writer.runningBytes; local && (o.disk.unmeasured > 0 || running > 0 && running+r.bytes > o.config.CapacityBytes/4) {
 		return false
 	}
-	var skipped error
-	d := o.dirFor(e)
-	switch {
-	case e.hasFile(r.rank):
-		skipped = errEvicted // The scan has found it.
-	case d == nil:
+	switch t := w.writer.place(e); {
+	case local && e.hasFile(r.rank):
+		w.skip(errEvicted) // A scan has found it.
+	case t == nil:
 		return false
-	case d.state == down:
-		skipped = d.failure
-	case !o.writer.spend(r.bytes):
-		skipped = errBudgetSpent
+	case t.state == down:
+		w.skip(t.failure)
+	case !w.redirected && !w.writer.spend(r.bytes):
+		w.skip(errBudgetSpent)
+	default:
+		w.place.Leave()
+		w.tier = t
+		t.writings++
+		w.writer.runningBytes += r.bytes
+		if o.ram.pin(e, r); local {
+			e.dir = t.dir.number
+			e.fileUsers++
+		}
+		o.perform(t, r.size(), w.giveUp, w.run)
 	}
-	if skipped != nil {
-		o.finishWrite(w, skipped)
-		o.settle(e)
-		return true
-	}
-	w.place.leave()
-	w.dir, w.term, e.dir = d, d.term, d.number
-	r.pins++
-	e.fileUsers++
-	d.writings++
-	o.writer.runningBytes += r.bytes
-	part := e.part(r.rank)
-	o.spawn(func() { o.runWrite(w, part) })
 	return true
 }
 
-// runWrite makes room for a file and writes it, without the mutex.
-func (o *Owner) runWrite(w *write, part proto.Part) {
-	d, e, r := w.dir, w.entry, w.resident
-	started := time.Now()
-	watch := o.watch(w.term, d, r.bytes, func(cause error) { o.stopWriting(w, cause) })
-	fileBytes := format.DiskBytes(format.FileBytes(r.bytes))
-	reserved, err := o.makeRoom(watch, w, fileBytes+drive.GrowthBytes)
+// skip ends a write that has not run. That frees room and budget, which a lease may be waiting for.
+func (w *write) skip(cause error) {
+	w.finish(cause)
+	w.writer.owner.settle(w.entry)
+	w.writer.owner.again = true
+}
+
+func (w *write) run(op *operation) {
+	o, t, e, r := op.owner, w.tier, w.entry, w.resident
+	header := format.Header{Part: e.part(r.rank), Parent: w.parent, Label: w.label, DataBytes: r.bytes}
 	var timing proto.Timing
-	if err == nil {
-		timing, err = d.Write(watch.ctx, w.header(part), o.arena.Slices(r.extents), watch.progress)
-		o.logWrite(w, started, timing, err)
+	send := func() error {
+		began := o.scheduler.Now()
+		err := op.call(func() error { return t.Write(op.ctx, header, op.memory(r, w.client.party, &timing)) })
+		if t.dir == nil {
+			timing = proto.Timing{IO: o.scheduler.Now().Sub(began)}
+		}
+		if !op.stuck {
+			t.judgeWrite(op.term, err)
+		}
+		return err
 	}
-
-	o.mu.Lock()
-	defer o.unlock()
-	inTime := watch.finish()
-	if err == nil && (!inTime || w.term.Err() != nil) {
-		// It came too late for the index, and no cap would count it.
-		o.mu.Unlock()
-		_ = d.Remove(part, fileBytes)
-		o.mu.Lock()
-		err = context.Cause(watch.ctx)
+	started := o.scheduler.Now()
+	var err error
+	if t.dir != nil {
+		err = t.dir.enter(op, w, send)
+	} else if err = send(); err != nil {
+		err = fmt.Errorf("%s: %w", t.name, err)
 	}
-	d.usedBytes -= reserved
-	d.reservedBytes -= reserved
-	d.landedBytes.Add(reserved)
-	if err == nil {
-		o.recordFile(d, e, r.rank, fileBytes)
-		o.stats.WrittenBytes += r.bytes
-	}
-	switch {
+	switch inTime := op.finish(); {
 	case !inTime:
-		r.setWrite(fileSlot, nil)
-	case drive.IsFull(err) && o.redirect(w):
+		w.unlink()
+	case vfs.IsFull(err) && !w.redirected && e.onDisk == 0 && t.dir != nil && t.level.leastFullness() < refusing:
+		w.stop()
+		w.tier, w.redirected = nil, true
+		w.writer.protected.Push(w, &w.place)
 	default:
-		o.stopWriting(w, err)
-		if !errors.Is(err, errEvicted) && !errors.Is(err, proto.ErrDropped) {
-			o.judge(w.term, d, err)
-		}
-		r.setWrite(fileSlot, nil)
-	}
-	e.fileUsers--
-	o.unpin(r)
-	o.settle(e)
-}
-
-// stopWriting frees a running write's thread and budget. A stuck write keeps its
-// resident pinned and its place in r.writes, so that nothing else writes that file.
-func (o *Owner) stopWriting(w *write, err error) {
-	w.dir.writings--
-	o.writer.runningBytes -= w.resident.bytes
-	o.finishWrite(w, err)
-	w.resident.setWrite(fileSlot, w)
-}
-
-// recordFile enters a file in the index. Its entry must be known to the disk policy.
-func (o *Owner) recordFile(d *dir, e *entry, rank uint8, diskBytes int64) {
-	e.dir = d.number
-	e.onDisk |= 1 << rank
-	e.diskPages += uint32(diskBytes / proto.PageBytes)
-	d.usedBytes += diskBytes
-}
-
-// cancelWrites ends the queued writes of an entry that the directory has evicted.
-func (o *Owner) cancelWrites(e *entry) {
-	for r := e.residents; r != nil; r = r.next {
-		if w := r.writeIn(fileSlot); w != nil && w.dir == nil {
-			o.finishWrite(w, errEvicted)
+		w.stop()
+		if w.finish(err); err == nil {
+			w.record(started, timing)
 		}
 	}
+	if t.dir != nil {
+		e.fileUsers--
+	}
+	o.ram.unpin(e, r)
 }
 
-// logWrite does not need the mutex.
-func (o *Owner) logWrite(w *write, started time.Time, timing proto.Timing, err error) {
-	if err != nil {
+// giveUp frees a stuck write's thread and budget. It keeps its pin, and its place
+// among the resident's writes, so that nothing else writes that part meanwhile.
+func (w *write) giveUp(cause error) {
+	w.stop()
+	w.close(fmt.Errorf("%s: %w", w.tier.name, cause))
+}
+
+func (w *write) stop() {
+	w.tier.writings--
+	w.writer.runningBytes -= w.resident.bytes
+}
+
+func (w *write) finish(err error) {
+	w.unlink()
+	w.close(err)
+}
+
+func (w *write) unlink() {
+	link := &w.resident.writes
+	for *link != w {
+		link = &(*link).next
+	}
+	*link = w.next
+}
+
+// close takes the write out of the books, and reports err to the client that stored the part.
+func (w *write) close(err error) {
+	by, r := w.writer, w.resident
+	w.place.Leave()
+	by.stats.UnwrittenBytes -= r.bytes
+	by.owner.backlog.remove(w.number)
+	if w.protected {
+		w.protected = false
+		by.unwritten.Give(w.client.party, r.size())
+		by.owner.ram.review(w.entry)
+	}
+	if r.owed &^= by.bit; err == nil || errors.Is(err, errEvicted) {
+		return
+	} else if !by.local() {
+		r.owed |= by.bit
+	}
+	if errors.Is(err, proto.ErrDropped) {
+		by.stats.DroppedWrites++
+	} else {
+		by.stats.FailedWrites++
+	}
+	if c := w.client; w.stored {
+		if c.unwritten++; c.unwritten == 1 {
+			c.unwrittenPlace, c.unwrittenCause = by.name, err
+		}
+	}
+	if by.owner.mayWarn(&by.warned) {
+		by.owner.config.Log.Warn("a chunk did not reach "+by.name, "error", err, "dropped_so_far", by.stats.DroppedWrites, "failed_so_far", by.stats.FailedWrites)
+	}
+}
+
+func (o *Owner) mayWarn(last *time.Time) bool {
+	now := o.scheduler.Now()
+	if now.Sub(*last) <= warningInterval || o.life.Err() != nil {
+		return false
+	}
+	*last = now
+	return true
+}
+
+func (w *write) record(started time.Time, timing proto.Timing) {
+	by, o := w.writer, w.writer.owner
+	by.stats.WrittenBytes += w.resident.bytes
+	if by.observe(StageWrite, timing); !by.local() {
 		return
 	}
 	o.config.Observe(StageWriteQueue, started.Sub(w.queued))
-	o.config.Observe(StageWrite, timing.IO)
-	o.config.Observe(StageChecksum, timing.Checksum)
 	if o.config.Log.Enabled(o.life, slog.LevelDebug) {
 		o.config.Log.Debug("write", "job", w.job, "key", fmt.Sprintf("%.8x", w.entry.key[:]), "bytes", w.resident.bytes,
 			"queued", started.Sub(w.queued), "checksum", timing.Checksum, "io", timing.IO)

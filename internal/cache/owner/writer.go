@@ -2,223 +2,208 @@ package owner
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
-	"slices"
 	"time"
 
+	"golang.org/x/time/rate"
+
+	"github.com/telpher-io/telpher/internal/cache/fair"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
 const (
-	// The unwritten budget is half the arena, in at most this many parts for a writer: each
-	// is one more that the search for a victim has to step over.
+	// The unwritten budget is half the arena, in at most this many parts for a writer.
 	maxProtectedParts = 1024
-	// warningInterval spaces out the log lines of writes that fail.
-	warningInterval = 10 * time.Second
+	// maxWriters is how many have a bit in a resident and in a lease.
+	maxWriters = 8
 )
 
-var errBudgetSpent = fmt.Errorf("%w: the write budget is spent", proto.ErrDropped)
-
-// A resident has a slot for each writer: the directories', and then one for each kind of backend.
-const (
-	fileSlot    = 0
-	writerSlots = proto.Tiers - proto.Disk
-)
-
-// A writer keeps the books on parts that wait for the directories, or for one backend.
+// A writer keeps the books on the parts that wait for one level.
 //
 // Those within its share of the unwritten budget are protected from eviction. The rest
 // are spare: they are written if they are still in the arena when their turn comes.
 type writer struct {
-	name        string
-	slot        int
-	budgetBytes int64
-	errTooSlow  error
+	*level
+	bit        uint8
+	errTooSlow error
 
-	protected, spare queue[*write]
-	protectedParts   int
-	protectedBytes   int64
-	runningBytes     int64
-	// pending counts the writes that are queued or running.
-	pending         int
-	unwrittenBytes  int64
-	dropped, failed int64
-	warned          time.Time
-
-	// allowance is what the write budget had left at refilled.
-	bytesPerDay, allowance float64
-	refilled               time.Time
-}
-
-// The backlog is the writes of all writers: pending of them are queued or running, of numbered so far.
-type backlog struct {
-	pending  int
-	numbered uint64
-	flushes  []*flush
-}
-
-// A flush waits for the writes that were pending when it began.
-type flush struct {
-	upTo      uint64
-	remaining int
-	done      chan struct{}
+	protected, spare fair.Queue[*write]
+	// unwritten has the protected writes, and the stores with Wait that will be. reserved has only those stores.
+	unwritten, reserved fair.Budget[*party]
+	runningBytes        int64
+	// wear is the write budget, or nil.
+	wear   *rate.Limiter
+	warned time.Time
 }
 
 // newWriter gives each an equal share of the unwritten budget, so that a slow tier costs no other its writes.
-func (o *Owner) newWriter(name string, slot int) *writer {
-	shares := int64(min(len(o.config.Dirs), 1))
-	for _, plugin := range o.config.plugins {
-		if !plugin.ReadOnly {
-			shares++
-		}
-	}
-	w := &writer{
-		name: name, slot: slot, budgetBytes: o.config.RAMBytes / 2 / max(shares, 1),
-		errTooSlow: fmt.Errorf("%w: %s is too slow to write it before it left the arena", proto.ErrDropped, name),
-	}
-	o.writers = append(o.writers, w)
+func newWriter(v *level, number int) *writer {
+	assert(number < maxWriters, "each writer has a bit")
+	w := &writer{level: v, bit: 1 << number}
+	w.errTooSlow = fmt.Errorf("%w: %s is too slow to write it before it left the arena", proto.ErrDropped, v.name)
+	w.unwritten.Limit = fair.Amount{Parts: maxProtectedParts, Bytes: v.owner.config.RAMBytes / 2 / int64(v.owner.config.writers())}
 	return w
 }
 
-// openWriters appends those whose tier takes writes now.
-func (o *Owner) openWriters(writers []*writer) []*writer {
-	if o.anyWritable() {
-		writers = append(writers, o.writer)
-	}
-	for _, b := range o.backends {
-		if b.takesWrites() {
-			writers = append(writers, b.writer)
+// refusal returns why the level takes no writes now, if that is so. Directories that are full still try theirs.
+func (w *writer) refusal() (cause error) {
+	for _, t := range w.tiers {
+		if t.state != down && (t.dir != nil || !t.writesPaused()) {
+			return nil
 		}
+		cause = cmp.Or(cause, t.failure, t.writeFailure)
 	}
-	return writers
+	return cause
 }
 
-func (w *writer) bit() uint8 { return 1 << w.slot }
+// mayReserve leaves half of the budget to others, since a client may never finish its stores.
+func (w *writer) mayReserve(l *lease) bool {
+	return w.unwritten.Admits(l.party, l.size()) && w.reserved.UsedBy(l.party).Plus(l.size()).Within(w.unwritten.Limit.Quarters(2))
+}
 
-func (w *writer) next() *write { return cmp.Or(w.protected.head(), w.spare.head()) }
+func (w *writer) reserve(l *lease) {
+	l.reserved |= w.bit
+	w.unwritten.Take(l.party, l.size())
+	w.reserved.Take(l.party, l.size())
+}
+
+func (w *writer) unreserve(l *lease) (was bool) {
+	if was = l.reserved&w.bit != 0; was {
+		l.reserved &^= w.bit
+		w.unwritten.Give(l.party, l.size())
+		w.reserved.Give(l.party, l.size())
+	}
+	return was
+}
+
+// mayProtect admits one write whatever has been reserved, and otherwise leaves an eighth of the arena to be evicted.
+func (w *writer) mayProtect(next *write) bool {
+	o, r := w.owner, next.resident
+	return w.unwritten.Used().Parts == w.reserved.Used().Parts ||
+		w.unwritten.Admits(next.client.party, r.size()) && (r.kept || o.ram.keptBytes+r.size() <= o.config.RAMBytes/8*7)
+}
+
+func (w *writer) protect(next *write) {
+	next.protected = true
+	w.unwritten.Take(next.client.party, next.resident.size())
+	w.protected.Push(next, &next.place)
+	w.owner.ram.review(next.entry)
+}
 
 // affords reports whether the write budget allows a part now. It saves up an
 // hour's share at most, and lets a part that is larger than that run it into debt.
 func (w *writer) affords(bytes int64) bool {
-	if w.bytesPerDay == 0 {
-		return true
-	}
-	now, most := time.Now(), w.bytesPerDay/24
-	w.allowance = min(most, w.allowance+now.Sub(w.refilled).Hours()*most)
-	w.refilled = now
-	return w.allowance >= min(float64(bytes), most)
+	return w.wear == nil || w.wear.TokensAt(w.owner.scheduler.Now()) >= float64(min(int(bytes), w.wear.Burst()))
 }
 
 func (w *writer) spend(bytes int64) bool {
-	if !w.affords(bytes) {
-		return false
+	if affords := w.affords(bytes); w.wear == nil || !affords {
+		return affords
 	}
-	w.allowance -= float64(bytes)
+	now, hourly := w.owner.scheduler.Now(), w.wear.Burst()
+	w.wear.SetBurstAt(now, max(hourly, int(bytes)))
+	w.wear.ReserveN(now, int(bytes))
+	w.wear.SetBurstAt(now, hourly)
 	return true
 }
 
-func (w *writer) mayProtect(bytes int64) bool {
-	return w.protectedParts == 0 ||
-		w.protectedParts < maxProtectedParts && w.protectedBytes+proto.RoundUp(bytes) <= w.budgetBytes
-}
-
-func (w *writer) protect(r *resident) {
-	r.protected |= w.bit()
-	w.protectedParts++
-	w.protectedBytes += proto.RoundUp(r.bytes)
-}
-
-func (w *writer) unprotect(r *resident) {
-	if r.protected&w.bit() != 0 {
-		r.protected &^= w.bit()
-		w.protectedParts--
-		w.protectedBytes -= proto.RoundUp(r.bytes)
+// wants reports whether the level lacks a part that is in the arena, and would take it now.
+func (w *writer) wants(e *entry, r *resident) bool {
+	lacks := r.owed&w.bit != 0
+	if w.local() {
+		lacks = !e.hasFile(r.rank)
 	}
+	return lacks && r.fill == nil && r.writeBy(w) == nil && w.refusal() == nil && w.affords(r.bytes)
 }
 
-// promote protects spare writes as far as the budget goes.
-func (w *writer) promote() {
-	for next := w.spare.head(); next != nil && w.mayProtect(next.resident.bytes); next = w.spare.head() {
-		w.protect(next.resident)
-		w.protected.push(&next.place)
-	}
-}
-
-func (o *Owner) queueWrite(by *writer, e *entry, r *resident, from origin) {
-	o.backlog.numbered++
-	o.backlog.pending++
-	by.pending++
-	by.unwrittenBytes += r.bytes
-	w := &write{origin: from, writer: by, entry: e, resident: r, number: o.backlog.numbered, queued: time.Now()}
-	w.place.item = w
-	r.setWrite(by.slot, w)
-	if r.protected&by.bit() != 0 {
-		by.protected.push(&w.place)
-	} else {
-		by.spare.push(&w.place)
-		by.promote()
-	}
-}
-
-// finishWrite closes the books on a write, and reports err to the client that stored the part.
-func (o *Owner) finishWrite(w *write, err error) {
-	w.place.leave()
-	w.resident.setWrite(w.writer.slot, nil)
-	w.writer.unprotect(w.resident)
-	w.writer.pending--
-	w.writer.unwrittenBytes -= w.resident.bytes
-	o.backlog.pending--
-	if err != nil && !errors.Is(err, errEvicted) {
-		o.reportUnwritten(w.writer, w.client, err)
-	}
-	o.backlog.flushes = slices.DeleteFunc(o.backlog.flushes, func(f *flush) bool {
-		if w.number <= f.upTo {
-			if f.remaining--; f.remaining == 0 {
-				close(f.done)
+// rewrite gives a chunk that is in use the writes again that were dropped or failed, or whose files were evicted.
+func (o *Owner) rewrite(e *entry, s *shelf, from origin) {
+	for r := e.residents; r != nil; r = r.next {
+		for _, w := range o.tiers.writers {
+			if !w.wants(e, r) {
+				continue
+			} else if w.local() {
+				o.disk.enrol(e, s, &from.parent)
 			}
+			w.queue(e, r, from, false)
 		}
-		return f.remaining == 0
-	})
+	}
 }
 
-func (o *Owner) reportUnwritten(w *writer, c *Client, cause error) {
-	if errors.Is(cause, proto.ErrDropped) {
-		w.dropped++
+// queue protects the write if it was promised that, or the budget allows.
+func (w *writer) queue(e *entry, r *resident, from origin, promised bool) {
+	next := &write{origin: from, writer: w, entry: e, resident: r, next: r.writes, number: w.owner.backlog.add(), queued: w.owner.scheduler.Now()}
+	r.writes = next
+	w.stats.UnwrittenBytes += r.bytes
+	if promised || w.mayProtect(next) {
+		w.protect(next)
 	} else {
-		w.failed++
-	}
-	if c != nil {
-		if c.unwritten++; c.unwritten == 1 {
-			c.unwrittenPlace, c.unwrittenCause = w.name, cause
-		}
-	}
-	if time.Since(w.warned) > warningInterval && o.life.Err() == nil {
-		w.warned = time.Now()
-		o.config.Log.Warn("a chunk did not reach "+w.name, "error", cause, "dropped_so_far", w.dropped, "failed_so_far", w.failed)
+		w.spare.Push(next, &next.place)
 	}
 }
 
-// awaitWrites waits for the writes that are pending now. It takes the mutex itself.
-func (o *Owner) awaitWrites(ctx context.Context) error {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.backlog.pending == 0 {
+// serve starts queued writes, in order, as far as threads and budgets allow.
+func (w *writer) serve() {
+	for w.protected.Len()+w.spare.Len() > 0 {
+		if refusal := w.refusal(); refusal != nil {
+			cmp.Or(w.protected.Head(), w.spare.Head()).skip(refusal)
+			continue
+		}
+		for w.spare.Len() > 0 && w.mayProtect(w.spare.Head()) {
+			w.protect(w.spare.Head())
+		}
+		if w.protected.Len() == 0 || !w.protected.Head().start() {
+			return
+		}
+	}
+}
+
+// A fullness ranks tiers for new parts. A fuller one gets none while there is a better
+// one, even a busy one: a full drive fails fastest, so it would otherwise draw most writes.
+type fullness int
+
+const (
+	roomy fullness = iota
+	// mustEvict is for a directory at its floor of free space.
+	mustEvict
+	// refusing is for one that has just failed a write for lack of space, or does not work.
+	refusing
+)
+
+func (t *openTier) fullness() fullness {
+	switch {
+	case t.state != up || t.writesPaused():
+		return refusing
+	case t.dir != nil && t.dir.atFloor:
+		return mustEvict
+	}
+	return roomy
+}
+
+func (v *level) leastFullness() fullness {
+	least := refusing
+	for _, t := range v.tiers {
+		least = min(least, t.fullness())
+	}
+	return least
+}
+
+// place returns the tier for an entry's next part, or nil if the write has to wait.
+// A chunk's ranks share one directory, so that a failed drive costs as few chunks as possible.
+func (v *level) place(e *entry) (best *openTier) {
+	free := func(t *openTier) bool { return t.state == up && t.writings < v.owner.config.Threads }
+	if v.local() && (e.onDisk != 0 || e.fileUsers > 0) {
+		if t := v.tiers[e.dir]; t.state == down || free(t) {
+			return t
+		}
 		return nil
 	}
-	f := &flush{upTo: o.backlog.numbered, remaining: o.backlog.pending, done: make(chan struct{})}
-	o.backlog.flushes = append(o.backlog.flushes, f)
-	o.mu.Unlock()
-	select {
-	case <-f.done:
-	case <-ctx.Done():
-	case <-o.life.Done():
+	load := func(t *openTier) int64 { return t.dir.usedBytes + int64(t.writings) }
+	least := v.leastFullness()
+	for _, t := range v.tiers {
+		if free(t) && t.fullness() <= least && (best == nil || load(t) < load(best)) {
+			best = t
+		}
 	}
-	o.mu.Lock()
-	if f.remaining == 0 {
-		return nil
-	}
-	o.backlog.flushes = slices.DeleteFunc(o.backlog.flushes, func(other *flush) bool { return other == f })
-	return fmt.Errorf("%d parts are not written yet: %w", f.remaining, cmp.Or(context.Cause(ctx), proto.ErrClosed))
+	return best
 }

@@ -18,13 +18,10 @@ type adaptive struct {
 	tip        Handle
 	tipProfile profile
 	tipEvicted bool
-
-	retryCursor int32
-	climbed     map[Handle]bool
 }
 
 func newAdaptive() *adaptive {
-	a := &adaptive{forest: forest{nodes: newSlab[node]()}, climbed: map[Handle]bool{}}
+	a := &adaptive{forest: forest{nodes: newSlab[node]()}}
 	a.history.buckets.push([ways]ghost{})
 	a.hazards.init()
 	return a
@@ -96,7 +93,7 @@ func (a *adaptive) Touch(run []Handle) {
 		}
 		alike++
 		n.stamp, n.profile, n.orphan = a.census.now, next, false
-		if n.children == 0 {
+		if n.children == 0 && n.queue != aside {
 			a.dequeue(h)
 			a.enqueue(h)
 		}

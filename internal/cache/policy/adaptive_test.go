@@ -101,21 +101,6 @@ func TestGhostsAreDroppedBeforeTheirStampsWrap(t *testing.T) {
 	}
 }
 
-func TestHeldChunksAreNotAskedAboutAtEveryEviction(t *testing.T) {
-	const held, evictions = 2000, 1000
-	c := newCache(t, "adaptive")
-	for ref := range uint32(held + evictions) {
-		c.store(ref)
-	}
-	asked := 0
-	for range evictions {
-		c.evict(func(ref uint32) bool { asked++; return ref >= held })
-	}
-	if len(c.handles) != held || asked > held+evictions*(retriesPerEvict+1) {
-		t.Errorf("asked %d times, and %d chunks are left", asked, len(c.handles))
-	}
-}
-
 func TestRepeatedLookupsAreOneUse(t *testing.T) {
 	c := newCache(t, "adaptive")
 	a := c.Policy.(*adaptive)

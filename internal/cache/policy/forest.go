@@ -13,7 +13,7 @@ type node struct {
 	parent   Handle
 	children int32
 	slot     int32 // its place in its queue
-	queue    uint8 // the queue that it waits in, if it is a resident leaf
+	queue    uint8 // the queue that it waits in, or unqueued or aside
 	profile  profile
 	orphan   bool
 	resident bool // false for a removed chunk whose children still point to it
@@ -22,12 +22,15 @@ type node struct {
 // Leaves wait in the queue of their class, or in one of these.
 const (
 	orphanQueue = classes + iota
-	heldQueue
+	// exposedQueue has inner chunks that have, or had, a child that is aside. They are the last resort.
+	exposedQueue
 	queues
+	unqueued
+	aside
 )
 
-// A forest holds chunks by parent, free of cycles, and queues exactly the
-// resident chunks that have no child: only those can go without waste.
+// A forest holds chunks by parent, free of cycles, and queues by class exactly the
+// resident chunks that have no child and are not aside: only those can go without waste.
 type forest struct {
 	nodes    slab[node]
 	queues   [queues]paged[Handle] // binary heaps, oldest on top
@@ -40,6 +43,15 @@ type forest struct {
 }
 
 func (f *forest) holds(h Handle) bool { return f.nodes.issued(h) && f.nodes.at(h).resident }
+
+func (f *forest) Len() int { return f.resident }
+
+func (f *forest) Inspect(h Handle) (ref uint32, isAside, known bool) {
+	if !f.holds(h) {
+		return 0, false, false
+	}
+	return f.nodes.at(h).ref, f.nodes.at(h).queue == aside, true
+}
 
 func (f *forest) add(n node, parent Handle) Handle {
 	n.resident = true
@@ -55,8 +67,7 @@ func (f *forest) remove(h Handle) {
 	f.resident--
 	n := f.nodes.at(h)
 	n.resident = false
-	if n.children == 0 {
-		f.dequeue(h)
+	if f.dequeue(h); n.children == 0 {
 		f.nodes.release(h)
 	}
 }
@@ -82,8 +93,11 @@ func (f *forest) link(h, parent Handle) {
 	n.parent = parent
 	if parent != None {
 		p := f.nodes.at(parent)
-		if p.children++; p.children == 1 {
+		if p.children++; p.children == 1 && p.queue != aside {
 			f.dequeue(parent)
+		}
+		if n.queue == aside {
+			f.expose(parent)
 		}
 	}
 	if former == None {
@@ -92,10 +106,24 @@ func (f *forest) link(h, parent Handle) {
 	p := f.nodes.at(former)
 	switch p.children--; {
 	case p.children > 0:
-	case p.resident:
-		f.enqueue(former)
-	default:
+	case !p.resident:
 		f.nodes.release(former)
+	case p.queue != aside:
+		f.dequeue(former)
+		f.enqueue(former)
+	}
+}
+
+func (f *forest) setAside(h Handle) {
+	f.dequeue(h)
+	n := f.nodes.at(h)
+	n.queue = aside
+	f.expose(n.parent)
+}
+
+func (f *forest) expose(h Handle) {
+	if f.holds(h) && f.nodes.at(h).queue == unqueued {
+		f.enqueueIn(exposedQueue, h)
 	}
 }
 
@@ -119,6 +147,9 @@ func (f *forest) enqueueIn(queue uint8, h Handle) {
 
 func (f *forest) dequeue(h Handle) {
 	n := f.nodes.at(h)
+	if n.queue >= queues {
+		return
+	}
 	if newest := &f.newest[n.queue]; newest.handle == h {
 		newest.handle = None
 	}
@@ -126,6 +157,7 @@ func (f *forest) dequeue(h Handle) {
 	if last := q.pop(); last != h {
 		f.settle(q, n.slot, last)
 	}
+	n.queue = unqueued
 }
 
 // ends returns the oldest leaf of a queue that is not empty, and the newest or one near it.

@@ -10,6 +10,8 @@ type lruNode struct {
 	hotter, colder Handle
 	ref            uint32
 	resident       bool
+	// A chunk that is aside is out of the ring. It returns at the cold end, unless it has been used meanwhile.
+	aside, used bool
 }
 
 func newLRU() *lru { return &lru{nodes: newSlab[lruNode]()} }
@@ -17,6 +19,8 @@ func newLRU() *lru { return &lru{nodes: newSlab[lruNode]()} }
 func (l *lru) Add(c Chunk) Handle {
 	behind := None
 	switch {
+	case l.holds(c.Parent) && l.nodes.at(c.Parent).aside:
+		behind = l.returnPlace(c.Parent)
 	case l.holds(c.Parent):
 		behind = c.Parent
 	case c.Orphan:
@@ -30,7 +34,12 @@ func (l *lru) Add(c Chunk) Handle {
 func (l *lru) Touch(run []Handle) {
 	l.nodes.prefetch(run)
 	for _, h := range slices.Backward(run) {
-		if l.holds(h) {
+		if !l.holds(h) {
+			continue
+		}
+		if n := l.nodes.at(h); n.aside {
+			n.used = true
+		} else {
 			l.unlink(h)
 			l.insert(h, None)
 		}
@@ -38,20 +47,40 @@ func (l *lru) Touch(run []Handle) {
 }
 
 func (l *lru) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
-	for h := l.nodes.at(None).hotter; h != None; h = l.nodes.at(h).hotter {
-		if ref := l.nodes.at(h).ref; mayGo(ref) {
+	for h := l.nodes.at(None).hotter; h != None; h = l.nodes.at(None).hotter {
+		n := l.nodes.at(h)
+		if ref := n.ref; mayGo(ref) {
 			l.Remove(h)
 			return ref, true
 		}
+		l.unlink(h)
+		n.aside, n.used = true, false
 	}
 	return 0, false
 }
 
-func (l *lru) Remove(h Handle) {
-	if l.holds(h) {
-		l.unlink(h)
-		l.nodes.release(h)
+func (l *lru) Restore(h Handle) {
+	if l.holds(h) && l.nodes.at(h).aside {
+		l.nodes.at(h).aside = false
+		l.insert(h, l.returnPlace(h))
 	}
+}
+
+func (l *lru) returnPlace(aside Handle) Handle {
+	if l.nodes.at(aside).used {
+		return None
+	}
+	return l.nodes.at(None).hotter
+}
+
+func (l *lru) Remove(h Handle) {
+	if !l.holds(h) {
+		return
+	}
+	if !l.nodes.at(h).aside {
+		l.unlink(h)
+	}
+	l.nodes.release(h)
 }
 
 func (l *lru) holds(h Handle) bool { return l.nodes.issued(h) && l.nodes.at(h).resident }
@@ -67,4 +96,13 @@ func (l *lru) unlink(h Handle) {
 	n := l.nodes.at(h)
 	l.nodes.at(n.hotter).colder = n.colder
 	l.nodes.at(n.colder).hotter = n.hotter
+}
+
+func (l *lru) Len() int { return int(l.nodes.values.len - l.nodes.free.len - 1) }
+
+func (l *lru) Inspect(h Handle) (ref uint32, aside, known bool) {
+	if !l.holds(h) {
+		return 0, false, false
+	}
+	return l.nodes.at(h).ref, l.nodes.at(h).aside, true
 }

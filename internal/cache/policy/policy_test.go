@@ -13,6 +13,7 @@ import (
 type cache struct {
 	Policy
 	handles map[uint32]Handle
+	aside   []uint32
 }
 
 func newCache(t testing.TB, name string) *cache {
@@ -20,7 +21,7 @@ func newCache(t testing.TB, name string) *cache {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return &cache{p, map[uint32]Handle{}}
+	return &cache{Policy: p, handles: map[uint32]Handle{}}
 }
 
 func eachPolicy(t *testing.T, test func(t *testing.T, name string)) {
@@ -54,11 +55,30 @@ func (c *cache) touch(refs ...uint32) {
 
 func (c *cache) remove(ref uint32) {
 	c.Remove(c.handles[ref])
+	c.aside = slices.DeleteFunc(c.aside, func(other uint32) bool { return other == ref })
 	delete(c.handles, ref)
 }
 
+// evict restores what it has refused, as an owner does once that may go.
 func (c *cache) evict(mayGo func(uint32) bool) (uint32, bool) {
-	ref, ok := c.Evict(mayGo)
+	defer c.restore()
+	return c.evictAndSetAside(mayGo)
+}
+
+func (c *cache) restore() {
+	for _, ref := range slices.Backward(c.aside) {
+		c.Restore(c.handles[ref])
+	}
+	c.aside = nil
+}
+
+func (c *cache) evictAndSetAside(mayGo func(uint32) bool) (uint32, bool) {
+	ref, ok := c.Evict(func(ref uint32) bool {
+		if !mayGo(ref) {
+			c.aside = append(c.aside, ref)
+		}
+		return mayGo(ref)
+	})
 	if ok {
 		delete(c.handles, ref)
 	}
@@ -141,7 +161,7 @@ func TestHeldTailsComeBeforeTheirAncestorsOnceReleased(t *testing.T) {
 
 func TestAnyNumberOfRefusalsIsSteppedOver(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, name string) {
-		const chunks = 3 * patience
+		const chunks = 3 << 13
 		c := newCache(t, name)
 		for ref := range uint32(chunks) {
 			c.store(ref)
@@ -162,19 +182,21 @@ func TestAnyCallsLeaveEveryChunkEvictable(t *testing.T) {
 			ref := rapid.Uint32Range(0, 24)
 			refs := rapid.SliceOfN(ref, 0, 8)
 			r.Repeat(map[string]func(*rapid.T){
-				"store":  func(r *rapid.T) { c.store(refs.Draw(r, "request")...) },
-				"touch":  func(r *rapid.T) { c.touch(refs.Draw(r, "run")...) },
-				"remove": func(r *rapid.T) { c.remove(ref.Draw(r, "ref")) },
+				"store":   func(r *rapid.T) { c.store(refs.Draw(r, "request")...) },
+				"touch":   func(r *rapid.T) { c.touch(refs.Draw(r, "run")...) },
+				"remove":  func(r *rapid.T) { c.remove(ref.Draw(r, "ref")) },
+				"restore": func(*rapid.T) { c.restore() },
 				"evict": func(r *rapid.T) {
 					held := rapid.Uint32().Draw(r, "held")
 					mayGo := func(ref uint32) bool { return held>>ref&1 == 0 }
-					resident := slices.Collect(maps.Keys(c.handles))
-					got, ok := c.evict(mayGo)
+					resident := slices.DeleteFunc(slices.Collect(maps.Keys(c.handles)), func(ref uint32) bool { return slices.Contains(c.aside, ref) })
+					got, ok := c.evictAndSetAside(mayGo)
 					if ok != slices.ContainsFunc(resident, mayGo) || ok && (!mayGo(got) || !slices.Contains(resident, got)) {
 						r.Fatalf("evicted %d, %v of %v", got, ok, resident)
 					}
 				},
 			})
+			c.restore()
 			want := slices.Sorted(maps.Keys(c.handles))
 			if got := slices.Sorted(slices.Values(c.drain(always))); !slices.Equal(got, want) {
 				r.Fatalf("evicted %v, want %v", got, want)
@@ -183,5 +205,23 @@ func TestAnyCallsLeaveEveryChunkEvictable(t *testing.T) {
 				r.Fatalf("%d of %d nodes are free", a.nodes.free.len, a.nodes.values.len-1)
 			}
 		})
+	})
+}
+
+func TestHeldChunksAreAskedAboutOnce(t *testing.T) {
+	const held, evictions = 2000, 1000
+	eachPolicy(t, func(t *testing.T, name string) {
+		c := newCache(t, name)
+		for ref := range uint32(held + evictions) {
+			c.store(ref)
+		}
+		asked := 0
+		for range evictions {
+			ref, _ := c.Evict(func(ref uint32) bool { asked++; return ref >= held })
+			delete(c.handles, ref)
+		}
+		if len(c.handles) != held || asked != held+evictions {
+			t.Errorf("asked %d times, and %d chunks are left", asked, len(c.handles))
+		}
 	})
 }

@@ -2,83 +2,32 @@ package policy
 
 import "math"
 
-const (
-	// retriesPerEvict is how many refused leaves each eviction asks about again.
-	retriesPerEvict = 8
-	// patience is how many leaves may refuse before an eviction takes an inner chunk instead.
-	patience = 1 << 13
-)
-
-// Evict sets a leaf that may not go aside, in the held queue, so that later
-// evictions do not have to step over it.
+// Evict takes an inner chunk only when every leaf has been set aside, and then the nearest to one of them.
 func (a *adaptive) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
-	a.retryHeld(retriesPerEvict, mayGo)
-	for tries := patience; ; tries *= 2 {
-		h := a.leafVictim(tries, mayGo)
-		if h == None && a.retryHeld(tries, mayGo) {
-			h = a.leafVictim(tries, mayGo)
+	for {
+		h := a.cheapestLeaf()
+		if exposed := &a.queues[exposedQueue]; h == None && exposed.len > 0 {
+			h = *exposed.at(0)
+		} else if h == None {
+			return 0, false
 		}
-		if h == None {
-			h = a.innerVictim(mayGo)
-		}
-		if h != None {
-			ref := a.nodes.at(h).ref
+		if ref := a.nodes.at(h).ref; mayGo(ref) {
 			a.Remove(h)
 			return ref, true
 		}
-		if a.cheapestLeaf() == None {
-			return 0, false
-		}
+		a.setAside(h)
 	}
 }
 
-// retryHeld asks about up to n held leaves, in turn, and reports whether any has returned to its class.
-func (a *adaptive) retryHeld(n int, mayGo func(uint32) bool) (freed bool) {
-	held := &a.queues[heldQueue]
-	for range min(n, int(held.len)) {
-		if a.retryCursor--; a.retryCursor < 0 || a.retryCursor >= held.len {
-			a.retryCursor = held.len - 1
-		}
-		if h := *held.at(a.retryCursor); mayGo(a.nodes.at(h).ref) {
-			a.dequeue(h)
-			a.enqueue(h)
-			freed = true
-		}
+func (a *adaptive) Restore(h Handle) {
+	if !a.holds(h) || a.nodes.at(h).queue != aside {
+		return
 	}
-	return freed
-}
-
-func (a *adaptive) leafVictim(tries int, mayGo func(uint32) bool) Handle {
-	for range tries {
-		h := a.cheapestLeaf()
-		if h == None || mayGo(a.nodes.at(h).ref) {
-			return h
-		}
-		a.dequeue(h)
-		a.enqueueIn(heldQueue, h)
+	if n := a.nodes.at(h); n.children == 0 {
+		a.enqueue(h)
+	} else {
+		a.enqueueIn(exposedQueue, h)
 	}
-	return None
-}
-
-// innerVictim climbs from the held leaves, the oldest first, to the nearest chunk that may go.
-func (a *adaptive) innerVictim(mayGo func(uint32) bool) Handle {
-	defer clear(a.climbed)
-	held := &a.queues[heldQueue]
-	for i := range held.len {
-		for h := *held.at(i); h != None; h = a.nodes.at(h).parent {
-			n := a.nodes.at(h)
-			if n.children > 1 {
-				if a.climbed[h] {
-					break
-				}
-				a.climbed[h] = true
-			}
-			if n.resident && mayGo(n.ref) {
-				return h
-			}
-		}
-	}
-	return None
 }
 
 // cheapestLeaf compares both ends of each class's queue: the young end is the

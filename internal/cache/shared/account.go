@@ -5,10 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
@@ -78,30 +77,17 @@ func decodeAccount(b []byte) (a account, err error) {
 
 // writeAccount writes in place: NFS shows that to whoever opens the file after it is closed, as it need not a rename.
 func (d *directory) writeAccount(id uint32, a account, flags int) error {
-	path := d.drive.AccountPath(id)
-	file, err := d.System.Open(path, unix.O_WRONLY|flags)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(drive.WriteFull(file, a.encode(), 0), file.Close()); err != nil {
-		return fmt.Errorf("write %s: %w", path, err)
-	}
-	return nil
+	return vfs.WriteFile(d.FS, d.drive.AccountPath(id), flags, a.encode())
 }
 
 func (d *directory) readAccount(id uint32) (a account, err error) {
 	path := d.drive.AccountPath(id)
 	for range accountReads {
-		var file drive.File
-		if file, err = (coherent{d.System}).Open(path, unix.O_RDONLY); err != nil {
+		var b []byte
+		if b, err = vfs.ReadFile(drive.Coherent{FS: d.FS}, path, accountBytes); err != nil {
 			return a, err
 		}
-		b := make([]byte, accountBytes)
-		n, failure := drive.ReadFull(file, b, 0)
-		if err = errors.Join(failure, file.Close()); err != nil {
-			break
-		}
-		if a, err = decodeAccount(b[:n]); !errors.Is(err, errTorn) {
+		if a, err = decodeAccount(b); !errors.Is(err, errTorn) {
 			break
 		}
 	}

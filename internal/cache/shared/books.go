@@ -3,8 +3,8 @@ package shared
 import (
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // Time is counted in an owner's own beats, so no clocks are compared, and a stall of the whole mount ages nobody.
@@ -29,6 +29,8 @@ type books struct {
 	// departed adds up the accounts that have been removed.
 	departed totals
 	synced   time.Time
+	// beats counts those since it joined.
+	beats int
 
 	// offset turns the accounts' sum into the space in use. It has a meaning once counted is set.
 	offset  int64
@@ -36,7 +38,7 @@ type books struct {
 	// censusDue counts the beats until the next census.
 	censusDue int
 	// victims are the chunks of the last census, the oldest first. The turn guards them, and victimBytes, their sum.
-	victims     [][]drive.Stored
+	victims     [][]tier.Stored
 	victimBytes int64
 }
 
@@ -44,6 +46,8 @@ type books struct {
 type member struct {
 	account
 	silentBeats int
+	// heard is set once its account has been seen to change.
+	heard bool
 }
 
 func (b *books) sum() totals {
@@ -76,8 +80,18 @@ func (b *books) members() (known, down int) {
 	return known + 1, down
 }
 
+// living counts the others that have been seen to run.
+func (b *books) living() (count int) {
+	for _, m := range b.others {
+		if m.heard && !m.closed && m.silentBeats < downBeats {
+			count++
+		}
+	}
+	return count
+}
+
 // update takes in the accounts that the directory has now.
-func (b *books) update(accounts map[uint32]account) {
+func (b *books) update(accounts map[uint32]account, now time.Time) {
 	for id, m := range b.others {
 		if _, present := accounts[id]; !present {
 			delete(b.others, id)
@@ -90,10 +104,10 @@ func (b *books) update(accounts map[uint32]account) {
 	}
 	for id, a := range accounts {
 		if m := b.others[id]; m == nil || m.sequence != a.sequence {
-			b.others[id] = &member{account: a}
+			b.others[id] = &member{account: a, heard: m != nil}
 		}
 	}
-	b.synced = time.Now()
+	b.synced = now
 }
 
 // usedBytes returns the most that the directory can take if every claim is spent. The mutex is held.
@@ -104,7 +118,7 @@ func (d *directory) usedBytes(b *books) int64 {
 
 // inTouch returns the books, or nil if the owner has to join. The mutex is held.
 func (d *directory) inTouch() *books {
-	if d.books == nil || time.Since(d.books.synced) > lapseBeats*d.Beat {
+	if d.books == nil || d.scheduler.Now().Sub(d.books.synced) > lapseBeats*d.Beat {
 		return nil
 	}
 	return d.books
@@ -146,5 +160,5 @@ func (d *directory) Members() (known, down int) {
 func (d *directory) Stale() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.books == nil || time.Since(d.books.synced) > downBeats*d.Beat
+	return d.books == nil || d.scheduler.Now().Sub(d.books.synced) > downBeats*d.Beat
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 const writerVariable = "SHARED_TEST_WRITER"
@@ -41,7 +42,7 @@ func writeFlatOut(text string) error {
 	}
 	options := shared.Options{Dir: spec.Dir, CapacityBytes: spec.CapacityBytes, Beat: time.Second}
 	if spec.NFS {
-		options.System = newNFSClient()
+		options.FS = newNFSClient()
 	}
 	h, err := open(context.Background(), options)
 	if err != nil {
@@ -147,7 +148,7 @@ func TestChunkLargerThanTheCapEvictsNothing(t *testing.T) {
 
 func TestUseByOneHostCountsForAnother(t *testing.T) {
 	dir := t.TempDir()
-	folder := drive.NewFolder(drive.OS{}, dir)
+	folder := drive.NewFolder(vfs.OS{}, dir)
 	first := start(t, shared.Options{Dir: dir, CapacityBytes: 4 * MiB})
 	first.fill(t, 0, 100)
 	for n := range 100 {
@@ -155,7 +156,7 @@ func TestUseByOneHostCountsForAnother(t *testing.T) {
 		check(t, os.Chtimes(folder.Path(part(n)), long, long))
 	}
 	// Its census has the chunk as the first victim, and its cache has the old time.
-	writer := start(t, shared.Options{Dir: dir, CapacityBytes: 4 * MiB, System: newNFSClient()})
+	writer := start(t, shared.Options{Dir: dir, CapacityBytes: 4 * MiB, FS: newNFSClient()})
 	eventually(t, "the census", func() bool { return writer.usedBytes() > 0 })
 	first.Tier.(tier.Toucher).Touch(shelf, []proto.Key{part(0).Key})
 	eventually(t, "the touch", func() bool { return time.Since(must(os.Stat(folder.Path(part(0))))(t).ModTime()) < time.Minute })
@@ -166,7 +167,7 @@ func TestUseByOneHostCountsForAnother(t *testing.T) {
 func TestCostDoesNotGrowWithTheDirectory(t *testing.T) {
 	callsPerWrite := func(files int) float64 {
 		client := newNFSClient()
-		h := start(t, shared.Options{Dir: t.TempDir(), CapacityBytes: int64(files) * fileBytes, System: client})
+		h := start(t, shared.Options{Dir: t.TempDir(), CapacityBytes: int64(files) * fileBytes, FS: client})
 		h.fill(t, 0, files)
 		before := client.calls.Load()
 		h.fill(t, files, 2*files)

@@ -9,6 +9,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A census lists the directory: it corrects the accounts, orders the victims, and removes what dead owners left unfinished.
@@ -18,7 +20,7 @@ type census struct {
 }
 
 // A victim is the files of one chunk, by rank. Use shows in the time of the first.
-type victim []drive.Stored
+type victim []tier.Stored
 
 func (v victim) diskBytes() (total int64) {
 	for _, file := range v {
@@ -84,12 +86,12 @@ func (d *directory) count() error {
 		return err
 	}
 	// A time that NFS has cached does no harm here, since a victim's is checked again.
-	listing, err := drive.NewFolder(d.System, d.Dir).List(d.life, func() { d.steps.Add(1) })
+	listing, err := drive.NewFolder(d.FS, d.Dir).List(d.life, d.scheduler, func() { d.steps.Add(1) })
 	if err != nil {
 		return err
 	}
 	totalBytes, victims := victim(listing.Files).diskBytes(), drive.ByChunk(listing.Files)
-	slices.SortFunc(victims, func(a, b []drive.Stored) int { return cmp.Compare(victim(a).modified(), victim(b).modified()) })
+	slices.SortFunc(victims, func(a, b []tier.Stored) int { return cmp.Compare(victim(a).modified(), victim(b).modified()) })
 	return d.inTurn(d.life, func() {}, func() error {
 		if now, err := d.exchange(0); err != nil || now != b {
 			return err
@@ -111,7 +113,7 @@ func (d *directory) removeAbandoned(b *books, paths []string) error {
 	for _, path := range paths {
 		if id := format.TempWriter(filepath.Base(path)); id != b.id && b.others[id] == nil {
 			d.steps.Add(1)
-			if err := d.System.Remove(path); err != nil && !drive.IsGone(err) {
+			if err := d.FS.Remove(path); err != nil && !vfs.IsGone(err) {
 				return err
 			}
 		}

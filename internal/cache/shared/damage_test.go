@@ -8,15 +8,16 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/shared"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A badBlock fails the reads of one file's data, for as long as that very file is there.
 type badBlock struct {
-	drive.OS
+	vfs.OS
 	file os.FileInfo
 }
 
-func (b *badBlock) Open(path string, flags int) (drive.File, error) {
+func (b *badBlock) Open(path string, flags int) (vfs.File, error) {
 	file, err := b.OS.Open(path, flags)
 	if info, _ := os.Stat(path); err == nil && os.SameFile(info, b.file) {
 		return unreadable{file}, nil
@@ -24,7 +25,7 @@ func (b *badBlock) Open(path string, flags int) (drive.File, error) {
 	return file, err
 }
 
-type unreadable struct{ drive.File }
+type unreadable struct{ vfs.File }
 
 func (u unreadable) Read(b []byte, offset int64) (int, error) {
 	if offset > 0 {
@@ -37,9 +38,9 @@ func TestAnUnreadableFileIsWrittenAfresh(t *testing.T) {
 	dir := t.TempDir()
 	start(t, shared.Options{Dir: dir}).fill(t, 0, 1)
 	// It stays open, so that no new file gets its inode.
-	bad := must(os.Open(drive.NewFolder(drive.OS{}, dir).Path(part(0))))(t)
+	bad := must(os.Open(drive.NewFolder(vfs.OS{}, dir).Path(part(0))))(t)
 	defer bad.Close()
-	h := start(t, shared.Options{Dir: dir, System: &badBlock{file: must(bad.Stat())(t)}})
+	h := start(t, shared.Options{Dir: dir, FS: &badBlock{file: must(bad.Stat())(t)}})
 	err := h.read(t.Context(), part(0))
 	want(t, errors.Is(err, syscall.EIO), "the read ended with %v", err)
 	h.fill(t, 0, 1)

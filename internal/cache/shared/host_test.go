@@ -12,11 +12,12 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -46,9 +47,9 @@ func TestMain(m *testing.M) {
 type host struct{ tier.Tier }
 
 func open(ctx context.Context, o shared.Options) (host, error) {
-	o.System, o.Threads = cmp.Or[drive.System](o.System, drive.OS{}), 4
+	o.FS, o.Threads = cmp.Or[vfs.FS](o.FS, vfs.OS{}), 4
 	o.CapacityBytes, o.Beat = cmp.Or(o.CapacityBytes, 1<<30), cmp.Or(o.Beat, time.Minute)
-	opened, err := tier.PluginOf(shared.Backend(o)).Open(ctx, tier.Env{Log: slog.New(slog.DiscardHandler)})
+	opened, err := tier.PluginOf(shared.Backend(o)).Open(ctx, tier.Env{Scheduler: sched.Real{}, Log: slog.New(slog.DiscardHandler)})
 	return host{opened}, err
 }
 

@@ -1,20 +1,25 @@
 package shared
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"time"
+	"maps"
+	"slices"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // maxOwners bounds those that use a directory at once, since each reads the accounts of all.
 const maxOwners = 256
+
+var errCrowded = tier.Outage(fmt.Errorf("%w: %d owners share it already", proto.ErrLimit, maxOwners))
 
 // The functions in this file but tend are called with the turn, and take the mutex themselves.
 
@@ -30,10 +35,12 @@ func (d *directory) exchange(wanted int64) (b *books, err error) {
 	b = d.inTouch()
 	d.mu.Unlock()
 	if b != nil {
-		err = d.publish(b, wanted, 0)
+		if err = d.drive.CheckClaim(); err == nil {
+			err = d.publish(b, wanted, 0)
+		}
 	}
 	// The account is gone if the others took this owner for dead, or if the directory was emptied.
-	if b == nil || drive.IsGone(err) {
+	if b == nil || vfs.IsGone(err) || tier.IsOutage(err) {
 		return d.join(wanted)
 	} else if err != nil {
 		return nil, err
@@ -42,7 +49,10 @@ func (d *directory) exchange(wanted int64) (b *books, err error) {
 }
 
 func (d *directory) join(wanted int64) (*books, error) {
-	if err := d.drive.Prepare(); err != nil {
+	if d.scheduler.Now().Before(d.crowdedUntil) {
+		return nil, errCrowded
+	}
+	if err := d.drive.Prepare(d.life, func() { d.steps.Add(1) }); err != nil {
 		return nil, err
 	}
 	d.mu.Lock()
@@ -54,19 +64,19 @@ func (d *directory) join(wanted int64) (*books, error) {
 	if old != nil {
 		_ = d.publish(old, 0, 0) // Failing that, it is removed as a dead owner's.
 	}
-	b := &books{id: rand.Uint32(), own: account{capacity: d.CapacityBytes}, others: map[uint32]*member{}}
+	b := &books{id: uint32(d.scheduler.Uint64()), own: account{capacity: d.CapacityBytes}, others: map[uint32]*member{}}
 	if err := d.publish(b, wanted, unix.O_CREAT|unix.O_EXCL); errors.Is(err, unix.EEXIST) {
 		return d.join(wanted)
 	} else if err != nil {
-		_ = d.System.Remove(d.drive.AccountPath(b.id)) // As above.
+		_ = d.FS.Remove(d.drive.AccountPath(b.id)) // As above.
 		return nil, err
 	}
 	err := d.readOthers(b)
-	if known, _ := b.members(); err == nil && known > maxOwners {
-		err = fmt.Errorf("%w: %d owners share it already", proto.ErrLimit, maxOwners)
+	if err == nil && len(b.others) >= maxOwners {
+		err = d.dismissStale(b)
 	}
 	if err != nil {
-		_ = d.System.Remove(d.drive.AccountPath(b.id)) // As above.
+		_ = d.FS.Remove(d.drive.AccountPath(b.id)) // As above.
 		return nil, err
 	}
 	d.mu.Lock()
@@ -92,19 +102,19 @@ func (d *directory) readOthers(b *books) error {
 		return err
 	}
 	accounts := map[uint32]account{}
-	var readers errgroup.Group
-	readers.SetLimit(parallelCalls)
-	for _, id := range ids {
-		if id != b.id {
-			readers.Go(func() error { return d.readOther(b, id, accounts) })
+	// A listing without this owner's account may be of whatever lies below the mount.
+	if !slices.Contains(ids, b.id) {
+		if err := d.drive.CheckClaim(); err != nil {
+			return err
 		}
 	}
-	if err := readers.Wait(); err != nil {
+	ids = slices.DeleteFunc(ids, func(id uint32) bool { return id == b.id })
+	if err := sched.Each(d.scheduler, len(ids), parallelCalls, func(i int) error { return d.readOther(b, ids[i], accounts) }); err != nil {
 		return err
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	b.update(accounts)
+	b.update(accounts, d.scheduler.Now())
 	return nil
 }
 
@@ -120,7 +130,7 @@ func (d *directory) readOther(b *books, id uint32, into map[uint32]account) (err
 		d.steps.Add(1)
 	}
 	switch {
-	case drive.IsGone(err):
+	case vfs.IsGone(err):
 		return nil
 	case errors.Is(err, errTorn):
 		a = known // Its owner is writing it, and will read this one's afterwards.
@@ -136,14 +146,45 @@ func (d *directory) readOther(b *books, id uint32, into map[uint32]account) (err
 // dismiss removes the accounts that nobody needs any more: those long silent, and all if every other owner has closed.
 func (d *directory) dismiss(b *books) (alone bool, err error) {
 	known, _ := b.members()
-	for id, m := range b.others {
-		if known == 1 || m.silentBeats >= deadBeats {
-			if failure := d.System.Remove(d.drive.AccountPath(id)); !drive.IsGone(failure) {
+	for _, id := range slices.Sorted(maps.Keys(b.others)) {
+		if known == 1 || b.others[id].silentBeats >= deadBeats {
+			if failure := d.FS.Remove(d.drive.AccountPath(id)); !vfs.IsGone(failure) {
 				err = errors.Join(err, failure)
 			}
 		}
 	}
 	return known == 1, err
+}
+
+// dismissStale is for a newcomer that finds no room. Owners that keep crashing would never live to count each
+// other's silence, so it goes by the accounts' times. An owner that it wrongs has only to join afresh.
+func (d *directory) dismissStale(b *books) error {
+	own, err := drive.FreshStat(d.FS, d.FS, d.drive.AccountPath(b.id))
+	if err != nil {
+		return err
+	}
+	ids := slices.Sorted(maps.Keys(b.others))
+	err = sched.Each(d.scheduler, len(ids), parallelCalls, func(i int) error {
+		d.steps.Add(1)
+		info, err := drive.FreshStat(d.FS, d.FS, d.drive.AccountPath(ids[i]))
+		if err == nil && own.Modified.Sub(info.Modified) > downBeats*d.Beat {
+			err = d.FS.Remove(d.drive.AccountPath(ids[i]))
+		}
+		if vfs.IsGone(err) {
+			return nil
+		}
+		return err
+	})
+	return cmp.Or(err, d.readOthers(b))
+}
+
+// giveWay is for a newcomer that has seen too many others run. Their accounts alone could have been dead ones'.
+func (d *directory) giveWay() error {
+	err := d.leave()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.books, d.crowdedUntil = nil, d.scheduler.Now().Add(deadBeats*d.Beat)
+	return errors.Join(errCrowded, err)
 }
 
 func (d *directory) leave() error {
@@ -153,7 +194,7 @@ func (d *directory) leave() error {
 		b.own.closed, b.credit = true, 0
 	}
 	d.mu.Unlock()
-	if b == nil {
+	if b == nil || tier.IsOutage(d.drive.CheckClaim()) {
 		return nil
 	}
 	err := d.publish(b, 0, 0)
@@ -165,9 +206,9 @@ func (d *directory) leave() error {
 		alone, err = d.dismiss(b)
 	}
 	if alone {
-		err = errors.Join(err, d.System.Remove(d.drive.AccountPath(b.id)))
+		err = errors.Join(err, d.FS.Remove(d.drive.AccountPath(b.id)))
 	}
-	if drive.IsGone(err) {
+	if vfs.IsGone(err) {
 		return nil // Another that left at the same time has cleared up.
 	}
 	return err
@@ -192,20 +233,18 @@ func (d *directory) beat() error {
 		d.startCensus()
 	}
 	d.mu.Unlock()
+	if b.beats++; b.beats <= downBeats && b.living() >= maxOwners {
+		return d.giveWay()
+	}
 	_, err = d.dismiss(b)
 	return err
 }
 
 // tend looks after the directory for as long as it is open.
 func (d *directory) tend() {
-	for failing := false; ; {
-		select {
-		case <-time.After(d.Beat):
-		case <-d.life.Done():
-			return
-		}
+	for failing := false; sched.Sleep(d.life, d.scheduler, d.Beat) == nil; {
 		d.touches.forget()
-		err := errors.Join(d.inTurn(d.life, func() {}, d.beat), d.drive.Sweep(func() {}))
+		err := errors.Join(d.inTurn(d.life, func() {}, d.beat), d.drive.Tend(func() {}))
 		if err == nil {
 			err = d.trim()
 		}

@@ -1,6 +1,7 @@
 package shared_test
 
 import (
+	"context"
 	"encoding/hex"
 	"errors"
 	"log/slog"
@@ -14,11 +15,12 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/shared"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A pausable host can stop before its renames, or before everything.
 type pausable struct {
-	drive.OS
+	vfs.OS
 	renames, all sync.RWMutex
 	lists        atomic.Int64
 }
@@ -28,7 +30,7 @@ func pass(gate *sync.RWMutex) {
 	defer gate.RUnlock()
 }
 
-func (p *pausable) Open(path string, flags int) (drive.File, error) {
+func (p *pausable) Open(path string, flags int) (vfs.File, error) {
 	pass(&p.all)
 	return p.OS.Open(path, flags)
 }
@@ -45,7 +47,7 @@ func (p *pausable) Rename(from, to string) error {
 
 func TestOnlyADeadOwnersTemporaryFileIsRemoved(t *testing.T) {
 	dir, slow, watching := t.TempDir(), new(pausable), new(pausable)
-	writer := start(t, shared.Options{Dir: dir, System: slow, Beat: 2 * quickBeat})
+	writer := start(t, shared.Options{Dir: dir, FS: slow, Beat: 2 * quickBeat})
 	slow.renames.Lock()
 	written := make(chan error, 1)
 	go func() { written <- writer.write(t.Context(), part(1)) }()
@@ -53,7 +55,7 @@ func TestOnlyADeadOwnersTemporaryFileIsRemoved(t *testing.T) {
 	// Its time says nothing: the writer's clock may be far behind.
 	check(t, os.Chtimes(measure(t, dir).Temporary[0], time.Unix(1, 0), time.Unix(1, 0)))
 
-	other := start(t, shared.Options{Dir: dir, System: watching, Beat: 2 * quickBeat})
+	other := start(t, shared.Options{Dir: dir, FS: watching, Beat: 2 * quickBeat})
 	eventually(t, "more beats than a dead owner is given", func() bool { return watching.lists.Load() > format.Shards+45 })
 	late := start(t, shared.Options{Dir: dir})
 	eventually(t, "a newcomer's census", func() bool { return late.usedBytes() > 0 })
@@ -87,23 +89,23 @@ func TestDirectoryEmptiedByHand(t *testing.T) {
 
 func TestSharedAndExclusiveDoNotMix(t *testing.T) {
 	dir := t.TempDir()
-	exclusive := drive.New(dir, drive.Options{System: drive.OS{}, Threads: 1, Log: slog.New(slog.DiscardHandler)})
+	exclusive := drive.New(dir, drive.Options{FS: vfs.OS{}, Threads: 1, Log: slog.New(slog.DiscardHandler)})
 	defer exclusive.Close()
 	a, b := start(t, shared.Options{Dir: dir}), start(t, shared.Options{Dir: dir})
 	a.fill(t, 0, 1)
 	for _, h := range []host{a, b} {
-		err := exclusive.Prepare()
+		err := exclusive.Prepare(context.Background(), func() {})
 		want(t, errors.Is(err, drive.ErrShared) && strings.Contains(err.Error(), exclusive.AccountsPath()), "got %v", err)
 		check(t, h.Close())
 	}
-	check(t, exclusive.Prepare())
+	check(t, exclusive.Prepare(context.Background(), func() {}))
 	_, err := open(t.Context(), shared.Options{Dir: dir})
 	want(t, errors.Is(err, drive.ErrInUse) && strings.Contains(err.Error(), dir), "got %v", err)
 }
 
 func TestAccountFormat(t *testing.T) {
 	dir := t.TempDir()
-	folder := drive.NewFolder(drive.OS{}, dir)
+	folder := drive.NewFolder(vfs.OS{}, dir)
 	a, b := start(t, shared.Options{Dir: dir}), start(t, shared.Options{Dir: dir, CapacityBytes: 1 << 31})
 	a.fill(t, 0, 2)
 	check(t, a.Close())

@@ -14,23 +14,24 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // An nfsClient is one host's view of the file system, with the worst caches that close-to-open consistency allows: a name stays
 // missing until its folder is opened, and a file looks the same until it is opened. Reading a file that has been removed fails.
 type nfsClient struct {
-	drive.OS
+	vfs.OS
 	calls atomic.Int64
 	// beforeRead, if set, is called once, before a read of data.
 	beforeRead atomic.Pointer[func()]
 
 	mu         sync.Mutex
 	missing    map[string]map[string]bool
-	attributes map[string]drive.Info
+	attributes map[string]vfs.Info
 }
 
 func newNFSClient() *nfsClient {
-	return &nfsClient{missing: map[string]map[string]bool{}, attributes: map[string]drive.Info{}}
+	return &nfsClient{missing: map[string]map[string]bool{}, attributes: map[string]vfs.Info{}}
 }
 
 // resolve runs a call that names a file, unless that is known to be missing. The mutex is held.
@@ -63,7 +64,7 @@ func (c *nfsClient) changed(path string) {
 	delete(c.missing, path)
 }
 
-func (c *nfsClient) Open(path string, flags int) (file drive.File, err error) {
+func (c *nfsClient) Open(path string, flags int) (file vfs.File, err error) {
 	if flags&syscall.O_CREAT != 0 {
 		c.changed(path)
 	}
@@ -81,7 +82,7 @@ func (c *nfsClient) Open(path string, flags int) (file drive.File, err error) {
 	return file, err
 }
 
-func (c *nfsClient) Stat(path string) (info drive.Info, err error) {
+func (c *nfsClient) Stat(path string) (info vfs.Info, err error) {
 	defer c.lock()()
 	info, cached := c.attributes[path]
 	if cached {
@@ -118,7 +119,7 @@ func (c *nfsClient) Remove(path string) error {
 }
 
 type nfsFile struct {
-	drive.File
+	vfs.File
 	client *nfsClient
 	path   string
 	opened fs.FileInfo
@@ -138,21 +139,21 @@ func (f nfsFile) Read(b []byte, offset int64) (int, error) {
 
 func TestCachesOfNFSHideNothing(t *testing.T) {
 	dir := t.TempDir()
-	a, b := start(t, shared.Options{Dir: dir, System: newNFSClient()}), start(t, shared.Options{Dir: dir, System: newNFSClient()})
+	a, b := start(t, shared.Options{Dir: dir, FS: newNFSClient()}), start(t, shared.Options{Dir: dir, FS: newNFSClient()})
 	want(t, !a.has(t, 1) && !a.has(t, 2), "an empty directory has a chunk")
 	b.fill(t, 1, 2)
 	want(t, a.has(t, 1), "an earlier miss hides a chunk from a lookup")
 	b.fill(t, 2, 3)
 	check(t, a.read(t.Context(), part(2)))
-	check(t, os.Remove(drive.NewFolder(drive.OS{}, dir).Path(part(1))))
+	check(t, os.Remove(drive.NewFolder(vfs.OS{}, dir).Path(part(1))))
 	want(t, !a.has(t, 1), "a chunk that has gone is still found")
 }
 
 func TestStaleHandles(t *testing.T) {
 	dir, client := t.TempDir(), newNFSClient()
-	a, b := start(t, shared.Options{Dir: dir, System: client}), start(t, shared.Options{Dir: dir})
+	a, b := start(t, shared.Options{Dir: dir, FS: client}), start(t, shared.Options{Dir: dir})
 	b.fill(t, 1, 2)
-	remove := func() { _ = os.Remove(drive.NewFolder(drive.OS{}, dir).Path(part(1))) }
+	remove := func() { _ = os.Remove(drive.NewFolder(vfs.OS{}, dir).Path(part(1))) }
 	replace := func() {
 		remove()
 		_ = b.write(t.Context(), part(1)) // The read below tells.

@@ -5,13 +5,12 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
-	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 const (
@@ -113,9 +112,9 @@ func (d *directory) excessBytes(b *books) (excess int64, counted bool) {
 
 // trim restores the cap for a beat at most. A smaller setting may have broken it, or files that were copied in.
 func (d *directory) trim() error {
-	ctx, cancel := context.WithTimeout(d.life, d.Beat)
+	ctx, cancel := d.scheduler.WithTimeout(d.life, d.Beat)
 	defer cancel()
-	for more, began := true, time.Now(); more && time.Since(began) < d.Beat; {
+	for more, began := true, d.scheduler.Now(); more && d.scheduler.Now().Sub(began) < d.Beat; {
 		err := d.inTurn(ctx, func() {}, func() (err error) {
 			more, err = d.trimStep(ctx)
 			return err
@@ -153,14 +152,15 @@ func (d *directory) evict(ctx context.Context, b *books, bytes int64, progress f
 	var freed atomic.Int64
 	var err error
 	for freed.Load() < bytes && len(b.victims) > 0 && err == nil {
-		var removers errgroup.Group
-		for n, planned := 0, freed.Load(); n < parallelCalls && planned < bytes && len(b.victims) > 0; n++ {
+		var round []victim
+		for planned := freed.Load(); len(round) < parallelCalls && planned < bytes && len(b.victims) > 0; {
 			v := victim(b.victims[0])
 			b.victims, planned = b.victims[1:], planned+v.diskBytes()
 			b.victimBytes -= v.diskBytes()
-			removers.Go(func() error { return d.remove(v, &freed) })
+			round = append(round, v)
 		}
-		err = cmp.Or(removers.Wait(), context.Cause(ctx))
+		err = sched.Each(d.scheduler, len(round), parallelCalls, func(i int) error { return d.remove(round[i], &freed) })
+		err = cmp.Or(err, context.Cause(ctx))
 		d.steps.Add(1)
 		progress()
 	}
@@ -172,14 +172,14 @@ func (d *directory) evict(ctx context.Context, b *books, bytes int64, progress f
 
 // remove spares a chunk that has been used since the census. Of owners that race for a file, only one counts it.
 func (d *directory) remove(v victim, freed *atomic.Int64) error {
-	info, err := freshStat(d.System, d.System, d.drive.Path(v[0].Part))
-	if drive.IsGone(err) || err == nil && info.Modified.UnixNano() != v[0].Modified {
+	info, err := drive.FreshStat(d.FS, d.FS, d.drive.Path(v[0].Part))
+	if vfs.IsGone(err) || err == nil && info.Modified.UnixNano() != v[0].Modified {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	for i, file := range v {
-		if err := d.System.Remove(d.drive.Path(file.Part)); drive.IsGone(err) {
+		if err := d.FS.Remove(d.drive.Path(file.Part)); vfs.IsGone(err) {
 			continue
 		} else if err != nil {
 			return err
@@ -189,4 +189,40 @@ func (d *directory) remove(v victim, freed *atomic.Int64) error {
 		}
 	}
 	return nil
+}
+
+// inFlight is the bytes of the running writes. The directory's mutex guards it.
+type inFlight struct {
+	// door has a token, with which one write at a time waits for room, so that small ones cannot starve it.
+	door  chan struct{}
+	bytes int64
+	ended sched.Signal
+}
+
+// beginWrite waits until the running writes have room for bytes more within a quarter of the capacity.
+func (d *directory) beginWrite(ctx context.Context, bytes int64) error {
+	if err := d.scheduler.Await(ctx, d.running.door); err != nil {
+		return err
+	}
+	defer func() { d.running.door <- struct{}{} }()
+	for {
+		d.mu.Lock()
+		if d.running.bytes+bytes <= d.CapacityBytes/4 {
+			d.running.bytes += bytes
+			d.mu.Unlock()
+			return nil
+		}
+		ended := d.running.ended.Next()
+		d.mu.Unlock()
+		if err := d.scheduler.Await(ctx, ended); err != nil {
+			return err
+		}
+	}
+}
+
+func (d *directory) endWrite(bytes int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.running.bytes -= bytes
+	d.running.ended.Raise()
 }

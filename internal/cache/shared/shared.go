@@ -14,13 +14,14 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // parallelCalls is how many files are looked at, or removed, at once.
@@ -30,7 +31,7 @@ const parallelCalls = 16
 type Options struct {
 	Dir           string
 	CapacityBytes int64
-	System        drive.System
+	FS            vfs.FS
 	Threads       int
 	DirectIO      bool
 	// Beat is the time between an owner's signs of life, and how long opening waits for the mount.
@@ -39,22 +40,23 @@ type Options struct {
 
 // A directory is one owner's use of it.
 type directory struct {
-	// Tier finds, reads and writes the files.
-	tier.Tier
 	Options
-	log   *slog.Logger
-	drive *drive.Drive
+	log       *slog.Logger
+	scheduler sched.Scheduler
+	drive     *drive.Drive
 	// running keeps files that are being written, which cannot be evicted, from taking the whole capacity.
-	running *semaphore.Weighted
+	running inFlight
 	touches touches
 
 	life       context.Context
 	end        context.CancelFunc
-	background sync.WaitGroup
+	background sched.Group
 	closing    sync.Once
 
 	// turn has a token, which is needed to write this owner's account, to read the others', and to evict.
 	turn chan struct{}
+	// crowdedUntil is when to try again after there were too many owners. The turn guards it.
+	crowdedUntil time.Time
 	// steps counts the progress of whatever writes may be waiting for.
 	steps     atomic.Int64
 	evictions atomic.Int64
@@ -70,7 +72,7 @@ type directory struct {
 // Backend returns the tier, to be opened by an owner.
 func Backend(o Options) tier.Backend {
 	return tier.NewBackend(tier.Plugin{Kind: proto.Shared, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
-		d := newDirectory(o, env.Log)
+		d := newDirectory(o, env)
 		if err := d.start(ctx); err != nil {
 			return nil, fmt.Errorf("directory %s: %w", o.Dir, err)
 		}
@@ -78,31 +80,30 @@ func Backend(o Options) tier.Backend {
 	}})
 }
 
-func newDirectory(o Options, log *slog.Logger) *directory {
-	d := &directory{Options: o, log: log, running: semaphore.NewWeighted(o.CapacityBytes / 4), turn: make(chan struct{}, 1)}
-	d.drive = drive.New(o.Dir, drive.Options{System: coherent{o.System}, Threads: o.Threads, DirectIO: o.DirectIO, Log: log, Sharer: d.id})
-	d.Tier = tier.Directory(d.drive)
+func newDirectory(o Options, env tier.Env) *directory {
+	d := &directory{Options: o, log: env.Log, scheduler: env.Scheduler, running: inFlight{door: sched.Tokens(1)}, turn: sched.Tokens(1)}
+	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Log: env.Log, Sharer: d.id})
 	d.life, d.end = context.WithCancel(context.Background())
-	d.turn <- struct{}{}
 	return d
 }
 
 // start fails for a mistake, but not for a mount that is down: that is joined when it is back.
-func (d *directory) start(ctx context.Context) (err error) {
-	joined := make(chan error, 1)
-	d.background.Go(func() {
-		joined <- d.inTurn(d.life, func() {}, d.sync)
+func (d *directory) start(ctx context.Context) error {
+	var outcome error
+	joined := make(chan struct{})
+	d.background.Go(d.scheduler, func() {
+		outcome = d.Prepare(d.life, func() {})
+		close(joined)
 		d.tend()
 	})
-	select {
-	case err = <-joined:
-	case <-time.After(d.Beat):
-		err = fmt.Errorf("no answer for %v: %w", d.Beat, context.DeadlineExceeded)
-	case <-ctx.Done():
-		go d.Close() // It may have to outwait the mount.
+	err := fmt.Errorf("no answer for %v: %w", d.Beat, context.DeadlineExceeded)
+	if sched.AwaitFor(ctx, d.scheduler, joined, d.Beat) {
+		err = outcome
+	} else if ctx.Err() != nil {
+		d.scheduler.Go(func() { d.Close() }) // It may have to outwait the mount.
 		return context.Cause(ctx)
 	}
-	if drive.IsFault(err) || drive.IsFull(err) {
+	if tier.IsFault(err) || vfs.IsFull(err) {
 		d.log.Error("the shared directory does not work yet", "dir", d.Dir, "error", err)
 	} else if err != nil {
 		return errors.Join(err, d.Close())
@@ -110,22 +111,32 @@ func (d *directory) start(ctx context.Context) (err error) {
 	return nil
 }
 
+// Prepare implements tier.Preparer. After the mount has been away, it locks the directory again and starts a census.
+func (d *directory) Prepare(ctx context.Context, progress func()) error {
+	return d.inTurn(ctx, progress, d.sync)
+}
+
+// Find implements tier.Tier.
+func (d *directory) Find(ctx context.Context, q tier.Query) ([]bool, error) {
+	return d.drive.Find(ctx, q)
+}
+
 // Read tries twice, since NFS fails the readers of a file that a racing writer has replaced.
 func (d *directory) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
-	err := d.Tier.Read(ctx, part, dataBytes, into)
+	err := d.drive.Read(ctx, part, dataBytes, into)
 	if errors.Is(err, unix.ESTALE) {
-		err = d.Tier.Read(ctx, part, dataBytes, into)
+		err = d.drive.Read(ctx, part, dataBytes, into)
 	}
 	// Write leaves a file that is there, and hits keep it from eviction, so one that cannot be read has to go.
-	if errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) && d.isThere(part) {
-		_ = d.System.Remove(d.drive.Path(part)) // Failing that, the next reader tries. The next census finds the space.
+	if (errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) && d.isThere(part)) && d.drive.CheckClaim() == nil {
+		_ = d.FS.Remove(d.drive.Path(part)) // Failing that, the next reader tries. The next census finds the space.
 	}
 	return err
 }
 
 // isThere tells one file's failure from the mount's.
 func (d *directory) isThere(part proto.Part) bool {
-	_, err := d.drive.Find(part)
+	_, err := d.drive.Stat(part)
 	return err == nil
 }
 
@@ -135,8 +146,11 @@ func (d *directory) Write(ctx context.Context, header format.Header, from tier.M
 		return err
 	}
 	fileBytes := format.FileBytes(header.DataBytes)
-	if file, err := d.drive.Find(header.Part); err == nil && file.Bytes == fileBytes {
-		_ = d.System.Touch(d.drive.Path(header.Part)) // It only delays the file's eviction.
+	if file, err := d.drive.Stat(header.Part); err == nil && file.Bytes == fileBytes {
+		if err := d.drive.CheckClaim(); tier.IsOutage(err) {
+			return err
+		}
+		_ = d.FS.Touch(d.drive.Path(header.Part)) // It only delays the file's eviction.
 		return nil
 	}
 	bytes := format.DiskBytes(fileBytes)
@@ -144,15 +158,15 @@ func (d *directory) Write(ctx context.Context, header format.Header, from tier.M
 		return fmt.Errorf("%w: one chunk takes %d bytes, more than the capacity of %d", proto.ErrDropped, bytes*int64(header.Part.Shelf.Ranks), capacity)
 	}
 	share := min(bytes, d.CapacityBytes/4)
-	if err := d.running.Acquire(ctx, share); err != nil {
-		return context.Cause(ctx)
+	if err := d.beginWrite(ctx, share); err != nil {
+		return err
 	}
-	defer d.running.Release(share)
+	defer d.endWrite(share)
 	b, err := d.reserve(ctx, bytes, from.Progress)
 	if err != nil {
 		return err
 	}
-	err = d.Tier.Write(ctx, header, from)
+	err = d.drive.Write(ctx, header, from)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	// Even a write that failed may have made its file. The next census tells.
@@ -168,8 +182,8 @@ func (d *directory) Close() (err error) {
 		d.mu.Lock()
 		d.end()
 		d.mu.Unlock()
-		d.background.Wait()
-		err = errors.Join(d.inTurn(context.Background(), func() {}, d.leave), d.Tier.Close())
+		_ = d.background.Wait(context.Background(), d.scheduler) // That context never ends.
+		err = errors.Join(d.inTurn(context.Background(), func() {}, d.leave), d.drive.Close())
 	})
 	return err
 }
@@ -185,27 +199,21 @@ func (d *directory) inTurn(ctx context.Context, progress func(), work func() err
 
 // await receives from ready. Meanwhile it passes the progress of others on, so that the caller does not count as stuck.
 func (d *directory) await(ctx context.Context, ready <-chan struct{}, progress func()) error {
-	ticker := time.NewTicker(d.Beat / 8)
-	defer ticker.Stop()
-	for steps := d.steps.Load(); ; {
-		select {
-		case <-ready:
-			return nil
-		case <-ctx.Done():
+	for steps := d.steps.Load(); !sched.AwaitFor(ctx, d.scheduler, ready, d.Beat/8); {
+		if ctx.Err() != nil {
 			return context.Cause(ctx)
-		case <-ticker.C:
-			if now := d.steps.Load(); now != steps {
-				steps = now
-				progress()
-			}
+		} else if now := d.steps.Load(); now != steps {
+			steps = now
+			progress()
 		}
 	}
+	return nil
 }
 
 // spawn runs work in the background, unless the directory is closing. The mutex is held.
 func (d *directory) spawn(work func()) (started bool) {
 	if started = d.life.Err() == nil; started {
-		d.background.Go(work)
+		d.background.Go(d.scheduler, work)
 	}
 	return started
 }

@@ -14,23 +14,24 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A mount is the real file system, which can fail, or hold up reads of data.
 type mount struct {
-	drive.OS
+	vfs.OS
 	down    atomic.Bool
 	stalled sync.RWMutex
 }
 
-func (m *mount) Stat(path string) (drive.Info, error) {
+func (m *mount) Stat(path string) (vfs.Info, error) {
 	if m.down.Load() {
-		return drive.Info{}, syscall.EIO
+		return vfs.Info{}, syscall.EIO
 	}
 	return m.OS.Stat(path)
 }
 
-func (m *mount) Open(path string, flags int) (drive.File, error) {
+func (m *mount) Open(path string, flags int) (vfs.File, error) {
 	if m.down.Load() {
 		return nil, syscall.EIO
 	}
@@ -39,7 +40,7 @@ func (m *mount) Open(path string, flags int) (drive.File, error) {
 }
 
 type mountedFile struct {
-	drive.File
+	vfs.File
 	mount *mount
 }
 
@@ -53,22 +54,22 @@ func (f mountedFile) Read(b []byte, offset int64) (int, error) {
 
 func TestSuiteOnAPlainDirectory(t *testing.T) {
 	t.Parallel()
-	runSuite(t, func(dir string, system drive.System) tier.Backend {
+	runSuite(t, func(dir string, system vfs.FS) tier.Backend {
 		return tier.NewBackend(tier.Plugin{Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
-			d := drive.New(dir, drive.Options{System: system, Threads: 4, Log: env.Log})
-			return tier.Directory(d), d.Prepare()
+			d := drive.New(dir, drive.Options{FS: system, Threads: 4, Log: env.Log})
+			return d, d.Prepare(context.Background(), func() {})
 		}})
 	})
 }
 
 func TestSuiteOnASharedDirectory(t *testing.T) {
 	t.Parallel()
-	runSuite(t, func(dir string, system drive.System) tier.Backend {
-		return shared.Backend(shared.Options{Dir: dir, CapacityBytes: 1 << 30, System: system, Threads: 4, Beat: 10 * time.Second})
+	runSuite(t, func(dir string, system vfs.FS) tier.Backend {
+		return shared.Backend(shared.Options{Dir: dir, CapacityBytes: 1 << 30, FS: system, Threads: 4, Beat: 10 * time.Second})
 	})
 }
 
-func runSuite(t *testing.T, backend func(dir string, system drive.System) tier.Backend) {
+func runSuite(t *testing.T, backend func(dir string, system vfs.FS) tier.Backend) {
 	tiertest.Run(t, func(t *testing.T) tiertest.Rig {
 		m, dir := new(mount), t.TempDir()
 		path := drive.NewFolder(m, dir).Path

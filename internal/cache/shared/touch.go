@@ -32,10 +32,11 @@ func (d *directory) Touch(shelf proto.Shelf, keys []proto.Key) {
 	defer d.mu.Unlock()
 	d.spawn(func() {
 		for parts := d.touches.next(); parts != nil; parts = d.touches.next() {
+			claimed := d.drive.CheckClaim() == nil
 			// Backwards, so that a chunk is younger than those that follow it, and outlasts them.
 			for _, part := range slices.Backward(parts) {
-				if d.life.Err() == nil {
-					_ = d.System.Touch(d.drive.Path(part)) // The directory need not have what a hit found elsewhere.
+				if d.life.Err() == nil && claimed {
+					_ = d.FS.Touch(d.drive.Path(part)) // The directory need not have what a hit found elsewhere.
 				}
 			}
 		}

@@ -13,7 +13,6 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/chaos"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
@@ -27,7 +26,8 @@ const (
 )
 
 type faultRun struct {
-	Server bool
+	// Apart gives each set of actors a connection of its own.
+	Apart  bool
 	Policy string
 	Dirs   int
 }
@@ -47,7 +47,7 @@ func (run faultRun) test(t *testing.T, seed uint64) {
 	for i := range run.Dirs {
 		dirs = append(dirs, filepath.Join(t.TempDir(), fmt.Sprint(i)))
 	}
-	system := chaos.New(seed, faultsSpell, dirs)
+	system := chaos.New(chaos.Options{Seed: seed, Spell: faultsSpell, Dirs: dirs})
 	actors := run.start(t, seed, system, dirs)
 	first, sum := actors[0], actors[0].tally
 	events := testutil.Must(actors[1].namespace.Subscribe(t.Context()))(t)
@@ -84,21 +84,16 @@ func (run faultRun) test(t *testing.T, seed uint64) {
 	checkDiskBooks(t, actors[:len(smallModels)], system)
 }
 
-// start returns two actors for each model. Through a server, the two have a connection each.
+// start returns two actors for each model.
 func (run faultRun) start(t *testing.T, seed uint64, system *chaos.System, dirs []string) (actors []*actor) {
-	options := kvcache.Options{RAMBytes: faultsRAMBytes, Dirs: dirs, CapacityBytes: faultsCapacityBytes, Policy: run.Policy, Threads: 4}
-	if run.Server {
-		options = kvcache.Options{Server: servertest.Start(t, owner.Config{
-			RAMBytes: options.RAMBytes, Dirs: dirs, CapacityBytes: options.CapacityBytes, Policy: run.Policy, Threads: options.Threads,
-			System: system, Stall: faultsStall,
-		}).Socket}
-	}
-	ctx := seam.With(t.Context(), seam.Hooks{System: system, Stall: faultsStall})
+	options := kvcache.Options{Server: servertest.Start(t, owner.Config{
+		RAMBytes: faultsRAMBytes, Dirs: dirs, CapacityBytes: faultsCapacityBytes, Policy: run.Policy, Threads: 4, FS: system, Stall: faultsStall,
+	}).Socket}
 	var cache *kvcache.Cache
 	dev, sum := devicetest.Open(t, "host"), new(tally)
 	for range 2 {
-		if cache == nil || run.Server {
-			cache = open(ctx, t, options, "host", smallModels[0]).cache
+		if cache == nil || run.Apart {
+			cache = open(t.Context(), t, options, "host", smallModels[0]).cache
 		}
 		for _, m := range smallModels {
 			seed++

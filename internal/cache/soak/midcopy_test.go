@@ -11,8 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
@@ -56,8 +55,10 @@ func TestKillsInMidCopy(t *testing.T) {
 	}
 	m := model{kvcache.Identity{Model: "one chunk", Ranks: 1, Groups: []kvcache.Group{group(pages, copyPageBytes)}}, 1}
 	s := newService(t, 0, "--ram", fmt.Sprint(pages*copyPageBytes), "--policy", "lru").start(t)
-	var mapped *arena.Arena
-	survivor := open(seam.With(t.Context(), seam.Hooks{Arena: func(a *arena.Arena) { mapped = a }}), t, s.options(), *deviceFlag, m)
+	watcher := testutil.Must(socket.Dial(t.Context(), s.socket))(t)
+	defer watcher.Close()
+	mapped := watcher.Arena()
+	survivor := open(t.Context(), t, s.options(), *deviceFlag, m)
 	check(t, survivor.ranks[0].worker.WaitReady(t.Context()))
 	memory := mapped.Slice(mapped.Segment(0))
 

@@ -6,13 +6,11 @@ import (
 	"net"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
-	"github.com/telpher-io/telpher/internal/cache/seam"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -42,7 +40,7 @@ func TestLookupsMissWhileTheNewServerRefuses(t *testing.T) {
 
 // heldWrites keeps files from appearing until the test ends.
 type heldWrites struct {
-	drive.OS
+	vfs.OS
 	released <-chan struct{}
 }
 
@@ -52,12 +50,12 @@ func (s heldWrites) Rename(string, string) error {
 }
 
 func TestFlushReportsWritesThatALostServerHad(t *testing.T) {
-	config := owner.Config{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}, System: heldWrites{released: t.Context().Done()}}
+	config := owner.Config{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}, FS: heldWrites{released: t.Context().Done()}}
 	s := servertest.Start(t, config)
 	a := open(t.Context(), t, kvcache.Options{Server: s.Socket}, "host", small)
 	check(t, a.must(store, keys(0, 1)))
 	s.Stop()
-	config.System = nil
+	config.FS = nil
 	servertest.StartAt(t, s.Socket, config)
 	a.await(t, idle)
 
@@ -73,22 +71,4 @@ func TestCloseWithNothingStoredIgnoresALostServer(t *testing.T) {
 		go s.Stop()
 		check(t, cache.Close(t.Context()))
 	}
-}
-
-func TestCloseEndsAFlush(t *testing.T) {
-	ctx := seam.With(t.Context(), seam.Hooks{System: heldWrites{released: t.Context().Done()}, Stall: time.Hour})
-	a := open(ctx, t, kvcache.Options{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}}, "host", small)
-	check(t, a.must(store, keys(0, 1)))
-	flushed := make(chan error, 1)
-	go func() {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
-		defer cancel()
-		flushed <- a.cache.Flush(ctx)
-	}()
-	deadline, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-	defer cancel()
-	err := a.cache.Close(deadline)
-	check(t, want(errors.Is(err, context.DeadlineExceeded), "Close ended with %v", err))
-	err = <-flushed
-	check(t, want(errors.Is(err, kvcache.ErrClosed), "Flush ended with %v", err))
 }

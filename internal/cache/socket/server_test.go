@@ -10,11 +10,11 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -180,7 +180,7 @@ func TestSlowSubscriber(t *testing.T) {
 
 // slowIndex never finishes listing the directory, and answers a probe only when it is let.
 type slowIndex struct {
-	drive.OS
+	vfs.OS
 	listed, probed <-chan struct{}
 }
 
@@ -191,7 +191,7 @@ func (s slowIndex) List(dir string) ([]string, error) {
 	return s.OS.List(dir)
 }
 
-func (s slowIndex) Stat(path string) (drive.Info, error) {
+func (s slowIndex) Stat(path string) (vfs.Info, error) {
 	if strings.HasSuffix(path, ".kv") {
 		<-s.probed
 	}
@@ -202,7 +202,7 @@ func (s slowIndex) Stat(path string) (drive.Info, error) {
 func TestReleaseOvertakesItsLookup(t *testing.T) {
 	probed := make(chan struct{})
 	system := slowIndex{listed: t.Context().Done(), probed: probed}
-	s := servertest.Start(t, owner.Config{RAMBytes: ramBytes, Dirs: []string{t.TempDir()}, System: system, Stall: time.Hour})
+	s := servertest.Start(t, owner.Config{RAMBytes: ramBytes, Dirs: []string{t.TempDir()}, FS: system, Stall: time.Hour})
 	p := connect(t, s)
 	p.store(1, 1)
 	slow := lookup(1, 7)

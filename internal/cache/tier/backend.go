@@ -6,6 +6,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 )
 
 // ServingDivisor sets the share of the arena that the sessions of Env.Connect may pin between them.
@@ -36,9 +37,11 @@ type Env struct {
 	// Arena holds every Memory. Segment i is Arena.Slice(Arena.Segment(i)).
 	Arena *arena.Arena
 	Log   *slog.Logger
+	// Scheduler is for a tier that a simulation is to run.
+	Scheduler sched.Scheduler
 	// Connect starts a session for serving other hosts, which the tier has to close.
 	//
-	// It sees only the owner's arena and directories, so no question travels on, and it cannot store.
+	// It sees only the owner's arena and Local tiers, so no question travels on, and it cannot store.
 	// Its lookups hold nothing: only a lease keeps a part.
 	// All such sessions together hold leases on 1/ServingDivisor of the arena, or on one part if
 	// that is more; further requests wait their turn. Parts that have to be read take half of that at most,

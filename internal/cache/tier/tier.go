@@ -5,9 +5,11 @@ package tier
 import (
 	"context"
 	"errors"
+	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
@@ -15,6 +17,22 @@ import (
 
 // ErrReadOnly is what Write returns in a tier that takes no writes.
 var ErrReadOnly = errors.New("the tier is read-only")
+
+// Outage marks an error as one of the whole tier, which the owner then sets aside at once.
+func Outage(err error) error { return outage{err} }
+
+type outage struct{ error }
+
+func (o outage) Unwrap() error { return o.error }
+
+// IsOutage reports whether err wraps an Outage.
+func IsOutage(err error) bool { return errors.As(err, new(outage)) }
+
+// IsFault reports whether err is a broken drive's or mount's, and not a user's mistake.
+func IsFault(err error) bool {
+	faults := []error{unix.EIO, unix.EROFS, unix.ENXIO, unix.ENODEV, unix.ESTALE, unix.ENOTCONN, unix.EUCLEAN, context.DeadlineExceeded}
+	return slices.ContainsFunc(faults, func(fault error) bool { return errors.Is(err, fault) })
+}
 
 // A Tier finds, reads and writes parts. It is safe for concurrent use, and each call
 // returns soon after its context ends, with an error that wraps the context's.
@@ -43,6 +61,11 @@ type Tier interface {
 	// Close is called once the contexts of all calls have ended, though some may not have
 	// returned yet. When it returns, nothing but those calls touches the arena. It is safe twice.
 	Close() error
+}
+
+// A Preparer is a Tier that has to be set up again before it returns from being down.
+type Preparer interface {
+	Prepare(ctx context.Context, progress func()) error
 }
 
 // A Group is a Tier made of several servers, whose number goes into the metrics.
@@ -82,10 +105,27 @@ type Memory struct {
 	// Progress is to be called, from any goroutine, as bytes move. The owner
 	// cancels a call that goes without it for ten seconds. It is never nil.
 	Progress func()
+	// Party numbers the client that the call is for. A tier that queues calls should let the parties take turns.
+	Party uint64
+	// Timing, if not nil, may be set to the time that the call spent in each stage.
+	Timing *proto.Timing
 }
 
 // Window returns size bytes from offset on.
-func (m Memory) Window(offset, size int64) [][]byte { return drive.Window(m.Buffers, offset, size) }
+func (m Memory) Window(offset, size int64) (window [][]byte) {
+	for _, b := range m.Buffers {
+		if offset >= int64(len(b)) {
+			offset -= int64(len(b))
+			continue
+		}
+		b = b[offset:min(int64(len(b)), offset+size)]
+		window, offset, size = append(window, b), 0, size-int64(len(b))
+		if size == 0 {
+			break
+		}
+	}
+	return window
+}
 
 // Sum returns the CRC32C of size bytes from offset on.
 func (m Memory) Sum(offset, size int64) (sum uint32) {

@@ -134,10 +134,10 @@ func (f Faulty) Resolve(path string) (resolved string, err error) {
 	return resolved, err
 }
 
-// Lock implements FS.
-func (f Faulty) Lock(dir string, exclusive bool) (unlock func(), err error) {
+// LockDir implements FS.
+func (f Faulty) LockDir(dir string, exclusive bool) (unlock func(), err error) {
 	err = f.intercept(&Call{Op: OpLock, Path: dir}, func(*Call) (err error) {
-		unlock, err = f.FS.Lock(dir, exclusive)
+		unlock, err = f.FS.LockDir(dir, exclusive)
 		return err
 	})
 	if err != nil && unlock != nil {

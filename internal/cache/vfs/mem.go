@@ -224,8 +224,8 @@ func (m *Mem) Resolve(path string) (string, error) {
 	return filepath.Clean(path), m.visitExisting(OpResolve, path, func(spot) error { return nil })
 }
 
-// Lock implements FS.
-func (m *Mem) Lock(dir string, exclusive bool) (unlock func(), err error) {
+// LockDir implements FS.
+func (m *Mem) LockDir(dir string, exclusive bool) (unlock func(), err error) {
 	err = m.visitExisting(OpLock, dir, func(s spot) error {
 		var reach *Mem
 		if s.disk.networked {

@@ -107,8 +107,8 @@ func (OS) Space(path string) (Space, error) {
 // Resolve implements FS.
 func (OS) Resolve(path string) (string, error) { return filepath.EvalSymlinks(path) }
 
-// Lock fails with errors.ErrUnsupported on a file system without locks.
-func (OS) Lock(dir string, exclusive bool) (unlock func(), err error) {
+// LockDir fails with errors.ErrUnsupported on a file system without locks.
+func (OS) LockDir(dir string, exclusive bool) (unlock func(), err error) {
 	folder, err := openFolder(dir)
 	if err != nil {
 		return nil, err

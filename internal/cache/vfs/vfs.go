@@ -31,8 +31,8 @@ type FS interface {
 	Space(path string) (Space, error)
 	// Resolve returns path without symbolic links.
 	Resolve(path string) (string, error)
-	// Lock locks a folder against the other processes of this host, or fails at once with ErrLocked.
-	Lock(dir string, exclusive bool) (unlock func(), err error)
+	// LockDir locks a folder against the other processes of this host, or fails at once with ErrLocked.
+	LockDir(dir string, exclusive bool) (unlock func(), err error)
 }
 
 // ErrLocked says that another process has a lock.

@@ -11,11 +11,13 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/seam"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/kvcache"
 )
 
 func conversations(t testing.TB, requests int) []trace.Request {
@@ -34,7 +36,7 @@ func TestConversationTrace(t *testing.T) {
 
 // A stillSystem can hold files still, since a walk beside evictions would count both a victim and its successor.
 type stillSystem struct {
-	drive.OS
+	vfs.OS
 	still sync.Mutex
 }
 
@@ -65,9 +67,11 @@ func TestCapHoldsOnDisk(t *testing.T) {
 	const capacity = 1 << 20
 	options := inDirectory(t, shapeOf(t, "tiny", 2, 32<<10), 16)
 	system, most := new(stillSystem), int64(0)
-	options.Cache.CapacityBytes = capacity
-	options.Progress = func() { most = max(most, system.du(options.Cache.Dirs[0])) }
-	r := testutil.Must(Run(seam.With(t.Context(), seam.Hooks{System: system}), workload.Chat(1, 40), options))(t)
+	dirs := options.Cache.Dirs
+	server := servertest.Start(t, owner.Config{RAMBytes: options.Cache.RAMBytes, Dirs: dirs, CapacityBytes: capacity, FS: system})
+	options.Cache = kvcache.Options{Server: server.Socket}
+	options.Progress = func() { most = max(most, system.du(dirs[0])) }
+	r := testutil.Must(Run(t.Context(), workload.Chat(1, 40), options))(t)
 	if most > capacity || most < capacity*7/10 || r.Disk.Evictions == 0 || r.Corrupt+r.Mismatches > 0 {
 		t.Errorf("up to %d bytes on disk under a cap of %d: %+v", most, capacity, r)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A Removal is what Trim, Remove or Empty did.
@@ -166,16 +167,16 @@ func (s *Store) remove(ctx context.Context, entries []entry, r *Removal) error {
 func removeIfOurs(path string) (gone bool, err error) {
 	ours, err := beginsAsOurs(path)
 	if ours {
-		err = drive.OS{}.Remove(path)
+		err = vfs.OS{}.Remove(path)
 	}
-	if drive.IsGone(err) {
+	if vfs.IsGone(err) {
 		return true, nil
 	}
 	return ours && err == nil, err
 }
 
 func beginsAsOurs(path string) (bool, error) {
-	file, err := drive.OS{}.Open(path, unix.O_RDONLY)
+	file, err := vfs.OS{}.Open(path, unix.O_RDONLY)
 	if errors.Is(err, unix.ELOOP) {
 		return false, nil
 	} else if err != nil {
@@ -184,7 +185,7 @@ func beginsAsOurs(path string) (bool, error) {
 	defer file.Close()
 	// Zeros stand in for what a short file lacks, so that its magic is still checked.
 	start := make([]byte, proto.PageBytes)
-	if _, err := file.Read(start, 0); drive.IsGone(err) {
+	if _, err := file.Read(start, 0); vfs.IsGone(err) {
 		return false, err
 	} else if err != nil {
 		return false, nil // What cannot be read cannot be shown to be Telpher's.

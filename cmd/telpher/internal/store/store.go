@@ -18,6 +18,9 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // threads is how many files are worked on at once.
@@ -40,7 +43,7 @@ type Store struct {
 
 // An entry is the files of one chunk in one group, by rank. Some ranks may be missing.
 type entry struct {
-	files []drive.Stored
+	files []tier.Stored
 	// parent is set by readHeaders.
 	parent proto.Key
 }
@@ -58,7 +61,7 @@ func (e *entry) diskBytes() (total int64) {
 
 // written returns the time of the newest file, in Unix nanoseconds.
 func (e *entry) written() int64 {
-	return slices.MaxFunc(e.files, func(a, b drive.Stored) int { return cmp.Compare(a.Modified, b.Modified) }).Modified
+	return slices.MaxFunc(e.files, func(a, b tier.Stored) int { return cmp.Compare(a.Modified, b.Modified) }).Modified
 }
 
 // Open lists a directory. It refuses one that a later release has written to.
@@ -70,19 +73,19 @@ func Open(ctx context.Context, dir string, progress Progress) (*Store, error) {
 	} else if !info.IsDir() {
 		return nil, fmt.Errorf("%q is not a directory", dir)
 	}
-	s := &Store{folder: drive.NewFolder(drive.OS{}, dir), progress: progress}
+	s := &Store{folder: drive.NewFolder(vfs.OS{}, dir), progress: progress}
 	if err := s.folder.CheckVersion(); err != nil {
 		return nil, err
 	}
 	accounts, err := s.folder.Accounts()
-	if err != nil && !drive.IsGone(err) {
+	if err != nil && !vfs.IsGone(err) {
 		return nil, err
 	}
 	s.accounts = len(accounts)
 	if err := s.measureRest(ctx, accounts); err != nil {
 		return nil, err
 	}
-	listing, err := s.folder.List(ctx, progress("listing", -1))
+	listing, err := s.folder.List(ctx, sched.Real{}, progress("listing", -1))
 	if err != nil {
 		return nil, err
 	}
@@ -113,9 +116,9 @@ func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
 		if named && found.Type().IsRegular() && path == s.folder.Path(part) {
 			return nil
 		}
-		info, _ := drive.OS{}.Stat(path) // What has gone takes no space.
+		info, _ := vfs.OS{}.Stat(path) // What has gone takes no space.
 		account := parent == s.folder.AccountsPath() && slices.ContainsFunc(accounts, func(id uint32) bool { return path == s.folder.AccountPath(id) })
-		if path == top || folder || account || path == s.folder.NotePath() || filepath.Dir(parent) == root && format.IsTemp(found.Name()) {
+		if path == top || folder || account || path == s.folder.NotePath() || path == s.folder.HolderPath() || filepath.Dir(parent) == root && format.IsTemp(found.Name()) {
 			s.overheadBytes += info.DiskBytes
 		} else {
 			s.foreignBytes += info.DiskBytes
@@ -154,7 +157,7 @@ func (s *Store) readHeaders(ctx context.Context, entries []entry) error {
 			switch header, err := s.folder.Header(file.Part); {
 			case err == nil:
 				e.parent = header.Parent
-			case errors.Is(err, format.ErrNewer), !isDamage(err) && !drive.IsGone(err):
+			case errors.Is(err, format.ErrNewer), !isDamage(err) && !vfs.IsGone(err):
 				return err
 			}
 		}

@@ -3,7 +3,6 @@ package store
 import (
 	"errors"
 	"io/fs"
-	"log/slog"
 	"maps"
 	"os"
 	"path/filepath"
@@ -17,6 +16,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -35,9 +36,9 @@ type directory struct {
 }
 
 func newDirectory(t *testing.T) *directory {
-	d := drive.New(t.TempDir(), drive.Options{System: drive.OS{}, Threads: 1, Log: slog.Default()})
-	testutil.Check(t, d.Prepare())
-	t.Cleanup(d.Close)
+	d := drive.New(t.TempDir(), drive.Options{})
+	testutil.Check(t, d.Prepare(t.Context(), func() {}))
+	t.Cleanup(func() { d.Close() })
 	return &directory{d, t, time.Now().Add(-time.Hour)}
 }
 
@@ -51,7 +52,7 @@ func (d *directory) add(s proto.Shelf, label string, key, parent byte) (paths []
 	for rank := range s.Ranks {
 		part := proto.Part{Shelf: s, Key: proto.Key{key}, Rank: rank}
 		header := format.Header{Part: part, Parent: proto.Key{parent}, Label: label, DataBytes: dataBytes}
-		testutil.Must(d.Write(d.t.Context(), header, [][]byte{make([]byte, dataBytes)}, func() {}))(d.t)
+		testutil.Check(d.t, d.Write(d.t.Context(), header, tier.Memory{Buffers: [][]byte{make([]byte, dataBytes)}, Progress: func() {}}))
 		testutil.Check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
 		paths = append(paths, d.Path(part))
 	}
@@ -68,7 +69,7 @@ func (d *directory) trim(capacity int64) *Removal {
 func (d *directory) contents() map[string]int64 {
 	sizes := map[string]int64{}
 	testutil.Check(d.t, filepath.WalkDir(d.Dir(), func(path string, _ fs.DirEntry, err error) error {
-		sizes[path] = testutil.Must(drive.OS{}.Stat(path))(d.t).DiskBytes
+		sizes[path] = testutil.Must(vfs.OS{}.Stat(path))(d.t).DiskBytes
 		return err
 	}))
 	return sizes
@@ -98,7 +99,7 @@ func TestStatAgreesWithDu(t *testing.T) {
 	d := newDirectory(t)
 	d.add(shelf(1, 2), "a", 1, 0)
 	half := d.add(shelf(1, 2), "a", 2, 1)
-	testutil.Check(t, os.Rename(half[1], half[1]+format.TempSuffix(0)))
+	testutil.Check(t, os.Rename(half[1], half[1]+format.TempSuffix(0, 0xf00d)))
 	d.add(shelf(2, 1), "b", 1, 0)
 	own := d.du()
 	testutil.Check(t, os.WriteFile(filepath.Join(filepath.Dir(half[0]), "notes"), make([]byte, 9000), 0o600))
@@ -231,7 +232,7 @@ func TestOnlyTelphersFilesAreRemoved(t *testing.T) {
 				func(path string) error { return os.WriteFile(path, nil, 0o600) },
 				func(path string) error { return os.Mkdir(path, 0o700) },
 				func(path string) error { return unix.Mkfifo(path, 0o600) },
-				func(path string) error { return os.Link(target, path+format.TempSuffix(0)) },
+				func(path string) error { return os.Link(target, path+format.TempSuffix(0, 0xf00d)) },
 				func(path string) error { return os.Link(target, path+".bak") },
 			} {
 				testutil.Check(t, replace(d.Path(proto.Part{Shelf: shelf(1, 1), Key: proto.Key{byte(i + 1)}})))

@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A Verdict is what reading every file has shown.
@@ -43,7 +43,7 @@ func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 		whole := e.whole()
 		for _, file := range e.files {
 			switch err := s.folder.Verify(file.Part, buffer); {
-			case drive.IsGone(err):
+			case vfs.IsGone(err):
 				whole = false
 			case isDamage(err):
 				reason := strings.TrimPrefix(cmp.Or(errors.Unwrap(err), err).Error(), proto.ErrCorrupt.Error()+": ")

@@ -16,6 +16,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -76,7 +77,7 @@ func open(t *testing.T, rig Rig) *trial {
 		r.namespace[i] = byte(rand.Uint32())
 	}
 	r.tier, err = plugin.Open(t.Context(), tier.Env{
-		Arena: r.arena, Log: slog.New(slog.DiscardHandler), Connect: func() proto.Session { return host.ConnectGuest() },
+		Arena: r.arena, Scheduler: sched.Real{}, Log: slog.New(slog.DiscardHandler), Connect: func() proto.Session { return host.ConnectGuest() },
 	})
 	r.check(err)
 	t.Cleanup(func() { r.check(errors.Join(r.tier.Close(), r.tier.Close())) })

@@ -1,0 +1,237 @@
+package owner
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"slices"
+
+	"github.com/telpher-io/telpher/internal/cache/fair"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+)
+
+// ErrBusy is what an Auditor that wants the owner idle finds while I/O is under way.
+var ErrBusy = errors.New("I/O is under way")
+
+// An Auditor works an owner's books out afresh from its entries and its clients, and checks its budgets.
+// It takes time for each entry, so it is for simulations and tests.
+type Auditor struct {
+	*Owner
+	audited  uint64
+	problems []error
+	pages    []bool
+	leased   map[*resident]int32
+	held     map[*entry]int32
+	sums     sums
+}
+
+type sums struct {
+	entries, chunks, parts, pending           int
+	known, aside                              [rankings]int
+	usedBytes, keptBytes, detachedBytes       int64
+	chargedBytes, largestBytes, guestsCharged int64
+	dirBytes                                  [maxDirs]int64
+	protectedBytes, reservedBytes             [maxWriters]int64
+	busy                                      bool
+}
+
+// NewAuditor returns one for an owner that has been opened.
+func NewAuditor(o *Owner) *Auditor {
+	return &Auditor{Owner: o, pages: make([]bool, o.config.RAMBytes/proto.PageBytes), leased: map[*resident]int32{}, held: map[*entry]int32{}}
+}
+
+// Check returns what is wrong, at once if nothing has changed. With idle, it wants no I/O under way, and checks what only then holds.
+func (a *Auditor) Check(idle bool) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.audited == a.transitions && !idle {
+		return nil
+	}
+	a.audited, a.problems, a.sums = a.transitions, nil, sums{largestBytes: a.sums.largestBytes}
+	clear(a.pages)
+	clear(a.leased)
+	clear(a.held)
+	for c := range a.clients.all.All {
+		a.client(c)
+	}
+	for e := range a.index.all {
+		a.entry(e)
+	}
+	a.totals()
+	a.budgets()
+	if idle && a.sums.busy {
+		a.problems = append(a.problems, ErrBusy)
+	} else if idle {
+		a.idle()
+	}
+	return errors.Join(a.problems...)
+}
+
+func (a *Auditor) expect(ok bool, problem string) {
+	if !ok {
+		a.problems = append(a.problems, errors.New(problem))
+	}
+}
+
+func balance[T int | int64](a *Auditor, what string, booked, found T) {
+	if booked != found {
+		a.problems = append(a.problems, fmt.Errorf("%s: %d in the books, %d in fact", what, booked, found))
+	}
+}
+
+func count(counts bool) int {
+	if counts {
+		return 1
+	}
+	return 0
+}
+
+func (a *Auditor) occupy(r *resident) {
+	a.sums.largestBytes = max(a.sums.largestBytes, r.size())
+	for _, e := range r.extents {
+		pages := a.pages[e.Offset/proto.PageBytes:][:e.Size/proto.PageBytes]
+		a.expect(!slices.Contains(pages, true), "an extent is in use twice")
+		for i := range pages {
+			pages[i] = true
+		}
+	}
+}
+
+func (a *Auditor) client(c *Client) {
+	held := 0
+	for h := range c.held.order.All {
+		held += len(h.entries)
+		for _, e := range h.entries {
+			a.held[e]++
+		}
+	}
+	balance(a, "a client's held chunks", c.held.chunks, held)
+	balance(a, "a client's leases", len(c.leases), c.leaseOrder.Len())
+	var charged int64
+	for l := range c.leaseOrder.All {
+		if l.charged != nil {
+			charged += l.size()
+		}
+		for i, w := range a.tiers.writers {
+			a.sums.reservedBytes[i] += int64(count(l.reserved&w.bit != 0)) * l.size()
+		}
+		if r := l.resident; r == nil {
+			a.expect(l.place.Queued(), "a lease waits in no queue")
+		} else if a.leased[r]++; r.detached && a.leased[r] == 1 {
+			a.occupy(r)
+			a.sums.detachedBytes += r.size()
+		}
+	}
+	if a.sums.chargedBytes += charged; c.party.guest {
+		a.sums.guestsCharged += charged
+		return
+	}
+	balance(a, "a client's leased bytes", c.party.granted.Bytes+c.party.awaited.Bytes, charged)
+}
+
+func (a *Auditor) entry(e *entry) {
+	a.expect(a.index.findHashed(&shelf{handle: e.shelf}, &e.key, a.index.hashOf(e)) == e, "an entry cannot be found")
+	a.expect(e.holds == a.held[e], "an entry miscounts its holds")
+	a.expect(e.is(whole) == (e.inRAM|e.onDisk == e.shelf.Value().AllRanks()) && !e.is(counted), "an entry is not settled")
+	a.expect(e.residents != nil || e.onDisk != 0 || e.holds > 0 || e.fileUsers > 0 || e.removals > 0, "an entry is empty")
+	a.expect((e.residents != nil) == a.ram.knows(e), "the arena's policy is wrong about an entry")
+	a.expect(e.onDisk == 0 || a.disk.knows(e), "an entry can never leave the disk")
+	// The reverse need not hold: a scan adopts a file that has been cut to nothing.
+	a.expect(e.onDisk != 0 || e.diskPages == 0, "an entry has pages and no file")
+	for _, k := range []*ranking{&a.ram.ranking, &a.disk.ranking} {
+		ref, isAside, known := k.policy.Inspect(e.handles[k.number])
+		a.expect(known == k.knows(e) && (!known || ref == e.ref) && isAside == e.is(aside<<k.number), "an entry has a stale handle")
+		a.expect(!isAside || k.keeps(e), "an entry that may go is aside")
+		a.sums.known[k.number] += count(known)
+		a.sums.aside[k.number] += count(isAside)
+	}
+	a.sums.entries++
+	a.sums.chunks += count(e.is(whole))
+	a.sums.dirBytes[e.dir] += e.diskBytes()
+	a.sums.busy = a.sums.busy || e.hasRunningIO()
+	var filled uint64
+	for r := e.residents; r != nil; r = r.next {
+		a.resident(e, r)
+		filled |= uint64(count(r.fill == nil)) << r.rank
+	}
+	a.expect(filled == e.inRAM, "an entry is wrong about its ranks in the arena")
+}
+
+func (a *Auditor) resident(e *entry, r *resident) {
+	a.occupy(r)
+	pins := int(a.leased[r]) + count(r.fill != nil && r.fill.source != nil)
+	for w := r.writes; w != nil; w = w.next {
+		pins += count(w.tier != nil)
+		a.sums.pending += count(w.protected || w.place.Queued())
+		a.sums.protectedBytes[bits.TrailingZeros8(w.writer.bit)] += int64(count(w.protected)) * r.size()
+	}
+	balance(a, "a part's pins", int(r.pins), pins)
+	a.expect(!r.detached && r.kept == a.ram.keeps(e), "a part is wrong about what keeps it")
+	a.sums.parts++
+	a.sums.usedBytes += r.size()
+	a.sums.keptBytes += int64(count(r.kept)) * r.size()
+}
+
+func (a *Auditor) totals() {
+	s, parts := &a.sums, 0
+	for _, occupant := range a.ram.occupants {
+		parts += occupant.parts
+	}
+	balance(a, "entries", a.index.count, s.entries)
+	balance(a, "parts of identities", parts, s.parts)
+	balance(a, "whole chunks", int(a.stats.Chunks), s.chunks)
+	balance(a, "pending writes", a.backlog.pending, s.pending)
+	balance(a, "leased bytes", a.leases.chargedBytes, s.chargedBytes)
+	balance(a, "bytes of guests", a.clients.guests.granted.Bytes+a.clients.guests.awaited.Bytes, s.guestsCharged)
+	balance(a, "bytes in the arena", a.config.RAMBytes-a.ram.space.FreeBytes(), s.usedBytes+a.ram.detachedBytes)
+	balance(a, "kept bytes", a.ram.keptBytes, s.keptBytes+a.ram.detachedBytes)
+	for _, k := range []*ranking{&a.ram.ranking, &a.disk.ranking} {
+		balance(a, "handles", k.policy.Len(), s.known[k.number])
+		balance(a, "entries aside", k.asideCount, s.aside[k.number])
+	}
+	for i, w := range a.tiers.writers {
+		balance(a, "reserved bytes", w.reserved.Used().Bytes, s.reservedBytes[i])
+		balance(a, "protected bytes", w.unwritten.Used().Bytes, s.protectedBytes[i]+s.reservedBytes[i])
+	}
+	stuckBytes := int64(0)
+	for _, t := range a.tiers.all {
+		stuckBytes += t.stuck.Bytes
+		s.busy = s.busy || t.stuck.Parts+t.finds.Used().Parts+t.reads.Used().Parts > 0 || t.state == scanning
+	}
+	s.busy = s.busy || s.pending > 0
+	a.expect(a.ram.detachedBytes >= s.detachedBytes && a.ram.detachedBytes <= s.detachedBytes+stuckBytes, "detached bytes belong to no lease or stuck read")
+}
+
+// budgets allows each the overdraft of fair.Budget, and the parts that it admits however large.
+func (a *Auditor) budgets() {
+	slack := 2 * a.sums.largestBytes
+	for c := range a.clients.all.All {
+		limit := a.config.RAMBytes / 2
+		if c.party.guest {
+			limit = a.config.RAMBytes / tier.ServingDivisor
+		}
+		a.expect(c.party.granted.Bytes+c.party.awaited.Bytes <= limit+slack, "a client's leases are over their budget")
+	}
+	for _, t := range a.tiers.all {
+		a.expect(t.reads.Used().Bytes <= t.reads.Limit.Quarters(5).Bytes+slack, "reads are over their budget")
+		a.expect(!t.clogged() || t.state == down || a.life.Err() != nil, "a tier is up with too much stuck")
+	}
+	for _, w := range a.tiers.writers {
+		a.expect(w.unwritten.Used().Bytes <= w.unwritten.Limit.Quarters(5).Bytes+2*slack, "protected writes are over their budget")
+	}
+}
+
+func (a *Auditor) idle() {
+	for _, d := range a.disk.dirs {
+		balance(a, "bytes in "+d.name, d.usedBytes, a.sums.dirBytes[d.number])
+		a.expect(d.reservedBytes == 0 && d.leavingBytes == 0 && d.admittedBytes == d.landedBytes, "an idle directory has bytes on their way")
+	}
+	for _, t := range a.tiers.all {
+		a.expect(t.writings == 0 && t.stuck == fair.Amount{} && t.reads.Used() == fair.Amount{}, "an idle tier has I/O in its books")
+		a.expect(t.level.meter.active == 0 && t.level.stats.UnwrittenBytes == 0, "an idle level has I/O in its books")
+	}
+	for _, w := range a.tiers.writers {
+		a.expect(w.runningBytes == 0, "an idle writer has bytes running")
+	}
+}
