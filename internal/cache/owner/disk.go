@@ -152,12 +152,11 @@ func (d *directory) chooseVictims(space spaceReading, bytes int64, w *write) (re
 		// Nor may it leave while the cap is broken without it, since its leaving ends the round.
 		return overCap <= bytes && (overCap > 0 || d.usedBytes-d.reservedBytes-d.leavingBytes >= belowFloor)
 	}
-	size := min(k.bytes(), o.config.CapacityBytes)
-	o.holds.curb(onDisk, size, asker, false)
+	o.holds.curb(onDisk, o.config.CapacityBytes, asker, false)
 	for (overCap > 0 || belowFloor > 0) && len(removals) < sweepBatch {
 		e := k.victim(wanted)
 		if e == nil {
-			o.holds.curb(onDisk, size, asker, true)
+			o.holds.curb(onDisk, o.config.CapacityBytes, asker, true)
 			e = k.victim(wanted)
 		}
 		if e == nil && belowFloor > 0 {

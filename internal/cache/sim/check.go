@@ -1,0 +1,207 @@
+package sim
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/zeebo/xxh3"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+)
+
+const (
+	maxPartBytes = 4 << 20
+	noiseOffsets = 1 << 20
+)
+
+var noise = sync.OnceValue(func() []byte {
+	b := make([]byte, noiseOffsets+maxPartBytes)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // It never fails.
+	return b
+})
+
+// content returns what a part holds, whoever stores it.
+func content(p proto.Part, size int64) []byte {
+	seed := uint64(p.Shelf.Namespace[0])<<16 | uint64(p.Shelf.Ranks)<<8 | uint64(p.Rank)
+	return noise()[xxh3.HashSeed(p.Key[:], seed)%noiseOffsets:][:size]
+}
+
+// touch checks the first invariant from outside: nobody is granted what a client may still write, or may write what one still reads.
+func (r *run) touch(extents []arena.Extent, write bool) {
+	for _, e := range extents {
+		for page := e.Offset / proto.PageBytes; page < (e.Offset+e.Size)/proto.PageBytes; page++ {
+			if users := r.touching[page]; users < 0 || users > 0 && write {
+				r.host.failf("page %d of the arena is granted while a client can still touch it", page)
+			}
+			if r.touching[page]++; write {
+				r.touching[page] = -1
+			}
+		}
+	}
+}
+
+func (r *run) untouch(extents []arena.Extent) {
+	for _, e := range extents {
+		for page := e.Offset / proto.PageBytes; page < (e.Offset+e.Size)/proto.PageBytes; page++ {
+			r.touching[page] = max(r.touching[page]-1, 0)
+		}
+	}
+}
+
+// check runs after every step.
+func (w *world) check() {
+	if used := w.shared.Usage().Bytes; w.sharedLimit > 0 && used > w.sharedLimit {
+		w.failf("the shared directory takes %d bytes, over its limit of %d", used, w.sharedLimit)
+	}
+	for _, h := range w.hosts {
+		h.checkBelow()
+		if r := h.run; r != nil {
+			if err := r.auditor.Check(false); err != nil {
+				w.failf("%s: %v", h.name, err)
+			}
+			r.checkCap()
+			r.witness.check()
+		}
+	}
+}
+
+// checkCap starts once the owner has had its chance to restore the cap, which an earlier run may have left broken.
+func (r *run) checkCap() {
+	h := r.host
+	if len(r.log.indexed) < max(len(h.config.Dirs), 1) {
+		return
+	}
+	used, capacity := h.diskBytes(), r.owner.Caps().DiskBytes
+	if used > capacity && r.capKept {
+		h.failf("%s: the directories take %d bytes, over the cap of %d", h.name, used, capacity)
+	}
+	r.capKept = used <= capacity
+}
+
+// checkBelow wants nothing written in the place of a disk that is away. Where stale folders lie there, an
+// unmount between a check and the call after it can still leave an empty file, or one of the small ones.
+func (h *host) checkBelow() {
+	now := h.root.Usage()
+	if now.Changes == h.below.Changes {
+		return
+	}
+	files := h.root.Files()
+	if !h.stale || now.Bytes > h.below.Bytes+proto.PageBytes || slices.ContainsFunc(files, func(path string) bool { return strings.HasSuffix(path, ".kv") }) {
+		h.failf("%s has written below a mount: %q", h.name, files)
+	}
+	h.below.Changes = now.Changes
+	for _, path := range files {
+		if !strings.HasSuffix(path, ".tmp") {
+			h.below.Bytes = now.Bytes
+		}
+	}
+}
+
+// checkIdle is for an owner without clients, whose books have to agree with its disks.
+func (r *run) checkIdle() error {
+	h, stats := r.host, r.owner.Stats()
+	switch {
+	case stats.Holds+stats.Clients+stats.QueuedLoads+stats.QueuedStores+stats.DirsDown > 0:
+		return fmt.Errorf("it has %+v", stats)
+	case h.diskBytes() > stats.DiskBytes:
+		return fmt.Errorf("its directories take %d bytes, and it counts %d", h.diskBytes(), stats.DiskBytes)
+	}
+	for _, m := range h.mounts {
+		if m.own && slices.ContainsFunc(m.disk.Files(), func(path string) bool { return strings.HasSuffix(path, ".tmp") }) {
+			return fmt.Errorf("%s has a temporary file", m.path)
+		}
+	}
+	return r.auditor.Check(true)
+}
+
+func (w *world) checkLeaks() {
+	if w.tasks > 0 {
+		w.failf("%d tasks never end", w.tasks)
+	}
+	for _, h := range w.hosts {
+		for _, m := range h.mounts {
+			if open := m.disk.Usage().Open; open > 0 {
+				w.failf("%s has left %d files or locks open on %s", h.name, open, m.path)
+			}
+		}
+	}
+}
+
+// A witness is a modest client within the owner's process. It checks the third and the fourth invariant from outside.
+type witness struct {
+	run     *run
+	session *owner.Client
+	numbers uint64
+	// held is the chunk that it holds, if heldUntil lies ahead. lost is set when that has been evicted.
+	held      proto.Part
+	heldUntil time.Time
+	lost      bool
+	erasures  int
+}
+
+func newWitness(r *run) *witness {
+	v := &witness{run: r, session: r.owner.Connect()}
+	_ = v.session.Subscribe(context.Background(), func(e proto.Event) { // The owner has just been opened.
+		r.note(uint64(e.Kind)<<8 | uint64(e.Key[0]))
+		if e.Kind == proto.Evicted && e.Shelf == v.held.Shelf && e.Key == v.held.Key && r.Now().Before(v.heldUntil) {
+			v.lost, v.heldUntil = true, time.Time{}
+		}
+	})
+	return v
+}
+
+func (v *witness) leave() {
+	v.heldUntil = time.Time{}
+	v.session.Close()
+}
+
+// check excuses the loss of a held chunk only by an erasure, or by what the owner has logged in the same step.
+func (v *witness) check() {
+	if v.lost && v.erasures == 0 && v.run.log.lossAt != v.run.steps {
+		v.run.host.failf("a held chunk has been evicted")
+	}
+	v.lost = false
+}
+
+// look loads a part if it is in the arena, which has to be granted at once, and then holds its chunk. It is a step of the owner's.
+func (v *witness) look(request proto.Request, holdFor time.Duration) {
+	r, part := v.run, request.Part
+	v.heldUntil = time.Time{}
+	v.session.Release(v.numbers)
+	v.numbers++
+	q := proto.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}, Peek: true, Local: true, Hold: v.numbers, HoldFor: holdFor}
+	answer, _, err := v.session.Answer(context.Background(), q, false)
+	if err != nil || len(answer.Tiers) == 0 {
+		return
+	}
+	// No share of the arena for holds is smaller than this.
+	if proto.RoundUp(request.Bytes)*int64(part.Shelf.Ranks) <= r.arena.Bytes/2/int64(len(r.host.clients)+1) {
+		v.held, v.heldUntil = part, r.Now().Add(holdFor)
+	}
+	if answer.Tiers[0] != proto.RAM {
+		return
+	}
+	var got []byte
+	request.Lease = v.numbers
+	_ = v.session.Begin(proto.Batch{Requests: []proto.Request{request}}, func(g proto.Grant) { got = bytes.Join(r.arena.Slices(g.Extents), nil) })
+	if !bytes.HasPrefix(got, content(part, request.Bytes)) {
+		r.host.failf("a hit in the arena was not granted at once, or has wrong bytes")
+	}
+	_ = v.session.End(context.Background(), []proto.Ending{{Lease: request.Lease, Moved: true}}) // The lookup has shown that it is usable.
+}
+
+// forget is Owner.Forget, for a task of the owner's.
+func (v *witness) forget(what proto.Erasure) error {
+	v.erasures++
+	defer func() { v.erasures-- }()
+	_, err := v.run.owner.Forget(context.Background(), what)
+	return err
+}

@@ -1,0 +1,64 @@
+package sim
+
+import (
+	"flag"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/chaos"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+var (
+	seedFlag   = flag.Uint64("seed", 0, "the first seed of TestStorms")
+	seedsFlag  = flag.Uint64("seeds", 32, "how many seeds it runs")
+	faultsFlag = flag.Int64("faults", 0, "go on with further seeds until so many faults have been injected")
+	traceFlag  = flag.Bool("story", false, "print each fault, and the owners' logs")
+)
+
+// harmless are the faults that a correct program may not even notice. They are not counted towards -faults.
+var harmless = []string{string(chaos.ShortRead), string(chaos.ShortWrite)}
+
+func TestStorms(t *testing.T) {
+	var trace io.Writer
+	if *traceFlag {
+		trace = os.Stdout
+	}
+	var total, steps, checked int64
+	byKind, seed := map[string]int64{}, *seedFlag
+	for ; seed < *seedFlag+*seedsFlag || total < *faultsFlag; seed++ {
+		report, err := Run(seed, trace)
+		if err != nil {
+			t.Fatalf("seed %d: %v\nreplay it with -run TestStorms -seed %[1]d -seeds 1 -story", seed, err)
+		}
+		steps, checked = steps+report.Steps, checked+report.CheckedBytes
+		for kind, count := range report.Faults {
+			if byKind[kind] += count; !slices.Contains(harmless, kind) {
+				total += count
+			}
+		}
+	}
+	t.Logf("%d seeds, %d steps, %d MiB loaded and checked, %d faults besides short reads and writes", seed-*seedFlag, steps, checked>>20, total)
+	for _, kind := range slices.Sorted(maps.Keys(byKind)) {
+		t.Logf("%9d %s", byKind[kind], kind)
+	}
+	if kinds := len(faults) + len(chaos.Odds) + 1; *seedsFlag >= 32 && len(byKind) < kinds {
+		t.Errorf("only %d of %d kinds of fault have struck", len(byKind), kinds)
+	}
+}
+
+func TestASeedGivesOneHistory(t *testing.T) {
+	histories := map[uint64]bool{}
+	for seed := range uint64(4) {
+		var first, second strings.Builder
+		report := testutil.Must(Run(seed, &first))(t)
+		testutil.Equal(t, "the history's hash", testutil.Must(Run(seed, &second))(t).History, report.History)
+		testutil.Equal(t, "the logs are the same", first.String() == second.String(), true)
+		histories[report.History] = true
+	}
+	testutil.Equal(t, "histories of four seeds", len(histories), 4)
+}

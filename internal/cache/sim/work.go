@@ -1,0 +1,105 @@
+package sim
+
+import (
+	"encoding/binary"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/proto"
+)
+
+// longestPart is that of a storm whose scale is 1.
+const longestPart = 44 << 10
+
+// A prompt is a chain of chunks.
+type prompt struct {
+	namespace    byte
+	ranks        uint8
+	name, chunks int
+	partBytes    int64
+}
+
+func (p prompt) shelf() proto.Shelf {
+	return proto.Shelf{Namespace: proto.Namespace{p.namespace}, Ranks: p.ranks}
+}
+
+func (p prompt) key(i int) (key proto.Key) {
+	if i >= 0 {
+		binary.LittleEndian.PutUint64(key[:], uint64(i+1)|uint64(p.name)<<32)
+	}
+	return key
+}
+
+func (p prompt) query() proto.Query {
+	q := proto.Query{Shelves: []proto.Shelf{p.shelf()}}
+	for i := range p.chunks {
+		q.Keys = append(q.Keys, p.key(i))
+	}
+	return q
+}
+
+// parts returns all ranks of all chunks, in order.
+func (p prompt) parts() (parts []proto.Request) {
+	for i := range p.chunks {
+		for rank := range p.ranks {
+			parts = append(parts, proto.Request{Part: proto.Part{Shelf: p.shelf(), Key: p.key(i), Rank: rank}, Parent: p.key(i - 1), Bytes: p.partBytes})
+		}
+	}
+	return parts
+}
+
+// anyPrompt returns one of some times more than any tier holds, the popular ones more often.
+func (s *storm) anyPrompt() prompt {
+	name := min(s.random.IntN(48), s.random.IntN(48))
+	return prompt{
+		namespace: byte(name % 3), ranks: uint8(1 + name%3/2), name: name, chunks: 1 + s.random.IntN(6),
+		partBytes: 1 + s.scale*int64(name*7919%longestPart),
+	}
+}
+
+// work serves requests as an engine does, or does what no engine should, until the calm.
+func (s *storm) work(c *client) {
+	for c.sleep(s.upTo(s.stall / 10)); !s.calm; c.sleep(s.upTo(s.stall / 10)) {
+		p := s.anyPrompt()
+		q, j := p.query(), job{parts: p.parts(), wait: s.oneIn(2), patience: 3 * s.stall}
+		switch s.random.IntN(16) {
+		case 0:
+			_ = c.flush() // The faults may fail it.
+		case 1:
+			// A hold that is never released.
+			q.Each, q.HoldFor = true, 1+s.upTo(4*s.stall)
+			_, _, _ = c.lookup(q)
+		case 2:
+			// A job that asks for everything at once, without a lookup, and may not wait for it.
+			j.store, j.windowBytes, j.patience = s.oneIn(2), largeDiskBytes, pick(s.kernel, j.patience, time.Millisecond)
+			c.do(j)
+		case 3:
+			j.store, j.spoil = true, true
+			c.do(j)
+		default:
+			q.HoldFor, q.Peek, q.Local = 4*s.stall, s.oneIn(8), s.oneIn(8)
+			tiers, release, _ := c.lookup(q) // What fails is a miss.
+			hits := len(tiers) * int(p.ranks)
+			c.do(job{parts: j.parts[:hits], patience: j.patience})
+			release()
+			j.store, j.parts = true, j.parts[hits:]
+			c.do(j)
+		}
+	}
+}
+
+// observe has the host's witness look at one chunk after another, and erases some now and then.
+func (s *storm) observe(h *host) {
+	for ; !s.calm; s.sleep(s.upTo(s.stall / 5)) {
+		r := h.run
+		if r == nil {
+			continue
+		}
+		r.soon(0, func() { r.witness.look(pick(s.kernel, s.anyPrompt().parts()...), s.stall) })
+		if s.oneIn(40) {
+			// The faults may fail it.
+			r.Go(func() {
+				_ = r.witness.forget(proto.Erasure{Namespace: s.anyPrompt().shelf().Namespace, Everything: s.oneIn(3)})
+			})
+		}
+	}
+}
