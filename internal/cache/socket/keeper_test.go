@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -116,4 +117,16 @@ func TestAnotherUsersFolderIsNotListenedIn(t *testing.T) {
 	testutil.Need(t, "root", os.Chown(folder, 65534, 65534))
 	k.ticks(t, successorTicks+1)
 	testutil.Equal(t, "files in it", len(testutil.Must(filepath.Glob(folder+"/*"))(t)), 0)
+}
+
+func TestAServerWithAFullBacklogKeepsItsPath(t *testing.T) {
+	k, _ := kept(t)
+	testutil.Check(t, os.Remove(k.lockPath()))
+	conn, err := net.Dial("unix", k.path)
+	for ; err == nil; conn, err = net.Dial("unix", k.path) {
+		conn.Close()
+	}
+	testutil.WantError(t, err, syscall.EAGAIN)
+	testutil.WantError(t, testutil.ErrOf(Listen(t.Context(), k.path, "")), errTaken)
+	testutil.Check(t, k.Reachable())
 }

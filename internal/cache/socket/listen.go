@@ -67,10 +67,8 @@ func (l *Listener) claim(ctx context.Context) error {
 	if err := l.takeLock(); err != nil {
 		return err
 	}
-	// A server whose lock file was removed shows only by answering.
-	if conn, err := new(net.Dialer).DialContext(ctx, "unix", l.path); err == nil {
-		conn.Close()
-		return fmt.Errorf("%w at %s", errTaken, l.path)
+	if err := l.checkNobodyListens(ctx); err != nil {
+		return err
 	}
 	if err := os.Remove(l.path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -95,6 +93,20 @@ func (l *Listener) claim(ctx context.Context) error {
 	}
 	l.socket, l.file = socket, file
 	return nil
+}
+
+// checkNobodyListens finds a server whose lock file was removed, which shows in no other way.
+func (l *Listener) checkNobodyListens(ctx context.Context) error {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", l.path)
+	switch {
+	case err == nil:
+		conn.Close()
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ECONNREFUSED):
+		return nil
+	case !errors.Is(err, unix.EAGAIN): // That one is a live server's full backlog.
+		return fmt.Errorf("cannot tell whether a server is running: %w", err)
+	}
+	return fmt.Errorf("%w at %s", errTaken, l.path)
 }
 
 func (l *Listener) lockPath() string { return l.path + ".lock" }
