@@ -10,11 +10,14 @@ import (
 	"path/filepath"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
 	keepInterval = time.Second
-	// successorTicks is how long a path whose lock is gone too is left to a new server, which may be why it was cleared.
+	// successorTicks is how long a path whose lock is gone too is left to a new server, which may be why it was cleared,
+	// or to that server's restart.
 	successorTicks = 10
 )
 
@@ -22,10 +25,10 @@ const (
 type keeper struct {
 	*Listener
 	log *slog.Logger
-	// missing counts the ticks since the socket was last seen.
-	missing int
-	// yielded says that another server has had the path, which is then left to it and its restarts for good.
-	yielded bool
+	// missing says that the socket was not at its path at the last tick, and displaced that another server was.
+	missing, displaced bool
+	// vacant counts the ticks since any server last had the path.
+	vacant int
 }
 
 func (k *keeper) run(ctx context.Context) {
@@ -44,44 +47,61 @@ func (k *keeper) run(ctx context.Context) {
 func (k *keeper) tick(ctx context.Context) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.yielded || k.file == nil {
+	if k.file == nil {
 		return
 	}
 	if isAt(k.path, k.file) {
-		k.missing = 0
+		k.missing, k.vacant = false, 0
 		_ = k.takeLock() // Its file may have been removed. Without it, a second server is refused all the same.
 		return
 	}
-	if k.missing++; k.missing == 1 {
+	if !k.missing {
+		k.missing = true
 		k.log.Warn("the socket is no longer at its path: no new client can connect there", "socket", k.path)
 	}
 	if hasName(k.file) {
 		return // It was moved, and clients may be using its new name.
 	}
-	var err error
-	if !k.holdsLock() {
-		if _, err = os.Lstat(k.lockPath()); err == nil {
-			err = errTaken
-		} else if k.missing <= successorTicks {
-			return
-		} else {
-			err = k.restoreFolder()
+	if k.lockedByAnother() || errors.Is(k.checkNobodyListens(ctx), errTaken) {
+		if !k.displaced {
+			k.log.Error("another server has taken the socket: this one serves only the clients that it has, so stop it", "socket", k.path)
 		}
-	}
-	if err == nil {
-		err = k.claim(ctx)
-	}
-	switch {
-	case err == nil:
-		k.missing = 0
-		k.log.Info("listening again", "socket", k.path)
-	case errors.Is(err, errTaken):
-		k.yielded = true
+		k.displaced, k.vacant = true, 0
 		k.unlock()
-		k.log.Error("another server has taken the socket: this one serves only the clients that it has, so stop it", "socket", k.path)
-	case k.missing == successorTicks+1:
+		return
+	}
+	k.displaced = false
+	if k.vacant++; k.vacant <= successorTicks && !k.holdsLock() {
+		return
+	}
+	if err := k.listenAgain(ctx); err == nil {
+		k.missing, k.vacant = false, 0
+		k.log.Info("listening again", "socket", k.path)
+	} else if k.vacant == successorTicks+1 {
 		k.log.Error("cannot listen again, and keeps trying", "socket", k.path, "error", err)
 	}
+}
+
+// lockedByAnother tries the lock, since its file outlasts the server that made it.
+func (l *Listener) lockedByAnother() bool {
+	if l.holdsLock() {
+		return false
+	}
+	lock, err := os.OpenFile(l.lockPath(), os.O_RDWR|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return false
+	}
+	defer release(lock)
+	return errors.Is(unix.Flock(int(lock.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
+}
+
+func (l *Listener) listenAgain(ctx context.Context) error {
+	if !l.holdsLock() {
+		if err := l.restoreFolder(); err != nil {
+			return err
+		}
+	}
+	return l.claim(ctx)
 }
 
 func hasName(file *os.File) bool {

@@ -75,16 +75,42 @@ func TestARemovedFolderIsPutBackIfNoServerWantsIt(t *testing.T) {
 }
 
 func TestAPathIsLeftToASuccessorAndItsRestarts(t *testing.T) {
+	for sign, hideOtherSign := range map[string]func(*Listener){
+		"its lock":   (*Listener).withdraw,
+		"its socket": func(l *Listener) { os.Remove(l.lockPath()) },
+	} {
+		t.Run("known by "+sign, func(t *testing.T) {
+			k, folder := kept(t)
+			testutil.Check(t, os.RemoveAll(folder))
+			for range 2 {
+				successor := testutil.Must(Listen(t.Context(), k.path, ""))(t)
+				hideOtherSign(successor)
+				k.ticks(t, successorTicks+5)
+				successor.Close()
+				k.ticks(t, successorTicks)
+				testutil.WantFailure(t, k.Reachable(), k.path)
+			}
+			k.ticks(t, 1)
+			wantReachable(t, k.Listener)
+		})
+	}
+}
+
+func TestASuccessorThatFailedToStartLeavesThePathFree(t *testing.T) {
 	k, folder := kept(t)
 	testutil.Check(t, os.RemoveAll(folder))
-	for range 2 {
-		successor := testutil.Must(Listen(t.Context(), k.path, ""))(t)
-		k.ticks(t, successorTicks+1)
-		wantReachable(t, successor)
-		successor.Close()
-		k.ticks(t, successorTicks+1)
-		testutil.WantFailure(t, k.Reachable(), k.path)
-	}
+	testutil.Must(Listen(t.Context(), k.path, ""))(t).Close()
+	k.ticks(t, successorTicks+1)
+	wantReachable(t, k.Listener)
+}
+
+func TestARefusedServerIsNoSuccessor(t *testing.T) {
+	k, _ := kept(t)
+	testutil.Check(t, os.Remove(k.lockPath()))
+	testutil.WantError(t, testutil.ErrOf(Listen(t.Context(), k.path, "")), errTaken)
+	testutil.Check(t, os.Remove(k.path))
+	k.ticks(t, successorTicks+1)
+	wantReachable(t, k.Listener)
 }
 
 func TestAMovedSocketGoesOnWorkingWhereItIs(t *testing.T) {

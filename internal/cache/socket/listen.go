@@ -133,11 +133,15 @@ func (l *Listener) holdsLock() bool { return isAt(l.lockPath(), l.lock) }
 
 func (l *Listener) unlock() {
 	if l.lock != nil {
-		// Closing alone would leave the lock with a child that was forked meanwhile.
-		_ = unix.Flock(int(l.lock.Fd()), unix.LOCK_UN)
-		l.lock.Close()
+		release(l.lock)
 		l.lock = nil
 	}
+}
+
+func release(lock *os.File) {
+	// Closing alone would leave the lock with a child that was forked meanwhile.
+	_ = unix.Flock(int(lock.Fd()), unix.LOCK_UN)
+	lock.Close()
 }
 
 func isAt(path string, file *os.File) bool {
