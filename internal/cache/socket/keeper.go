@@ -120,11 +120,16 @@ func (l *Listener) restoreFolder() error {
 	} else if !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	info, err := os.Stat(folder)
+	return errors.Join(checkOwner(os.Lstat, folder, l.folderOrLink), checkOwner(os.Stat, folder, l.folder))
+}
+
+// checkOwner accepts a folder, or a link to one, that belongs to its first owner or to the server's user.
+func checkOwner(stat func(string) (fs.FileInfo, error), folder string, was fs.FileInfo) error {
+	info, err := stat(folder)
 	if err != nil {
 		return err
 	}
-	if uid := info.Sys().(*syscall.Stat_t).Uid; uid != was.Uid && int(uid) != os.Geteuid() {
+	if uid := info.Sys().(*syscall.Stat_t).Uid; uid != was.Sys().(*syscall.Stat_t).Uid && int(uid) != os.Geteuid() {
 		return fmt.Errorf("the folder now belongs to user %d", uid)
 	}
 	return nil

@@ -156,3 +156,17 @@ func TestAServerWithAFullBacklogKeepsItsPath(t *testing.T) {
 	testutil.WantError(t, testutil.ErrOf(Listen(t.Context(), k.path, "")), errTaken)
 	testutil.Check(t, k.Reachable())
 }
+
+func TestASymlinkInTheFoldersPlaceIsJudgedByItsOwnerToo(t *testing.T) {
+	k, folder := kept(t)
+	testutil.Check(t, os.RemoveAll(folder))
+	testutil.Check(t, os.Mkdir("ours", 0o700))
+	testutil.Check(t, os.Symlink("ours", folder))
+	testutil.Need(t, "root", os.Lchown(folder, 65534, 65534))
+	k.ticks(t, successorTicks+1)
+	testutil.Equal(t, "files behind another user's link", len(testutil.Must(os.ReadDir("ours"))(t)), 0)
+
+	testutil.Check(t, os.Lchown(folder, os.Geteuid(), -1))
+	k.ticks(t, 1)
+	wantReachable(t, k.Listener)
+}

@@ -23,8 +23,8 @@ type Listener struct {
 	path string
 	// group is -1 if there is none.
 	group int
-	// folder is the socket's, as it was at the start.
-	folder fs.FileInfo
+	// folder is the socket's, as it was at the start. folderOrLink is the same, unless its path is a symbolic link.
+	folder, folderOrLink fs.FileInfo
 
 	mu     sync.Mutex
 	lock   *os.File
@@ -50,6 +50,9 @@ func Listen(ctx context.Context, path, group string) (*Listener, error) {
 	}
 	l := &Listener{path: path, group: gid}
 	if l.folder, err = os.Stat(filepath.Dir(path)); err == nil {
+		l.folderOrLink, err = os.Lstat(filepath.Dir(path))
+	}
+	if err == nil {
 		err = l.claim(ctx)
 	}
 	if err != nil {
