@@ -1,17 +1,14 @@
 package main
 
 // #include "telpher.h"
-import (
-	"C"
-
-	"github.com/telpher-io/telpher/internal/gpu"
-)
+import "C"
 
 import (
 	"errors"
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 )
 
 // devices are those that a cache or an agent has opened for its caller's memory.
