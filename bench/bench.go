@@ -1,5 +1,6 @@
 // Package bench holds what the benchmarks of `telpher bench` share: their rows, and how those are printed.
-// It and the packages under it are no public API, and change with the command.
+//
+// It and the packages under it are not API: any release may change or remove what they export.
 package bench
 
 import (
@@ -69,12 +70,9 @@ func NeedMemory(bytes int64, quick bool) error {
 	return fmt.Errorf("this benchmark needs more memory, or --quick: %w", err)
 }
 
-// Can says what dev can do.
-func Can(dev *device.Device) gpu.Capabilities { return (*gpu.Device)(dev).Can() }
-
 // OnHost returns bytes if dev's memory is the host's, and otherwise 0.
 func OnHost(dev *device.Device, bytes int64) int64 {
-	if Can(dev).HostMemory {
+	if (*gpu.Device)(dev).Can().HostMemory {
 		return bytes
 	}
 	return 0

@@ -14,6 +14,7 @@ import (
 
 	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -53,7 +54,7 @@ func Run(ctx context.Context, dev *device.Device, quick bool) (rows []bench.Row,
 	if quick {
 		r.sizes = sizes{steps: 100, descriptors: 1 << 15, passes: 3, bytes: 32 << 20}
 	}
-	if !bench.Can(dev).Pointers {
+	if !(*gpu.Device)(dev).Can().Pointers {
 		return nil, fmt.Errorf("%w: kernels of %s cannot start transfers: want cuda or host", device.ErrInvalid, dev.Info().Name)
 	}
 	if err := bench.NeedMemory(3*r.bytes+bench.OnHost(dev, 2*r.bytes), quick); err != nil {
@@ -81,7 +82,7 @@ func (r *runner) open() error {
 	if err != nil {
 		return err
 	}
-	r.onGPU, r.kernels = bench.Can(r.device).PTXKernels, map[string]*device.Kernel{}
+	r.onGPU, r.kernels = (*gpu.Device)(r.device).Can().PTXKernels, map[string]*device.Kernel{}
 	for name := range hostKernels {
 		if r.kernels[name], err = module.Kernel(name); err != nil {
 			return err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -108,7 +109,7 @@ type suite struct {
 
 // Run measures the sections in turn.
 func Run(ctx context.Context, opts Options) ([]bench.Row, error) {
-	if can := bench.Can(opts.Device); !can.PTXKernels && !can.GoKernels {
+	if can := (*gpu.Device)(opts.Device).Can(); !can.PTXKernels && !can.GoKernels {
 		return nil, fmt.Errorf("this benchmark has kernels for cuda and host only: measure %s with telpher replay --device %[1]s", opts.Device.Info().Name)
 	}
 	s := &suite{Options: opts, ctx: ctx}

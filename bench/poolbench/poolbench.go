@@ -9,6 +9,7 @@ import (
 
 	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/pool"
 )
@@ -45,7 +46,7 @@ func Run(ctx context.Context, dev *device.Device, quick bool) (rows []bench.Row,
 		return nil, err
 	}
 	defer r.queue.Close()
-	if bench.Can(dev).CUDAInterop {
+	if (*gpu.Device)(dev).Can().CUDAInterop {
 		if r.cuda, err = openCUDA(dev); err != nil {
 			return nil, fmt.Errorf("the driver's own pool: %w", err)
 		}
@@ -61,7 +62,7 @@ func Run(ctx context.Context, dev *device.Device, quick bool) (rows []bench.Row,
 
 // fitDevice keeps within a GPU's free memory. The host only maps what nothing touches.
 func (r *runner) fitDevice() error {
-	if bench.Can(r.device).HostMemory {
+	if (*gpu.Device)(r.device).Can().HostMemory {
 		return nil
 	}
 	free, err := r.device.FreeBytes()

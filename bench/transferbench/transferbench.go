@@ -13,6 +13,7 @@ import (
 
 	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/units"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -104,7 +105,7 @@ func (o *Options) memories(path string) []string {
 		return o.Memories
 	case path == string(transfer.CUDAIPC):
 		return []string{deviceMemory}
-	case path == cleartext && !bench.Can(o.Device).HostMemory:
+	case path == cleartext && !(*gpu.Device)(o.Device).Can().HostMemory:
 		return []string{hostMemory, deviceMemory}
 	}
 	return []string{hostMemory}
