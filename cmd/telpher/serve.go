@@ -76,7 +76,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	if watcher != nil {
-		watcher.Watch(ctx, cache.Stats, listener.Reachable, cache.Ready)
+		watcher.Watch(ctx, cache.Stats, listener.Reachable, listener.Room, cache.Ready)
 	}
 
 	caps := cache.Caps()

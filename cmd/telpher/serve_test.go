@@ -54,3 +54,17 @@ func TestAServerWhoseFolderWasRemovedLeavesItsSuccessorAlone(t *testing.T) {
 	testutil.Must(socket.Dial(t.Context(), path))(t).Close()
 	testutil.WantWords(t, newReadiness(), "200 OK")
 }
+
+func TestAServerWithNoRoomForAClientIsNotReady(t *testing.T) {
+	path := servertest.SocketPath(t)
+	readiness, _ := serveAt(t, path)
+	for range socket.MaxClients - 1 {
+		client := testutil.Must(socket.Dial(t.Context(), path))(t)
+		defer client.Close()
+	}
+	testutil.WantWords(t, readiness(), "200 OK")
+	last := testutil.Must(socket.Dial(t.Context(), path))(t)
+	testutil.WantWords(t, readiness(), "503 Service Unavailable", "1024 clients")
+	last.Close()
+	testutil.Eventually(t, "readiness", func() bool { return strings.HasPrefix(readiness(), "200") })
+}

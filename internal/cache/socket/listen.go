@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -25,6 +26,8 @@ type Listener struct {
 	group int
 	// folder is the socket's, as it was at the start. folderOrLink is the same, unless its path is a symbolic link.
 	folder, folderOrLink fs.FileInfo
+
+	clients atomic.Int32
 
 	mu     sync.Mutex
 	lock   *os.File

@@ -8,8 +8,10 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -30,4 +32,24 @@ func TestTheGroupCanEnterNewFoldersUnderAnyUmask(t *testing.T) {
 			t.Errorf("the folder in the group's way is %q, not %q", private, closed)
 		}
 	}
+}
+
+func TestRoomCountsTheDescriptorsThatAClientBrings(t *testing.T) {
+	listener := testutil.Must(socket.Listen(t.Context(), servertest.SocketPath(t), ""))(t)
+	defer listener.Close()
+	var before syscall.Rlimit
+	testutil.Check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &before))
+	testutil.Check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 128, Max: before.Max}))
+	defer func() { testutil.Check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &before)) }()
+	var files []*os.File
+	for fdlimit.Spare() == nil {
+		file := testutil.Must(os.Open(os.DevNull))(t)
+		defer file.Close()
+		files = append(files, file)
+	}
+	files[len(files)-1].Close()
+	files[len(files)-2].Close()
+	testutil.WantError(t, listener.Room(), proto.ErrLimit, "128 open files")
+	files[0].Close()
+	testutil.Check(t, listener.Room())
 }

@@ -10,7 +10,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
@@ -21,21 +20,22 @@ import (
 const (
 	// MaxClients bounds the connections at any time.
 	MaxClients = 1024
+	// helloFiles is how many descriptors come with Hello.
+	helloFiles = 2
 	// acceptPause is how long the server waits after a failed accept.
 	acceptPause = 100 * time.Millisecond
 )
 
 type server struct {
-	owner *owner.Owner
-	log   *slog.Logger
-	epoch uint64
-
-	connected atomic.Int32
+	listener *Listener
+	owner    *owner.Owner
+	log      *slog.Logger
+	epoch    uint64
 }
 
 // Serve serves clients until ctx ends, and then disconnects them. The caller closes the owner and the listener.
 func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
-	s := &server{owner: o, log: log, epoch: rand.Uint64() | 1}
+	s := &server{listener: l, owner: o, log: log, epoch: rand.Uint64() | 1}
 	defer context.AfterFunc(ctx, l.withdraw)()
 	var running sync.WaitGroup
 	defer running.Wait()
@@ -51,25 +51,29 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 			time.Sleep(acceptPause)
 			continue
 		}
-		if err := room(s.connected.Load()); err != nil {
+		if err := l.Room(); err != nil {
 			refuse(conn, err)
 			conn.Close()
 			continue
 		}
-		s.connected.Add(1)
+		l.clients.Add(1)
 		running.Go(func() {
-			defer s.connected.Add(-1)
+			defer l.clients.Add(-1)
 			s.serve(ctx, conn)
 		})
 	}
 }
 
+// Room returns nil unless a further client would be refused. It takes neither a client's place nor a descriptor to find out.
+// It does not count that client's connection: a probe of readiness has one of its own open, which stands for it.
+func (l *Listener) Room() error { return room(l.clients.Load(), helloFiles) }
+
 // room says why there is none for a further client. The last descriptors are kept for the chunks' files.
-func room(clients int32) error {
+func room(clients int32, filesToCome int) error {
 	if clients >= MaxClients {
 		return fmt.Errorf("%w: %w: the server has %d clients", proto.ErrUnavailable, proto.ErrLimit, clients)
 	}
-	if err := fdlimit.Spare(); err != nil {
+	if err := fdlimit.SpareAfter(filesToCome); err != nil {
 		return fmt.Errorf("%w: %w: in the server, which has %d clients, %w", proto.ErrUnavailable, proto.ErrLimit, clients, err)
 	}
 	return nil
@@ -87,7 +91,7 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	defer CloseAll(files)
 	if err == nil {
 		// Clients that come at once are all accepted before their descriptors arrive.
-		err = room(s.connected.Load() - 1)
+		err = room(s.listener.clients.Load()-1, 0)
 	}
 	if err == nil {
 		err = checkHello(greeting, files)
@@ -133,7 +137,7 @@ func checkHello(greeting Frame, files []*os.File) error {
 	case hello.Oldest > Version || hello.Newest < OldestVersion:
 		return fmt.Errorf("the client speaks protocol versions %d to %d and the server versions %d to %d: upgrade the older of the two",
 			hello.Oldest, hello.Newest, OldestVersion, Version)
-	case len(files) != 2:
+	case len(files) != helloFiles:
 		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", proto.ErrUnavailable, len(files))
 	}
 	return nil
