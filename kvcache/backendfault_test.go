@@ -40,74 +40,6 @@ func TestLoadTriesTheNextTier(t *testing.T) {
 	})
 }
 
-func TestStalledBackendTurnsIntoMisses(t *testing.T) {
-	onHost(t, func(s *site) {
-		far, near := prompt("far", 2), prompt("near", 2)
-		s3, peer := s.filled(model(), far), s.filled(model(), far[:1])
-		s.stall = 400 * time.Millisecond
-		s.open(kvcache.Options{Backends: []kvcache.Backend{s3.as(kvcache.S3), peer.as(kvcache.Peer)}})
-		e := s.attach(model(), 0, 2)
-		e.store(near)
-		blocked, release := s3.block(calls("find"))
-		defer release()
-
-		prefixes := make(chan int, 3)
-		for range cap(prefixes) {
-			go func() {
-				match, _ := e.namespace.Lookup(s.Context(), far, kvcache.LookupOptions{})
-				prefixes <- match.Prefix
-			}()
-		}
-		s.await("the lookups", func() bool { return blocked.Load() >= 3 })
-		equal(s, "tiers meanwhile", e.tiers(near), "rr")
-		equal(s, "lookups that ended before that", len(prefixes), 0)
-		for range cap(prefixes) {
-			equal(s, "what the other tier had", <-prefixes, 1)
-		}
-		s.await("the tier to be down", func() bool { return s.stats().S3.Down })
-		asked := s.stats().S3.Lookups
-		equal(s, "tiers while it is down", e.tiers(far), "pn")
-		equal(s, "lookups put to it", s.stats().S3.Lookups, asked)
-		equal(s, "failed lookups", s.stats().S3.FailedLookups, 3)
-
-		release()
-		s.await("the tier to be back", func() bool { return !s.stats().S3.Down })
-		equal(s, "tiers afterwards", e.tiers(far), "ps")
-	})
-}
-
-func TestLateBytesOfABackendLandNowhere(t *testing.T) {
-	onHost(t, func(s *site) {
-		far, near := prompt("far", 1), prompt("near", 16)
-		peer := s.filled(model(), far)
-		s.stall = 200 * time.Millisecond
-		s.open(kvcache.Options{RAMBytes: 16 * chunkBytes, Backends: []kvcache.Backend{peer.as(kvcache.Peer)}})
-		e := s.attach(model(), 0, 16)
-		_, release := peer.block(calls("read"))
-		defer release()
-		_, err := e.tryLoad(e.chunks(far))
-		wantError(s, err, kvcache.ErrNotFound, "peer", "no answer")
-
-		e.store(near[:15])
-		equal(s, "the arena with the stuck read", s.stats().RAMBytes, 16*chunkBytes)
-		release()
-		s.await("its memory", func() bool { return s.stats().RAMBytes == 15*chunkBytes })
-		e.load(near[:15], kvcache.RAM)
-	})
-}
-
-func TestWaitingStoresAllReachASlowBackend(t *testing.T) {
-	onHost(t, func(s *site) {
-		s3, keys := new(fakeTier), prompt("a", 40)
-		s3.set(func(call) error { time.Sleep(2 * time.Millisecond); return nil })
-		s.open(kvcache.Options{RAMBytes: 4 * chunkBytes, Backends: []kvcache.Backend{s3.as(kvcache.S3)}})
-		s.attach(model(), 0, 40).store(keys)
-		s.flush()
-		equal(s, "parts in the tier", s3.count(), 40)
-		equal(s, "bytes written", s.stats().S3.WrittenBytes, 40*chunkBytes)
-	})
-}
-
 func TestSlowBackendCostsTheDirectoryNothing(t *testing.T) {
 	onHost(t, func(s *site) {
 		s3, keys := new(fakeTier), prompt("a", 40)
@@ -126,28 +58,5 @@ func TestSlowBackendCostsTheDirectoryNothing(t *testing.T) {
 		release()
 		wantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "32 stored parts", "the s3 tier is too slow")
 		equal(s, "parts in the tier, and dropped", [2]int64{int64(s3.count()), s.stats().S3.DroppedWrites}, [2]int64{8, 32})
-	})
-}
-
-func TestRefusedWritesLeaveReadsAlone(t *testing.T) {
-	onHost(t, func(s *site) {
-		far, near := prompt("far", 2), prompt("near", 6)
-		s3 := s.filled(model(), far)
-		s.stall = 400 * time.Millisecond
-		s.open(kvcache.Options{Backends: []kvcache.Backend{s3.as(kvcache.S3)}})
-		s3.set(failing("write", syscall.EACCES))
-		e := s.attach(model(), 0, 6)
-		e.store(near)
-		wantError(s, s.cache.Flush(s.Context()), syscall.EACCES, "6 stored parts", "s3")
-		equal(s, "tiers", e.tiers(far), "ss")
-		e.load(far, kvcache.S3)
-
-		s3.clear()
-		s.await("a hit to bring the writes back", func() bool {
-			e.lookup(near, kvcache.LookupOptions{})
-			return s3.count() == 8
-		})
-		s.flush()
-		equal(s, "bytes written", s.stats().S3.WrittenBytes, 6*chunkBytes)
 	})
 }

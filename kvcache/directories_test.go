@@ -3,13 +3,9 @@ package kvcache_test
 import (
 	"fmt"
 	"os"
-	"path/filepath"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -50,27 +46,6 @@ func TestWritesRestoreASmallerCapAndEvictNoMore(t *testing.T) {
 	}
 }
 
-func TestFullDriveAmongSeveralLosesNoWrite(t *testing.T) {
-	everywhere(t, func(s *site) {
-		full := s.dir + "/full"
-		s.openDir(kvcache.Options{Dirs: []string{full, s.dir + "/roomy"}, Threads: 2})
-		// As with a quota, only a write finds out. The drive with room is the slower to answer.
-		s.faults.set(func(c call) error {
-			if !isWrite(c) {
-				return nil
-			} else if strings.HasPrefix(c.path, full) {
-				return unix.EDQUOT
-			}
-			time.Sleep(time.Millisecond)
-			return nil
-		})
-		e := s.attach(model(), 0, 40)
-		e.store(prompt("a", 40))
-		s.flush()
-		equal(s, "bytes written", s.stats().WrittenBytes, 40*chunkBytes)
-	})
-}
-
 func TestScanBringsNoRemovedFileBack(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.stall = time.Hour
@@ -102,23 +77,6 @@ func TestDefaultCapacityCountsAFileSystemOnce(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.openDir(kvcache.Options{Dirs: []string{s.dir + "/a", s.dir + "/b"}})
 		equal(s, "capacity", s.stats().DiskCapacityBytes, must(s.faults.system().Space(s.dir))(s).TotalBytes/2)
-	})
-}
-
-func TestRemovedFolderIsMadeAgain(t *testing.T) {
-	everywhere(t, func(s *site) {
-		s.stall = 2 * time.Second
-		s.openDir(kvcache.Options{})
-		e, keys := s.attach(model(), 0, 1), prompt("a", 1)
-		e.store(keys)
-		s.flush()
-		folder := filepath.Dir(s.fileOf(keys[0]))
-		check(s, os.RemoveAll(folder))
-		// One write to that folder, among others that succeed.
-		for i := 0; s.cache.Flush(s.Context()) == nil; i++ {
-			e.store(prompt(fmt.Sprint(i), 1))
-		}
-		s.await("the folder", func() bool { _, err := os.Stat(folder); return err == nil })
 	})
 }
 

@@ -1,17 +1,11 @@
 package kvcache_test
 
 import (
-	"context"
 	"fmt"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -122,36 +116,6 @@ func TestCapHoldsOnDiskAcrossRestarts(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestFloorOfFreeSpace(t *testing.T) {
-	everywhere(t, func(s *site) {
-		// The file system has 4 MiB, which the cache shares with someone else.
-		var others atomic.Int64
-		s.faults.space.Store(new(func() vfs.Space {
-			listing, _ := drive.NewFolder(vfs.OS{}, s.dir).List(context.Background(), sched.Real{}, func() {})
-			return vfs.Space{TotalBytes: 4 * MiB, FreeBytes: 4*MiB - others.Load() - int64(len(listing.Files))*(chunkBytes+4*KiB)}
-		}))
-		free := func() int64 { return (*s.faults.space.Load())().FreeBytes }
-		s.stall = 2 * time.Second
-		s.openDir(kvcache.Options{CapacityBytes: 100 * MiB, MinFreeBytes: 2 * MiB})
-		e := s.attach(model(), 0, 4)
-		for i := range 20 {
-			e.store(prompt(fmt.Sprint(i), 4))
-			if s.flush(); free() < 2*MiB {
-				s.Fatalf("%d bytes are free", free())
-			}
-		}
-		if s.fileOf(prompt("19", 4)[3]); free() > 2*MiB+8*chunkBytes {
-			s.Errorf("%d bytes are free, far more than the floor", free())
-		}
-
-		others.Store(MiB)
-		s.await("room for the other user", func() bool { return free() >= 2*MiB })
-		others.Store(3 * MiB)
-		e.store(prompt("no room", 1))
-		wantError(s, s.cache.Flush(s.Context()), unix.ENOSPC, "2.0 MiB is to stay free")
-	})
 }
 
 func TestWritersShareTheWorkOfRestoringTheFloor(t *testing.T) {

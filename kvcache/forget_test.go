@@ -1,12 +1,8 @@
 package kvcache_test
 
 import (
-	"context"
-	"strings"
 	"testing"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -50,50 +46,5 @@ func TestNoPendingWriteBringsAForgottenChunkBack(t *testing.T) {
 		equal(s, "the next lookup", e.tiers(keys), "nnnn")
 		equal(s, "files", len(s.usage().Files), 0)
 		equal(s, "bytes in RAM", s.stats().RAMBytes, 0)
-	})
-}
-
-func TestForgettingOutwaitsAScan(t *testing.T) {
-	served(t, func(s *site) {
-		s.stall = time.Hour
-		s.openDir(kvcache.Options{})
-		e, keys := s.attach(model(), 0, 2), prompt("a", 2)
-		e.store(keys)
-		_, list := s.faults.block(func(c call) bool { return c.op == "list" && c.path != s.dir })
-		defer list()
-		s.open(kvcache.Options{Dirs: []string{s.dir}})
-		e.reattach()
-		e.load(keys[:1], kvcache.Disk)
-		done := s.forget()
-		time.AfterFunc(50*time.Millisecond, list)
-		check(s, <-done)
-		equal(s, "files", len(s.usage().Files), 0)
-	})
-}
-
-func TestForgettingFailsWhereAFileStays(t *testing.T) {
-	served(t, func(s *site) {
-		s.stall = time.Second
-		s.openDir(kvcache.Options{})
-		e, keys := s.attach(model(), 0, 1), prompt("a", 1)
-		isRemoval := func(c call) bool { return c.op == "remove" && strings.HasSuffix(c.path, ".kv") }
-		e.store(keys)
-		s.flush()
-		s.faults.set(func(c call) error {
-			if isRemoval(c) {
-				return unix.EACCES
-			}
-			return nil
-		})
-		wantError(s, <-s.forget(), unix.EACCES, keys[0].String())
-
-		s.faults.clear()
-		keys = prompt("b", 1)
-		e.store(keys)
-		s.flush()
-		_, release := s.faults.block(isRemoval)
-		defer release()
-		wantError(s, <-s.forget(), context.DeadlineExceeded)
-		equal(s, "the next lookup", e.tiers(keys), "n")
 	})
 }

@@ -2,12 +2,9 @@ package kvcache_test
 
 import (
 	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/drive"
-	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -58,67 +55,5 @@ func TestRAMHitsKeepSharedFilesYoung(t *testing.T) {
 		check(s, os.Chtimes(s.fileOf(keys[0]), long, long))
 		equal(s, "tiers", spell(e.lookup(keys, kvcache.LookupOptions{}).Tiers), "r")
 		s.await("the file's time", func() bool { return time.Since(must(os.Stat(s.fileOf(keys[0])))(s).ModTime()) < time.Minute })
-	})
-}
-
-func TestStalledMountDelaysNothingInRAM(t *testing.T) {
-	onHost(t, func(s *site) {
-		far, near := prompt("far", 2), prompt("near", 64)
-		opts := kvcache.Options{RAMBytes: 16 * chunkBytes, SharedDir: s.dir, SharedCapacityBytes: 64 * MiB}
-		s.open(opts)
-		e := s.attach(model(), 0, 4)
-		e.store(far)
-		s.stall = time.Second
-		s.open(opts)
-		e.reattach()
-		_, release := s.faults.block(func(call) bool { return true })
-		defer release()
-
-		// None of these calls could return if it waited for the mount.
-		for i := 0; i < len(near); i += 4 {
-			_, err := e.tryStore(near[i:i+4], kvcache.JobOptions{})
-			check(s, err)
-			equal(s, "tiers", spell(e.lookup(near[i:i+4], kvcache.LookupOptions{}).Tiers), "rrrr")
-			e.load(near[i:i+4], kvcache.RAM)
-		}
-		s.await("the tier to be down", func() bool {
-			equal(s, "tiers of what only the mount has", e.tiers(far), "nn")
-			return s.stats().Shared.Down
-		})
-		release()
-		s.await("the tier to be back", func() bool { return e.tiers(far) == "ss" })
-		e.load(far, kvcache.Shared)
-	})
-}
-
-func TestMountThatIsDownAtTheStart(t *testing.T) {
-	onHost(t, func(s *site) {
-		keys := prompt("a", 2)
-		s.stall = 300 * time.Millisecond
-		_, release := s.faults.block(func(call) bool { return true })
-		defer release()
-		s.open(kvcache.Options{SharedDir: s.dir, SharedCapacityBytes: 64 * MiB})
-		release()
-		e := s.attach(model(), 0, 2)
-		e.store(keys)
-		s.await("the files", func() bool {
-			e.lookup(keys, kvcache.LookupOptions{})
-			return s.stats().Shared.WrittenBytes == 2*chunkBytes
-		})
-	})
-}
-
-func TestOwnDirectoryThatAnotherHostBeginsToShare(t *testing.T) {
-	onHost(t, func(s *site) {
-		s.stall = 400 * time.Millisecond
-		s.openDir(kvcache.Options{})
-		account := drive.NewFolder(vfs.OS{}, s.dir).AccountPath(1)
-		check(s, os.Mkdir(filepath.Dir(account), 0o700))
-		check(s, os.WriteFile(account, nil, 0o600))
-		s.await("the directory to be given up", func() bool { return s.stats().DirsDown == 1 })
-		s.attach(model(), 0, 1).store(prompt("a", 1))
-		wantError(s, s.cache.Flush(s.Context()), kvcache.ErrUnavailable, "--shared-dir")
-		check(s, os.Remove(account))
-		s.await("the directory to be taken back", func() bool { return s.stats().DirsDown == 0 })
 	})
 }

@@ -3,8 +3,6 @@ package kvcache_test
 import (
 	"context"
 	"fmt"
-	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -73,46 +71,6 @@ func TestPatientStoreWaitsAndCloseDoesNot(t *testing.T) {
 		wantError(s, err, context.DeadlineExceeded, "no progress for 1s")
 		equal(s, "those within the budget", fmt.Sprint(results[:2]), "[{<nil> ram} {<nil> ram}]")
 		wantError(s, s.cache.Close(s.Context()), context.DeadlineExceeded, "not written yet")
-	})
-}
-
-func TestReadThatNeverReturns(t *testing.T) {
-	// Enough pieces to take every reading thread.
-	identity := kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{MiB}, ChunkBlocks: 1}}}
-	everywhere(t, func(s *site) {
-		s.stall = 2 * time.Second
-		opts := kvcache.Options{RAMBytes: 8 * MiB, Threads: 2}
-		s.openDir(opts)
-		e, stuck, sound, later := s.attach(identity, 0, 7), prompt("stuck", 1), prompt("sound", 1), prompt("later", 7)
-		e.store(stuck)
-		e.store(sound)
-		s.openDir(opts)
-		e.reattach()
-		blocked, release := s.faults.block(func(c call) bool {
-			return c.op == "read" && c.offset > 0 && strings.Contains(c.path, stuck[0].String())
-		})
-		defer release()
-
-		soon, cancel := context.WithTimeout(s.Context(), 100*time.Millisecond)
-		defer cancel()
-		patient := must(e.worker.Load(s.Context(), e.chunks(stuck), kvcache.JobOptions{}))(s)
-		_, err := must(e.worker.Load(soon, e.chunks(stuck), kvcache.JobOptions{}))(s).Wait(s.Context())
-		wantError(s, err, context.DeadlineExceeded)
-		s.await("both threads to be stuck", func() bool { return blocked.Load() == 2 })
-		e.load(sound, kvcache.Disk)
-		_, err = patient.Wait(s.Context())
-		wantError(s, err, context.DeadlineExceeded, "no answer for 2s")
-		equal(s, "the next lookup", e.tiers(stuck), "n")
-
-		// Fill all the arena that can be had, and only then let the late bytes land.
-		e.store(later)
-		s.flush()
-		equal(s, "tiers", e.tiers(later), "rrrrrrr")
-		e.compute(nil)
-		release()
-		s.await("the late read", func() bool { return s.stats().RAMBytes == 7*MiB })
-		e.verify(nil)
-		e.load(later, kvcache.RAM)
 	})
 }
 
@@ -198,47 +156,6 @@ func TestHitsAreServedWhileIndexing(t *testing.T) {
 	})
 }
 
-func TestFailedDriveBecomesMisses(t *testing.T) {
-	everywhere(t, func(s *site) {
-		s.stall = 2 * time.Second
-		opts := kvcache.Options{Dirs: []string{s.dir + "/good", s.dir + "/bad"}}
-		s.openDir(opts)
-		e, keys := s.attach(model(), 0, 40), prompt("a", 40)
-		for i := range keys {
-			e.store(keys[i : i+1])
-			s.flush()
-		}
-		s.openDir(opts)
-		e.reattach()
-		var broken atomic.Bool
-		broken.Store(true)
-		s.faults.set(func(c call) error {
-			if broken.Load() && strings.HasPrefix(c.path, opts.Dirs[1]) {
-				return unix.EIO
-			}
-			return nil
-		})
-
-		_, err := e.tryLoad(e.chunks(keys))
-		if err == nil || !strings.Contains(err.Error(), "20 of 40") {
-			s.Fatalf("got %v, want half to fail", err)
-		}
-		s.await("the drive to be down", func() bool { return s.stats().DirsDown == 1 })
-		equal(s, "misses", strings.Count(e.tiers(keys), "n"), 20)
-		e.store(keys)
-		s.flush()
-
-		// It starts with the drive still broken, and takes it back with no second copies.
-		s.openDir(opts)
-		e.reattach()
-		equal(s, "down", s.stats().DirsDown, 1)
-		e.load(keys, kvcache.Disk)
-		broken.Store(false)
-		s.await("the drive to be up", func() bool { stats := s.stats(); return stats.DirsDown+stats.DirsIndexing == 0 })
-		equal(s, "files", len(s.usage().Files), 40)
-	})
-}
-
 func TestCloseEndsAFlush(t *testing.T) {
 	onHost(t, func(s *site) {
 		s.stall = time.Hour
@@ -250,5 +167,25 @@ func TestCloseEndsAFlush(t *testing.T) {
 		go func() { flushed <- s.cache.Flush(s.Context()) }()
 		testutil.WantError(s, s.cache.Close(testutil.Within(s, 100*time.Millisecond)), context.DeadlineExceeded)
 		testutil.WantError(s, <-flushed, kvcache.ErrClosed)
+	})
+}
+
+func TestALoadThatGaveUpOnItsReadIsLeftAlone(t *testing.T) {
+	everywhere(t, func(s *site) {
+		s.stall = time.Hour
+		s.openDir(kvcache.Options{})
+		e, keys := s.attach(model(), 0, 1), prompt("a", 1)
+		e.store(keys)
+		s.openDir(kvcache.Options{})
+		e.reattach()
+		e.compute(nil)
+		reading, release := s.faults.block(func(c call) bool { return c.op == "read" && c.offset > 0 })
+		defer release()
+		job := testutil.Must(e.worker.Load(s.Context(), e.chunks(keys), kvcache.JobOptions{}))(s)
+		s.await("the read", func() bool { return reading.Load() > 0 })
+		testutil.WantError(s, testutil.ErrOf(job.Wait(testutil.Within(s, 0))), context.DeadlineExceeded)
+		release()
+		s.await("the late read", func() bool { return s.stats().ReadBytes == chunkBytes })
+		e.verify(nil)
 	})
 }

@@ -51,8 +51,8 @@ type Options struct {
 	Dirs []string
 	// Spell is how long a stall, an outage or a full disk lasts.
 	Spell time.Duration
-	// Rarity multiplies the Odds. The default is 1.
-	Rarity int
+	// Rarity multiplies the Odds, and Damage divides those of the faults that cost one file. Both default to 1.
+	Rarity, Damage int
 }
 
 // A System is an FS that fails. It starts calm.
@@ -77,6 +77,7 @@ type spell struct {
 // New returns a system.
 func New(o Options) *System {
 	o.FS, o.Scheduler, o.Rarity = cmp.Or[vfs.FS](o.FS, vfs.OS{}), cmp.Or[sched.Scheduler](o.Scheduler, sched.Real{}), max(o.Rarity, 1)
+	o.Damage = max(o.Damage, 1)
 	s := &System{options: o, random: rand.New(rand.NewPCG(o.Seed, 0)), counts: map[Fault]int{}, until: map[spell]time.Time{}}
 	s.Faulty = vfs.Faulty{FS: o.FS, Intercept: s.intercept}
 	return s
@@ -106,7 +107,15 @@ func (s *System) Usage() (Usage, error) {
 func (s *System) strikes(fault Fault) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	struck := s.active && s.random.IntN(Odds[fault]*s.options.Rarity) == 0
+	if !s.active {
+		return false
+	}
+	odds := Odds[fault] * s.options.Rarity
+	switch fault {
+	case ReadFlip, WriteFlip, LostWrite, BadRename, Deleted, Truncated:
+		odds /= s.options.Damage
+	}
+	struck := s.random.IntN(odds) == 0
 	if struck {
 		s.counts[fault]++
 	}

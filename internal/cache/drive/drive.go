@@ -34,6 +34,7 @@ const (
 	dirSlot
 	noteSlot
 	holderSlot
+	accountsSlot
 	sizeSlots
 )
 
@@ -122,15 +123,18 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 		return err
 	}
 	for shard := range format.Shards {
-		d.measureFolder(shard, d.shardPath(shard))
+		err = cmp.Or(err, d.measureFolder(shard, d.shardPath(shard)))
 	}
-	d.measureFolder(rootSlot, d.root)
-	d.measureFolder(dirSlot, d.dir)
-	progress()
-	if err := d.claim(ctx, progress); err != nil {
+	if err := cmp.Or(err, d.measureFolder(rootSlot, d.root), d.measureFolder(dirSlot, d.dir)); err != nil {
 		return err
 	}
-	d.measureFolder(holderSlot, d.HolderPath())
+	if d.sharer == nil {
+		_ = d.measureFolder(accountsSlot, d.AccountsPath()) // Only a directory that was shared once has it.
+	}
+	progress()
+	if err := d.claim(ctx, place.Volume, progress); err != nil {
+		return err
+	}
 	if err := d.CheckClaim(); err != nil {
 		return err
 	}
@@ -215,7 +219,7 @@ func (d *Drive) Space() (vfs.Space, error) {
 }
 
 // FileSystem implements tier.Local, as Prepare found it.
-func (d *Drive) FileSystem() uint64 { return d.tie.Load().fileSystem }
+func (d *Drive) FileSystem() uint64 { return d.tie.Load().FileSystem }
 
 // OverheadBytes returns the space taken by folders and by files that could not be removed.
 func (d *Drive) OverheadBytes() int64 {
@@ -226,13 +230,13 @@ func (d *Drive) OverheadBytes() int64 {
 	return total
 }
 
-func (d *Drive) measureFolder(i int, path string) vfs.Info {
+func (d *Drive) measureFolder(i int, path string) error {
 	info, err := d.plain.Stat(path)
 	// Writers measure side by side, and a stale figure must not replace a larger one.
 	for old := d.folderBytes[i].Load(); err == nil && old < info.DiskBytes; old = d.folderBytes[i].Load() {
 		d.folderBytes[i].CompareAndSwap(old, info.DiskBytes)
 	}
-	return info
+	return err
 }
 
 // Remove deletes a part's file. If it cannot, diskBytes count as overhead until Tend succeeds.

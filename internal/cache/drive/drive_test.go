@@ -17,6 +17,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 var somePart = proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}
@@ -133,6 +134,26 @@ func TestOldestTaskGoesFirstAndCancelledOnesAreSkipped(t *testing.T) {
 		if tasks.Wait(); string(order) != "a0a1a2c0c1c2" {
 			t.Errorf("order %s", order)
 		}
+	})
+}
+
+func TestPartiesTakeTurnsAtTheReaders(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &readers{scheduler: sched.Real{}, threads: 1}
+		var order []byte
+		var tasks sync.WaitGroup
+		for _, name := range []byte("abcX") {
+			tasks.Go(func() {
+				testutil.Check(t, r.run(t.Context(), uint64(name/'a'), func(i int) int {
+					time.Sleep(10 * time.Millisecond)
+					order = append(order, name)
+					return max(0, 1-i)
+				}))
+			})
+			synctest.Wait()
+		}
+		tasks.Wait()
+		testutil.Equal(t, "order", string(order), "aXaXbbcc")
 	})
 }
 

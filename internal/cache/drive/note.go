@@ -54,6 +54,6 @@ func (d *Drive) leaveNote() error {
 	if d.note.Socket == "" {
 		return nil
 	}
-	defer d.measureFolder(noteSlot, d.NotePath())
+	d.folderBytes[noteSlot].Store(proto.PageBytes)
 	return vfs.WriteFile(d.system, d.NotePath(), unix.O_CREAT|unix.O_EXCL, fmt.Appendf(nil, noteFormat, d.note.Token, d.note.Socket))
 }

@@ -22,7 +22,7 @@ var errReplaced = tier.Outage(errors.New("its folder has been removed, replaced 
 // drive would be made afresh on the file system below, unlocked and outside any cap.
 type tie struct {
 	mountPoint string
-	fileSystem uint64
+	vfs.Volume
 }
 
 // A claimed folder is the very one that was locked.
@@ -33,10 +33,10 @@ type claimed struct {
 
 // locate finds the file system that the directory is on, or would be made on.
 func (d *Drive) locate() (tie, error) {
-	for path := d.dir; ; path = filepath.Dir(path) {
+	for path := d.root; ; path = filepath.Dir(path) {
 		point, top, err := d.mountPoint(path)
 		if !errors.Is(err, fs.ErrNotExist) || path == filepath.Dir(path) {
-			return tie{point, top.FileSystem}, err
+			return tie{point, top.Volume}, err
 		}
 	}
 }
@@ -61,7 +61,7 @@ func (d *Drive) checkMounted() (tie, error) {
 	now, err := d.locate()
 	was := d.tie.Load()
 	switch {
-	case err != nil || was == nil || now == *was:
+	case err != nil || was == nil || now.mountPoint == was.mountPoint && now.FileSystem == was.FileSystem:
 	case now.mountPoint == was.mountPoint:
 		// A file system may get another number each time that it is mounted. Then its folder vouches for it.
 		if _, err = d.plain.Stat(d.root); vfs.IsGone(err) {
@@ -96,7 +96,7 @@ func (d *Drive) checkMiss() error {
 }
 
 // claim locks the folder: two owners would each fill it to the cap. Sharers lock out only those that do not share.
-func (d *Drive) claim(ctx context.Context, progress func()) error {
+func (d *Drive) claim(ctx context.Context, on vfs.Volume, progress func()) error {
 	alone := d.sharer == nil
 	if alone {
 		if err := d.checkUnshared(); err != nil {
@@ -107,6 +107,8 @@ func (d *Drive) claim(ctx context.Context, progress func()) error {
 	info, err := d.plain.Stat(d.root + "/.")
 	if err != nil {
 		return err
+	} else if info.Volume != on {
+		return errReplaced
 	}
 	unlock, err := d.system.LockDir(d.root, alone)
 	unlockable := errors.Is(err, errors.ErrUnsupported)
@@ -130,6 +132,7 @@ func (d *Drive) claim(ctx context.Context, progress func()) error {
 	}
 	space, err := d.Space()
 	if err == nil && alone && (space.Networked || unlockable) {
+		d.folderBytes[holderSlot].Store(proto.PageBytes)
 		err = d.holder.take(ctx, progress)
 	}
 	if err == nil {

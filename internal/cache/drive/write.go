@@ -43,7 +43,7 @@ func (d *Drive) Write(ctx context.Context, header format.Header, from tier.Memor
 		return err
 	})
 	shard := format.Shard(header.Part.Key)
-	d.measureFolder(shard, d.shardPath(shard))
+	_ = d.measureFolder(shard, d.shardPath(shard)) // The next write there measures again.
 	if from.Timing != nil {
 		*from.Timing = proto.Timing{IO: d.scheduler.Now().Sub(began) - w.checksum - w.paused, Checksum: w.checksum}
 	}

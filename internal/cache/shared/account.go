@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
@@ -61,11 +62,23 @@ func (a *account) encode() []byte {
 	return little.AppendUint32(b, crc32c.Update(0, b))
 }
 
+// hasDamagedVersion reports whether an account would be a sound one of this version but for its version.
+// Taken for a newer one, it would stop all owners for good.
+func hasDamagedVersion(b []byte) bool {
+	mended := slices.Clone(b)
+	little.PutUint32(mended[8:], accountVersion)
+	return isSound(mended)
+}
+
+func isSound(b []byte) bool {
+	return len(b) == accountBytes && little.Uint32(b[accountBytes-4:]) == crc32c.Update(0, b[:accountBytes-4])
+}
+
 func decodeAccount(b []byte) (a account, err error) {
-	if len(b) >= 12 && string(b[:8]) == accountMagic && little.Uint32(b[8:]) > accountVersion {
+	if len(b) >= 12 && string(b[:8]) == accountMagic && little.Uint32(b[8:]) > accountVersion && !hasDamagedVersion(b) {
 		return a, fmt.Errorf("%w: version %d, where this release reads up to %d", format.ErrNewer, little.Uint32(b[8:]), accountVersion)
 	}
-	if len(b) != accountBytes || little.Uint32(b[accountBytes-4:]) != crc32c.Update(0, b[:accountBytes-4]) {
+	if !isSound(b) {
 		return a, errTorn
 	}
 	a.closed = b[12]&1 != 0

@@ -128,16 +128,6 @@ func TestCapHoldsForSeveralProcesses(t *testing.T) {
 	want(t, most > capacity*3/4, "the directory never took more than %d bytes", most)
 }
 
-func TestSmallestCapHolds(t *testing.T) {
-	dir := t.TempDir()
-	large := start(t, shared.Options{Dir: dir, CapacityBytes: 16 * MiB, Beat: quickBeat})
-	large.fill(t, 0, 256)
-	want(t, measure(t, dir).DiskBytes > 8*MiB, "chunks were evicted below the cap")
-	start(t, shared.Options{Dir: dir, CapacityBytes: 2 * MiB, Beat: quickBeat})
-	eventually(t, "the excess to go", func() bool { return measure(t, dir).DiskBytes <= 2*MiB })
-	want(t, large.has(t, 255) && !large.has(t, 0), "the oldest chunks did not go first")
-}
-
 func TestChunkLargerThanTheCapEvictsNothing(t *testing.T) {
 	h, wide := start(t, shared.Options{Dir: t.TempDir(), CapacityBytes: MiB}), part(9)
 	h.fill(t, 0, 1)

@@ -98,11 +98,6 @@ func (h host) usedBytes() int64 {
 	return used
 }
 
-func (h host) members() [2]int {
-	known, down := h.Tier.(tier.Group).Members()
-	return [2]int{known, down}
-}
-
 // measure tries until no file has vanished under it.
 func measure(t testing.TB, dir string) (usage chaos.Usage) {
 	t.Helper()

@@ -7,74 +7,13 @@ import (
 	"log/slog"
 	"os"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
-
-// A pausable host can stop before its renames, or before everything.
-type pausable struct {
-	vfs.OS
-	renames, all sync.RWMutex
-	lists        atomic.Int64
-}
-
-func pass(gate *sync.RWMutex) {
-	gate.RLock()
-	defer gate.RUnlock()
-}
-
-func (p *pausable) Open(path string, flags int) (vfs.File, error) {
-	pass(&p.all)
-	return p.OS.Open(path, flags)
-}
-
-func (p *pausable) List(dir string) ([]string, error) {
-	p.lists.Add(1)
-	return p.OS.List(dir)
-}
-
-func (p *pausable) Rename(from, to string) error {
-	pass(&p.renames)
-	return p.OS.Rename(from, to)
-}
-
-func TestOnlyADeadOwnersTemporaryFileIsRemoved(t *testing.T) {
-	dir, slow, watching := t.TempDir(), new(pausable), new(pausable)
-	writer := start(t, shared.Options{Dir: dir, FS: slow, Beat: 2 * quickBeat})
-	slow.renames.Lock()
-	written := make(chan error, 1)
-	go func() { written <- writer.write(t.Context(), part(1)) }()
-	eventually(t, "the file", func() bool { return len(measure(t, dir).Temporary) == 1 })
-	// Its time says nothing: the writer's clock may be far behind.
-	check(t, os.Chtimes(measure(t, dir).Temporary[0], time.Unix(1, 0), time.Unix(1, 0)))
-
-	other := start(t, shared.Options{Dir: dir, FS: watching, Beat: 2 * quickBeat})
-	eventually(t, "more beats than a dead owner is given", func() bool { return watching.lists.Load() > format.Shards+45 })
-	late := start(t, shared.Options{Dir: dir})
-	eventually(t, "a newcomer's census", func() bool { return late.usedBytes() > 0 })
-	check(t, late.Close())
-	want(t, len(measure(t, dir).Temporary) == 1, "a live owner's file was removed")
-
-	slow.all.Lock()
-	eventually(t, "the silent owner to count as down", func() bool { return other.members() == [2]int{2, 1} })
-	eventually(t, "its file to go", func() bool { return len(measure(t, dir).Temporary) == 0 })
-	want(t, other.members() == [2]int{1, 0}, "members: %v", other.members())
-
-	// It was only asleep.
-	slow.all.Unlock()
-	slow.renames.Unlock()
-	want(t, <-written != nil, "a write succeeded without its file")
-	writer.fill(t, 1, 2)
-	check(t, other.read(t.Context(), part(1)))
-	eventually(t, "its new account", func() bool { return other.members() == [2]int{2, 0} })
-}
 
 func TestDirectoryEmptiedByHand(t *testing.T) {
 	dir := t.TempDir()

@@ -83,7 +83,11 @@ func (r *run) checkCap() {
 	if used > capacity && r.capKept {
 		h.failf("%s: the directories take %d bytes, over the cap of %d", h.name, used, capacity)
 	}
-	r.capKept = used <= capacity
+	if !r.capKept {
+		// Writes that were admitted before all sizes were known have to be in the books too.
+		stats := r.owner.Stats()
+		r.capKept = stats.DirsDown+stats.DirsIndexing == 0 && max(used, stats.DiskBytes) <= capacity
+	}
 }
 
 // checkBelow wants nothing written in the place of a disk that is away. Where stale folders lie there, an

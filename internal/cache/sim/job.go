@@ -173,7 +173,7 @@ func (r *running) endLease(it *item, err error) {
 	it.withdrawn, it.extents = true, nil
 	r.send(func() {
 		failure := r.end.End(context.Background(), []proto.Ending{{Lease: it.Lease, Moved: err == nil}})
-		if it.endedAtOwner = true; r.store && err == nil {
+		if it.endedAtOwner = failure == nil; r.store && err == nil {
 			r.reply(func() { r.finish(it, failure) })
 		}
 	})

@@ -73,7 +73,7 @@ func (s *storm) populate() {
 		}
 		h := s.addHost(config, disks...)
 		h.peers, h.uploads = hosts > 1, uploads
-		h.chaos = chaos.Options{Spell: pick(k, s.stall/100, s.stall/100, s.stall/10, s.stall*6/5), Rarity: pick(k, 1, 1, 2, 8)}
+		h.chaos = chaos.Options{Spell: pick(k, s.stall/100, s.stall/100, s.stall/10, s.stall*6/5), Rarity: pick(k, 1, 1, 2, 8), Damage: pick(k, 1, 2, 4, 8)}
 		if s.oneIn(3) {
 			h.leaveStaleFolders()
 		}
@@ -110,6 +110,7 @@ func (s *storm) rage() {
 	}
 	s.tracef("calm")
 	for _, h := range s.hosts {
+		h.mend() // Its owner may have been starting.
 		// The first client may stay stopped for good, which must not keep the others from being served.
 		for _, c := range h.clients[1:] {
 			c.proceed()

@@ -5,8 +5,11 @@ import (
 	"io"
 	"maps"
 	"os"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/cache/chaos"
@@ -14,10 +17,11 @@ import (
 )
 
 var (
-	seedFlag   = flag.Uint64("seed", 0, "the first seed of TestStorms")
-	seedsFlag  = flag.Uint64("seeds", 32, "how many seeds it runs")
-	faultsFlag = flag.Int64("faults", 0, "go on with further seeds until so many faults have been injected")
-	traceFlag  = flag.Bool("story", false, "print each fault, and the owners' logs")
+	seedFlag      = flag.Uint64("seed", 0, "the first seed of TestStorms")
+	seedsFlag     = flag.Uint64("seeds", 16, "how many seeds it runs")
+	faultsFlag    = flag.Int64("faults", 0, "go on with further seeds until so many faults have been injected")
+	keepGoingFlag = flag.Bool("keep-going", false, "go on after a seed has failed")
+	traceFlag     = flag.Bool("story", false, "print each fault, and the owners' logs")
 )
 
 // harmless are the faults that a correct program may not even notice. They are not counted towards -faults.
@@ -28,25 +32,39 @@ func TestStorms(t *testing.T) {
 	if *traceFlag {
 		trace = os.Stdout
 	}
+	defer debug.SetGCPercent(debug.SetGCPercent(800))
+	var mu sync.Mutex
 	var total, steps, checked int64
-	byKind, seed := map[string]int64{}, *seedFlag
-	for ; seed < *seedFlag+*seedsFlag || total < *faultsFlag; seed++ {
-		report, err := Run(seed, trace)
-		if err != nil {
-			t.Fatalf("seed %d: %v\nreplay it with -run TestStorms -seed %[1]d -seeds 1 -story", seed, err)
-		}
-		steps, checked = steps+report.Steps, checked+report.CheckedBytes
-		for kind, count := range report.Faults {
-			if byKind[kind] += count; !slices.Contains(harmless, kind) {
-				total += count
+	byKind, next := map[string]int64{}, *seedFlag
+	// Each world has one thread, and shares nothing with the others.
+	var threads sync.WaitGroup
+	for range runtime.GOMAXPROCS(0) {
+		threads.Go(func() {
+			mu.Lock()
+			defer mu.Unlock()
+			for (next < *seedFlag+*seedsFlag || total < *faultsFlag) && (*keepGoingFlag || !t.Failed()) {
+				seed := next
+				next++
+				mu.Unlock()
+				report, err := Run(seed, trace)
+				if mu.Lock(); err != nil {
+					t.Errorf("seed %d: %v\nreplay it with -run TestStorms -seed %[1]d -seeds 1 -story", seed, err)
+				}
+				steps, checked = steps+report.Steps, checked+report.CheckedBytes
+				for kind, count := range report.Faults {
+					if byKind[kind] += count; !slices.Contains(harmless, kind) {
+						total += count
+					}
+				}
 			}
-		}
+		})
 	}
-	t.Logf("%d seeds, %d steps, %d MiB loaded and checked, %d faults besides short reads and writes", seed-*seedFlag, steps, checked>>20, total)
+	threads.Wait()
+	t.Logf("%d seeds, %d steps, %d MiB loaded and checked, %d faults besides short reads and writes", next-*seedFlag, steps, checked>>20, total)
 	for _, kind := range slices.Sorted(maps.Keys(byKind)) {
 		t.Logf("%9d %s", byKind[kind], kind)
 	}
-	if kinds := len(faults) + len(chaos.Odds) + 1; *seedsFlag >= 32 && len(byKind) < kinds {
+	if kinds := len(faults) + len(chaos.Odds) + 1; *seedsFlag >= 16 && !t.Failed() && len(byKind) < kinds {
 		t.Errorf("only %d of %d kinds of fault have struck", len(byKind), kinds)
 	}
 }

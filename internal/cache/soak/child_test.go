@@ -27,6 +27,8 @@ const (
 	storer role = "storer"
 	// copier prints 0 once it is ready, and stores conversation Seed when it reads a byte.
 	copier role = "copier"
+	// hoarder asks for five stores, prints 0, and stops itself.
+	hoarder role = "hoarder"
 )
 
 type childSpec struct {
@@ -66,6 +68,9 @@ func (p *process) awaitReport(t *testing.T, least int64) {
 
 func (spec childSpec) run() error {
 	ctx := context.Background()
+	if spec.Role == hoarder {
+		return hoard(ctx, spec)
+	}
 	dev, err := device.Open(spec.Device)
 	if err != nil {
 		return err

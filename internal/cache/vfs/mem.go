@@ -252,3 +252,21 @@ func (m *Mem) LockDir(dir string, exclusive bool) (unlock func(), err error) {
 	})
 	return unlock, err
 }
+
+// RemoveAll deletes a folder and all that is in it, as only someone other than the cache would.
+func (m *Mem) RemoveAll(dir string) error {
+	return m.visitExisting(OpRemove, dir, func(s spot) error {
+		var remove func(folder *node, name string)
+		remove = func(folder *node, name string) {
+			for _, child := range folder.children[name].names() {
+				remove(folder.children[name], child)
+			}
+			s.disk.unlink(folder, name)
+		}
+		if s.folder == nil {
+			return unix.EBUSY
+		}
+		remove(s.folder, s.name)
+		return nil
+	})
+}

@@ -1,0 +1,77 @@
+package sim
+
+import (
+	"encoding/json"
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+var plantedFlag = flag.Bool("planted", false, "build the package with each planted bug, and want its test to fail")
+
+// A bug replaces one piece of the product's source, in a build of its own.
+type bug struct {
+	name, file, right, wrong string
+	// test has to fail, and to say this.
+	test, symptom string
+}
+
+var bugs = []bug{
+	// The storms have to find these by themselves.
+	{"an extent is reused when its client's socket closes", "owner/client.go",
+		"l.void()\n\t\t\tc.leaseOrder.Push(l, &l.order)", "l.end(false)", "TestStorms", "while a client can still touch it|wrong bytes"},
+	{"a file's data is not checked", "drive/read.go",
+		"return timing, header.CheckPiece(piece, sum)", "_ = sum\n\treturn timing, nil", "TestStorms", "wrong bytes"},
+	{"a file that cannot be removed is forgotten", "drive/drive.go",
+		"d.setStray(path, diskBytes)\n\treturn err", "return err", "TestStorms", "over the cap|and it counts"},
+	{"a hold does not reach the arena", "owner/ranking.go",
+		"e.holds > 0 && e.lacksFile() || e.busyInRAM()", "e.busyInRAM()", "TestStorms", "a held chunk has been evicted"},
+	{"a tier that is down is never tried again", "owner/health.go",
+		"case t.state == down && !t.clogged():", "case false:", "TestStorms", "to be served"},
+	{"a file is left open after a failed read", "drive/read.go",
+		"if r.file != nil {", "if r.file != nil && err == nil {", "TestStorms", "files or locks open"},
+
+	// These take away what makes clients fair and mounts safe.
+	{"leases have no budget", "owner/leases.go",
+		"return own+l.size() <= left/2", "return left != -1", "TestAStoppedClientWithFiveStores", "a load from disk"},
+	{"holds have no budget", "owner/hold.go",
+		"if c.party == asker ||", "if true ||", "TestAHolderOfAHundredChunks", "a load from disk"},
+	{"a stopped client's store is waited for", "owner/lease.go",
+		"case foreign && l.overdue:", "case false:", "TestNoClientDelaysAnother", "a part has waited"},
+	{"a directory is not tied to its file system", "drive/drive.go",
+		"d.tie.Store(&place)", "d.tie.Store(&tie{mountPoint: \"/\", Volume: place.Volume})", "TestAnUnmounted", "below a mount"},
+	{"dead owners count against the limit", "shared/membership.go",
+		"err = d.dismissStale(b)", "err = errCrowded", "TestASharedDirectoryOutlivesAnyNumberOfKills", "share it already"},
+	{"a lock is trusted on a network file system", "drive/place.go",
+		"(space.Networked || unlockable)", "space.Networked && unlockable", "TestOneNetworkFolderOnTwoHosts", "in use by another"},
+}
+
+// Without -planted it checks only that each bug still has its place.
+func TestPlantedBugs(t *testing.T) {
+	for _, b := range bugs {
+		t.Run(b.name, func(t *testing.T) {
+			path := testutil.Must(filepath.Abs("../" + b.file))(t)
+			source := string(testutil.Must(os.ReadFile(path))(t))
+			testutil.Equal(t, "places for the bug in "+b.file, strings.Count(source, b.right), 1)
+			if !*plantedFlag {
+				return
+			}
+			dir := t.TempDir()
+			overlay := testutil.Must(json.Marshal(map[string]any{"Replace": map[string]string{path: dir + "/planted.go"}}))(t)
+			testutil.Check(t, os.WriteFile(dir+"/planted.go", []byte(strings.Replace(source, b.right, b.wrong, 1)), 0o600))
+			testutil.Check(t, os.WriteFile(dir+"/overlay.json", overlay, 0o600))
+			output, err := exec.CommandContext(t.Context(), "go", "test", "-overlay", dir+"/overlay.json", "-vet=off", "-cpu=1", "-run", b.test, ".").CombinedOutput()
+			symptom := regexp.MustCompile(`_test\.go:\d+: (.*(?:` + b.symptom + `).*)`).FindSubmatch(output)
+			if err == nil || symptom == nil {
+				t.Fatalf("%s has not caught it:\n%s", b.test, output)
+			}
+			t.Logf("%.200s", symptom[1])
+		})
+	}
+}
