@@ -20,7 +20,9 @@ class Engine:
 
     def call_workers(self, method: Callable[..., Report], *arguments: object) -> Report:
         """Runs a method of WorkerSide on every rank, after the steps that they have been sent."""
-        reports = self.core.model_executor.collective_rpc(call_side, args=(self._slot, method, *arguments))
+        reports: list[Report] = self.core.model_executor.collective_rpc(
+            call_side, args=(self._slot, method, *arguments)
+        )
         return reduce(Report.aggregate, reports)
 
     def has_stopped_stepping(self) -> bool:

@@ -42,7 +42,7 @@ def _ram_bytes(settings: Settings) -> int:
     if settings.server is None:
         ensure_server(settings)
     try:
-        with Cache(server=socket_path(settings)) as cache:
+        with Cache(server=socket_path(settings).as_uri()) as cache:
             return cache.stats().ram_capacity_bytes
     except Error:
         # The server may come up with any size.

@@ -21,7 +21,7 @@ _LOOKOUT_SECONDS = 10
 
 def socket_path(settings: Settings) -> Path:
     if settings.server:
-        return Path(settings.server)
+        return settings.server
     # Not TMPDIR: engines that were launched differently still have to meet.
     places: list[Path | str] = [*settings.dir, *filter(None, [settings.s3])]
     name = hashlib.sha256(b"\0".join(map(os.fsencode, places))).hexdigest()[:16]
@@ -29,7 +29,7 @@ def socket_path(settings: Settings) -> Path:
 
 
 def connect(settings: Settings) -> Cache:
-    return Cache(server=socket_path(settings), server_may_be_down=True)
+    return Cache(server=socket_path(settings).as_uri(), server_may_be_down=True)
 
 
 def disconnect(cache: Cache) -> None:
@@ -73,6 +73,8 @@ class Lookout:
 def ensure_server(settings: Settings) -> None:
     """Returns once a server answers. It outlives the engine, and so does its RAM tier."""
     socket = socket_path(settings)
+    if not settings.dir and os.environ.get("TELPHER_DIR"):
+        logger.warning_once("Telpher's connector does not read TELPHER_DIR, and uses no directory without its 'dir'")
     _make_private(socket.parent)
     with socket.with_suffix(".start").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -109,7 +111,6 @@ def _start(settings: Settings, socket: Path) -> None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=output,
-            cwd="/",
             env={name: value for name, value in os.environ.items() if name != "TELPHER_DIR"},
             start_new_session=True,
             check=True,
@@ -125,7 +126,7 @@ def _start(settings: Settings, socket: Path) -> None:
 
 def _command(settings: Settings, socket: Path) -> list[str]:
     flags = [("socket", socket), ("ram", settings.ram), ("capacity", settings.capacity), ("threads", settings.threads)]
-    flags += [("dir", folder) for folder in settings.dir] + [("s3", settings.s3)]
+    flags += [("dir", folder.as_uri()) for folder in settings.dir] + [("s3", settings.s3)]
     return [str(command_path()), "serve", *(f"--{name}={value}" for name, value in flags if value is not None)]
 
 

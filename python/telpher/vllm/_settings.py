@@ -1,15 +1,18 @@
 """Reads `kv_connector_extra_config`, under Telpher's names or llm-d's."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ._paths import read_path
+
 
 @dataclass(frozen=True)
 class Settings:
-    server: str | None = None
+    server: Path | None = None
     dir: tuple[Path, ...] = ()
     ram: str | None = None
     capacity: str | None = None
@@ -24,7 +27,7 @@ class Settings:
 def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
     """Raises ValueError, naming the setting and its value, for whatever it cannot use."""
     readers: dict[str, tuple[str, Callable[[Any], Any]]] = {
-        "server": ("server", _text),
+        "server": ("server", lambda value: read_path(_text(value))),
         "dir": ("dir", _folders),
         "ram": ("ram", _size),
         "capacity": ("capacity", _size),
@@ -58,7 +61,8 @@ def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value or "\0" in value:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("a string that is not empty")
     return value
 
@@ -70,8 +74,10 @@ def _switch(value: Any) -> bool:
 
 
 def _folders(value: Any) -> tuple[Path, ...]:
-    paths = value if isinstance(value, list) else [value]
-    return tuple(sorted({Path(_text(path)).expanduser().resolve() for path in paths}))
+    paths = value if isinstance(value, list | tuple) else [value]
+    if not paths:
+        raise ValueError("a path, or a list that is not empty")
+    return tuple(sorted({read_path(_text(path), may_be_meant_as_list=True).resolve() for path in paths}))
 
 
 def _size(value: Any) -> str:

@@ -39,7 +39,7 @@ class Answer(NamedTuple):
 def save_llama(folder, seed=0, **fields):
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(**SMALL | fields)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
 
 
@@ -48,14 +48,14 @@ def random_prompt(seed, length=515):
 
 
 class RealEngine:
-    def __init__(self, model, settings, in_process=True, environment=None, beside=(), **arguments):
+    def __init__(self, model, settings, in_process=True, environment=None, beside=(), base=ENGINE, **arguments):
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)),
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
         }
         self._process = ProcessPoolExecutor(1, _PROCESSES)
         arguments["kv_transfer_config"] = transfer_config(settings, beside)
-        self.run(_start, str(model), variables | (environment or {}), ENGINE | arguments)
+        self.run(_start, str(model), variables | (environment or {}), base | arguments)
 
     def run(self, function, *arguments, **named):
         """Calls a function with the LLM, in its process."""

@@ -63,7 +63,7 @@ def started_socket(folder):
     from telpher.vllm._server import socket_path
     from telpher.vllm._settings import read_settings
 
-    return socket_path(read_settings({"dir": str(folder)}, 1))
+    return socket_path(read_settings({"dir": folder.as_uri()}, 1))
 
 
 def stop_started(folder):

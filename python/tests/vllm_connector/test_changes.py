@@ -65,11 +65,12 @@ def test_an_epoch_has_the_weights_of_its_first_step(start, server):
 def test_what_vllm_keeps_of_earlier_weights_is_never_stored(start, server, layers):
     engine = start(layers=layers)
     engine.ask(prompt(50))
+    chunks = stats(server.socket).chunks
     engine.train()
     engine.ask(prompt(200, seed=1))
     engine.is_credulous = True
     assert [engine.ask(prompt(length)) for length in (200, 300)] == [48, 192]
-    assert stats(server.socket).chunks == 0
+    assert stats(server.socket).chunks == chunks
     engine.ask(prompt(200, seed=2))
     engine.is_credulous = False
     assert engine.scheduler.reset_prefix_cache()

@@ -5,9 +5,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from support import run
 from vllm.platforms import current_platform
+from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES
+
+from .offline import wipe
+from .real import random_prompt, save_llama
+from .servers import stats
 
 GRAPHS_ALONE = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 # Not latent attention: on a CPU it has no prefix cache, and its answers depend on the batch even without a connector.
@@ -54,3 +61,28 @@ def test_preemption_and_damage_on_a_gpu(on_gpu):
     # A socket's path has to be short.
     with tempfile.TemporaryDirectory() as folder:
         run_module("crowd", folder, Path(folder, "telpher.sock"), GRAPHS_ALONE | on_gpu)
+
+
+def spare_memory(worker):
+    """Returns what stays free once the RAM tier is page-locked, even if PyTorch takes all that vLLM allows it."""
+    worker.telpher_sides[0]._worker.wait_ready()
+    allowed = worker.model_runner.extensible_kv_cache.torch_memory_limit
+    return torch.cuda.mem_get_info()[0] - (allowed - torch.cuda.memory_reserved())
+
+
+def test_vllms_defaults_on_a_gpu(on_gpu, start_real, server, tmp_path):
+    """The engine takes the whole GPU for its extensible cache, beside as large a RAM tier as the host has room for."""
+    server.stop()
+    server.start(f"--ram={psutil.virtual_memory().available * 3 // 4 >> 30}GiB")
+    model = save_llama(tmp_path / "model", head_dim=128, num_key_value_heads=4, num_hidden_layers=16, dtype="bfloat16")
+    engine = start_real(model, in_process=False, base={"skip_tokenizer_init": True})
+    prompts = [random_prompt(seed, 1027) for seed in range(8)]
+    assert [engine.ask(tokens).cached for tokens in prompts] == [0] * 8
+    own = [engine.ask(tokens) for tokens in prompts]
+    assert engine.call("reset_prefix_cache")
+    engine.call("collective_rpc", wipe)
+    assert [engine.ask(tokens) for tokens in prompts] == own
+    assert stats(server.socket).ram_hits == 8 * 4
+    [spare] = engine.call("collective_rpc", spare_memory)
+    print(f"{spare >> 20} MiB are spare")
+    assert spare >= KV_CACHE_NON_TORCH_RESERVE_BYTES, "Telpher has taken what vLLM keeps for its own libraries"

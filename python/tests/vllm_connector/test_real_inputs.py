@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from vllm.lora.request import LoRARequest
 
@@ -49,7 +49,8 @@ def test_adapters_that_are_replaced_in_place(start_real, tmp_path):
     def replace(adapter, path):
         """As vLLM's server does it: the requests never carry load_inplace."""
         before = engine.ask(PROMPT, adapter=adapter)
-        engine.call("llm_engine.add_lora", LoRARequest(adapter.name, adapter.adapter_id, path, load_inplace=True))
+        replacement = LoRARequest(adapter.name, adapter.adapter_id, path, load_inplace=True)
+        engine.call("llm_engine.engine_core.add_lora", replacement)
         after = engine.ask(PROMPT, adapter=adapter)
         assert after[:2] == engine.truth(PROMPT, adapter=adapter)[:2] != before[:2]
 
@@ -70,6 +71,10 @@ def save_llava(folder):
         vision_config=vision, text_config=transformers.LlamaConfig(**SMALL), image_token_index=IMAGE_TOKEN
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM knows the tower's weights by their names in published checkpoints.
+    weights = load_file(folder / "model.safetensors")
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): weights[name] for name in weights}
+    save_file(renamed, folder / "model.safetensors")
     words = {"<image>" if token == IMAGE_TOKEN else f"w{token}": token for token in range(512)}
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.WordLevel(words, "w0")), extra_special_tokens={"image_token": "<image>"}

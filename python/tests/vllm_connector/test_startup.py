@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import run
+from support import eventually, run
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
@@ -17,7 +17,7 @@ from telpher.vllm._settings import Settings, read_settings
 from .engine import prompt
 from .layers import FULL, MAMBA, SINK
 from .rank import Rank
-from .servers import started_socket, stats
+from .servers import started_socket, stats, stop_started
 
 
 def test_llm_ds_settings():
@@ -37,11 +37,79 @@ def test_llm_ds_settings():
         ({"max_staging_memory_gb": "nan"}, "is 'nan'"),
         ({"ram": None}, "'ram' is None"),
         ({"dir": ["/kv", ""]}, "not empty"),
+        ({"dir": []}, "not empty"),
+        ({"capacity": 0}, "'capacity' is 0"),
+        ({"server": "$XDG_RUNTIME_DIR/telpher.sock"}, "variables"),
+        ({"offload_prompt_only": "no"}, "true or false"),
     ],
 )
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         read_settings(settings, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("~/kv", "kv"),
+        ("kv", "work/kv"),
+        ("./~", "work/~"),
+        ("file://{}/k%20v", "k v"),
+        ("FILE://localhost{}/%24kv", "$kv"),
+        ("file:{}/kv", "kv"),
+        ("{}/a,b:c", "a,b:c"),
+    ],
+)
+def test_a_path_is_used_as_meant(tmp_path, monkeypatch, text, meant):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = text.format(tmp_path)
+    assert read_settings({"dir": text}, 1).dir == (tmp_path / meant,)
+    assert socket_path(read_settings({"server": text}, 1)) == tmp_path / meant
+    telpher.Cache(dirs=text, ram_bytes=1 << 20).close()
+    assert (tmp_path / meant).is_dir(), "the library reads it in the same way"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(" kv", "kv\r", "\ufeffkv", '"kv"', "\u201ckv\u201d", "$HOME/kv", "kv/$(POD)", "{{ .Values.dir }}", "--ram"),
+        *("s3://bucket", "nfs://host/kv", "file://mnt/kv", "file:///kv?a", "file:///100%", "~no-such-user/kv"),
+        *("a,./b", "a:./b", "a ~/b", '["a"]'),
+    ],
+)
+def test_a_path_that_would_become_another_is_refused(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"setting 'dir' is .*: want"):
+        read_settings({"dir": text}, 1)
+    with pytest.raises(telpher.InvalidError):
+        telpher.Cache(dirs=text, ram_bytes=1 << 20)
+
+
+def test_a_started_server_gets_the_paths_that_were_meant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TELPHER_SHARED_DIR", "shared")
+    monkeypatch.setenv("TELPHER_SHARED_CAPACITY", "1GiB")
+    folder = tmp_path / "$kv"
+    try:
+        ensure_server(read_settings({"dir": folder.as_uri(), "ram": "32MiB"}, 1))
+    finally:
+        stop_started(folder)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["$kv", "shared"]
+
+
+def test_vllms_own_offload_beside_our_settings(start):
+    with pytest.raises(ValueError, match="--kv-offloading-size"):
+        start(kv_offloading_size=4)
+
+
+def test_a_server_on_which_nothing_listens(start, server, warnings, monkeypatch):
+    monkeypatch.setattr("telpher.vllm._server._LOOKOUT_SECONDS", 0.01)
+    server.stop()
+    start()
+    assert str(server.socket) in warnings[0]
+    eventually(lambda: len(warnings) > 3)
 
 
 def setting(path, value):
