@@ -11,16 +11,11 @@ from vllm.config.utils import normalize_value
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import Group, Identity
+from ._factors import engine_factors
 from ._geometry import Geometry
 from ._log import logger
 from ._settings import Settings
-from ._weights import Checkpoint
-
-# These loaders read the model's folder, and nothing else.
-_FILE_LOADERS = frozenset(
-    {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "gguf", "bitsandbytes"}
-    | {"sharded_state", "runai_streamer", "runai_streamer_sharded"}
-)
+from ._sources import UnprovableError, fingerprint_weights, model_configs
 
 
 def engine_start_ns(config: VllmConfig) -> int:
@@ -48,9 +43,18 @@ def build_identity(
         )
         for shape, tensors in zip(geometry.groups, pages, strict=True)
     ]
+    factors = engine_factors(config, engine_start_ns(config))
+    doubts = [f"it cannot compare {name} with theirs" for name in factors.unprovable]
+    try:
+        weights = settings.weights or fingerprint_weights(config, models, engine_start_ns(config))
+    except UnprovableError as cause:
+        doubts.append(str(cause))
+    if doubts:
+        logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(doubts))
+        weights = f"unknown {platform.node()} {config.instance_id} {config.parallel_config.data_parallel_index}"
     return Identity(
         model=config.model_config.model,
-        weights=settings.weights or _fingerprint_models(config),
+        weights=weights,
         data_type=f"{config.model_config.dtype} {config.cache_config.cache_dtype}",
         ranks=ranks,
         groups=tuple(groups),
@@ -58,44 +62,14 @@ def build_identity(
             "vllm": vllm.__version__,
             "chunk_tokens": str(geometry.chunk_tokens),
             "hardware": _hardware(pages[0][0].device),
-            "model": _digest([_describe_model(model) for model in _models(config)]),
+            "model": _digest([_describe_model(model) for model in model_configs(config)]),
             "attention": _digest(config.attention_config),
             # Such an engine promises the same bits whatever the batch, which another's chunks would break.
             "batch_invariant": str(vllm.envs.VLLM_BATCH_INVARIANT),
             "layout": _digest(_describe_layout(config, cache, layers)),
+            **factors.digests,
         },
     )
-
-
-def _models(config: VllmConfig) -> list[ModelConfig]:
-    """A draft model's layers have pages too."""
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    return [config.model_config] + ([draft] if draft and draft is not config.model_config else [])
-
-
-def _fingerprint_models(config: VllmConfig) -> str:
-    try:
-        checkpoints = [_find_checkpoint(config, model) for model in _models(config)]
-        fingerprint = " ".join(checkpoint.fingerprint() for checkpoint in checkpoints)
-    except (OSError, ValueError) as cause:
-        raise ValueError(
-            f"Telpher cannot fingerprint the weights of {config.model_config.model}: {cause}. "
-            "Set its 'weights' to a string that changes whenever they do"
-        ) from cause
-    if any(checkpoint.changed_since(engine_start_ns(config)) for checkpoint in checkpoints):
-        logger.warning("The model's files changed while vLLM started, so Telpher shares nothing with other engines")
-        return f"unknown {platform.node()} {config.instance_id} {config.parallel_config.data_parallel_index}"
-    return fingerprint
-
-
-def _find_checkpoint(config: VllmConfig, model: ModelConfig) -> Checkpoint:
-    if config.load_config.load_format not in _FILE_LOADERS or model.model_weights:
-        raise ValueError(f"they come from {model.model_weights or f'the {config.load_config.load_format!r} loader'}")
-    checkpoint = Checkpoint.find(model.model, model.revision, config.load_config.download_dir)
-    commit = getattr(model.hf_config, "_commit_hash", None)
-    if checkpoint.from_hub and commit and checkpoint.folder.name != commit:
-        raise ValueError(f"the repository moved from {commit} to {checkpoint.folder.name} while vLLM started")
-    return checkpoint
 
 
 def _describe_model(model: ModelConfig) -> object:

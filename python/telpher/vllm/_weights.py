@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from vllm import envs
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _BESIDE_WEIGHTS = ("config.json", "params.json", ".index.json", ".py")
+_TRAINERS_FILES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth")
 _HUB_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -43,16 +45,34 @@ class Checkpoint:
     from_hub: bool
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, hub_cache: str | None = None) -> "Checkpoint":
-        """Takes a path, or a repository that has been downloaded. Raises OSError or ValueError without weights."""
+    def find(
+        cls,
+        name: str,
+        revision: str | None = None,
+        hub_cache: str | None = None,
+        subfolder: str = "",
+        patterns: Sequence[str] = (),
+    ) -> "Checkpoint":
+        """Takes a path, or a repository that has been downloaded. Raises OSError or ValueError without weights.
+
+        The files that match a pattern count as well as the usual ones.
+        """
         path = Path(name).expanduser().absolute()
         if from_hub := not path.exists():
+            if envs.VLLM_USE_MODELSCOPE:
+                raise FileNotFoundError(f"{name} is no folder, and ModelScope's cache is not searched")
             found = (try_to_load_from_cache(name, file, hub_cache, revision) for file in _HUB_FILES)
             path = next((Path(file).parent for file in found if isinstance(file, str)), path)
-        folder, names = (path.parent, [path.name]) if path.is_file() else (path, _names_in(path))
+        path /= subfolder
+        folder, names = (path.parent, [path.name]) if path.is_file() else (path, _names_in(path, patterns))
         if not any(name.endswith(_WEIGHTS) for name in names):
             raise FileNotFoundError(f"{path} holds no weights")
         return cls(folder, tuple(_describe(folder, name) for name in names), from_hub)
+
+    def has_several_formats(self) -> bool:
+        """Says whether it depends on the loader which of the files are read."""
+        names = [file.name for file in self.files if file.name.endswith(_WEIGHTS) and file.name not in _TRAINERS_FILES]
+        return len({(Path(name).suffix, name.startswith("consolidated"), "-rank-" in name) for name in names}) > 1
 
     def changed_since(self, time_ns: int) -> bool:
         """Says whether the path may have led to other bytes at that time. A hub's snapshot never does."""
@@ -89,13 +109,31 @@ class Checkpoint:
         return hashlib.sha256(repr((names, digests)).encode()).hexdigest()
 
 
-def _names_in(folder: Path) -> list[str]:
+def fingerprint_as_of(path: Path, time_ns: int) -> str:
+    """Takes a small file of any kind, or a folder of them. Raises OSError if it may have changed since that time."""
+    files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    digests = [(str(file.relative_to(path)), _hash_file(file)) for file in files]
+    links = [parent for parent in path.absolute().parents if parent.is_symlink()]
+    states = [one.stat() for one in (path, *files)] + [one.lstat() for one in (path, *files, *links)]
+    if max(state.st_ctime_ns for state in states) >= time_ns:
+        raise OSError(f"{path} changed while vLLM started")
+    return repr(digests)
+
+
+def branch_moved_since(snapshot: Path, revision: str | None, time_ns: int) -> bool:
+    """Says whether a revision in the hub's cache may have meant another snapshot at that time."""
+    branch = snapshot.parent.with_name("refs") / (revision or "main")
+    return len(list(snapshot.parent.iterdir())) > 1 and branch.exists() and branch.stat().st_ctime_ns >= time_ns
+
+
+def _names_in(folder: Path, patterns: Sequence[str]) -> list[str]:
     names = {path.name for path in folder.iterdir() if path.name.endswith(_WEIGHTS + _BESIDE_WEIGHTS)}
     for index in [name for name in names if name.endswith(".index.json")]:
         # An index may put its shards in other folders.
         match json.loads((folder / index).read_bytes()):
             case {"weight_map": dict(shards)}:
                 names.update(map(str, shards.values()))
+    names.update(str(path.relative_to(folder)) for pattern in patterns for path in folder.glob(pattern))
     return sorted(name for name in names if (folder / name).is_file())
 
 
