@@ -17,6 +17,7 @@ from vllm.config import ECTransferConfig, MambaConfig, SpeculativeConfig
 from vllm.config.attention import HiSparseConfig
 from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.lora.request import LoRARequest
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from telpher.vllm._defaults import variable_default
 from telpher.vllm._factors import adapter_settings, engine_factors
@@ -187,6 +188,16 @@ def test_a_default_is_what_an_unset_variable_gives(monkeypatch):
 def test_an_ordinary_engine_has_no_further_entries(model, fields, arguments):
     reconfigure(model, fields)
     assert factors(make_config(model, {}, max_model_len=512, **arguments)) == ({}, [])
+
+
+@pytest.mark.parametrize("fields", [{}, LLAVA, QUANTISED], ids=["text", "media", "quantised"])
+@pytest.mark.parametrize("batch_invariant", "01")
+def test_the_command_lines_defaults_add_no_entries(model, monkeypatch, fields, batch_invariant):
+    reconfigure(model, fields)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", batch_invariant)
+    parser = vllm.AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = parser.parse_args(["--model", str(model), "--skip-tokenizer-init", "--max-model-len", "512"])
+    assert factors(vllm.AsyncEngineArgs.from_cli_args(flags).create_engine_config()) == ({}, [])
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle"])
