@@ -5,6 +5,7 @@ import secrets
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
+from ._factors import adapter_settings
 from ._identity import engine_start_ns
 from ._log import logger
 from ._messages import AdapterRead
@@ -16,6 +17,13 @@ class Adapters:
 
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
+        lora = config.lora_config
+        self._applied = lora and (
+            lora.lora_dtype,
+            lora.target_modules,
+            lora.enable_tower_connector_lora,
+            *adapter_settings(config).items(),
+        )
         self._private = secrets.token_hex(16)
         self._first_path: dict[int, str] = {}
         self._first_files: dict[str, Checkpoint] = {}
@@ -29,9 +37,7 @@ class Adapters:
         except (OSError, ValueError) as cause:
             logger.warning_once("Telpher does not cache the LoRA at %s: %s", adapter.lora_path, str(cause))
             return None
-        lora = self._config.lora_config
-        applied = lora and (lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora)
-        return repr((fingerprint or (self._private, adapter.lora_int_id), applied, adapter.is_3d_lora_weight))
+        return repr((fingerprint or (self._private, adapter.lora_int_id), self._applied, adapter.is_3d_lora_weight))
 
     def note(self, read: AdapterRead) -> None:
         """Takes what a worker has read, or what a request would have it read."""
