@@ -9,13 +9,12 @@ import os
 import sys
 
 import torch
-import transformers
 from vllm import LLM, SamplingParams
 
 from telpher.vllm import _jobs
 
 from .engine import transfer_config
-from .real import SMALL, answer_of
+from .real import answer_of, save_model
 from .servers import stats
 
 RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_num_value_heads": 2}
@@ -34,10 +33,8 @@ def start(kind, folder, socket, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     # A step that compiles a kernel must not cost a store.
     _jobs._LATE_SECONDS = 60
-    torch.manual_seed(0)
     name, fields = MODELS[kind]
-    config = transformers.AutoConfig.for_model(name, **SMALL | fields)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    save_model(folder, kind=name, **fields)
     transfer = transfer_config({"server": socket, "prefill_tokens_per_second": 1})
     return LLM(folder, max_num_seqs=PROMPTS, kv_transfer_config=transfer, **ENGINE | arguments)
 

@@ -36,9 +36,9 @@ class Answer(NamedTuple):
         return self.tokens == other.tokens and self.logprobs == pytest.approx(other.logprobs, abs=5e-3)
 
 
-def save_llama(folder, seed=0, **fields):
+def save_model(folder, seed=0, kind="llama", **fields):
     torch.manual_seed(seed)
-    config = transformers.LlamaConfig(**SMALL | fields)
+    config = transformers.AutoConfig.for_model(kind, **SMALL | fields)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
 
@@ -48,13 +48,18 @@ def random_prompt(seed, length=515):
 
 
 class RealEngine:
-    def __init__(self, model, settings, in_process=True, environment=None, beside=(), base=ENGINE, **arguments):
+    def __init__(
+        self, model, settings, in_process=True, environment=None, beside=(), base=ENGINE, prepare=None, **arguments
+    ):
+        """prepare runs in the engine's process first, and base has the arguments that the others add to."""
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)),
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
         }
         self._process = ProcessPoolExecutor(1, _PROCESSES)
         arguments["kv_transfer_config"] = transfer_config(settings, beside)
+        if prepare:
+            self._process.submit(prepare).result()
         self.run(_start, str(model), variables | (environment or {}), base | arguments)
 
     def run(self, function, *arguments, **named):
@@ -106,4 +111,5 @@ def _call(llm, method, arguments, named):
 
 
 def _stop(llm):
-    llm.llm_engine.engine_core.shutdown()
+    if llm:
+        llm.llm_engine.engine_core.shutdown()

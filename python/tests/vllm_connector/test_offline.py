@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES
 
 from .offline import wipe
-from .real import random_prompt, save_llama
+from .real import random_prompt, save_model
 from .servers import stats
 
 GRAPHS_ALONE = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
@@ -74,7 +74,7 @@ def test_vllms_defaults_on_a_gpu(on_gpu, start_real, server, tmp_path):
     """The engine takes the whole GPU for its extensible cache, beside as large a RAM tier as the host has room for."""
     server.stop()
     server.start(f"--ram={psutil.virtual_memory().available * 3 // 4 >> 30}GiB")
-    model = save_llama(tmp_path / "model", head_dim=128, num_key_value_heads=4, num_hidden_layers=16, dtype="bfloat16")
+    model = save_model(tmp_path / "model", head_dim=128, num_key_value_heads=4, num_hidden_layers=16, dtype="bfloat16")
     engine = start_real(model, in_process=False, base={"skip_tokenizer_init": True})
     prompts = [random_prompt(seed, 1027) for seed in range(8)]
     assert [engine.ask(tokens).cached for tokens in prompts] == [0] * 8

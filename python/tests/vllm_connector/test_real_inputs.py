@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from vllm.lora.request import LoRARequest
 
-from .real import SMALL, random_prompt, save_llama
+from .real import SMALL, random_prompt, save_model
 from .servers import stats
 
 PROMPT = random_prompt(0)
@@ -32,7 +32,7 @@ def save_adapter(folder, seed):
 
 
 def test_an_adapters_embeddings(start_real, tmp_path):
-    model, adapter = save_llama(tmp_path / "model"), LoRARequest("a", 1, save_adapter(tmp_path / "a", 1))
+    model, adapter = save_model(tmp_path / "model"), LoRARequest("a", 1, save_adapter(tmp_path / "a", 1))
     engine = start_real(model, **WITH_LORA)
     without = engine.ask(PROMPT, adapter=adapter)
     assert engine.ask(PROMPT, adapter=adapter).cached == 512
@@ -44,7 +44,7 @@ def test_an_adapters_embeddings(start_real, tmp_path):
 
 def test_adapters_that_are_replaced_in_place(start_real, tmp_path):
     first, other = save_adapter(tmp_path / "first", 1), save_adapter(tmp_path / "other", 2)
-    engine = start_real(save_llama(tmp_path / "model"), **WITH_LORA)
+    engine = start_real(save_model(tmp_path / "model"), **WITH_LORA)
 
     def replace(adapter, path):
         """As vLLM's server does it: the requests never carry load_inplace."""
@@ -107,7 +107,7 @@ def test_another_image_under_an_old_uuid(start_real, tmp_path):
 
 
 def test_a_step_that_vllm_rejects(start_real, tmp_path, server):
-    model = transformers.LlamaForCausalLM.from_pretrained(save_llama(tmp_path / "sound"))
+    model = transformers.LlamaForCausalLM.from_pretrained(save_model(tmp_path / "sound"))
     model.model.embed_tokens.weight.data[IMAGE_TOKEN] = torch.nan
     model.save_pretrained(tmp_path / "model")
     switches = {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "VLLM_RAISE_ON_LOGIT_NANS": "1"}
@@ -121,7 +121,7 @@ def test_a_step_that_vllm_rejects(start_real, tmp_path, server):
 
 def test_what_another_connector_loads(start_real, tmp_path, server):
     engine = start_real(
-        save_llama(tmp_path), beside=[None, {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}]
+        save_model(tmp_path), beside=[None, {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}]
     )
     assert engine.ask(PROMPT).cached == 514
     engine.close()
@@ -129,7 +129,7 @@ def test_what_another_connector_loads(start_real, tmp_path, server):
 
 
 def test_a_requests_limits(start_real, tmp_path, server):
-    engine = start_real(save_llama(tmp_path), enable_prefix_caching=False)
+    engine = start_real(save_model(tmp_path), enable_prefix_caching=False)
     engine.ask(PROMPT, limits={"max_offload_tokens": 0})
     assert engine.ask(PROMPT).cached == 0
     assert [engine.ask(PROMPT, limits={"max_load_tokens": most}).cached for most in (0, 256, 999)] == [0, 256, 512]

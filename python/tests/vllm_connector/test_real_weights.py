@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 
-from .real import ask, random_prompt, save_llama
+from .real import ask, random_prompt, save_model
 from .servers import stats
 
 FIRST, SECOND, THIRD = map(random_prompt, range(3))
@@ -34,7 +34,7 @@ def ask_and_reset(llm, tokens, **options):
 
 @pytest.mark.parametrize("in_process", [True, False], ids=["one process", "several"])
 def test_a_reload_and_resets(start_real, tmp_path, in_process):
-    first, other = save_llama(tmp_path / "first"), save_llama(tmp_path / "other", seed=1)
+    first, other = save_model(tmp_path / "first"), save_model(tmp_path / "other", seed=1)
     engine = start_real(first, in_process=in_process)
     before = engine.ask(FIRST)
     for seed in range(10, 30):
@@ -61,7 +61,7 @@ def test_a_reload_and_resets(start_real, tmp_path, in_process):
 
 
 def test_raw_writes_with_no_reset(start_real, tmp_path, server):
-    engine = start_real(save_llama(tmp_path), enable_prefix_caching=False)
+    engine = start_real(save_model(tmp_path), enable_prefix_caching=False)
     for method, write in ("apply_model", nudge), ("collective_rpc", nudge_in_worker):
         before = engine.ask(FIRST)
         assert engine.ask(FIRST).cached == 512
@@ -84,7 +84,7 @@ def test_raw_writes_with_no_reset(start_real, tmp_path, server):
 @pytest.mark.parametrize("reset_connector", [True, False])
 def test_waking_with_new_weights(start_real, tmp_path, reset_connector):
     """A CPU's sleep is a pause that resets."""
-    engine = start_real(save_llama(tmp_path), enable_sleep_mode=not current_platform.is_cpu())
+    engine = start_real(save_model(tmp_path), enable_sleep_mode=not current_platform.is_cpu())
     before = engine.ask(FIRST, length=1)
     engine.call("sleep", 1, reset_connector=reset_connector)
     engine.call("wake_up")
