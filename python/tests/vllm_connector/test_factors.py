@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import vllm
 from vllm import envs
-from vllm.config import ECTransferConfig, MambaConfig, SpeculativeConfig
+from vllm.config import MambaConfig, SpeculativeConfig
 from vllm.config.attention import HiSparseConfig
 from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.lora.request import LoRARequest
@@ -294,9 +294,8 @@ def test_simulated_routing_shares_nothing(start, monkeypatch, settings):
 def test_what_cannot_be_compared(model):
     config = make_config(model, {})
     config.compilation_config.inductor_compile_config["post_grad_custom_post_pass"] = lambda graph: None
-    config.ec_transfer_config = ECTransferConfig(ec_connector="ECExampleConnector", ec_role="ec_consumer")
     pass_name = "compilation_config.inductor_compile_config.post_grad_custom_post_pass"
-    assert factors(config) == ({}, [pass_name, "ec_transfer_config.ec_role"])
+    assert factors(config) == ({}, [pass_name])
 
 
 def test_an_encoders_scales_count_by_content(model, start, tmp_path):

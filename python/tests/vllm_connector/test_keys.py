@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from vllm.config import WeightTransferConfig
+from vllm.config import ECTransferConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
@@ -169,6 +169,38 @@ def test_media(model):
     for other in keys("dog"), keys("cat", offset=71):
         assert [a == b for a, b in zip(cat, other, strict=True)] == [True, False, False]
     assert keys("request-0-image-0", enable_prefix_caching=False) is None
+
+
+@pytest.mark.parametrize("doubt", [None, "uuid", "rendered elsewhere", "another encoder", "new weights"])
+def test_media_that_only_the_encoder_cache_vouches_for(model, doubt):
+    config = make_config(model, {})
+    if doubt == "another encoder":
+        config.ec_transfer_config = ECTransferConfig(ec_connector="ECExampleConnector", ec_role="ec_consumer")
+    name = "uuid:cat" if doubt == "uuid" else "content:cat"
+    image = MultiModalFeatureSpec(None, "image", name, PlaceholderRange(70, 20), name, doubt == "rendered elsewhere")
+    space = KeySpace(config, 64)
+    if doubt == "new weights":
+        space.renew()
+
+    def keys():
+        chain = space.start(Request("0", [1] * 200, SamplingParams(), None, mm_features=[image]))
+        chain.extend()
+        return chain.keys
+
+    first = keys()
+    assert keys() == first
+    space.renew_media()
+    assert [a == b for a, b in zip(first, keys(), strict=True)] == [True, not doubt, not doubt]
+
+
+def test_an_adapter_that_a_worker_got_as_tensors(start, adapter):
+    class FromTensors(LoRARequest):
+        pass
+
+    ask_with(start(enable_lora=True), adapter, "first")
+    engine = start(enable_lora=True)
+    engine.ranks[0].model_runner.lora_manager._load_adapter(FromTensors("sql", 1, str(adapter)))
+    assert ask_with(engine, adapter, "trained") == 0
 
 
 def test_keys_do_not_depend_on_vllms_hash_seed(start, monkeypatch):
