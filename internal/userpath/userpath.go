@@ -19,6 +19,8 @@ var (
 	quoted   = regexp.MustCompile("^[\"'`‘“]|[\"'`’”]$")
 	// A list has a separator before the start of another path or at its end, or brackets around it.
 	list = regexp.MustCompile(`[,:;]\s*(/|~|\.\.?/|$)|\s~?/|^\[.*\]$`)
+	// A pattern has a shell's wildcards, or commas between bare names.
+	pattern = regexp.MustCompile(`[*?{\[]|^[^/]*,`)
 )
 
 // Expand returns the path that text stands for. An error gives only the cause, and leaves naming the text to the caller.
@@ -52,11 +54,17 @@ func Expand(text string) (string, error) {
 // ExpandDir is Expand for a cache's directory, which is made if it is missing, so that a list would pass for one.
 func ExpandDir(text string) (string, error) {
 	path, err := Expand(text)
-	if isFileURL(text) {
+	isURL := isFileURL(text)
+	if isURL {
 		text = text[len("file:"):]
 	}
 	if err == nil && list.MatchString(text) {
 		return "", errors.New("it looks like a list; give --dir once for each drive, or a program a list of paths")
+	}
+	if err == nil && !isURL && pattern.MatchString(text) {
+		if _, err := os.Stat(path); err != nil {
+			return "", errors.New("it looks like a pattern, which only a shell expands; give each path in full, or make a folder of this name")
+		}
 	}
 	return path, err
 }

@@ -35,7 +35,7 @@ class Extension:
 
     def time_reading_all(self) -> float:
         began = time.perf_counter()
-        if self.telpher_sides[0].drain([], is_paused=False).changed_epochs:
+        if self.telpher_sides[0].read_weights().changed_epochs:
             raise SystemExit("the check saw a change where there was none")
         return time.perf_counter() - began
 

@@ -37,8 +37,8 @@ class Candidates:
     def follow(self, step: SchedulerOutput) -> None:
         self._unanswered.append(step)
 
-    def check(self, step: SchedulerOutput, epoch: int, sources: list[Source]) -> Check:
-        check = Check(next(self._numbers), epoch)
+    def check(self, step: SchedulerOutput, epoch: int, sources: list[Source], is_thorough: bool) -> Check:
+        check = Check(next(self._numbers), epoch, is_thorough)
         if sources:
             self._waiting[check.number] = _Candidate(step, sources, self._pin(sources), self._ranks)
         return check

@@ -186,7 +186,8 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         self._scheduler.renew_keys()
         logger.warning(
             "Telpher has moved this engine to fresh keys, and erased nothing: what it stored before remains in the "
-            "cache, and hits in other engines and after a restart. `telpher store rm DIR %s` erases it",
+            "cache, and hits in other engines and after a restart. `telpher store rm DIR %s` erases it, and so does "
+            "stopping a server that has only RAM",
             self._scheduler.namespace.digest,
         )
         return True

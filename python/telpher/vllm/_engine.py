@@ -58,10 +58,12 @@ class Engine:
 
     def _loaders(self) -> list[Request]:
         """Returns the requests that have blocks for a load and have not run since, even if they were aborted."""
-        return [
-            request
-            for request in self.scheduler.requests.values()
-            if request in LOADED_BY_TELPHER
-            and request.status != RequestStatus.RUNNING
-            and (self.scheduler._holds_kv_blocks(request) or request.request_id in self.scheduler._aborted_kv_loads)
-        ]
+        return [request for request in LOADED_BY_TELPHER if self._has_yet_to_run(request)]
+
+    def _has_yet_to_run(self, request: Request) -> bool:
+        if self.scheduler.requests.get(request.request_id) is not request:
+            return False
+        # Any other that has finished keeps its blocks for another connector.
+        if request.is_finished():
+            return request.request_id in self.scheduler._aborted_kv_loads
+        return bool(request.status != RequestStatus.RUNNING and self.scheduler._holds_kv_blocks(request))

@@ -1,4 +1,4 @@
-"""Acts on what vLLM's engine does without telling its connector: outputs, resets, and coming to rest."""
+"""Acts on what vLLM's engine does without telling its connector: outputs, resets, users' calls, coming to rest."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,12 +22,17 @@ class Follower:
         intercept(scheduler, "update_from_output", self._take_output)
         intercept(scheduler, "reset_prefix_cache", self._reset)
         intercept(scheduler, "reset_encoder_cache", self._reset_media)
+        intercept(scheduler, "set_pause_state", self._pause_or_resume)
+        intercept(self._engine.core, "collective_rpc", self._call_workers)
         # A stop string ends a request this way, after its step.
         intercept(self._engine.core, "abort_requests", self._abort)
 
     def _take_output(self, update: Callable[..., object], step: SchedulerOutput, output: ModelRunnerOutput) -> object:
-        self._side.accept(step, output)
+        is_next = self._side.accept(step, output)
         outputs = update(step, output)
+        if not is_next:
+            # The jobs of a step that failed may never have started.
+            self._drain()
         self._side.store_proven()
         self._store_if_at_rest()
         return outputs
@@ -58,12 +63,37 @@ class Follower:
             # It would refuse without Telpher too.
             return reset()
         self._prove()
-        side.candidates.drop_all()
-        side.hear(engine.call_workers(WorkerSide.drain, side.jobs.take_stores(), engine.is_paused()))
-        side.jobs.unpin_all()
+        self._drain()
+        side.suspects_change = True
+        self._read_weights()
         if succeeded := engine.reset_drained(reset):
             side.provenance.clear()
         return succeeded
+
+    def _drain(self) -> None:
+        side = self._side
+        side.candidates.drop_all()
+        side.hear(self._engine.call_workers(WorkerSide.drain, side.jobs.take_stores(), side.jobs.voided()))
+        side.jobs.unpin_all()
+
+    def _call_workers(self, call: Callable[..., object], *arguments: object, **named: object) -> object:
+        """Is the way of apply_model too. After a call that fails the workers may not answer, so a step has to check."""
+        self._side.suspects_change = True
+        results = call(*arguments, **named)
+        self._read_weights()
+        return results
+
+    def _pause_or_resume(self, set_state: Callable[[object], None], state: object) -> None:
+        self._side.suspects_change |= self._engine.is_paused()
+        set_state(state)
+        self._read_weights()
+
+    def _read_weights(self) -> None:
+        """Does now what would hold up the next step. A pause may bring many calls, so there it waits for the end."""
+        if self._side.suspects_change and not self._engine.is_paused():
+            self._prove()
+            self._side.hear(self._engine.call_workers(WorkerSide.read_weights))
+            self._side.suspects_change = False
 
     def _reset_media(self, reset: Callable[[], None]) -> None:
         self._side.keys.renew_media()

@@ -28,4 +28,5 @@ def intercept(owner: object, name: str, hook: Callable[..., Any]) -> None:
     def hooked(*arguments: Any, **named: Any) -> Any:
         return hook(original, *arguments, **named)
 
-    setattr(owner, name, hooked)
+    is_bound_to_class = isinstance(owner, type) and inspect.ismethod(original)
+    setattr(owner, name, staticmethod(hooked) if is_bound_to_class else hooked)

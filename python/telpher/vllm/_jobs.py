@@ -1,13 +1,12 @@
 """The scheduler's record of the jobs that workers are running, and of what each one keeps alive."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from .. import Match
 from ._finder import Hit
-from ._messages import Load, Report, Store
+from ._messages import Load, Orders, Report, Store
 from ._pins import Pins
 from ._progress import Source
 
@@ -33,19 +32,19 @@ class Jobs:
     def __init__(self, pin: Callable[[list[Source]], Pins], ranks: int) -> None:
         self._pin = pin
         self._ranks = ranks
-        self._numbers = itertools.count()
+        self._next_number = 0
         self._running: dict[int, Running] = {}
         self._pins: dict[int, Pins] = {}
         self._unsent_loads: list[Load] = []
         self._unsent_stores: list[Store] = []
 
     def start_load(self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match]) -> None:
-        job = next(self._numbers)
+        job, self._next_number = self._next_number, self._next_number + 1
         self._running[job] = Running(sources, self._ranks, request_id=request_id, hit=hit, holds=holds)
         self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources]))
 
     def start_store(self, sources: list[Source]) -> None:
-        job = next(self._numbers)
+        job, self._next_number = self._next_number, self._next_number + 1
         self._running[job], self._pins[job] = Running(sources, self._ranks), self._pin(sources)
         self._unsent_stores.append(Store(job, [source.chunk for source in sources]))
 
@@ -56,6 +55,14 @@ class Jobs:
     def take_stores(self) -> list[Store]:
         stores, self._unsent_stores = self._unsent_stores, []
         return stores
+
+    def voided(self) -> Orders:
+        """Names every job that has not ended, without its chunks."""
+        loads = [Load(job, running.request_id, []) for job, running in self._running.items() if running.hit]
+        return Orders(loads, [Store(job, []) for job, running in self._running.items() if not running.hit])
+
+    def oldest(self) -> int:
+        return next(iter(self._running), self._next_number)
 
     def settle(self, report: Report) -> Iterator[Running]:
         """Yields the jobs that every rank has now ended."""

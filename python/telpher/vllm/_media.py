@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from vllm.multimodal.hasher import _get_image_id_bytes
+from vllm.multimodal.hasher import MultiModalHasher, _get_image_id_bytes
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
@@ -13,15 +13,21 @@ _BY_CONTENT, _BY_CLIENT = "content:", "uuid:"
 
 def is_named_by_client(media: MultiModalFeatureSpec) -> bool:
     """Media that skip the processor's cache were rendered elsewhere, and bring their own hash."""
-    return bool(media.skip_mm_cache or (media.mm_hash and not media.mm_hash.startswith(_BY_CONTENT)))
+    return bool(media.skip_mm_cache or (media.mm_hash or "").startswith(_BY_CLIENT))
 
 
 def keep_clients_names_apart() -> None:
-    """vLLM passes a uuid off as contents if there are processor arguments, or if it is in an image's EXIF data.
+    """vLLM hides a uuid in a hash if there are processor arguments, if it is EXIF data, or if a model hashes it again.
 
     Only the front end can see that. It imports the connector when it reads its configuration, before any request.
     """
     intercept(ProcessorInputs, "get_mm_hashes", _marked_hashes)
+    intercept(MultiModalHasher, "hash_kwargs", _marked_rehash)
+
+
+def _marked_rehash(original: Callable[..., str], *arguments: object, **named: object) -> str:
+    by_client = isinstance(first := named.get("mm_hash"), str) and first.startswith(_BY_CLIENT)
+    return (_BY_CLIENT if by_client else "") + original(*arguments, **named)
 
 
 def _marked_hashes(

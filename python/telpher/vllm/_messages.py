@@ -28,7 +28,7 @@ class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-i
 class Load:
     job: int
     request_id: str
-    # Without chunks, the load is to be reported as failed.
+    # A load or a store without chunks is to be reported as failed.
     chunks: list[Chunk]
 
 
@@ -43,6 +43,8 @@ class Check(NamedTuple):
 
     number: int
     epoch: int
+    # Compares every byte, and not just samples.
+    is_thorough: bool = False
 
 
 class AdapterRead(NamedTuple):
@@ -59,6 +61,8 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     check: Check | None = None
+    # No job before this one will be named again.
+    oldest_job: int = 0
 
 
 @dataclass

@@ -63,6 +63,8 @@ class SchedulerSide:
         self._meter = PrefillMeter()
         self._requests: dict[str, Progress] = {}
         self._checked_epoch = 0
+        # Something may have written to the weights since they were last read whole.
+        self.suspects_change = False
         self.keys = KeySpace(config, geometry.chunk_tokens)
         self.provenance = Provenance(manager, geometry)
         self.candidates = Candidates(partial(Pins, manager.block_pool), identity.ranks)
@@ -136,15 +138,15 @@ class SchedulerSide:
         self._searches.end_step()
         self.provenance.follow(step)
         self.candidates.follow(step)
-        orders = Orders(self.jobs.take_loads(), self.jobs.take_stores())
+        orders = Orders(self.jobs.take_loads(), self.jobs.take_stores(), oldest_job=self.jobs.oldest())
         may_store = self._stores_wanted and not self.jobs.is_late()
         finished = finished_by(step, self._requests, self._config, self._manager) if may_store else ()
         sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
         # Workers have to note an epoch's weights with the first step that uses them.
         begins_epoch = step.total_num_scheduled_tokens and self._checked_epoch != self.keys.epoch
         if orders.loads or sources or begins_epoch:
-            orders.check = self.candidates.check(step, self.keys.epoch, sources)
-            self._checked_epoch = self.keys.epoch
+            orders.check = self.candidates.check(step, self.keys.epoch, sources, self.suspects_change)
+            self._checked_epoch, self.suspects_change = self.keys.epoch, False
         return orders
 
     def _time_prefill(self, step: SchedulerOutput) -> None:
@@ -153,10 +155,10 @@ class SchedulerSide:
             if tokens >= self._geometry.chunk_tokens and (progress := self._requests.get(request_id)):
                 self._meter.follow(progress.request, tokens, step.total_num_scheduled_tokens)
 
-    def accept(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        """Takes a step whose output vLLM is about to use."""
+    def accept(self, step: SchedulerOutput, output: ModelRunnerOutput) -> bool:
+        """Takes a step whose output vLLM is about to use. Returns False if vLLM has dropped earlier ones."""
         requests = self._engine.scheduler.requests
-        if not self.candidates.accept(step):
+        if not (is_next := self.candidates.accept(step)):
             self.candidates.drop_all()
             self.provenance.doubt_all(requests)
         if spoiled := {request_id for request_id, nans in (output.num_nans_in_logits or {}).items() if nans}:
@@ -165,6 +167,7 @@ class SchedulerSide:
                 self.provenance.doubt_from(
                     request.request_id, request.num_computed_tokens - request.num_in_flight_tokens
                 )
+        return is_next
 
     def hear(self, report: Report) -> None:
         self._meter.check()
@@ -207,7 +210,10 @@ class SchedulerSide:
             self.counts.add(loads=1, loaded_tokens=tokens, loaded_bytes=size, load_seconds=seconds)
 
     def is_storing(self) -> bool:
-        return bool(self.candidates) or self.jobs.is_storing()
+        """vLLM's pause waits until this is false, which a stuck server must not put off."""
+        return bool(self.candidates) or (
+            self.jobs.is_storing() and not (self.jobs.is_late() and self._engine.is_paused())
+        )
 
     def will_free_blocks(self) -> bool:
         """Says whether waiting a moment does as well as preempting a request."""

@@ -77,7 +77,7 @@ def _folders(value: Any) -> tuple[Path, ...]:
     paths = value if isinstance(value, list | tuple) else [value]
     if not paths:
         raise ValueError("a path, or a list that is not empty")
-    return tuple(sorted({read_path(_text(path), may_be_meant_as_list=True).resolve() for path in paths}))
+    return tuple(sorted({read_path(_text(path), is_directory=True).resolve() for path in paths}))
 
 
 def _size(value: Any) -> str:

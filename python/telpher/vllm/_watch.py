@@ -24,7 +24,11 @@ class Watch:
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
         self._looks: deque[tuple[Check, Look]] = deque()
         self._reads: list[AdapterRead] = []
+        self._last_ended = -1
+        self._is_asleep = False
         self._begin(0)
+        intercept(worker, "sleep", self._note_sleep)
+        intercept(worker, "wake_up", self._note_waking)
         intercept(worker.model_runner, "on_target_weights_replaced", self._note_replacement)
         if adapters := getattr(worker.model_runner, "lora_manager", None):
             intercept(adapters, "_load_adapter", self._note_read)
@@ -36,9 +40,16 @@ class Watch:
             self._witness = Witness(self._parameters.now())
 
     def start(self, check: Check) -> None:
+        self._must_read_all |= check.is_thorough
         if check.epoch != self._epoch:
             self._begin(check.epoch)
         self._looks.append((check, self._look()))
+
+    def read_all(self, report: Report) -> None:
+        """Leaves it to the next check if the weights are asleep."""
+        self._must_read_all = True
+        if not self._is_asleep and self._look().saw_change():
+            report.changed_epochs.add(self._epoch)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
     def _look(self) -> Look:
@@ -50,25 +61,25 @@ class Watch:
         with gpu_sync_allowed():
             return self._witness.look(self._parameters.now(), thorough=True)
 
-    def distrust(self) -> None:
-        """Makes the next look read every byte."""
-        self._must_read_all = True
-
-    def look_now(self, report: Report) -> None:
-        if self._look().saw_change():
-            report.changed_epochs.add(self._epoch)
-
     def has_ended(self, check: Check) -> bool:
-        return not self._looks or self._looks[0][0].number > check.number
+        return check.number <= self._last_ended
 
     def collect(self, report: Report, wait: bool = False) -> None:
         while self._looks and (wait or self._looks[0][1].is_done()):
             check, look = self._looks.popleft()
-            report.checked[check.number] = 1
+            report.checked[check.number], self._last_ended = 1, check.number
             if look.saw_change():
                 report.changed_epochs.add(check.epoch)
         report.adapter_reads += self._reads
         self._reads.clear()
+
+    def _note_sleep(self, sleep: Callable[..., None], *arguments: object, **named: object) -> None:
+        self._is_asleep = True
+        sleep(*arguments, **named)
+
+    def _note_waking(self, wake_up: Callable[..., None], tags: list[str] | None = None) -> None:
+        wake_up(tags)
+        self._is_asleep &= tags is not None and "weights" not in tags
 
     def _note_replacement(self, original: Callable[[], None]) -> None:
         """Follows every reload and weight transfer, also of weights that a kernel has packed out of sight."""

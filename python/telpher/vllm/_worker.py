@@ -36,7 +36,8 @@ class _Started:
 
 def call_side(worker: Any, slot: int, method: Callable[..., Report], *arguments: object) -> Report:
     """Is what the scheduler's half has vLLM's executor run in each worker, between steps."""
-    return method(worker.telpher_sides[slot], *arguments)
+    side = worker.telpher_sides[slot]
+    return method(side, *arguments) if side else Report()
 
 
 class WorkerSide:
@@ -62,6 +63,7 @@ class WorkerSide:
         self._fails_by_block = len(geometry.groups) == 1 and geometry.groups[0].is_full
         self._loads: dict[int, _Started] = {}
         self._stores: dict[int, _Started] = {}
+        self._seen_jobs: set[int] = set()
         self._report = Report()
         self._bad_blocks: set[int] = set()
         self._cache = connect(settings)
@@ -84,18 +86,27 @@ class WorkerSide:
 
     def start_loads(self, orders: Orders) -> None:
         for load in orders.loads:
-            job = _submit(self._worker.load, load.chunks) if self._worker and load.chunks else None
-            self._loads[load.job] = _Started(load.chunks, job, load.request_id, orders.check)
+            if self._is_new(load.job):
+                job = _submit(self._worker.load, load.chunks) if self._worker and load.chunks else None
+                self._loads[load.job] = _Started(load.chunks, job, load.request_id, orders.check)
 
     def end_step(self, orders: Orders) -> None:
         self._start_stores(orders.stores)
         if orders.check:
             self._watch.start(orders.check)
+            self._seen_jobs = {job for job in self._seen_jobs if job >= orders.oldest_job}
 
     def _start_stores(self, stores: Sequence[Store]) -> None:
         for store in stores:
-            job = _submit(self._worker.store, store.chunks) if self._worker else None
-            self._stores[store.job] = _Started(store.chunks, job)
+            if self._is_new(store.job):
+                job = _submit(self._worker.store, store.chunks) if self._worker and store.chunks else None
+                self._stores[store.job] = _Started(store.chunks, job)
+
+    def _is_new(self, job: int) -> bool:
+        """A drain may overtake the step that brings a job, which must not start afterwards."""
+        is_new = job not in self._seen_jobs
+        self._seen_jobs.add(job)
+        return is_new
 
     def finished_loads(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         """Reports a load however it ended, since vLLM keeps its blocks until then, but never before its check."""
@@ -110,7 +121,7 @@ class WorkerSide:
             results.finished_recving.add(load.request_id)
             if errors and self._fails_by_block and not load.abandoned:
                 self._bad_blocks.update(block for place in errors for block in load.chunks[place].blocks)
-            elif errors or load.job is None:
+            elif errors or load.job is None or load.abandoned:
                 results.failed_recving.add(load.request_id)
             if causes := [error for error in errors.values() if not isinstance(error, CancelledError)]:
                 logger.warning("Telpher could not load %d chunks, which vLLM recomputes: %s", len(causes), causes[0])
@@ -134,7 +145,7 @@ class WorkerSide:
     def _collect(self, jobs: dict[int, _Started]) -> Iterator[tuple[_Started, dict[int, Error]]]:
         """Yields each job that has ended, with the errors of its chunks by their place."""
         for number, started in list(jobs.items()):
-            if started.check and not self._watch.has_ended(started.check):
+            if started.check and not started.abandoned and not self._watch.has_ended(started.check):
                 continue
             if (results := started.job.poll() if started.job else []) is None:
                 continue
@@ -155,18 +166,19 @@ class WorkerSide:
         self._start_stores(stores)
         return self.take_report()
 
-    def drain(self, stores: Sequence[Store], is_paused: bool) -> Report:
-        """Returns once no job can touch a block. vLLM is being reset, which hints at new weights."""
-        self._start_stores(stores)
+    def drain(self, stores: Sequence[Store], voided: Orders) -> Report:
+        """Returns once no job can touch a block. Those in voided fail, unless they have started."""
+        self._start_stores([*stores, *voided.stores])
+        self.start_loads(voided)
         for load in self._loads.values():
             load.abandoned = True
         _end([load.job for load in self._loads.values() if load.job], 0)
         _end([store.job for store in self._stores.values() if store.job], _DRAIN_SECONDS)
         self._vllm_worker.synchronize_device()
-        self._watch.distrust()
-        # In a pause, the change is yet to come, and the weights may be asleep.
-        if not is_paused:
-            self._watch.look_now(self._report)
+        return self.take_report()
+
+    def read_weights(self) -> Report:
+        self._watch.read_all(self._report)
         return self.take_report()
 
     def close(self) -> None:

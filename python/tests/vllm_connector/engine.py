@@ -161,6 +161,9 @@ class Engine:
         yield
         self.scheduler.set_pause_state(PauseState.UNPAUSED)
 
+    def collective_rpc(self, function):
+        return [function(rank) for rank in self.ranks]
+
     def abort_requests(self, request_ids):
         self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
 

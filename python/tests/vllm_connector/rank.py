@@ -32,6 +32,8 @@ class Work:
 
 
 class Rank:
+    has_drafter = False
+
     def __init__(self, config, cache, number, kernel_block=None):
         self._cache, self._number = cache, number
         self.model = self.make_model(config)
@@ -63,6 +65,12 @@ class Rank:
     def run(self, method, arguments):
         return method(self, *arguments)
 
+    def sleep(self, level=1):
+        pass
+
+    def wake_up(self, tags=None):
+        pass
+
     def synchronize_device(self):
         pass
 
@@ -75,7 +83,10 @@ class Rank:
         for work in works:
             for group in range(len(self._cache.kv_cache_groups)):
                 self._compute(work, group)
-        output.kv_connector_output = self._driver.post_forward(step.finished_req_ids)
+        # With a drafter, vLLM asks for results first.
+        output.kv_connector_output = self._driver.post_forward(step.finished_req_ids, defer_finalize=self.has_drafter)
+        if self.has_drafter:
+            self._driver.finalize_step()
         if take := self._driver.transfer_results_taker():
             take(output)
         return output

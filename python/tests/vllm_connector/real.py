@@ -21,8 +21,8 @@ ENGINE |= {"enforce_eager": True, "dtype": "float32"}
 if not current_platform.is_cpu():
     ENGINE |= {"gpu_memory_utilization": 0.05, "attention_backend": "TRITON_ATTN"}
 
-# Importing is most of what a small engine's start takes.
-_PROCESSES = multiprocessing.get_context("forkserver")
+# Importing is most of what a small engine's start takes, but a process that has seen a GPU cannot fork.
+_PROCESSES = multiprocessing.get_context("forkserver" if current_platform.is_cpu() else "spawn")
 _PROCESSES.set_forkserver_preload([__name__, "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"])
 _llm = None
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import telpher
+
 from .engine import prompt
 from .layers import FULL, MAMBA, SHORT_WINDOW
 from .servers import stats
@@ -86,12 +88,52 @@ def test_a_reset_finds_a_single_weight(start):
     assert engine.counts["failed_loads"] == 0
 
 
+def test_a_users_call_finds_a_single_weight(start):
+    engine = start(enable_prefix_caching=False)
+    engine.ask(prompt(200))
+    engine.collective_rpc(lambda _: None)
+    assert engine.ask(prompt(200)) == 192
+    engine.collective_rpc(lambda _: engine.train(step=40000))
+    assert [engine.ask(prompt(200)) for _ in range(2)] == [0, 192]
+    with pytest.raises(ZeroDivisionError):
+        engine.collective_rpc(lambda _: engine.train(step=40000) or 1 / 0)
+    assert engine.ask(prompt(200)) == 0
+
+
+def test_sleeping_weights_are_not_read(start):
+    engine = start(enable_prefix_caching=False)
+    engine.ask(prompt(200))
+    [rank] = engine.ranks
+    rank.get_model = None
+    engine.collective_rpc(lambda rank: rank.sleep())
+    engine.collective_rpc(lambda rank: rank.wake_up(["kv_cache"]))
+    assert engine.scheduler.reset_prefix_cache()
+    del rank.get_model
+    engine.train(step=40000)
+    rank.wake_up()
+    assert engine.ask(prompt(200)) == 0
+
+
+def test_a_load_that_ends_before_its_check_starts(start, monkeypatch):
+    start().ask(prompt(200))
+    engine = start()
+    engine.ranks[0].has_drafter = True
+    engine.run_until(engine.add(prompt(10), 20).is_finished)
+    engine.train()
+    monkeypatch.setattr(telpher.Job, "poll", lambda job: job.wait(check=False))
+    engine.add(prompt(10, seed=1), 20)
+    assert engine.ask(prompt(200)) == 0
+
+
 def test_a_pause_finds_a_single_weight_that_changes_during_it(start):
     engine = start()
     engine.ask(prompt(200))
     with engine.paused():
         engine.train(step=40000)
+    engine.ask(prompt(200, seed=1))
     assert engine.ask(prompt(200)) == 0
+    assert engine.scheduler.reset_prefix_cache()
+    assert engine.ask(prompt(200, seed=1)) == 192, "the first request after it is stored"
 
 
 def test_a_reload_counts_whatever_it_wrote(start):
@@ -134,6 +176,19 @@ def test_steps_whose_output_vllm_drops(start, server):
     assert stats(server.socket).chunks == 0
     engine.ask(prompt(200, seed=1))
     assert stats(server.socket).chunks == 3
+
+
+def test_a_step_that_fails_before_its_jobs_start(start):
+    start().ask(prompt(200, seed=1))
+    engine = start()
+    engine.run_until(engine.add(prompt(200)).is_finished)
+    engine.add(prompt(200, seed=1))
+    orders = engine.scheduler.schedule().kv_connector_metadata
+    assert orders.loads
+    assert orders.stores
+    engine.lose_outputs()
+    engine.drain()
+    assert (engine.counts["failed_stores"], engine.counts["failed_loads"]) == (1, 1)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

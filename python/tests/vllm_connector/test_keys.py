@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.config import ECTransferConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core import kv_cache_utils
@@ -14,6 +15,7 @@ from vllm.v1.engine.utils import _apply_dp_identity_suffix
 from vllm.v1.request import Request
 
 from telpher.vllm._keys import KeySpace
+from telpher.vllm._media import is_named_by_client
 
 from .engine import make_config, prompt
 from .layers import FULL, SHORT_WINDOW
@@ -191,6 +193,12 @@ def test_media_that_only_the_encoder_cache_vouches_for(model, doubt):
     assert keys() == first
     space.renew_media()
     assert [a == b for a, b in zip(first, keys(), strict=True)] == [True, not doubt, not doubt]
+
+
+@pytest.mark.parametrize(("first", "is_private"), [("uuid:cat", True), ("content:cat", False)])
+def test_a_name_that_a_model_hashes_again(first, is_private):
+    name = MultiModalHasher.hash_kwargs("sha256", mm_hash=first, cropping=True)
+    assert is_named_by_client(MultiModalFeatureSpec(None, "image", name, PlaceholderRange(0, 1), name)) == is_private
 
 
 def test_an_adapter_that_a_worker_got_as_tensors(start, adapter):

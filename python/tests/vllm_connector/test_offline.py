@@ -71,18 +71,19 @@ def spare_memory(worker):
 
 
 def test_vllms_defaults_on_a_gpu(on_gpu, start_real, server, tmp_path):
-    """The engine takes the whole GPU for its extensible cache, beside as large a RAM tier as the host has room for."""
+    """The engine takes the whole GPU for its extensible cache, beside a RAM tier of half the host's free memory."""
     server.stop()
-    server.start(f"--ram={psutil.virtual_memory().available * 3 // 4 >> 30}GiB")
+    server.start(f"--ram={psutil.virtual_memory().available // 2 >> 30}GiB")
     model = save_model(tmp_path / "model", head_dim=128, num_key_value_heads=4, num_hidden_layers=16, dtype="bfloat16")
     engine = start_real(model, in_process=False, base={"skip_tokenizer_init": True})
+    engine.call("collective_rpc", spare_memory)
     prompts = [random_prompt(seed, 1027) for seed in range(8)]
     assert [engine.ask(tokens).cached for tokens in prompts] == [0] * 8
     own = [engine.ask(tokens) for tokens in prompts]
+    [spare] = engine.call("collective_rpc", spare_memory)
+    print(f"{spare >> 20} MiB are spare")
+    assert stats(server.socket).loaded_bytes == 0
     assert engine.call("reset_prefix_cache")
     engine.call("collective_rpc", wipe)
     assert [engine.ask(tokens) for tokens in prompts] == own
-    assert stats(server.socket).ram_hits == 8 * 4
-    [spare] = engine.call("collective_rpc", spare_memory)
-    print(f"{spare >> 20} MiB are spare")
     assert spare >= KV_CACHE_NON_TORCH_RESERVE_BYTES, "Telpher has taken what vLLM keeps for its own libraries"

@@ -8,6 +8,8 @@ from .real import ask, random_prompt, save_model
 from .servers import stats
 
 FIRST, SECOND, THIRD = map(random_prompt, range(3))
+# Only the samples can see this, as with a trainer that shares the memory.
+BEHIND_ITS_BACK = "llm_engine.engine_core.engine_core.model_executor.collective_rpc"
 
 
 def reload(engine, checkpoint):
@@ -62,7 +64,11 @@ def test_a_reload_and_resets(start_real, tmp_path, in_process):
 
 def test_raw_writes_with_no_reset(start_real, tmp_path, server):
     engine = start_real(save_model(tmp_path), enable_prefix_caching=False)
-    for method, write in ("apply_model", nudge), ("collective_rpc", nudge_in_worker):
+    for method, write in (
+        ("apply_model", nudge),
+        ("collective_rpc", nudge_in_worker),
+        (BEHIND_ITS_BACK, nudge_in_worker),
+    ):
         before = engine.ask(FIRST)
         assert engine.ask(FIRST).cached == 512
         engine.call(method, write)
@@ -70,14 +76,13 @@ def test_raw_writes_with_no_reset(start_real, tmp_path, server):
         assert not after.equals(before)
 
     chunks = stats(server.socket).chunks
-    engine.call("apply_model", nudge)
+    engine.call(BEHIND_ITS_BACK, nudge_in_worker)
     engine.ask(SECOND)
     assert engine.call("reset_prefix_cache")
     assert stats(server.socket).chunks == chunks
 
     engine.ask(FIRST)
     engine.call("apply_model", edit_one_weight)
-    assert engine.call("reset_prefix_cache")
     assert engine.ask(FIRST).cached == 0
 
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from support import eventually
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from .engine import prompt
@@ -54,6 +55,38 @@ def test_under_a_load(start, server, aborted):
     server.resume()
     engine.ask(prompt(300, seed=1))
     assert request.num_output_tokens == (not aborted)
+
+
+def test_jobs_that_reach_the_workers_after_it_never_start(start, server):
+    start().ask(prompt(200, seed=1))
+    engine = start()
+    engine.run_until(engine.add(prompt(200)).is_finished)
+    request, before = engine.add(prompt(200, seed=1)), stats(server.socket)
+    engine.step(before_workers=lambda: engine.scheduler.reset_prefix_cache(reset_running_requests=True))
+    engine.drain()
+    after = stats(server.socket)
+    assert (after.chunks, after.loaded_bytes, request.num_output_tokens) == (before.chunks, before.loaded_bytes, 1)
+
+
+def test_blocks_that_another_connector_keeps(start):
+    start().ask(prompt(200))
+    engine = start(beside=(None, {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}))
+    engine.scheduler.connector._connectors[1].request_finished_all_groups = lambda *_: (True, None)
+    engine.scheduler.connector._connectors[1].request_finished = lambda *_: (True, None)
+    engine.run_until(engine.add(prompt(200)).is_finished)
+    assert engine.counts["loads"] == 1
+    assert not engine.scheduler.reset_prefix_cache()
+
+
+def test_a_stuck_server_does_not_hold_up_a_pause(start, server, monkeypatch):
+    monkeypatch.setattr("telpher.vllm._jobs._LATE_SECONDS", 0)
+    engine = start()
+    engine.add(prompt(200))
+    engine.step(before_workers=server.pause)
+    engine.step()
+    assert engine.scheduler.has_requests()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    assert not engine.scheduler.has_requests()
 
 
 def test_the_log_says_what_a_reset_leaves(start, warnings):
