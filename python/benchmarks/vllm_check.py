@@ -5,7 +5,6 @@ Only a step with a job has the check. Here every step of every other run has it,
 
 import argparse
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -13,9 +12,9 @@ from typing import Any
 
 from llama import FULL, config_of
 from vllm import LLM, SamplingParams
-from vllm_ttft import contenders
+from vllm.config import KVTransferConfig
+from vllm_engines import telpher_server
 
-import telpher
 from telpher.vllm._messages import Check, Orders
 from telpher.vllm._worker import WorkerSide
 
@@ -40,9 +39,9 @@ class Extension:
         return time.perf_counter() - began
 
 
-def start(folder: str, socket: Path, **arguments: Any) -> LLM:
+def start(folder: str, transfer: KVTransferConfig, **arguments: Any) -> LLM:
     config_of(FULL).save_pretrained(folder)
-    arguments |= contenders(socket, 0)["Telpher"] | {"worker_extension_cls": f"{Path(__file__).stem}.Extension"}
+    arguments |= {"kv_transfer_config": transfer, "worker_extension_cls": f"{Path(__file__).stem}.Extension"}
     return LLM(folder, load_format="dummy", dtype="bfloat16", skip_tokenizer_init=True, **arguments)
 
 
@@ -71,17 +70,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8)
     rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as folder:
-        socket = Path(folder, "telpher.sock")
-        with subprocess.Popen([telpher.command_path(), "serve", f"--socket={socket}", "--ram=1GiB"]) as server:
-            try:
-                llm = start(folder, socket)
-                for users in 1, 32:
-                    measure(llm, users, rounds)
-                seconds = statistics.median(llm.collective_rpc("time_reading_all")[0] for _ in range(rounds))
-                print(f"Reading every weight, as at a reset, takes {1e3 * seconds:.0f} ms")
-            finally:
-                server.terminate()
+    with tempfile.TemporaryDirectory() as folder, telpher_server(ram_gib=1) as transfer:
+        llm = start(folder, transfer)
+        for users in 1, 32:
+            measure(llm, users, rounds)
+        seconds = statistics.median(llm.collective_rpc("time_reading_all")[0] for _ in range(rounds))
+        print(f"Reading every weight, as at a reset, takes {1e3 * seconds:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -1,154 +1,73 @@
-"""Times the first token in a real vLLM: recomputed, from its own caches, and from Telpher's RAM tier.
+"""Compares Telpher in a real vLLM with vLLM's own offload, and with a device that has room for everything.
 
-Every hit has to give the answer of a hit in vLLM's prefix cache, to the last bit of its log-probability.
+The engines run one after another, with vLLM's default compilation and graphs.
+A lone hit has to give the answer of a hit in vLLM's prefix cache, to the last bit of its log-probability.
 """
 
 import argparse
-import random
+import asyncio
 import statistics
-import subprocess
 import tempfile
-import time
 from collections import defaultdict
-from pathlib import Path
-from typing import Any, NamedTuple
 
-import torch
 from llama import FULL, config_of
-from vllm import LLM, SamplingParams
-from vllm.config import KVTransferConfig
-from vllm.platforms import current_platform
-
-import telpher
+from vllm_engines import ON_DEVICE, Engine, contenders, telpher_server
+from vllm_workloads import Workloads
 
 RANDOM_LLAMA = "random-llama-8b"
-# Shorter than any block, so that every kind of hit leaves just these to compute.
-QUESTION = list(range(1000, 1008))
+WORKLOADS = ("first_token", "crowd", "mixed")
+
+# Each row's figures for each engine.
+Table = dict[str, dict[str, list[float]]]
 
 
-class Extension:
-    """Methods that vLLM adds to its worker."""
-
-    model_runner: Any
-
-    def wipe(self) -> None:
-        for pages in self.model_runner.kv_caches:
-            pages.zero_()
-
-    def randomize(self) -> None:
-        """vLLM's dummy weights are so small that the answer would not depend on the prompt."""
-        torch.manual_seed(0)
-        for weights in self.model_runner.model.parameters():
-            weights.data.normal_(0, 0.02) if weights.dim() > 1 else weights.data.fill_(1)
-
-
-class Answer(NamedTuple):
-    token: int
-    logprob: float
-    cached_tokens: int
-
-
-def start(model: str, is_random: bool, tokens: int, **arguments: Any) -> LLM:
-    # Three engines share a GPU.
-    on_gpu = {"dtype": "bfloat16", "gpu_memory_utilization": 0.25}
-    arguments |= {"dtype": "float32"} if current_platform.is_cpu() else on_gpu
-    llm = LLM(
-        model,
-        load_format="dummy" if is_random else "auto",
-        skip_tokenizer_init=True,
-        max_model_len=tokens + len(QUESTION) + 1,
-        max_num_seqs=1,
-        enforce_eager=True,
-        kv_cache_memory_bytes=max(1 << 28, tokens << 18),
-        worker_extension_cls=f"{Path(__file__).stem}.Extension",
-        **arguments,
-    )
-    if is_random:
-        llm.collective_rpc("randomize")
-    return llm
-
-
-def first_token(llm: LLM, prompt: list[int]) -> tuple[float, Answer]:
-    params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, detokenize=False)
-    # The last request's store must not count against this one.
-    time.sleep(0.5)
-    began = time.perf_counter()
-    [result] = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
-    seconds = time.perf_counter() - began
-    [token], [logprobs] = result.outputs[0].token_ids, result.outputs[0].logprobs
-    return seconds, Answer(token, logprobs[token].logprob, result.num_cached_tokens)
-
-
-def forget(llm: LLM) -> None:
-    """Leaves the engine as if the prompt had been evicted from the device."""
-    time.sleep(0.5)
-    if not llm.reset_prefix_cache():
-        raise SystemExit("a store still holds its blocks after 0.5 s")
-    llm.collective_rpc("wipe")
-
-
-def measure(engines: dict[str, LLM], tokens: int, rounds: int) -> None:
-    """The first engine has no connector, and keeps the prompt on its device."""
-    seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    answers: list[Answer] = []
-    for seed in range(rounds + 1):
-        prompt = random.Random(seed).choices(range(1000, 30000), k=tokens) + QUESTION
-        for place, (name, llm) in enumerate(engines.items()):
-            miss_seconds, miss = first_token(llm, prompt)
-            if place:
-                forget(llm)
-            hit_seconds, hit = first_token(llm, prompt)
-            if not place:
-                answers.append(hit)
-            if miss.cached_tokens or hit.cached_tokens != tokens or hit != answers[-1]:
-                raise SystemExit(f"{name} gave {miss} and then {hit}, and vLLM's prefix cache {answers[-1]}")
-            seconds[name, "miss"].append(miss_seconds)
-            seconds[name, "hit"].append(hit_seconds)
-    if len(set(answers)) != len(answers):
+async def measure(options: argparse.Namespace, model: str) -> Table:
+    table: Table = defaultdict(lambda: defaultdict(list))
+    answers: dict[tuple[int, int], tuple[int, float]] = {}
+    common = {"max_model_len": options.tokens * 9 // 8 + 1, "enforce_eager": options.eager}
+    with telpher_server(options.ram_gib) as ours:
+        for name, arguments in contenders(ours, options.ram_gib, options.device_gib).items():
+            async with Engine(model, options.model == RANDOM_LLAMA, **common, **arguments) as engine:
+                workloads = Workloads(engine, options.tokens, name != ON_DEVICE, answers)
+                for workload in options.only:
+                    # The first round warms up, and fills the crowd's cache.
+                    _, *rounds = [await getattr(workloads, workload)(number) for number in range(options.rounds + 1)]
+                    for figures in rounds:
+                        for row, figure in figures.items():
+                            table[row][name].append(figure)
+    if len(set(answers.values())) != len(answers):
         raise SystemExit("the answers do not depend on the prompts, so they check nothing")
-    print(f"First token after {tokens} tokens that a hit loads, and {len(QUESTION)} more, over {rounds} rounds:")
-    for (name, outcome), (_warm_up, *samples) in seconds.items():
-        low, middle, high = (1000 * pick(samples) for pick in (min, statistics.median, max))
-        print(f"{name:>24} {outcome:4}: median {middle:6.1f} ms, from {low:.1f} to {high:.1f}")
+    return table
 
 
-def contenders(socket: Path, ram_gib: int) -> dict[str, dict[str, Any]]:
-    ours = KVTransferConfig(
-        kv_connector="TelpherConnector",
-        kv_connector_module_path="telpher.vllm",
-        kv_role="kv_both",
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config={"server": str(socket), "weights": "the benchmark's"},
-    )
-    arguments = {"prefix cache on the device": {}, "Telpher": {"kv_transfer_config": ours}}
-    if not current_platform.is_cpu():
-        arguments["vLLM's offload to RAM"] = {"kv_offloading_size": ram_gib}
-    return arguments
+def show(table: Table) -> None:
+    for row, engines in table.items():
+        print(row)
+        for name, figures in engines.items():
+            median, limit = statistics.median(figures), statistics.median(engines[ON_DEVICE])
+            print(f"{name:>22}: {median:8.1f}, from {min(figures):.1f} to {max(figures):.1f}; {median / limit:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="openai-community/gpt2", help=f"{RANDOM_LLAMA} needs no download")
-    parser.add_argument("--tokens", type=int, default=768, help="that a hit loads: a multiple of 256")
-    parser.add_argument("--ram-gib", type=int, default=4, help="for each offloading cache")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default=RANDOM_LLAMA, help="the default has random weights, and needs no download")
+    parser.add_argument("--tokens", type=int, default=16384, help="that a hit loads; the other lengths follow")
+    parser.add_argument("--ram-gib", type=int, default=40, help="for each offload, and for the device of the limit")
+    parser.add_argument("--device-gib", type=float, default=12, help="of KV on the device of each offload")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--eager", action="store_true", help="turns compilation and graphs off")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.tokens <= 0 or options.tokens % 256:
         parser.error("--tokens has to be a positive multiple of 256")
+    if options.rounds <= 0:
+        parser.error("--rounds has to be positive")
     with tempfile.TemporaryDirectory() as folder:
-        socket, model = Path(folder, "telpher.sock"), options.model
-        if is_random := model == RANDOM_LLAMA:
-            config_of(FULL).save_pretrained(model := str(Path(folder, "model")))
-        command = [telpher.command_path(), "serve", f"--socket={socket}", f"--ram={options.ram_gib}GiB"]
-        with subprocess.Popen(command) as server:
-            try:
-                engines = {
-                    name: start(model, is_random, options.tokens, **arguments)
-                    for name, arguments in contenders(socket, options.ram_gib).items()
-                }
-                measure(engines, options.tokens, options.rounds)
-            finally:
-                server.terminate()
+        if is_random := options.model == RANDOM_LLAMA:
+            config_of(FULL).save_pretrained(folder)
+        table = asyncio.run(measure(options, folder if is_random else options.model))
+    print(f"The median of {options.rounds} rounds, their range, and its ratio to having {ON_DEVICE}:")
+    show(table)
 
 
 if __name__ == "__main__":

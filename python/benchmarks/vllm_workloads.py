@@ -1,0 +1,96 @@
+"""What the vLLM benchmark asks of each engine. A round of a workload gives one figure for each of its rows."""
+
+import asyncio
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_engines import Engine, Reply
+
+# The last request's store must not count against the next.
+_REST_SECONDS = 0.5
+_DOCUMENTS, _ANSWER_TOKENS, _DECODERS, _MISSES = 24, 16, 8, 4
+
+Figures = dict[str, float]
+
+
+def tokens(count: int, *seed: object) -> list[int]:
+    return random.Random(repr(seed)).choices(range(1000, 30000), k=count)
+
+
+def p95(values: list[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
+
+
+@dataclass
+class Workloads:
+    engine: Engine
+    # The length of a long prompt. The other lengths follow it.
+    length: int
+    offloads: bool
+    # Every engine gets the same prompts, and has to give the first one's answer to each hit.
+    answers: dict[tuple[int, int], tuple[int, float]]
+
+    async def first_token(self, round_number: int) -> Figures:
+        prefix = tokens(self.length, "prefix", round_number)
+        await asyncio.sleep(_REST_SECONDS)
+        miss = await self.engine.ask(prefix + tokens(8, "miss"))
+        if miss.cached_tokens:
+            raise SystemExit(f"a new prompt hit {miss.cached_tokens} tokens")
+        figures = {"a miss, ms": 1e3 * miss.seconds_to_first_token()}
+        for new in 8, self.length // 32, self.length // 8:
+            await asyncio.sleep(_REST_SECONDS)
+            if self.offloads:
+                await self.engine.empty_device()
+            hit = await self.engine.ask(prefix + tokens(new, "question", new))
+            wanted = self.answers.setdefault((round_number, new), hit.first_token)
+            if (hit.cached_tokens, hit.first_token) != (self.length, wanted):
+                raise SystemExit(f"a hit on {hit.cached_tokens} tokens gave {hit.first_token}, and not {wanted}")
+            figures[f"a hit and {new} new tokens, ms"] = 1e3 * hit.seconds_to_first_token()
+        return figures
+
+    async def crowd(self, round_number: int) -> Figures:
+        """Users ask about the documents in turn, and ask again at once. Together these overflow an offload's device."""
+        documents = [tokens(self.length // 2, "document", number) for number in range(_DOCUMENTS)]
+        figures = {}
+        for users in 1, 4, 8:
+            questions = (tokens(self.length // 64, round_number, users, number) for number in itertools.count())
+            prompts = iter([document + next(questions) for document in documents * 2])
+            began = time.perf_counter()
+            replies = list(itertools.chain(*await asyncio.gather(*(self._ask_each(prompts) for _ in range(users)))))
+            figures[f"{users} asking: requests a second"] = len(replies) / (time.perf_counter() - began)
+            figures[f"{users} asking: first token's p95, ms"] = 1e3 * p95([r.seconds_to_first_token() for r in replies])
+        return figures
+
+    async def _ask_each(self, prompts: Iterator[list[int]]) -> list[Reply]:
+        return [await self.engine.ask(prompt, _ANSWER_TOKENS) for prompt in prompts]
+
+    async def mixed(self, round_number: int) -> Figures:
+        """Users decode while long prompts miss, and are stored."""
+        replies: list[Reply] = []
+        done = asyncio.Event()
+
+        async def decode(user: int) -> None:
+            while not done.is_set():
+                replies.append(await self.engine.ask(tokens(8, "decoder", user), self.length // 64))
+
+        decoders = asyncio.gather(*map(decode, range(_DECODERS)))
+        began, misses = time.perf_counter(), []
+        for number in range(_MISSES):
+            misses.append(await self.engine.ask(tokens(self.length, "mixed", round_number, number)))
+            await asyncio.sleep(_REST_SECONDS)
+        ended = time.perf_counter()
+        done.set()
+        await decoders
+        gaps = [pair for reply in replies for pair in itertools.pairwise(reply.times[1:]) if pair[1] <= ended]
+        # A prefill holds every engine's decoders up alike. What an offload adds comes after its first token.
+        prefills = [(miss.times[0], miss.times[1] + 0.002) for miss in misses]
+        quiet = [end - start for start, end in gaps if not any(start < b and a < end for a, b in prefills)]
+        return {
+            "decoded tokens a second": len(gaps) / (ended - began),
+            "longest wait for a token between prefills, ms": 1e3 * max(quiet),
+            "a miss beside the decoders, ms": 1e3 * statistics.median(m.seconds_to_first_token() for m in misses),
+        }
