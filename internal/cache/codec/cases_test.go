@@ -109,12 +109,13 @@ func everyValue(typ Type) slab {
 	return slab{Shape{Type: typ}, plain}
 }
 
-// escapes returns a slab that shrinks, although nearly all its first tile is zeros, which are escapes.
+// escapes returns a slab that shrinks, although its first and last tiles are zeros, which are escapes.
 func escapes(typ Type) slab {
 	const tiles = 20
 	shape, tileBytes := Shape{typ, 576}, tileGroups*groupElements*types[typ].bytes
 	plain := bytes.Repeat([]byte{0x3c}, tiles*tileBytes+5)
-	clear(plain[:tileBytes-32])
+	clear(plain[:tileBytes])
+	clear(plain[(tiles-1)*tileBytes:])
 	return slab{shape, plain}
 }
 

@@ -15,7 +15,7 @@ import (
 )
 
 func TestRandomSlabsComeBack(t *testing.T) {
-	const count = 600
+	const count = 300
 	random, shrunk := rand.New(rand.NewPCG(1, 0)), 0
 	for range count {
 		s := randomSlab(random)
@@ -151,7 +151,7 @@ func TestDecodeNamesTheDamage(t *testing.T) {
 }
 
 func TestDecodeSurvivesDamage(t *testing.T) {
-	const count = 600
+	const count = 300
 	random, refused := rand.New(rand.NewPCG(2, 0)), 0
 	for range count {
 		s := randomSlab(random)

@@ -59,11 +59,11 @@ func (b *batch) arguments() [][]byte {
 type launcher func(t testing.TB, kernel string, threads int, b *batch)
 
 func newEmulator(t *testing.T) launcher {
-	compiler, err := exec.LookPath("g++")
-	testutil.Need(t, "g++", err)
 	dir := t.TempDir()
 	program := filepath.Join(dir, "emulator")
-	run(t, compiler, "-std=c++17", "-pthread", "-fsanitize="+*sanitizers, "-fno-sanitize-recover=all", "-o", program, "testdata/emulator.cc")
+	flags := []string{"-std=c++17", "-pthread", "-fno-exceptions", "-fsanitize=" + *sanitizers, "-fno-sanitize-recover=all", "-o", program}
+	testutil.Need(t, "cc", testutil.Compile("c++", "int main() {}", flags...))
+	testutil.Check(t, testutil.Compile("c++", `#include "testdata/emulator.cc"`, flags...))
 	return func(t testing.TB, kernel string, threads int, b *batch) {
 		var paths []string
 		for i, data := range b.arguments() {
