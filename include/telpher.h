@@ -111,6 +111,7 @@ typedef struct {
     int64_t failed_reads; /* ended in an I/O error, or never ended */
     int64_t failed_writes; /* ended in an I/O error, or never ended */
     int64_t served_bytes; /* were read by peers */
+    int64_t cut_holds; /* counts the chunks whose hold ended early, since their client held more than its share */
 } telpher_stats;
 
 /* TierStats describes a tier that other hosts use too. Totals count this host's use from the cache's start. */

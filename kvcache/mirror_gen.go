@@ -101,6 +101,8 @@ type Stats struct {
 	FailedWrites int64
 	// ServedBytes were read by peers.
 	ServedBytes int64
+	// CutHolds counts the chunks whose hold ended early, since their client held more than its share.
+	CutHolds int64
 
 	// The tiers that other hosts use too have their own hits, bytes and failures, which are not in the counts above.
 	Peer, Shared, S3 TierStats
@@ -180,6 +182,7 @@ func publicStats(s proto.Stats) Stats {
 		FailedReads:       s.FailedReads,
 		FailedWrites:      s.FailedWrites,
 		ServedBytes:       s.ServedBytes,
+		CutHolds:          s.CutHolds,
 		Peer:              TierStats(s.Peer),
 		Shared:            TierStats(s.Shared),
 		S3:                TierStats(s.S3),

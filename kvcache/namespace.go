@@ -59,7 +59,8 @@ type LookupOptions struct {
 	Groups []int
 	// Hold keeps the hits from being evicted until [Match.Release], or for this long,
 	// an hour at most. A hold takes no room in the arena: a held chunk may move to disk.
-	// It does not reach the tiers that other hosts share.
+	// It does not reach the tiers that other hosts share. Beside other clients of a server, a
+	// client's holds keep half of the capacity, or without files half of the arena: later ones are cut short.
 	Hold time.Duration
 	// Peek keeps the lookup from counting as a use of its chunks, as suits a repeated one.
 	Peek bool

@@ -39,6 +39,7 @@ func cStats(s kvcache.Stats) C.telpher_stats {
 		failed_reads:        C.int64_t(s.FailedReads),
 		failed_writes:       C.int64_t(s.FailedWrites),
 		served_bytes:        C.int64_t(s.ServedBytes),
+		cut_holds:           C.int64_t(s.CutHolds),
 	}
 }
 

@@ -81,6 +81,7 @@ class Stats(Sized):
         ("failed_reads", c_int64),
         ("failed_writes", c_int64),
         ("served_bytes", c_int64),
+        ("cut_holds", c_int64),
     )
 
 

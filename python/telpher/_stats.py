@@ -68,6 +68,8 @@ class Stats:
     """failed_writes ended in an I/O error, or never ended."""
     served_bytes: int
     """served_bytes were read by peers."""
+    cut_holds: int
+    """cut_holds counts the chunks whose hold ended early, since their client held more than its share."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,6 +94,7 @@ func New(dir string, o Options) *Drive {
 		d.system = Coherent{plain}
 	}
 	d.holder = holder{system: plain, scheduler: scheduler, path: d.HolderPath(), beat: cmp.Or(o.Beat, time.Second), token: scheduler.Uint64()}
+	d.holder.mayMake = func() bool { return d.CheckClaim() == nil }
 	d.direct.Store(o.DirectIO)
 	d.trusted.Store(ownTrust())
 	return d
@@ -104,7 +105,11 @@ func New(dir string, o Options) *Drive {
 func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 	d.release()
 	defer func() {
-		if err != nil {
+		d.mu.Lock()
+		if d.closed {
+			err = cmp.Or(err, proto.ErrClosed)
+		}
+		if d.mu.Unlock(); err != nil {
 			d.release()
 		}
 	}()

@@ -33,6 +33,8 @@ type holder struct {
 	path      string
 	beat      time.Duration
 	token     uint64
+	// mayMake reports whether the path still leads to the folder that was claimed.
+	mayMake func() bool
 
 	mu sync.Mutex
 	// stop ends the rewriting, and is nil while there is none.
@@ -92,15 +94,17 @@ func (h *holder) outwait(ctx context.Context, progress func()) error {
 
 // keep leaves errors alone: those of the file system show in the directory's use.
 func (h *holder) keep(life context.Context) {
-	for sched.Sleep(life, h.scheduler, h.beat) == nil {
+	for written := h.scheduler.Now(); sched.Sleep(life, h.scheduler, h.beat) == nil; {
 		text, own, err := h.read()
+		// After a long silence, another may have had the directory and left it again.
+		mayBeOwn := own || text == "" && h.scheduler.Now().Sub(written) < silentBeats*h.beat
 		switch {
-		case life.Err() != nil:
-		case own:
-			_ = h.write(0)
-		case err == nil && text != "", vfs.IsGone(err):
+		case life.Err() != nil || err != nil && !vfs.IsGone(err):
+		case !mayBeOwn:
 			h.displaced.Store(true)
 			return
+		case own && h.write(0) == nil, !own && h.mayMake() && h.write(unix.O_CREAT) == nil:
+			written = h.scheduler.Now()
 		}
 	}
 }
@@ -108,7 +112,7 @@ func (h *holder) keep(life context.Context) {
 // lost returns an error once another has taken the directory over, as it may while this process is stopped.
 func (h *holder) lost() error {
 	if h.displaced.Load() {
-		return fmt.Errorf("%w, or %s has been removed", ErrInUse, h.path)
+		return fmt.Errorf("it may have been %w", ErrInUse)
 	}
 	return nil
 }

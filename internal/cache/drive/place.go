@@ -121,15 +121,8 @@ func (d *Drive) claim(ctx context.Context, on vfs.Volume, progress func()) error
 		return err
 	}
 	d.mu.Lock()
-	closed := d.closed
-	if !closed {
-		d.unlock = unlock
-	}
+	d.unlock = unlock
 	d.mu.Unlock()
-	if closed {
-		unlock()
-		return proto.ErrClosed
-	}
 	space, err := d.Space()
 	if err == nil && alone && (space.Networked || unlockable) {
 		d.folderBytes[holderSlot].Store(proto.PageBytes)

@@ -19,6 +19,8 @@ type clients struct {
 	// guests is the one party of all sessions that act for other hosts.
 	guests  party
 	parties uint64
+	// connected counts those that are neither guests nor abandoned.
+	connected int
 }
 
 // A party is who the budgets are kept for, and who takes turns: a client, or all guests.
@@ -64,6 +66,7 @@ func (o *Owner) connect(p *party) *Client {
 	defer o.mu.Unlock()
 	if !p.guest {
 		o.clients.parties++
+		o.clients.connected++
 		p.number = o.clients.parties
 	}
 	o.clients.all.Push(c, &c.place)
@@ -119,6 +122,9 @@ func (c *Client) Abandon() (leased bool) {
 	o := c.owner
 	o.mu.Lock()
 	defer o.unlock()
+	if !c.abandoned && !c.party.guest {
+		o.clients.connected--
+	}
 	c.abandoned = true
 	for c.held.order.Len() > 0 {
 		c.release(c.held.order.Head())

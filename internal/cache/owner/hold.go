@@ -30,8 +30,8 @@ type held struct {
 	warned time.Time
 }
 
-// holds is the budget for holds. A client may hold whatever it finds, until another has to evict.
-// Then its holds keep only their share of that place, the oldest first, and the rest is merely cached.
+// holds is the budget for holds. A client may hold whatever it finds. But once anything has to be evicted, and the client
+// is not the only one, its holds keep only their share of that place, the oldest first. The rest is merely cached.
 type holds struct {
 	owner   *Owner
 	holders fair.Queue[*Client]
@@ -123,13 +123,13 @@ func (c *Client) letGo(e *entry) {
 	}
 }
 
-// curb is called before a party evicts from a place of some size. It cuts each other client's holds
+// curb is called before a party, which may be nil, evicts from a place of some size. It cuts each client's holds
 // back to half of what that client's leases leave, or if nothing else can go, all holders' together.
 func (s *holds) curb(place int, bytes int64, asker *party, lastResort bool) {
+	if s.owner.clients.connected < 2 || asker != nil && asker.guest {
+		return
+	}
 	for c := range s.holders.All {
-		if c.party == asker || asker != nil && asker.guest {
-			continue
-		}
 		share := bytes / 2
 		if place == inRAM {
 			share -= (c.party.granted.Bytes + c.party.awaited.Bytes) / 2
@@ -168,9 +168,9 @@ func (c *Client) cutHolds(place int, share int64) (keptBytes int64) {
 			e.flags &^= counted
 		}
 	}
-	if cut > 0 && o.mayWarn(&c.held.warned) {
+	if o.stats.CutHolds += int64(cut); cut > 0 && o.mayWarn(&c.held.warned) {
 		o.config.Log.Warn("a client held more than its share of "+[rankings]string{"the arena", "the directories"}[place]+
-			", which another client needs, so its latest holds are cut short", "chunks", cut, "share", units.Size(share))
+			", so its latest holds are cut short", "chunks", cut, "share", units.Size(share))
 	}
 	return keptBytes
 }

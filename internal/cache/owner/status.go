@@ -18,11 +18,9 @@ func (o *Owner) Stats() proto.Stats {
 	s.RAMCapacityBytes, s.RAMBytes = o.config.RAMBytes, o.config.RAMBytes-o.ram.space.FreeBytes()
 	s.DiskCapacityBytes, s.Dirs = o.config.CapacityBytes, int64(len(o.disk.dirs))
 	s.QueuedLoads, s.QueuedStores = int64(o.leases.hits.Len()), int64(o.leases.stores.Len()+o.leases.patientStores.Len())
-	s.QueuedWrites = int64(o.backlog.pending)
+	s.QueuedWrites, s.Clients = int64(o.backlog.pending), int64(o.clients.connected)
 	for c := range o.clients.all.All {
-		if s.Holds += int64(len(c.holds)); !c.party.guest && !c.abandoned {
-			s.Clients++
-		}
+		s.Holds += int64(len(c.holds))
 	}
 	for _, v := range o.tiers.levels {
 		s.UnwrittenBytes += v.stats.UnwrittenBytes

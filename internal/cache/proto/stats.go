@@ -71,6 +71,8 @@ type Stats struct {
 	FailedWrites int64 `metric:"io_errors_total operation=write"`
 	// ServedBytes were read by peers.
 	ServedBytes int64 `metric:"moved_bytes_total operation=serve"`
+	// CutHolds counts the chunks whose hold ended early, since their client held more than its share.
+	CutHolds int64 `metric:"cut_holds_total"`
 
 	// The tiers that other hosts use too have their own hits, bytes and failures, which are not in the counts above.
 	Peer, Shared, S3 TierStats
@@ -128,6 +130,7 @@ func (s *Stats) Backend(kind Tier) *TierStats {
 // MetricHelp describes each metric.
 var MetricHelp = map[string]string{
 	"hits_total":               "Keys that lookups found.",
+	"cut_holds_total":          "Chunks whose hold ended early, since their client held more than its share.",
 	"misses_total":             "Keys that lookups did not find.",
 	"moved_bytes_total":        "Bytes moved between the arena and devices (load, store) or files (read, write), or to peers (serve).",
 	"evictions_total":          "Chunks evicted.",

@@ -143,6 +143,10 @@ func TestOneNetworkFolderOnTwoHosts(t *testing.T) {
 		a, b := s.open(owner.Config{}, nfs), s.site(owner.Config{}, nfs)
 		a.keep(chunks(1, 2))
 		testutil.WantError(t, b.start(), drive.ErrInUse, "--shared-dir")
+		testutil.Check(t, a.system.Remove(drive.NewFolder(a.system, a.config.Dirs[0]).HolderPath()))
+		s.sleep(stall)
+		testutil.WantError(t, b.start(), drive.ErrInUse)
+		testutil.Equal(t, "a cleaner has taken the directory down", a.logged("is down"), false)
 		a.keep(chunks(2, 2))
 
 		// One that is stopped is taken for dead, and gives the directory up when it goes on.

@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"cmp"
 	"slices"
 	"testing"
 	"time"
@@ -97,17 +96,16 @@ func TestAHolderOfAHundredChunks(t *testing.T) {
 			const part = 256 * KiB
 			a, own := s.open(owner.Config{RAMBytes: 16 * part, CapacityBytes: 64 * part, Policy: name}, newDisk()), sized(1, 8, part)
 			a.keep(own)
-			a.hold(own, time.Hour)
 			holder := a.neighbour()
-			var limit error
 			for name := range 100 {
 				p := sized(10+name, 1, part)
-				limit = cmp.Or(firstError(holder.try(job{store: true, parts: p.parts()})), limit)
+				holder.keep(p)
 				holder.hold(p, time.Hour)
-				_ = holder.flush() // Its writes are dropped first.
+				if name%10 == 0 {
+					a.lookup(own.query()) // The other holds nothing, and only uses its chunks now and then.
+				}
 			}
-			testutil.WantError(t, limit, proto.ErrDropped, "held")
-
+			testutil.Equal(t, "the holder has met its limit", a.stats().CutHolds >= 100-40, true)
 			wantPrompt(t, "a load from disk", a.try(job{parts: own.parts()}))
 			wantPrompt(t, "a store", a.try(job{store: true, parts: sized(2, 8, part).parts()}))
 			testutil.Check(t, a.flush())
@@ -130,7 +128,7 @@ func TestHoldsOnBehalfOfOthers(t *testing.T) {
 			worker.keep(chunks(2+name, 10))
 		}
 		worker.load(prefix, proto.Disk)
-		testutil.Equal(t, "holds were cut", worker.logged("held more than its share"), false)
+		testutil.Equal(t, "holds that were cut", worker.stats().CutHolds, 0)
 	})
 }
 

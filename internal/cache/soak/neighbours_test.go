@@ -83,14 +83,12 @@ func TestAHolderOfAHundredChunks(t *testing.T) {
 	a, holder, hold := s.connect(t, m), s.connect(t, m), kvcache.LookupOptions{Hold: time.Hour}
 	testutil.Check(t, errors.Join(a.must(store, keys(0, 4)), a.cache.Flush(t.Context())))
 	testutil.Must(a.namespace.Lookup(t.Context(), keys(0, 4), hold))(t)
-	var limit error
 	for n := range 100 {
-		limit = holder.must(job{store: true}, keys(1+n, 1))
+		_ = errors.Join(holder.must(job{store: true}, keys(1+n, 1)), holder.cache.Flush(t.Context())) // It may meet any limit.
 		testutil.Must(holder.namespace.Lookup(t.Context(), keys(1+n, 1), hold))(t)
-		_ = holder.cache.Flush(t.Context()) // Its writes are dropped first.
 	}
-	testutil.WantError(t, limit, kvcache.ErrDropped, "held")
 	testutil.Check(t, errors.Join(a.must(load, keys(0, 4)), a.must(store, keys(200, 4)), a.cache.Flush(t.Context())))
+	testutil.Equal(t, "the holder has met its limit", s.metrics(t)["telpher_cut_holds_total"] >= 100-40, true)
 }
 
 // A realDrive is a file system of the test's own, which can be taken from its place and put back.
