@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	oneDMA    = "one contiguous copy, same arena"
-	batchCopy = "one batch of page copies (cuMemcpyBatchAsync), same arena"
+	oneDMA    = "one contiguous copy, arena memory"
+	batchCopy = "one batch of page copies (cuMemcpyBatchAsync), arena memory"
 )
 
 // A pair is one kind of transfer in both directions.

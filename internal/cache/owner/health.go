@@ -75,11 +75,12 @@ func (t *openTier) judge(term context.Context, err error) {
 
 // judgeWrite pauses the writes of a directory that is full, and of a backend whose writes keep failing.
 func (t *openTier) judgeWrite(term context.Context, err error) {
-	if t.dir != nil && !vfs.IsFull(err) || tier.IsOutage(err) {
+	switch {
+	case t.dir != nil && !vfs.IsFull(err) || tier.IsOutage(err):
 		t.judge(term, err)
-	} else if err == nil {
+	case err == nil:
 		t.writeFailures = 0
-	} else if !errors.Is(err, proto.ErrDropped) {
+	case !errors.Is(err, proto.ErrDropped):
 		if t.writeFailures++; t.dir != nil || t.writeFailures >= maxBackendFailures {
 			t.writeFailure, t.writesResume = err, t.owner.scheduler.Now().Add(t.owner.config.retryPause())
 		}

@@ -188,7 +188,7 @@ func TestAHoldTakenDuringAScanHolds(t *testing.T) {
 		a, held := s.open(owner.Config{RAMBytes: MiB, CapacityBytes: MiB}, newDisk()), chunks(1, 2)
 		a.keep(held)
 		_, release := a.block(calls(vfs.OpList, "telpher-v1/"))
-		testutil.Equal(t, "tiers", a.reopen().hold(held, time.Hour), "dd")
+		testutil.Equal(t, "tiers", a.reopen().hold(held), "dd")
 		release()
 		for name := range 30 {
 			a.keep(chunks(2+name, 1))

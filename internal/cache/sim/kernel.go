@@ -83,7 +83,7 @@ func (e *event) Reset(delay time.Duration) (wasPending bool) {
 func (e *event) Stop() (wasPending bool) {
 	wasPending, e.deferred = e.index >= 0 || e.deferred, false
 	if e.index >= 0 {
-		heap.Remove(&e.process.kernel.events, e.index)
+		heap.Remove(&e.process.events, e.index)
 	}
 	return wasPending
 }

@@ -100,7 +100,7 @@ func TestAHolderOfAHundredChunks(t *testing.T) {
 			for name := range 100 {
 				p := sized(10+name, 1, part)
 				holder.keep(p)
-				holder.hold(p, time.Hour)
+				holder.hold(p)
 				if name%10 == 0 {
 					a.lookup(own.query()) // The other holds nothing, and only uses its chunks now and then.
 				}
@@ -122,7 +122,7 @@ func TestHoldsOnBehalfOfOthers(t *testing.T) {
 		worker.keep(prefix)
 		scheduler := worker.neighbour()
 		for range 10 {
-			scheduler.hold(prefix, time.Hour) // Requests share a prefix, which counts once.
+			scheduler.hold(prefix) // Requests share a prefix, which counts once.
 		}
 		for name := range 30 {
 			worker.keep(chunks(2+name, 10))
@@ -158,9 +158,9 @@ var mischief = map[string]func(rogue site, old prompt){
 		rogue.stopWithLeases(job{store: true, wait: true, parts: slices.Concat(chunks(20, 1).parts(), sized(21, 1, 4*MiB).parts())})
 	},
 	"holds everything, and stops": func(rogue site, old prompt) {
-		rogue.hold(old, time.Hour)
+		rogue.hold(old)
 		rogue.try(job{store: true, parts: chunks(20, 64).parts()})
-		rogue.hold(chunks(20, 64), time.Hour)
+		rogue.hold(chunks(20, 64))
 		rogue.stopWithLeases(job{store: true, parts: chunks(21, 200).parts()})
 	},
 	"floods with loads": func(rogue site, old prompt) {

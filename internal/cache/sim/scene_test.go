@@ -138,9 +138,9 @@ func (s site) tiers(p prompt) string {
 	return s.lookup(q)
 }
 
-func (s site) hold(p prompt, duration time.Duration) string {
+func (s site) hold(p prompt) string {
 	q := p.query()
-	q.Each, q.HoldFor = true, duration
+	q.Each, q.HoldFor = true, time.Hour
 	return s.lookup(q)
 }
 
