@@ -114,7 +114,7 @@ func (d *directory) excessBytes(b *books) (excess int64, counted bool) {
 func (d *directory) trim() error {
 	ctx, cancel := d.scheduler.WithTimeout(d.life, d.Beat)
 	defer cancel()
-	for more, began := true, d.scheduler.Now(); more && d.scheduler.Now().Sub(began) < d.Beat; {
+	for more := true; more && ctx.Err() == nil; {
 		err := d.inTurn(ctx, func() {}, func() (err error) {
 			more, err = d.trimStep(ctx)
 			return err

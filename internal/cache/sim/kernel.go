@@ -24,6 +24,7 @@ type kernel struct {
 	// tasks counts those that have begun and not ended.
 	tasks int
 	steps int64
+	spins int
 	// history is a hash of every step, and of whatever has been noted.
 	history uint64
 }
@@ -116,7 +117,7 @@ func (k *kernel) step() bool {
 		e.deferred, p.deferred = true, append(p.deferred, e)
 		return true
 	}
-	k.steps++
+	k.steps, k.spins = k.steps+1, 0
 	k.note(uint64(k.now) ^ e.serial<<40)
 	e.step()
 	e.process.wakeWaiters()

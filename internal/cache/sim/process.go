@@ -21,6 +21,9 @@ type process struct {
 
 var _ sched.Scheduler = (*process)(nil)
 
+// maxSpins bounds the waits within one step that are over at once. Time stands still in a step, so a busy loop would never end.
+const maxSpins = 1_000_000
+
 type waiter struct {
 	task  *task
 	ctx   context.Context
@@ -74,6 +77,8 @@ func (p *process) Await(ctx context.Context, ready <-chan struct{}) error {
 	if !w.over() {
 		p.waiters = append(p.waiters, w)
 		w.task.yield(struct{}{})
+	} else if p.spins++; p.spins > maxSpins {
+		panic("a task spins without ever waiting")
 	}
 	return w.err
 }
