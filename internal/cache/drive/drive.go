@@ -117,7 +117,7 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 	if err != nil {
 		return err
 	}
-	d.tie.Store(&place)
+	d.tie.CompareAndSwap(nil, &place)
 	if err := d.makeFolder(d.dir); err != nil {
 		return err
 	}
@@ -143,6 +143,7 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 	if err := d.CheckClaim(); err != nil {
 		return err
 	}
+	d.tie.Store(&place)
 	if err := d.leaveNote(); err != nil && !vfs.IsFull(err) {
 		return err
 	}

@@ -49,7 +49,12 @@ func (d *Drive) mountPoint(path string) (point string, top vfs.Info, err error) 
 	for err == nil && point != filepath.Dir(point) {
 		var parent vfs.Info
 		if parent, err = d.plain.Stat(filepath.Dir(point)); errors.Is(err, fs.ErrPermission) || err == nil && parent.Volume != top.Volume {
-			return point, top, nil
+			// Mounts that change during the walk make any folder look like a mount point.
+			again, err := d.plain.Stat(point)
+			if err == nil && again.Volume != top.Volume {
+				err = errReplaced
+			}
+			return point, top, err
 		}
 		point, top = filepath.Dir(point), parent
 	}
