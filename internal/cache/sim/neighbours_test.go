@@ -172,6 +172,7 @@ var mischief = map[string]func(rogue site, old prompt){
 }
 
 func TestNoClientDelaysAnother(t *testing.T) {
+	t.Parallel()
 	for name, misbehave := range mischief {
 		t.Run(name, func(t *testing.T) {
 			for seed := range uint64(3) {

@@ -18,21 +18,34 @@ import (
 
 var (
 	seedFlag      = flag.Uint64("seed", 0, "the first seed of TestStorms")
-	seedsFlag     = flag.Uint64("seeds", 16, "how many seeds it runs")
+	seedsFlag     = flag.Uint64("seeds", usualSeeds(), "how many seeds it runs")
 	faultsFlag    = flag.Int64("faults", 0, "go on with further seeds until so many faults have been injected")
 	keepGoingFlag = flag.Bool("keep-going", false, "go on after a seed has failed")
 	traceFlag     = flag.Bool("story", false, "print each fault, and the owners' logs")
 )
 
+// usualSeeds is small under the race detector, which makes a world many times slower and has nothing to find on its one thread.
+func usualSeeds() uint64 {
+	if build, ok := debug.ReadBuildInfo(); ok && slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return 2
+	}
+	return 16
+}
+
 // harmless are the faults that a correct program may not even notice. They are not counted towards -faults.
 var harmless = []string{string(chaos.ShortRead), string(chaos.ShortWrite)}
 
+func TestMain(m *testing.M) {
+	debug.SetGCPercent(800) // A world is small, and makes much garbage.
+	m.Run()
+}
+
 func TestStorms(t *testing.T) {
+	t.Parallel()
 	var trace io.Writer
 	if *traceFlag {
 		trace = os.Stdout
 	}
-	defer debug.SetGCPercent(debug.SetGCPercent(800))
 	var mu sync.Mutex
 	var total, steps, checked int64
 	byKind, next := map[string]int64{}, *seedFlag
@@ -71,12 +84,14 @@ func TestStorms(t *testing.T) {
 
 func TestASeedGivesOneHistory(t *testing.T) {
 	histories := map[uint64]bool{}
-	for seed := range uint64(4) {
+	seeds := max(usualSeeds()/4, 1)
+	for i := range seeds {
+		seed := 6 + i
 		var first, second strings.Builder
 		report := testutil.Must(Run(seed, &first))(t)
 		testutil.Equal(t, "the history's hash", testutil.Must(Run(seed, &second))(t).History, report.History)
 		testutil.Equal(t, "the logs are the same", first.String() == second.String(), true)
 		histories[report.History] = true
 	}
-	testutil.Equal(t, "histories of four seeds", len(histories), 4)
+	testutil.Equal(t, "different histories", uint64(len(histories)), seeds)
 }
