@@ -41,7 +41,7 @@ var bugs = []bug{
 	{"leases have no budget", "owner/leases.go",
 		"return own+l.size() <= left/2", "return left != -1", "TestAStoppedClientWithFiveStores", "a load from disk"},
 	{"holds have no budget", "owner/hold.go",
-		"if s.owner.clients.connected < 2 ||", "if true ||", "TestAHolderOfAHundredChunks", "held"},
+		"if s.owner.clients.connected < 2 ||", "if true ||", "TestAHolderOfAHundredChunks", "deadline exceeded"},
 	{"a stopped client's store is waited for", "owner/lease.go",
 		"case foreign && l.overdue:", "case false:", "TestNoClientDelaysAnother", "a part has waited"},
 	{"a directory is not tied to its file system", "drive/drive.go",
