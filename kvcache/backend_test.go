@@ -10,6 +10,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -34,22 +35,22 @@ func TestPrefixAcrossAllTiers(t *testing.T) {
 		e.reattach()
 		e.load(keys[:1], kvcache.Disk)
 
-		equal(s, "local tiers", spell(e.lookup(keys, kvcache.LookupOptions{Local: true}).Tiers), "rd")
-		equal(s, "questions so far", peer.finds.Load()+s3.finds.Load(), 0)
+		testutil.Equal(s, "local tiers", spell(e.lookup(keys, kvcache.LookupOptions{Local: true}).Tiers), "rd")
+		testutil.Equal(s, "questions so far", peer.finds.Load()+s3.finds.Load(), 0)
 		match := e.lookup(keys, kvcache.LookupOptions{Hold: time.Minute})
 		defer match.Release()
-		equal(s, "tiers", spell(match.Tiers), "rdppspps")
+		testutil.Equal(s, "tiers", spell(match.Tiers), "rdppspps")
 		results, err := e.tryLoad(e.chunks(keys))
-		wantError(s, err, kvcache.ErrNotFound, keys[8].String())
+		testutil.WantError(s, err, kvcache.ErrNotFound, keys[8].String())
 		for i, want := range match.Tiers {
-			equal(s, "a load's result", results[i], kvcache.Result{Tier: want})
+			testutil.Equal(s, "a load's result", results[i], kvcache.Result{Tier: want})
 		}
 		s.flush()
 		stats := s.stats()
-		equal(s, "hits and misses", [3]int64{stats.Peer.Hits, stats.S3.Hits, stats.Misses}, [3]int64{4, 2, 7 + 1})
-		equal(s, "bytes read", [2]int64{stats.Peer.ReadBytes, stats.S3.ReadBytes}, [2]int64{4 * chunkBytes, 2 * chunkBytes})
-		equal(s, "bytes sent back", stats.S3.WrittenBytes, 0)
-		equal(s, "the peers' rate is known", e.lookup(keys, kvcache.LookupOptions{}).Rate(kvcache.Peer) > 0, true)
+		testutil.Equal(s, "hits and misses", [3]int64{stats.Peer.Hits, stats.S3.Hits, stats.Misses}, [3]int64{4, 2, 7 + 1})
+		testutil.Equal(s, "bytes read", [2]int64{stats.Peer.ReadBytes, stats.S3.ReadBytes}, [2]int64{4 * chunkBytes, 2 * chunkBytes})
+		testutil.Equal(s, "bytes sent back", stats.S3.WrittenBytes, 0)
+		testutil.Equal(s, "the peers' rate is known", e.lookup(keys, kvcache.LookupOptions{}).Rate(kvcache.Peer) > 0, true)
 
 		s.openDir(kvcache.Options{})
 		e.reattach()
@@ -67,12 +68,12 @@ func TestBackendWithRanksAndOddSizes(t *testing.T) {
 		s.openDir(kvcache.Options{Backends: []kvcache.Backend{peer.as(kvcache.Peer)}})
 		first, second := s.attach(identity, 0, 3), s.attach(identity, 1, 3)
 		first.load(keys, kvcache.Peer)
-		equal(s, "tiers with one rank here", first.tiers(keys), "ppp")
+		testutil.Equal(s, "tiers with one rank here", first.tiers(keys), "ppp")
 		second.load(keys, kvcache.NoTier)
-		equal(s, "tiers with both", first.tiers(keys), "rrr")
+		testutil.Equal(s, "tiers with both", first.tiers(keys), "rrr")
 		s.flush()
-		file := must(os.ReadFile(s.fileOf(keys[0])))(s)
-		equal(s, "the padding is clear", bytes.HasSuffix(file, make([]byte, 3000)), true)
+		file := testutil.Must(os.ReadFile(s.fileOf(keys[0])))(s)
+		testutil.Equal(s, "the padding is clear", bytes.HasSuffix(file, make([]byte, 3000)), true)
 	})
 }
 
@@ -87,11 +88,11 @@ func TestRemotePrefixManyTimesTheArena(t *testing.T) {
 			// Its held start now fills the arena.
 			e.load(keys[:8], kvcache.NoTier)
 			match := e.lookup(keys, kvcache.LookupOptions{Hold: time.Hour})
-			equal(s, "tiers", spell(match.Tiers), "rrrrrrrr"+strings.Repeat(kind.String()[:1], 32))
+			testutil.Equal(s, "tiers", spell(match.Tiers), "rrrrrrrr"+strings.Repeat(kind.String()[:1], 32))
 			if _, err := e.tryLoad(e.chunks(keys)); kind == kvcache.S3 {
-				check(s, err)
+				testutil.Check(s, err)
 			} else {
-				wantError(s, err, kvcache.ErrDropped, "held")
+				testutil.WantError(s, err, kvcache.ErrDropped, "held")
 			}
 		}
 	})
@@ -103,13 +104,13 @@ func TestOnlyMissesAreAsked(t *testing.T) {
 		s3 := s.filled(model(), keys)
 		s.open(kvcache.Options{Backends: []kvcache.Backend{s3.as(kvcache.S3)}})
 		e := s.attach(model(), 0, 4)
-		equal(s, "tiers, twice", e.tiers(keys)+e.tiers(keys), "ssssssss")
-		equal(s, "questions for a repeated peek", s3.finds.Load(), 1)
+		testutil.Equal(s, "tiers, twice", e.tiers(keys)+e.tiers(keys), "ssssssss")
+		testutil.Equal(s, "questions for a repeated peek", s3.finds.Load(), 1)
 		s3.drop(keys[2])
-		equal(s, "prefix after a chunk has gone", e.lookup(keys, kvcache.LookupOptions{}).Prefix, 2)
+		testutil.Equal(s, "prefix after a chunk has gone", e.lookup(keys, kvcache.LookupOptions{}).Prefix, 2)
 		e.load(keys[:2], kvcache.S3)
-		equal(s, "prefix in RAM", e.lookup(keys[:2], kvcache.LookupOptions{}).Prefix, 2)
-		equal(s, "questions", s3.finds.Load(), 2)
+		testutil.Equal(s, "prefix in RAM", e.lookup(keys[:2], kvcache.LookupOptions{}).Prefix, 2)
+		testutil.Equal(s, "questions", s3.finds.Load(), 2)
 	})
 }
 
@@ -120,7 +121,7 @@ func TestGuestsSeeOnlyThisHost(t *testing.T) {
 		s.open(kvcache.Options{RAMBytes: 2 * tier.ServingDivisor * chunkBytes, Backends: []kvcache.Backend{s3.as(kvcache.S3)}})
 		e := s.attach(model(), 0, 3)
 		e.store(near)
-		equal(s, "tiers for this host", e.tiers(far), "s")
+		testutil.Equal(s, "tiers for this host", e.tiers(far), "s")
 		var shelf proto.Shelf
 		for part := range s3.parts.Range {
 			shelf = part.(proto.Part).Shelf
@@ -128,23 +129,23 @@ func TestGuestsSeeOnlyThisHost(t *testing.T) {
 		guest, keys := s3.env.Connect(), []proto.Key{far[0], near[0], near[1], near[2]}
 		defer guest.Close()
 		q := proto.Query{Shelves: []proto.Shelf{shelf}, Keys: keys, Each: true, Hold: 1, HoldFor: time.Hour}
-		answer := must(guest.Lookup(s.Context(), q))(s)
-		equal(s, "tiers for a guest", [4]proto.Tier(answer.Tiers), [4]proto.Tier{proto.NoTier, proto.RAM, proto.RAM, proto.RAM})
+		answer := testutil.Must(guest.Lookup(s.Context(), q))(s)
+		testutil.Equal(s, "tiers for a guest", [4]proto.Tier(answer.Tiers), [4]proto.Tier{proto.NoTier, proto.RAM, proto.RAM, proto.RAM})
 
 		var batch proto.Batch
 		for i, key := range keys {
 			batch.Requests = append(batch.Requests, proto.Request{Lease: uint64(1 + i), Part: proto.Part{Shelf: shelf, Key: key}, Bytes: chunkBytes})
 		}
 		grants := make(chan proto.Grant, len(keys))
-		check(s, guest.Begin(batch, func(g proto.Grant) { grants <- g }))
-		wantError(s, (<-grants).Err, kvcache.ErrNotFound)
-		equal(s, "leases within the guests' share", len(grants), 2)
-		check(s, guest.End(s.Context(), []proto.Ending{{Lease: 2, Moved: true}}))
-		equal(s, "leases once one has ended", len(grants), 3)
+		testutil.Check(s, guest.Begin(batch, func(g proto.Grant) { grants <- g }))
+		testutil.WantError(s, (<-grants).Err, kvcache.ErrNotFound)
+		testutil.Equal(s, "leases within the guests' share", len(grants), 2)
+		testutil.Check(s, guest.End(s.Context(), []proto.Ending{{Lease: 2, Moved: true}}))
+		testutil.Equal(s, "leases once one has ended", len(grants), 3)
 		batch.Store = true
-		wantError(s, guest.Begin(batch, nil), kvcache.ErrInvalid)
+		testutil.WantError(s, guest.Begin(batch, nil), kvcache.ErrInvalid)
 		stats := s.stats()
-		equal(s, "figures", [5]int64{stats.ServedBytes, stats.LoadedBytes, stats.RAMHits, stats.Holds, stats.Clients}, [5]int64{chunkBytes, 0, 0, 0, 1})
+		testutil.Equal(s, "figures", [5]int64{stats.ServedBytes, stats.LoadedBytes, stats.RAMHits, stats.Holds, stats.Clients}, [5]int64{chunkBytes, 0, 0, 0, 1})
 	})
 }
 
@@ -160,6 +161,6 @@ func TestBadBackends(t *testing.T) {
 		"its own flags set the tiers": {Backends: []kvcache.Backend{f.as(kvcache.S3)}, Server: "/socket"},
 	} {
 		_, err := kvcache.Open(t.Context(), opts)
-		wantError(t, err, kvcache.ErrInvalid, words)
+		testutil.WantError(t, err, kvcache.ErrInvalid, words)
 	}
 }

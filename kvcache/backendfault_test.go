@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -19,24 +20,24 @@ func TestLoadTriesTheNextTier(t *testing.T) {
 		e.store(keys[:1])
 		s.openDir(kvcache.Options{Backends: []kvcache.Backend{peer.as(kvcache.Peer), s3.as(kvcache.S3)}})
 		e.reattach()
-		check(s, os.Truncate(s.fileOf(keys[0]), 5000))
+		testutil.Check(s, os.Truncate(s.fileOf(keys[0]), 5000))
 		e.load(keys[:1], kvcache.Peer)
 
 		peer.set(failing("read", kvcache.ErrCorrupt))
 		e.load(keys[1:2], kvcache.S3)
 		s3.drop(keys[2])
 		_, err := e.tryLoad(e.chunks(keys[2:3]))
-		wantError(s, err, kvcache.ErrCorrupt, "peer")
+		testutil.WantError(s, err, kvcache.ErrCorrupt, "peer")
 
 		peer.drop(keys[3])
 		peer.clear()
 		s3.set(failing("read", syscall.ECONNRESET))
 		_, err = e.tryLoad(e.chunks(keys[3:]))
-		wantError(s, err, kvcache.ErrNotFound, "s3", "connection reset")
+		testutil.WantError(s, err, kvcache.ErrNotFound, "s3", "connection reset")
 		s.flush()
 		stats := s.stats()
-		equal(s, "failures", [4]int64{stats.CorruptParts, stats.Peer.CorruptParts, stats.S3.FailedReads, stats.S3.MissingParts}, [4]int64{1, 2, 1, 0})
-		equal(s, "files, the damaged one afresh", len(s.usage().Files), 2)
+		testutil.Equal(s, "failures", [4]int64{stats.CorruptParts, stats.Peer.CorruptParts, stats.S3.FailedReads, stats.S3.MissingParts}, [4]int64{1, 2, 1, 0})
+		testutil.Equal(s, "files, the damaged one afresh", len(s.usage().Files), 2)
 	})
 }
 
@@ -49,14 +50,14 @@ func TestSlowBackendCostsTheDirectoryNothing(t *testing.T) {
 		e := s.attach(model(), 0, 1)
 		for i := range keys {
 			_, err := e.tryStore(keys[i:i+1], kvcache.JobOptions{})
-			check(s, err)
+			testutil.Check(s, err)
 			s.await("its file", func() bool { return s.stats().WrittenBytes == int64(i+1)*chunkBytes })
 		}
 		brief, cancel := context.WithTimeout(s.Context(), 50*time.Millisecond)
 		defer cancel()
-		wantError(s, s.cache.Flush(brief), context.DeadlineExceeded)
+		testutil.WantError(s, s.cache.Flush(brief), context.DeadlineExceeded)
 		release()
-		wantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "32 stored parts", "the s3 tier is too slow")
-		equal(s, "parts in the tier, and dropped", [2]int64{int64(s3.count()), s.stats().S3.DroppedWrites}, [2]int64{8, 32})
+		testutil.WantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "32 stored parts", "the s3 tier is too slow")
+		testutil.Equal(s, "parts in the tier, and dropped", [2]int64{int64(s3.count()), s.stats().S3.DroppedWrites}, [2]int64{8, 32})
 	})
 }

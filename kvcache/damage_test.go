@@ -6,13 +6,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
 func flipByte(s *site, path string, offset int) {
-	content := must(os.ReadFile(path))(s)
+	content := testutil.Must(os.ReadFile(path))(s)
 	content[offset] ^= 0x10
-	check(s, os.WriteFile(path, content, 0o600))
+	testutil.Check(s, os.WriteFile(path, content, 0o600))
 }
 
 func TestDamagedFilesFailAlone(t *testing.T) {
@@ -32,11 +33,13 @@ func TestDamagedFilesFailAlone(t *testing.T) {
 			{"a byte of padding", func(p string) { flipByte(s, p, fileBytes-1) }, kvcache.ErrCorrupt},
 			{"an unused byte of the header", func(p string) { flipByte(s, p, 4000) }, kvcache.ErrCorrupt},
 			{"the version", func(p string) { flipByte(s, p, 8) }, kvcache.ErrCorrupt},
-			{"cut short", func(p string) { check(s, os.Truncate(p, fileBytes-1)) }, kvcache.ErrCorrupt},
-			{"emptied", func(p string) { check(s, os.Truncate(p, 0)) }, kvcache.ErrCorrupt},
-			{"extended", func(p string) { check(s, os.Truncate(p, fileBytes+1)) }, kvcache.ErrCorrupt},
-			{"another chunk's file", func(p string) { check(s, os.WriteFile(p, must(os.ReadFile(s.fileOf(keys[0])))(s), 0o600)) }, kvcache.ErrCorrupt},
-			{"deleted", func(p string) { check(s, os.Remove(p)) }, kvcache.ErrNotFound},
+			{"cut short", func(p string) { testutil.Check(s, os.Truncate(p, fileBytes-1)) }, kvcache.ErrCorrupt},
+			{"emptied", func(p string) { testutil.Check(s, os.Truncate(p, 0)) }, kvcache.ErrCorrupt},
+			{"extended", func(p string) { testutil.Check(s, os.Truncate(p, fileBytes+1)) }, kvcache.ErrCorrupt},
+			{"another chunk's file", func(p string) {
+				testutil.Check(s, os.WriteFile(p, testutil.Must(os.ReadFile(s.fileOf(keys[0])))(s), 0o600))
+			}, kvcache.ErrCorrupt},
+			{"deleted", func(p string) { testutil.Check(s, os.Remove(p)) }, kvcache.ErrNotFound},
 			{"nothing either", func(string) {}, nil},
 		}
 		s.openDir(kvcache.Options{})
@@ -45,7 +48,7 @@ func TestDamagedFilesFailAlone(t *testing.T) {
 		s.openDir(kvcache.Options{})
 		e.reattach()
 		match := e.lookup(keys, kvcache.LookupOptions{Hold: time.Hour})
-		equal(s, "hits", match.Prefix, len(keys))
+		testutil.Equal(s, "hits", match.Prefix, len(keys))
 		for i, d := range damages {
 			d.damage(s.fileOf(keys[i]))
 		}
@@ -53,13 +56,13 @@ func TestDamagedFilesFailAlone(t *testing.T) {
 		results, _ := e.tryLoad(e.chunks(keys))
 		for i, d := range damages {
 			if d.want == nil {
-				check(s, results[i].Err)
+				testutil.Check(s, results[i].Err)
 			} else {
-				wantError(s, results[i].Err, d.want, keys[i].String(), s.dir)
+				testutil.WantError(s, results[i].Err, d.want, keys[i].String(), s.dir)
 			}
 		}
-		equal(s, "the next lookup", e.tiers(keys), "rnnnnnnnnnnr")
-		equal(s, "corrupt and missing", [2]int64{s.stats().CorruptParts, s.stats().MissingParts}, [2]int64{9, 1})
+		testutil.Equal(s, "the next lookup", e.tiers(keys), "rnnnnnnnnnnr")
+		testutil.Equal(s, "corrupt and missing", [2]int64{s.stats().CorruptParts, s.stats().MissingParts}, [2]int64{9, 1})
 
 		e.store(keys)
 		match.Release()
@@ -79,18 +82,18 @@ func TestOpeningRemovesOnlyItsOwnUnfinishedFiles(t *testing.T) {
 		path := s.fileOf(keys[0])
 		unfinished, foreign := path+".1f.tmp", []string{path + ".bak", filepath.Join(filepath.Dir(path), "notes.tmp"), filepath.Join(s.dir, "x.kv")}
 		for _, name := range append(foreign, unfinished) {
-			check(s, os.WriteFile(name, []byte("x"), 0o600))
+			testutil.Check(s, os.WriteFile(name, []byte("x"), 0o600))
 		}
 		s.openDir(opts)
 		e.reattach()
 		e.store(prompt("b", 30))
 		s.flush()
 		for _, name := range foreign {
-			must(os.Stat(name))(s)
+			testutil.Must(os.Stat(name))(s)
 		}
 		for _, name := range []string{unfinished, path} {
 			_, err := os.Stat(name)
-			wantError(s, err, os.ErrNotExist)
+			testutil.WantError(s, err, os.ErrNotExist)
 		}
 	})
 }

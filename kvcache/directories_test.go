@@ -10,6 +10,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -57,26 +58,26 @@ func TestScanBringsNoRemovedFileBack(t *testing.T) {
 		flipByte(s, path, 5000)
 		// A scan removes unfinished files between listing the others and indexing them.
 		unfinished := path + ".1f.tmp"
-		check(s, os.WriteFile(unfinished, nil, 0o600))
+		testutil.Check(s, os.WriteFile(unfinished, nil, 0o600))
 		listed, release := s.faults.block(func(c call) bool { return c.path == unfinished })
 		defer release()
 		s.open(kvcache.Options{Dirs: []string{s.dir}})
 		e.reattach()
 		s.await("the listing", func() bool { return listed.Load() > 0 })
 		_, err := e.tryLoad(e.chunks(keys))
-		wantError(s, err, kvcache.ErrCorrupt)
+		testutil.WantError(s, err, kvcache.ErrCorrupt)
 		s.await("the removal", func() bool { return len(s.usage().Files) == 0 })
 
 		release()
 		s.await("the index", func() bool { return s.stats().DirsIndexing == 0 })
-		equal(s, "the next lookup", e.tiers(keys), "n")
+		testutil.Equal(s, "the next lookup", e.tiers(keys), "n")
 	})
 }
 
 func TestDefaultCapacityCountsAFileSystemOnce(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.openDir(kvcache.Options{Dirs: []string{s.dir + "/a", s.dir + "/b"}})
-		equal(s, "capacity", s.stats().DiskCapacityBytes, must(s.faults.system().Space(s.dir))(s).TotalBytes/2)
+		testutil.Equal(s, "capacity", s.stats().DiskCapacityBytes, testutil.Must(s.faults.system().Space(s.dir))(s).TotalBytes/2)
 	})
 }
 
@@ -86,7 +87,7 @@ func TestWriteDoesNotWaitForAllOfALongTrim(t *testing.T) {
 		s.openDir(kvcache.Options{})
 		folder := drive.NewFolder(vfs.OS{}, s.dir)
 		for _, key := range prompt("old", 1600) {
-			check(s, os.WriteFile(folder.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: key}), []byte("x"), 0o600))
+			testutil.Check(s, os.WriteFile(folder.Path(proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: key}), []byte("x"), 0o600))
 		}
 		_, list := s.faults.block(func(c call) bool { return c.op == "list" && c.path != s.dir })
 		defer list()

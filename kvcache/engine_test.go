@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -47,13 +48,13 @@ type engine struct {
 func (s *site) attach(identity kvcache.Identity, rank, capacity int) *engine {
 	s.Helper()
 	e := &engine{site: s, identity: identity, rank: rank, capacity: capacity, random: rand.New(rand.NewPCG(1, 1))}
-	e.queue = must(s.device.NewQueue(device.QueueOptions{}))(s)
+	e.queue = testutil.Must(s.device.NewQueue(device.QueueOptions{}))(s)
 	e.layout.Rank = rank
 	for _, group := range identity.Groups {
 		var tensors []kvcache.Tensor
 		for _, pageBytes := range group.PageBytes {
 			stride := pageBytes + 48
-			memory := must(s.device.Alloc(device.Local, stride*int64(capacity*group.ChunkBlocks)))(s)
+			memory := testutil.Must(s.device.Alloc(device.Local, stride*int64(capacity*group.ChunkBlocks)))(s)
 			tensors = append(tensors, kvcache.Tensor{Memory: memory, Stride: stride})
 		}
 		e.layout.Groups = append(e.layout.Groups, tensors)
@@ -65,8 +66,8 @@ func (s *site) attach(identity kvcache.Identity, rank, capacity int) *engine {
 // reattach attaches the same tensors to the site's current cache.
 func (e *engine) reattach() {
 	e.Helper()
-	e.namespace = must(e.cache.Namespace(e.identity))(e)
-	e.worker = must(e.namespace.Attach(e.layout))(e)
+	e.namespace = testutil.Must(e.cache.Namespace(e.identity))(e)
+	e.worker = testutil.Must(e.namespace.Attach(e.layout))(e)
 }
 
 // chunks places keys in scattered blocks of every group.
@@ -103,7 +104,7 @@ func (e *engine) image(group, tensor int, chunks []kvcache.Chunk) []byte {
 func (e *engine) compute(chunks []kvcache.Chunk) {
 	for g, tensors := range e.layout.Groups {
 		for i, t := range tensors {
-			check(e, e.queue.Write(e.Context(), t.Memory, e.image(g, i, chunks)))
+			testutil.Check(e, e.queue.Write(e.Context(), t.Memory, e.image(g, i, chunks)))
 		}
 	}
 }
@@ -114,7 +115,7 @@ func (e *engine) verify(chunks []kvcache.Chunk) {
 	for g, tensors := range e.layout.Groups {
 		for i, t := range tensors {
 			got := make([]byte, t.Memory.Size())
-			check(e, e.queue.Read(e.Context(), got, t.Memory))
+			testutil.Check(e, e.queue.Read(e.Context(), got, t.Memory))
 			if !bytes.Equal(got, e.image(g, i, chunks)) {
 				e.Fatalf("rank %d, group %d, tensor %d holds wrong bytes", e.rank, g, i)
 			}
@@ -125,20 +126,20 @@ func (e *engine) verify(chunks []kvcache.Chunk) {
 func (e *engine) tryStore(keys []kvcache.Key, opts kvcache.JobOptions) ([]kvcache.Result, error) {
 	chunks := e.chunks(keys)
 	e.compute(chunks)
-	return must(e.worker.Store(e.Context(), chunks, opts))(e).Wait(e.Context())
+	return testutil.Must(e.worker.Store(e.Context(), chunks, opts))(e).Wait(e.Context())
 }
 
 func (e *engine) store(keys []kvcache.Key) {
 	e.Helper()
 	_, err := e.tryStore(keys, kvcache.JobOptions{Wait: true})
-	check(e, err)
+	testutil.Check(e, err)
 }
 
 // tryLoad loads into poisoned tensors, and verifies that exactly the chunks without an error arrived.
 func (e *engine) tryLoad(chunks []kvcache.Chunk) ([]kvcache.Result, error) {
 	e.Helper()
 	e.compute(nil)
-	results, err := must(e.worker.Load(e.Context(), chunks, kvcache.JobOptions{}))(e).Wait(e.Context())
+	results, err := testutil.Must(e.worker.Load(e.Context(), chunks, kvcache.JobOptions{}))(e).Wait(e.Context())
 	var loaded []kvcache.Chunk
 	for i, result := range results {
 		if result.Err == nil {
@@ -153,7 +154,7 @@ func (e *engine) tryLoad(chunks []kvcache.Chunk) ([]kvcache.Result, error) {
 func (e *engine) load(keys []kvcache.Key, from kvcache.Tier) {
 	e.Helper()
 	results, err := e.tryLoad(e.chunks(keys))
-	check(e, err)
+	testutil.Check(e, err)
 	if from != kvcache.NoTier && slices.ContainsFunc(results, func(r kvcache.Result) bool { return r.Tier != from }) {
 		e.Fatalf("not all came from %v: %v", from, results)
 	}
@@ -161,7 +162,7 @@ func (e *engine) load(keys []kvcache.Key, from kvcache.Tier) {
 
 func (e *engine) lookup(keys []kvcache.Key, opts kvcache.LookupOptions) kvcache.Match {
 	e.Helper()
-	return must(e.namespace.Lookup(e.Context(), keys, opts))(e)
+	return testutil.Must(e.namespace.Lookup(e.Context(), keys, opts))(e)
 }
 
 // tiers spells out where each key is, without using it: r for RAM, d for disk, p for peer, s for shared or S3, n for none.

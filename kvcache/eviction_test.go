@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -19,14 +20,14 @@ func TestUnusedTailsLeaveFirst(t *testing.T) {
 		e.lookup(a, kvcache.LookupOptions{})
 		e.lookup(b, kvcache.LookupOptions{Peek: true})
 		e.store(c)
-		equal(s, "tiers", e.tiers(a)+" "+e.tiers(b)+" "+e.tiers(c), "rrrr rnnn rrr")
+		testutil.Equal(s, "tiers", e.tiers(a)+" "+e.tiers(b)+" "+e.tiers(c), "rrrr rnnn rrr")
 
 		long := prompt("long", 12)
 		results, err := e.tryStore(long, kvcache.JobOptions{Wait: true})
-		wantError(s, err, kvcache.ErrDropped, "4 of 12")
-		wantError(s, results[8].Err, kvcache.ErrDropped)
-		equal(s, "a request longer than the cache", e.tiers(long), "rrrrrrrrnnnn")
-		equal(s, "dropped", s.stats().DroppedStores, 4)
+		testutil.WantError(s, err, kvcache.ErrDropped, "4 of 12")
+		testutil.WantError(s, results[8].Err, kvcache.ErrDropped)
+		testutil.Equal(s, "a request longer than the cache", e.tiers(long), "rrrrrrrrnnnn")
+		testutil.Equal(s, "dropped", s.stats().DroppedStores, 4)
 	})
 }
 
@@ -41,10 +42,10 @@ func TestRanksLeaveTogether(t *testing.T) {
 			ranks[1].store(prompt(name, 1))
 		}
 		ranks[0].store(prompt("c", 1))
-		equal(s, "RAM in use", s.stats().RAMBytes, 3*chunkBytes)
+		testutil.Equal(s, "RAM in use", s.stats().RAMBytes, 3*chunkBytes)
 		for _, e := range ranks {
 			_, err := e.tryLoad(e.chunks(prompt("a", 1)))
-			wantError(s, err, kvcache.ErrNotFound)
+			testutil.WantError(s, err, kvcache.ErrNotFound)
 		}
 	})
 }
@@ -56,17 +57,17 @@ func TestHoldKeepsChunksUntilReleasedOrExpired(t *testing.T) {
 		e.store(a)
 		match := e.lookup(a, kvcache.LookupOptions{Hold: time.Hour})
 		_, err := e.tryStore(b, kvcache.JobOptions{})
-		wantError(s, err, kvcache.ErrDropped, "held")
+		testutil.WantError(s, err, kvcache.ErrDropped, "held")
 		e.load(a, kvcache.RAM)
 		match.Release()
 		match.Release()
 		e.store(b)
-		equal(s, "after the release", e.tiers(a)+e.tiers(b), "nnrr")
+		testutil.Equal(s, "after the release", e.tiers(a)+e.tiers(b), "nnrr")
 
 		e.lookup(b, kvcache.LookupOptions{Hold: 50 * time.Millisecond})
 		e.store(a) // It waits for the hold to expire.
-		equal(s, "after the expiry", e.tiers(a)+e.tiers(b), "rrnn")
-		equal(s, "holds", s.stats().Holds, 0)
+		testutil.Equal(s, "after the expiry", e.tiers(a)+e.tiers(b), "rrnn")
+		testutil.Equal(s, "holds", s.stats().Holds, 0)
 	})
 }
 
@@ -80,7 +81,7 @@ func TestHoldTakesNoRoomInTheArena(t *testing.T) {
 			e.store(prompt(fmt.Sprint(i), 4))
 			s.flush()
 		}
-		equal(s, "tiers", e.tiers(held)+" "+e.tiers(prompt("0", 4)), "dddd nnnn")
+		testutil.Equal(s, "tiers", e.tiers(held)+" "+e.tiers(prompt("0", 4)), "dddd nnnn")
 		e.load(held, kvcache.Disk)
 	})
 }
@@ -104,14 +105,14 @@ func TestCapHoldsOnDiskAcrossRestarts(t *testing.T) {
 						s.Fatalf("after %d MiB, the directory takes %d bytes", i+1, used)
 					}
 				}
-				equal(s, "the first", e.tiers(prompt("0", 16)), strings.Repeat("n", 16))
+				testutil.Equal(s, "the first", e.tiers(prompt("0", 16)), strings.Repeat("n", 16))
 				e.load(prompt("55", 16), kvcache.Disk)
 
 				opts.CapacityBytes = 3 * MiB
 				s.openDir(opts)
 				e.reattach()
 				s.await("a smaller cap", func() bool { return s.stats().DiskBytes <= 3*MiB })
-				equal(s, "bytes as the cache counts them", s.usage().DiskBytes, s.stats().DiskBytes)
+				testutil.Equal(s, "bytes as the cache counts them", s.usage().DiskBytes, s.stats().DiskBytes)
 				e.load(prompt("59", 16), kvcache.Disk)
 			})
 		})
@@ -146,8 +147,8 @@ func TestWriteBudget(t *testing.T) {
 		s.openDir(kvcache.Options{WriteBytesPerDay: 24 * (3*chunkBytes + KiB)})
 		e, keys := s.attach(model(), 0, 5), prompt("a", 5)
 		e.store(keys)
-		wantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "2 stored parts", "write budget")
-		equal(s, "files", len(s.usage().Files), 3)
+		testutil.WantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "2 stored parts", "write budget")
+		testutil.Equal(s, "files", len(s.usage().Files), 3)
 		e.load(keys, kvcache.RAM)
 	})
 }
@@ -158,7 +159,7 @@ func TestSubscriberHearsOfItsOwnNamespace(t *testing.T) {
 		identity.Ranks = 2
 		s.open(kvcache.Options{RAMBytes: 2 * chunkBytes})
 		first, second, other := s.attach(identity, 0, 1), s.attach(identity, 1, 1), s.attach(model(), 0, 1)
-		subscription := must(first.namespace.Subscribe(s.Context()))(s)
+		subscription := testutil.Must(first.namespace.Subscribe(s.Context()))(s)
 		keys := prompt("a", 1)
 		other.store(prompt("other", 1))
 		first.store(keys)
@@ -167,11 +168,11 @@ func TestSubscriberHearsOfItsOwnNamespace(t *testing.T) {
 
 		var events []kvcache.Event
 		for len(events) < 2 {
-			events = append(events, must(subscription.Next(s.Context()))(s)...)
+			events = append(events, testutil.Must(subscription.Next(s.Context()))(s)...)
 		}
-		equal(s, "events", fmt.Sprint(events), fmt.Sprint([]kvcache.Event{{Kind: kvcache.Stored, Key: keys[0]}, {Kind: kvcache.Evicted, Key: keys[0]}}))
+		testutil.Equal(s, "events", fmt.Sprint(events), fmt.Sprint([]kvcache.Event{{Kind: kvcache.Stored, Key: keys[0]}, {Kind: kvcache.Evicted, Key: keys[0]}}))
 		time.AfterFunc(10*time.Millisecond, func() { subscription.Close() })
 		_, err := subscription.Next(s.Context())
-		wantError(s, err, kvcache.ErrClosed)
+		testutil.WantError(s, err, kvcache.ErrClosed)
 	})
 }

@@ -6,19 +6,20 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
 // served runs a test through a server, whose owner it can reach.
 func served(t *testing.T, test func(*site)) {
-	dev := must(device.Open("host"))(t)
-	t.Cleanup(func() { check(t, dev.Close()) })
+	dev := testutil.Must(device.Open("host"))(t)
+	t.Cleanup(func() { testutil.Check(t, dev.Close()) })
 	runSite(t, dev, "server", test)
 }
 
 // forget starts to erase the one identity in the arena.
 func (s *site) forget() <-chan error {
-	what, done := proto.Erasure{Namespace: must(s.server.Owner.Identities(0))(s)[0].Namespace}, make(chan error, 1)
+	what, done := proto.Erasure{Namespace: testutil.Must(s.server.Owner.Identities(0))(s)[0].Namespace}, make(chan error, 1)
 	go func() {
 		_, err := s.server.Owner.Forget(s.Context(), what)
 		done <- err
@@ -39,12 +40,12 @@ func TestNoPendingWriteBringsAForgottenChunkBack(t *testing.T) {
 
 		done := s.forget()
 		s.await("the queued writes to go", func() bool { return s.stats().QueuedWrites == 1 })
-		equal(s, "answers while a write runs", len(done), 0)
+		testutil.Equal(s, "answers while a write runs", len(done), 0)
 		release()
-		check(s, <-done)
+		testutil.Check(s, <-done)
 		s.flush()
-		equal(s, "the next lookup", e.tiers(keys), "nnnn")
-		equal(s, "files", len(s.usage().Files), 0)
-		equal(s, "bytes in RAM", s.stats().RAMBytes, 0)
+		testutil.Equal(s, "the next lookup", e.tiers(keys), "nnnn")
+		testutil.Equal(s, "files", len(s.usage().Files), 0)
+		testutil.Equal(s, "bytes in RAM", s.stats().RAMBytes, 0)
 	})
 }

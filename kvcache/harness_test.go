@@ -3,10 +3,8 @@ package kvcache_test
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"path/filepath"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -27,10 +25,6 @@ const (
 	KiB = 1 << 10
 	MiB = 1 << 20
 )
-
-var check = testutil.Check
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
@@ -62,8 +56,8 @@ func everywhere(t *testing.T, test func(*site)) {
 
 // onHost is everywhere for what no driver has a part in.
 func onHost(t *testing.T, test func(*site)) {
-	dev := must(device.Open("host"))(t)
-	t.Cleanup(func() { check(t, dev.Close()) })
+	dev := testutil.Must(device.Open("host"))(t)
+	t.Cleanup(func() { testutil.Check(t, dev.Close()) })
 	runSite(t, dev, "embedded", test)
 	runSite(t, dev, "server", test)
 }
@@ -80,7 +74,7 @@ func runSite(t *testing.T, dev *device.Device, mode string, test func(*site)) {
 func (s *site) open(opts kvcache.Options) {
 	s.Helper()
 	if s.cache != nil {
-		check(s, s.cache.Close(s.Context()))
+		testutil.Check(s, s.cache.Close(s.Context()))
 	}
 	s.stop()
 	opts.RAMBytes = cmp.Or(opts.RAMBytes, 8*MiB)
@@ -95,7 +89,7 @@ func (s *site) open(opts kvcache.Options) {
 		})
 		opts = kvcache.Options{Server: s.server.Socket, Timeout: opts.Timeout, Logger: opts.Logger}
 	}
-	s.cache = must(kvcache.OpenWith(s.Context(), opts, func(ctx context.Context, config owner.Config) (*owner.Owner, error) {
+	s.cache = testutil.Must(kvcache.OpenWith(s.Context(), opts, func(ctx context.Context, config owner.Config) (*owner.Owner, error) {
 		config.FS, config.Stall = s.faults.system(), s.stall
 		return owner.Open(ctx, config)
 	}))(s)
@@ -123,11 +117,11 @@ func (s *site) stop() {
 	s.cache, s.server = nil, nil
 }
 
-func (s *site) stats() kvcache.Stats { return must(s.cache.Stats(s.Context()))(s) }
+func (s *site) stats() kvcache.Stats { return testutil.Must(s.cache.Stats(s.Context()))(s) }
 
 func (s *site) flush() {
 	s.Helper()
-	check(s, s.cache.Flush(s.Context()))
+	testutil.Check(s, s.cache.Flush(s.Context()))
 }
 
 func (s *site) await(what string, happened func() bool) {
@@ -139,35 +133,16 @@ func (s *site) await(what string, happened func() bool) {
 	}
 }
 
-func (s *site) usage() chaos.Usage { return must(chaos.Measure([]string{s.dir}))(s) }
+func (s *site) usage() chaos.Usage { return testutil.Must(chaos.Measure([]string{s.dir}))(s) }
 
 // fileOf returns the path of a key's first file.
 func (s *site) fileOf(key kvcache.Key) string {
 	s.Helper()
-	paths := must(filepath.Glob(filepath.Join(s.dir, "*", "*", "*"+key.String()+"*")))(s)
+	paths := testutil.Must(filepath.Glob(filepath.Join(s.dir, "*", "*", "*"+key.String()+"*")))(s)
 	if len(paths) == 0 {
 		s.Fatalf("no file for %v", key)
 	}
 	return paths[0]
-}
-
-func wantError(t testing.TB, err, want error, words ...string) {
-	t.Helper()
-	if !errors.Is(err, want) {
-		t.Fatalf("got error %v, want %v", err, want)
-	}
-	for _, word := range words {
-		if !strings.Contains(err.Error(), word) {
-			t.Errorf("error %q does not name %q", err, word)
-		}
-	}
-}
-
-func equal[T comparable](t testing.TB, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Fatalf("%s: got %v, want %v", what, got, want)
-	}
 }
 
 // faults is the real file system, with a hook that can delay or fail any call.

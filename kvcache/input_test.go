@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -33,17 +34,17 @@ func TestWrongChunksMoveNothing(t *testing.T) {
 			spoil(&stores[1])
 			spoil(&loads[1])
 			_, err := e.worker.Store(s.Context(), stores, kvcache.JobOptions{})
-			wantError(s, err, kvcache.ErrInvalid, "chunk 1", words)
+			testutil.WantError(s, err, kvcache.ErrInvalid, "chunk 1", words)
 			_, err = e.worker.Load(s.Context(), loads, kvcache.JobOptions{})
-			wantError(s, err, kvcache.ErrInvalid, "chunk 1", words)
+			testutil.WantError(s, err, kvcache.ErrInvalid, "chunk 1", words)
 		}
 		_, err := e.worker.Store(s.Context(), []kvcache.Chunk{{Key: fresh[0], Blocks: []int{1, 2}}}, kvcache.JobOptions{})
-		wantError(s, err, kvcache.ErrInvalid, "2 blocks", "needs all 8")
+		testutil.WantError(s, err, kvcache.ErrInvalid, "2 blocks", "needs all 8")
 		_, err = e.worker.Load(s.Context(), []kvcache.Chunk{{Key: stored[0], Blocks: []int{5}}, {Key: stored[1], Blocks: []int{5}}}, kvcache.JobOptions{})
-		wantError(s, err, kvcache.ErrInvalid, "block id 5 is loaded into twice")
+		testutil.WantError(s, err, kvcache.ErrInvalid, "block id 5 is loaded into twice")
 
 		e.verify(nil)
-		equal(s, "stored by mistake", e.tiers(fresh), "nn")
+		testutil.Equal(s, "stored by mistake", e.tiers(fresh), "nn")
 		e.load(stored, kvcache.RAM)
 	})
 }
@@ -64,11 +65,11 @@ func TestWrongIdentitiesLayoutsAndLookups(t *testing.T) {
 			identity := model()
 			spoil(&identity)
 			_, err := s.cache.Namespace(identity)
-			wantError(s, err, kvcache.ErrInvalid, words)
+			testutil.WantError(s, err, kvcache.ErrInvalid, words)
 		}
 
 		e := s.attach(model(), 0, 1)
-		other := must(device.Open("host:1"))(s)
+		other := testutil.Must(device.Open("host:1"))(s)
 		defer other.Close()
 		good := e.layout.Groups[0][0]
 		with := func(t kvcache.Tensor) kvcache.Layout { return kvcache.Layout{Groups: [][]kvcache.Tensor{{good, t}}} }
@@ -78,35 +79,35 @@ func TestWrongIdentitiesLayoutsAndLookups(t *testing.T) {
 			"1 tensors":             {Groups: [][]kvcache.Tensor{{good}}},
 			"tensor 1 has 0 bytes":  with(kvcache.Tensor{}),
 			"a stride of 100":       with(kvcache.Tensor{Memory: good.Memory, Stride: 100}),
-			"tensor 1 is on host:1": with(kvcache.Tensor{Memory: must(other.Alloc(device.Local, MiB))(s)}),
+			"tensor 1 is on host:1": with(kvcache.Tensor{Memory: testutil.Must(other.Alloc(device.Local, MiB))(s)}),
 		} {
 			_, err := e.namespace.Attach(layout)
-			wantError(s, err, kvcache.ErrInvalid, words)
+			testutil.WantError(s, err, kvcache.ErrInvalid, words)
 		}
 
 		for words, opts := range map[string]kvcache.LookupOptions{"group 3": {Groups: []int{3}}, "2h0m0s": {Hold: 2 * time.Hour}} {
 			_, err := e.namespace.Lookup(s.Context(), nil, opts)
-			wantError(s, err, kvcache.ErrInvalid, words)
+			testutil.WantError(s, err, kvcache.ErrInvalid, words)
 		}
 		_, err := e.namespace.Lookup(s.Context(), make([]kvcache.Key, 1<<18+1), kvcache.LookupOptions{})
-		wantError(s, err, kvcache.ErrLimit, "262145 keys")
+		testutil.WantError(s, err, kvcache.ErrLimit, "262145 keys")
 
 		s.open(kvcache.Options{RAMBytes: chunkBytes / 2})
 		_, err = s.cache.Namespace(model())
-		wantError(s, err, kvcache.ErrInvalid, "64 KiB", "the arena's 32 KiB")
+		testutil.WantError(s, err, kvcache.ErrInvalid, "64 KiB", "the arena's 32 KiB")
 	})
 }
 
 func TestFailedOpenNamesTheCauseAndKeepsNothing(t *testing.T) {
 	base := t.TempDir()
 	good, file, newer, taken := filepath.Join(base, "good"), filepath.Join(base, "file"), filepath.Join(base, "newer"), filepath.Join(base, "taken")
-	check(t, os.WriteFile(file, nil, 0o600))
-	check(t, os.MkdirAll(filepath.Join(newer, "telpher-v2"), 0o700))
-	first := must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: MiB, Dirs: []string{taken}}))(t)
+	testutil.Check(t, os.WriteFile(file, nil, 0o600))
+	testutil.Check(t, os.MkdirAll(filepath.Join(newer, "telpher-v2"), 0o700))
+	first := testutil.Must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: MiB, Dirs: []string{taken}}))(t)
 	defer first.Close(t.Context())
 
 	held := func() (descriptors, arenas int) {
-		return len(must(os.ReadDir("/proc/self/fd"))(t)), strings.Count(string(must(os.ReadFile("/proc/self/maps"))(t)), "telpher-arena")
+		return len(testutil.Must(os.ReadDir("/proc/self/fd"))(t)), strings.Count(string(testutil.Must(os.ReadFile("/proc/self/maps"))(t)), "telpher-arena")
 	}
 	descriptors, arenas := held()
 	for words, opts := range map[string]kvcache.Options{
@@ -131,19 +132,19 @@ func TestFailedOpenNamesTheCauseAndKeepsNothing(t *testing.T) {
 	}
 	t.Setenv("TELPHER_LOG", "loud")
 	_, err := kvcache.Open(t.Context(), kvcache.Options{})
-	wantError(t, err, kvcache.ErrInvalid, "TELPHER_LOG", "loud")
+	testutil.WantError(t, err, kvcache.ErrInvalid, "TELPHER_LOG", "loud")
 	t.Setenv("TELPHER_LOG", "")
 
-	check(t, must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: MiB, Dirs: []string{good}}))(t).Close(t.Context()))
+	testutil.Check(t, testutil.Must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: MiB, Dirs: []string{good}}))(t).Close(t.Context()))
 	descriptorsAfter, arenasAfter := held()
-	equal(t, "descriptors", descriptorsAfter, descriptors)
-	equal(t, "arenas", arenasAfter, arenas)
+	testutil.Equal(t, "descriptors", descriptorsAfter, descriptors)
+	testutil.Equal(t, "arenas", arenasAfter, arenas)
 }
 
 func TestClosingWhatFailedToOpen(t *testing.T) {
 	cache, err := kvcache.Open(t.Context(), kvcache.Options{Policy: "none"})
-	wantError(t, err, kvcache.ErrInvalid)
-	check(t, cache.Close(t.Context()))
-	check(t, (*kvcache.Worker)(nil).Close())
+	testutil.WantError(t, err, kvcache.ErrInvalid)
+	testutil.Check(t, cache.Close(t.Context()))
+	testutil.Check(t, (*kvcache.Worker)(nil).Close())
 	(*kvcache.Subscription)(nil).Close()
 }

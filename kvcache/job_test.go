@@ -17,29 +17,29 @@ func TestStoreStartsAfterTheCallersEvent(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.open(kvcache.Options{})
 		e, keys := s.attach(model(), 0, 2), prompt("a", 2)
-		check(s, e.worker.WaitReady(s.Context()))
+		testutil.Check(s, e.worker.WaitReady(s.Context()))
 		chunks := e.chunks(keys)
 		e.compute(nil)
 		staged := make([]device.Memory, 2)
 		for i, tensor := range e.layout.Groups[0] {
-			staged[i] = must(s.device.Alloc(device.Pinned, tensor.Memory.Size()))(s)
+			staged[i] = testutil.Must(s.device.Alloc(device.Pinned, tensor.Memory.Size()))(s)
 			copy(staged[i].Bytes(), e.image(0, i, chunks))
 		}
 
 		// The right bytes reach the blocks only after the job has been submitted.
 		release := devicetest.Hold(s, e.queue)
 		for i, tensor := range e.layout.Groups[0] {
-			check(s, e.queue.Copy(tensor.Memory, staged[i]))
+			testutil.Check(s, e.queue.Copy(tensor.Memory, staged[i]))
 		}
-		event := must(e.queue.Record())(s)
+		event := testutil.Must(e.queue.Record())(s)
 		defer event.Close()
-		job := must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{After: event}))(s)
+		job := testutil.Must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{After: event}))(s)
 		time.Sleep(20 * time.Millisecond)
 		if _, done := job.Poll(); done {
 			s.Fatal("the job did not wait")
 		}
 		release()
-		must(job.Wait(s.Context()))(s)
+		testutil.Must(job.Wait(s.Context()))(s)
 		e.load(keys, kvcache.RAM)
 	})
 }
@@ -48,34 +48,34 @@ func TestJobsEndWithoutTheirEvent(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.open(kvcache.Options{})
 		e, keys := s.attach(model(), 0, 2), prompt("a", 2)
-		other := must(e.namespace.Attach(e.layout))(s)
+		other := testutil.Must(e.namespace.Attach(e.layout))(s)
 		e.store(keys)
-		check(s, e.worker.WaitReady(s.Context()))
+		testutil.Check(s, e.worker.WaitReady(s.Context()))
 		e.compute(nil)
 		release := devicetest.Hold(s, e.queue)
-		event := must(e.queue.Record())(s)
+		event := testutil.Must(e.queue.Record())(s)
 		defer event.Close()
 		load := func(ctx context.Context, w *kvcache.Worker) *kvcache.Job {
-			return must(w.Load(ctx, e.chunks(keys), kvcache.JobOptions{After: event}))(s)
+			return testutil.Must(w.Load(ctx, e.chunks(keys), kvcache.JobOptions{After: event}))(s)
 		}
 		soon, cancel := context.WithTimeout(s.Context(), 10*time.Millisecond)
 		defer cancel()
 
 		cancelled, expired, abandoned, closed := load(s.Context(), e.worker), load(soon, e.worker), load(s.Context(), e.worker), load(s.Context(), other)
 		cancelled.Cancel()
-		check(s, other.Close())
-		check(s, other.Close())
+		testutil.Check(s, other.Close())
+		testutil.Check(s, other.Close())
 		_, err := cancelled.Wait(s.Context())
-		wantError(s, err, context.Canceled, "2 of 2")
+		testutil.WantError(s, err, context.Canceled, "2 of 2")
 		_, err = expired.Wait(s.Context())
-		wantError(s, err, context.DeadlineExceeded)
+		testutil.WantError(s, err, context.DeadlineExceeded)
 		_, err = abandoned.Wait(soon)
-		wantError(s, err, context.DeadlineExceeded)
+		testutil.WantError(s, err, context.DeadlineExceeded)
 		results, done := closed.Poll()
-		equal(s, "done once its worker is closed", done, true)
-		wantError(s, results[1].Err, kvcache.ErrClosed)
+		testutil.Equal(s, "done once its worker is closed", done, true)
+		testutil.WantError(s, results[1].Err, kvcache.ErrClosed)
 		_, err = other.Load(s.Context(), nil, kvcache.JobOptions{})
-		wantError(s, err, kvcache.ErrClosed)
+		testutil.WantError(s, err, kvcache.ErrClosed)
 
 		release()
 		e.verify(nil)
@@ -91,7 +91,7 @@ func TestCancelInMidFlight(t *testing.T) {
 		e.store(stored)
 		for round := range 8 {
 			pause := time.Duration(round) * 100 * time.Microsecond
-			job := must(e.worker.Load(s.Context(), e.chunks(stored), kvcache.JobOptions{}))(s)
+			job := testutil.Must(e.worker.Load(s.Context(), e.chunks(stored), kvcache.JobOptions{}))(s)
 			time.Sleep(pause)
 			job.Cancel()
 			<-job.Done()
@@ -101,13 +101,13 @@ func TestCancelInMidFlight(t *testing.T) {
 			keys := prompt(pause.String(), 48)
 			chunks := e.chunks(keys)
 			e.compute(chunks)
-			job = must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{}))(s)
+			job = testutil.Must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{}))(s)
 			time.Sleep(pause)
 			job.Cancel()
 			results, _ := job.Wait(s.Context())
 			loaded, _ := e.tryLoad(e.chunks(keys))
 			for i := range results {
-				equal(s, "a chunk is there if its store succeeded", loaded[i].Err == nil, results[i].Err == nil)
+				testutil.Equal(s, "a chunk is there if its store succeeded", loaded[i].Err == nil, results[i].Err == nil)
 			}
 			e.lookup(stored, kvcache.LookupOptions{})
 		}
@@ -120,12 +120,12 @@ func TestCallerMayReuseItsSlices(t *testing.T) {
 		e, keys := s.attach(model(), 0, 2), prompt("a", 2)
 		chunks := e.chunks(keys)
 		e.compute(chunks)
-		job := must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{}))(s)
+		job := testutil.Must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{}))(s)
 		clear(chunks[0].Blocks)
 		clear(chunks)
-		must(job.Wait(s.Context()))(s)
+		testutil.Must(job.Wait(s.Context()))(s)
 		e.load(keys, kvcache.RAM)
-		equal(s, "results of an empty job", len(must(must(e.worker.Load(s.Context(), nil, kvcache.JobOptions{}))(s).Wait(s.Context()))(s)), 0)
+		testutil.Equal(s, "results of an empty job", len(testutil.Must(testutil.Must(e.worker.Load(s.Context(), nil, kvcache.JobOptions{}))(s).Wait(s.Context()))(s)), 0)
 	})
 }
 
@@ -135,19 +135,19 @@ func TestCloseFinishesStores(t *testing.T) {
 		e, keys := s.attach(model(), 0, 20), prompt("a", 20)
 		chunks := e.chunks(keys)
 		e.compute(chunks)
-		must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{}))(s)
-		check(s, s.cache.Close(s.Context()))
-		equal(s, "files", len(s.usage().Files), 20)
+		testutil.Must(e.worker.Store(s.Context(), chunks, kvcache.JobOptions{}))(s)
+		testutil.Check(s, s.cache.Close(s.Context()))
+		testutil.Equal(s, "files", len(s.usage().Files), 20)
 
-		check(s, s.cache.Close(s.Context()))
+		testutil.Check(s, s.cache.Close(s.Context()))
 		_, lookupErr := e.namespace.Lookup(s.Context(), keys, kvcache.LookupOptions{})
 		_, storeErr := e.worker.Store(s.Context(), chunks, kvcache.JobOptions{})
 		_, attachErr := e.namespace.Attach(e.layout)
 		_, subscribeErr := e.namespace.Subscribe(s.Context())
 		for _, err := range []error{lookupErr, storeErr, attachErr, subscribeErr, s.cache.Flush(s.Context()), e.worker.WaitReady(s.Context())} {
-			wantError(s, err, kvcache.ErrClosed)
+			testutil.WantError(s, err, kvcache.ErrClosed)
 		}
-		check(s, e.worker.Close())
+		testutil.Check(s, e.worker.Close())
 	})
 }
 

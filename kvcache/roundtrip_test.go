@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -25,14 +26,14 @@ func TestBytesComeBackFromEachTier(t *testing.T) {
 				everywhere(t, func(s *site) {
 					s.openDir(kvcache.Options{DirectIO: direct})
 					e, keys := s.attach(kvcache.Identity{Model: name, Groups: groups}, 0, 4), prompt("a", 3)
-					equal(s, "before", e.tiers(keys), "nnn")
+					testutil.Equal(s, "before", e.tiers(keys), "nnn")
 					e.store(keys)
-					equal(s, "stored", e.tiers(keys), "rrr")
+					testutil.Equal(s, "stored", e.tiers(keys), "rrr")
 					e.load(keys, kvcache.RAM)
 
 					s.openDir(kvcache.Options{DirectIO: direct})
 					e.reattach()
-					equal(s, "reopened", e.tiers(keys), "ddd")
+					testutil.Equal(s, "reopened", e.tiers(keys), "ddd")
 					e.load(keys, kvcache.Disk)
 					e.load(keys, kvcache.RAM)
 				})
@@ -69,9 +70,9 @@ func TestFileIsHardlyLargerThanItsChunk(t *testing.T) {
 		keys := prompt("a", 1)
 		s.attach(model(), 0, 1).store(keys)
 		s.flush()
-		info := must(os.Stat(s.fileOf(keys[0])))(s)
-		equal(s, "size", info.Size(), chunkBytes+4*KiB)
-		equal(s, "mode", info.Mode(), 0o600)
+		info := testutil.Must(os.Stat(s.fileOf(keys[0])))(s)
+		testutil.Equal(s, "size", info.Size(), chunkBytes+4*KiB)
+		testutil.Equal(s, "mode", info.Mode(), 0o600)
 	})
 }
 
@@ -82,7 +83,7 @@ func TestPaddingCarriesNoOtherChunk(t *testing.T) {
 		keys := prompt("short", 1)
 		s.attach(kvcache.Identity{Model: "short", Groups: []kvcache.Group{{PageBytes: []int64{10}, ChunkBlocks: 1}}}, 0, 1).store(keys)
 		s.flush()
-		equal(s, "padding", strings.Trim(string(must(os.ReadFile(s.fileOf(keys[0])))(s)[4*KiB+10:]), "\x00"), "")
+		testutil.Equal(s, "padding", strings.Trim(string(testutil.Must(os.ReadFile(s.fileOf(keys[0])))(s)[4*KiB+10:]), "\x00"), "")
 	})
 }
 
@@ -100,7 +101,7 @@ func TestPartOfAChunk(t *testing.T) {
 				{Key: keys[1], FirstBlock: 13, Blocks: []int{5, 47, 0}},
 				{Key: keys[2], FirstBlock: 7, Blocks: []int{9}},
 			})
-			check(s, err)
+			testutil.Check(s, err)
 		}
 	})
 }
@@ -114,21 +115,21 @@ func TestAHitNeedsEveryRankAndGroup(t *testing.T) {
 		first, second, keys := s.attach(identity, 0, 2), s.attach(identity, 1, 2), prompt("a", 2)
 
 		second.store(keys)
-		equal(s, "both groups", first.tiers(keys), "nn")
-		equal(s, "the replicated group", first.tiers(keys, 1), "rr")
+		testutil.Equal(s, "both groups", first.tiers(keys), "nn")
+		testutil.Equal(s, "the replicated group", first.tiers(keys, 1), "rr")
 		first.store(keys[:1])
-		equal(s, "both groups", first.tiers(keys), "rn")
+		testutil.Equal(s, "both groups", first.tiers(keys), "rn")
 		first.store(keys)
 		s.flush()
-		equal(s, "files", len(s.usage().Files), 2*(2+1))
+		testutil.Equal(s, "files", len(s.usage().Files), 2*(2+1))
 
 		s.openDir(kvcache.Options{})
 		first.reattach()
 		second.reattach()
 		first.load(keys, kvcache.Disk)
-		equal(s, "with one rank in RAM", first.tiers(keys), "dd")
+		testutil.Equal(s, "with one rank in RAM", first.tiers(keys), "dd")
 		second.load(keys, kvcache.NoTier)
-		equal(s, "with both ranks in RAM", first.tiers(keys), "rr")
+		testutil.Equal(s, "with both ranks in RAM", first.tiers(keys), "rr")
 	})
 }
 
@@ -139,14 +140,14 @@ func TestPrefixAndKeyByKey(t *testing.T) {
 		e.store(keys[:35])
 		e.store(keys[36:])
 		prefix, each := e.lookup(keys, kvcache.LookupOptions{}), e.lookup(keys, kvcache.LookupOptions{Each: true})
-		equal(s, "prefix", fmt.Sprint(prefix.Prefix, len(prefix.Tiers)), "35 35")
-		equal(s, "each", fmt.Sprint(each.Prefix, len(each.Tiers), each.Tiers[34], each.Tiers[35], each.Tiers[36]), "35 70 ram none ram")
-		equal(s, "no keys", e.lookup(nil, kvcache.LookupOptions{}).Prefix, 0)
-		equal(s, "hits", s.stats().RAMHits, 35+69)
+		testutil.Equal(s, "prefix", fmt.Sprint(prefix.Prefix, len(prefix.Tiers)), "35 35")
+		testutil.Equal(s, "each", fmt.Sprint(each.Prefix, len(each.Tiers), each.Tiers[34], each.Tiers[35], each.Tiers[36]), "35 70 ram none ram")
+		testutil.Equal(s, "no keys", e.lookup(nil, kvcache.LookupOptions{}).Prefix, 0)
+		testutil.Equal(s, "hits", s.stats().RAMHits, 35+69)
 
 		results, err := e.tryLoad(e.chunks(keys[34:37]))
-		wantError(s, err, kvcache.ErrNotFound, keys[35].String())
-		equal(s, "its neighbours", fmt.Sprint(results[0], results[2]), "{<nil> ram} {<nil> ram}")
+		testutil.WantError(s, err, kvcache.ErrNotFound, keys[35].String())
+		testutil.Equal(s, "its neighbours", fmt.Sprint(results[0], results[2]), "{<nil> ram} {<nil> ram}")
 	})
 }
 
@@ -169,21 +170,21 @@ func TestAnotherIdentityMisses(t *testing.T) {
 		for name, change := range changes {
 			identity := model()
 			change(&identity)
-			e.namespace = must(s.cache.Namespace(identity))(s)
-			equal(s, name, e.tiers(keys), "nn")
+			e.namespace = testutil.Must(s.cache.Namespace(identity))(s)
+			testutil.Equal(s, name, e.tiers(keys), "nn")
 		}
 		e.reattach()
-		equal(s, "the same identity", e.tiers(keys), "dd")
+		testutil.Equal(s, "the same identity", e.tiers(keys), "dd")
 	})
 }
 
 // The digest names stored files. If this fails, users' caches have been lost.
 func TestDigestNeverChanges(t *testing.T) {
-	cache := must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: MiB}))(t)
+	cache := testutil.Must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: MiB}))(t)
 	defer cache.Close(t.Context())
 	identity := model()
 	identity.Weights, identity.Ranks, identity.Extra = "w", 2, map[string]string{"b": "2", "a": "1"}
-	equal(t, "digest", must(cache.Namespace(identity))(t).String(), "4534d07e4c5ced9f86cd992054ba5536")
+	testutil.Equal(t, "digest", testutil.Must(cache.Namespace(identity))(t).String(), "4534d07e4c5ced9f86cd992054ba5536")
 }
 
 func TestPrefixManyTimesTheArena(t *testing.T) {
@@ -193,10 +194,10 @@ func TestPrefixManyTimesTheArena(t *testing.T) {
 		e.store(keys)
 		match := e.lookup(keys, kvcache.LookupOptions{Hold: time.Hour})
 		defer match.Release()
-		equal(s, "prefix", match.Prefix, 60)
+		testutil.Equal(s, "prefix", match.Prefix, 60)
 		e.load(keys, kvcache.NoTier)
-		equal(s, "rates are known", match.Rate(kvcache.Disk) == 0 && e.lookup(keys, kvcache.LookupOptions{}).Rate(kvcache.Disk) > 0, true)
-		equal(s, "rate of RAM is known", e.lookup(keys, kvcache.LookupOptions{}).Rate(kvcache.RAM) > 0, true)
+		testutil.Equal(s, "rates are known", match.Rate(kvcache.Disk) == 0 && e.lookup(keys, kvcache.LookupOptions{}).Rate(kvcache.Disk) > 0, true)
+		testutil.Equal(s, "rate of RAM is known", e.lookup(keys, kvcache.LookupOptions{}).Rate(kvcache.RAM) > 0, true)
 	})
 }
 
@@ -218,7 +219,7 @@ func TestMixedSizesShareTheArena(t *testing.T) {
 		large.store(keys)
 		large.load(keys, kvcache.RAM)
 		_, err := large.tryLoad([]kvcache.Chunk{{Key: keys[0], FirstBlock: 1, Blocks: []int{3, 0}}})
-		check(s, err)
+		testutil.Check(s, err)
 		small.load(kept[3:4], kvcache.RAM)
 	})
 }

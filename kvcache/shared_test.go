@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -24,24 +25,24 @@ func TestHostsShareADirectory(t *testing.T) {
 		a.open(opts)
 		b.openDir(opts)
 		a0, a1, b0, b1 := a.attach(identity, 0, 6), a.attach(identity, 1, 6), b.attach(identity, 0, 6), b.attach(identity, 1, 6)
-		equal(a, "tiers at first", b0.tiers(keys), "nnnnnn")
+		testutil.Equal(a, "tiers at first", b0.tiers(keys), "nnnnnn")
 
 		a0.store(keys[:4])
 		a1.store(keys[:3])
 		a.flush()
-		equal(a, "tiers on the other host", spell(b0.lookup(keys, kvcache.LookupOptions{}).Tiers), "sss")
+		testutil.Equal(a, "tiers on the other host", spell(b0.lookup(keys, kvcache.LookupOptions{}).Tiers), "sss")
 		b0.load(keys[:3], kvcache.Shared)
 		b1.load(keys[:3], kvcache.Shared)
 		b0.store(keys[3:])
 		b1.store(keys[3:])
 		b.flush()
-		equal(a, "files in its own directory", len(b.usage().Files), 12)
-		equal(a, "tiers on the first", a0.tiers(keys), "rrrsss")
+		testutil.Equal(a, "files in its own directory", len(b.usage().Files), 12)
+		testutil.Equal(a, "tiers on the first", a0.tiers(keys), "rrrsss")
 		a1.load(keys[3:], kvcache.Shared)
 
 		stats := b.stats().Shared
-		equal(a, "owners, hits and capacity", [3]int64{stats.Members, stats.Hits, stats.CapacityBytes}, [3]int64{2, 3, 64 * MiB})
-		equal(a, "the space is known", stats.UsedBytes >= 5*chunkBytes, true)
+		testutil.Equal(a, "owners, hits and capacity", [3]int64{stats.Members, stats.Hits, stats.CapacityBytes}, [3]int64{2, 3, 64 * MiB})
+		testutil.Equal(a, "the space is known", stats.UsedBytes >= 5*chunkBytes, true)
 	})
 }
 
@@ -52,8 +53,8 @@ func TestRAMHitsKeepSharedFilesYoung(t *testing.T) {
 		e := s.attach(model(), 0, 1)
 		e.store(keys)
 		s.flush()
-		check(s, os.Chtimes(s.fileOf(keys[0]), long, long))
-		equal(s, "tiers", spell(e.lookup(keys, kvcache.LookupOptions{}).Tiers), "r")
-		s.await("the file's time", func() bool { return time.Since(must(os.Stat(s.fileOf(keys[0])))(s).ModTime()) < time.Minute })
+		testutil.Check(s, os.Chtimes(s.fileOf(keys[0]), long, long))
+		testutil.Equal(s, "tiers", spell(e.lookup(keys, kvcache.LookupOptions{}).Tiers), "r")
+		s.await("the file's time", func() bool { return time.Since(testutil.Must(os.Stat(s.fileOf(keys[0])))(s).ModTime()) < time.Minute })
 	})
 }

@@ -33,7 +33,7 @@ func TestStalledWritesStopNothingElse(t *testing.T) {
 		var jobs []*kvcache.Job
 		for i := range stores {
 			chunk.Key = prompt(fmt.Sprint(i), 1)[0]
-			jobs = append(jobs, must(e.worker.Store(s.Context(), []kvcache.Chunk{chunk}, kvcache.JobOptions{}))(s))
+			jobs = append(jobs, testutil.Must(e.worker.Store(s.Context(), []kvcache.Chunk{chunk}, kvcache.JobOptions{}))(s))
 			if i%10 == 0 {
 				jobs[i].Cancel()
 			}
@@ -43,20 +43,20 @@ func TestStalledWritesStopNothingElse(t *testing.T) {
 			if _, err := job.Wait(s.Context()); err == nil {
 				accepted++
 			} else {
-				wantError(s, err, context.Canceled)
+				testutil.WantError(s, err, context.Canceled)
 			}
 		}
 		e.load(hot, kvcache.RAM)
 		e.load(onDisk, kvcache.Disk)
 		soon, cancel := context.WithTimeout(s.Context(), 10*time.Millisecond)
 		defer cancel()
-		wantError(s, s.cache.Flush(soon), context.DeadlineExceeded, "not written yet")
+		testutil.WantError(s, s.cache.Flush(soon), context.DeadlineExceeded, "not written yet")
 
 		release()
 		err := s.cache.Flush(s.Context())
 		dropped := s.stats().DroppedWrites
-		wantError(s, err, kvcache.ErrDropped, fmt.Sprint(dropped, " stored parts"), "too slow")
-		equal(s, "written and dropped", int64(len(s.usage().Files))+dropped, accepted+8)
+		testutil.WantError(s, err, kvcache.ErrDropped, fmt.Sprint(dropped, " stored parts"), "too slow")
+		testutil.Equal(s, "written and dropped", int64(len(s.usage().Files))+dropped, accepted+8)
 	})
 }
 
@@ -68,9 +68,9 @@ func TestPatientStoreWaitsAndCloseDoesNot(t *testing.T) {
 		defer release()
 		e := s.attach(model(), 0, 3)
 		results, err := e.tryStore(prompt("a", 3), kvcache.JobOptions{Wait: true})
-		wantError(s, err, context.DeadlineExceeded, "no progress for 1s")
-		equal(s, "those within the budget", fmt.Sprint(results[:2]), "[{<nil> ram} {<nil> ram}]")
-		wantError(s, s.cache.Close(s.Context()), context.DeadlineExceeded, "not written yet")
+		testutil.WantError(s, err, context.DeadlineExceeded, "no progress for 1s")
+		testutil.Equal(s, "those within the budget", fmt.Sprint(results[:2]), "[{<nil> ram} {<nil> ram}]")
+		testutil.WantError(s, s.cache.Close(s.Context()), context.DeadlineExceeded, "not written yet")
 	})
 }
 
@@ -87,7 +87,7 @@ func TestConcurrentLoadsShareOneRead(t *testing.T) {
 		for i, e := range engines {
 			e.reattach()
 			e.compute(nil)
-			jobs[i] = must(e.worker.Load(s.Context(), chunks, kvcache.JobOptions{}))(s)
+			jobs[i] = testutil.Must(e.worker.Load(s.Context(), chunks, kvcache.JobOptions{}))(s)
 			s.await("the read", func() bool { return opened.Load() > 0 })
 		}
 		// The load that started the read leaves, and the others still get it.
@@ -95,10 +95,10 @@ func TestConcurrentLoadsShareOneRead(t *testing.T) {
 		<-jobs[0].Done()
 		release()
 		for i, e := range engines[1:] {
-			must(jobs[i+1].Wait(s.Context()))(s)
+			testutil.Must(jobs[i+1].Wait(s.Context()))(s)
 			e.verify(chunks)
 		}
-		equal(s, "files opened", opened.Load(), 1)
+		testutil.Equal(s, "files opened", opened.Load(), 1)
 	})
 }
 
@@ -113,9 +113,9 @@ func TestDiskFillsAndEmpties(t *testing.T) {
 		})
 		e, first, second := s.attach(model(), 0, 20), prompt("a", 20), prompt("b", 3)
 		e.store(first)
-		wantError(s, s.cache.Flush(s.Context()), unix.ENOSPC, "20 stored parts", s.dir)
+		testutil.WantError(s, s.cache.Flush(s.Context()), unix.ENOSPC, "20 stored parts", s.dir)
 		usage := s.usage()
-		equal(s, "files left", len(usage.Files)+len(usage.Temporary), 0)
+		testutil.Equal(s, "files left", len(usage.Files)+len(usage.Temporary), 0)
 		e.load(first, kvcache.RAM)
 
 		s.faults.clear()
@@ -123,7 +123,7 @@ func TestDiskFillsAndEmpties(t *testing.T) {
 		e.lookup(first[:2], kvcache.LookupOptions{}) // A hit gets its chunk another write.
 		s.openDir(kvcache.Options{})
 		e.reattach()
-		equal(s, "tiers", e.tiers(first[:3])+" "+e.tiers(second), "ddn ddd")
+		testutil.Equal(s, "tiers", e.tiers(first[:3])+" "+e.tiers(second), "ddn ddd")
 		e.load(second, kvcache.Disk)
 	})
 }
@@ -141,18 +141,18 @@ func TestHitsAreServedWhileIndexing(t *testing.T) {
 		defer release()
 		s.open(kvcache.Options{Dirs: []string{s.dir}})
 		e.reattach()
-		equal(s, "directories being indexed", s.stats().DirsIndexing, 1)
-		equal(s, "prefix", e.lookup(a, kvcache.LookupOptions{}).Prefix, 3)
+		testutil.Equal(s, "directories being indexed", s.stats().DirsIndexing, 1)
+		testutil.Equal(s, "prefix", e.lookup(a, kvcache.LookupOptions{}).Prefix, 3)
 		e.load(b, kvcache.Disk)
 		e.store(a)
 		e.store(c)
-		equal(s, "written before the directory's size is known", s.stats().WrittenBytes, 0)
+		testutil.Equal(s, "written before the directory's size is known", s.stats().WrittenBytes, 0)
 
 		release()
 		s.flush()
-		equal(s, "written", s.stats().WrittenBytes, chunkBytes)
-		equal(s, "chunks", s.stats().Chunks, 8)
-		equal(s, "bytes as the cache counts them", s.stats().DiskBytes, s.usage().DiskBytes)
+		testutil.Equal(s, "written", s.stats().WrittenBytes, chunkBytes)
+		testutil.Equal(s, "chunks", s.stats().Chunks, 8)
+		testutil.Equal(s, "bytes as the cache counts them", s.stats().DiskBytes, s.usage().DiskBytes)
 	})
 }
 

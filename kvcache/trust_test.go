@@ -47,20 +47,20 @@ func TestFoldersThatOthersCanWriteToAreRefused(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			dir, link := t.TempDir(), filepath.Join(t.TempDir(), "link")
 			folder := filepath.Join(dir, c.folder)
-			check(t, errors.Join(os.MkdirAll(folder, 0o700), os.Chown(folder, c.owner, c.group), os.Chmod(folder, c.mode), os.Symlink(dir, link)))
+			testutil.Check(t, errors.Join(os.MkdirAll(folder, 0o700), os.Chown(folder, c.owner, c.group), os.Chmod(folder, c.mode), os.Symlink(dir, link)))
 			for _, path := range []string{dir, link} {
 				opts := kvcache.Options{RAMBytes: MiB, Dirs: []string{path}}
 				if c.shared {
 					opts = kvcache.Options{RAMBytes: MiB, SharedDir: path, SharedCapacityBytes: MiB}
 				}
 				cache, err := kvcache.Open(t.Context(), opts)
-				check(t, cache.Close(t.Context()))
+				testutil.Check(t, cache.Close(t.Context()))
 				if c.cause == "" {
-					check(t, err)
+					testutil.Check(t, err)
 					continue
 				}
-				wantError(t, err, kvcache.ErrInvalid, filepath.Join(path, c.folder), c.cause)
-				equal(t, "files left in the refused folder", len(must(os.ReadDir(folder))(t)), 0)
+				testutil.WantError(t, err, kvcache.ErrInvalid, filepath.Join(path, c.folder), c.cause)
+				testutil.Equal(t, "files left in the refused folder", len(testutil.Must(os.ReadDir(folder))(t)), 0)
 			}
 		})
 	}
@@ -77,12 +77,12 @@ func TestAFileThatAnotherUserCouldHaveWrittenIsNotServed(t *testing.T) {
 			e.store(opened)
 			s.open(opts)
 			e.reattach()
-			check(s, errors.Join(os.Chown(s.fileOf(given[0]), stranger, stranger), os.Chmod(s.fileOf(opened[0]), 0o666)))
+			testutil.Check(s, errors.Join(os.Chown(s.fileOf(given[0]), stranger, stranger), os.Chmod(s.fileOf(opened[0]), 0o666)))
 			_, err := e.tryLoad(e.chunks(given))
-			wantError(s, err, kvcache.ErrCorrupt, "belongs to user 54321")
+			testutil.WantError(s, err, kvcache.ErrCorrupt, "belongs to user 54321")
 			_, err = e.tryLoad(e.chunks(opened))
-			wantError(s, err, kvcache.ErrCorrupt, "every user can write")
-			s.await("the removal", func() bool { return len(must(filepath.Glob(s.dir+"/*/*/*.kv"))(s)) == 0 })
+			testutil.WantError(s, err, kvcache.ErrCorrupt, "every user can write")
+			s.await("the removal", func() bool { return len(testutil.Must(filepath.Glob(s.dir+"/*/*/*.kv"))(s)) == 0 })
 		}
 	})
 }

@@ -36,7 +36,7 @@ func TestHostsWithFullArenasBorrowFromEachOther(t *testing.T) {
 	}
 	loads.Wait()
 	hosts[0].beforeRead = nil
-	check(t, hosts[1].client.Flush(t.Context()))
+	testutil.Check(t, hosts[1].client.Flush(t.Context()))
 	if _, err := hosts[0].load(parts[1], data); err != nil {
 		t.Errorf("on its own: %v", err)
 	}
@@ -52,7 +52,7 @@ func TestALoanWithoutRoomIsRefused(t *testing.T) {
 		Shelves: []proto.Shelf{held.Shelf}, Keys: []proto.Key{held.Key}, Hold: 1, HoldFor: time.Hour,
 	}))(t)
 	_, err := asker.load(filed, data)
-	wantError(t, err, proto.ErrNotFound, "")
+	testutil.WantError(t, err, proto.ErrNotFound, "")
 	lender.client.Release(1)
 	asker.wantLoad(filed, data, proto.Peer)
 }
@@ -100,7 +100,7 @@ func TestALendersSlowDiskLeavesItsRAMToLend(t *testing.T) {
 			}
 		})
 	}
-	eventually(t, "the loans to wait", func() bool { return disk.waiting.Load() > 0 && int(lender.lender.lastLease.Load()) == len(parts) })
+	testutil.Eventually(t, "the loans to wait", func() bool { return disk.waiting.Load() > 0 && int(lender.lender.lastLease.Load()) == len(parts) })
 	warm := newPart()
 	lender.store(warm, data)
 	asker.wantLoad(warm, data, proto.Peer)
@@ -133,7 +133,7 @@ func TestASlowPeerStaysDown(t *testing.T) {
 	testutil.Must(asker.Find(t.Context(), query(part)))(t)
 	// Probes that began before the lag are over by then.
 	time.Sleep(5 * patience)
-	eventually(t, "the peer to be down", func() bool {
+	testutil.Eventually(t, "the peer to be down", func() bool {
 		testutil.Must(asker.Find(t.Context(), query(part)))(t)
 		return len(asker.roster.others(true)) == 1
 	})
@@ -158,9 +158,9 @@ func TestAnotherSecretGetsNothing(t *testing.T) {
 	restore()
 	asker.awaitLog("another secret")
 	_, err := asker.load(part, data)
-	wantError(t, err, proto.ErrNotFound, "")
+	testutil.WantError(t, err, proto.ErrNotFound, "")
 	time.Sleep(10 * opts.tuning.beat)
-	if lines := asker.logged.count("a peer is down"); lines != 2 || asker.logged.count(secret) > 0 {
+	if lines := asker.logged.Count("a peer is down"); lines != 2 || asker.logged.Count(secret) > 0 {
 		t.Errorf("two causes took %d lines, or the secret is in the log", lines)
 	}
 }
@@ -179,8 +179,8 @@ func TestALenderAtItsLimitStillEndsLoans(t *testing.T) {
 	defer resume()
 	loaded := make(chan error, 1)
 	go func() { _, err := asker.load(part, data); loaded <- err }()
-	eventually(t, "the read to begin", link.holding.Load)
+	testutil.Eventually(t, "the read to begin", link.holding.Load)
 	lender.lender.serving.Add(maxServing)
 	resume()
-	check(t, <-loaded)
+	testutil.Check(t, <-loaded)
 }

@@ -33,8 +33,6 @@ const (
 	bulkBytes = 256 << 10
 )
 
-var check = testutil.Check
-
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // options take TCP, as peers in two processes do, and are patient with a busy machine.
@@ -58,7 +56,7 @@ type host struct {
 	owner     *owner.Owner
 	client    *owner.Client
 	lastLease atomic.Uint64
-	logged    logbook
+	logged    testutil.Log
 	// beforeRead, if set, is called once the owner has made room for a part from a peer.
 	beforeRead func()
 }
@@ -71,26 +69,9 @@ func (h *host) Read(ctx context.Context, part proto.Part, dataBytes int64, into 
 	return h.node.Read(ctx, part, dataBytes, into)
 }
 
-type logbook struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (l *logbook) Write(line []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(line)
-}
-
-func (l *logbook) count(words string) int {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return strings.Count(l.text.String(), words)
-}
-
 func (h *host) awaitLog(words string) {
 	h.Helper()
-	eventually(h.T, "the log to say: "+words, func() bool { return h.logged.count(words) > 0 })
+	testutil.Eventually(h.T, "the log to say: "+words, func() bool { return h.logged.Count(words) > 0 })
 }
 
 func newHost(t *testing.T, opts Options, dirs ...string) *host {
@@ -111,7 +92,7 @@ func newHostWith(t *testing.T, opts Options, config owner.Config) *host {
 	return h
 }
 
-func (h *host) stop() { check(h, h.owner.Close(context.Background())) }
+func (h *host) stop() { testutil.Check(h, h.owner.Close(context.Background())) }
 
 func (h *host) hostPort() string { return strings.TrimPrefix(h.agent.Address().String(), "telpher://") }
 
@@ -167,13 +148,13 @@ func (h *host) flood() {
 	filler := bytes.Repeat([]byte{0xEE}, ramBytes/10)
 	for range 11 {
 		h.store(newPart(), filler)
-		check(h, h.client.Flush(h.Context()))
+		testutil.Check(h, h.client.Flush(h.Context()))
 	}
 }
 
 func (h *host) awaitMembers(known, down int) {
 	h.Helper()
-	eventually(h.T, "the members to settle", func() bool {
+	testutil.Eventually(h.T, "the members to settle", func() bool {
 		k, d := h.Members()
 		return k == known && d == down
 	})
@@ -189,22 +170,6 @@ func newData() []byte {
 	data := make([]byte, partBytes)
 	rand.Read(data)
 	return data
-}
-
-func wantError(t *testing.T, err, want error, mention string) {
-	t.Helper()
-	if !errors.Is(err, want) || !strings.Contains(err.Error(), mention) {
-		t.Fatalf("got error %v, want %v that mentions %q", err, want, mention)
-	}
-}
-
-func eventually(t *testing.T, what string, happened func() bool) {
-	t.Helper()
-	for began := time.Now(); !happened(); time.Sleep(5 * time.Millisecond) {
-		if time.Since(began) > longEnough {
-			t.Fatalf("still waiting for %s", what)
-		}
-	}
 }
 
 // A relay stands between an asker and a lender. It can go down, lag, and stall or spoil the bytes of parts.

@@ -34,11 +34,11 @@ func TestSuite(t *testing.T) {
 				lender.flood()
 				data := testutil.Must(os.ReadFile(files.Path(p)))(t)
 				data[len(data)-proto.PageBytes]++
-				check(t, os.WriteFile(files.Path(p), data, 0o600))
+				testutil.Check(t, os.WriteFile(files.Path(p), data, 0o600))
 			},
 			Drop: func(p proto.Part) {
 				lender.flood()
-				check(t, os.Remove(files.Path(p)))
+				testutil.Check(t, os.Remove(files.Path(p)))
 			},
 			Outage: relay.outage,
 			Stall:  relay.stall,
@@ -62,7 +62,7 @@ func TestOverUCX(t *testing.T) {
 	transports := []transfer.Transport{ucx.New(ucx.Options{})}
 	trial, err := transfer.NewAgent(transfer.Options{Transports: transports})
 	testutil.Need(t, "ucx", err)
-	check(t, trial.Close(t.Context()))
+	testutil.Check(t, trial.Close(t.Context()))
 	asker, lender, link, part, data := pair(t, func(o *Options) { o.Agent.Transports, o.tuning.path = transports, transfer.UCX })
 	asker.wantLoad(part, data, proto.Peer)
 	if link.holding.Load() {
@@ -73,14 +73,14 @@ func TestOverUCX(t *testing.T) {
 	testutil.Must(asker.Find(t.Context(), query(lost)))(t)
 	lender.stop()
 	_, err = asker.load(lost, data)
-	wantError(t, err, proto.ErrNotFound, "")
+	testutil.WantError(t, err, proto.ErrNotFound, "")
 }
 
 func TestBytesSpoiltOnTheWayAreRefused(t *testing.T) {
 	asker, lender, link, part, data := pair(t, func(o *Options) { o.Agent.Cleartext = true })
 	link.spoil.Store(true)
 	_, err := asker.load(part, data)
-	wantError(t, err, proto.ErrCorrupt, "changed on the way")
+	testutil.WantError(t, err, proto.ErrCorrupt, "changed on the way")
 	asker.wantLoad(part, data, proto.Peer)
 	asker.wantLoad(part, data, proto.RAM)
 	if served := lender.owner.Stats().ServedBytes; served != 2*partBytes {
@@ -96,14 +96,14 @@ func TestALentPartStays(t *testing.T) {
 	defer resume()
 	loaded := make(chan error)
 	go func() { _, err := asker.load(part, data); loaded <- err }()
-	eventually(t, "the read to begin", link.holding.Load)
+	testutil.Eventually(t, "the read to begin", link.holding.Load)
 	time.Sleep((loanBeats + 1) * beat)
 	lender.flood()
 	resume()
-	check(t, <-loaded)
+	testutil.Check(t, <-loaded)
 	lender.flood()
 	_, err := lender.client.Lookup(t.Context(), proto.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}, Local: true})
-	if check(t, err); lender.owner.Stats().RAMHits != 0 {
+	if testutil.Check(t, err); lender.owner.Stats().RAMHits != 0 {
 		t.Error("the part is still pinned after its loan")
 	}
 }
@@ -116,7 +116,7 @@ func TestALoanExpires(t *testing.T) {
 	testutil.Must(asker.ask(t.Context(), p, message{
 		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Bytes: partBytes,
 	}))(t)
-	eventually(t, "the part to be evicted", func() bool {
+	testutil.Eventually(t, "the part to be evicted", func() bool {
 		lender.flood()
 		return !slices.Contains(testutil.Must(asker.Find(t.Context(), query(part)))(t), true)
 	})
@@ -167,7 +167,7 @@ func TestQuestionsDoNotTravelOn(t *testing.T) {
 	asker, part, data := newHost(t, options(near.hostPort())), newPart(), newData()
 	far.store(part, data)
 	_, err := asker.load(part, data)
-	wantError(t, err, proto.ErrNotFound, "")
+	testutil.WantError(t, err, proto.ErrNotFound, "")
 	near.wantLoad(part, data, proto.Peer)
 	asker.wantLoad(part, data, proto.Peer)
 }
@@ -193,9 +193,9 @@ func TestMembersFromEtcd(t *testing.T) {
 
 	stale := func() bool { return asker.owner.Stats().Peer.MembersStale }
 	server.Kill()
-	eventually(t, "the figures to show that etcd is down", stale)
+	testutil.Eventually(t, "the figures to show that etcd is down", stale)
 	server.Restart()
-	eventually(t, "the figures to show that etcd is back", func() bool { return !stale() })
+	testutil.Eventually(t, "the figures to show that etcd is back", func() bool { return !stale() })
 }
 
 func TestMistakesInTheOptions(t *testing.T) {
@@ -207,7 +207,7 @@ func TestMistakesInTheOptions(t *testing.T) {
 		"the limit is 1024": options(make([]string, maxPeers+1)...),
 	} {
 		_, err := kvcache.Open(t.Context(), kvcache.Options{RAMBytes: 1 << 20, Backends: []kvcache.Backend{New(opts)}})
-		wantError(t, err, kvcache.ErrInvalid, mention)
+		testutil.WantError(t, err, kvcache.ErrInvalid, mention)
 	}
 }
 
@@ -255,7 +255,7 @@ func TestJunkQuestionsAreSurvived(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), longEnough)
 	defer cancel()
 	for range 50 {
-		check(t, testutil.Must(asker.connect(ctx, p))(t).Notify(ctx, []byte("junk")).Wait(ctx))
+		testutil.Check(t, testutil.Must(asker.connect(ctx, p))(t).Notify(ctx, []byte("junk")).Wait(ctx))
 	}
 	for _, m := range []message{
 		{Verb: 99}, {Verb: verbBorrow}, {Verb: verbRenew}, {Verb: verbFind, Keys: []proto.Key{{1}}},
@@ -265,7 +265,7 @@ func TestJunkQuestionsAreSurvived(t *testing.T) {
 			t.Errorf("%+v was answered with %+v", m, answer)
 		}
 	}
-	if lines := lender.logged.count("is ignored"); lines == 0 || lines > int(longEnough/warningInterval) {
+	if lines := lender.logged.Count("is ignored"); lines == 0 || lines > int(longEnough/warningInterval) {
 		t.Errorf("50 bad messages took %d lines of the log", lines)
 	}
 	asker.wantLoad(part, data, proto.Peer)

@@ -22,13 +22,6 @@ import (
 
 var somePart = proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // cut splits b at random page boundaries, as a fragmented arena would.
 func cut(b []byte, random *rand.Rand) (buffers [][]byte) {
 	for len(b) > 0 {
@@ -68,7 +61,7 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 	system := meeting{wanted: new(atomic.Int64), arrived: new(atomic.Int64)}
 	system.wanted.Store(4)
 	d := New(t.TempDir(), Options{FS: system, Threads: 4, Log: slog.Default()})
-	check(t, d.Prepare(context.Background(), func() {}))
+	testutil.Check(t, d.Prepare(context.Background(), func() {}))
 	defer d.Close()
 	random := rand.New(rand.NewPCG(1, 1))
 	const size = 9*format.PieceBytes + 5
@@ -76,12 +69,12 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(written[:size])
 
 	err := d.Write(t.Context(), format.Header{Part: somePart, DataBytes: size}, memory(cut(written, random)))
-	check(t, err)
+	testutil.Check(t, err)
 	defer func(usual bool) { stagedReads = usual }(stagedReads)
 	for _, stagedReads = range []bool{false, true} {
 		clear(read)
 		err = d.Read(t.Context(), somePart, size, memory(cut(read, random)))
-		check(t, err)
+		testutil.Check(t, err)
 		if !bytes.Equal(read, written) {
 			t.Errorf("other bytes were read, with stagedReads %v", stagedReads)
 		}
@@ -93,7 +86,7 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 
 func TestCancelledWriteLeavesNothing(t *testing.T) {
 	d := New(t.TempDir(), Options{FS: vfs.OS{}, Threads: 1, Log: slog.Default()})
-	check(t, d.Prepare(context.Background(), func() {}))
+	testutil.Check(t, d.Prepare(context.Background(), func() {}))
 	defer d.Close()
 	for steps := 1; steps <= 5; steps++ {
 		ctx, cancel := context.WithCancel(t.Context())

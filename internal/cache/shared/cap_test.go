@@ -19,6 +19,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 const writerVariable = "SHARED_TEST_WRITER"
@@ -72,10 +73,10 @@ func writeFlatOut(text string) error {
 }
 
 func startWriter(t *testing.T, spec writerSpec) *exec.Cmd {
-	writer := exec.CommandContext(t.Context(), must(os.Executable())(t))
-	writer.Env, writer.Stderr = append(os.Environ(), writerVariable+"="+string(must(json.Marshal(spec))(t))), os.Stderr
+	writer := exec.CommandContext(t.Context(), testutil.Must(os.Executable())(t))
+	writer.Env, writer.Stderr = append(os.Environ(), writerVariable+"="+string(testutil.Must(json.Marshal(spec))(t))), os.Stderr
 	writer.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	check(t, writer.Start())
+	testutil.Check(t, writer.Start())
 	t.Cleanup(func() { _ = writer.Wait() }) // It has been killed.
 	return writer
 }
@@ -83,16 +84,16 @@ func startWriter(t *testing.T, spec writerSpec) *exec.Cmd {
 // freeze stops all writers, so that the directory can be measured at one instant.
 func freeze(t *testing.T, writers []*exec.Cmd) (thaw func()) {
 	for _, w := range writers {
-		check(t, w.Process.Signal(syscall.SIGSTOP))
+		testutil.Check(t, w.Process.Signal(syscall.SIGSTOP))
 	}
 	for _, w := range writers {
 		var status syscall.WaitStatus
-		must(syscall.Wait4(w.Process.Pid, &status, syscall.WUNTRACED, nil))(t)
+		testutil.Must(syscall.Wait4(w.Process.Pid, &status, syscall.WUNTRACED, nil))(t)
 		want(t, status.Stopped(), "a writer has ended")
 	}
 	return func() {
 		for _, w := range writers {
-			check(t, w.Process.Signal(syscall.SIGCONT))
+			testutil.Check(t, w.Process.Signal(syscall.SIGCONT))
 		}
 	}
 }
@@ -119,7 +120,7 @@ func TestCapHoldsForSeveralProcesses(t *testing.T) {
 		if most = max(most, usage.DiskBytes); len(seen) > capacity/fileBytes {
 			sum += usage.DiskBytes
 			if samples++; samples == 10 {
-				check(t, writers[0].Process.Kill())
+				testutil.Check(t, writers[0].Process.Kill())
 				writers[0] = startWriter(t, writerSpec{dir, capacity, true})
 			}
 		}
@@ -143,13 +144,15 @@ func TestUseByOneHostCountsForAnother(t *testing.T) {
 	first.fill(t, 0, 100)
 	for n := range 100 {
 		long := time.Now().Add(time.Duration(n-1000) * time.Second)
-		check(t, os.Chtimes(folder.Path(part(n)), long, long))
+		testutil.Check(t, os.Chtimes(folder.Path(part(n)), long, long))
 	}
 	// Its census has the chunk as the first victim, and its cache has the old time.
 	writer := start(t, shared.Options{Dir: dir, CapacityBytes: 4 * MiB, FS: newNFSClient()})
-	eventually(t, "the census", func() bool { return writer.usedBytes() > 0 })
+	testutil.Eventually(t, "the census", func() bool { return writer.usedBytes() > 0 })
 	first.Tier.(tier.Toucher).Touch(shelf, []proto.Key{part(0).Key})
-	eventually(t, "the touch", func() bool { return time.Since(must(os.Stat(folder.Path(part(0))))(t).ModTime()) < time.Minute })
+	testutil.Eventually(t, "the touch", func() bool {
+		return time.Since(testutil.Must(os.Stat(folder.Path(part(0))))(t).ModTime()) < time.Minute
+	})
 	writer.fill(t, 100, 170)
 	want(t, first.has(t, 0) && !first.has(t, 1), "the chunk in use: %v; the one after it: %v", first.has(t, 0), first.has(t, 1))
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // A badBlock fails the reads of one file's data, for as long as that very file is there.
@@ -38,11 +39,11 @@ func TestAnUnreadableFileIsWrittenAfresh(t *testing.T) {
 	dir := t.TempDir()
 	start(t, shared.Options{Dir: dir}).fill(t, 0, 1)
 	// It stays open, so that no new file gets its inode.
-	bad := must(os.Open(drive.NewFolder(vfs.OS{}, dir).Path(part(0))))(t)
+	bad := testutil.Must(os.Open(drive.NewFolder(vfs.OS{}, dir).Path(part(0))))(t)
 	defer bad.Close()
-	h := start(t, shared.Options{Dir: dir, FS: &badBlock{file: must(bad.Stat())(t)}})
+	h := start(t, shared.Options{Dir: dir, FS: &badBlock{file: testutil.Must(bad.Stat())(t)}})
 	err := h.read(t.Context(), part(0))
 	want(t, errors.Is(err, syscall.EIO), "the read ended with %v", err)
 	h.fill(t, 0, 1)
-	check(t, h.read(t.Context(), part(0)))
+	testutil.Check(t, h.read(t.Context(), part(0)))
 }

@@ -28,12 +28,7 @@ const (
 	quickBeat = 20 * time.Millisecond
 )
 
-var (
-	check = testutil.Check
-	shelf = proto.Shelf{Ranks: 1}
-)
-
-func must[T any](value T, err error) func(testing.TB) T { return testutil.Must(value, err) }
+var shelf = proto.Shelf{Ranks: 1}
 
 func TestMain(m *testing.M) {
 	if spec := os.Getenv(writerVariable); spec != "" {
@@ -55,8 +50,8 @@ func open(ctx context.Context, o shared.Options) (host, error) {
 
 func start(t testing.TB, o shared.Options) host {
 	t.Helper()
-	h := must(open(t.Context(), o))(t)
-	t.Cleanup(func() { check(t, h.Close()) })
+	h := testutil.Must(open(t.Context(), o))(t)
+	t.Cleanup(func() { testutil.Check(t, h.Close()) })
 	return h
 }
 
@@ -75,7 +70,7 @@ func (h host) write(ctx context.Context, p proto.Part) error {
 func (h host) fill(t testing.TB, from, to int) {
 	t.Helper()
 	for n := from; n < to; n++ {
-		check(t, h.write(t.Context(), part(n)))
+		testutil.Check(t, h.write(t.Context(), part(n)))
 	}
 }
 
@@ -90,7 +85,7 @@ func (h host) read(ctx context.Context, p proto.Part) error {
 
 func (h host) has(t testing.TB, n int) bool {
 	t.Helper()
-	return len(must(h.Find(t.Context(), tier.Query{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{part(n).Key}}))(t)) == 1
+	return len(testutil.Must(h.Find(t.Context(), tier.Query{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{part(n).Key}}))(t)) == 1
 }
 
 func (h host) usedBytes() int64 {
@@ -101,21 +96,12 @@ func (h host) usedBytes() int64 {
 // measure tries until no file has vanished under it.
 func measure(t testing.TB, dir string) (usage chaos.Usage) {
 	t.Helper()
-	eventually(t, "a quiet moment", func() bool {
+	testutil.Eventually(t, "a quiet moment", func() bool {
 		var err error
 		usage, err = chaos.Measure([]string{dir})
 		return err == nil
 	})
 	return usage
-}
-
-func eventually(t testing.TB, what string, happened func() bool) {
-	t.Helper()
-	for began := time.Now(); !happened(); time.Sleep(2 * time.Millisecond) {
-		if time.Since(began) > 30*time.Second {
-			t.Fatalf("still waiting for %s", what)
-		}
-	}
 }
 
 func want(t testing.TB, ok bool, format string, args ...any) {

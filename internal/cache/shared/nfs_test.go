@@ -15,6 +15,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // An nfsClient is one host's view of the file system, with the worst caches that close-to-open consistency allows: a name stays
@@ -144,8 +145,8 @@ func TestCachesOfNFSHideNothing(t *testing.T) {
 	b.fill(t, 1, 2)
 	want(t, a.has(t, 1), "an earlier miss hides a chunk from a lookup")
 	b.fill(t, 2, 3)
-	check(t, a.read(t.Context(), part(2)))
-	check(t, os.Remove(drive.NewFolder(vfs.OS{}, dir).Path(part(1))))
+	testutil.Check(t, a.read(t.Context(), part(2)))
+	testutil.Check(t, os.Remove(drive.NewFolder(vfs.OS{}, dir).Path(part(1))))
 	want(t, !a.has(t, 1), "a chunk that has gone is still found")
 }
 
@@ -159,7 +160,7 @@ func TestStaleHandles(t *testing.T) {
 		_ = b.write(t.Context(), part(1)) // The read below tells.
 	}
 	client.beforeRead.Store(&replace)
-	check(t, a.read(t.Context(), part(1)))
+	testutil.Check(t, a.read(t.Context(), part(1)))
 	want(t, client.beforeRead.Load() == nil, "the file was not replaced")
 	client.beforeRead.Store(&remove)
 	err := a.read(t.Context(), part(1))

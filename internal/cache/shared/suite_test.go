@@ -15,6 +15,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
 )
 
 // A mount is the real file system, which can fail, or hold up reads of data.
@@ -76,11 +77,11 @@ func runSuite(t *testing.T, backend func(dir string, system vfs.FS) tier.Backend
 		return tiertest.Rig{
 			Backend: backend(dir, m),
 			Damage: func(p proto.Part) {
-				data := must(os.ReadFile(path(p)))(t)
+				data := testutil.Must(os.ReadFile(path(p)))(t)
 				data[len(data)-proto.PageBytes]++
-				check(t, os.WriteFile(path(p), data, 0o600))
+				testutil.Check(t, os.WriteFile(path(p), data, 0o600))
 			},
-			Drop: func(p proto.Part) { check(t, os.Remove(path(p))) },
+			Drop: func(p proto.Part) { testutil.Check(t, os.Remove(path(p))) },
 			Outage: func() func() {
 				m.down.Store(true)
 				return func() { m.down.Store(false) }

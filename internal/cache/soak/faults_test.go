@@ -37,8 +37,8 @@ func TestFaults(t *testing.T) {
 		goroutines, descriptors := goleak.IgnoreCurrent(), openDescriptors(t)
 		t.Run(fmt.Sprintf("%+v", run), func(t *testing.T) { run.test(t, *seedFlag<<8+uint64(i)<<4) })
 		eventually(t, func() error { return goleak.Find(goroutines) })
-		check(t, want(mappedArenas(t) == 0, "%d arenas are still mapped", mappedArenas(t)))
-		check(t, want(openDescriptors(t) <= descriptors, "%d descriptors have become %d", descriptors, openDescriptors(t)))
+		testutil.Check(t, want(mappedArenas(t) == 0, "%d arenas are still mapped", mappedArenas(t)))
+		testutil.Check(t, want(openDescriptors(t) <= descriptors, "%d descriptors have become %d", descriptors, openDescriptors(t)))
 	}
 }
 
@@ -57,7 +57,7 @@ func (run faultRun) test(t *testing.T, seed uint64) {
 	var peakBytes int64
 	for lastSteps, lastChange := int64(0), time.Now(); !t.Failed(); time.Sleep(10 * time.Millisecond) {
 		peakBytes = max(peakBytes, testutil.Must(system.Usage())(t).DiskBytes)
-		check(t, want(peakBytes <= faultsCapacityBytes, "the directories take %d bytes, over the cap of %d", peakBytes, faultsCapacityBytes))
+		testutil.Check(t, want(peakBytes <= faultsCapacityBytes, "the directories take %d bytes, over the cap of %d", peakBytes, faultsCapacityBytes))
 		steps := sum.steps.Load()
 		if steps >= *stepsFlag && len(system.Counts()) == len(chaos.Odds) && sum.fromDisk.Load() > 0 && peakBytes > faultsCapacityBytes/2 {
 			break
@@ -65,7 +65,7 @@ func (run faultRun) test(t *testing.T, seed uint64) {
 		if steps > lastSteps && steps < *stepsFlag {
 			lastSteps, lastChange = steps, time.Now()
 		}
-		check(t, want(time.Since(lastChange) < patience, "after %d steps, the peak is %d bytes and the faults are only %v", steps, peakBytes, system.Counts()))
+		testutil.Check(t, want(time.Since(lastChange) < patience, "after %d steps, the peak is %d bytes and the faults are only %v", steps, peakBytes, system.Counts()))
 	}
 	stop()
 	system.SetActive(false)
@@ -76,7 +76,7 @@ func (run faultRun) test(t *testing.T, seed uint64) {
 	for _, a := range actors {
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		_ = a.cache.Flush(ctx) // It reports the writes that were made to fail.
-		check(t, want(ctx.Err() == nil, "Flush hangs"))
+		testutil.Check(t, want(ctx.Err() == nil, "Flush hangs"))
 		cancel()
 	}
 	checkEvents(t, actors[1], events)
@@ -116,7 +116,7 @@ func checkEvents(t *testing.T, a *actor, subscription *kvcache.Subscription) {
 			if event.Kind == kvcache.Lost {
 				told = nil // Only a very long run overflows the queue.
 			} else if told != nil {
-				check(t, want(told[name] == (event.Kind == kvcache.Evicted), "%+v came twice in a row", event))
+				testutil.Check(t, want(told[name] == (event.Kind == kvcache.Evicted), "%+v came twice in a row", event))
 				told[name] = event.Kind == kvcache.Stored
 			}
 		}
@@ -140,7 +140,7 @@ func checkWholeArenaIsUsable(t *testing.T, beside *actor) {
 	t.Helper()
 	whole := model{kvcache.Identity{Model: "whole arena", Ranks: 1, Groups: []kvcache.Group{group(3, faultsRAMBytes/3)}}, 1}
 	a := testutil.Must(newActor(beside.cache, beside.ranks[0].memory.Device(), whole, 0, new(tally)))(t)
-	check(t, a.must(store, keys(0, 1)))
+	testutil.Check(t, a.must(store, keys(0, 1)))
 	a.await(t, func(s kvcache.Stats) bool { return idle(s) && s.RAMBytes == faultsRAMBytes })
 }
 
@@ -151,7 +151,7 @@ func checkDiskBooks(t *testing.T, actors []*actor, system *chaos.System) {
 		for _, a := range actors {
 			for conversation := range conversations {
 				_, err := a.run(job{}, keys(conversation, a.Chunks))
-				check(t, err)
+				testutil.Check(t, err)
 			}
 		}
 		booked, usage := actors[0].await(t, idle).DiskBytes, testutil.Must(system.Usage())(t)

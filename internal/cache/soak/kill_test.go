@@ -48,11 +48,11 @@ func TestKills(t *testing.T) {
 	serverBefore.checkGrowth(t, fmt.Sprintf("the server, over %d kills of clients", r.clientKills), r.serverUse)
 	r.phase(t, *killsFlag-*killsFlag/2, 2)
 	survivorBefore.checkGrowth(t, fmt.Sprintf("the survivor, over %d kills of the server", r.serverKills), ownUse)
-	check(t, want(mappedArenas(t) == 1, "the survivor has %d arenas mapped", mappedArenas(t)))
+	testutil.Check(t, want(mappedArenas(t) == 1, "the survivor has %d arenas mapped", mappedArenas(t)))
 
 	r.survivor.await(t, func(s kvcache.Stats) bool { return idle(s) && s.CorruptParts == 0 })
-	check(t, want(len(r.usage(t, r.dirs).Temporary) == 0, "temporary files are left"))
-	check(t, want(r.peakBytes > r.capacityBytes/2, "the load filled only %d bytes of the cap", r.peakBytes))
+	testutil.Check(t, want(len(r.usage(t, r.dirs).Temporary) == 0, "temporary files are left"))
+	testutil.Check(t, want(r.peakBytes > r.capacityBytes/2, "the load filled only %d bytes of the cap", r.peakBytes))
 	t.Logf("%d kills of clients and %d of the server; %d MiB checked; a peak of %d bytes under a cap of %d; %d temporary files swept",
 		r.clientKills, r.serverKills, (r.checkedBytes+r.survivor.tally.checkedBytes.Load())>>20, r.peakBytes, r.capacityBytes, r.temporaryFiles)
 }
@@ -115,13 +115,13 @@ func (r *killRun) killServer(t *testing.T) {
 	r.temporaryFiles += len(left.Temporary)
 	r.start(t)
 	for _, path := range r.usage(t, r.dirs).Temporary {
-		check(t, want(!slices.Contains(left.Temporary, path), "%s has outlived a restart", path))
+		testutil.Check(t, want(!slices.Contains(left.Temporary, path), "%s has outlived a restart", path))
 	}
 }
 
 func (r *killRun) noteUsage(t *testing.T, usage chaos.Usage) {
 	r.peakBytes = max(r.peakBytes, usage.DiskBytes)
-	check(t, want(usage.DiskBytes <= r.capacityBytes, "the directories take %d bytes, over the cap of %d", usage.DiskBytes, r.capacityBytes))
+	testutil.Check(t, want(usage.DiskBytes <= r.capacityBytes, "the directories take %d bytes, over the cap of %d", usage.DiskBytes, r.capacityBytes))
 }
 
 // A use is what a process takes. Its heap is what the last collection kept.

@@ -31,7 +31,6 @@ var (
 const patience = 60 * time.Second
 
 var (
-	check = testutil.Check
 	quiet = slog.New(slog.DiscardHandler)
 	// scratch lasts as long as the test binary.
 	scratch string

@@ -59,13 +59,13 @@ func TestKillsInMidCopy(t *testing.T) {
 	defer watcher.Close()
 	mapped := watcher.Arena()
 	survivor := open(t.Context(), t, s.options(), *deviceFlag, m)
-	check(t, survivor.ranks[0].worker.WaitReady(t.Context()))
+	testutil.Check(t, survivor.ranks[0].worker.WaitReady(t.Context()))
 	memory := mapped.Slice(mapped.Segment(0))
 
 	var victims []*process
 	kills, midCopy, outlived := 0, 0, 0
 	for ; midCopy < *copyKillsFlag; kills++ {
-		check(t, want(kills < 2**copyKillsFlag+30, "only %d of %d kills landed in mid-copy", midCopy, kills))
+		testutil.Check(t, want(kills < 2**copyKillsFlag+30, "only %d of %d kills landed in mid-copy", midCopy, kills))
 		// A GPU's client takes a second to start, so the next few start meanwhile.
 		for len(victims) < kills+ahead {
 			victims = append(victims, childSpec{Role: copier, Options: s.options(), Device: *deviceFlag, Model: m, Seed: uint64(2 * len(victims))}.start(t))
@@ -86,7 +86,7 @@ func TestKillsInMidCopy(t *testing.T) {
 func killInMidCopy(t *testing.T, victim *process, survivor *actor, memory []byte, conversation int) (before, after, atLast int) {
 	e, theirs, ours := survivor.ranks[0], keys(conversation, 1), keys(conversation+1, 1)
 	chunks := e.place(survivor.random, ours)
-	check(t, e.compute(chunks))
+	testutil.Check(t, e.compute(chunks))
 	var marks [][]byte
 	for _, content := range e.pages(e.place(survivor.random, theirs)[0]) {
 		marks = append(marks, content[copyPageBytes-16:])
@@ -103,9 +103,9 @@ func killInMidCopy(t *testing.T, victim *process, survivor *actor, memory []byte
 	victim.awaitReport(t, 0)
 	testutil.Must(victim.stdin.Write([]byte{0}))(t)
 	for wanted, began := 1+rand.IntN(len(marks)/4), time.Now(); before < wanted; before = arrived() {
-		check(t, want(time.Since(began) < patience, "the victim's copy does not arrive"))
+		testutil.Check(t, want(time.Since(began) < patience, "the victim's copy does not arrive"))
 	}
-	check(t, victim.Process.Kill())
+	testutil.Check(t, victim.Process.Kill())
 	after = arrived()
 
 	running := testutil.Must(e.worker.Store(t.Context(), chunks, kvcache.JobOptions{Wait: true}))(t)
@@ -115,8 +115,8 @@ func killInMidCopy(t *testing.T, victim *process, survivor *actor, memory []byte
 	}
 	testutil.Must(running.Wait(t.Context()))(t)
 	victim.kill(t)
-	check(t, e.wipe())
-	check(t, survivor.must(job{}, ours))
-	check(t, want(survivor.hits(t, theirs) == 0, "the victim's chunk has appeared"))
+	testutil.Check(t, e.wipe())
+	testutil.Check(t, survivor.must(job{}, ours))
+	testutil.Check(t, want(survivor.hits(t, theirs) == 0, "the victim's chunk has appeared"))
 	return before, after, atLast
 }

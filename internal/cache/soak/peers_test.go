@@ -84,7 +84,7 @@ func (c *cluster) awaitSharing(from, to int) {
 			return want(false, "member %d finds member %d's chunks in %v", to, from, match.Tiers)
 		}
 		failure, wrong := asker.run(load, chain)
-		check(c, wrong)
+		testutil.Check(c, wrong)
 		return failure
 	})
 }
@@ -101,10 +101,10 @@ func (c *cluster) awaitAllSharing() {
 func (c *cluster) wantMisses(asker int, chain []kvcache.Key) {
 	c.Helper()
 	a := c.members[asker].steered
-	check(c, want(a.hits(c.T, chain) == 0, "member %d finds what only an absent one has", asker))
+	testutil.Check(c, want(a.hits(c.T, chain) == 0, "member %d finds what only an absent one has", asker))
 	failure, wrong := a.run(load, chain)
-	check(c, wrong)
-	check(c, want(failure != nil, "member %d loads what only an absent one has", asker))
+	testutil.Check(c, wrong)
+	testutil.Check(c, want(failure != nil, "member %d loads what only an absent one has", asker))
 }
 
 func TestThreeHosts(t *testing.T) {
@@ -129,7 +129,7 @@ func TestThreeHosts(t *testing.T) {
 	c.wantMisses(0, lost)
 	c.awaitSharing(2, 0)
 	alone := testutil.Must(c.fresh(c.members[1]))(t)
-	check(t, c.members[1].steered.must(load, alone))
+	testutil.Check(t, c.members[1].steered.must(load, alone))
 	// Long enough for its lease in etcd to run out.
 	c.members[0].steered.await(t, func(s kvcache.Stats) bool { return s.Peer.Members == 1 })
 	c.members[1].host.Mend(t)
@@ -149,7 +149,7 @@ func TestThreeHosts(t *testing.T) {
 		stats := testutil.Must(m.steered.cache.Stats(ctx))(t)
 		cancel()
 		t.Logf("member %d: %d bytes checked by its busy engine; %+v", i, m.busy.tally.checkedBytes.Load(), stats.Peer)
-		check(t, want(m.busy.tally.checkedBytes.Load() > 0 && stats.Peer.CorruptParts == 0, "member %d checked nothing, or met damage", i))
+		testutil.Check(t, want(m.busy.tally.checkedBytes.Load() > 0 && stats.Peer.CorruptParts == 0, "member %d checked nothing, or met damage", i))
 	}
 }
 
@@ -157,7 +157,7 @@ func TestThreeHosts(t *testing.T) {
 func TestACleanStopBesideAFrozenPeerAndEtcd(t *testing.T) {
 	trial, err := transfer.NewAgent(transfer.Options{Transports: []transfer.Transport{ucx.New(ucx.Options{})}})
 	testutil.Need(t, "ucx", err)
-	check(t, trial.Close(t.Context()))
+	testutil.Check(t, trial.Close(t.Context()))
 	etcd, chain := etcdtest.Start(t, etcdtest.Options{}), keys(0, 3)
 	newHost := func() (*service, *actor) {
 		s := newService(t, 0, "--ram", "4MiB", "--etcd", etcd.Endpoint, "--peer-listen", "127.0.0.1:0", "--peer-ucx")
@@ -166,14 +166,14 @@ func TestACleanStopBesideAFrozenPeerAndEtcd(t *testing.T) {
 	}
 	lender, storer := newHost()
 	borrower, loader := newHost()
-	check(t, storer.must(store, chain))
+	testutil.Check(t, storer.must(store, chain))
 	loader.awaitTier(t, chain, kvcache.Peer)
 
 	borrower.freeze(t)
 	defer etcd.Freeze()()
-	check(t, lender.Process.Signal(syscall.SIGTERM))
+	testutil.Check(t, lender.Process.Signal(syscall.SIGTERM))
 	status := lender.wait(t)
-	check(t, want(status == 0, "status %d:\n%s", status, &lender.stderr))
+	testutil.Check(t, want(status == 0, "status %d:\n%s", status, &lender.stderr))
 }
 
 func TestServeRefusesMistakesAboutPeers(t *testing.T) {

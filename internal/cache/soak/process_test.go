@@ -1,13 +1,11 @@
 package soak
 
 import (
-	"bytes"
 	"errors"
 	"io"
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -23,25 +21,8 @@ import (
 type process struct {
 	*exec.Cmd
 	stdin          io.Writer
-	stdout, stderr output
+	stdout, stderr testutil.Log
 	exited         chan struct{}
-}
-
-type output struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (o *output) Write(b []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.Write(b)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.String()
 }
 
 // start runs a command with these variables, and none of Telpher's that the test itself was given.
@@ -59,7 +40,7 @@ func start(t *testing.T, command *exec.Cmd, env ...string) *process {
 	}
 	p.SysProcAttr.Pdeathsig = syscall.SIGKILL
 	p.stdin = testutil.Must(p.StdinPipe())(t)
-	check(t, p.Start())
+	testutil.Check(t, p.Start())
 	go func() {
 		_ = p.Wait() // ProcessState tells.
 		close(p.exited)
@@ -113,7 +94,7 @@ func (p *process) await(t *testing.T, condition func() error) {
 // freeze returns once every thread of the process has stopped.
 func (p *process) freeze(t *testing.T) {
 	t.Helper()
-	check(t, p.Process.Signal(syscall.SIGSTOP))
+	testutil.Check(t, p.Process.Signal(syscall.SIGSTOP))
 	for err := error(unix.EINTR); errors.Is(err, unix.EINTR); {
 		err = unix.Waitid(unix.P_PID, p.Process.Pid, new(unix.Siginfo), unix.WSTOPPED|unix.WEXITED|unix.WNOWAIT, nil)
 	}
@@ -121,7 +102,7 @@ func (p *process) freeze(t *testing.T) {
 
 func (p *process) thaw(t *testing.T) {
 	t.Helper()
-	check(t, p.Process.Signal(syscall.SIGCONT))
+	testutil.Check(t, p.Process.Signal(syscall.SIGCONT))
 }
 
 // freezeInMidWrite stops the process at a moment when it has a temporary file.
@@ -132,7 +113,7 @@ func (p *process) freezeInMidWrite(t *testing.T, dirs []string) {
 			return
 		}
 		p.thaw(t)
-		check(t, want(time.Since(began) < patience, "no file is being written"))
+		testutil.Check(t, want(time.Since(began) < patience, "no file is being written"))
 	}
 }
 

@@ -35,7 +35,7 @@ func TestLookupsMissWhileTheNewServerRefuses(t *testing.T) {
 	checkDown(t, a, keys(0, 1))
 
 	_, err := kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket, ServerMayBeDown: true})
-	check(t, want(err != nil && strings.Contains(err.Error(), "upgrade"), "Open ended with %v", err))
+	testutil.Check(t, want(err != nil && strings.Contains(err.Error(), "upgrade"), "Open ended with %v", err))
 }
 
 // heldWrites keeps files from appearing until the test ends.
@@ -53,15 +53,15 @@ func TestFlushReportsWritesThatALostServerHad(t *testing.T) {
 	config := owner.Config{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}, FS: heldWrites{released: t.Context().Done()}}
 	s := servertest.Start(t, config)
 	a := open(t.Context(), t, kvcache.Options{Server: s.Socket}, "host", small)
-	check(t, a.must(store, keys(0, 1)))
+	testutil.Check(t, a.must(store, keys(0, 1)))
 	s.Stop()
 	config.FS = nil
 	servertest.StartAt(t, s.Socket, config)
 	a.await(t, idle)
 
 	err := a.cache.Flush(t.Context())
-	check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Flush ended with %v, though a chunk never got its file", err))
-	check(t, a.cache.Flush(t.Context()))
+	testutil.Check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Flush ended with %v, though a chunk never got its file", err))
+	testutil.Check(t, a.cache.Flush(t.Context()))
 }
 
 func TestCloseWithNothingStoredIgnoresALostServer(t *testing.T) {
@@ -69,6 +69,6 @@ func TestCloseWithNothingStoredIgnoresALostServer(t *testing.T) {
 		s := servertest.Start(t, owner.Config{RAMBytes: 1 << 20})
 		cache := testutil.Must(kvcache.Open(t.Context(), kvcache.Options{Server: s.Socket}))(t)
 		go s.Stop()
-		check(t, cache.Close(t.Context()))
+		testutil.Check(t, cache.Close(t.Context()))
 	}
 }

@@ -30,15 +30,15 @@ func TestOneServerForEachSocketAndDirectory(t *testing.T) {
 	expectExit(t, serve(t, nil, "--ram", "4MiB", "--socket", s.socket), 1, "another server is running at "+s.socket)
 	expectExit(t, serve(t, nil, "--ram", "4MiB", "--socket", servertest.SocketPath(t), "--dir", s.dirs[0]), 1, "in use by another Telpher process")
 	_, err := kvcache.Open(t.Context(), kvcache.Options{RAMBytes: 4 << 20, Dirs: s.dirs})
-	check(t, want(err != nil && strings.Contains(err.Error(), "telpher serve"), "an embedded owner got %v", err))
+	testutil.Check(t, want(err != nil && strings.Contains(err.Error(), "telpher serve"), "an embedded owner got %v", err))
 
 	a := open(t.Context(), t, s.options(), "host", small)
-	check(t, errors.Join(a.must(store, keys(0, 2)), a.cache.Flush(t.Context())))
+	testutil.Check(t, errors.Join(a.must(store, keys(0, 2)), a.cache.Flush(t.Context())))
 }
 
 func TestServeRefusesMistakes(t *testing.T) {
 	socket, file := servertest.SocketPath(t), filepath.Join(t.TempDir(), "notes")
-	check(t, os.WriteFile(file, []byte("mine"), 0o600))
+	testutil.Check(t, os.WriteFile(file, []byte("mine"), 0o600))
 	for _, c := range []struct {
 		args    []string
 		status  int
@@ -60,7 +60,7 @@ func TestServeRefusesMistakes(t *testing.T) {
 		expectExit(t, serve(t, []string{"TELPHER_SOCKET=" + socket, "TELPHER_RAM=4MiB"}, c.args...), c.status, c.message)
 	}
 	expectExit(t, serve(t, nil), 2, "--socket")
-	check(t, want(string(testutil.Must(os.ReadFile(file))(t)) == "mine", "a file has been overwritten"))
+	testutil.Check(t, want(string(testutil.Must(os.ReadFile(file))(t)) == "mine", "a file has been overwritten"))
 }
 
 func TestFlagsFromTheEnvironment(t *testing.T) {
@@ -78,21 +78,21 @@ func TestFlagsFromTheEnvironment(t *testing.T) {
 
 	s = newService(t, 0, "--ram", "4MiB", "--dir", t.TempDir()+"/a:b")
 	s.env = []string{"TELPHER_DIR=" + t.TempDir() + ":" + t.TempDir()}
-	check(t, want(s.start(t).metrics(t)[`telpher_directories{state="up"}`] == 1, "--dir is not taken whole, or does not replace TELPHER_DIR"))
+	testutil.Check(t, want(s.start(t).metrics(t)[`telpher_directories{state="up"}`] == 1, "--dir is not taken whole, or does not replace TELPHER_DIR"))
 }
 
 func TestWhoMayConnect(t *testing.T) {
 	const stranger, member = 54321, 54322
 	private := newService(t, 0, "--ram", "4MiB").start(t)
-	check(t, want(testutil.Must(os.Stat(private.socket))(t).Mode().Perm() == 0o600, "the socket is not private"))
+	testutil.Check(t, want(testutil.Must(os.Stat(private.socket))(t).Mode().Perm() == 0o600, "the socket is not private"))
 
 	testutil.Need(t, "root", want(os.Getuid() == 0, "only root can run a client as another user"))
 	shared := newService(t, 0, "--ram", "4MiB", "--group", fmt.Sprint(member)).start(t)
 	// The test binary's own directory is private.
 	binary := filepath.Join(filepath.Dir(shared.socket), "client")
-	check(t, os.WriteFile(binary, testutil.Must(os.ReadFile("/proc/self/exe"))(t), 0o755))
+	testutil.Check(t, os.WriteFile(binary, testutil.Must(os.ReadFile("/proc/self/exe"))(t), 0o755))
 	connect := func(s *service, groups ...uint32) *process {
-		check(t, os.Chmod(filepath.Dir(s.socket), fs.ModePerm&^0o022))
+		testutil.Check(t, os.Chmod(filepath.Dir(s.socket), fs.ModePerm&^0o022))
 		command, variable := childSpec{Role: storer, Options: s.options(), Device: "host", Model: small}.command(t)
 		command.Path, command.Dir = binary, "/"
 		command.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: stranger, Gid: stranger, Groups: groups}}
@@ -106,9 +106,9 @@ func TestWhoMayConnect(t *testing.T) {
 func TestMetrics(t *testing.T) {
 	s := newService(t, 1, "--ram", "128KiB", "--capacity", "16MiB", "--policy", "lru").start(t)
 	a, chain := open(t.Context(), t, s.options(), "host", small), keys(0, 6)
-	check(t, errors.Join(a.must(store, chain), a.cache.Flush(t.Context())))
+	testutil.Check(t, errors.Join(a.must(store, chain), a.cache.Flush(t.Context())))
 	a.hits(t, keys(0, 7))
-	check(t, a.must(load, chain))
+	testutil.Check(t, a.must(load, chain))
 	stats, metrics := a.await(t, idle), s.metrics(t)
 
 	const partBytes = 4 * (4100 + 4100 + 12)
@@ -126,16 +126,16 @@ func TestMetrics(t *testing.T) {
 	}
 	for path, wanted := range map[string]int{"/healthz": http.StatusOK, "/readyz": http.StatusOK, "/": http.StatusNotFound} {
 		status, _ := s.get(t, path)
-		check(t, want(status == wanted, "%s has status %d", path, status))
+		testutil.Check(t, want(status == wanted, "%s has status %d", path, status))
 	}
 
 	manual, err := os.ReadFile("../../../docs/operations.md")
-	check(t, err)
+	testutil.Check(t, err)
 	_, text := s.get(t, "/metrics")
 	help := serve(t, nil, "--help")
 	help.wait(t)
 	for _, name := range regexp.MustCompile(`TYPE (telpher_\w+)|\$(TELPHER_\w+)`).FindAllStringSubmatch(text+help.stdout.String(), -1) {
-		check(t, want(strings.Contains(string(manual), "`"+name[1]+name[2]+"`"), "docs/operations.md lacks %s", name[0]))
+		testutil.Check(t, want(strings.Contains(string(manual), "`"+name[1]+name[2]+"`"), "docs/operations.md lacks %s", name[0]))
 	}
 }
 
@@ -144,5 +144,5 @@ func TestDocumentedDigest(t *testing.T) {
 	m := model{kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{4096}}}}, 0}
 	digest := open(t.Context(), t, kvcache.Options{RAMBytes: 1 << 20}, "host", m).namespace.String()
 	manual := string(testutil.Must(os.ReadFile("../../../docs/formats.md"))(t))
-	check(t, want(strings.Contains(manual, digest), "docs/formats.md lacks the digest %s", digest))
+	testutil.Check(t, want(strings.Contains(manual, digest), "docs/formats.md lacks the digest %s", digest))
 }

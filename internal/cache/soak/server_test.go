@@ -65,7 +65,7 @@ var scraper = &http.Client{Timeout: patience, Transport: &http.Transport{Disable
 func (s *service) get(t *testing.T, path string) (status int, body string) {
 	t.Helper()
 	response, err := scraper.Get("http://" + s.address + path)
-	check(t, err)
+	testutil.Check(t, err)
 	defer response.Body.Close()
 	return response.StatusCode, string(testutil.Must(io.ReadAll(response.Body))(t))
 }

@@ -37,12 +37,12 @@ func TestEightProcessesShareOneCap(t *testing.T) {
 	var peakBytes int64
 	s.await(t, func() error {
 		peakBytes = max(peakBytes, s.usage(t, s.dirs).DiskBytes)
-		check(t, want(peakBytes <= capacityBytes, "the directories take %d bytes", peakBytes))
+		testutil.Check(t, want(peakBytes <= capacityBytes, "the directories take %d bytes", peakBytes))
 		// Each has to store about half of the cap.
 		return want(!slices.ContainsFunc(clients, func(p *process) bool { return p.report() < 10 }), "some client is behind")
 	})
-	check(t, want(peakBytes > capacityBytes/4*3, "the directories took only %d bytes", peakBytes))
-	check(t, want(s.metrics(t)["telpher_clients"] == 8, "the server does not count eight clients"))
+	testutil.Check(t, want(peakBytes > capacityBytes/4*3, "the directories took only %d bytes", peakBytes))
+	testutil.Check(t, want(s.metrics(t)["telpher_clients"] == 8, "the server does not count eight clients"))
 	for _, client := range clients {
 		client.kill(t)
 	}
@@ -73,12 +73,12 @@ func TestStoreKillReopen(t *testing.T) {
 			a, flushed := open(t.Context(), t, options, "host", m), int(client.report())
 			a.await(t, indexed)
 			left := testutil.Must(chaos.Measure(s.dirs))(t)
-			check(t, want(len(left.Temporary) == 0, "%q are left behind", left.Temporary))
+			testutil.Check(t, want(len(left.Temporary) == 0, "%q are left behind", left.Temporary))
 			for conversation := range flushed + 2 {
 				chain := keys(conversation, m.Chunks)
 				hits := a.hits(t, chain)
-				check(t, want(conversation >= flushed || hits == m.Chunks, "conversation %d was flushed, and has %d hits", conversation, hits))
-				check(t, a.must(load, chain[:hits]))
+				testutil.Check(t, want(conversation >= flushed || hits == m.Chunks, "conversation %d was flushed, and has %d hits", conversation, hits))
+				testutil.Check(t, a.must(load, chain[:hits]))
 			}
 		})
 	}
@@ -94,20 +94,20 @@ func TestRAMTierOutlivesClients(t *testing.T) {
 	s.await(t, func() error { return want(s.metrics(t)["telpher_clients"] == 0, "a client is left") })
 
 	a := open(t.Context(), t, s.options(), "host", m)
-	check(t, a.must(load, keys(0, 1)))
+	testutil.Check(t, a.must(load, keys(0, 1)))
 	a.await(t, func(s kvcache.Stats) bool { return s.Chunks == 1 && s.LoadedBytes == 4*4100 })
 }
 
 // checkDown expects what a client sees without a server. Every wait here is far below the jobs' own timeout.
 func checkDown(t *testing.T, a *actor, chain []kvcache.Key) {
 	t.Helper()
-	check(t, want(a.hits(t, chain) == 0, "a lookup hits"))
+	testutil.Check(t, want(a.hits(t, chain) == 0, "a lookup hits"))
 	for _, j := range []job{load, store} {
 		failure, err := a.run(j, chain)
-		check(t, errors.Join(err, want(errors.Is(failure, kvcache.ErrUnavailable), "%+v ended with %v", j, failure)))
+		testutil.Check(t, errors.Join(err, want(errors.Is(failure, kvcache.ErrUnavailable), "%+v ended with %v", j, failure)))
 	}
 	_, err := a.cache.Stats(t.Context())
-	check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Stats ended with %v", err))
+	testutil.Check(t, want(errors.Is(err, kvcache.ErrUnavailable), "Stats ended with %v", err))
 	eventually(t, func() error { return want(mappedArenas(t) == 0, "the old arena is still mapped") })
 }
 
@@ -130,7 +130,7 @@ func TestClientsOutliveTheServer(t *testing.T) {
 			s := newService(t, 1, "--ram", "4MiB").start(t)
 			a, chain := open(t.Context(), t, s.options(), "host", small), keys(0, 3)
 			events := testutil.Must(a.namespace.Subscribe(t.Context()))(t)
-			check(t, errors.Join(a.must(store, chain), a.cache.Flush(t.Context())))
+			testutil.Check(t, errors.Join(a.must(store, chain), a.cache.Flush(t.Context())))
 
 			outage.begin(s, t)
 			checkDown(t, a, chain)
@@ -139,8 +139,8 @@ func TestClientsOutliveTheServer(t *testing.T) {
 			outage.end(s, t)
 			awaitEvent(t, events, kvcache.Event{Kind: kvcache.Lost})
 			a.await(t, func(s kvcache.Stats) bool { return idle(s) && s.Clients == 1 })
-			check(t, want(a.hits(t, chain) == len(chain), "the chunks are gone"))
-			check(t, errors.Join(a.must(load, chain), a.must(store, keys(1, 1)), a.cache.Flush(t.Context())))
+			testutil.Check(t, want(a.hits(t, chain) == len(chain), "the chunks are gone"))
+			testutil.Check(t, errors.Join(a.must(load, chain), a.must(store, keys(1, 1)), a.cache.Flush(t.Context())))
 			awaitEvent(t, events, kvcache.Event{Kind: kvcache.Stored, Key: keys(1, 1)[0]})
 		})
 	}
@@ -150,20 +150,20 @@ func TestClientStartsBeforeTheServer(t *testing.T) {
 	s := newService(t, 0, "--ram", "4MiB")
 	options := s.options()
 	_, err := kvcache.Open(t.Context(), options)
-	check(t, want(errors.Is(err, kvcache.ErrUnavailable) && strings.Contains(err.Error(), s.socket), "Open ended with %v", err))
+	testutil.Check(t, want(errors.Is(err, kvcache.ErrUnavailable) && strings.Contains(err.Error(), s.socket), "Open ended with %v", err))
 
 	options.ServerMayBeDown = true
 	a := open(t.Context(), t, options, "host", small)
 	checkDown(t, a, keys(0, 1))
 	s.start(t)
 	a.await(t, idle)
-	check(t, errors.Join(a.must(store, keys(0, 1)), a.must(load, keys(0, 1))))
+	testutil.Check(t, errors.Join(a.must(store, keys(0, 1)), a.must(load, keys(0, 1))))
 }
 
 func TestServerShortOfDescriptorsSaysSoAndServesOn(t *testing.T) {
 	const limit = 128
 	s := newService(t, 1, "--ram", "4MiB").start(t)
-	check(t, unix.Prlimit(s.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: limit}, nil))
+	testutil.Check(t, unix.Prlimit(s.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: limit}, nil))
 	a := open(t.Context(), t, s.options(), "host", small)
 	var err error
 	for clients := 0; err == nil && clients < limit; clients++ {
@@ -172,15 +172,15 @@ func TestServerShortOfDescriptorsSaysSoAndServesOn(t *testing.T) {
 			defer cache.Close(t.Context())
 		}
 	}
-	check(t, want(errors.Is(err, kvcache.ErrLimit) && strings.Contains(err.Error(), "ulimit -n"), "Open ended with %v", err))
-	check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
+	testutil.Check(t, want(errors.Is(err, kvcache.ErrLimit) && strings.Contains(err.Error(), "ulimit -n"), "Open ended with %v", err))
+	testutil.Check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
 }
 
 // So they come after a restart: each is accepted before any has sent its descriptors.
 func TestClientsThatComeAtOnceLeaveTheServerDescriptors(t *testing.T) {
 	const limit, clients = 128, 60
 	s := newService(t, 1, "--ram", "4MiB").start(t)
-	check(t, unix.Prlimit(s.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: limit}, nil))
+	testutil.Check(t, unix.Prlimit(s.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: limit}, nil))
 	a := open(t.Context(), t, s.options(), "host", small)
 	conns := make([]*net.UnixConn, clients)
 	for i := range conns {
@@ -199,15 +199,15 @@ func TestClientsThatComeAtOnceLeaveTheServerDescriptors(t *testing.T) {
 		_ = socket.Greet(conn, hello, []int{never, never}) // a refusal may have come first
 		greeting, files, err := socket.ReadGreeting(conn)
 		socket.CloseAll(files)
-		check(t, err)
+		testutil.Check(t, err)
 		if reply, refused := greeting.Message.(*socket.Reply); refused {
-			check(t, want(errors.Is(reply.Err, kvcache.ErrLimit), "after %d clients, one was told: %v", welcomed, reply.Err))
+			testutil.Check(t, want(errors.Is(reply.Err, kvcache.ErrLimit), "after %d clients, one was told: %v", welcomed, reply.Err))
 		} else {
 			welcomed++
 		}
 	}
-	check(t, want(welcomed > 0 && 4*welcomed <= limit/4*3, "%d clients were let in", welcomed))
-	check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
+	testutil.Check(t, want(welcomed > 0 && 4*welcomed <= limit/4*3, "%d clients were let in", welcomed))
+	testutil.Check(t, errors.Join(a.must(store, keys(0, 3)), a.cache.Flush(t.Context())))
 }
 
 func TestSIGTERM(t *testing.T) {
@@ -218,7 +218,7 @@ func TestSIGTERM(t *testing.T) {
 		tiny := model{kvcache.Identity{Model: "ballast", Ranks: 1, Groups: []kvcache.Group{group(1, 8)}}, 2000}
 		ballast := testutil.Must(newActor(a.cache, a.ranks[0].memory.Device(), tiny, 0, new(tally)))(t)
 		for {
-			check(t, errors.Join(ballast.must(job{store: true}, keys(conversations, tiny.Chunks)), a.must(job{store: true}, keys(conversations, m.Chunks))))
+			testutil.Check(t, errors.Join(ballast.must(job{store: true}, keys(conversations, tiny.Chunks)), a.must(job{store: true}, keys(conversations, m.Chunks))))
 			conversations++
 			s.freeze(t)
 			if written := len(testutil.Must(chaos.Measure(s.dirs))(t).Files); conversations*tiny.Chunks-written > tiny.Chunks/2 {
@@ -226,7 +226,7 @@ func TestSIGTERM(t *testing.T) {
 			}
 			s.thaw(t)
 		}
-		check(t, s.Process.Signal(syscall.SIGTERM))
+		testutil.Check(t, s.Process.Signal(syscall.SIGTERM))
 		s.thaw(t)
 		return s.wait(t), conversations
 	}
@@ -234,14 +234,14 @@ func TestSIGTERM(t *testing.T) {
 	t.Run("finishes pending writes", func(t *testing.T) {
 		s := newService(t, 1, "--ram", "256MiB", "--threads", "1", "--shutdown-timeout", patience.String())
 		status, conversations := terminate(t, s)
-		check(t, want(status == 0, "status %d:\n%s", status, &s.stderr))
+		testutil.Check(t, want(status == 0, "status %d:\n%s", status, &s.stderr))
 		a := open(t.Context(), t, s.start(t).options(), "host", m)
 		a.await(t, func(s kvcache.Stats) bool { return s.Chunks == int64(conversations*(2000+m.Chunks*len(m.Groups))) })
-		check(t, a.must(load, keys(conversations-1, m.Chunks)))
+		testutil.Check(t, a.must(load, keys(conversations-1, m.Chunks)))
 	})
 	t.Run("keeps its deadline", func(t *testing.T) {
 		s := newService(t, 1, "--ram", "256MiB", "--threads", "1", "--shutdown-timeout", "0s")
 		status, _ := terminate(t, s)
-		check(t, want(status == 1 && strings.Contains(s.stderr.String(), "parts are not written"), "status %d:\n%s", status, &s.stderr))
+		testutil.Check(t, want(status == 1 && strings.Contains(s.stderr.String(), "parts are not written"), "status %d:\n%s", status, &s.stderr))
 	})
 }

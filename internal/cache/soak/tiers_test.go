@@ -21,7 +21,7 @@ import (
 func savedOnWindows(t *testing.T, path string) string {
 	text := bytes.ReplaceAll(testutil.Must(os.ReadFile(path))(t), []byte("\n"), []byte("\r\n"))
 	path = filepath.Join(t.TempDir(), filepath.Base(path))
-	check(t, os.WriteFile(path, append([]byte("\uFEFF"), text...), 0o600))
+	testutil.Check(t, os.WriteFile(path, append([]byte("\uFEFF"), text...), 0o600))
 	return path
 }
 
@@ -36,7 +36,7 @@ func (a *actor) awaitTier(t *testing.T, chain []kvcache.Key, tier kvcache.Tier) 
 	// A hold does not reach other hosts, and a busy machine may make one of them count as down for a moment.
 	eventually(t, func() error {
 		failure, wrong := a.run(load, chain)
-		check(t, wrong)
+		testutil.Check(t, wrong)
 		return failure
 	})
 }
@@ -83,9 +83,9 @@ func TestAllTiersInOneServer(t *testing.T) {
 	second.await(t, func() error {
 		return want(second.metrics(t)[`telpher_tier_members_stale{tier="peer"}`] == 1, "no metric shows that etcd is down")
 	})
-	check(t, second.Process.Signal(syscall.SIGTERM))
+	testutil.Check(t, second.Process.Signal(syscall.SIGTERM))
 	status, log := second.wait(t), second.stderr.String()
-	check(t, want(status == 0 && !strings.Contains(log, s3test.SecretAccessKey), "status %d:\n%s", status, log))
+	testutil.Check(t, want(status == 0 && !strings.Contains(log, s3test.SecretAccessKey), "status %d:\n%s", status, log))
 	// Whatever was loaded has got a local file.
 	again := open(t.Context(), t, second.start(t).options(), "host", small)
 	for _, chain := range chains {

@@ -20,7 +20,6 @@ import (
 const patience = 30 * time.Second
 
 var (
-	check = testutil.Check
 	shelf = proto.Shelf{Ranks: 1}
 	hello = socket.Frame{Message: &socket.Hello{Oldest: socket.Version, Newest: socket.Version}}
 )
@@ -37,7 +36,7 @@ type peer struct {
 func dial(t testing.TB, s *servertest.Server) *peer {
 	t.Helper()
 	conn := testutil.Must(net.DialUnix("unix", nil, &net.UnixAddr{Name: s.Socket}))(t)
-	check(t, conn.SetDeadline(time.Now().Add(patience)))
+	testutil.Check(t, conn.SetDeadline(time.Now().Add(patience)))
 	drained := os.NewFile(uintptr(testutil.Must(unix.Eventfd(0, unix.EFD_CLOEXEC))(t)), "drained")
 	t.Cleanup(func() { socket.CloseAll([]*os.File{drained}); conn.Close() })
 	return &peer{UnixConn: conn, t: t, frames: socket.NewReader(conn, socket.MaxReplyBytes), drained: drained}
@@ -48,10 +47,10 @@ func (p *peer) greet(first socket.Frame, pid int) socket.Message {
 	p.t.Helper()
 	process := testutil.Must(unix.PidfdOpen(pid, 0))(p.t)
 	defer unix.Close(process)
-	check(p.t, socket.Greet(p.UnixConn, first, []int{process, int(p.drained.Fd())}))
+	testutil.Check(p.t, socket.Greet(p.UnixConn, first, []int{process, int(p.drained.Fd())}))
 	answer, segments, err := socket.ReadGreeting(p.UnixConn)
 	socket.CloseAll(segments)
-	check(p.t, err)
+	testutil.Check(p.t, err)
 	p.epoch = answer.Epoch
 	return answer.Message
 }
@@ -74,7 +73,7 @@ func connect(t testing.TB, s *servertest.Server) *peer {
 func standIn(t *testing.T) (pid int, kill func()) {
 	t.Helper()
 	command := exec.CommandContext(t.Context(), "sleep", "600")
-	check(t, command.Start())
+	testutil.Check(t, command.Start())
 	kill = func() { _, _ = command.Process.Kill(), command.Wait() }
 	t.Cleanup(kill)
 	return command.Process.Pid, kill
@@ -121,7 +120,7 @@ func (p *peer) store(key byte, bytes int64) {
 	p.t.Helper()
 	p.begin(true, key, bytes)
 	p.send(&socket.End{Endings: []proto.Ending{{Lease: p.granted().Lease, Moved: true}}})
-	check(p.t, receive[*socket.Reply](p).Err)
+	testutil.Check(p.t, receive[*socket.Reply](p).Err)
 }
 
 func lookup(key byte, hold uint64) *socket.Lookup {

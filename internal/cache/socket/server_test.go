@@ -106,7 +106,7 @@ func TestGreetings(t *testing.T) {
 	defer file.Close()
 	for message, descriptors := range map[string][]int{"0 descriptors": nil, "cannot be watched": {int(file.Fd()), int(file.Fd())}} {
 		p := dial(t, s)
-		check(t, socket.Greet(p.UnixConn, hello, descriptors))
+		testutil.Check(t, socket.Greet(p.UnixConn, hello, descriptors))
 		if err := receive[*socket.Reply](p).Err; !strings.Contains(err.Error(), message) {
 			t.Errorf("got %v, want %q", err, message)
 		}
@@ -135,7 +135,7 @@ func TestJunkThenAGoodClient(t *testing.T) {
 	for _, junk := range [][]byte{[]byte("GET / HTTP/1.1\r\nHost: x\r\n\r\n"), make([]byte, 64), bytes.Repeat([]byte{0xff}, 64), {1}} {
 		for _, p := range []*peer{dial(t, s), connect(t, s)} {
 			testutil.Must(p.Write(junk))(t)
-			check(t, p.CloseWrite())
+			testutil.Check(t, p.CloseWrite())
 			p.awaitHangUp()
 		}
 	}
@@ -168,8 +168,8 @@ func TestSlowSubscriber(t *testing.T) {
 	const stores = 40_000 // Each makes two events of 72 bytes.
 	for i := range uint64(stores) {
 		request := proto.Request{Lease: i + 1, Part: proto.Part{Shelf: shelf, Key: proto.Key{byte(i)}}, Bytes: proto.PageBytes}
-		check(t, busy.Begin(proto.Batch{Store: true, Requests: []proto.Request{request}}, func(proto.Grant) {}))
-		check(t, busy.End(t.Context(), []proto.Ending{{Lease: i + 1, Moved: true}}))
+		testutil.Check(t, busy.Begin(proto.Batch{Store: true, Requests: []proto.Request{request}}, func(proto.Grant) {}))
+		testutil.Check(t, busy.End(t.Context(), []proto.Ending{{Lease: i + 1, Moved: true}}))
 	}
 	for heard := 0; receive[*socket.Event](slow).Kind != proto.Lost; heard++ {
 		if heard == 2*stores-2 {
