@@ -173,9 +173,7 @@ func (f *erasure) dropResidents(e *entry) {
 		for r.writes != nil {
 			r.writes.finish(errEvicted)
 		}
-		m.pin(e, r)
-		m.discard(e, r)
-		m.unpin(e, r)
+		m.remove(e, r)
 	}
 	e.holds--
 	f.owner.settle(e)

@@ -72,7 +72,42 @@ func (m *ram) hasRoom(l *lease, own *entry) bool {
 	if m.space.FreeBytes() < l.size() {
 		m.owner.holds.curb(inRAM, m.owner.config.RAMBytes, l.party, !fits())
 	}
+	if !fits() {
+		m.shed(l.party)
+	}
 	return fits()
+}
+
+// shed evicts the other ranks' parts of the chunks that silent clients have leases on. A lease keeps its whole chunk but
+// is charged for one part, so one stopped rank could keep the whole arena. A part without a file gets longer.
+func (m *ram) shed(asker *party) {
+	o := m.owner
+	for c := range o.clients.all.All {
+		p := c.party
+		if p == asker || p.granted.Parts == 0 || o.leases.waitUntil(p.heard.Add(precedence)) {
+			continue
+		}
+		stalled := !o.leases.waitUntil(p.heard.Add(stalledAfter))
+		for l := range c.leaseOrder.All {
+			if l.resident == nil || l.resident.detached {
+				continue
+			}
+			e := l.entry
+			for next := e.residents; next != nil; {
+				r := next
+				if next = r.next; r.pins == 0 && r.writes == nil && (e.hasFile(r.rank) || stalled && e.holds == 0) {
+					m.remove(e, r)
+				}
+			}
+		}
+	}
+}
+
+// remove takes a part that has no writes out of its entry. Extents under a lease stay out of use until it ends.
+func (m *ram) remove(e *entry, r *resident) {
+	m.pin(e, r)
+	m.discard(e, r)
+	m.unpin(e, r)
 }
 
 // allocate evicts until a lease's part fits, as hasRoom has said that it will. It returns

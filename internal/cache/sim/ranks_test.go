@@ -1,0 +1,47 @@
+package sim
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+const ranks = 8
+
+func sharded(name, count int) prompt {
+	return prompt{ranks: ranks, name: name, chunks: count, partBytes: chunkBytes}
+}
+
+// partsOf returns what one rank's worker moves.
+func (p prompt) partsOf(rank uint8) []proto.Request {
+	return slices.DeleteFunc(p.parts(), func(r proto.Request) bool { return r.Part.Rank != rank })
+}
+
+// Its leases are on an eighth of the arena, but on every chunk in it.
+func TestAStoppedRankKeepsOnlyItsOwnParts(t *testing.T) {
+	config, full := owner.Config{RAMBytes: 8 * ranks * chunkBytes}, sharded(2, 8)
+	play(t, func(s scene) {
+		a, own := s.open(config, newDisk()), chunks(1, 4)
+		a.keep(own)
+		a.keep(full)
+		a.neighbour().stopWithLeases(job{parts: full.partsOf(0)})
+		wantPrompt(t, "a load from disk", a.try(job{parts: own.parts()}))
+		wantPrompt(t, "a store", a.try(job{store: true, parts: chunks(3, 4).parts()}))
+		testutil.Check(t, firstError(a.try(job{parts: full.parts()})))
+	})
+	for _, wait := range []bool{false, true} {
+		play(t, func(s scene) {
+			a := s.open(config)
+			a.store(full)
+			a.neighbour().stopWithLeases(job{parts: full.partsOf(0)})
+			stored := a.begin(job{store: true, wait: wait, parts: chunks(3, 4).parts()})
+			s.sleep(time.Second)
+			testutil.Equal(t, "only copies outlast a rank that is merely slow", a.tiers(full), "rrrrrrrr")
+			testutil.Check(t, firstError(stored()))
+		})
+	}
+}
