@@ -26,8 +26,9 @@ type lease struct {
 	// tried are the tiers that have failed a load, which ends with failure if no other has its part.
 	tried   []*openTier
 	failure error
-	// deadline is set once it has waited for another client's store, and overdue once that has passed.
-	deadline, overdue bool
+	// It has waited for other clients' stores since a moment, and looks again when due. passed is the last that took too long.
+	since, due moment
+	passed     *Client
 
 	// These are set by the grant. entry is stale once resident is detached.
 	entry    *entry
@@ -146,25 +147,40 @@ func (l *lease) hit(e *entry, r *resident, from proto.Grant) {
 // awaitFill has a lease wait for a part that is on its way. Another client's store gets only a moment:
 // that client may have stopped. Its store then goes on aside, and the first copy to arrive counts.
 func (l *lease) awaitFill(e *entry, r *resident) {
-	foreign := r.fill.storer != nil && r.fill.storer != l.client
-	switch {
-	case l.party.guest && r.fill.source != nil && r.fill.source.dir == nil:
+	if l.party.guest && r.fill.source != nil && r.fill.source.dir == nil {
 		l.refuse(proto.ErrNotFound) // Two hosts could be waiting for each other.
 		return
-	case foreign && l.overdue:
-		l.place.Leave()
+	}
+	r.fill.waiters.Push(l, &l.place)
+	if storer := r.fill.storer; storer != nil && storer != l.client && !l.waitFor(storer) {
+		for waiter := range r.fill.waiters.All {
+			waiter.passed = storer
+		}
 		l.owner.ram.discard(e, r)
-		l.route()
-		return
-	case foreign && !l.deadline:
-		l.deadline = true
-		l.owner.after(precedence, func() {
-			if l.overdue = true; l.place.Queued() && l.charged == nil {
+	}
+}
+
+// waitFor reports whether another client's store has time left, and has the lease routed afresh when it is up.
+func (l *lease) waitFor(storer *Client) bool {
+	o := l.owner
+	now := o.momentOf(o.scheduler.Now())
+	if l.due == 0 {
+		l.since = now
+	}
+	due := l.since + precedence
+	if l.batch.Store && l.passed != nil && l.passed != storer {
+		// Two copies are under way. Without this, each rank that stores a replicated part would evict for its own.
+		due = l.since + stalledAfter
+	}
+	if now < due && due != l.due {
+		l.due = due
+		o.after(due-now, func() {
+			if l.place.Queued() && l.charged == nil {
 				l.route()
 			}
 		})
 	}
-	r.fill.waiters.Push(l, &l.place)
+	return now < due
 }
 
 // charge moves the lease to one of its party's amounts, or with nil out of both.

@@ -43,7 +43,7 @@ var bugs = []bug{
 	{"holds have no budget", "owner/hold.go",
 		"if s.owner.clients.connected < 2 ||", "if true ||", "TestAHolderOfAHundredChunks", "deadline exceeded"},
 	{"a stopped client's store is waited for", "owner/lease.go",
-		"case foreign && l.overdue:", "case false:", "TestNoClientDelaysAnother", "a part has waited"},
+		"&& !l.waitFor(storer) {", "&& false {", "TestNoClientDelaysAnother", "a part has waited"},
 	{"a directory is not tied to its file system", "drive/drive.go",
 		"d.tie.Store(&place)", "d.tie.Store(&tie{mountPoint: \"/\", Volume: place.Volume})", "TestAnUnmounted", "below a mount"},
 	{"dead owners count against the limit", "shared/membership.go",

@@ -45,3 +45,23 @@ func TestAStoppedRankKeepsOnlyItsOwnParts(t *testing.T) {
 		})
 	}
 }
+
+func TestRanksThatStoreTheSamePartsEvictNothingForCopies(t *testing.T) {
+	play(t, func(s scene) {
+		a, old, replicated := s.open(owner.Config{RAMBytes: 64 * chunkBytes}), chunks(1, 40), chunks(2, 8)
+		a.store(old)
+		var results []func() []*item
+		for range ranks {
+			worker := a.neighbour()
+			worker.store(chunks(1, 1))
+			worker.client.session().toClient.link = &link{latency: 60 * time.Millisecond} // As long as a large window takes.
+			results = append(results, worker.begin(job{store: true, parts: replicated.parts()}))
+		}
+		for _, result := range results {
+			testutil.Check(t, firstError(result()))
+		}
+		s.sleep(time.Second)
+		testutil.Equal(t, "evictions", a.stats().RAMEvictions, 0)
+		testutil.Equal(t, "copies of each part", (a.stats().StoredBytes/chunkBytes-40)/8, 2)
+	})
+}
