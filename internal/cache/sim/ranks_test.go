@@ -65,3 +65,38 @@ func TestRanksThatStoreTheSamePartsEvictNothingForCopies(t *testing.T) {
 		testutil.Equal(t, "copies of each part", (a.stats().StoredBytes/chunkBytes-40)/8, 2)
 	})
 }
+
+// together runs a job on each worker at once, and wants all to succeed.
+func together(workers []site, jobOf func(rank uint8) job) {
+	var results []func() []*item
+	for rank, w := range workers {
+		results = append(results, w.begin(jobOf(uint8(rank))))
+	}
+	for _, result := range results {
+		testutil.Check(workers[0], firstError(result()))
+	}
+}
+
+func TestOneEngineOfEightRanksLosesNothing(t *testing.T) {
+	play(t, func(s scene) {
+		scheduler := s.open(owner.Config{RAMBytes: 8 * ranks * chunkBytes}, newDisk())
+		var workers []site
+		for rank := range ranks {
+			w := scheduler.neighbour()
+			w.store(chunks(9, 1))
+			w.client.session().toClient.link = &link{latency: time.Duration(rank) * 15 * time.Millisecond}
+			workers = append(workers, w)
+		}
+		for _, prefix := range []prompt{sharded(1, 32), chunks(2, 128)} {
+			parts := func(rank uint8) []proto.Request { return prefix.partsOf(rank % prefix.ranks) }
+			together(workers, func(rank uint8) job { return job{store: true, wait: true, parts: parts(rank)} })
+			testutil.Check(t, workers[0].flush())
+			scheduler.hold(prefix)
+			together(workers, func(rank uint8) job { return job{parts: parts(rank)} })
+			together(workers, func(rank uint8) job { return job{store: true, parts: sharded(3+int(prefix.ranks), 16).partsOf(rank)} })
+			scheduler.sleep(time.Second)
+			_ = workers[0].flush() // Without Wait, stores may outrun the directory.
+		}
+		testutil.Equal(t, "holds that were cut", scheduler.stats().CutHolds, 0)
+	})
+}
