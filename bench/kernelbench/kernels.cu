@@ -1,5 +1,5 @@
 // kernels.go has the same kernels for the host device.
-#include "../../../../../include/telpher_device.cuh"
+#include "../../include/telpher_device.cuh"
 
 using namespace telpher;
 
