@@ -19,8 +19,8 @@ var (
 	quoted   = regexp.MustCompile("^[\"'`‘“]|[\"'`’”]$")
 	// A list has a separator before the start of another path or at its end, or brackets around it.
 	list = regexp.MustCompile(`[,:;]\s*(/|~|\.\.?/|$)|\s~?/|^\[.*\]$`)
-	// A pattern has a shell's wildcards, or commas between bare names.
-	pattern = regexp.MustCompile(`[*?{\[]|^[^/]*,`)
+	// A pattern has a shell's wildcards.
+	pattern = regexp.MustCompile(`[*?{\[]`)
 )
 
 // Expand returns the path that text stands for. An error gives only the cause, and leaves naming the text to the caller.

@@ -48,7 +48,7 @@ func TestRefusalsGiveTheCause(t *testing.T) {
 		"URL escape":    {"file:///100%"},
 		"no home":       {"~no-such-user/kv"},
 		"no absolute":   {"~/kv"},
-		"pattern":       {"/no/nvme*/kv", "/no/nvme{0,1}/kv", "/no/nvme[01]/kv", "kv1,kv2"},
+		"pattern":       {"/no/nvme*/kv", "/no/nvme{0,1}/kv", "/no/nvme[01]/kv"},
 		"like a list":   {"/a,/b", "/a:/b", "/a;/b", "/a, ~/b", "a,./b", "/a /b", "/a,", `["/a"]`, "file:///a,file:///b"},
 	} {
 		for _, text := range texts {

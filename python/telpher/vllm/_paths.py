@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?|(?!//))(/[^?#]*)", re.IGNORECASE)
 _LIST = r"[,:;]\s*(/|~|\.\.?/|$)|\s~?/|^\[.*\]$"
-_PATTERN = r"[*?{\[]|^[^/]*,"
+_PATTERN = r"[*?{\[]"
 # What is wanted instead of each.
 _MISTAKES = {
     r"^\s|\s$|[\n\r\ufeff]": "a path with no white space around it, and no line break or byte-order mark",

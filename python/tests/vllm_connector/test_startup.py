@@ -76,7 +76,7 @@ def test_a_path_is_used_as_meant(tmp_path, monkeypatch, text, meant):
     [
         *(" kv", "kv\r", "\ufeffkv", '"kv"', "\u201ckv\u201d", "$HOME/kv", "kv/$(POD)", "{{ .Values.dir }}", "--ram"),
         *("s3://bucket", "nfs://host/kv", "file://mnt/kv", "file:///kv?a", "file:///100%", "~no-such-user/kv"),
-        *("a,./b", "a:./b", "a ~/b", '["a"]', "nvme*/kv", "nvme{0,1}/kv", "kv1,kv2"),
+        *("a,./b", "a:./b", "a ~/b", '["a"]', "nvme*/kv", "nvme{0,1}/kv"),
     ],
 )
 def test_a_path_that_would_become_another_is_refused(tmp_path, monkeypatch, text):
