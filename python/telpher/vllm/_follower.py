@@ -31,7 +31,7 @@ class Follower:
         is_next = self._side.accept(step, output)
         outputs = update(step, output)
         if not is_next:
-            # The jobs of a step that failed may never have started.
+            # Chunks that wait may rest on the step that failed, and its jobs may never have started.
             self._drain()
         self._side.store_proven()
         self._store_if_at_rest()

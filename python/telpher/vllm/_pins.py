@@ -13,9 +13,6 @@ class Pins:
         self._blocks = [pool.blocks[block] for source in sources for block in source.chunk.blocks]
         pool.touch(self._blocks)
 
-    def __bool__(self) -> bool:
-        return bool(self._blocks)
-
     def will_free_blocks(self) -> bool:
         return any(block.ref_cnt == 1 for block in self._blocks)
 

@@ -159,7 +159,6 @@ class SchedulerSide:
         """Takes a step whose output vLLM is about to use. Returns False if vLLM has dropped earlier ones."""
         requests = self._engine.scheduler.requests
         if not (is_next := self.candidates.accept(step)):
-            self.candidates.drop_all()
             self.provenance.doubt_all(requests)
         if spoiled := {request_id for request_id, nans in (output.num_nans_in_logits or {}).items() if nans}:
             self.candidates.drop_requests(spoiled)
