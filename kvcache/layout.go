@@ -16,6 +16,9 @@ type Layout struct {
 	// Groups has the tensors of each of the identity's groups, in the order of its PageBytes.
 	// All lie on one device.
 	Groups [][]Tensor
+	// Layers has, for each group, the layer of each tensor, from 0 to 65,535. They may be in any order,
+	// and several tensors may share one. If it is nil, tensor i is layer i. See [Job.WaitLayer].
+	Layers [][]int
 }
 
 // A Tensor is paged memory. The cache never interprets what is in a page.
@@ -28,6 +31,7 @@ type Tensor struct {
 // A boundGroup is a layout's group, checked against its identity.
 type boundGroup struct {
 	tensors     []mover.Tensor
+	layers      []int
 	chunkBlocks int
 	partBytes   int64
 	shelf       proto.Shelf
@@ -43,6 +47,9 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 	}
 	if len(layout.Groups) != len(n.shelves) {
 		return nil, nil, proto.Invalidf("the layout has %d groups, and the identity %d", len(layout.Groups), len(n.shelves))
+	}
+	if layout.Layers != nil && len(layout.Layers) != len(layout.Groups) {
+		return nil, nil, proto.Invalidf("the layout has %d groups, and layers for %d", len(layout.Groups), len(layout.Layers))
 	}
 	var dev *device.Device
 	groups := make([]boundGroup, len(n.shelves))
@@ -66,7 +73,28 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 			g.blocks = min(g.blocks, int((t.Memory.Size()-t.PageBytes)/t.Stride)+1)
 			g.tensors = append(g.tensors, t)
 		}
+		var err error
+		if g.layers, err = layout.layersOf(i); err != nil {
+			return nil, nil, err
+		}
 		groups[i] = g
 	}
 	return groups, dev, nil
+}
+
+// layersOf returns the layer of each of a group's tensors.
+func (l *Layout) layersOf(group int) ([]int, error) {
+	layers := make([]int, len(l.Groups[group]))
+	if l.Layers != nil && len(l.Layers[group]) != len(layers) {
+		return nil, proto.Invalidf("group %d has %d tensors, and layers for %d", group, len(layers), len(l.Layers[group]))
+	}
+	for i := range layers {
+		if layers[i] = i; l.Layers != nil {
+			layers[i] = l.Layers[group][i]
+		}
+		if layers[i] < 0 || layers[i] >= maxTensors {
+			return nil, proto.Invalidf("group %d, tensor %d is of layer %d: want 0 to %d", group, i, layers[i], maxTensors-1)
+		}
+	}
+	return layers, nil
 }

@@ -60,6 +60,8 @@ type Options struct {
 	// ServerMayBeDown lets Open succeed while the server cannot be reached. The cache connects when it can.
 	ServerMayBeDown bool
 
+	// NoCompression makes this cache's stores keep the plain bytes. Its loads still decode what others stored.
+	NoCompression bool
 	// Timeout is how long a job may go without progress before it fails, and how
 	// long Close waits if its context has no deadline. The default is 30 seconds.
 	Timeout time.Duration

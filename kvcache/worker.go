@@ -88,6 +88,8 @@ type JobOptions struct {
 	// Wait makes a store wait for a slow directory, or for room in the arena.
 	// Without it, the blocks are freed soon, and what does not fit is dropped and reported.
 	Wait bool
+	// ByLayer makes a load deliver the first layers of all its chunks first, for [Job.WaitLayer].
+	ByLayer bool
 }
 
 // Store starts copying chunks into the cache, and returns at once. The blocks must
@@ -109,6 +111,9 @@ func (w *Worker) Load(ctx context.Context, chunks []Chunk, opts JobOptions) (*Jo
 func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts JobOptions) (*Job, error) {
 	if w.zero() {
 		return nil, errNoWorker
+	}
+	if store && opts.ByLayer {
+		return nil, proto.Invalidf("ByLayer is for loads, and this is a store")
 	}
 	items, err := w.items(store, chunks)
 	if err != nil {
