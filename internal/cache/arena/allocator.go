@@ -122,6 +122,21 @@ func (a *Allocator) take(h *hole, size int64) Extent {
 	return Extent{h.Offset, size}
 }
 
+// Trim frees all but the first size bytes of some extents, and returns those. It leaves the given list as it is.
+func (a *Allocator) Trim(extents []Extent, size int64) []Extent {
+	last, left := 0, RoundUp(size)
+	for ; left > extents[last].Size; last++ {
+		left -= extents[last].Size
+	}
+	kept := slices.Clone(extents[:last+1])
+	if cut := &kept[last]; cut.Size > left {
+		a.Free([]Extent{{cut.Offset + left, cut.Size - left}})
+		cut.Size = left
+	}
+	a.Free(extents[last+1:])
+	return kept
+}
+
 // Free takes extents back and merges them with free neighbours in their segment.
 func (a *Allocator) Free(extents []Extent) {
 	for _, e := range extents {

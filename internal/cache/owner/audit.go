@@ -153,7 +153,7 @@ func (a *Auditor) entry(e *entry) {
 	var filled uint64
 	for r := e.residents; r != nil; r = r.next {
 		a.resident(e, r)
-		filled |= uint64(count(r.fill == nil)) << r.rank
+		filled |= uint64(count(r.loadable())) << r.rank
 	}
 	a.expect(filled == e.inRAM, "an entry is wrong about its ranks in the arena")
 }

@@ -152,7 +152,7 @@ func (c *Client) Close() {
 	c.owner.mu.Lock()
 	defer c.owner.unlock()
 	for c.leaseOrder.Len() > 0 {
-		c.leaseOrder.Head().end(false)
+		c.leaseOrder.Head().end(proto.Ending{})
 	}
 	c.place.Leave()
 }

@@ -46,24 +46,27 @@ const (
 
 func (e *entry) is(flag flags) bool { return e.flags&flag != 0 }
 
-// A resident is one rank's part in the arena. It takes 64 bytes.
+// A resident is one rank's part in the arena. It takes 80 bytes.
 type resident struct {
 	next    *resident
 	extents []arena.Extent
 	// writes lists those that are queued, running or stuck: one for each writer at most.
 	writes *write
 	// fill is nil once the extents hold the part.
-	fill  *fill
-	bytes int64
+	fill *fill
+	// bytes is what it takes as it is stored. While it is being filled, that is the most that it may take.
+	bytes, plainBytes int64
 	// pins counts the leases and the I/O that use the extents.
-	pins int32
-	rank uint8
+	pins        int32
+	rank, codec uint8
 	// owed has a bit for each writer that did not write it.
 	owed uint8
 	// kept says that it counts among the bytes that eviction cannot free.
 	kept bool
 	// A detached resident belongs to no entry. It only keeps its extents from reuse until its pins are gone.
 	detached bool
+	// A damaged resident cannot be loaded. It stays in its entry only until its running writes return.
+	damaged bool
 }
 
 // A fill is the store or the read that is writing to a resident's extents.
@@ -74,6 +77,10 @@ type fill struct {
 }
 
 func (r *resident) size() int64 { return proto.RoundUp(r.bytes) }
+
+func (r *resident) form() proto.Form { return proto.Form{Codec: r.codec, Bytes: r.bytes} }
+
+func (r *resident) loadable() bool { return r.fill == nil && !r.damaged }
 
 func (r *resident) writeBy(by *writer) *write {
 	w := r.writes

@@ -107,8 +107,12 @@ func (l *lease) route() {
 	switch r := e.resident(l.Part.Rank); {
 	case l.client.abandoned:
 		l.withdraw()
-	case r != nil && r.bytes != l.Bytes:
-		l.refuse(proto.Invalidf("the cache has %d bytes for this part, not %d", r.bytes, l.Bytes))
+	case r != nil && r.plainBytes != l.Bytes:
+		l.refuse(proto.Invalidf("the cache has %d bytes for this part, not %d", r.plainBytes, l.Bytes))
+	case r != nil && r.damaged && l.batch.Store:
+		l.drop(errStillDamaged)
+	case r != nil && r.damaged:
+		l.refuse(errUndecodable)
 	case l.batch.Store && r != nil && r.fill == nil:
 		o.rewrite(e, &l.shelf, l.origin())
 		l.answer(proto.Grant{Tier: proto.RAM})
@@ -212,6 +216,9 @@ func (l *lease) grant(e *entry, r *resident, grant proto.Grant) {
 		o.ram.meter.start(l.granted)
 	}
 	grant.Lease, grant.Extents = l.Lease, r.extents
+	if !l.batch.Store {
+		grant.Form = r.form()
+	}
 	l.batch.deliver(grant)
 }
 
@@ -233,7 +240,7 @@ func (l *lease) withdraw() {
 }
 
 // End implements proto.Session.
-func (c *Client) End(_ context.Context, endings []proto.Ending) error {
+func (c *Client) End(_ context.Context, endings []proto.Ending) (err error) {
 	o := c.owner
 	o.mu.Lock()
 	defer o.unlock()
@@ -242,23 +249,32 @@ func (c *Client) End(_ context.Context, endings []proto.Ending) error {
 	}
 	c.party.heard = o.scheduler.Now()
 	for _, ending := range endings {
-		if l := c.leases[ending.Lease]; l != nil {
-			l.end(ending.Moved)
+		l := c.leases[ending.Lease]
+		if l == nil {
+			continue
 		}
+		ending.Form = cmp.Or(ending.Form, proto.Form{Bytes: l.Bytes})
+		if f := ending.Form; l.batch.Store && ending.Moved && !f.Holds(l.Bytes) {
+			ending.Moved, err = false, cmp.Or(err, proto.Invalidf("a part of %d bytes cannot be stored in %d with codec %d", l.Bytes, f.Bytes, f.Codec))
+		}
+		l.end(ending)
 	}
-	return nil
+	return err
 }
 
-func (l *lease) end(moved bool) {
+func (l *lease) end(how proto.Ending) {
 	if l.withdraw(); l.resident == nil {
 		return
 	}
+	moved := how.Moved && !how.Damaged
 	l.stopMoving(moved)
 	switch {
 	case l.party.guest && moved:
 		l.owner.stats.ServedBytes += l.Bytes
 	case l.batch.Store && moved && !l.voided:
-		l.commit()
+		l.commit(how.Form)
+	case !l.batch.Store && how.Damaged:
+		l.condemn()
 	default:
 		l.void()
 	}

@@ -3,6 +3,7 @@ package owner
 import (
 	"cmp"
 	"fmt"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/fair"
@@ -24,6 +25,8 @@ type ram struct {
 	keptBytes, detachedBytes int64
 	occupants                map[proto.Namespace]occupant
 	meter                    meter
+	// warned is when a damaged part was last logged.
+	warned time.Time
 }
 
 // An occupant is a namespace with parts in the arena. Its label is kept since it may have no file to tell it.
@@ -177,8 +180,15 @@ func (m *ram) attach(l *lease, r *resident) *entry {
 	return e
 }
 
-// publish makes a part that has arrived loadable. The caller has to settle the entry.
-func (m *ram) publish(e *entry, r *resident) (waiters *fair.Queue[*lease]) {
+// publish makes a part that has arrived loadable, and frees the room that it did not need. The caller has to settle the entry.
+func (m *ram) publish(e *entry, r *resident, form proto.Form) (waiters *fair.Queue[*lease]) {
+	assert(form.Holds(r.plainBytes) && form.Bytes <= r.bytes, "a part fits the room that it was given")
+	m.setKept(r, false)
+	if proto.RoundUp(form.Bytes) < r.size() {
+		r.extents = m.space.Trim(r.extents, form.Bytes)
+	}
+	r.codec, r.bytes = form.Codec, form.Bytes
+	m.setKept(r, true)
 	// The padding goes into the part's file too, and must not show another chunk's bytes there.
 	last := m.owner.arena.Slice(r.extents[len(r.extents)-1])
 	clear(last[int64(len(last))-(r.size()-r.bytes):])

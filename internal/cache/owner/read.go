@@ -58,7 +58,7 @@ func (t *openTier) startRead(l *lease) {
 			return
 		}
 	}
-	r := &resident{extents: o.ram.allocate(l, nil), bytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{source: t}}
+	r := &resident{extents: o.ram.allocate(l, nil), bytes: l.Bytes, plainBytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{source: t}}
 	e := o.ram.attach(l, r)
 	job := &read{tier: t, term: t.term, entry: e, resident: r, first: l, indexed: e.hasFile(r.rank) && o.disk.dirs[e.dir] == t.dir}
 	if job.indexed {
@@ -117,7 +117,7 @@ func (job *read) finish(timing proto.Timing, err error) {
 	t.level.meter.stop(o.scheduler.Now(), r.bytes)
 	t.level.stats.ReadBytes += r.bytes
 	t.level.observe(StageRead, timing)
-	waiters := o.ram.publish(e, r)
+	waiters := o.ram.publish(e, r, r.form())
 	if t.dir == nil && o.disk.knows(e) && o.disk.writer.wants(e, r) {
 		o.disk.writer.queue(e, r, first.origin(), false)
 	}
@@ -136,8 +136,7 @@ func (job *read) fail(err error) {
 	cause := job.blame(err)
 	// The files of a chunk that could not be read go, so that the next lookup misses.
 	if job.indexed && job.term.Err() == nil && e.onDisk != 0 && !vfs.IsShortage(err) {
-		files := []removal{t.owner.disk.takeFiles(e)}
-		t.owner.perform(t, 0, func(error) {}, func(op *operation) { _ = t.owner.disk.remove(op, files) }) // It is judged there.
+		t.owner.disk.dropFiles(e)
 	}
 	for l := range r.fill.waiters.All {
 		l.charge(nil)

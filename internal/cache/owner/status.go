@@ -26,7 +26,7 @@ func (o *Owner) Stats() proto.Stats {
 		s.UnwrittenBytes += v.stats.UnwrittenBytes
 		if f := &v.stats; v.local() {
 			s.DiskHits, s.ReadBytes, s.WrittenBytes, s.DiskEvictions = f.Hits, f.ReadBytes, f.WrittenBytes, f.Evictions
-			s.CorruptParts, s.MissingParts = f.CorruptParts, f.MissingParts
+			s.CorruptParts, s.MissingParts = s.CorruptParts+f.CorruptParts, f.MissingParts
 			s.FailedReads, s.FailedWrites, s.DroppedWrites = f.FailedReads, f.FailedWrites, f.DroppedWrites
 		} else {
 			*s.Backend(v.label) = v.tiers[0].figures()

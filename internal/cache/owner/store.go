@@ -50,7 +50,7 @@ func (l *lease) startStore() {
 			w.reserve(l)
 		}
 	}
-	r := &resident{extents: extents, bytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{storer: l.client}}
+	r := &resident{extents: extents, bytes: l.Bytes, plainBytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{storer: l.client}}
 	l.grant(o.ram.attach(l, r), r, proto.Grant{Tier: proto.RAM})
 }
 
@@ -60,14 +60,14 @@ func (l *lease) drop(cause error) {
 }
 
 // commit makes a stored part visible, and queues its writes.
-func (l *lease) commit() {
+func (l *lease) commit(form proto.Form) {
 	o := l.owner
 	if l.resident.detached && !l.overtake() {
 		l.void()
 		return
 	}
 	e, r := l.entry, l.resident
-	waiters := o.ram.publish(e, r)
+	waiters := o.ram.publish(e, r, form)
 	for _, w := range o.tiers.writers {
 		// The directories may have evicted it already.
 		if promised := w.unreserve(l); !w.local() || o.disk.knows(e) {

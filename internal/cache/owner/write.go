@@ -123,6 +123,9 @@ func (w *write) run(op *operation) {
 	if t.dir != nil {
 		e.fileUsers--
 	}
+	if r.damaged {
+		o.purge(e, r)
+	}
 	o.ram.unpin(e, r)
 }
 

@@ -113,7 +113,7 @@ func (w *writer) wants(e *entry, r *resident) bool {
 	if w.local() {
 		lacks = !e.hasFile(r.rank)
 	}
-	return lacks && r.fill == nil && r.writeBy(w) == nil && w.refusal() == nil && w.affords(r.bytes)
+	return lacks && r.loadable() && r.writeBy(w) == nil && w.refusal() == nil && w.affords(r.bytes)
 }
 
 // rewrite gives a chunk that is in use the writes again that were dropped or failed, or whose files were evicted.

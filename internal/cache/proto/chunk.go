@@ -80,3 +80,15 @@ type Part struct {
 	Key   Key
 	Rank  uint8
 }
+
+// A Form says how a part is stored. Codec 0 is the plain bytes, in format 1's order. Any other
+// is a codec.Type: the bytes are a table and slabs, as package slabs lays them out.
+type Form struct {
+	Codec uint8
+	Bytes int64
+}
+
+// Holds reports whether a part of plainBytes can have this form. No form is longer than the plain bytes.
+func (f Form) Holds(plainBytes int64) bool {
+	return f.Bytes >= 1 && (f.Bytes == plainBytes || f.Codec != 0 && f.Bytes < plainBytes)
+}

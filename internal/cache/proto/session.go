@@ -41,6 +41,7 @@ type Session interface {
 	// End returns leases, or withdraws requests. The client must not touch their
 	// extents any more. Once End has returned nil, every client finds what was stored.
 	// They are returned even if ctx has ended, which only shortens the wait for the owner's answer.
+	// A store whose Form is impossible is forgotten, and reported as ErrInvalid once all have been returned.
 	End(ctx context.Context, endings []Ending) error
 
 	// Flush waits until what is in the arena now is in its files, and reports
@@ -120,7 +121,8 @@ type Request struct {
 	Lease  uint64
 	Part   Part
 	Parent Key
-	Bytes  int64
+	// Bytes is the part's plain size, and the most that it can take.
+	Bytes int64
 }
 
 // A Grant answers a Request. With Extents it is a lease, which the client has to end:
@@ -131,7 +133,9 @@ type Grant struct {
 	Err     error
 	Tier    Tier
 	Extents []arena.Extent
-	Read    Timing
+	// Form says what the extents hold for a load. A store has the zero Form, and room for its plain bytes.
+	Form Form
+	Read Timing
 }
 
 // Timing is the time that one read or write spent in each stage, summed over its threads.
@@ -141,4 +145,8 @@ type Timing struct{ IO, Checksum time.Duration }
 type Ending struct {
 	Lease uint64
 	Moved bool
+	// Form says what a store has written at the start of its extents, and the owner frees the rest. The zero Form is the plain bytes.
+	Form Form
+	// Damaged says that a load could not decode its part, which the owner then drops, with its files.
+	Damaged bool
 }

@@ -60,11 +60,10 @@ func (s *Session) handshake() error {
 	s.drained = os.NewFile(uintptr(drained), "drained")
 
 	// A server that turns this client away may close before Hello arrives. Its reason can still be read.
-	_ = Greet(s.conn, Frame{Message: &Hello{Oldest: OldestVersion, Newest: Version}}, []int{self, drained})
+	_ = Greet(s.conn, Frame{Message: &Hello{Oldest: Version, Newest: Version}}, []int{self, drained})
 	greeting, segments, err := ReadGreeting(s.conn)
 	switch m := greeting.Message.(type) {
 	case *Welcome:
-		s.version = m.Version
 		s.epoch, s.caps, s.outbox = greeting.Epoch, m.Caps, NewOutbox(s.conn, greeting.Epoch)
 		s.arena, err = arena.Open(m.Geometry, segments)
 		return err

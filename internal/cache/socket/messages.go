@@ -7,11 +7,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// This release speaks these versions of the protocol. The second adds messages 16 to 19, and changes no other.
-const (
-	OldestVersion = 1
-	Version       = 2
-)
+// Version is the only version of the protocol that this release speaks. A client of version 1 could not decode what is stored now.
+const Version = 2
 
 const magic = "TELPHER\n"
 
@@ -154,6 +151,7 @@ func (m *Grant) code(c *codec) uint8 {
 		number(c, 8, &e.Offset)
 		number(c, 8, &e.Size)
 	})
+	codeForm(c, &m.Form)
 	number(c, 8, &m.Read.IO)
 	number(c, 8, &m.Read.Checksum)
 	return 8
@@ -163,9 +161,11 @@ func (m *Grant) code(c *codec) uint8 {
 type End struct{ Endings []proto.Ending }
 
 func (m *End) code(c *codec) uint8 {
-	list(c, &m.Endings, 9, proto.MaxBatch, func(c *codec, e *proto.Ending) {
+	list(c, &m.Endings, 19, proto.MaxBatch, func(c *codec, e *proto.Ending) {
 		number(c, 8, &e.Lease)
 		c.flag(&e.Moved)
+		codeForm(c, &e.Form)
+		c.flag(&e.Damaged)
 	})
 	return 9
 }
@@ -251,4 +251,9 @@ func codeShelf(c *codec, s *proto.Shelf) {
 	c.raw(s.Namespace[:])
 	number(c, 1, &s.Group)
 	number(c, 1, &s.Ranks)
+}
+
+func codeForm(c *codec, f *proto.Form) {
+	number(c, 1, &f.Codec)
+	number(c, 8, &f.Bytes)
 }

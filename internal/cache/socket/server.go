@@ -112,8 +112,7 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	defer context.AfterFunc(ctx, watch.close)()
 
 	client := s.owner.Connect()
-	version := min(greeting.Message.(*Hello).Newest, Version)
-	welcome := &Welcome{Version: version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
+	welcome := &Welcome{Version: Version, Caps: client.Caps(), Geometry: client.Arena().Geometry}
 	err = errors.Join(Greet(conn, Frame{Epoch: s.epoch, Message: welcome}, client.Arena().Descriptors()), conn.SetDeadline(time.Time{}))
 	if err == nil {
 		err = newConnection(s, client, conn).run(ctx)
@@ -134,9 +133,11 @@ func checkHello(greeting Frame, files []*os.File) error {
 	switch {
 	case !ok:
 		return fmt.Errorf("%w: the first message is not Hello", ErrProtocol)
-	case hello.Oldest > Version || hello.Newest < OldestVersion:
-		return fmt.Errorf("the client speaks protocol versions %d to %d and the server versions %d to %d: upgrade the older of the two",
-			hello.Oldest, hello.Newest, OldestVersion, Version)
+	case hello.Newest < Version:
+		return fmt.Errorf("the client is of an earlier release, which cannot decode compressed chunks (protocol version %d, where the server speaks %d): upgrade the client",
+			hello.Newest, Version)
+	case hello.Oldest > Version:
+		return fmt.Errorf("the client is of a later release (protocol version %d, where the server speaks %d): upgrade the server, and restart it", hello.Oldest, Version)
 	case len(files) != helloFiles:
 		return fmt.Errorf("%w: Hello came with %d descriptors, not 2; is the server out of open files?", proto.ErrUnavailable, len(files))
 	}

@@ -85,8 +85,8 @@ func TestKilledClientLeavesNothing(t *testing.T) {
 func TestGreetings(t *testing.T) {
 	s := servertest.Start(t, inRAM)
 	for message, first := range map[string]socket.Message{
-		"versions 3 to 4 and the server versions 1 to 2": &socket.Hello{Oldest: 3, Newest: 4},
-		"versions 0 to 0 and the server versions 1 to 2": &socket.Hello{},
+		"version 3, where the server speaks 2): upgrade the server": &socket.Hello{Oldest: 3, Newest: 4},
+		"version 1, where the server speaks 2): upgrade the client": &socket.Hello{Oldest: 1, Newest: 1},
 		"not Hello": &socket.Ping{},
 	} {
 		p := dial(t, s)
@@ -95,7 +95,7 @@ func TestGreetings(t *testing.T) {
 		}
 		p.awaitHangUp()
 	}
-	for newest, want := range map[uint32]uint32{1: 1, 9: 2} {
+	for newest, want := range map[uint32]uint32{2: 2, 9: 2} {
 		first := socket.Frame{Message: &socket.Hello{Oldest: 1, Newest: newest}}
 		if welcome, ok := dial(t, s).greet(first, os.Getpid()).(*socket.Welcome); !ok || welcome.Version != want {
 			t.Errorf("a client that speaks versions 1 to %d got %+v", newest, welcome)

@@ -35,7 +35,6 @@ type Session struct {
 	outbox  *Outbox
 	drained *os.File
 	epoch   uint64
-	version uint32
 	caps    proto.Caps
 	arena   *arena.Arena
 	running sync.WaitGroup
