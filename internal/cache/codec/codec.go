@@ -44,7 +44,8 @@ func (t Type) String() string {
 	return types[t].name
 }
 
-func (t Type) isFloat() bool { return t != Bytes && int(t) < len(types) }
+// IsFloat reports whether the codec can shrink elements of this type.
+func (t Type) IsFloat() bool { return t != Bytes && int(t) < len(types) }
 
 // Shape describes a slab to the encoder. A wrong shape costs room, and never a bit.
 type Shape struct {

@@ -45,7 +45,7 @@ func readLayout(coded []byte, size int) (layout, error) {
 	}
 	t, channels, stated := le.Uint16(coded), int(le.Uint16(coded[2:])), le.Uint32(coded[4:])
 	switch {
-	case t > 0xff || !Type(t).isFloat():
+	case t > 0xff || !Type(t).IsFloat():
 		return layout{}, fmt.Errorf("%w: unknown type %d", ErrDamaged, t)
 	case !validChannels(channels):
 		return layout{}, fmt.Errorf("%w: %d channels", ErrDamaged, channels)

@@ -16,7 +16,7 @@ func Encode(dst, plain []byte, shape Shape) (int, error) {
 	if len(dst) < len(plain) {
 		return 0, fmt.Errorf("codec: %d bytes of room for a slab of %d: %w", len(dst), len(plain), io.ErrShortBuffer)
 	}
-	if shape.Type.isFloat() && len(plain) <= maxCodedBytes {
+	if shape.Type.IsFloat() && len(plain) <= maxCodedBytes {
 		if size, ok := shrink(dst[:len(plain)], plain, shape); ok {
 			return size, nil
 		}

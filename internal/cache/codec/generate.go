@@ -18,7 +18,7 @@ const (
 // An unknown row has 256 elements. What is not a float is random.
 func Generate(dst []byte, shape Shape, seed uint64) {
 	random := rand.New(rand.NewPCG(seed, 0))
-	if shape.Type.isFloat() {
+	if shape.Type.IsFloat() {
 		dst = generateElements(dst, shape, random)
 	}
 	for i := range dst {
