@@ -157,6 +157,7 @@ typedef struct {
     const char *shared_dir;        /* a directory that several hosts use at once; not with a server */
     int64_t shared_capacity_bytes; /* for all of them together; required with it */
     const char *s3_url;            /* s3://bucket/prefix, reached as the AWS_ variables say; not with a server */
+    int64_t no_compression;        /* this cache's stores keep the plain bytes; with a server too */
 } telpher_options;
 
 /* A set of tensors that share their block ids. */
@@ -194,6 +195,7 @@ typedef struct {
     int64_t rank;
     const telpher_tensor *tensors; /* group after group, in the identity's order */
     size_t tensor_count;
+    const int32_t *layers; /* of each tensor, from 0 and in any order; by default a group's tensor i is layer i */
 } telpher_layout;
 
 typedef struct {
@@ -234,6 +236,7 @@ typedef struct {
     void *stream;      /* the job follows what this CUDA stream holds now; NULL is the default stream */
     int32_t unordered; /* follow no stream: the blocks are ready */
     int32_t wait;      /* a store waits for room, instead of dropping chunks */
+    int64_t by_layer;  /* a load delivers the first layers of all its chunks first */
 } telpher_request;
 
 typedef struct {
@@ -444,6 +447,11 @@ telpher_status telpher_job_wait(telpher_handle job, int64_t timeout_ns);
 telpher_status telpher_events_wait(telpher_handle subscription, int64_t timeout_ns, telpher_event *events,
                                    size_t capacity, size_t *count);
 telpher_status telpher_notification_wait(telpher_handle agent, int64_t timeout_ns, telpher_notification *notification);
+
+/* Makes later work on a CUDA stream wait until a load has written this layer and the earlier ones, or has failed to:
+ * its results say which. The call waits only until that writing is queued on the GPU. For host tensors the stream
+ * is NULL, and the call waits until they are written. After the timeout it returns TELPHER_PENDING: call it again. */
+telpher_status telpher_job_wait_layer(telpher_handle job, int32_t layer, void *stream, int64_t timeout_ns);
 
 #ifdef __cplusplus
 }

@@ -98,6 +98,10 @@ static telpher_status poll_then_wait(telpher_handle job, int64_t timeout_ns) {
 
 telpher_status telpher_job_wait(telpher_handle job, int64_t timeout_ns) { ENTER(poll_then_wait(job, timeout_ns)); }
 
+telpher_status telpher_job_wait_layer(telpher_handle job, int32_t layer, void *stream, int64_t timeout_ns) {
+    ENTER(telpherJobWaitLayer(job, layer, (uintptr_t)stream, timeout_ns));
+}
+
 telpher_status telpher_job_cancel(telpher_handle job) { ENTER(telpherJobCancel(job)); }
 
 telpher_status telpher_job_results(telpher_handle job, telpher_status *statuses, uint8_t *tiers, size_t count) {

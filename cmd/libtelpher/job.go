@@ -6,8 +6,10 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
+	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -20,6 +22,9 @@ type job struct {
 	outcome func(context.Context) ([]kvcache.Result, error)
 	// request is set for a transfer.
 	request *transfer.Request
+	// chunks and device are set for a store or a load.
+	chunks *kvcache.Job
+	device *device.Device
 }
 
 func (*job) kind() string { return "job" }
@@ -90,6 +95,40 @@ func telpherJobWait(handle C.telpher_handle, timeout C.int64_t) C.telpher_status
 		}
 		return err
 	})
+}
+
+//export telpherJobWaitLayer
+func telpherJobWaitLayer(handle C.telpher_handle, layer C.int32_t, stream C.uintptr_t, timeout C.int64_t) C.telpher_status {
+	return serve(func() error {
+		j, err := find[*job](handle, "job")
+		if err != nil {
+			return err
+		} else if j.chunks == nil {
+			return invalidf("job %d is no load, and has no layers", handle)
+		}
+		ctx, cancel := within(timeout)
+		defer cancel()
+		if j.ended() {
+			ctx = context.Background() // so that a timeout of zero cannot win
+		}
+		if err = j.waitLayer(ctx, int(layer), uintptr(stream)); errors.Is(err, context.DeadlineExceeded) {
+			return errPending
+		}
+		return err
+	})
+}
+
+func (j *job) waitLayer(ctx context.Context, layer int, stream uintptr) error {
+	queue, err := j.device.WrapQueue(stream)
+	if err != nil {
+		return err
+	}
+	err = j.chunks.WaitLayer(ctx, queue, layer)
+	if err == nil && !isGPU(j.device) {
+		// The caller reads host tensors by itself, and not through a queue.
+		err = queue.Sync(context.Background())
+	}
+	return cmp.Or(err, queue.Close())
 }
 
 //export telpherJobCancel

@@ -111,9 +111,9 @@ static int pack(PyObject *chunks, packing *p) {
     return 1;
 }
 
-// submit(worker, store, wait, stream, a tuple of chunks) returns the job's handle, or a negative status.
+// submit(worker, store, wait, by_layer, unordered, stream, a tuple of chunks) returns the job's handle, or a negative status.
 static PyObject *submit(PyObject *self, PyObject *arguments) {
-    enum { WORKER, STORE, WAIT, STREAM, CHUNKS };
+    enum { WORKER, STORE, WAIT, BY_LAYER, UNORDERED, STREAM, CHUNKS };
     long given[CHUNKS];
     PyObject *chunks = PyTuple_GetItem(arguments, CHUNKS), *result = NULL;
     if (!chunks) return NULL;
@@ -127,7 +127,8 @@ static PyObject *submit(PyObject *self, PyObject *arguments) {
     } else if (pack(chunks, &p)) {
         telpher_request request = {
             .size = sizeof request, .chunks = p.chunks, .chunk_count = count, .blocks = p.ids, .block_count = p.id_count,
-            .stream = (void *)given[STREAM], .wait = given[WAIT] != 0,
+            .stream = (void *)given[STREAM], .unordered = given[UNORDERED] != 0, .wait = given[WAIT] != 0,
+            .by_layer = given[BY_LAYER],
         };
         telpher_handle job;
         telpher_status status = (given[STORE] ? telpher_store : telpher_load)(given[WORKER], &request, &job);

@@ -56,12 +56,25 @@ func (w *worker) attach(n *namespace, layout *C.telpher_layout) error {
 	if err != nil {
 		return err
 	}
-	groups := make([][]kvcache.Tensor, len(n.groups))
-	for i, g := range n.groups {
-		groups[i], tensors = tensors[:len(g.PageBytes)], tensors[len(g.PageBytes):]
+	bound := kvcache.Layout{Rank: int(layout.rank), Groups: byGroup(n, tensors)}
+	if layout.layers != nil {
+		layers, err := integers[int]("layers", layout.layers, layout.tensor_count)
+		if err != nil {
+			return err
+		}
+		bound.Layers = byGroup(n, layers)
 	}
-	w.Worker, err = n.Attach(kvcache.Layout{Rank: int(layout.rank), Groups: groups})
+	w.Worker, err = n.Attach(bound)
 	return err
+}
+
+// byGroup cuts a list that has an element for each of a namespace's tensors.
+func byGroup[T any](n *namespace, all []T) [][]T {
+	groups := make([][]T, len(n.groups))
+	for i, g := range n.groups {
+		groups[i], all = all[:len(g.PageBytes)], all[len(g.PageBytes):]
+	}
+	return groups
 }
 
 func (w *worker) wrap(i int, t *C.telpher_tensor) (kvcache.Tensor, error) {
@@ -126,7 +139,8 @@ func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*j
 	if err != nil {
 		return nil, err
 	}
-	started, err := start(w.Worker, context.Background(), chunks, kvcache.JobOptions{After: after, Wait: request.wait != 0})
+	options := kvcache.JobOptions{After: after, Wait: request.wait != 0, ByLayer: request.by_layer != 0}
+	started, err := start(w.Worker, context.Background(), chunks, options)
 	if err != nil {
 		return nil, errors.Join(err, after.Close())
 	}
@@ -136,7 +150,7 @@ func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*j
 			after.Close()
 		}()
 	}
-	return &job{done: started.Done(), cancel: started.Cancel, outcome: started.Wait}, nil
+	return &job{done: started.Done(), cancel: started.Cancel, outcome: started.Wait, chunks: started, device: w.device}, nil
 }
 
 func readChunks(request *C.telpher_request) ([]kvcache.Chunk, error) {

@@ -128,6 +128,7 @@ class Options(Sized):
         ("shared_dir", c_char_p),
         ("shared_capacity_bytes", c_int64),
         ("s3_url", c_char_p),
+        ("no_compression", c_int64),
     )
 
 
@@ -171,6 +172,7 @@ class Layout(Sized):
         ("rank", c_int64),
         ("tensors", POINTER(Tensor)),
         ("tensor_count", c_size_t),
+        ("layers", POINTER(c_int32)),
     )
 
 
@@ -307,6 +309,7 @@ MAY_WAIT: dict[str, tuple[Any, ...]] = {
     "prepare": (_HANDLE, c_char_p, c_size_t, c_char_p, c_size_t, _OUT),
     "notification_wait": (_HANDLE, c_int64, POINTER(Notification)),
     "job_wait": (_HANDLE, c_int64),
+    "job_wait_layer": (_HANDLE, c_int32, c_void_p, c_int64),
     "events_wait": (_HANDLE, c_int64, c_void_p, c_size_t, POINTER(c_size_t)),
 }
 

@@ -45,6 +45,7 @@ class Cache:
         s3: a bucket behind the other tiers, as s3://bucket/prefix. The usual AWS_* variables say how to reach it.
         server: the socket of a `telpher serve`. The options above are then the server's to set.
         server_may_be_down: opens even while the server cannot be reached, and connects when it can.
+        compression: False makes this cache's stores keep the plain bytes. Its loads still take either kind.
         timeout: the seconds that a job may go without progress before it fails: 30.
     """
 
@@ -64,6 +65,7 @@ class Cache:
         s3: str | None = None,
         server: StrPath | None = None,
         server_may_be_down: bool = False,
+        compression: bool = True,
         timeout: float | None = None,
     ) -> None:
         paths = [_abi.text("a directory", path) for path in ([dirs] if isinstance(dirs, str | os.PathLike) else dirs)]
@@ -82,6 +84,7 @@ class Cache:
             s3_url=_optional("s3", s3),
             server=_optional("server", server),
             server_may_be_down=server_may_be_down,
+            no_compression=not compression,
             timeout_ns=_abi.nanoseconds("timeout", timeout or 0),
         )
         lib = library()

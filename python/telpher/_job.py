@@ -1,11 +1,13 @@
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
 from . import _abi
 from ._enums import Tier
 from ._errors import Error
-from ._library import library, wait
+from ._library import library, slices, wait
 from ._lifetime import JobHandle
+from ._tensors import raw_stream
 
 TIERS = tuple(Tier)
 
@@ -26,10 +28,11 @@ _SUCCESSES = tuple(Result(None, tier) for tier in Tier)
 class Job(JobHandle):
     """A store or a load under way. Its blocks are the caller's again only once it is done. Dropped, it runs on."""
 
-    __slots__ = ("_chunk_count",)
+    __slots__ = ("_chunk_count", "_gpu")
 
-    def __init__(self, worker: object, handle: int, chunk_count: int) -> None:
+    def __init__(self, worker: object, handle: int, chunk_count: int, gpu: int | None) -> None:
         super().__init__(handle, worker)
+        self._gpu = gpu
         self._chunk_count = chunk_count
 
     def poll(self) -> list[Result] | None:
@@ -52,6 +55,24 @@ class Job(JobHandle):
             self._let_go()
             raise error
         return self._results()
+
+    def wait_layer(self, layer: int, timeout: float | None = None, *, stream: Any = None) -> None:
+        """Makes later work on a stream wait until a load has written this layer and the earlier ones.
+
+        The call itself waits only until that writing is queued on the GPU; with host tensors, until it is done.
+        A chunk that fails holds nothing up, so look at the job's results before you trust what was computed.
+
+        Args:
+            layer: as Namespace.attach numbered them. One beyond the last stands for the last.
+            stream: a torch.cuda.Stream. The default is the current one.
+        """
+        lib, waiting = library(), raw_stream(self._gpu, stream)
+        layer = _abi.integer("layer", layer, ctypes.c_int32)
+        for nanoseconds in slices(timeout):
+            if lib.check(lib.job_wait_layer(self._handle, layer, waiting, nanoseconds)) == _abi.OK:
+                return
+        if lib.check(lib.job_wait_layer(self._handle, layer, waiting, 0)) != _abi.OK:
+            raise TimeoutError(f"layer {layer} is not on its way after {timeout} s")
 
     def cancel(self) -> None:
         """Asks the job to end soon, and returns at once. Wait for it before reusing the blocks."""

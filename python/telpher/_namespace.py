@@ -101,15 +101,18 @@ class Namespace:
         lib.check(lib.lookup(self._handle, query, match, tiers))
         return Match(match, tiers.raw if each else tiers.raw[: match.prefix])
 
-    def attach(self, *groups: _tensors.Tensors, rank: int = 0) -> Worker:
+    def attach(self, *groups: _tensors.Tensors, rank: int = 0, layers: Sequence[Sequence[int]] | None = None) -> Worker:
         """Returns the worker for one rank's tensors, which it uses in place and keeps alive.
 
         Each argument has the tensors of one of the identity's groups: a list, or a dict whose names
         errors will use. They are PyTorch tensors or NumPy arrays on one device. `tensor[i]` is block i's
         page, which has to be dense; the pages may lie any distance apart.
+
+        Args:
+            layers: for each group, the layer of each tensor, from 0. By default a group's tensor i is layer i.
         """
         layout = _tensors.Layout(self.identity, groups)
-        lib, raw = library(), layout.encode(rank)
+        lib, raw = library(), layout.encode(rank, layers)
         return interruptibly(lambda: Worker(self, lib.create(lib.attach, self._handle, raw), layout))
 
     def subscribe(self) -> Subscription:

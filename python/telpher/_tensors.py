@@ -1,5 +1,6 @@
 """Finds the pages of PyTorch tensors and NumPy arrays, and imports neither library."""
 
+import ctypes
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -107,6 +108,7 @@ class Layout:
     def __init__(self, identity: Identity, groups: Sequence[Tensors]) -> None:
         if len(groups) != len(identity.groups):
             raise InvalidError(f"{len(groups)} lists of tensors, where the identity has {len(identity.groups)} groups")
+        self._counts = [len(group.page_bytes) for group in identity.groups]
         self.tensors: list[Pages] = []
         for number, (group, tensors) in enumerate(zip(identity.groups, groups, strict=True)):
             if not isinstance(tensors, Sequence | Mapping):
@@ -131,11 +133,24 @@ class Layout:
             raise InvalidError(f"{name} is on {pages.device}, and the first tensor on {self.device}")
         self.tensors.append(pages)
 
-    def encode(self, rank: int) -> _abi.Layout:
+    def encode(self, rank: int, layers: Sequence[Sequence[int]] | None) -> _abi.Layout:
         tensors = [
             _abi.Tensor(address=t.address, bytes=(t.blocks - 1) * t.stride + t.page_bytes, stride=t.stride)
             for t in self.tensors
         ]
         return _abi.Layout(
-            device=self.device.encode(), rank=rank, tensors=_abi.array(_abi.Tensor, tensors), tensor_count=len(tensors)
+            device=self.device.encode(),
+            rank=rank,
+            tensors=_abi.array(_abi.Tensor, tensors),
+            tensor_count=len(tensors),
+            layers=None if layers is None else self._encode_layers(layers),
         )
+
+    def _encode_layers(self, layers: Sequence[Sequence[int]]) -> Any:
+        try:
+            counts = [len(group) for group in layers]
+        except TypeError:
+            raise InvalidError(f"layers is {layers!r}: want a list of numbers for each group") from None
+        if counts != self._counts:
+            raise InvalidError(f"layers has lists of {counts} numbers, and the groups have {self._counts} tensors")
+        return _abi.integers("a layer", [layer for group in layers for layer in group], ctypes.c_int32)

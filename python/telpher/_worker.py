@@ -52,27 +52,31 @@ class Worker:
         Args:
             wait: waits for a slow directory, or for room. Without it, what does not fit is dropped and reported.
             stream: the job follows the work that this torch.cuda.Stream holds now. The default is the current one.
+                With False it follows none, since the blocks are ready.
         """
-        return self._submit(chunks, True, bool(wait), stream)
+        return self._submit(chunks, True, bool(wait), False, stream)
 
-    def load(self, chunks: Sequence[Chunk], *, stream: Any = None) -> Job:
+    def load(self, chunks: Sequence[Chunk], *, by_layer: bool = False, stream: Any = None) -> Job:
         """Starts copying chunks into their blocks, and is otherwise like store.
 
         The blocks of a chunk that failed may hold anything, and have to be recomputed.
-        """
-        return self._submit(chunks, False, False, stream)
 
-    def _submit(self, chunks: Sequence[Chunk], store: bool, wait: bool, stream: Any) -> Job:
-        lib, following = library(), raw_stream(self._gpu, stream)
+        Args:
+            by_layer: delivers the first layers of all chunks first, for Job.wait_layer.
+        """
+        return self._submit(chunks, False, False, bool(by_layer), stream)
+
+    def _submit(self, chunks: Sequence[Chunk], store: bool, wait: bool, by_layer: bool, stream: Any) -> Job:
+        lib, following = library(), 0 if stream is False else raw_stream(self._gpu, stream)
         try:
             chunks = tuple(chunks)
-            job = lib.submit(self._handle, store, wait, following, chunks)
+            job = lib.submit(self._handle, store, wait, by_layer, stream is False, following, chunks)
         except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
             _explain(chunks)
             raise InvalidError(f"the chunks cannot be read: {error}") from None
         if job < 0:
             raise lib.error(job)
-        return Job(self, job, len(chunks))
+        return Job(self, job, len(chunks), self._gpu)
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Waits until the whole arena is page-locked. Jobs work before that, but more slowly."""

@@ -59,6 +59,33 @@ def test_a_job_does_not_wait_for_other_streams(torch, attached):
     assert not busy.query()
 
 
+def test_a_job_may_follow_no_stream(torch, attached):
+    _, worker = attached
+    torch.cuda._sleep(BUSY_CYCLES)
+    worker.store(chunks(range(4)), stream=False).wait()
+    worker.load(chunks(range(4, 8)), by_layer=True, stream=False).wait()
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("how", ["default stream", "current side stream", "named side stream"])
+def test_a_stream_waits_for_each_layer(torch, ram_cache, how):
+    layers = torch.randint(1, 256, (8, 32, 128 << 10), dtype=torch.uint8, device="cuda")
+    _, worker = attach(ram_cache, *layers)
+    worker.store(chunks(range(16)), wait=True).wait()
+    seen = torch.zeros_like(layers[:, :16])
+    torch.cuda.synchronize()
+    stream = torch.cuda.default_stream() if how == "default stream" else torch.cuda.Stream()
+    job = worker.load(chunks(range(16, 32)), by_layer=True)
+    for number, layer in enumerate(layers):
+        with torch.cuda.stream(None if how == "named side stream" else stream):
+            job.wait_layer(number, stream=stream if how == "named side stream" else None)
+        with torch.cuda.stream(stream):
+            seen[number].copy_(layer[16:])
+    job.wait()
+    torch.cuda.synchronize()
+    assert torch.equal(seen, layers[:, :16])
+
+
 def test_a_job_behind_a_busy_stream_can_be_cancelled(torch, attached):
     _, worker = attached
     torch.cuda._sleep(BUSY_CYCLES)

@@ -93,6 +93,30 @@ static void results(void) {
     OK(telpher_free(job));
 }
 
+static void layers(void) {
+    telpher_handle job;
+    const int32_t negative = -1;
+    layout.layers = &negative;
+    FAILS(telpher_attach(space, &layout, &job), INVALID, "layer -1");
+    layout.layers = NULL;
+
+    request.by_layer = 1;
+    FAILS(telpher_store(worker, &request, &job), INVALID, "is for loads");
+    pages[0][0] = 7;
+    OK(telpher_load(worker, &request, &job));
+    request.by_layer = 0;
+    OK(telpher_job_wait_layer(job, 0, NULL, -1)); // The second chunk is missing, and holds nothing up.
+    ENSURE(pages[0][0] == 0);
+    FAILS(telpher_job_wait(job, -1), NOT_FOUND, "key 03");
+    OK(telpher_job_wait_layer(job, 9, NULL, 0));
+    FAILS(telpher_job_wait_layer(job, -1, NULL, 0), INVALID, "layer -1");
+    FAILS(telpher_job_wait_layer(job, 0, pages, 0), INVALID, "stream");
+    OK(telpher_free(job));
+    OK(telpher_flush(cache, &job));
+    FAILS(telpher_job_wait_layer(job, 0, NULL, 0), INVALID, "is no load");
+    OK(finish(job));
+}
+
 static void events(telpher_handle subscription) {
     telpher_event event = {.size = sizeof event};
     size_t count;
@@ -150,6 +174,7 @@ int main(void) {
     pointers();
     sizes();
     results();
+    layers();
     events(subscription);
     child();
 
