@@ -78,11 +78,13 @@ enum {
 };
 
 /* Stats describes the whole cache: through a server, that is every client's use of it. A part is one rank's
- * share of a chunk in one group. Totals count from the cache's start. */
+ * share of a chunk in one group. Totals count from the cache's start. Bytes are counted as they are stored,
+ * which may be compressed, unless they are called plain. */
 typedef struct {
     size_t size;
     int64_t chunks; /* is how many can be found now. A chunk counts once for each of its groups */
     int64_t ram_bytes; /* is the space in use in RAM */
+    int64_t ram_plain_bytes; /* is the space that the same chunks would take without compression */
     int64_t ram_capacity_bytes; /* is the cap on ram_bytes */
     int64_t disk_bytes; /* is the space in use in the directories */
     int64_t disk_capacity_bytes; /* is the cap on disk_bytes */
@@ -98,20 +100,25 @@ typedef struct {
     int64_t ram_hits; /* are the keys that lookups have found in RAM */
     int64_t disk_hits; /* are the keys that lookups have found in a directory */
     int64_t misses; /* are the keys that lookups have not found */
-    int64_t loaded_bytes; /* have moved from RAM to devices */
-    int64_t stored_bytes; /* have moved from devices to RAM */
+    int64_t loaded_bytes; /* are the plain bytes that have moved from RAM to devices */
+    int64_t stored_bytes; /* are the plain bytes that have moved from devices to RAM */
     int64_t read_bytes; /* have moved from files to RAM */
     int64_t written_bytes; /* have moved from RAM to files */
     int64_t ram_evictions; /* are the chunks that have been evicted from RAM */
     int64_t disk_evictions; /* are the chunks that have been evicted from the directories */
     int64_t dropped_stores; /* are the parts that got no place in RAM */
     int64_t dropped_writes; /* are the parts that got no file */
-    int64_t corrupt_parts; /* had a damaged file */
+    int64_t corrupt_parts; /* had a damaged file, or could not be decoded */
     int64_t missing_parts; /* had a file that was gone */
     int64_t failed_reads; /* ended in an I/O error, or never ended */
     int64_t failed_writes; /* ended in an I/O error, or never ended */
     int64_t served_bytes; /* were read by peers */
     int64_t cut_holds; /* counts the chunks whose hold ended early, since their client held more than its share */
+    int64_t loaded_encoded_bytes; /* is what loaded_bytes took in RAM */
+    int64_t stored_encoded_bytes; /* is what stored_bytes took in RAM */
+    int64_t read_plain_bytes; /* is the plain size of read_bytes */
+    int64_t written_plain_bytes; /* is the plain size of written_bytes */
+    int64_t served_plain_bytes; /* is the plain size of served_bytes */
 } telpher_stats;
 
 /* TierStats describes a tier that other hosts use too. Totals count this host's use from the cache's start. */
@@ -129,6 +136,8 @@ typedef struct {
     int64_t failed_lookups; /* of them got an error, or no whole answer in time */
     int64_t read_bytes; /* have moved from the tier to RAM */
     int64_t written_bytes; /* have moved from RAM to the tier */
+    int64_t read_plain_bytes; /* is the plain size of read_bytes */
+    int64_t written_plain_bytes; /* is the plain size of written_bytes */
     int64_t evictions; /* are the chunks that this host has removed from a shared directory */
     int64_t dropped_writes; /* are the parts that the tier had no room or no time for */
     int64_t corrupt_parts; /* were damaged */

@@ -16,8 +16,8 @@ import (
 // A fakeTier keeps parts in a map. Its hook sees the calls "find", "read" and "write".
 type fakeTier struct {
 	faults
-	parts sync.Map
-	finds atomic.Int64
+	parts, forms sync.Map
+	finds        atomic.Int64
 	// env is from the latest opening.
 	env tier.Env
 }
@@ -85,28 +85,30 @@ func (f *fakeTier) Find(_ context.Context, q tier.Query) (found []bool, err erro
 }
 
 // Read soils the memory before it fails, and the padding when it does not.
-func (f *fakeTier) Read(_ context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
+func (f *fakeTier) Read(_ context.Context, part proto.Part, _ int64, into tier.Memory) (proto.Form, error) {
 	err := f.before(call{op: "read"})
 	for _, b := range into.Buffers {
 		copy(b, bytes.Repeat([]byte{0x77}, len(b)))
 	}
 	stored, ok := f.parts.Load(part)
 	if err != nil {
-		return err
+		return proto.Form{}, err
 	} else if !ok {
-		return proto.ErrNotFound
+		return proto.Form{}, proto.ErrNotFound
 	}
-	data := stored.([]byte)[:dataBytes]
+	form, _ := f.forms.Load(part)
+	data := stored.([]byte)[:form.(proto.Form).Bytes]
 	for _, b := range into.Buffers {
 		data = data[copy(b, data):]
 	}
-	return nil
+	return form.(proto.Form), nil
 }
 
 func (f *fakeTier) Write(_ context.Context, header format.Header, from tier.Memory) error {
 	if err := f.before(call{op: "write"}); err != nil {
 		return err
 	}
+	f.forms.Store(header.Part, header.Form)
 	f.parts.Store(header.Part, bytes.Join(from.Buffers, nil))
 	return nil
 }

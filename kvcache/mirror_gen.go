@@ -39,12 +39,15 @@ const (
 )
 
 // Stats describes the whole cache: through a server, that is every client's use of it. A part is one rank's
-// share of a chunk in one group. Totals count from the cache's start.
+// share of a chunk in one group. Totals count from the cache's start. Bytes are counted as they are stored,
+// which may be compressed, unless they are called plain.
 type Stats struct {
 	// Chunks is how many can be found now. A chunk counts once for each of its groups.
 	Chunks int64
 	// RAMBytes is the space in use in RAM.
 	RAMBytes int64
+	// RAMPlainBytes is the space that the same chunks would take without compression.
+	RAMPlainBytes int64
 	// RAMCapacityBytes is the cap on RAMBytes.
 	RAMCapacityBytes int64
 	// DiskBytes is the space in use in the directories.
@@ -75,9 +78,9 @@ type Stats struct {
 	DiskHits int64
 	// Misses are the keys that lookups have not found.
 	Misses int64
-	// LoadedBytes have moved from RAM to devices.
+	// LoadedBytes are the plain bytes that have moved from RAM to devices.
 	LoadedBytes int64
-	// StoredBytes have moved from devices to RAM.
+	// StoredBytes are the plain bytes that have moved from devices to RAM.
 	StoredBytes int64
 	// ReadBytes have moved from files to RAM.
 	ReadBytes int64
@@ -91,7 +94,7 @@ type Stats struct {
 	DroppedStores int64
 	// DroppedWrites are the parts that got no file.
 	DroppedWrites int64
-	// CorruptParts had a damaged file.
+	// CorruptParts had a damaged file, or could not be decoded.
 	CorruptParts int64
 	// MissingParts had a file that was gone.
 	MissingParts int64
@@ -103,6 +106,16 @@ type Stats struct {
 	ServedBytes int64
 	// CutHolds counts the chunks whose hold ended early, since their client held more than its share.
 	CutHolds int64
+	// LoadedEncodedBytes is what LoadedBytes took in RAM.
+	LoadedEncodedBytes int64
+	// StoredEncodedBytes is what StoredBytes took in RAM.
+	StoredEncodedBytes int64
+	// ReadPlainBytes is the plain size of ReadBytes.
+	ReadPlainBytes int64
+	// WrittenPlainBytes is the plain size of WrittenBytes.
+	WrittenPlainBytes int64
+	// ServedPlainBytes is the plain size of ServedBytes.
+	ServedPlainBytes int64
 
 	// The tiers that other hosts use too have their own hits, bytes and failures, which are not in the counts above.
 	Peer, Shared, S3 TierStats
@@ -134,6 +147,10 @@ type TierStats struct {
 	ReadBytes int64
 	// WrittenBytes have moved from RAM to the tier.
 	WrittenBytes int64
+	// ReadPlainBytes is the plain size of ReadBytes.
+	ReadPlainBytes int64
+	// WrittenPlainBytes is the plain size of WrittenBytes.
+	WrittenPlainBytes int64
 	// Evictions are the chunks that this host has removed from a shared directory.
 	Evictions int64
 	// DroppedWrites are the parts that the tier had no room or no time for.
@@ -152,39 +169,45 @@ type TierStats struct {
 
 func publicStats(s proto.Stats) Stats {
 	return Stats{
-		Chunks:            s.Chunks,
-		RAMBytes:          s.RAMBytes,
-		RAMCapacityBytes:  s.RAMCapacityBytes,
-		DiskBytes:         s.DiskBytes,
-		DiskCapacityBytes: s.DiskCapacityBytes,
-		UnwrittenBytes:    s.UnwrittenBytes,
-		QueuedLoads:       s.QueuedLoads,
-		QueuedStores:      s.QueuedStores,
-		QueuedWrites:      s.QueuedWrites,
-		Holds:             s.Holds,
-		Clients:           s.Clients,
-		Dirs:              s.Dirs,
-		DirsDown:          s.DirsDown,
-		DirsIndexing:      s.DirsIndexing,
-		RAMHits:           s.RAMHits,
-		DiskHits:          s.DiskHits,
-		Misses:            s.Misses,
-		LoadedBytes:       s.LoadedBytes,
-		StoredBytes:       s.StoredBytes,
-		ReadBytes:         s.ReadBytes,
-		WrittenBytes:      s.WrittenBytes,
-		RAMEvictions:      s.RAMEvictions,
-		DiskEvictions:     s.DiskEvictions,
-		DroppedStores:     s.DroppedStores,
-		DroppedWrites:     s.DroppedWrites,
-		CorruptParts:      s.CorruptParts,
-		MissingParts:      s.MissingParts,
-		FailedReads:       s.FailedReads,
-		FailedWrites:      s.FailedWrites,
-		ServedBytes:       s.ServedBytes,
-		CutHolds:          s.CutHolds,
-		Peer:              TierStats(s.Peer),
-		Shared:            TierStats(s.Shared),
-		S3:                TierStats(s.S3),
+		Chunks:             s.Chunks,
+		RAMBytes:           s.RAMBytes,
+		RAMPlainBytes:      s.RAMPlainBytes,
+		RAMCapacityBytes:   s.RAMCapacityBytes,
+		DiskBytes:          s.DiskBytes,
+		DiskCapacityBytes:  s.DiskCapacityBytes,
+		UnwrittenBytes:     s.UnwrittenBytes,
+		QueuedLoads:        s.QueuedLoads,
+		QueuedStores:       s.QueuedStores,
+		QueuedWrites:       s.QueuedWrites,
+		Holds:              s.Holds,
+		Clients:            s.Clients,
+		Dirs:               s.Dirs,
+		DirsDown:           s.DirsDown,
+		DirsIndexing:       s.DirsIndexing,
+		RAMHits:            s.RAMHits,
+		DiskHits:           s.DiskHits,
+		Misses:             s.Misses,
+		LoadedBytes:        s.LoadedBytes,
+		StoredBytes:        s.StoredBytes,
+		ReadBytes:          s.ReadBytes,
+		WrittenBytes:       s.WrittenBytes,
+		RAMEvictions:       s.RAMEvictions,
+		DiskEvictions:      s.DiskEvictions,
+		DroppedStores:      s.DroppedStores,
+		DroppedWrites:      s.DroppedWrites,
+		CorruptParts:       s.CorruptParts,
+		MissingParts:       s.MissingParts,
+		FailedReads:        s.FailedReads,
+		FailedWrites:       s.FailedWrites,
+		ServedBytes:        s.ServedBytes,
+		CutHolds:           s.CutHolds,
+		LoadedEncodedBytes: s.LoadedEncodedBytes,
+		StoredEncodedBytes: s.StoredEncodedBytes,
+		ReadPlainBytes:     s.ReadPlainBytes,
+		WrittenPlainBytes:  s.WrittenPlainBytes,
+		ServedPlainBytes:   s.ServedPlainBytes,
+		Peer:               TierStats(s.Peer),
+		Shared:             TierStats(s.Shared),
+		S3:                 TierStats(s.S3),
 	}
 }

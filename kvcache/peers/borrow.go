@@ -30,24 +30,24 @@ var errStalled = errors.New("a loan has brought no bytes for too long: the peer'
 func (*node) Write(context.Context, format.Header, tier.Memory) error { return tier.ErrReadOnly }
 
 // Read implements tier.Tier.
-func (n *node) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
+func (n *node) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	failure := fmt.Errorf("%w: no peer has it", proto.ErrNotFound)
 	var tried []*peer
 	for p := n.holders.recall(part.Key); len(tried) < maxLenders; p = nil {
 		if p == nil || p.down.Load() {
 			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, tried)
 			if err != nil || holders[0] == nil {
-				return cmp.Or(err, failure)
+				return proto.Form{}, cmp.Or(err, failure)
 			}
 			p = holders[0]
 		}
 		into.Progress() // Each lender has its own time.
-		err := n.borrow(ctx, p, part, dataBytes, into)
+		form, err := n.borrow(ctx, p, part, plainBytes, into)
 		switch {
 		case err == nil:
-			return nil
+			return form, nil
 		case ctx.Err() != nil:
-			return context.Cause(ctx)
+			return proto.Form{}, context.Cause(ctx)
 		case errors.Is(err, proto.ErrCorrupt):
 			failure = fmt.Errorf("from %s: %w", p.address, err)
 		default:
@@ -58,11 +58,11 @@ func (n *node) Read(ctx context.Context, part proto.Part, dataBytes int64, into 
 		}
 		tried = append(tried, p)
 	}
-	return failure
+	return proto.Form{}, failure
 }
 
 // borrow reads a part from one peer's arena, and checks it.
-func (n *node) borrow(caller context.Context, p *peer, part proto.Part, dataBytes int64, into tier.Memory) error {
+func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	loan := n.lastID.Add(1)
 	ctx, fail := context.WithCancelCause(caller)
 	defer fail(nil)
@@ -78,25 +78,28 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, dataByte
 	}
 
 	place, err := n.ask(ctx, p, message{
-		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: dataBytes,
+		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: plainBytes,
 	})
 	if errors.As(err, new(refusedError)) {
-		return err
+		return proto.Form{}, err
 	}
 	var sums []uint32
 	if err == nil {
-		sums, err = n.fetch(ctx, p, place, dataBytes, into)
+		sums, err = n.fetch(ctx, p, place, plainBytes, into)
 	}
 	if err != nil {
 		n.spawn(func() { _, _ = n.giveBack(n.life, p, loan, 0) }) // Otherwise it expires.
-		return cmp.Or(context.Cause(ctx), err)
+		return proto.Form{}, cmp.Or(context.Cause(ctx), err)
 	}
 	// A renewal that crosses the loan's end fails, and must not fail the read.
-	want, err := n.giveBack(caller, p, loan, dataBytes)
+	want, err := n.giveBack(caller, p, loan, place.Bytes)
 	if err == nil && !slices.Equal(sums, want.Sums) {
-		return fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
+		err = fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
 	}
-	return err
+	if err != nil {
+		return proto.Form{}, err
+	}
+	return place.form(), nil
 }
 
 // renew keeps a loan alive until ctx ends, or says why it cannot.
@@ -123,8 +126,8 @@ func (n *node) giveBack(ctx context.Context, p *peer, loan uint64, readBytes int
 }
 
 // fetch gets a part piece by piece, and checksums each while it is still in the CPU's cache.
-func (n *node) fetch(ctx context.Context, p *peer, place *message, dataBytes int64, into tier.Memory) ([]uint32, error) {
-	remote, err := place.spans(dataBytes)
+func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes int64, into tier.Memory) ([]uint32, error) {
+	remote, err := place.spans(plainBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -133,7 +136,7 @@ func (n *node) fetch(ctx context.Context, p *peer, place *message, dataBytes int
 		segment, offset := n.env.Arena.Locate(e)
 		local[i] = n.segments[segment].Span(offset, e.Size)
 	}
-	pieces := cut(local, remote, dataBytes)
+	pieces := cut(local, remote, place.Bytes)
 	sums, endpoint := make([]uint32, len(pieces)), p.endpoint.Load()
 	group, ctx := errgroup.WithContext(ctx)
 	var taken atomic.Int64
@@ -144,7 +147,7 @@ func (n *node) fetch(ctx context.Context, p *peer, place *message, dataBytes int
 					return err
 				}
 				into.Progress()
-				sums[i] = into.Sum(i*pieceBytes, min(pieceBytes, dataBytes-i*pieceBytes))
+				sums[i] = into.Sum(i*pieceBytes, min(pieceBytes, place.Bytes-i*pieceBytes))
 			}
 			return nil
 		})

@@ -62,11 +62,11 @@ type host struct {
 }
 
 // Read implements tier.Tier.
-func (h *host) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
+func (h *host) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	if h.beforeRead != nil {
 		h.beforeRead()
 	}
-	return h.node.Read(ctx, part, dataBytes, into)
+	return h.node.Read(ctx, part, plainBytes, into)
 }
 
 func (h *host) awaitLog(words string) {
@@ -97,7 +97,7 @@ func (h *host) stop() { testutil.Check(h, h.owner.Close(context.Background())) }
 func (h *host) hostPort() string { return strings.TrimPrefix(h.agent.Address().String(), "telpher://") }
 
 // lease runs use on a part's bytes in the arena.
-func (h *host) lease(store bool, part proto.Part, size int64, use func([][]byte)) (proto.Tier, error) {
+func (h *host) lease(store bool, part proto.Part, size int64, form proto.Form, use func([][]byte)) (proto.Tier, error) {
 	id, granted := h.lastLease.Add(1), make(chan proto.Grant, 1)
 	batch := proto.Batch{Store: store, Wait: true, Requests: []proto.Request{{Lease: id, Part: part, Bytes: size}}}
 	if err := h.client.Begin(batch, func(g proto.Grant) { granted <- g }); err != nil {
@@ -113,11 +113,15 @@ func (h *host) lease(store bool, part proto.Part, size int64, use func([][]byte)
 		return g.Tier, g.Err
 	}
 	use(h.client.Arena().Slices(g.Extents))
-	return g.Tier, h.client.End(h.Context(), []proto.Ending{{Lease: id, Moved: true}})
+	return g.Tier, h.client.End(h.Context(), []proto.Ending{{Lease: id, Moved: true, Form: form}})
 }
 
 func (h *host) store(part proto.Part, data []byte) {
-	_, err := h.lease(true, part, int64(len(data)), func(buffers [][]byte) {
+	h.storeAs(part, int64(len(data)), proto.Form{}, data)
+}
+
+func (h *host) storeAs(part proto.Part, plainBytes int64, form proto.Form, data []byte) {
+	_, err := h.lease(true, part, plainBytes, form, func(buffers [][]byte) {
 		for _, b := range buffers {
 			data = data[copy(b, data):]
 		}
@@ -129,7 +133,7 @@ func (h *host) store(part proto.Part, data []byte) {
 
 // load fails the test if it succeeds with other bytes.
 func (h *host) load(part proto.Part, want []byte) (proto.Tier, error) {
-	return h.lease(false, part, int64(len(want)), func(buffers [][]byte) {
+	return h.lease(false, part, int64(len(want)), proto.Form{}, func(buffers [][]byte) {
 		if !bytes.Equal(bytes.Join(buffers, nil)[:len(want)], want) {
 			h.Error("a load succeeded with wrong bytes")
 		}

@@ -128,6 +128,7 @@ func (n *node) lend(to *peer, question *message, l *loan) *message {
 	end := sync.OnceFunc(func() { _ = guest.End(n.life, []proto.Ending{ending}) }) // It fails only once the owner is closed.
 	defer end()
 	var sums []uint32
+	var form proto.Form
 	for {
 		select {
 		case g := <-granted:
@@ -137,9 +138,10 @@ func (n *node) lend(to *peer, question *message, l *loan) *message {
 			}
 			// The checksums are worked out while the peer reads.
 			n.background.Go(func() { n.answer(to, question.ID, place) })
-			sums = checksums(tier.Memory{Buffers: n.env.Arena.Slices(g.Extents)}, question.Bytes)
+			form = g.Form
+			sums = checksums(tier.Memory{Buffers: n.env.Arena.Slices(g.Extents)}, form.Bytes)
 		case last := <-l.returned:
-			ending.Moved = sums != nil && last.Bytes == question.Bytes
+			ending.Moved = sums != nil && last.Bytes == form.Bytes
 			end()
 			n.answer(to, last.ID, &message{Sums: sums})
 			return nil
@@ -161,7 +163,7 @@ func (n *node) describe(g proto.Grant) (*message, error) {
 	case len(g.Extents) > maxExtents:
 		return nil, fmt.Errorf("%w: the part lies in %d extents, and a loan names %d at most", proto.ErrLimit, len(g.Extents), maxExtents)
 	}
-	place := &message{Segments: map[int]transfer.Key{}}
+	place := &message{Codec: g.Form.Codec, Bytes: g.Form.Bytes, Segments: map[int]transfer.Key{}}
 	for _, e := range g.Extents {
 		segment, offset := n.env.Arena.Locate(e)
 		place.Segments[segment] = n.segments[segment].Key()

@@ -15,7 +15,7 @@ import (
 
 // These keep a message within one notification. docs/peers.md describes the protocol.
 const (
-	protocolVersion = 1
+	protocolVersion = 2
 	maxFindKeys     = 1024
 	maxExtents      = 4096
 	maxErrorBytes   = 1024
@@ -58,6 +58,7 @@ type message struct {
 	Sums     []uint32             `cbor:"13,keyasint,omitempty"`
 	Error    string               `cbor:"14,keyasint,omitempty"`
 	Damaged  bool                 `cbor:"15,keyasint,omitempty"`
+	Codec    uint8                `cbor:"16,keyasint,omitempty"`
 }
 
 type shelf struct {
@@ -96,15 +97,21 @@ func (m *message) part() (proto.Part, error) {
 	return proto.Part{Shelf: shelves[0], Key: m.Keys[0], Rank: m.Rank}, nil
 }
 
-// spans returns where an answer to verbBorrow says that size bytes lie, in whole pages.
-func (m *message) spans(size int64) (spans []transfer.Span, err error) {
-	left := proto.RoundUp(size)
+// form returns what an answer to verbBorrow says that its extents hold.
+func (m *message) form() proto.Form { return proto.Form{Codec: m.Codec, Bytes: m.Bytes} }
+
+// spans returns where an answer to verbBorrow says that a part of plainBytes lies, in whole pages.
+func (m *message) spans(plainBytes int64) (spans []transfer.Span, err error) {
+	if !m.form().Holds(plainBytes) {
+		return nil, fmt.Errorf("%w: the peer has %d bytes in codec %d, for %d plain ones", proto.ErrCorrupt, m.Bytes, m.Codec, plainBytes)
+	}
+	left := proto.RoundUp(m.Bytes)
 	for _, e := range m.Extents {
 		spans = append(spans, m.Segments[e.Segment].Span(int64(e.Page)*proto.PageBytes, int64(e.Pages)*proto.PageBytes))
 		left -= int64(e.Pages) * proto.PageBytes
 	}
 	if left != 0 {
-		return nil, fmt.Errorf("%w: the peer's extents do not add up to %d bytes", proto.ErrCorrupt, size)
+		return nil, fmt.Errorf("%w: the peer's extents do not add up to %d bytes", proto.ErrCorrupt, m.Bytes)
 	}
 	return spans, nil
 }
@@ -137,7 +144,7 @@ func decode(data []byte) (*message, error) {
 		return nil, err
 	}
 	if m.Version != protocolVersion {
-		return nil, fmt.Errorf("it is of version %d of the peers' protocol, and this release speaks %d", m.Version, protocolVersion)
+		return nil, fmt.Errorf("it is of version %d of the peers' protocol, and this release speaks %d: the two give each other only misses until the older is upgraded", m.Version, protocolVersion)
 	}
 	return m, nil
 }

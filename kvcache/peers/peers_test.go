@@ -29,7 +29,9 @@ func TestSuite(t *testing.T) {
 		relay := newRelay(t, lender.hostPort())
 		return tiertest.Rig{
 			Backend: New(options(relay.Addr().String())),
-			Plant:   func(header format.Header, data []byte) { lender.store(header.Part, data) },
+			Plant: func(header format.Header, data []byte) {
+				lender.storeAs(header.Part, header.PlainBytes, header.Form, data)
+			},
 			Damage: func(p proto.Part) {
 				lender.flood()
 				data := testutil.Must(os.ReadFile(files.Path(p)))(t)

@@ -19,13 +19,13 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 		"find":     {Verb: verbFind, ID: 1, ReplyTo: back, Shelves: shelves, Keys: keys},
 		"found":    {Verb: verbAnswer, ID: 1, Found: []bool{true, false}},
 		"borrow":   {Verb: verbBorrow, ID: 2, ReplyTo: back, Shelves: shelves, Keys: keys, Rank: 3, Bytes: 5000},
-		"lent":     {Verb: verbAnswer, ID: 2, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
+		"lent":     {Verb: verbAnswer, ID: 2, Codec: 1, Bytes: 4100, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
 		"renew":    {Verb: verbRenew, ID: 3, ReplyTo: back, Loan: 2},
 		"return":   {Verb: verbReturn, ID: 4, ReplyTo: back, Loan: 2},
 		"returned": {Verb: verbAnswer, ID: 4, Sums: []uint32{0xe3069283}},
 		"refused":  {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
 	} {
-		m.Version, m.Node = 1, 9
+		m.Version, m.Node = 2, 9
 		encoded := testutil.Must((&node{id: 9}).encode(m))(t)
 		if got := testutil.Must(decode(encoded))(t); !reflect.DeepEqual(*got, m) {
 			t.Errorf("%s reads as %+v", name, got)

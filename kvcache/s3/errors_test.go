@@ -75,9 +75,9 @@ func TestServersThatFail(t *testing.T) {
 			page := memory(make([]byte, proto.PageBytes))
 			for _, call := range []func(context.Context) error{
 				func(ctx context.Context) error { _, err := store.Find(ctx, query(3)); return err },
-				func(ctx context.Context) error { return store.Read(ctx, partOf(1), 1, page) },
+				func(ctx context.Context) error { _, err := store.Read(ctx, partOf(1), 1, page); return err },
 				func(ctx context.Context) error {
-					return store.Write(ctx, format.Header{Part: partOf(1), DataBytes: 1}, page)
+					return store.Write(ctx, format.Header{Part: partOf(1), Form: proto.Form{Bytes: 1}, PlainBytes: 1}, page)
 				},
 			} {
 				ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
@@ -157,7 +157,7 @@ func TestMemoryIsFreeOnceWriteFails(t *testing.T) {
 			t.Error("the memory was read after Write had returned")
 		}
 	}
-	wantError(t, s.store.Write(t.Context(), format.Header{Part: partOf(1), DataBytes: 24 * MiB}, from), nil, "AccessDenied")
+	wantError(t, s.store.Write(t.Context(), format.Header{Part: partOf(1), Form: proto.Form{Bytes: 24 * MiB}, PlainBytes: 24 * MiB}, from), nil, "AccessDenied")
 	returned.Store(true)
 	clear(data)
 	wantError(t, s.read(partOf(1), data), proto.ErrNotFound)

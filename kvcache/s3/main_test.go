@@ -131,7 +131,7 @@ func memory(data []byte) tier.Memory {
 
 // fileOf is what Write stores for data, which is whole pages, if its pieces had this size.
 func fileOf(part proto.Part, data []byte, pieceBytes int64) []byte {
-	header := format.Header{Part: part, DataBytes: int64(len(data)), PieceBytes: pieceBytes}
+	header := format.Header{Part: part, Form: proto.Form{Bytes: int64(len(data))}, PlainBytes: int64(len(data)), PieceBytes: pieceBytes}
 	for i := range header.Pieces() {
 		header.Sums = append(header.Sums, memory(data).Sum(header.Piece(i)))
 	}
@@ -139,13 +139,13 @@ func fileOf(part proto.Part, data []byte, pieceBytes int64) []byte {
 }
 
 func (s *site) write(part proto.Part, data []byte) error {
-	return s.store.Write(s.Context(), format.Header{Part: part, DataBytes: int64(len(data))}, memory(data))
+	return s.store.Write(s.Context(), format.Header{Part: part, Form: proto.Form{Bytes: int64(len(data))}, PlainBytes: int64(len(data))}, memory(data))
 }
 
 // read fails the test if it succeeds with other bytes than want.
 func (s *site) read(part proto.Part, want []byte) error {
 	got := make([]byte, len(want))
-	err := s.store.Read(s.Context(), part, int64(len(want)), memory(got))
+	_, err := s.store.Read(s.Context(), part, int64(len(want)), memory(got))
 	if err == nil && !bytes.Equal(got, want) {
 		s.Error("a read succeeded with wrong bytes")
 	}

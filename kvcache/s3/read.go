@@ -8,6 +8,8 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/errgroup"
@@ -22,37 +24,37 @@ import (
 // These are the failures that another attempt may mend.
 var (
 	errReplaced    = errors.New("the object keeps changing while it is read")
-	errOtherPieces = errors.New("the object has pieces of another size")
+	errOtherLayout = errors.New("the object has pieces, or a header, of another size")
 	errBroken      = errors.New("the download broke off")
 )
 
-func (s *store) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) (err error) {
-	expected := format.Header{Part: part, DataBytes: dataBytes, PieceBytes: pieceBytes}
+func (s *store) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (_ proto.Form, err error) {
+	longest := format.Header{Part: part, Form: proto.Form{Bytes: plainBytes}, PlainBytes: plainBytes, PieceBytes: pieceBytes}
 	for range s3client.Attempts {
-		r := &reading{store: s, name: s.object(part), expected: expected, into: into}
-		if err = r.run(ctx); errors.Is(err, errOtherPieces) {
-			expected.PieceBytes = r.header.PieceBytes
+		r := &reading{store: s, name: s.object(part), longest: longest, into: into}
+		if err = r.run(ctx); err == nil {
+			return r.header.Form, nil
+		} else if errors.Is(err, errOtherLayout) {
+			longest.PieceBytes, longest.Format1 = r.header.PieceBytes, r.header.Format1
 		} else if !errors.Is(err, errReplaced) && !errors.Is(err, errBroken) {
 			break
 		}
 	}
 	switch {
-	case err == nil:
-		return nil
 	case isMissing(err):
-		return fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
-	case errors.Is(err, proto.ErrCorrupt):
+		return proto.Form{}, fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
+	case errors.Is(err, proto.ErrCorrupt) || errors.Is(err, format.ErrExpired):
 		// A later release can still read its own objects.
 		if !errors.Is(err, format.ErrNewer) {
-			s.remove(ctx, part)
+			s.Discard(ctx, part)
 		}
-		return fmt.Errorf("%s: %s: %w", s.client, format.Name(part), err)
+		return proto.Form{}, fmt.Errorf("%s: %s: %w", s.client, format.Name(part), err)
 	}
-	return s.client.Explain(ctx, "reading "+format.Name(part), err)
+	return proto.Form{}, s.client.Explain(ctx, "reading "+format.Name(part), err)
 }
 
-// remove may take a sound object that has just replaced the damaged one, which costs a miss.
-func (s *store) remove(ctx context.Context, part proto.Part) {
+// Discard may take a sound object that has just replaced the damaged one, which costs a miss.
+func (s *store) Discard(ctx context.Context, part proto.Part) {
 	err := s.client.RemoveObject(ctx, s.client.Bucket, s.object(part), minio.RemoveObjectOptions{})
 	if err != nil && ctx.Err() == nil {
 		s.undeleted.Do(func() {
@@ -61,20 +63,22 @@ func (s *store) remove(ctx context.Context, part proto.Part) {
 	}
 }
 
-// A reading is one attempt at an object. No range waits for the header: each assumes
-// the expected one, and their checksums are compared with the real one at the end.
+// A reading is one attempt at an object. No range waits for the header: they cut up the longest object that the part
+// can have, each ends where its answer says that the object does, and their checksums are compared with the header at the end.
 type reading struct {
 	*store
-	name     string
-	expected format.Header
-	into     tier.Memory
+	name    string
+	longest format.Header
+	into    tier.Memory
 
 	header *format.Header
 	sums   []uint32
+	// objectBytes is 0 until a range has learnt it. Those beyond it that have yet to start are not asked for.
+	objectBytes atomic.Int64
 }
 
 func (r *reading) run(ctx context.Context) error {
-	pieces, step := r.expected.Pieces(), int(max(1, r.rangeBytes/r.expected.PieceBytes))
+	pieces, step := r.longest.Pieces(), int(max(1, r.rangeBytes/r.longest.PieceBytes))
 	r.sums = make([]uint32, pieces)
 	versions := make([]version, (pieces+step-1)/step)
 	group, ctx := errgroup.WithContext(ctx)
@@ -88,10 +92,11 @@ func (r *reading) run(ctx context.Context) error {
 	if err := cmp.Or(group.Wait(), unstarted); err != nil {
 		return err
 	}
-	if len(slices.Compact(versions)) > 1 {
+	pieces = r.header.Pieces()
+	if len(slices.Compact(versions[:(pieces+step-1)/step])) > 1 {
 		return errReplaced
 	}
-	for i, sum := range r.sums {
+	for i, sum := range r.sums[:pieces] {
 		if err := r.header.CheckPiece(i, sum); err != nil {
 			return err
 		}
@@ -105,27 +110,32 @@ type version struct {
 	bytes int64
 }
 
-// readRange reads the pieces from first to before end, and the header with the very first.
-// Only the header can tell what is wrong with an object of another length, so the other ranges just return its version.
+// readRange reads what there is of the pieces from first to before end, and the header with the very first.
+// Only the header can tell what is wrong with an object of an impossible length, so the other ranges just return its version.
 func (r *reading) readRange(ctx context.Context, first, end int) (version, error) {
-	offset, _ := r.expected.Piece(first)
-	last, lastBytes := r.expected.Piece(end - 1)
-	from, to := r.expected.DataOffset()+offset, r.expected.DataOffset()+last+lastBytes
+	offset, _ := r.longest.Piece(first)
+	last, lastBytes := r.longest.Piece(end - 1)
+	from, to := r.longest.DataOffset()+offset, r.longest.DataOffset()+last+lastBytes
 	if first == 0 {
 		from = 0
+	} else if known := r.objectBytes.Load(); known != 0 && known <= from {
+		return version{}, nil
 	}
 	body, v, err := r.get(ctx, from, to)
 	if err != nil {
 		return v, err
 	}
 	defer body.Close()
+	r.objectBytes.CompareAndSwap(0, v.bytes)
 	if first == 0 {
 		err = r.readHeader(body, min(to, v.bytes), v.bytes)
-	} else if v.bytes != r.expected.FileBytes() {
+	} else if v.bytes > r.longest.FileBytes() || v.bytes%proto.PageBytes != 0 {
 		return v, nil
 	}
-	for piece := first; piece < end && err == nil; piece++ {
-		err = r.readPiece(body, piece)
+	found := r.longest
+	found.Form.Bytes = max(0, v.bytes-found.DataOffset())
+	for piece := first; piece < min(end, found.Pieces()) && err == nil; piece++ {
+		r.sums[piece], err = r.readPiece(body, r.into.Window(found.Piece(piece)))
 	}
 	return v, err
 }
@@ -171,29 +181,24 @@ func (r *reading) readHeader(body io.Reader, bodyBytes, objectBytes int64) (err 
 	if r.header, err = format.Decode(start); err != nil {
 		return err
 	}
-	if err := r.header.Describes(r.expected.Part, objectBytes); err != nil {
+	if err := cmp.Or(r.header.Describes(r.longest.Part, objectBytes), r.header.Serves(r.longest.PlainBytes, time.Now())); err != nil {
 		return err
 	}
-	if r.header.DataBytes != r.expected.DataBytes {
-		return fmt.Errorf("%w: it has %d bytes of data, not %d", proto.ErrCorrupt, r.header.DataBytes, r.expected.DataBytes)
-	}
-	if r.header.PieceBytes != r.expected.PieceBytes {
-		return errOtherPieces
+	if r.header.PieceBytes != r.longest.PieceBytes || r.header.DataOffset() != r.longest.DataOffset() {
+		return errOtherLayout
 	}
 	return nil
 }
 
 // readPiece checksums each buffer right after it has arrived, while it is still in the CPU's cache.
-func (r *reading) readPiece(body io.Reader, piece int) error {
-	var sum uint32
-	for _, b := range r.into.Window(r.expected.Piece(piece)) {
+func (r *reading) readPiece(body io.Reader, buffers [][]byte) (sum uint32, err error) {
+	for _, b := range buffers {
 		if err := r.fill(body, b); err != nil {
-			return err
+			return 0, err
 		}
 		sum = crc32c.Update(sum, b)
 	}
-	r.sums[piece] = sum
-	return nil
+	return sum, nil
 }
 
 func (r *reading) fill(body io.Reader, b []byte) error {

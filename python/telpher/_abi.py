@@ -53,6 +53,7 @@ class Stats(Sized):
         ("size", c_size_t),
         ("chunks", c_int64),
         ("ram_bytes", c_int64),
+        ("ram_plain_bytes", c_int64),
         ("ram_capacity_bytes", c_int64),
         ("disk_bytes", c_int64),
         ("disk_capacity_bytes", c_int64),
@@ -82,6 +83,11 @@ class Stats(Sized):
         ("failed_writes", c_int64),
         ("served_bytes", c_int64),
         ("cut_holds", c_int64),
+        ("loaded_encoded_bytes", c_int64),
+        ("stored_encoded_bytes", c_int64),
+        ("read_plain_bytes", c_int64),
+        ("written_plain_bytes", c_int64),
+        ("served_plain_bytes", c_int64),
     )
 
 
@@ -100,6 +106,8 @@ class TierStats(Sized):
         ("failed_lookups", c_int64),
         ("read_bytes", c_int64),
         ("written_bytes", c_int64),
+        ("read_plain_bytes", c_int64),
+        ("written_plain_bytes", c_int64),
         ("evictions", c_int64),
         ("dropped_writes", c_int64),
         ("corrupt_parts", c_int64),

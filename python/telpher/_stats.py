@@ -6,12 +6,15 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class Stats:
     """Stats describes the whole cache: through a server, that is every client's use of it. A part is one rank's
-    share of a chunk in one group. Totals count from the cache's start."""
+    share of a chunk in one group. Totals count from the cache's start. Bytes are counted as they are stored,
+    which may be compressed, unless they are called plain."""
 
     chunks: int
     """chunks is how many can be found now. A chunk counts once for each of its groups."""
     ram_bytes: int
     """ram_bytes is the space in use in RAM."""
+    ram_plain_bytes: int
+    """ram_plain_bytes is the space that the same chunks would take without compression."""
     ram_capacity_bytes: int
     """ram_capacity_bytes is the cap on ram_bytes."""
     disk_bytes: int
@@ -43,9 +46,9 @@ class Stats:
     misses: int
     """misses are the keys that lookups have not found."""
     loaded_bytes: int
-    """loaded_bytes have moved from RAM to devices."""
+    """loaded_bytes are the plain bytes that have moved from RAM to devices."""
     stored_bytes: int
-    """stored_bytes have moved from devices to RAM."""
+    """stored_bytes are the plain bytes that have moved from devices to RAM."""
     read_bytes: int
     """read_bytes have moved from files to RAM."""
     written_bytes: int
@@ -59,7 +62,7 @@ class Stats:
     dropped_writes: int
     """dropped_writes are the parts that got no file."""
     corrupt_parts: int
-    """corrupt_parts had a damaged file."""
+    """corrupt_parts had a damaged file, or could not be decoded."""
     missing_parts: int
     """missing_parts had a file that was gone."""
     failed_reads: int
@@ -70,6 +73,16 @@ class Stats:
     """served_bytes were read by peers."""
     cut_holds: int
     """cut_holds counts the chunks whose hold ended early, since their client held more than its share."""
+    loaded_encoded_bytes: int
+    """loaded_encoded_bytes is what loaded_bytes took in RAM."""
+    stored_encoded_bytes: int
+    """stored_encoded_bytes is what stored_bytes took in RAM."""
+    read_plain_bytes: int
+    """read_plain_bytes is the plain size of read_bytes."""
+    written_plain_bytes: int
+    """written_plain_bytes is the plain size of written_bytes."""
+    served_plain_bytes: int
+    """served_plain_bytes is the plain size of served_bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +113,10 @@ class TierStats:
     """read_bytes have moved from the tier to RAM."""
     written_bytes: int
     """written_bytes have moved from RAM to the tier."""
+    read_plain_bytes: int
+    """read_plain_bytes is the plain size of read_bytes."""
+    written_plain_bytes: int
+    """written_plain_bytes is the plain size of written_bytes."""
     evictions: int
     """evictions are the chunks that this host has removed from a shared directory."""
     dropped_writes: int

@@ -68,20 +68,22 @@ func TestOneFileIsReadBySeveralThreads(t *testing.T) {
 	written, read := make([]byte, proto.RoundUp(size)), make([]byte, proto.RoundUp(size))
 	_, _ = rand.NewChaCha8([32]byte{}).Read(written[:size])
 
-	err := d.Write(t.Context(), format.Header{Part: somePart, DataBytes: size}, memory(cut(written, random)))
+	err := d.Write(t.Context(), format.Header{Part: somePart, Form: proto.Form{Bytes: size}, PlainBytes: size}, memory(cut(written, random)))
 	testutil.Check(t, err)
 	defer func(usual bool) { stagedReads = usual }(stagedReads)
 	for _, stagedReads = range []bool{false, true} {
 		clear(read)
-		err = d.Read(t.Context(), somePart, size, memory(cut(read, random)))
+		_, err = d.Read(t.Context(), somePart, size, memory(cut(read, random)))
 		testutil.Check(t, err)
 		if !bytes.Equal(read, written) {
 			t.Errorf("other bytes were read, with stagedReads %v", stagedReads)
 		}
 	}
-	if err = d.Read(t.Context(), somePart, size-1, memory(cut(read, random))); !errors.Is(err, proto.ErrCorrupt) {
+	if _, err = d.Read(t.Context(), somePart, size-1, memory(cut(read, random))); !errors.Is(err, proto.ErrCorrupt) {
 		t.Errorf("a file of another length gave %v", err)
 	}
+	_, err = d.Read(t.Context(), somePart, size, memory(cut(read[proto.PageBytes:], random)))
+	testutil.WantError(t, err, proto.ErrCorrupt, "has grown")
 }
 
 func TestCancelledWriteLeavesNothing(t *testing.T) {
@@ -91,7 +93,7 @@ func TestCancelledWriteLeavesNothing(t *testing.T) {
 	for steps := 1; steps <= 5; steps++ {
 		ctx, cancel := context.WithCancel(t.Context())
 		left := steps
-		err := d.Write(ctx, format.Header{Part: somePart, DataBytes: 2 * format.PieceBytes}, tier.Memory{Buffers: [][]byte{make([]byte, 2*format.PieceBytes)}, Progress: func() {
+		err := d.Write(ctx, format.Header{Part: somePart, Form: proto.Form{Bytes: 2 * format.PieceBytes}, PlainBytes: 2 * format.PieceBytes}, tier.Memory{Buffers: [][]byte{make([]byte, 2*format.PieceBytes)}, Progress: func() {
 			if left--; left == 0 {
 				cancel()
 			}

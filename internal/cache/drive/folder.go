@@ -18,8 +18,11 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
-// versionPrefix and the format's version name the one folder that Telpher adds to a directory.
-const versionPrefix = "telpher-v"
+// These name the one folder that Telpher adds to a directory. The version is that of the names in it, not of the files.
+const (
+	versionPrefix = "telpher-v"
+	namesVersion  = 1
+)
 
 // A Folder is where parts lie within a directory. It only looks, so it is safe beside an owner.
 type Folder struct {
@@ -32,7 +35,7 @@ type Folder struct {
 
 // NewFolder returns the folder within dir, which need not exist.
 func NewFolder(system vfs.FS, dir string) Folder {
-	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(format.Version))}
+	return Folder{system: system, dir: dir, root: filepath.Join(dir, versionPrefix+strconv.Itoa(namesVersion))}
 }
 
 // Dir returns the directory as it was given.
@@ -52,9 +55,9 @@ func (f Folder) CheckVersion() error {
 	names, err := f.system.List(f.dir)
 	for _, name := range names {
 		number, ours := strings.CutPrefix(name, versionPrefix)
-		if version, _ := strconv.Atoi(number); ours && version > format.Version {
+		if version, _ := strconv.Atoi(number); ours && version > namesVersion {
 			return fmt.Errorf("%s: %w: version %d, where this release reads up to %d",
-				filepath.Join(f.dir, name), format.ErrNewer, version, format.Version)
+				filepath.Join(f.dir, name), format.ErrNewer, version, namesVersion)
 		}
 	}
 	return err

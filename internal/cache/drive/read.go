@@ -20,14 +20,17 @@ import (
 )
 
 // Read implements tier.Tier.
-func (d *Drive) Read(ctx context.Context, p proto.Part, dataBytes int64, into tier.Memory) error {
-	err := d.withFlags(func(flags int) error {
-		r := &reading{scheduler: d.scheduler, folder: d.guarded(), part: p, dataBytes: dataBytes, flags: flags, into: into}
+func (d *Drive) Read(ctx context.Context, p proto.Part, plainBytes int64, into tier.Memory) (form proto.Form, err error) {
+	err = d.withFlags(func(flags int) error {
+		r := &reading{scheduler: d.scheduler, folder: d.guarded(), part: p, plainBytes: plainBytes, flags: flags, into: into}
 		r.ctx, r.fail = context.WithCancelCause(ctx)
 		defer r.fail(nil)
 		err := d.readers.run(r.ctx, into.Party, r.step)
 		if r.file != nil {
 			r.file.Close()
+		}
+		if err == nil {
+			form = r.header.Form
 		}
 		if into.Timing != nil {
 			*into.Timing = proto.Timing{IO: time.Duration(r.io.Load()), Checksum: time.Duration(r.checksum.Load())}
@@ -35,21 +38,21 @@ func (d *Drive) Read(ctx context.Context, p proto.Part, dataBytes int64, into ti
 		return err
 	})
 	if errors.Is(err, fs.ErrNotExist) {
-		return cmp.Or(d.checkMiss(), fmt.Errorf("%w: %w", proto.ErrNotFound, err))
+		err = cmp.Or(d.checkMiss(), fmt.Errorf("%w: %w", proto.ErrNotFound, err))
 	}
-	return err
+	return form, err
 }
 
 // A reading is one file being read by several threads, a piece at a time.
 type reading struct {
-	ctx       context.Context
-	fail      context.CancelCauseFunc
-	folder    Folder
-	part      proto.Part
-	dataBytes int64
-	flags     int
-	into      tier.Memory
-	scheduler sched.Scheduler
+	ctx        context.Context
+	fail       context.CancelCauseFunc
+	folder     Folder
+	part       proto.Part
+	plainBytes int64
+	flags      int
+	into       tier.Memory
+	scheduler  sched.Scheduler
 
 	file         vfs.File
 	header       *format.Header
@@ -86,11 +89,12 @@ func (r *reading) open() (pieces int) {
 	var err error
 	r.file, r.header, err = r.folder.open(r.part, r.flags)
 	r.io.Add(int64(r.scheduler.Now().Sub(began)))
-	if err == nil && r.header.DataBytes != r.dataBytes {
-		err = pathError("read", r.folder.Path(r.part), fmt.Errorf("%w: it has %d bytes of data, not %d", proto.ErrCorrupt, r.header.DataBytes, r.dataBytes))
-	}
 	if err != nil {
 		r.fail(err)
+		return 0
+	}
+	if err := cmp.Or(r.header.Serves(r.plainBytes, began), r.into.CheckRoom(r.header.Form)); err != nil {
+		r.fail(pathError("read", r.folder.Path(r.part), err))
 		return 0
 	}
 	return r.header.Pieces()

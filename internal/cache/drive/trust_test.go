@@ -58,10 +58,11 @@ func writeAndRead(t *testing.T, dir string, system vfs.FS) error {
 	if err := d.Prepare(context.Background(), func() {}); err != nil {
 		return err
 	}
-	header := format.Header{Part: proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}, DataBytes: proto.PageBytes}
+	header := format.Header{Part: proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}, Form: proto.Form{Bytes: proto.PageBytes}, PlainBytes: proto.PageBytes}
 	data := [][]byte{make([]byte, proto.PageBytes)}
 	testutil.Check(t, d.Write(t.Context(), header, memory(data)))
-	return d.Read(t.Context(), header.Part, header.DataBytes, memory(data))
+	_, err := d.Read(t.Context(), header.Part, header.PlainBytes, memory(data))
+	return err
 }
 
 func TestVolumesAsTheyAreMounted(t *testing.T) {

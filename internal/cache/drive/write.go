@@ -89,7 +89,7 @@ func (w *writing) fill(file vfs.File) error {
 		_ = file.Allocate(w.header.FileBytes())
 	}
 	clear(w.header.Sums)
-	for at, end := int64(0), proto.RoundUp(w.header.DataBytes); at < end; {
+	for at, end := int64(0), proto.RoundUp(w.header.Form.Bytes); at < end; {
 		began := w.scheduler.Now()
 		w.readers.giveWay()
 		w.paused += w.scheduler.Now().Sub(began)

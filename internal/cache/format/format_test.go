@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"hash/crc32"
+	"maps"
 	"reflect"
 	"slices"
 	"strings"
@@ -20,7 +21,8 @@ var sample = Header{
 		Shelf: proto.Shelf{Namespace: proto.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8},
 		Key:   proto.Key{0xbb, 31: 0xbc}, Rank: 7,
 	},
-	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", DataBytes: 65537, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
+	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", Form: proto.Form{Codec: 3, Bytes: 65537}, PlainBytes: 1 << 18,
+	Tokens: 256, Tenant: [16]byte{0xdd, 15: 0xde}, Expiry: 1 << 32, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
 }
 
 var (
@@ -36,17 +38,28 @@ func reseal(b []byte) []byte {
 
 // Files outlive releases, so these bytes must never change.
 func TestGoldenBytes(t *testing.T) {
-	wanted := make([]byte, 4096)
-	for at, text := range map[int]string{
-		0: "54454c50484b560a" + "01000000" + "00100000", 20: namespaceHex + keyHex + "cc" + strings.Repeat("00", 30) + "cd",
-		100: "0100010000000000" + "00000100" + "0c0708" + "056c6c616d61", 384: "01000000" + "01020304",
+	old := Header{Part: sample.Part, Parent: sample.Parent, Label: "llama", Form: proto.Form{Bytes: 65537}, PlainBytes: 65537, Format1: true, PieceBytes: 65536, Sums: sample.Sums}
+	const sums = "01000000" + "01020304"
+	for h, fields := range map[*Header]map[int]string{
+		&old:    {8: "01", 384: sums},
+		&sample: {8: "02", 384: "0000040000000000" + "0000000001000000" + "dd" + strings.Repeat("00", 14) + "de" + "00010000" + "03", 512: sums},
 	} {
-		if _, err := hex.Decode(wanted[at:], []byte(text)); err != nil {
-			t.Fatal(err)
+		maps.Copy(fields, map[int]string{
+			0: "54454c50484b560a", 12: "00100000", 20: namespaceHex + keyHex + "cc" + strings.Repeat("00", 30) + "cd",
+			100: "0100010000000000" + "00000100" + "0c0708" + "056c6c616d61",
+		})
+		wanted := make([]byte, 4096)
+		for at, text := range fields {
+			if _, err := hex.Decode(wanted[at:], []byte(text)); err != nil {
+				t.Fatal(err)
+			}
 		}
-	}
-	if got := sample.Encode(); !bytes.Equal(got, reseal(wanted)) {
-		t.Errorf("got\n%x, want\n%x", got[:400], wanted[:400])
+		if got := h.Encode(); !bytes.Equal(got, reseal(wanted)) {
+			t.Errorf("got\n%x, want\n%x", got[:520], wanted[:520])
+		}
+		if got, err := Decode(wanted); err != nil || !reflect.DeepEqual(got, h) {
+			t.Errorf("%+v reads as %+v, %v", h, got, err)
+		}
 	}
 	if name, shard := Name(sample.Part), Shard(sample.Part.Key); name != sampleName || shard != 13 || sample.FileBytes() != 4096+65536+4096 {
 		t.Errorf("got %s in shard %d, of %d bytes", name, shard, sample.FileBytes())
@@ -57,10 +70,17 @@ func TestRoundTrip(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		h := Header{
 			Label:      string(rapid.SliceOfN(rapid.Byte(), 0, proto.MaxLabelBytes).Draw(t, "label")),
-			DataBytes:  rapid.Int64Range(1, 1<<28).Draw(t, "data"),
+			PlainBytes: rapid.Int64Range(1, 1<<28).Draw(t, "plain"),
+			Format1:    rapid.Bool().Draw(t, "format 1"),
 			PieceBytes: rapid.Int64Range(16, 1<<14).Draw(t, "piece") * proto.PageBytes,
 			Parent:     rapid.Make[proto.Key]().Draw(t, "parent"),
 			Part:       rapid.Make[proto.Part]().Draw(t, "part"),
+		}
+		if h.Form.Bytes = h.PlainBytes; !h.Format1 {
+			h.Tokens, h.Tenant, h.Expiry = rapid.Uint32().Draw(t, "tokens"), rapid.Make[[16]byte]().Draw(t, "tenant"), rapid.Int64().Draw(t, "expiry")
+			if h.Form.Codec = rapid.Uint8().Draw(t, "codec"); h.Form.Codec != 0 {
+				h.Form.Bytes = rapid.Int64Range(1, h.PlainBytes).Draw(t, "data")
+			}
 		}
 		h.Part.Shelf.Ranks = h.Part.Shelf.Ranks%proto.MaxRanks + 1
 		h.Part.Rank %= h.Part.Shelf.Ranks
@@ -75,6 +95,15 @@ func TestRoundTrip(t *testing.T) {
 			t.Fatalf("%s reads as %+v, %v", name, part, ok)
 		}
 	})
+}
+
+func TestAFilesSpaceBoundsItsData(t *testing.T) {
+	space := func(size int64) int64 { return DiskBytes(FileBytes(proto.Form{Codec: 1, Bytes: size}, 4<<20)) }
+	for size := int64(1); size < 2<<20; size += proto.PageBytes - 1 {
+		if alone, withAnother := MostDataBytes(space(size)), MostDataBytes(space(size)+space(1)); alone != proto.RoundUp(size) || withAnother < alone {
+			t.Fatalf("%d bytes of data are taken for %d, and beside another file for %d", size, alone, withAnother)
+		}
+	}
 }
 
 func TestEveryByteIsChecked(t *testing.T) {
@@ -94,9 +123,10 @@ func TestImpossibleHeaders(t *testing.T) {
 		at    int
 		value byte
 	}{
-		"not a Telpher file": {0, 'X'}, "newer format: version 2": {atVersion, 2}, "format version 0": {atVersion, 0},
+		"not a Telpher file": {0, 'X'}, "newer format: version 3": {atVersion, 3}, "format version 0": {atVersion, 0},
 		"rank 8 of 8": {atRank, 8}, "rank 7 of 65": {atRanks, 65}, "bytes of data": {atDataBytes + 7, 0x80},
-		"pieces of 0 bytes": {atPieceBytes + 2, 0}, "for 65538 pieces": {atDataBytes + 4, 1},
+		"pieces of 0 bytes": {atPieceBytes + 2, 0}, "for 4295229440 plain bytes": {atPlainBytes + 4, 1},
+		"in codec 0, for 262144": {atCodec, 0}, "for 65536 plain ones": {atPlainBytes + 2, 1}, "for 34360000512 plain ones": {atPlainBytes + 4, 8},
 	} {
 		b := sample.Encode()
 		b[change.at] = change.value
@@ -121,8 +151,8 @@ func TestOtherNames(t *testing.T) {
 
 // FuzzHeader mends the checksum if asked, so that the fields behind it are reached.
 func FuzzHeader(f *testing.F) {
-	f.Add(sample.Encode()[:400], true)
-	f.Add(sample.Encode()[:400], false)
+	f.Add(sample.Encode()[:520], true)
+	f.Add(sample.Encode()[:520], false)
 	f.Fuzz(func(t *testing.T, b []byte, mend bool) {
 		if mend {
 			b = reseal(slices.Concat(b, make([]byte, proto.RoundUp(int64(len(b)+1))-int64(len(b)))))

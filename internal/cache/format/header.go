@@ -6,13 +6,14 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
 // Version is the format that this package writes, and the newest that it reads.
-const Version = 1
+const Version = 2
 
 const (
 	magic         = "TELPHKV\n"
@@ -35,7 +36,13 @@ const (
 	atRanks       = 114
 	atLabelBytes  = 115
 	atLabel       = 116
-	atSums        = 384
+	// Format 1 has its checksums here, in place of the rest.
+	atPlainBytes = 384
+	atExpiry     = 392
+	atTenant     = 400
+	atTokens     = 416
+	atCodec      = 420
+	atSums       = 512
 )
 
 var (
@@ -43,6 +50,8 @@ var (
 	ErrForeign = errors.New("not a Telpher file")
 	// ErrNewer marks a format that a later release wrote.
 	ErrNewer = errors.New("newer format")
+	// ErrExpired marks a part whose time is up.
+	ErrExpired = fmt.Errorf("%w: it has expired", proto.ErrNotFound)
 
 	little = binary.LittleEndian
 )
@@ -52,27 +61,44 @@ type Header struct {
 	Part   proto.Part
 	Parent proto.Key
 	// Label tells people which model the namespace belongs to.
-	Label      string
-	DataBytes  int64
+	Label string
+	// Form describes the data, and PlainBytes is its length once it is decoded.
+	Form       proto.Form
+	PlainBytes int64
+	// Tokens is 0 if it is not stated, Tenant zeros for none, and Expiry a Unix time in seconds or 0 for none.
+	Tokens uint32
+	Tenant [16]byte
+	Expiry int64
+	// Format1 marks a header of that version, which has plain data and none of the three above.
+	Format1    bool
 	PieceBytes int64
 	// Sums has a CRC32C for each piece of the data, the padding to a whole page included.
 	Sums []uint32
 }
 
 // Pieces returns how many checksums the data needs.
-func (h *Header) Pieces() int { return int((h.DataBytes + h.PieceBytes - 1) / h.PieceBytes) }
+func (h *Header) Pieces() int { return int((h.Form.Bytes + h.PieceBytes - 1) / h.PieceBytes) }
 
 // Piece returns where piece i lies within the padded data.
 func (h *Header) Piece(i int) (offset, size int64) {
 	offset = int64(i) * h.PieceBytes
-	return offset, min(h.PieceBytes, proto.RoundUp(h.DataBytes)-offset)
+	return offset, min(h.PieceBytes, proto.RoundUp(h.Form.Bytes)-offset)
 }
 
-// DataOffset returns the header's own length.
-func (h *Header) DataOffset() int64 { return proto.RoundUp(atSums + 4*int64(h.Pieces())) }
+// DataOffset returns the header's own length. It does not depend on the form, so a reader knows it beforehand.
+func (h *Header) DataOffset() int64 {
+	return proto.RoundUp(int64(h.sumsOffset()) + 4*((h.PlainBytes+h.PieceBytes-1)/h.PieceBytes))
+}
+
+func (h *Header) sumsOffset() int {
+	if h.Format1 {
+		return atPlainBytes
+	}
+	return atSums
+}
 
 // FileBytes returns the length of the whole file.
-func (h *Header) FileBytes() int64 { return h.DataOffset() + proto.RoundUp(h.DataBytes) }
+func (h *Header) FileBytes() int64 { return h.DataOffset() + proto.RoundUp(h.Form.Bytes) }
 
 // Encode returns the header's bytes.
 func (h *Header) Encode() []byte { return h.EncodeInto(make([]byte, h.DataOffset())) }
@@ -81,17 +107,24 @@ func (h *Header) Encode() []byte { return h.EncodeInto(make([]byte, h.DataOffset
 func (h *Header) EncodeInto(b []byte) []byte {
 	clear(b)
 	copy(b, magic)
-	little.PutUint32(b[atVersion:], Version)
 	little.PutUint32(b[atHeaderBytes:], uint32(len(b)))
 	copy(b[atNamespace:], h.Part.Shelf.Namespace[:])
 	copy(b[atKey:], h.Part.Key[:])
 	copy(b[atParent:], h.Parent[:])
-	little.PutUint64(b[atDataBytes:], uint64(h.DataBytes))
+	little.PutUint64(b[atDataBytes:], uint64(h.Form.Bytes))
 	little.PutUint32(b[atPieceBytes:], uint32(h.PieceBytes))
 	b[atGroup], b[atRank], b[atRanks] = h.Part.Shelf.Group, h.Part.Rank, h.Part.Shelf.Ranks
 	b[atLabelBytes] = uint8(copy(b[atLabel:atLabel+proto.MaxLabelBytes], h.Label))
+	if little.PutUint32(b[atVersion:], 1); !h.Format1 {
+		little.PutUint32(b[atVersion:], Version)
+		little.PutUint64(b[atPlainBytes:], uint64(h.PlainBytes))
+		little.PutUint64(b[atExpiry:], uint64(h.Expiry))
+		copy(b[atTenant:], h.Tenant[:])
+		little.PutUint32(b[atTokens:], h.Tokens)
+		b[atCodec] = h.Form.Codec
+	}
 	for i, sum := range h.Sums {
-		little.PutUint32(b[atSums+4*i:], sum)
+		little.PutUint32(b[h.sumsOffset()+4*i:], sum)
 	}
 	little.PutUint32(b[atHeaderSum:], headerSum(b))
 	return b
@@ -142,15 +175,20 @@ func Decode(b []byte) (*Header, error) {
 		},
 		Parent:     proto.Key(b[atParent:]),
 		Label:      string(b[atLabel:][:b[atLabelBytes]]),
-		DataBytes:  int64(little.Uint64(b[atDataBytes:])),
+		Form:       proto.Form{Bytes: int64(little.Uint64(b[atDataBytes:]))},
+		Format1:    little.Uint32(b[atVersion:]) == 1,
 		PieceBytes: int64(little.Uint32(b[atPieceBytes:])),
+	}
+	if h.PlainBytes = h.Form.Bytes; !h.Format1 {
+		h.Form.Codec, h.PlainBytes = b[atCodec], int64(little.Uint64(b[atPlainBytes:]))
+		h.Tokens, h.Tenant, h.Expiry = little.Uint32(b[atTokens:]), [16]byte(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
 	}
 	if err := h.check(size); err != nil {
 		return nil, err
 	}
 	h.Sums = make([]uint32, h.Pieces())
 	for i := range h.Sums {
-		h.Sums[i] = little.Uint32(b[atSums+4*i:])
+		h.Sums[i] = little.Uint32(b[h.sumsOffset()+4*i:])
 	}
 	return h, nil
 }
@@ -159,12 +197,12 @@ func (h *Header) check(headerBytes int64) error {
 	switch {
 	case !h.Part.Shelf.Valid() || h.Part.Rank >= h.Part.Shelf.Ranks:
 		return corruptf("rank %d of %d", h.Part.Rank, h.Part.Shelf.Ranks)
-	case h.DataBytes < 1 || h.DataBytes > proto.MaxPartBytes:
-		return corruptf("%d bytes of data", h.DataBytes)
+	case h.PlainBytes > proto.MaxPartBytes || !h.Form.Holds(h.PlainBytes):
+		return corruptf("%d bytes of data in codec %d, for %d plain ones", h.Form.Bytes, h.Form.Codec, h.PlainBytes)
 	case h.PieceBytes < minPieceBytes || h.PieceBytes > maxPieceBytes || h.PieceBytes%proto.PageBytes != 0:
 		return corruptf("pieces of %d bytes", h.PieceBytes)
 	case h.DataOffset() != headerBytes:
-		return corruptf("a header of %d bytes for %d pieces", headerBytes, h.Pieces())
+		return corruptf("a header of %d bytes for %d plain bytes in pieces of %d", headerBytes, h.PlainBytes, h.PieceBytes)
 	}
 	return nil
 }
@@ -176,6 +214,17 @@ func (h *Header) Describes(part proto.Part, fileBytes int64) error {
 	}
 	if fileBytes != h.FileBytes() {
 		return corruptf("the file has %d bytes, not %d", fileBytes, h.FileBytes())
+	}
+	return nil
+}
+
+// Serves checks that the part is one to load now, for a request of plainBytes.
+func (h *Header) Serves(plainBytes int64, now time.Time) error {
+	if h.PlainBytes != plainBytes {
+		return corruptf("it has %d bytes of data, not %d", h.PlainBytes, plainBytes)
+	}
+	if h.Expiry != 0 && now.Unix() >= h.Expiry {
+		return ErrExpired
 	}
 	return nil
 }

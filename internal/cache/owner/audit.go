@@ -29,6 +29,7 @@ type Auditor struct {
 type sums struct {
 	entries, chunks, parts, pending           int
 	known, aside                              [rankings]int
+	savedBytes                                int64
 	usedBytes, keptBytes, detachedBytes       int64
 	chargedBytes, largestBytes, guestsCharged int64
 	dirBytes                                  [maxDirs]int64
@@ -89,13 +90,18 @@ func count(counts bool) int {
 
 func (a *Auditor) occupy(r *resident) {
 	a.sums.largestBytes = max(a.sums.largestBytes, r.size())
-	for _, e := range r.extents {
+	a.sums.savedBytes += r.savedBytes()
+	var room int64
+	for _, e := range r.extents() {
+		room += e.Size
 		pages := a.pages[e.Offset/proto.PageBytes:][:e.Size/proto.PageBytes]
 		a.expect(!slices.Contains(pages, true), "an extent is in use twice")
 		for i := range pages {
 			pages[i] = true
 		}
 	}
+	balance(a, "a part's room", r.size(), room)
+	a.expect(r.fill != nil || r.form().Holds(r.plainBytes), "a part has an impossible form")
 }
 
 func (a *Auditor) client(c *Client) {
@@ -166,6 +172,7 @@ func (a *Auditor) resident(e *entry, r *resident) {
 		a.sums.pending += count(w.protected || w.place.Queued())
 		a.sums.protectedBytes[bits.TrailingZeros8(w.writer.bit)] += int64(count(w.protected)) * r.size()
 	}
+	a.expect(!r.damaged || r.writes != nil, "a damaged part stays for no write")
 	balance(a, "a part's pins", int(r.pins), pins)
 	a.expect(!r.detached && r.kept == a.ram.keeps(e), "a part is wrong about what keeps it")
 	a.sums.parts++
@@ -185,6 +192,7 @@ func (a *Auditor) totals() {
 	balance(a, "leased bytes", a.leases.chargedBytes, s.chargedBytes)
 	balance(a, "bytes of guests", a.clients.guests.granted.Bytes+a.clients.guests.awaited.Bytes, s.guestsCharged)
 	balance(a, "bytes in the arena", a.config.RAMBytes-a.ram.space.FreeBytes(), s.usedBytes+a.ram.detachedBytes)
+	balance(a, "saved bytes", a.ram.savedBytes, s.savedBytes)
 	balance(a, "kept bytes", a.ram.keptBytes, s.keptBytes+a.ram.detachedBytes)
 	for _, k := range []*ranking{&a.ram.ranking, &a.disk.ranking} {
 		balance(a, "handles", k.policy.Len(), s.known[k.number])

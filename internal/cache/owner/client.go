@@ -135,7 +135,7 @@ func (c *Client) Abandon() (leased bool) {
 		if l := c.leaseOrder.Head(); l.resident == nil {
 			l.withdraw()
 		} else {
-			l.stopMoving(false)
+			l.stopMoving(false, proto.Form{})
 			l.void()
 			c.leaseOrder.Push(l, &l.order)
 		}

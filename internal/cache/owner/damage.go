@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 var (
@@ -35,6 +36,15 @@ func (o *Owner) purge(e *entry, r *resident) {
 	}
 	if e.hasFile(r.rank) {
 		o.disk.dropFiles(e)
+	}
+	part, hash := e.part(r.rank), o.index.hashOf(e)
+	for _, t := range o.tiers.all {
+		t.seen.forget(hash)
+		if discarder, ok := t.Tier.(tier.Discarder); ok && t.state == up {
+			o.perform(t, 0, func(error) {}, func(op *operation) {
+				_ = op.call(func() error { discarder.Discard(op.ctx, part); return nil })
+			})
+		}
 	}
 	if r.writes == nil {
 		o.ram.discard(e, r)

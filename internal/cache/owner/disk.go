@@ -48,7 +48,7 @@ func (k *disk) bytes() (total int64) {
 
 // enter makes room for a write's file, has send write it, and enters it in the index.
 func (d *directory) enter(op *operation, w *write, send func() error) error {
-	part, fileBytes := w.entry.part(w.resident.rank), format.DiskBytes(format.FileBytes(w.resident.bytes))
+	part, fileBytes := w.entry.part(w.resident.rank), format.DiskBytes(w.resident.fileBytes())
 	reserved, err := d.makeRoom(op, w, fileBytes+tier.GrowthBytes)
 	if err == nil {
 		if err = send(); err == nil && op.ctx.Err() != nil {

@@ -2,9 +2,11 @@ package owner
 
 import (
 	"unique"
+	"unsafe"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/fair"
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
@@ -46,16 +48,18 @@ const (
 
 func (e *entry) is(flag flags) bool { return e.flags&flag != 0 }
 
-// A resident is one rank's part in the arena. It takes 80 bytes.
+// A resident is one rank's part in the arena. It takes 64 bytes.
 type resident struct {
-	next    *resident
-	extents []arena.Extent
+	next *resident
+	// firstExtent and extentCount are a slice, in half the space.
+	firstExtent *arena.Extent
 	// writes lists those that are queued, running or stuck: one for each writer at most.
 	writes *write
 	// fill is nil once the extents hold the part.
 	fill *fill
 	// bytes is what it takes as it is stored. While it is being filled, that is the most that it may take.
 	bytes, plainBytes int64
+	extentCount       int32
 	// pins counts the leases and the I/O that use the extents.
 	pins        int32
 	rank, codec uint8
@@ -76,9 +80,32 @@ type fill struct {
 	waiters fair.Queue[*lease]
 }
 
+// newResident returns one that is pinned, and yet to be filled for a lease.
+func newResident(l *lease, extents []arena.Extent, by fill) *resident {
+	r := &resident{bytes: l.bytes, plainBytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &by}
+	r.setExtents(extents)
+	return r
+}
+
+func (r *resident) extents() []arena.Extent { return unsafe.Slice(r.firstExtent, r.extentCount) }
+
+func (r *resident) setExtents(to []arena.Extent) {
+	r.firstExtent, r.extentCount = &to[0], int32(len(to))
+}
+
 func (r *resident) size() int64 { return proto.RoundUp(r.bytes) }
 
 func (r *resident) form() proto.Form { return proto.Form{Codec: r.codec, Bytes: r.bytes} }
+
+func (r *resident) fileBytes() int64 { return format.FileBytes(r.form(), r.plainBytes) }
+
+// savedBytes is the room that its plain bytes would take beyond its own.
+func (r *resident) savedBytes() int64 {
+	if r.fill != nil {
+		return 0
+	}
+	return proto.RoundUp(r.plainBytes) - r.size()
+}
 
 func (r *resident) loadable() bool { return r.fill == nil && !r.damaged }
 

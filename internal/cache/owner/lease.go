@@ -21,6 +21,8 @@ type lease struct {
 	shelf  shelf
 	// place is where it waits, and order its place among its client's.
 	place, order fair.Place[*lease]
+	// bytes is what its part takes, as far as that is known. It stays the same while it is charged.
+	bytes int64
 	// charged is the amount of its party that counts it, if any.
 	charged *fair.Amount
 	// tried are the tiers that have failed a load, which ends with failure if no other has its part.
@@ -48,7 +50,7 @@ type batch struct {
 	began   time.Time
 }
 
-func (l *lease) size() int64 { return proto.RoundUp(l.Bytes) }
+func (l *lease) size() int64 { return proto.RoundUp(l.bytes) }
 
 func (l *lease) find() *entry { return l.owner.index.find(&l.shelf, &l.Part.Key) }
 
@@ -80,7 +82,7 @@ func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 		if s.Shelf != request.Part.Shelf {
 			s = o.index.shelf(request.Part.Shelf)
 		}
-		l := &lease{Request: request, owner: o, client: c, party: c.party, batch: shared, shelf: s}
+		l := &lease{Request: request, owner: o, client: c, party: c.party, batch: shared, shelf: s, bytes: request.Bytes}
 		c.leases[l.Lease] = l
 		c.leaseOrder.Push(l, &l.order)
 		l.route()
@@ -139,8 +141,10 @@ func (l *lease) join(in *line) { in.Join(l.party, l, &l.place) }
 
 // hit grants a load whose part is in the arena, unless its party has to return others first.
 func (l *lease) hit(e *entry, r *resident, from proto.Grant) {
-	s := &l.owner.leases
-	if first := s.hits.Head(l.party); l.charged != nil || (first == nil || first == l) && s.mayPin(l, false) {
+	s, admitted := &l.owner.leases, l.charged != nil
+	l.charge(nil)
+	l.bytes = r.bytes
+	if first := s.hits.Head(l.party); admitted || (first == nil || first == l) && s.mayPin(l, false) {
 		l.owner.ram.pin(e, r)
 		l.grant(e, r, from)
 	} else {
@@ -215,7 +219,7 @@ func (l *lease) grant(e *entry, r *resident, grant proto.Grant) {
 		o.config.Observe(StageLoadWait, l.granted.Sub(l.batch.began))
 		o.ram.meter.start(l.granted)
 	}
-	grant.Lease, grant.Extents = l.Lease, r.extents
+	grant.Lease, grant.Extents = l.Lease, r.extents()
 	if !l.batch.Store {
 		grant.Form = r.form()
 	}
@@ -267,10 +271,14 @@ func (l *lease) end(how proto.Ending) {
 		return
 	}
 	moved := how.Moved && !how.Damaged
-	l.stopMoving(moved)
+	if !l.batch.Store {
+		how.Form = l.resident.form()
+	}
+	l.stopMoving(moved, how.Form)
 	switch {
 	case l.party.guest && moved:
-		l.owner.stats.ServedBytes += l.Bytes
+		l.owner.stats.ServedBytes += l.bytes
+		l.owner.stats.ServedPlainBytes += l.Bytes
 	case l.batch.Store && moved && !l.voided:
 		l.commit(how.Form)
 	case !l.batch.Store && how.Damaged:
@@ -282,21 +290,22 @@ func (l *lease) end(how proto.Ending) {
 }
 
 // stopMoving takes a granted lease out of the figures for what is under way.
-func (l *lease) stopMoving(moved bool) {
+func (l *lease) stopMoving(moved bool, form proto.Form) {
 	if !l.moving {
 		return
 	}
 	o := l.owner
 	now, bytes := o.scheduler.Now(), int64(0)
-	stage, total := StageLoadMove, &o.stats.LoadedBytes
+	stage, plain, encoded := StageLoadMove, &o.stats.LoadedBytes, &o.stats.LoadedEncodedBytes
 	if l.batch.Store {
-		stage, total = StageStoreMove, &o.stats.StoredBytes
+		stage, plain, encoded = StageStoreMove, &o.stats.StoredBytes, &o.stats.StoredEncodedBytes
 	}
 	if l.moving = false; moved {
 		bytes = l.Bytes
+		*encoded += form.Bytes
 		o.config.Observe(stage, now.Sub(l.granted))
 	}
-	if *total += bytes; !l.batch.Store {
+	if *plain += bytes; !l.batch.Store {
 		o.ram.meter.stop(now, bytes)
 	}
 }

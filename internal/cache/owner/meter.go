@@ -10,7 +10,8 @@ const (
 	meterExpiry = time.Minute
 )
 
-// A meter measures a tier's rate over the time in which it had work.
+// A meter measures a tier's rate over the time in which it had work. It counts plain
+// bytes, since those are all that a caller knows of the chunks that it might load.
 type meter struct {
 	active int
 	since  time.Time

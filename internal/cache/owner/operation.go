@@ -71,7 +71,7 @@ func (op *operation) call(io func() error) (err error) {
 
 // memory needs no mutex.
 func (op *operation) memory(r *resident, p *party, timing *proto.Timing) tier.Memory {
-	return tier.Memory{Extents: r.extents, Buffers: op.owner.arena.Slices(r.extents), Progress: op.progress, Party: p.number, Timing: timing}
+	return tier.Memory{Extents: r.extents(), Buffers: op.owner.arena.Slices(r.extents()), Progress: op.progress, Party: p.number, Timing: timing}
 }
 
 // finish stops the watchdog, and reports whether the operation has not been given up. It may be called twice.

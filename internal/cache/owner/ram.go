@@ -23,8 +23,10 @@ type ram struct {
 	space *arena.Allocator
 	// keptBytes is the space that eviction cannot free. detachedBytes of it only waits for a lease or stuck I/O to end.
 	keptBytes, detachedBytes int64
-	occupants                map[proto.Namespace]occupant
-	meter                    meter
+	// savedBytes adds up the residents'.
+	savedBytes int64
+	occupants  map[proto.Namespace]occupant
+	meter      meter
 	// warned is when a damaged part was last logged.
 	warned time.Time
 }
@@ -156,7 +158,8 @@ func (m *ram) evict(e *entry) {
 func (m *ram) free(r *resident) {
 	assert(r.pins == 0, "an extent is reused only when nothing can still touch it")
 	m.setKept(r, false)
-	m.space.Free(r.extents)
+	m.savedBytes -= r.savedBytes()
+	m.space.Free(r.extents())
 }
 
 // attach makes a resident, which is pinned and yet to be filled, the lease's part.
@@ -185,15 +188,16 @@ func (m *ram) publish(e *entry, r *resident, form proto.Form) (waiters *fair.Que
 	assert(form.Holds(r.plainBytes) && form.Bytes <= r.bytes, "a part fits the room that it was given")
 	m.setKept(r, false)
 	if proto.RoundUp(form.Bytes) < r.size() {
-		r.extents = m.space.Trim(r.extents, form.Bytes)
+		r.setExtents(m.space.Trim(r.extents(), form.Bytes))
 	}
 	r.codec, r.bytes = form.Codec, form.Bytes
 	m.setKept(r, true)
 	// The padding goes into the part's file too, and must not show another chunk's bytes there.
-	last := m.owner.arena.Slice(r.extents[len(r.extents)-1])
+	last := m.owner.arena.Slice(r.extents()[len(r.extents())-1])
 	clear(last[int64(len(last))-(r.size()-r.bytes):])
 	waiters, r.fill = &r.fill.waiters, nil
 	e.inRAM |= 1 << r.rank
+	m.savedBytes += r.savedBytes()
 	return waiters
 }
 

@@ -84,7 +84,7 @@ func TestEvictionCostsTheSameWithHeldChunks(t *testing.T) {
 }
 
 func TestSizesOfWhatEachChunkTakes(t *testing.T) {
-	testutil.Equal(t, "an entry and a resident", [2]uintptr{unsafe.Sizeof(entry{}), unsafe.Sizeof(resident{})}, [2]uintptr{88, 80})
+	testutil.Equal(t, "an entry and a resident", [2]uintptr{unsafe.Sizeof(entry{}), unsafe.Sizeof(resident{})}, [2]uintptr{88, 64})
 }
 
 // What the owner is not handed, a simulation cannot replay.

@@ -45,8 +45,12 @@ func (l *lease) nextTier(e *entry) (next *openTier) {
 
 // startRead starts the read for a load, refuses the load, or leaves it in its line.
 func (t *openTier) startRead(l *lease) {
-	o := t.owner
-	if !o.leases.mayPin(l, true) || !t.reads.Admits(l.party, l.Bytes) {
+	o, known := t.owner, l.find()
+	indexed := known.hasFile(l.Part.Rank) && o.disk.dirs[known.dir] == t.dir
+	if l.bytes = l.Bytes; indexed {
+		l.bytes = min(l.Bytes, format.MostDataBytes(known.diskBytes()))
+	}
+	if !o.leases.mayPin(l, true) || !t.reads.Admits(l.party, l.bytes) {
 		return
 	}
 	for !o.ram.hasRoom(l, nil) {
@@ -58,17 +62,17 @@ func (t *openTier) startRead(l *lease) {
 			return
 		}
 	}
-	r := &resident{extents: o.ram.allocate(l, nil), bytes: l.Bytes, plainBytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{source: t}}
+	r := newResident(l, o.ram.allocate(l, nil), fill{source: t})
 	e := o.ram.attach(l, r)
-	job := &read{tier: t, term: t.term, entry: e, resident: r, first: l, indexed: e.hasFile(r.rank) && o.disk.dirs[e.dir] == t.dir}
+	job := &read{tier: t, term: t.term, entry: e, resident: r, first: l, indexed: indexed}
 	if job.indexed {
 		e.fileUsers++
 	}
-	t.reads.Take(l.party, l.Bytes)
+	t.reads.Take(l.party, l.bytes)
 	t.level.meter.start(o.scheduler.Now())
 	l.charge(&l.party.awaited)
 	r.fill.waiters.Push(l, &l.place)
-	o.perform(t, r.size(), func(cause error) { job.finish(proto.Timing{}, cause) }, job.run)
+	o.perform(t, r.size(), func(cause error) { job.finish(proto.Form{}, proto.Timing{}, cause) }, job.run)
 }
 
 // roomWillCome reports whether anything under way will let go of a part in the arena. Guests wait only
@@ -80,44 +84,47 @@ func (o *Owner) roomWillCome(p *party) bool {
 
 func (job *read) run(op *operation) {
 	t, l, r := job.tier, job.first, job.resident
+	var form proto.Form
 	var timing proto.Timing
 	var err error
 	t.owner.outside(func() {
 		began := t.owner.scheduler.Now()
 		if t.dir != nil {
-			err = t.Read(op.ctx, l.Part, r.bytes, op.memory(r, l.party, &timing))
+			form, err = t.Read(op.ctx, l.Part, l.Bytes, op.memory(r, l.party, &timing))
 			return
 		}
 		op.progress() // Unlike a directory, a backend need not say when the read has its turn.
-		err = t.Read(op.ctx, l.Part, r.bytes, op.memory(r, l.party, nil))
+		form, err = t.Read(op.ctx, l.Part, l.Bytes, op.memory(r, l.party, nil))
 		timing.IO = t.owner.scheduler.Now().Sub(began)
 	})
 	if op.finish() {
 		t.judge(op.term, err)
-		job.finish(timing, err)
+		job.finish(form, timing, err)
 	}
 	t.owner.ram.unpin(job.entry, r)
 }
 
 // finish answers the loads that wait for a read, or sends them on to the next tier. A stuck read is finished before it returns.
-func (job *read) finish(timing proto.Timing, err error) {
+func (job *read) finish(form proto.Form, timing proto.Timing, err error) {
 	t, e, r, first := job.tier, job.entry, job.resident, job.first
 	o := t.owner
 	t.reads.Give(first.party, r.bytes)
 	if job.indexed {
 		e.fileUsers--
 	} else if t.state == scanning && job.term.Err() == nil && (err == nil || errors.Is(err, proto.ErrCorrupt)) {
-		job.indexed = t.dir.adopt(&first.shelf, tier.Stored{Part: first.Part, Bytes: format.FileBytes(r.bytes)})
+		fileBytes := format.FileBytes(cmp.Or(form, r.form()), r.plainBytes)
+		job.indexed = t.dir.adopt(&first.shelf, tier.Stored{Part: first.Part, Bytes: fileBytes})
 	}
 	if err != nil {
 		t.level.meter.stop(o.scheduler.Now(), 0)
 		job.fail(err)
 		return
 	}
-	t.level.meter.stop(o.scheduler.Now(), r.bytes)
-	t.level.stats.ReadBytes += r.bytes
+	t.level.meter.stop(o.scheduler.Now(), r.plainBytes)
+	t.level.stats.ReadBytes += form.Bytes
+	t.level.stats.ReadPlainBytes += r.plainBytes
 	t.level.observe(StageRead, timing)
-	waiters := o.ram.publish(e, r, r.form())
+	waiters := o.ram.publish(e, r, form)
 	if t.dir == nil && o.disk.knows(e) && o.disk.writer.wants(e, r) {
 		o.disk.writer.queue(e, r, first.origin(), false)
 	}

@@ -16,6 +16,7 @@ func (o *Owner) Stats() proto.Stats {
 	defer o.mu.Unlock()
 	s := o.stats
 	s.RAMCapacityBytes, s.RAMBytes = o.config.RAMBytes, o.config.RAMBytes-o.ram.space.FreeBytes()
+	s.RAMPlainBytes = s.RAMBytes + o.ram.savedBytes
 	s.DiskCapacityBytes, s.Dirs = o.config.CapacityBytes, int64(len(o.disk.dirs))
 	s.QueuedLoads, s.QueuedStores = int64(o.leases.hits.Len()), int64(o.leases.stores.Len()+o.leases.patientStores.Len())
 	s.QueuedWrites, s.Clients = int64(o.backlog.pending), int64(o.clients.connected)
@@ -26,6 +27,7 @@ func (o *Owner) Stats() proto.Stats {
 		s.UnwrittenBytes += v.stats.UnwrittenBytes
 		if f := &v.stats; v.local() {
 			s.DiskHits, s.ReadBytes, s.WrittenBytes, s.DiskEvictions = f.Hits, f.ReadBytes, f.WrittenBytes, f.Evictions
+			s.ReadPlainBytes, s.WrittenPlainBytes = f.ReadPlainBytes, f.WrittenPlainBytes
 			s.CorruptParts, s.MissingParts = s.CorruptParts+f.CorruptParts, f.MissingParts
 			s.FailedReads, s.FailedWrites, s.DroppedWrites = f.FailedReads, f.FailedWrites, f.DroppedWrites
 		} else {

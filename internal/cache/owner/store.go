@@ -50,7 +50,7 @@ func (l *lease) startStore() {
 			w.reserve(l)
 		}
 	}
-	r := &resident{extents: extents, bytes: l.Bytes, plainBytes: l.Bytes, rank: l.Part.Rank, pins: 1, fill: &fill{storer: l.client}}
+	r := newResident(l, extents, fill{storer: l.client})
 	l.grant(o.ram.attach(l, r), r, proto.Grant{Tier: proto.RAM})
 }
 

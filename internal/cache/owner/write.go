@@ -87,7 +87,7 @@ func (w *write) skip(cause error) {
 
 func (w *write) run(op *operation) {
 	o, t, e, r := op.owner, w.tier, w.entry, w.resident
-	header := format.Header{Part: e.part(r.rank), Parent: w.parent, Label: w.label, DataBytes: r.bytes}
+	header := format.Header{Part: e.part(r.rank), Parent: w.parent, Label: w.label, Form: r.form(), PlainBytes: r.plainBytes}
 	var timing proto.Timing
 	send := func() error {
 		began := o.scheduler.Now()
@@ -197,6 +197,7 @@ func (o *Owner) mayWarn(last *time.Time) bool {
 func (w *write) record(started time.Time, timing proto.Timing) {
 	by, o := w.writer, w.writer.owner
 	by.stats.WrittenBytes += w.resident.bytes
+	by.stats.WrittenPlainBytes += w.resident.plainBytes
 	if by.observe(StageWrite, timing); !by.local() {
 		return
 	}

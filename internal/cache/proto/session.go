@@ -99,7 +99,7 @@ func (q *Query) Check() error {
 // An Answer has the slowest tier of each key. Without Query.Each it ends before the first miss.
 type Answer struct {
 	Tiers []Tier
-	// Rates has each tier's, in bytes a second, and 0 where there is no recent measurement.
+	// Rates has each tier's, in plain bytes a second, and 0 where there is no recent measurement.
 	Rates [Tiers]float64
 }
 

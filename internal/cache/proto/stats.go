@@ -9,11 +9,14 @@ package proto
 
 // Stats describes the whole cache: through a server, that is every client's use of it.
 // A part is one rank's share of a chunk in one group. Totals count from the cache's start.
+// Bytes are counted as they are stored, which may be compressed, unless they are called plain.
 type Stats struct {
 	// Chunks is how many can be found now. A chunk counts once for each of its groups.
 	Chunks int64 `metric:"chunks"`
 	// RAMBytes is the space in use in RAM.
 	RAMBytes int64 `metric:"used_bytes tier=ram"`
+	// RAMPlainBytes is the space that the same chunks would take without compression.
+	RAMPlainBytes int64 `metric:"used_plain_bytes tier=ram"`
 	// RAMCapacityBytes is the cap on RAMBytes.
 	RAMCapacityBytes int64 `metric:"capacity_bytes tier=ram"`
 	// DiskBytes is the space in use in the directories.
@@ -45,9 +48,9 @@ type Stats struct {
 	DiskHits int64 `metric:"hits_total tier=disk"`
 	// Misses are the keys that lookups have not found.
 	Misses int64 `metric:"misses_total"`
-	// LoadedBytes have moved from RAM to devices.
+	// LoadedBytes are the plain bytes that have moved from RAM to devices.
 	LoadedBytes int64 `metric:"moved_bytes_total operation=load"`
-	// StoredBytes have moved from devices to RAM.
+	// StoredBytes are the plain bytes that have moved from devices to RAM.
 	StoredBytes int64 `metric:"moved_bytes_total operation=store"`
 	// ReadBytes have moved from files to RAM.
 	ReadBytes int64 `metric:"moved_bytes_total operation=read"`
@@ -61,7 +64,7 @@ type Stats struct {
 	DroppedStores int64 `metric:"dropped_parts_total tier=ram"`
 	// DroppedWrites are the parts that got no file.
 	DroppedWrites int64 `metric:"dropped_parts_total tier=disk"`
-	// CorruptParts had a damaged file.
+	// CorruptParts had a damaged file, or could not be decoded.
 	CorruptParts int64 `metric:"damaged_parts_total cause=corrupt"`
 	// MissingParts had a file that was gone.
 	MissingParts int64 `metric:"damaged_parts_total cause=missing"`
@@ -73,6 +76,16 @@ type Stats struct {
 	ServedBytes int64 `metric:"moved_bytes_total operation=serve"`
 	// CutHolds counts the chunks whose hold ended early, since their client held more than its share.
 	CutHolds int64 `metric:"cut_holds_total"`
+	// LoadedEncodedBytes is what LoadedBytes took in RAM.
+	LoadedEncodedBytes int64 `metric:"moved_encoded_bytes_total operation=load"`
+	// StoredEncodedBytes is what StoredBytes took in RAM.
+	StoredEncodedBytes int64 `metric:"moved_encoded_bytes_total operation=store"`
+	// ReadPlainBytes is the plain size of ReadBytes.
+	ReadPlainBytes int64 `metric:"moved_plain_bytes_total operation=read"`
+	// WrittenPlainBytes is the plain size of WrittenBytes.
+	WrittenPlainBytes int64 `metric:"moved_plain_bytes_total operation=write"`
+	// ServedPlainBytes is the plain size of ServedBytes.
+	ServedPlainBytes int64 `metric:"moved_plain_bytes_total operation=serve"`
 
 	// The tiers that other hosts use too have their own hits, bytes and failures, which are not in the counts above.
 	Peer, Shared, S3 TierStats
@@ -105,6 +118,10 @@ type TierStats struct {
 	ReadBytes int64 `metric:"tier_read_bytes_total"`
 	// WrittenBytes have moved from RAM to the tier.
 	WrittenBytes int64 `metric:"tier_written_bytes_total"`
+	// ReadPlainBytes is the plain size of ReadBytes.
+	ReadPlainBytes int64 `metric:"tier_read_plain_bytes_total"`
+	// WrittenPlainBytes is the plain size of WrittenBytes.
+	WrittenPlainBytes int64 `metric:"tier_written_plain_bytes_total"`
 	// Evictions are the chunks that this host has removed from a shared directory.
 	Evictions int64 `metric:"evictions_total" only:"shared"`
 	// DroppedWrites are the parts that the tier had no room or no time for.
@@ -129,33 +146,38 @@ func (s *Stats) Backend(kind Tier) *TierStats {
 
 // MetricHelp describes each metric.
 var MetricHelp = map[string]string{
-	"hits_total":               "Keys that lookups found.",
-	"cut_holds_total":          "Chunks whose hold ended early, since their client held more than its share.",
-	"misses_total":             "Keys that lookups did not find.",
-	"moved_bytes_total":        "Bytes moved between the arena and devices (load, store) or files (read, write), or to peers (serve).",
-	"evictions_total":          "Chunks evicted.",
-	"dropped_parts_total":      "Parts that a tier had no room, time or write budget for.",
-	"damaged_parts_total":      "Parts refused because their file was corrupt or missing.",
-	"io_errors_total":          "Reads and writes that failed or never returned.",
-	"chunks":                   "Chunks that lookups can find, once for each layout group.",
-	"used_bytes":               "Space in use.",
-	"capacity_bytes":           "The cap of each tier.",
-	"unwritten_bytes":          "Bytes in the arena that wait to be written, once for each tier.",
-	"queued_parts":             "Parts that wait for room in the arena, or for their files.",
-	"holds":                    "Holds that are neither released nor expired.",
-	"clients":                  "Connected clients.",
-	"directories":              "Directories in each state.",
-	"tier_up":                  "1 while the tier works, and 0 while it gives only misses.",
-	"tier_members":             "Peers, or owners of the shared directory, that this host knows of.",
-	"tier_members_down":        "Those of the members that do not answer.",
-	"tier_members_stale":       "1 while this host is out of touch with etcd, or with the shared directory's accounts.",
-	"tier_lookups_total":       "Lookups put to the tier.",
-	"tier_lookup_errors_total": "Lookups that got an error, or no whole answer in time.",
-	"tier_read_bytes_total":    "Bytes read from the tier into the arena.",
-	"tier_written_bytes_total": "Bytes written to the tier.",
-	"tier_unwritten_bytes":     "Bytes in the arena that wait for the tier.",
-	"tier_read_errors_total":   "Reads that failed or never returned.",
-	"tier_write_errors_total":  "Writes that failed or never returned.",
-	"tier_corrupt_parts_total": "Parts refused as damaged.",
-	"tier_missing_parts_total": "Parts that had gone since their lookup.",
+	"hits_total":                     "Keys that lookups found.",
+	"cut_holds_total":                "Chunks whose hold ended early, since their client held more than its share.",
+	"misses_total":                   "Keys that lookups did not find.",
+	"moved_bytes_total":              "Plain bytes moved between the arena and devices (load, store), and encoded ones to or from files (read, write) and to peers (serve).",
+	"moved_encoded_bytes_total":      "What the bytes moved between the arena and devices took in the arena.",
+	"moved_plain_bytes_total":        "The plain size of the bytes moved to or from files, and to peers.",
+	"used_plain_bytes":               "The space that the chunks in the arena would take without compression.",
+	"tier_read_plain_bytes_total":    "The plain size of the bytes read from the tier.",
+	"tier_written_plain_bytes_total": "The plain size of the bytes written to the tier.",
+	"evictions_total":                "Chunks evicted.",
+	"dropped_parts_total":            "Parts that a tier had no room, time or write budget for.",
+	"damaged_parts_total":            "Parts refused because they were corrupt, or their file was missing.",
+	"io_errors_total":                "Reads and writes that failed or never returned.",
+	"chunks":                         "Chunks that lookups can find, once for each layout group.",
+	"used_bytes":                     "Space in use.",
+	"capacity_bytes":                 "The cap of each tier.",
+	"unwritten_bytes":                "Bytes in the arena that wait to be written, once for each tier.",
+	"queued_parts":                   "Parts that wait for room in the arena, or for their files.",
+	"holds":                          "Holds that are neither released nor expired.",
+	"clients":                        "Connected clients.",
+	"directories":                    "Directories in each state.",
+	"tier_up":                        "1 while the tier works, and 0 while it gives only misses.",
+	"tier_members":                   "Peers, or owners of the shared directory, that this host knows of.",
+	"tier_members_down":              "Those of the members that do not answer.",
+	"tier_members_stale":             "1 while this host is out of touch with etcd, or with the shared directory's accounts.",
+	"tier_lookups_total":             "Lookups put to the tier.",
+	"tier_lookup_errors_total":       "Lookups that got an error, or no whole answer in time.",
+	"tier_read_bytes_total":          "Bytes read from the tier into the arena.",
+	"tier_written_bytes_total":       "Bytes written to the tier.",
+	"tier_unwritten_bytes":           "Bytes in the arena that wait for the tier.",
+	"tier_read_errors_total":         "Reads that failed or never returned.",
+	"tier_write_errors_total":        "Writes that failed or never returned.",
+	"tier_corrupt_parts_total":       "Parts refused as damaged.",
+	"tier_missing_parts_total":       "Parts that had gone since their lookup.",
 }

@@ -64,7 +64,7 @@ func part(n int) proto.Part {
 func content(p proto.Part) []byte { return bytes.Repeat(p.Key[:8], partBytes/8) }
 
 func (h host) write(ctx context.Context, p proto.Part) error {
-	return h.Write(ctx, format.Header{Part: p, DataBytes: partBytes}, tier.Memory{Buffers: [][]byte{content(p)}, Progress: func() {}})
+	return h.Write(ctx, format.Header{Part: p, Form: proto.Form{Bytes: partBytes}, PlainBytes: partBytes}, tier.Memory{Buffers: [][]byte{content(p)}, Progress: func() {}})
 }
 
 func (h host) fill(t testing.TB, from, to int) {
@@ -76,7 +76,7 @@ func (h host) fill(t testing.TB, from, to int) {
 
 func (h host) read(ctx context.Context, p proto.Part) error {
 	data := make([]byte, partBytes)
-	err := h.Read(ctx, p, partBytes, tier.Memory{Buffers: [][]byte{data}, Progress: func() {}})
+	_, err := h.Read(ctx, p, partBytes, tier.Memory{Buffers: [][]byte{data}, Progress: func() {}})
 	if err == nil && !bytes.Equal(data, content(p)) {
 		panic("wrong bytes")
 	}

@@ -122,16 +122,23 @@ func (d *directory) Find(ctx context.Context, q tier.Query) ([]bool, error) {
 }
 
 // Read tries twice, since NFS fails the readers of a file that a racing writer has replaced.
-func (d *directory) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
-	err := d.drive.Read(ctx, part, dataBytes, into)
+func (d *directory) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
+	form, err := d.drive.Read(ctx, part, plainBytes, into)
 	if errors.Is(err, unix.ESTALE) {
-		err = d.drive.Read(ctx, part, dataBytes, into)
+		form, err = d.drive.Read(ctx, part, plainBytes, into)
 	}
 	// Write leaves a file that is there, and hits keep it from eviction, so one that cannot be read has to go.
-	if (errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) && d.isThere(part)) && d.drive.CheckClaim() == nil {
+	if errors.Is(err, proto.ErrCorrupt) || errors.Is(err, format.ErrExpired) || errors.Is(err, unix.EIO) && d.isThere(part) {
+		d.Discard(ctx, part)
+	}
+	return form, err
+}
+
+// Discard implements tier.Discarder.
+func (d *directory) Discard(_ context.Context, part proto.Part) {
+	if d.drive.CheckClaim() == nil {
 		_ = d.FS.Remove(d.drive.Path(part)) // Failing that, the next reader tries. The next census finds the space.
 	}
-	return err
 }
 
 // isThere tells one file's failure from the mount's.
@@ -140,12 +147,12 @@ func (d *directory) isThere(part proto.Part) bool {
 	return err == nil
 }
 
-// Write leaves a file that another host has written already.
+// Write leaves a file that another host has written already, unless its length shows that it has another form.
 func (d *directory) Write(ctx context.Context, header format.Header, from tier.Memory) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	fileBytes := format.FileBytes(header.DataBytes)
+	fileBytes := format.FileBytes(header.Form, header.PlainBytes)
 	if file, err := d.drive.Stat(header.Part); err == nil && file.Bytes == fileBytes {
 		if err := d.drive.CheckClaim(); tier.IsOutage(err) {
 			return err

@@ -34,12 +34,16 @@ func (r *run) backends() (backends []tier.Backend) {
 // A bucket is a directory without a cap.
 type bucket struct{ *drive.Drive }
 
-func (b bucket) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
-	err := b.Drive.Read(ctx, part, dataBytes, into)
+func (b bucket) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
+	form, err := b.Drive.Read(ctx, part, plainBytes, into)
 	if errors.Is(err, proto.ErrCorrupt) {
-		_ = b.Remove(part, 0) // Failing that, the next reader tries.
+		b.Discard(ctx, part)
 	}
-	return err
+	return form, err
+}
+
+func (b bucket) Discard(_ context.Context, part proto.Part) {
+	_ = b.Remove(part, 0) // Failing that, the next reader tries.
 }
 
 // peers asks the other hosts in turn. Unlike the real tier it lets one's failure pass for the whole tier's, which tries the owner harder.
@@ -80,13 +84,13 @@ func (p *peers) Find(ctx context.Context, q tier.Query) (found []bool, err error
 	return found, err
 }
 
-func (p *peers) Read(ctx context.Context, part proto.Part, dataBytes int64, into tier.Memory) error {
+func (p *peers) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	for _, c := range p.others() {
-		if firstError(c.do(ctx, job{parts: []proto.Request{{Part: part, Bytes: dataBytes}}, into: &into})) == nil {
-			return nil
+		if it := c.do(ctx, job{parts: []proto.Request{{Part: part, Bytes: plainBytes}}, into: &into})[0]; it.err == nil {
+			return it.form, nil
 		}
 	}
-	return cmp.Or(context.Cause(ctx), proto.ErrNotFound)
+	return proto.Form{}, cmp.Or(context.Cause(ctx), proto.ErrNotFound)
 }
 
 func (p *peers) Write(context.Context, format.Header, tier.Memory) error { return tier.ErrReadOnly }

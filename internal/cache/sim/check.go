@@ -15,6 +15,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 const (
@@ -28,10 +29,26 @@ var noise = sync.OnceValue(func() []byte {
 	return b
 })
 
-// content returns what a part holds, whoever stores it.
-func content(p proto.Part, size int64) []byte {
-	seed := uint64(p.Shelf.Namespace[0])<<16 | uint64(p.Shelf.Ranks)<<8 | uint64(p.Rank)
-	return noise()[xxh3.HashSeed(p.Key[:], seed)%noiseOffsets:][:size]
+// content returns what a part holds, whoever stores it in that form. Other bytes follow, within its capacity.
+func content(p proto.Part, form proto.Form) []byte {
+	seed := uint64(form.Bytes)<<32 | uint64(form.Codec)<<24 | uint64(p.Shelf.Namespace[0])<<16 | uint64(p.Shelf.Ranks)<<8 | uint64(p.Rank)
+	return noise()[xxh3.HashSeed(p.Key[:], seed)%noiseOffsets:][:form.Bytes]
+}
+
+// checkGrant wants a store to get room for its plain bytes, and a load no more than its form needs, with zeros for padding.
+func (r *running) checkGrant(it *item) {
+	memory, size, room := tier.Memory{Buffers: r.run.arena.Slices(it.extents)}, it.Bytes, int64(0)
+	for _, e := range it.extents {
+		room += e.Size
+	}
+	if !r.store {
+		size = it.form.Bytes
+	}
+	if room != proto.RoundUp(size) || !r.store && !it.form.Holds(it.Bytes) {
+		r.run.host.failf("a part of %d bytes is granted %d, in the form %+v", it.Bytes, room, it.form)
+	} else if padding := bytes.Join(memory.Window(size, room-size), nil); !r.store && bytes.Count(padding, []byte{0}) != len(padding) {
+		r.run.host.failf("a part's padding is not zero")
+	}
 }
 
 // touch checks the first invariant from outside: nobody is granted what a client may still write, or may write what one still reads.
@@ -167,7 +184,7 @@ func (v *witness) leave() {
 	v.session.Close()
 }
 
-// check excuses the loss of a held chunk only by an erasure, or by what the owner has logged in the same step.
+// check excuses the loss of a held chunk only by an erasure, or in the same step by a report of damage or what the owner has logged.
 func (v *witness) check() {
 	if v.lost && v.erasures == 0 && v.run.log.lossAt != v.run.steps {
 		v.run.host.failf("a held chunk has been evicted")
@@ -194,9 +211,10 @@ func (v *witness) look(request proto.Request, holdFor time.Duration) {
 		return
 	}
 	var got []byte
+	var form proto.Form
 	request.Lease = v.numbers
-	_ = v.session.Begin(proto.Batch{Requests: []proto.Request{request}}, func(g proto.Grant) { got = bytes.Join(r.arena.Slices(g.Extents), nil) })
-	if !bytes.HasPrefix(got, content(part, request.Bytes)) {
+	_ = v.session.Begin(proto.Batch{Requests: []proto.Request{request}}, func(g proto.Grant) { got, form = bytes.Join(r.arena.Slices(g.Extents), nil), g.Form })
+	if !form.Holds(request.Bytes) || !bytes.HasPrefix(got, content(part, form)) {
 		r.host.failf("a hit in the arena was not granted at once, or has wrong bytes")
 	}
 	_ = v.session.End(context.Background(), []proto.Ending{{Lease: request.Lease, Moved: true}}) // The lookup has shown that it is usable.

@@ -3,6 +3,12 @@ package sim
 import (
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
 // A fault is one that strikes a whole host, process, disk or link. Those of single calls are package chaos's.
@@ -43,6 +49,7 @@ var faults = []fault{
 		return true
 	}},
 	{"files removed by hand", (*storm).removeFiles},
+	{"files turned into format 1", (*storm).ageFiles},
 	{"slow peer", func(s *storm, h *host) bool {
 		h.network.latency = s.upTo(time.Second / 2)
 		s.later(func() { h.network.latency = 0 })
@@ -113,4 +120,32 @@ func (s *storm) removeFiles(h *host) (removed bool) {
 	}
 	m.disk.Sync()
 	return removed
+}
+
+// ageFiles makes each plain part on a host's disks the file that an earlier release would have written.
+func (s *storm) ageFiles(h *host) (aged bool) {
+	for _, m := range h.mounts {
+		for _, path := range m.disk.Files() {
+			if !m.away && strings.HasSuffix(path, ".kv") {
+				aged = toFormat1(h.system, m.path+path) || aged
+			}
+		}
+	}
+	return aged
+}
+
+func toFormat1(system vfs.FS, path string) bool {
+	file, err := system.Open(path, unix.O_RDWR)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	start := make([]byte, proto.PageBytes)
+	_, _ = vfs.ReadFull(file, start, 0) // What is missing fails the checksum.
+	header, err := format.Decode(start)
+	if err != nil || header.Form.Codec != 0 {
+		return false
+	}
+	header.Format1 = true
+	return vfs.WriteFull(file, header.Encode(), 0) == nil
 }

@@ -24,6 +24,10 @@ type job struct {
 	patience    time.Duration
 	// spoil makes its moves fail halfway.
 	spoil bool
+	// form chooses how a store keeps a part, which is otherwise plain. It may lie.
+	form func(plainBytes int64) proto.Form
+	// slander makes its loads report their parts as damaged.
+	slander bool
 	// into, for the load of one part, receives it.
 	into *tier.Memory
 }
@@ -33,6 +37,7 @@ type item struct {
 	proto.Request
 	err  error
 	tier proto.Tier
+	form proto.Form
 	// waited is the time from its request until the owner's answer.
 	waited time.Duration
 
@@ -111,7 +116,8 @@ func (r *running) deliver(it *item, g proto.Grant) {
 	it.answered, it.waited = true, r.now-it.asked
 	r.note(g.Lease<<8 | uint64(g.Tier))
 	if g.Extents != nil && !it.withdrawn {
-		it.extents = g.Extents
+		it.extents, it.form = g.Extents, g.Form
+		r.checkGrant(it)
 		r.run.touch(it.extents, r.store)
 	}
 	r.reply(func() {
@@ -122,27 +128,44 @@ func (r *running) deliver(it *item, g proto.Grant) {
 			r.finish(it, g.Err)
 		default:
 			it.tier, it.moving = g.Tier, true
+			if r.store && r.form != nil {
+				it.form = r.form(it.Bytes)
+			}
 			r.moves++
 			r.Go(func() { r.move(it) })
 		}
 	})
 }
 
-var errSpoilt = errors.New("the move failed")
+var (
+	errSpoilt      = errors.New("the move failed")
+	errUndecodable = errors.New("the part cannot be decoded")
+)
 
 // move copies a part in two halves, between which anything may happen.
 func (r *running) move(it *item) {
-	memory, data := tier.Memory{Buffers: r.run.arena.Slices(it.extents)}, content(it.Part, it.Bytes)
+	form := it.form
+	if !form.Holds(it.Bytes) {
+		form = proto.Form{Bytes: it.Bytes}
+	}
+	memory, data, size := tier.Memory{Buffers: r.run.arena.Slices(it.extents)}, content(it.Part, form), form.Bytes
+	if r.store {
+		// A store may use all its room for scratch.
+		data, size = data[:proto.RoundUp(it.Bytes)], proto.RoundUp(it.Bytes)
+	}
 	var err error
-	for half, at := range []int64{0, it.Bytes / 2} {
+	for half, at := range []int64{0, size / 2} {
 		if r.sleep(r.toClient.link.latency + r.upTo(100*time.Microsecond)); r.killed || r.spoil && half == 1 {
 			err = errSpoilt
 			break
 		}
-		for _, b := range memory.Window(at, []int64{it.Bytes / 2, it.Bytes}[half]-at) {
+		for _, b := range memory.Window(at, []int64{size / 2, size}[half]-at) {
 			r.moveRange(it, b, data[at:][:len(b)], at)
 			at += int64(len(b))
 		}
+	}
+	if !r.store && err == nil && r.into == nil && (r.slander || form.Codec == undecodable) {
+		err = errUndecodable
 	}
 	it.moving, r.progressed = false, r.now
 	r.moves--
@@ -172,8 +195,16 @@ func (r *running) endLease(it *item, err error) {
 	r.run.untouch(it.extents)
 	it.withdrawn, it.extents = true, nil
 	r.send(func() {
-		failure := r.end.End(context.Background(), []proto.Ending{{Lease: it.Lease, Moved: err == nil}})
-		if it.endedAtOwner = failure == nil; r.store && err == nil {
+		ending := proto.Ending{Lease: it.Lease, Moved: err == nil, Form: it.form, Damaged: errors.Is(err, errUndecodable)}
+		if ending.Damaged {
+			r.run.log.lossAt = r.steps
+			r.run.host.faults["part reported as damaged"]++
+		}
+		failure := r.end.End(context.Background(), []proto.Ending{ending})
+		if errors.Is(failure, proto.ErrInvalid) {
+			r.run.host.faults["impossible form claimed"]++
+		}
+		if it.endedAtOwner = !errors.Is(failure, proto.ErrClosed); r.store && err == nil {
 			r.reply(func() { r.finish(it, failure) })
 		}
 	})

@@ -25,7 +25,7 @@ type bug struct {
 var bugs = []bug{
 	// The storms have to find these by themselves.
 	{"an extent is reused when its client's socket closes", "owner/client.go",
-		"l.void()\n\t\t\tc.leaseOrder.Push(l, &l.order)", "l.end(false)", "TestStorms", "while a client can still touch it|wrong bytes"},
+		"l.void()\n\t\t\tc.leaseOrder.Push(l, &l.order)", "l.end(proto.Ending{})", "TestStorms", "while a client can still touch it|wrong bytes"},
 	{"a file's data is not checked", "drive/read.go",
 		"return timing, header.CheckPiece(piece, sum)", "_ = sum\n\treturn timing, nil", "TestStorms", "wrong bytes"},
 	{"a file that cannot be removed is forgotten", "drive/drive.go",
@@ -36,6 +36,14 @@ var bugs = []bug{
 		"case t.state == down && !t.clogged():", "case false:", "TestStorms", "to be served"},
 	{"a file is left open after a failed read", "drive/read.go",
 		"if r.file != nil {", "if r.file != nil && err == nil {", "TestStorms", "files or locks open"},
+	{"trimming frees a part's last, partial page", "arena/allocator.go",
+		"last, left := 0, RoundUp(size)", "last, left := 0, max(size&^(PageBytes-1), PageBytes)", "TestStorms", "a part's room|is granted"},
+	{"trimming forgets the extents after the cut", "arena/allocator.go",
+		"a.Free(extents[last+1:])", "", "TestStorms", "bytes in the arena"},
+	{"a trimmed part keeps scratch bytes for padding", "owner/ram.go",
+		"clear(last[int64(len(last))-(r.size()-r.bytes):])", "clear(last[int64(len(last))-(proto.RoundUp(r.plainBytes)-r.plainBytes):])", "TestStorms", "padding is not zero"},
+	{"a read gets too little room", "format/size.go",
+		"return max(diskBytes-proto.PageBytes, proto.PageBytes)", "return max(diskBytes-2*proto.PageBytes, proto.PageBytes)", "TestEachTierKeepsTheForm", "has grown"},
 
 	// These take away what makes clients fair and mounts safe.
 	{"leases have no budget", "owner/leases.go",

@@ -84,7 +84,7 @@ func (s *storm) populate() {
 	}
 	if sharing {
 		capacity := s.scale << 20
-		s.sharedLimit = capacity + capacity/shared.SlackDivisor + int64(hosts)*2*format.DiskBytes(format.FileBytes(s.scale*longestPart))
+		s.sharedLimit = capacity + capacity/shared.SlackDivisor + int64(hosts)*2*format.DiskBytes(format.FileBytes(proto.Form{Bytes: s.scale * longestPart}, s.scale*longestPart))
 	}
 }
 

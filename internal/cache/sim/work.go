@@ -56,11 +56,30 @@ func (s *storm) anyPrompt() prompt {
 	}
 }
 
+// undecodable is a codec that no client can decode.
+const undecodable = 99
+
+// anyForm is plain, or has any length, which is often at the edge of a page.
+func (s *storm) anyForm(plainBytes int64) proto.Form {
+	if s.oneIn(4) {
+		return pick(s.kernel, proto.Form{}, proto.Form{Bytes: plainBytes})
+	}
+	size := 1 + s.random.Int64N(plainBytes)
+	size = pick(s.kernel, size, size, plainBytes-size/3, proto.RoundUp(size), proto.RoundUp(size)+1, plainBytes)
+	return proto.Form{Codec: uint8(1 + s.random.IntN(4)), Bytes: min(size, plainBytes)}
+}
+
+// badForm is impossible, or else of no use to any load.
+func (s *storm) badForm(plainBytes int64) proto.Form {
+	return pick(s.kernel, proto.Form{Codec: 1}, proto.Form{Codec: 1, Bytes: -1}, proto.Form{Codec: 1, Bytes: plainBytes + 1}, proto.Form{Bytes: plainBytes + 1},
+		proto.Form{Bytes: plainBytes / 2}, proto.Form{Codec: undecodable, Bytes: plainBytes}, proto.Form{Codec: undecodable, Bytes: 1})
+}
+
 // work serves requests as an engine does, or does what no engine should, until the calm.
 func (s *storm) work(c *client) {
 	for c.sleep(s.upTo(s.stall / 10)); !s.calm; c.sleep(s.upTo(s.stall / 10)) {
 		p := s.anyPrompt()
-		q, j := p.query(), job{parts: p.parts(), wait: s.oneIn(2), patience: 3 * s.stall}
+		q, j := p.query(), job{parts: p.parts(), wait: s.oneIn(2), patience: 3 * s.stall, form: s.anyForm}
 		switch s.random.IntN(16) {
 		case 0:
 			_ = c.flush() // The faults may fail it.
@@ -74,6 +93,10 @@ func (s *storm) work(c *client) {
 			c.do(j)
 		case 3:
 			j.store, j.spoil = true, true
+			c.do(j)
+		case 4:
+			// A client that is broken in other ways.
+			j.store, j.form, j.slander = s.oneIn(2), s.badForm, true
 			c.do(j)
 		default:
 			q.HoldFor, q.Peek, q.Local = 4*s.stall, s.oneIn(8), s.oneIn(8)

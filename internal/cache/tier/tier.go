@@ -5,6 +5,7 @@ package tier
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -46,14 +47,15 @@ type Tier interface {
 	// With an error, such as the context's, found has what was learnt until then.
 	Find(ctx context.Context, q Query) (found []bool, err error)
 
-	// Read fills into with a part of dataBytes, and checks it. It needs no earlier Find. The padding
-	// may be left in any state. It returns only when nothing can write to into any more, however long that takes.
+	// Read fills the start of into with a part of plainBytes as it is stored, checks it, and returns its form. It needs no earlier
+	// Find. The rest of into may be left in any state. It returns only when nothing can write to into any more, however long that takes.
 	//
-	// The error wraps proto.ErrNotFound for a part that is not there, and proto.ErrCorrupt for one that is
-	// damaged or of another size. A tier that can should remove a damaged part, so that it is written afresh.
-	Read(ctx context.Context, part proto.Part, dataBytes int64, into Memory) error
+	// The error wraps proto.ErrNotFound for a part that is not there or has expired, and proto.ErrCorrupt for one that is damaged,
+	// of another plain size, or longer than into. A tier that can should remove either, so that it is written afresh.
+	// Only a Local tier gets less room than the plain size.
+	Read(ctx context.Context, part proto.Part, plainBytes int64, into Memory) (proto.Form, error)
 
-	// Write stores header.DataBytes, whose padding is zero, and works out the header's pieces
+	// Write stores header.Form.Bytes, whose padding is zero, and works out the header's pieces
 	// itself. The part appears whole or not at all, whoever else writes it at the same time.
 	// Write returns only when nothing reads from any more.
 	Write(ctx context.Context, header format.Header, from Memory) error
@@ -66,6 +68,11 @@ type Tier interface {
 // A Preparer is a Tier that has to be set up again before it returns from being down.
 type Preparer interface {
 	Prepare(ctx context.Context, progress func()) error
+}
+
+// A Discarder is a Tier that can remove a part which has its checksums, but has turned out to be undecodable.
+type Discarder interface {
+	Discard(ctx context.Context, part proto.Part)
 }
 
 // A Group is a Tier made of several servers, whose number goes into the metrics.
@@ -109,6 +116,18 @@ type Memory struct {
 	Party uint64
 	// Timing, if not nil, may be set to the time that the call spent in each stage.
 	Timing *proto.Timing
+}
+
+// CheckRoom refuses a form that is longer than the memory, as damage.
+func (m Memory) CheckRoom(form proto.Form) error {
+	var room int64
+	for _, b := range m.Buffers {
+		room += int64(len(b))
+	}
+	if form.Bytes > room {
+		return fmt.Errorf("%w: it has grown to %d bytes of data, from %d at most", proto.ErrCorrupt, form.Bytes, room)
+	}
+	return nil
 }
 
 // Window returns size bytes from offset on.

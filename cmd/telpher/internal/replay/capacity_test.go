@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/policy"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -96,7 +97,7 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 		if onDiskToo {
 			onDisk := inDirectory(t, shape, 8)
 			// Folders count against the cap, which shows in so small a cache.
-			onDisk.Cache.CapacityBytes = chunks*format.FileBytes(shape.ChunkBytes()) + folderBytes(t)
+			onDisk.Cache.CapacityBytes = chunks*format.FileBytes(proto.Form{Bytes: shape.ChunkBytes()}, shape.ChunkBytes()) + folderBytes(t)
 			caches = append(caches, onDisk)
 		}
 		for _, options := range caches {

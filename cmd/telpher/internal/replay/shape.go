@@ -62,7 +62,7 @@ func (s Shape) RAMBytes() int64 { return int64(s.Parts(s.Ranks)) * proto.RoundUp
 
 // DiskBytes is the space that one chunk takes of a directory's capacity.
 func (s Shape) DiskBytes() int64 {
-	return int64(s.Parts(s.Ranks)) * format.DiskBytes(format.FileBytes(s.partBytes()))
+	return int64(s.Parts(s.Ranks)) * format.DiskBytes(format.FileBytes(proto.Form{Bytes: s.partBytes()}, s.partBytes()))
 }
 
 // identity differs from any real model's, so a replay may share a cache with one.

@@ -51,7 +51,7 @@ func (d *directory) add(s proto.Shelf, label string, key, parent byte) (paths []
 	d.clock = d.clock.Add(time.Second)
 	for rank := range s.Ranks {
 		part := proto.Part{Shelf: s, Key: proto.Key{key}, Rank: rank}
-		header := format.Header{Part: part, Parent: proto.Key{parent}, Label: label, DataBytes: dataBytes}
+		header := format.Header{Part: part, Parent: proto.Key{parent}, Label: label, Form: proto.Form{Bytes: dataBytes}, PlainBytes: dataBytes}
 		testutil.Check(d.t, d.Write(d.t.Context(), header, tier.Memory{Buffers: [][]byte{make([]byte, dataBytes)}, Progress: func() {}}))
 		testutil.Check(d.t, os.Chtimes(d.Path(part), d.clock, d.clock))
 		paths = append(paths, d.Path(part))
@@ -253,7 +253,7 @@ func TestNewerFormatChangesNothing(t *testing.T) {
 	d := newDirectory(t)
 	overwrite(t, d.add(shelf(1, 1), "a", 1, 0)[0], 5000, "x")
 	newer := d.add(shelf(1, 1), "a", 2, 0)[0]
-	overwrite(t, newer, 8, "\x02")
+	overwrite(t, newer, 8, "\x03")
 	for name, remove := range removers {
 		err := remove(t, d.open())
 		if !errors.Is(err, format.ErrNewer) || !strings.Contains(err.Error(), newer) || len(d.keys()) != 2 {

@@ -3,11 +3,13 @@ package tiertest
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
@@ -22,6 +24,10 @@ var cases = []struct {
 	run  func(*trial)
 }{
 	{"RoundTrips", roundTrips},
+	{"Forms", forms},
+	{"Format1", format1},
+	{"Expiry", expiry},
+	{"Discard", discard},
 	{"Ranks", ranks},
 	{"Shelves", shelves},
 	{"PrefixAndEach", prefixAndEach},
@@ -45,6 +51,49 @@ func roundTrips(r *trial) {
 		r.check(r.read(r.Context(), part, size))
 	}
 	r.wantError(r.read(r.Context(), r.part(99), small), proto.ErrNotFound)
+}
+
+// forms has parts end on and around the edges of pages, pieces and ranges.
+func forms(r *trial) {
+	for i, size := range []int64{1, 4096, 512 << 10, 1<<20 - 4096, 1<<20 - 1, 1 << 20, 1<<20 + 1, 2 << 20, large - 1, large} {
+		h := header(r.part(byte(1+i)), large)
+		h.Form, h.Tokens, h.Tenant = proto.Form{Codec: uint8(1 + i), Bytes: size}, 256, [16]byte{7}
+		r.check(r.tryPlant(h))
+		r.check(r.readInto(r.Context(), r.place(large), h))
+	}
+}
+
+func format1(r *trial) {
+	old := header(r.part(1), large)
+	old.Format1 = true
+	r.check(r.tryPlant(old))
+	r.plant(r.part(2), large)
+	r.wantFound("11", false, r.plain(), 1, 2)
+	r.check(errors.Join(r.read(r.Context(), r.part(1), large), r.read(r.Context(), r.part(2), large)))
+}
+
+func expiry(r *trial) {
+	if r.readOnly {
+		r.Skip("the tier keeps no headers")
+	}
+	past, future := header(r.part(1), small), header(r.part(2), small)
+	past.Expiry, future.Expiry = time.Now().Unix()-1, time.Now().Unix()+3600
+	r.check(errors.Join(r.tryPlant(past), r.tryPlant(future)))
+	r.wantError(r.read(r.Context(), r.part(1), small), proto.ErrNotFound)
+	r.plant(r.part(1), small)
+	r.check(errors.Join(r.read(r.Context(), r.part(1), small), r.read(r.Context(), r.part(2), small)))
+}
+
+func discard(r *trial) {
+	discarder, ok := r.tier.(tier.Discarder)
+	if !ok {
+		r.Skip("the tier is no Discarder")
+	}
+	r.plant(r.part(1), small)
+	r.plant(r.part(2), small)
+	discarder.Discard(r.Context(), r.part(1))
+	discarder.Discard(r.Context(), r.part(3))
+	r.wantFound("010", true, r.plain(), 1, 2, 3)
 }
 
 func ranks(r *trial) {
@@ -119,7 +168,8 @@ func damage(r *trial) {
 }
 
 func otherSize(r *trial) {
-	for i, size := range []int64{small - 1, small + 1, 1, large} {
+	// The last is the stored size of a coded part.
+	for i, size := range []int64{small - 1, small + 1, 1, large, large, small - small/3} {
 		part := r.part(byte(1 + i))
 		r.plant(part, small)
 		r.wantError(r.read(r.Context(), part, size), proto.ErrCorrupt)
@@ -136,17 +186,19 @@ func goneAfterFind(r *trial) {
 	r.check(r.read(r.Context(), r.part(1), small))
 }
 
-// racingWriters wants readers to see the whole part or none.
+// racingWriters wants readers to see the whole part, in one writer's form, or none.
 func racingWriters(r *trial) {
 	part := r.part(1)
 	if r.readOnly {
-		r.wantError(r.write(r.Context(), part, small), tier.ErrReadOnly)
+		r.wantError(r.write(r.Context(), header(part, small)), tier.ErrReadOnly)
 	}
 	var racers errgroup.Group
-	for range 6 {
-		racers.Go(func() error { return r.tryPlant(part, large) })
+	plain, coded := header(part, large), header(part, large)
+	coded.Form = proto.Form{Codec: 2, Bytes: large / 2}
+	for _, h := range slices.Repeat([]format.Header{plain, coded}, 3) {
+		racers.Go(func() error { return r.tryPlant(h) })
 		racers.Go(func() error {
-			if err := r.read(r.Context(), part, large); !errors.Is(err, proto.ErrNotFound) {
+			if err := r.readInto(r.Context(), r.place(large), plain, coded); !errors.Is(err, proto.ErrNotFound) {
 				return err
 			}
 			return nil
@@ -154,7 +206,7 @@ func racingWriters(r *trial) {
 	}
 	r.check(racers.Wait())
 	r.wantFound("1", false, r.plain(), 1)
-	r.check(r.read(r.Context(), part, large))
+	r.check(r.readInto(r.Context(), r.place(large), plain, coded))
 }
 
 func cancel(r *trial) {
@@ -165,7 +217,7 @@ func cancel(r *trial) {
 	r.wantError(err, context.Canceled)
 	r.wantError(r.read(ended, r.part(1), large), context.Canceled)
 	if !r.readOnly {
-		r.wantError(r.write(ended, r.part(2), large), context.Canceled)
+		r.wantError(r.write(ended, header(r.part(2), large)), context.Canceled)
 	}
 	r.wantFound("10", true, r.plain(), 1, 2)
 	r.check(r.read(r.Context(), r.part(1), large))
@@ -191,7 +243,7 @@ func downAndBack(r *trial) {
 		return nil
 	})
 	calls.Go(func() error {
-		if r.write(ctx, r.part(2), small) == nil {
+		if r.write(ctx, header(r.part(2), small)) == nil {
 			return errors.New("a tier that is down took a write")
 		}
 		return nil
@@ -218,7 +270,7 @@ func lateBytes(r *trial) {
 	defer stop()
 	returned := make(chan error, 1)
 	go func() {
-		err := r.readInto(ctx, part, large, into)
+		err := r.readInto(ctx, into, header(part, large))
 		paintOver(into.Buffers)
 		returned <- err
 	}()
@@ -237,7 +289,7 @@ func lateBytes(r *trial) {
 		}
 	}
 	again := r.place(large)
-	r.eventually("reads to work again", func() bool { return r.readInto(r.Context(), part, large, again) == nil })
+	r.eventually("reads to work again", func() bool { return r.readInto(r.Context(), again, header(part, large)) == nil })
 	time.Sleep(settling)
 	if !painted(into.Buffers) {
 		r.Fatal("bytes arrived after Read had returned")

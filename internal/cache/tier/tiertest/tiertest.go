@@ -109,7 +109,7 @@ func (r *trial) part(key byte) proto.Part {
 
 func content(p proto.Part, size int64) []byte {
 	data := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{p.Key[0], p.Rank, p.Shelf.Group, p.Shelf.Ranks}).Read(data) // It never fails.
+	_, _ = rand.NewChaCha8([32]byte{p.Key[0], p.Rank, p.Shelf.Group, p.Shelf.Ranks, byte(size), byte(size >> 12)}).Read(data) // It never fails.
 	return data
 }
 
@@ -147,45 +147,54 @@ func painted(buffers [][]byte) bool {
 	return !slices.ContainsFunc(buffers, func(b []byte) bool { return bytes.Count(b, []byte{paint}) != len(b) })
 }
 
+// header describes the part that the suite plants for a size, unless a case says otherwise: in every other key it is coded.
 func header(p proto.Part, size int64) format.Header {
-	return format.Header{Part: p, Parent: proto.Key{p.Key[0] - 1}, Label: "a model, ünïcode and all", DataBytes: size}
+	form := proto.Form{Bytes: size}
+	if p.Key[0]%2 == 0 {
+		form = proto.Form{Codec: 1, Bytes: size - size/3}
+	}
+	return format.Header{Part: p, Parent: proto.Key{p.Key[0] - 1}, Label: "a model, ünïcode and all", Form: form, PlainBytes: size}
 }
 
-func (r *trial) write(ctx context.Context, p proto.Part, size int64) error {
-	from, data := r.place(size), content(p, size)
+func (r *trial) write(ctx context.Context, h format.Header) error {
+	from, data := r.place(h.Form.Bytes), content(h.Part, h.Form.Bytes)
 	for _, b := range from.Buffers {
 		clear(b)
 		data = data[copy(b, data):]
 	}
-	return r.tier.Write(ctx, header(p, size), from.Memory)
+	return r.tier.Write(ctx, h, from.Memory)
 }
 
-func (r *trial) tryPlant(p proto.Part, size int64) error {
+func (r *trial) tryPlant(h format.Header) error {
 	if r.readOnly {
-		r.Plant(header(p, size), content(p, size))
+		r.Plant(h, content(h.Part, h.Form.Bytes))
 		return nil
 	}
-	return r.write(r.Context(), p, size)
+	return r.write(r.Context(), h)
 }
 
 func (r *trial) plant(p proto.Part, size int64) {
 	r.Helper()
-	r.check(r.tryPlant(p, size))
+	r.check(r.tryPlant(header(p, size)))
 }
 
 func (r *trial) read(ctx context.Context, p proto.Part, size int64) error {
-	return r.readInto(ctx, p, size, r.place(size))
+	return r.readInto(ctx, r.place(size), header(p, size))
 }
 
-// readInto fails the test if a Read strays, or succeeds with wrong bytes.
-func (r *trial) readInto(ctx context.Context, p proto.Part, size int64, into *place) error {
-	err := r.tier.Read(ctx, p, size, into.Memory)
+// readInto fails the test if a Read strays, or succeeds with wrong bytes or with a form that is none of those wanted.
+func (r *trial) readInto(ctx context.Context, into *place, wanted ...format.Header) error {
+	p, size := wanted[0].Part, wanted[0].PlainBytes
+	form, err := r.tier.Read(ctx, p, size, into.Memory)
 	switch {
 	case !painted(into.fences):
 		r.Errorf("a read of %d bytes wrote outside its extents", size)
-	case err == nil && !bytes.Equal(bytes.Join(into.Buffers, nil)[:size], content(p, size)):
+	case err != nil:
+	case !slices.ContainsFunc(wanted, func(h format.Header) bool { return h.Form == form }):
+		r.Errorf("a read of %d bytes succeeded with the form %+v", size, form)
+	case !bytes.Equal(bytes.Join(into.Buffers, nil)[:form.Bytes], content(p, form.Bytes)):
 		r.Errorf("a read of %d bytes succeeded with wrong ones", size)
-	case err == nil && !into.progressed.Load():
+	case !into.progressed.Load():
 		r.Errorf("a read of %d bytes never called Progress", size)
 	}
 	return err
