@@ -77,10 +77,11 @@ class RealEngine:
         return self.ask(tokens, cache_salt=os.urandom(8).hex(), limits={"max_offload_tokens": 0}, **options)
 
     def close(self):
-        if self._process:
-            self.run(_stop)
-            self._process.shutdown()
-        self._process = None
+        if process := self._process:
+            # A process that outlived a failed stop would hang the test run's exit.
+            with process:
+                self._process = None
+                process.submit(_with_llm, _stop, (), {}).result(900)
 
 
 def ask(llm, tokens, length=4, limits=None, adapter=None, **fields):
