@@ -95,12 +95,7 @@ func (p *port) waitReady(ctx context.Context) error {
 		return err
 	}
 	defer l.users.Done()
-	for segment := range l.Arena().Nodes {
-		if _, err := pins.segment(ctx, segment); err != nil {
-			return err
-		}
-	}
-	return nil
+	return pins.awaitAll(ctx)
 }
 
 func (p *port) acquire() (*link, *pins, error) {

@@ -27,7 +27,7 @@ func RoundUp(size int64) int64 { return (size + PageBytes - 1) &^ (PageBytes - 1
 const MaxSegments = 128
 
 const (
-	// A segment is faulted in and page-locked as a whole before its first use, so small ones start sooner.
+	// A segment is faulted in as a whole before its first use, so small ones start sooner.
 	minSegmentBytes = 256 << 20
 	// Faulting in holds the process's mmap lock, which other threads need too.
 	warmStepBytes   = 16 << 20
@@ -93,7 +93,9 @@ type Arena struct {
 type segment struct {
 	file *os.File
 	data []byte
-	warm sync.Once
+	// warming guards warm.
+	warming sync.Mutex
+	warm    bool
 }
 
 // Create makes a new arena of size bytes, spread over this process's NUMA nodes.
@@ -208,21 +210,25 @@ func (a *Arena) Slices(extents []Extent) [][]byte {
 	return slices
 }
 
-// Warm faults segment i in, once, so that no copy pays for page faults.
+// Warm faults segment i in, so that no copy pays for page faults. If ctx ends first, the next call does the rest.
 // It changes no byte, and is safe beside any use.
 func (a *Arena) Warm(ctx context.Context, i int) {
 	s := &a.segments[i]
-	s.warm.Do(func() {
-		a.awaitCreator(ctx, s)
-		var threads errgroup.Group
-		threads.SetLimit(warmThreads)
-		for at := 0; at < len(s.data) && ctx.Err() == nil; at += warmStepBytes {
-			threads.Go(func() error {
-				return unix.Madvise(s.data[at:min(at+warmStepBytes, len(s.data))], unix.MADV_POPULATE_WRITE)
-			})
-		}
-		_ = threads.Wait() // Where this fails, pages are faulted in on first use instead.
-	})
+	s.warming.Lock()
+	defer s.warming.Unlock()
+	if s.warm {
+		return
+	}
+	a.awaitCreator(ctx, s)
+	var threads errgroup.Group
+	threads.SetLimit(warmThreads)
+	for at := 0; at < len(s.data) && ctx.Err() == nil; at += warmStepBytes {
+		threads.Go(func() error {
+			return unix.Madvise(s.data[at:min(at+warmStepBytes, len(s.data))], unix.MADV_POPULATE_WRITE)
+		})
+	}
+	_ = threads.Wait() // Where this fails, pages are faulted in on first use instead.
+	s.warm = ctx.Err() == nil
 }
 
 // WarmAll warms each segment in turn.

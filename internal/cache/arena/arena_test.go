@@ -40,6 +40,22 @@ func TestSecondMappingSharesSealedMemory(t *testing.T) {
 	}
 }
 
+func TestWarmingThatWasCancelledIsTakenUpAgain(t *testing.T) {
+	const size = 16 * page
+	a, err := Create(size)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer a.Release()
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	a.Warm(ended, 0)
+	a.Warm(t.Context(), 0)
+	if got := a.segments[0].presentBytes(); got < size {
+		t.Errorf("%d of %d bytes are present", got, size)
+	}
+}
+
 func TestClientLeavesTheFirstTouchToTheCreator(t *testing.T) {
 	const size = 16 * page
 	creator, err := Create(size)
