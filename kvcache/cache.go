@@ -25,6 +25,8 @@ type Cache struct {
 	timeout time.Duration
 	log     *slog.Logger
 
+	noCompression bool
+
 	life context.Context
 	end  context.CancelCauseFunc
 	// stopped closes when the last session is released.
@@ -54,7 +56,7 @@ func open(ctx context.Context, opts Options, openOwner func(context.Context, own
 	if err := opts.complete(); err != nil {
 		return nil, err
 	}
-	c := &Cache{timeout: opts.Timeout, log: opts.Logger}
+	c := &Cache{timeout: opts.Timeout, log: opts.Logger, noCompression: opts.NoCompression}
 	if opts.Server != "" {
 		c.dial = func(ctx context.Context) (proto.Session, error) { return socket.Dial(ctx, opts.Server) }
 		first, err := c.dial(ctx)

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/codec"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -43,6 +44,8 @@ type engine struct {
 	// capacity is how many chunks the tensors hold.
 	capacity int
 	random   *rand.Rand
+	// elements is what the pages hold. The default is random bytes, which do not compress.
+	elements codec.Type
 }
 
 func (s *site) attach(identity kvcache.Identity, rank, capacity int) *engine {
@@ -94,7 +97,12 @@ func (e *engine) image(group, tensor int, chunks []kvcache.Chunk) []byte {
 	for _, c := range chunks {
 		for i := 0; i < len(c.Blocks) && c.Group == group; i++ {
 			seed := c.Key.Next(fmt.Append(nil, rank, group, tensor, c.FirstBlock+i))
-			_, _ = rand.NewChaCha8(seed).Read(image[int64(c.Blocks[i])*t.Stride:][:shape.PageBytes[tensor]])
+			page, source := image[int64(c.Blocks[i])*t.Stride:][:shape.PageBytes[tensor]], rand.NewChaCha8(seed)
+			if e.elements == codec.Bytes {
+				_, _ = source.Read(page)
+			} else {
+				codec.Generate(page, codec.Shape{Type: e.elements}, source.Uint64())
+			}
 		}
 	}
 	return image

@@ -11,7 +11,7 @@ var (
 	ErrInvalid = proto.ErrInvalid
 	// ErrNotFound says that a chunk to be loaded is not in the cache, or that its file has gone.
 	ErrNotFound = proto.ErrNotFound
-	// ErrCorrupt says that a chunk's file is damaged. The next lookup misses.
+	// ErrCorrupt says that a chunk's stored bytes are damaged. The next lookup misses.
 	ErrCorrupt = proto.ErrCorrupt
 	// ErrDropped says that the cache had no room or no time for a chunk.
 	ErrDropped = proto.ErrDropped

@@ -87,7 +87,7 @@ func (s *site) open(opts kvcache.Options) {
 			SharedDir: opts.SharedDir, SharedCapacityBytes: opts.SharedCapacityBytes, Backends: opts.Backends,
 			Log: opts.Logger, FS: s.faults.system(), Stall: s.stall,
 		})
-		opts = kvcache.Options{Server: s.server.Socket, Timeout: opts.Timeout, Logger: opts.Logger}
+		opts = kvcache.Options{Server: s.server.Socket, NoCompression: opts.NoCompression, Timeout: opts.Timeout, Logger: opts.Logger}
 	}
 	s.cache = testutil.Must(kvcache.OpenWith(s.Context(), opts, func(ctx context.Context, config owner.Config) (*owner.Owner, error) {
 		config.FS, config.Stall = s.faults.system(), s.stall

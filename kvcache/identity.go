@@ -23,7 +23,8 @@ type Identity struct {
 	Model string
 	// Weights tells one set of weights from another under the same name: a revision or a checksum.
 	Weights string
-	// DataType is the type of the cache's elements, such as "bfloat16".
+	// DataType is the type of the cache's elements, such as "bfloat16". If its last word that names a type
+	// names bf16, fp16 or fp8, in any of their usual spellings, chunks are compressed without loss.
 	DataType string
 	// Ranks is the number of workers that each keep a share of every chunk, from 1, the default, to 64.
 	Ranks int

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -17,6 +18,8 @@ type Job struct {
 	store   bool
 	options JobOptions
 	items   []jobItem
+	// progress is nil for a store.
+	progress *partmover.Progress
 
 	number uint64
 	// cancel ends the job soon. The items that it gives up fail with the cause.
@@ -26,6 +29,15 @@ type Job struct {
 	results []Result
 	explain sync.Once
 	err     error
+}
+
+// A jobItem is one part to move: all its blocks, or for a load those from first on.
+type jobItem struct {
+	part   proto.Part
+	parent Key
+	group  *boundGroup
+	first  int
+	blocks []int
 }
 
 // A Result is what came of one of a job's chunks.

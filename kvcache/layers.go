@@ -13,7 +13,7 @@ import (
 //
 // It returns once that writing is queued on the device, which may be long before it has run. If ctx
 // ends first, it returns the cause, the queue waits for nothing, and the job goes on.
-// Without [JobOptions.ByLayer] it waits for the job's end.
+// Without [JobOptions.ByLayer] the queue waits for all layers.
 func (j *Job) WaitLayer(ctx context.Context, queue *device.Queue, layer int) error {
 	switch {
 	case j.zero():
@@ -25,10 +25,5 @@ func (j *Job) WaitLayer(ctx context.Context, queue *device.Queue, layer int) err
 	case queue.Device().Info().Driver != j.worker.port.device.Info().Driver:
 		return proto.Invalidf("a queue of %q, for a load on %s", queue.Device().Info().Name, j.worker.port.device.Info().Name)
 	}
-	select {
-	case <-j.done:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return j.progress.WaitLayer(ctx, queue, layer)
 }

@@ -5,8 +5,8 @@ import (
 	"math"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
 // A Layout says where one rank keeps its blocks.
@@ -21,7 +21,7 @@ type Layout struct {
 	Layers [][]int
 }
 
-// A Tensor is paged memory. The cache never interprets what is in a page.
+// A Tensor is paged memory. Every bit of a page comes back, whatever it holds.
 type Tensor struct {
 	Memory device.Memory
 	// Stride is the distance from one page to the next. The default is the page's size.
@@ -30,8 +30,8 @@ type Tensor struct {
 
 // A boundGroup is a layout's group, checked against its identity.
 type boundGroup struct {
-	tensors     []mover.Tensor
-	layers      []int
+	tensors     []partmover.Tensor
+	moved       *partmover.Group // set once the layout has a port
 	chunkBlocks int
 	partBytes   int64
 	shelf       proto.Shelf
@@ -59,8 +59,12 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 		}
 		g := boundGroup{shelf: n.shelves[i], rank: uint8(layout.Rank) % n.shelves[i].Ranks, blocks: math.MaxInt32}
 		g.chunkBlocks, g.partBytes = shape.ChunkBlocks, shape.partBytes()
+		layers, err := layout.layersOf(i)
+		if err != nil {
+			return nil, nil, err
+		}
 		for j, tensor := range layout.Groups[i] {
-			t := mover.Tensor{Memory: tensor.Memory, PageBytes: shape.PageBytes[j], Stride: cmp.Or(tensor.Stride, shape.PageBytes[j])}
+			t := partmover.Tensor{Memory: tensor.Memory, PageBytes: shape.PageBytes[j], Stride: cmp.Or(tensor.Stride, shape.PageBytes[j]), Layer: layers[j]}
 			switch {
 			case t.Memory.Size() < t.PageBytes:
 				return nil, nil, proto.Invalidf("group %d, tensor %d has %d bytes, less than one page of %d", i, j, t.Memory.Size(), t.PageBytes)
@@ -70,12 +74,8 @@ func (n *Namespace) bind(layout Layout) ([]boundGroup, *device.Device, error) {
 				return nil, nil, proto.Invalidf("group %d, tensor %d is on %s, but not on the same Device as the first", i, j, t.Memory.Device().Info().Name)
 			}
 			dev = t.Memory.Device()
-			g.blocks = min(g.blocks, int((t.Memory.Size()-t.PageBytes)/t.Stride)+1)
+			g.blocks = min(g.blocks, t.Pages())
 			g.tensors = append(g.tensors, t)
-		}
-		var err error
-		if g.layers, err = layout.layersOf(i); err != nil {
-			return nil, nil, err
 		}
 		groups[i] = g
 	}

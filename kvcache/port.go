@@ -5,15 +5,15 @@ import (
 	"log/slog"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/gpu/mover"
 )
 
 // A port is a cache's way to one device. All layouts on the device share it, and so its scratch memory.
 type port struct {
 	cache  *Cache
 	device *device.Device
-	mover  *mover.Mover
+	mover  *partmover.Mover
 	// users is guarded by the cache's mutex.
 	users int
 }
@@ -25,7 +25,7 @@ func (c *Cache) attach(dev *device.Device) (*port, error) {
 		return p, err
 	}
 	// Loading kernels may wait for the GPU, so it is done outside the mutex.
-	m, err := mover.New(dev, mover.Options{Timing: c.log.Enabled(c.life, slog.LevelDebug)})
+	m, err := partmover.New(dev, partmover.Options{Timing: c.log.Enabled(c.life, slog.LevelDebug)})
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +37,7 @@ func (c *Cache) attach(dev *device.Device) (*port, error) {
 }
 
 // join adds a user to the port of a device, making the port if there is a mover for it.
-func (c *Cache) join(dev *device.Device, m *mover.Mover) (*port, error) {
+func (c *Cache) join(dev *device.Device, m *partmover.Mover) (*port, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closing {

@@ -2,19 +2,26 @@ package kvcache
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/gpu/mover"
+	"github.com/telpher-io/telpher/internal/cache/slabs"
 )
 
 // A job streams through a window of leases: a quarter of the arena, up to this.
+// A load by layer has no limit in bytes but the quarter, since it needs all its chunks at once.
 const (
 	maxWindowBytes = 1 << 30
 	maxWindowParts = proto.MaxBatch
 )
+
+// gatherTime is how long a load by layer keeps granted parts back for the sake of its others.
+// It must not wait for them all: they may be waiting for the budget that these leases take.
+const gatherTime = time.Millisecond
 
 type itemState uint8
 
@@ -38,8 +45,12 @@ type run struct {
 	// Each item in the window has one reply on its way at most, so sending never blocks.
 	replies chan reply
 	endings []proto.Ending
+	// granted has the parts that are to go to the mover together, by the time that gathered fires.
+	granted  []partmover.Part
+	gathered <-chan time.Time
 
 	next, windowParts int
+	unanswered        int
 	windowBytes       int64
 	stages            stages
 }
@@ -48,7 +59,7 @@ type run struct {
 type reply struct {
 	item  int
 	grant proto.Grant
-	move  mover.Result
+	move  partmover.Result
 }
 
 // stages is a job's time by stage. All but queued are summed over parts and threads.
@@ -95,10 +106,15 @@ func (p *port) run(ctx context.Context, job *Job) {
 				r.handle(<-r.replies)
 			}
 			patience.Reset(c.timeout)
+		case <-r.gathered:
+			r.submit()
 		case <-ended:
 			// Moves under way still have to come back: they may be touching the caller's blocks.
 			ended = nil
 			r.abort(context.Cause(ctx))
+		}
+		if r.unanswered == 0 {
+			r.submit()
 		}
 		r.endLeases()
 	}
@@ -106,7 +122,10 @@ func (p *port) run(ctx context.Context, job *Job) {
 
 // request asks for as many leases as the window has room for.
 func (r *run) request() {
-	limit := min(r.link.Caps().RAMBytes/4, maxWindowBytes)
+	limit := r.link.Caps().RAMBytes / 4
+	if !r.options.ByLayer {
+		limit = min(limit, maxWindowBytes)
+	}
 	batch := proto.Batch{Store: r.store, Wait: r.options.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.worker.label}
 	for ; r.next < len(r.states) && r.windowParts < maxWindowParts; r.next++ {
 		item := &r.items[r.next]
@@ -114,6 +133,7 @@ func (r *run) request() {
 			break
 		}
 		r.states[r.next] = requested
+		r.unanswered++
 		r.windowParts++
 		r.windowBytes += item.group.partBytes
 		batch.Requests = append(batch.Requests, proto.Request{
@@ -133,9 +153,9 @@ func (r *run) handle(reply reply) {
 	i, grant := reply.item, reply.grant
 	switch {
 	case grant.Lease == 0:
-		r.stages.pack += reply.move.Pack
+		r.stages.pack += reply.move.Kernels
 		r.stages.dma += reply.move.DMA
-		r.finishLease(i, reply.move.Err)
+		r.finishLease(i, reply.move)
 	case r.states[i] != requested:
 		// The request was withdrawn, which ends the lease too.
 	case grant.Err != nil || grant.Extents == nil:
@@ -146,7 +166,7 @@ func (r *run) handle(reply reply) {
 		r.stages.io += grant.Read.IO
 		r.stages.checksum += grant.Read.Checksum
 		if err := r.move(i, grant); err != nil {
-			r.finishLease(i, err)
+			r.finishLease(i, partmover.Result{Err: err})
 		}
 	}
 }
@@ -157,23 +177,42 @@ func (r *run) move(i int, grant proto.Grant) error {
 	if err != nil {
 		return err
 	}
-	move := mover.Move{Direction: mover.ToDevice, Tensors: item.group.tensors, Blocks: item.blocks}
-	if r.store {
-		move.Direction = mover.ToHost
+	r.states[i] = moving
+	r.unanswered--
+	r.granted = append(r.granted, partmover.Part{
+		Group: item.group.moved, First: item.first, Blocks: item.blocks, Host: extents, Form: grant.Form,
+		Done: func(result partmover.Result) { r.replies <- reply{item: i, move: result} },
+	})
+	if !r.options.ByLayer {
+		r.submit()
+	} else if r.gathered == nil {
+		r.gathered = time.After(gatherTime)
 	}
-	if move.Host, err = item.cut(extents); err != nil {
-		return err
+	return nil
+}
+
+// submit hands the granted parts to the mover.
+func (r *run) submit() {
+	if len(r.granted) == 0 {
+		return
 	}
 	if r.stages.queued == 0 {
 		r.stages.queued = time.Since(r.stages.began)
 	}
-	r.states[i] = moving
-	r.port.mover.Submit(r.ctx, move, func(result mover.Result) { r.replies <- reply{item: i, move: result} })
-	return nil
+	if r.store {
+		r.port.mover.Store(r.ctx, r.granted...)
+	} else {
+		r.port.mover.Load(r.ctx, r.progress, r.granted...)
+	}
+	r.granted, r.gathered = r.granted[:0], nil
 }
 
-func (r *run) finishLease(i int, err error) {
-	r.endings = append(r.endings, proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil})
+func (r *run) finishLease(i int, move partmover.Result) {
+	err, damaged := move.Err, errors.Is(move.Err, slabs.ErrDamaged)
+	if damaged {
+		err = fmt.Errorf("%w: %w", ErrCorrupt, err)
+	}
+	r.endings = append(r.endings, proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil, Form: move.Form, Damaged: damaged})
 	if item := &r.items[i]; err == nil {
 		r.stages.bytes += item.group.partBytes / int64(item.group.chunkBlocks) * int64(len(item.blocks))
 	}
@@ -184,6 +223,12 @@ func (r *run) finish(i int, err error) {
 	if r.states[i] != waiting {
 		r.windowParts--
 		r.windowBytes -= r.items[i].group.partBytes
+	}
+	if r.states[i] == requested {
+		r.unanswered--
+	}
+	if r.states[i] != moving && !r.store {
+		r.progress.Skip()
 	}
 	r.states[i] = finished
 	if err != nil {
@@ -198,7 +243,7 @@ func (r *run) abort(cause error) {
 		case waiting:
 			r.finish(i, cause)
 		case requested:
-			r.finishLease(i, cause)
+			r.finishLease(i, partmover.Result{Err: cause})
 		}
 	}
 	r.next = len(r.states)

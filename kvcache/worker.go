@@ -6,6 +6,8 @@ import (
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/codec"
+	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -16,6 +18,8 @@ type Worker struct {
 	port   *port
 	label  string
 	groups []boundGroup
+	// layers is one more than the highest.
+	layers int
 
 	mu     sync.Mutex
 	closed bool
@@ -34,11 +38,20 @@ func (n *Namespace) Attach(layout Layout) (*Worker, error) {
 		return nil, err
 	}
 	w := &Worker{label: n.label, groups: groups}
-	for _, g := range groups {
-		w.targeted = append(w.targeted, make([]uint64, g.blocks/64+1))
-	}
 	if w.port, err = n.cache.attach(dev); err != nil {
 		return nil, err
+	}
+	elements := codec.TypeNamed(n.identity.DataType)
+	if n.cache.noCompression {
+		elements = codec.Bytes
+	}
+	for i := range groups {
+		g := &groups[i]
+		g.moved = w.port.mover.NewGroup(g.tensors, g.chunkBlocks, elements)
+		w.targeted = append(w.targeted, make([]uint64, g.blocks/64+1))
+		for _, t := range g.tensors {
+			w.layers = max(w.layers, t.Layer+1)
+		}
 	}
 	return w, nil
 }
@@ -89,6 +102,7 @@ type JobOptions struct {
 	// Without it, the blocks are freed soon, and what does not fit is dropped and reported.
 	Wait bool
 	// ByLayer makes a load deliver the first layers of all its chunks first, for [Job.WaitLayer].
+	// It goes ahead of other loads. It suits chunks that are in the arena, and that take up to a quarter of it.
 	ByLayer bool
 }
 
@@ -130,6 +144,9 @@ func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts Job
 		}
 	}
 	job := &Job{worker: w, store: store, options: opts, items: items}
+	if !store {
+		job.progress = partmover.NewProgress(len(items), w.layers, opts.ByLayer)
+	}
 	if err := w.port.cache.launch(ctx, job); err != nil {
 		return nil, err
 	}

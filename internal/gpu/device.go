@@ -50,6 +50,15 @@ func (d *Device) Can() Capabilities {
 	return d.can
 }
 
+// CopiesSingly reports whether each copy of a batch takes up a place in a queue.
+func (d *Device) CopiesSingly() bool {
+	if d == nil {
+		return false
+	}
+	native, ok := d.native.(SinglyCopyingDevice)
+	return ok && native.CopiesSingly()
+}
+
 // Info is device.Device.Info.
 func (d *Device) Info() Info {
 	if d == nil {

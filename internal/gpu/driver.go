@@ -47,6 +47,11 @@ type NativeDevice interface {
 	Close() error
 }
 
+// A SinglyCopyingDevice may have a driver that is too old to queue a list of copies as one operation.
+type SinglyCopyingDevice interface {
+	CopiesSingly() bool
+}
+
 // A Region is the driver's side of an allocation.
 type Region struct {
 	Kind    Kind

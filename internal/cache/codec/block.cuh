@@ -1,4 +1,4 @@
-// What the threads of a block do together. testdata/emulator.cc stands in for the builtins.
+// What the threads of a block do together. testdata/emulator.h stands in for the builtins.
 #pragma once
 
 #define CODEC_FUNCTION __device__ __attribute__((always_inline)) inline

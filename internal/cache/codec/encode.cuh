@@ -7,6 +7,8 @@
 namespace codec {
 
 constexpr u32 sampledRows = 64;
+// A larger slab is left raw, because a block keeps all of a slab's strands' prices.
+constexpr u32 maxEncodedBytes = 1 << 20;
 
 // Encoder is a block's shared memory.
 struct Encoder {
@@ -14,6 +16,7 @@ struct Encoder {
   u32 costs[256];  // a delta's length in both codes, so that one sum prices a strand in both
   u64 bases[maxChannels / groupElements];
   u32 warpTotals[maxWarps];
+  u8 entries[maxEncodedBytes / groupElements / strandGroups];  // each strand's, as it is stored
   union {
     u32 samples[groupElements][maxChannels / groupElements];  // a channel's sum, and from bit 16 its count
     u32 staged[maxWarps][stagedWords];
@@ -31,7 +34,7 @@ CODEC_FUNCTION void loadCodes(Encoder &shared) {
 
 // The sums are of integers, so the order in which threads add to them does not change the bytes.
 template <Type type, class Plain>
-CODEC_FUNCTION void chooseBases(Encoder &shared, const Layout<type> &l, u8 *coded, Plain plain) {
+CODEC_FUNCTION void chooseBases(Encoder &shared, const Layout<type> &l, Plain plain) {
   for (u32 column = threadIdx.x; column < l.rowGroups; column += blockDim.x)
     for (u32 k = 0; k < groupElements; k++) shared.samples[k][column] = 0;
   __syncthreads();
@@ -51,7 +54,7 @@ CODEC_FUNCTION void chooseBases(Encoder &shared, const Layout<type> &l, u8 *code
     u64 bases = 0;
     for (u32 k = 0; k < groupElements; k++)
       if (const u32 sample = shared.samples[k][column]) bases |= u64((sample & 0xffff) / (sample >> 16)) << 8 * k;
-    shared.bases[column] = reinterpret_cast<u64 *>(coded + headerBytes)[column] = bases;
+    shared.bases[column] = bases;
   }
   __syncthreads();
 }
@@ -107,27 +110,45 @@ CODEC_FUNCTION void writeStrand(const Encoder &shared, const Layout<type> &l, u8
   if (at < price.words) words[at] = held;
 }
 
-// shrink returns size if the slab would be no shorter than that.
+template <Type type>
+CODEC_FUNCTION Layout<type> chooseLayout(u32 size, u32 rowElements) {
+  return Layout<type>(size, chooseChannels(size / Layout<type>::elementBytes, rowElements));
+}
+
 template <Type type, class Plain>
-CODEC_FUNCTION u32 shrink(Encoder &shared, u8 *coded, Plain plain, u32 size, u32 rowElements) {
-  const u32 channels = chooseChannels(size / Layout<type>::elementBytes, rowElements);
-  const Layout<type> l(size, channels);
+CODEC_FUNCTION u32 measure(Encoder &shared, Plain plain, u32 size, u32 rowElements) {
+  const Layout<type> l = chooseLayout<type>(size, rowElements);
   if (l.words >= size) return size;
-  if (threadIdx.x == 0) *reinterpret_cast<u64 *>(coded) = type | channels << 16 | u64(size) << 32;
+  loadCodes(shared);
+  chooseBases(shared, l, plain);
+  u32 words = 0;
+  for (u32 index = threadIdx.x; index < l.strandCount; index += blockDim.x) {
+    const Price price = cheaperCode(shared, l, plain, l.strand(index));
+    shared.entries[index] = price.choice << strandCodeShift | (price.words - 1);
+    words += price.words;
+  }
+  return least(l.words + place(words, shared.warpTotals).blockWords * wordBytes, size);
+}
+
+template <Type type, class Plain>
+CODEC_FUNCTION void write(Encoder &shared, u8 *coded, Plain plain, u32 size, u32 rowElements) {
+  const Layout<type> l = chooseLayout<type>(size, rowElements);
+  if (threadIdx.x == 0) *reinterpret_cast<u64 *>(coded) = type | l.rowGroups * groupElements << 16 | u64(size) << 32;
+  for (u32 column = threadIdx.x; column < l.rowGroups; column += blockDim.x)
+    reinterpret_cast<u64 *>(coded + headerBytes)[column] = shared.bases[column];
   copyFew(Aligned{coded}, l.tail, plain, l.groups * l.groupBytes, l.strands - l.tail);
   if (const u32 pad = l.strands + l.strandCount + threadIdx.x; pad < l.words) coded[pad] = 0;
-  loadCodes(shared);
-  chooseBases(shared, l, coded, plain);
 
   u32 end = l.words;
   for (u32 first = 0; first < l.strandCount; first += blockDim.x) {
     const u32 index = first + threadIdx.x;
     const Strand s = l.strand(index);
-    const Price price = cheaperCode(shared, l, plain, s);
+    Price price{};
+    if (s.groups > 0) {
+      const u32 entry = coded[l.strands + index] = shared.entries[index];
+      price = {entry >> strandCodeShift, entry % maxStrandWords + 1};
+    }
     const Place p = place(price.words, shared.warpTotals);
-    if (end + p.blockWords * wordBytes >= size) return size;
-    if (s.groups > 0) coded[l.strands + index] = price.choice << strandCodeShift | (price.words - 1);
-
     u32 *words = reinterpret_cast<u32 *>(coded + end) + p.warpStart, *staged = shared.staged[warp()];
     const bool stages = p.warpWords <= stagedWords;
     writeStrand(shared, l, coded, plain, s, price, (stages ? staged : words) + p.inWarp);
@@ -135,23 +156,32 @@ CODEC_FUNCTION u32 shrink(Encoder &shared, u8 *coded, Plain plain, u32 size, u32
     if (stages) copyWordsByWarp(words, staged, p.warpWords);
     end += p.blockWords * wordBytes;
   }
-  return end;
 }
 
-// encodeSlab is Encode. Every thread of a block of 1 to maxWarps whole warps calls it with the same
-// arguments, and gets the stored size. stored starts at a multiple of 16, and has room for size bytes.
+// Encode is in two steps, so that a slab can be placed once its size is known. Every
+// thread of a block of 1 to maxWarps whole warps calls each with the same arguments.
+//
+// measureSlab returns the stored size. If that is size, the slab is raw, and only has to be copied.
 template <class Plain>
-CODEC_FUNCTION u32 encodeSlab(Encoder &shared, u8 *stored, Plain plain, u32 size, u32 type, u32 rowElements) {
-  u32 storedSize = size;
-  switch (size <= maxCodedBytes ? type : bytes) {
-    case bfloat16: storedSize = shrink<bfloat16>(shared, stored, plain, size, rowElements); break;
-    case float16: storedSize = shrink<float16>(shared, stored, plain, size, rowElements); break;
-    case float8E4M3: storedSize = shrink<float8E4M3>(shared, stored, plain, size, rowElements); break;
-    case float8E5M2: storedSize = shrink<float8E5M2>(shared, stored, plain, size, rowElements); break;
+CODEC_FUNCTION u32 measureSlab(Encoder &shared, Plain plain, u32 size, u32 type, u32 rowElements) {
+  switch (size <= maxEncodedBytes ? type : bytes) {
+    case bfloat16: return measure<bfloat16>(shared, plain, size, rowElements);
+    case float16: return measure<float16>(shared, plain, size, rowElements);
+    case float8E4M3: return measure<float8E4M3>(shared, plain, size, rowElements);
+    case float8E5M2: return measure<float8E5M2>(shared, plain, size, rowElements);
   }
-  __syncthreads();  // before a raw copy overwrites a failed attempt, or another slab takes the shared memory
-  if (storedSize == size) copySlab(Aligned{stored}, plain, size);
-  return storedSize;
+  return size;
+}
+
+// writeSlab follows a measureSlab that found the slab to shrink, and writes that many bytes. stored starts at a multiple of 16.
+template <class Plain>
+CODEC_FUNCTION void writeSlab(Encoder &shared, u8 *stored, Plain plain, u32 size, u32 type, u32 rowElements) {
+  switch (type) {
+    case bfloat16: return write<bfloat16>(shared, stored, plain, size, rowElements);
+    case float16: return write<float16>(shared, stored, plain, size, rowElements);
+    case float8E4M3: return write<float8E4M3>(shared, stored, plain, size, rowElements);
+    case float8E5M2: return write<float8E5M2>(shared, stored, plain, size, rowElements);
+  }
 }
 
 }  // namespace codec

@@ -22,8 +22,9 @@ var Driver = gpu.Driver{
 
 // Nothing else would notice if one of the optional interfaces were lost.
 var (
-	_ gpu.SharingDevice  = (*cudaDevice)(nil)
-	_ gpu.AttachingQueue = (*cudaQueue)(nil)
+	_ gpu.SharingDevice       = (*cudaDevice)(nil)
+	_ gpu.SinglyCopyingDevice = (*cudaDevice)(nil)
+	_ gpu.AttachingQueue      = (*cudaQueue)(nil)
 )
 
 type cudaDevice struct {

@@ -75,6 +75,8 @@ func (q *cudaQueue) work(call func() error) error {
 	return q.do(call)
 }
 
+func (*cudaDevice) CopiesSingly() bool { return !cu.CopiesInBatches() }
+
 // A copyList is the driver's form of a batch.
 type copyList struct{ dst, src, sizes []uintptr }
 

@@ -3,7 +3,7 @@
 using u8 = unsigned char;
 using u32 = unsigned int;
 using u64 = unsigned long long;
-using Vector = u32 __attribute__((ext_vector_type(4)));
+using Vector = u32 __attribute__((vector_size(16)));
 
 constexpr u32 warpThreads = 32;
 constexpr u32 loadsInFlight = 4;  // for each thread, to cover the memory's latency
@@ -40,7 +40,7 @@ __device__ static void copyVectors(Vector *dst, Source src, u32 count, u32 lane)
 }
 
 // copyTile writes aligned vectors, and the few bytes around them one to a thread.
-__device__ __attribute__((always_inline)) static void copyTile(u8 *dst, const u8 *src, u32 size) {
+__device__ __attribute__((always_inline)) inline void copyTile(u8 *dst, const u8 *src, u32 size) {
   const u32 lane = threadIdx.x % warpThreads;
   const bool aligned = (u64(dst) - u64(src)) % sizeof(Vector) == 0;
   // A shifted source is read up to a word beyond each end of the vectors.
@@ -62,4 +62,4 @@ __device__ __attribute__((always_inline)) static void copyTile(u8 *dst, const u8
   }
 }
 
-__device__ static u32 warpNumber() { return (blockIdx.x * blockDim.x + threadIdx.x) / warpThreads; }
+__device__ inline u32 warpNumber() { return (blockIdx.x * blockDim.x + threadIdx.x) / warpThreads; }

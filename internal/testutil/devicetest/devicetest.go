@@ -92,15 +92,26 @@ const holdLimit = time.Minute
 // loading a module, as opening a mover does, may wait for release.
 func Hold(t testing.TB, queue *device.Queue) (release func()) {
 	t.Helper()
-	released := make(chan struct{})
-	if (*gpu.Queue)(queue).Call(func() { <-released }) {
-		release = sync.OnceFunc(func() { close(released) })
-		t.Cleanup(release)
-		return release
+	return PrepareHold(t, queue)()
+}
+
+// PrepareHold does the part of Hold that could wait for another hold, and returns the rest.
+func PrepareHold(t testing.TB, queue *device.Queue) (hold func() (release func())) {
+	t.Helper()
+	if (*gpu.Queue)(queue).Call(func() {}) {
+		return func() func() {
+			released := make(chan struct{})
+			(*gpu.Queue)(queue).Call(func() { <-released })
+			release := sync.OnceFunc(func() { close(released) })
+			t.Cleanup(release)
+			return release
+		}
 	}
 	kernel, args, release := HoldKernel(t, queue.Device())
-	testutil.Check(t, queue.Launch(kernel, device.Grid{Blocks: 1}, args...))
-	return release
+	return func() func() {
+		testutil.Check(t, queue.Launch(kernel, device.Grid{Blocks: 1}, args...))
+		return release
+	}
 }
 
 // HoldKernel is Hold for a caller that launches the kernel itself, on host or cuda.

@@ -15,6 +15,16 @@ struct Job {
   u32 type, rowElements, sound;
 };
 
+template <class Plain>
+CODEC_FUNCTION u32 encodeSlab(Encoder &shared, u8 *stored, Plain plain, u32 size, u32 type, u32 rowElements) {
+  const u32 storedSize = measureSlab(shared, plain, size, type, rowElements);
+  if (storedSize == size)
+    copySlab(Aligned{stored}, plain, size);
+  else
+    writeSlab(shared, stored, plain, size, type, rowElements);
+  return storedSize;
+}
+
 extern "C" __global__ void __launch_bounds__(maxWarps * warpThreads, 4) encode(Job *jobs, u8 *plain, u8 *stored) {
   SHARED Encoder shared;
   const Job job = jobs[blockIdx.x];

@@ -99,10 +99,13 @@ type copyAttributes struct {
 	_                 uint32      // flags
 }
 
+// CopiesInBatches reports whether the loaded driver takes a list of copies in one call.
+func CopiesInBatches() bool { return cuMemcpyBatchAsync.address|cuMemcpyBatchAsyncV2.address != 0 }
+
 // CopyBatch queues copies that may run in any order.
 func (s Stream) CopyBatch(dst, src, sizes []uintptr) error {
 	// The driver takes no batch on the default stream.
-	if len(dst) > 1 && s > StreamLegacy && cuMemcpyBatchAsync.address|cuMemcpyBatchAsyncV2.address != 0 {
+	if len(dst) > 1 && s > StreamLegacy && CopiesInBatches() {
 		return s.copyInOneCall(dst, src, sizes)
 	}
 	for i := range dst {

@@ -1,0 +1,189 @@
+package partmover
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/codec"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
+)
+
+func TestWaves(t *testing.T) {
+	r := newRig(t, devicetest.Open(t, "host"), tiny, 1<<20)
+	for _, c := range []struct {
+		pageBytes int64
+		layers    []int
+		want      string
+	}{
+		{10_000, []int{0, 1, 2}, "[{0 [0]} {1 [1]} {2 [2]}]"},
+		{4000, []int{0, 1, 2, 3, 4}, "[{0 [0]} {1 [1 2 3]} {4 [4]}]"},
+		{4000, []int{9, 7, 5, 3}, "[{3 [3]} {5 [0 1 2]}]"},
+		{5000, []int{0, 0, 1, 1, 2, 2}, "[{0 [0 1]} {1 [2 3]} {2 [4 5]}]"},
+		{5000, []int{0, 1, 2, 3, 0, 1, 2, 3}, "[{0 [0 4]} {1 [1 2 5 6]} {3 [3 7]}]"},
+	} {
+		g := r.group(codec.Bytes, 1, 1, 16, slices.Repeat([]int64{c.pageBytes}, len(c.layers)), c.layers...)
+		if got := fmt.Sprint(g.byLayer); got != c.want {
+			t.Errorf("layers %v of %d bytes: got %s, want %s", c.layers, c.pageBytes, got, c.want)
+		}
+	}
+}
+
+// layeredChunks is coded and plain chunks of two groups, whose layers from 0 to 5 are interleaved and out of order.
+func (r *rig) layeredChunks() []*chunk {
+	chunks := slices.Concat(
+		r.chunks(r.group(codec.BFloat16, 2, 2, 16, []int64{6000, 6000, 6000}, 4, 0, 2), 0),
+		r.chunks(r.group(codec.Bytes, 1, 2, 16, []int64{12_000, 46_000, 12_000, 500}, 1, 5, 3, 3), 0))
+	encode(chunks...)
+	r.wipe()
+	return chunks
+}
+
+// roomy lets a whole test's load be queued at once, a batch for each layer.
+func roomy() tuning {
+	tune := tiny
+	tune.waveBytes, tune.aheadBatches, tune.aheadCopies, tune.batchCopies, tune.loadBytes = 0, 16, 1000, 100, 200_000
+	return tune
+}
+
+// arrived returns how many of the chunks' leading layers an image holds, and whether it holds nothing of the others.
+func (r *rig) arrived(image []byte, chunks []*chunk) (layers int, exactly bool) {
+	layers, touched := maxTestLayers, -1
+	for _, c := range chunks {
+		r.pages(image, c, func(t Tensor, page, plain []byte) {
+			if !bytes.Equal(page, plain) {
+				layers = min(layers, t.Layer)
+			}
+			if bytes.Count(page, []byte{poison}) < len(page) {
+				touched = max(touched, t.Layer)
+			}
+		})
+	}
+	return layers, touched < layers
+}
+
+// The limit on batches lets the test put a hold between any two layers.
+func TestAQueueRunsAfterItsLayerAndBeforeLaterOnes(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		for layer := range 5 {
+			tune := roomy()
+			tune.aheadBatches, tune.slots = layer+1, 1
+			r := newRig(t, dev, tune, 1<<20)
+			chunks, snapshot := r.layeredChunks(), testutil.Must(dev.Alloc(device.Pinned, r.local.Size()))(t)
+			// On a GPU, making a hold while another runs would wait for that one.
+			gate := testutil.Must(dev.NewQueue(device.QueueOptions{}))(t)
+			holdLater := devicetest.PrepareHold(t, gate)
+			release := devicetest.Hold(t, r.loads.bus.next())
+			loading, progress := r.load(t.Context(), true, chunks...)
+
+			testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, layer))
+			testutil.Check(t, r.queue.Copy(snapshot, r.local))
+			copied := testutil.Must(r.queue.Record())(t)
+			if time.Sleep(10 * time.Millisecond); testutil.Must(copied.Done())(t) {
+				t.Fatalf("the queue did not wait for layer %d", layer)
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond)
+			if err := progress.WaitLayer(ctx, r.queue, layer+1); !errors.Is(err, context.DeadlineExceeded) {
+				t.Fatalf("waiting for layer %d, which is not queued: %v", layer+1, err)
+			}
+			cancel()
+			releaseRest := holdLater()
+			testutil.Check(t, r.loads.bus.next().WaitFor(testutil.Must(gate.Record())(t)))
+			release()
+			testutil.Check(t, copied.Wait(t.Context()))
+			if layers, exactly := r.arrived(snapshot.Bytes(), chunks); layers != layer+1 || !exactly {
+				t.Errorf("after layer %d the queue saw %d layers; nothing more: %t", layer, layers, exactly)
+			}
+			releaseRest()
+			loading.succeed(t)
+			testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, 1000))
+			r.expect(chunks...)
+			r.verify()
+		}
+	})
+}
+
+func TestEveryLayerIsThereInTime(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		r := newRig(t, dev, tiny, 1<<20)
+		chunks := r.layeredChunks()
+		for round := range 40 {
+			r.wipe()
+			parts, loading := partsOf(chunks)
+			progress := NewProgress(len(parts)+1, 6, round%4 > 0)
+			go func() {
+				for _, part := range parts {
+					r.Load(t.Context(), progress, part)
+				}
+				progress.Skip()
+			}()
+			layer := round % 6
+			testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, layer))
+			for _, c := range chunks {
+				for i, tensor := range c.Group.tensors {
+					if tensor.Layer > layer {
+						continue // It may be changing.
+					}
+					got, offset := make([]byte, tensor.PageBytes), c.Group.cut.Slab(i, 0).Offset
+					testutil.Check(t, r.queue.Read(t.Context(), got, testutil.Must(tensor.Memory.Slice(int64(c.Blocks[0])*tensor.Stride, tensor.PageBytes))(t)))
+					testutil.WantBytes(t, got, c.plain[offset:][:len(got)])
+				}
+			}
+			loading.succeed(t)
+		}
+	})
+}
+
+func TestALoadByLayerOvertakesOthers(t *testing.T) {
+	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
+		r := newRig(t, dev, roomy(), 4<<20)
+		ordinary := r.chunks(r.group(codec.BFloat16, 8, 16, 16, []int64{16_000}), 0)
+		encode(ordinary...)
+		urgent := r.layeredChunks()
+		release := devicetest.Hold(t, r.loads.bus.next())
+		before, _ := r.load(t.Context(), false, ordinary...)
+		if batches := awaitIssued(r.loads.lane); batches != tiny.slots {
+			t.Errorf("%d batches of an ordinary load are queued", batches)
+		}
+		after, progress := r.load(t.Context(), true, urgent...)
+		// All of it is queued, though nothing has run.
+		testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, 5))
+		if batches := awaitIssued(r.loads.lane); batches != tiny.slots+6 {
+			t.Errorf("%d batches are queued: want one more for each layer", batches)
+		}
+		release()
+		append(before, after...).succeed(t)
+		r.expect(append(ordinary, urgent...)...)
+		r.verify()
+	})
+}
+
+func TestQueueingAheadStopsAtItsLimitOfCopies(t *testing.T) {
+	tune := roomy()
+	tune.aheadCopies = 1
+	r := newRig(t, devicetest.Open(t, "host"), tune, 1<<20)
+	chunks, release := r.layeredChunks(), devicetest.Hold(t, r.loads.bus.next())
+	ctx, cancel := context.WithCancel(t.Context())
+	loading, progress := r.load(ctx, true, chunks...)
+	if batches := awaitIssued(r.loads.lane); batches != tune.slots {
+		t.Errorf("%d batches are queued", batches)
+	}
+	// Layers that will never come hold nobody up.
+	cancel()
+	release()
+	testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, 5))
+	if layers, exactly := r.arrived(r.download(), chunks); layers != tune.slots || !exactly {
+		t.Errorf("%d layers arrived; nothing more: %t", layers, exactly)
+	}
+	for _, result := range loading {
+		if err := (<-result).Err; !errors.Is(err, context.Canceled) {
+			t.Errorf("a cancelled part got %v", err)
+		}
+	}
+}
