@@ -23,9 +23,43 @@ type Row struct {
 	Unit         string  `json:"unit"`
 	BaselineName string  `json:"baseline_name"`
 	Baseline     float64 `json:"baseline"`
+	// Range and BaselineRange are those of the samples, in the rows that report them.
+	Range         *Range `json:"range,omitempty"`
+	BaselineRange *Range `json:"baseline_range,omitempty"`
 	// P50 and P99 are the microseconds that one request takes, in the rows that time requests.
 	P50 float64 `json:"p50_us,omitempty"`
 	P99 float64 `json:"p99_us,omitempty"`
+}
+
+// NewRow returns a row with the ranges of its figures.
+func NewRow(name string, value Figure, unit, baselineName string, baseline Figure) Row {
+	return Row{
+		Name: name, Value: value.Value, Unit: unit, BaselineName: baselineName, Baseline: baseline.Value,
+		Range: &value.Range, BaselineRange: &baseline.Range,
+	}
+}
+
+// A Range is the least and the most of a number of samples.
+type Range struct {
+	Min     float64 `json:"min"`
+	Max     float64 `json:"max"`
+	Samples int     `json:"samples"`
+}
+
+// A Figure is a value, with the range of the samples that it comes from.
+type Figure struct {
+	Value float64
+	Range
+}
+
+// Once returns the figure of a single sample.
+func Once(value float64) Figure { return Figure{value, Range{value, value, 1}} }
+
+func (f Figure) String() string {
+	if f.Samples == 1 {
+		return rounded(f.Value)
+	}
+	return fmt.Sprintf("%s (%s to %s)", rounded(f.Value), rounded(f.Min), rounded(f.Max))
 }
 
 // A Report is the result of one benchmark command.
@@ -104,3 +138,15 @@ func (s Samples) Rate(bytes int64) float64 { return float64(bytes) / 1e9 / s.Med
 
 // In returns the median as a number of units.
 func (s Samples) In(unit time.Duration) float64 { return float64(s.Median()) / float64(unit) }
+
+// Rates is Rate with its range.
+func (s Samples) Rates(bytes int64) Figure {
+	slowest, fastest := Samples{slices.Max(s)}, Samples{slices.Min(s)}
+	return Figure{s.Rate(bytes), Range{slowest.Rate(bytes), fastest.Rate(bytes), len(s)}}
+}
+
+// Times is In with its range.
+func (s Samples) Times(unit time.Duration) Figure {
+	slowest, fastest := Samples{slices.Max(s)}, Samples{slices.Min(s)}
+	return Figure{s.In(unit), Range{fastest.In(unit), slowest.In(unit), len(s)}}
+}

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -20,122 +21,159 @@ import (
 const (
 	plainThreads    = 16
 	plainPieceBytes = 1 << 20
-	// A pass takes this many prompts in turn through an arena that holds one less, so each is cold when its turn comes.
-	passPrompts = 3
+	// A plain pass writes this many prompts, and then reads them.
+	plainPrompts = 3
+	// Any smaller file is the cache's own, and no chunk.
+	leastChunkBytes = 1 << 20
 )
 
-// fileSamples is what passes over one workload have measured.
+// fileSamples is what the cache's passes over one kind of data have measured.
 type fileSamples struct {
-	ours, plain, plainAlone pair
-	oneChunk, onePlainChunk bench.Samples
+	pair
+	oneChunk bench.Samples
+	ratio    float64
 }
 
-func (s *suite) bufferedFiles(w workload) error {
-	// The first pass has the system find its page cache, and is not counted.
-	m, err := s.files(w, 0, s.pick(1, 0), s.pick(2, 1))
-	if err != nil {
-		return err
-	}
-	size := w.bytes()
-	s.add("files store "+w.name, m.ours.store.Rate(size), "GB/s", "plain writes from the arena, 16 threads", m.plain.store.Rate(size))
-	s.add("files load "+w.name, m.ours.load.Rate(size), "GB/s", "plain reads into the arena, 16 threads", m.plain.load.Rate(size))
-	s.add("one chunk from files "+w.name, m.oneChunk.In(time.Millisecond), "ms", "plain read, one thread", m.onePlainChunk.In(time.Millisecond))
-	return nil
+// plainSamples is what the plain passes have measured.
+type plainSamples struct {
+	pair
+	alone    pair
+	oneChunk bench.Samples
 }
 
-func (s *suite) directFiles(w workload) error {
-	// A quarter of the prompt keeps a disk busy for long enough.
-	w = w.share(4)
-	m, err := s.files(w, unix.O_DIRECT, 0, 1)
-	if errors.Is(err, unix.EINVAL) {
-		fmt.Fprintf(s.Progress, "direct %s: not measured, since %s refuses direct I/O\n", w.name, s.Dir)
-		return nil
-	} else if err != nil {
-		return err
-	}
-	const disk = "plain direct I/O, the faster of 1 and 16 threads"
-	size := w.bytes()
-	s.add("direct store "+w.name, m.ours.store.Rate(size), "GB/s", disk, max(m.plain.store.Rate(size), m.plainAlone.store.Rate(size)))
-	s.add("direct load "+w.name, m.ours.load.Rate(size), "GB/s", disk, max(m.plain.load.Rate(size), m.plainAlone.load.Rate(size)))
-	return nil
-}
-
-func (s *suite) files(w workload, flags, warmUps, passes int) (*fileSamples, error) {
-	dir := filepath.Join(s.Dir, "files")
-	defer os.RemoveAll(dir)
-	opts := kvcache.Options{RAMBytes: (passPrompts - 1) * w.bytes(), Dirs: []string{dir}, DirectIO: flags != 0, Policy: "lru"}
-	if err := needSpace(s.Dir, passPrompts*w.bytes()); err != nil {
-		return nil, err
-	}
-	r, err := openRig(s.ctx, s.Device, w, opts)
-	if err != nil {
-		return nil, err
-	}
-	defer r.close()
-	if err := r.makeArena(); err != nil {
-		return nil, err
-	}
-	m := new(fileSamples)
-	for pass := range warmUps + passes {
-		if pass == warmUps {
-			m = new(fileSamples)
+func (s *suite) bufferedFiles() error {
+	warm := s.Quick
+	return s.inFiles(s.workloads, false, func(r *rig, dir string) error {
+		// One pass has the system find its page cache, and is not counted.
+		if !warm {
+			warm = true
+			if err := steps(r.reset, func() error { return r.cachePass(new(fileSamples), dir, false) }); err != nil {
+				return err
+			}
 		}
-		err := steps(func() error { return r.cachePass(m, flags == 0) }, func() error { return removeFiles(dir) },
-			func() error { return r.plainPass(m, dir, flags) })
+		ours, plain, err := s.passes(s.rounds(4, 1), dir, 0)
 		if err != nil {
-			return nil, err
+			return err
 		}
-	}
-	return m, nil
+		size, ms := r.bytes(), time.Millisecond
+		for i, d := range s.data {
+			name := r.title(d)
+			s.compare("files store "+name, ours[i].store.Rates(size), "GB/s", "plain writes from the arena, 16 threads", plain.store.Rates(size))
+			s.compare("files load "+name, ours[i].load.Rates(size), "GB/s", "plain reads into the arena, 16 threads", plain.load.Rates(size))
+			s.compare("one chunk from files "+name, ours[i].oneChunk.Times(ms), "ms", "plain read, one thread", plain.oneChunk.Times(ms))
+			s.add("ratio on disk "+name, ours[i].ratio, "times", plainBytes, 1)
+		}
+		return nil
+	})
 }
 
-// needSpace asks for twice the size, since a cache takes half of its file system at most.
+func (s *suite) directFiles() error {
+	// A quarter of the prompt keeps a disk busy for long enough.
+	var quarters []workload
+	for _, w := range s.workloads {
+		quarters = append(quarters, w.share(4))
+	}
+	err := s.inFiles(quarters, true, func(r *rig, dir string) error {
+		ours, plain, err := s.passes(s.rounds(1, 1), dir, unix.O_DIRECT)
+		if err != nil {
+			return err
+		}
+		const disk = "plain direct I/O, the faster of 1 and 16 threads"
+		size := r.bytes()
+		faster := func(a, b bench.Samples) bench.Figure {
+			if b.Median() < a.Median() {
+				a = b
+			}
+			return a.Rates(size)
+		}
+		for i, d := range s.data {
+			s.compare("direct store "+r.title(d), ours[i].store.Rates(size), "GB/s", disk, faster(plain.store, plain.alone.store))
+			s.compare("direct load "+r.title(d), ours[i].load.Rates(size), "GB/s", disk, faster(plain.load, plain.alone.load))
+		}
+		return nil
+	})
+	if errors.Is(err, unix.EINVAL) {
+		s.report("direct: not measured, since %s refuses direct I/O", s.Dir)
+		return nil
+	}
+	return err
+}
+
+// inFiles runs each workload on a cache with a directory, behind an arena for two of the largest prompt.
+func (s *suite) inFiles(list []workload, direct bool, run func(r *rig, dir string) error) error {
+	dir, size := filepath.Join(s.Dir, fmt.Sprint("files-", direct)), largest(list).bytes()
+	if err := needSpace(s.Dir, 4*size); err != nil {
+		return err
+	}
+	// The cache still counts the files that are removed after each pass, and is not to spend time evicting them.
+	opts := kvcache.Options{RAMBytes: 2 * size, Dirs: []string{dir}, CapacityBytes: 1 << 50, DirectIO: direct}
+	return s.eachWorkload(list, opts, func(r *rig) error { return run(r, dir) })
+}
+
+func (s *suite) passes(rounds int, dir string, flags int) (ours []fileSamples, plain *plainSamples, err error) {
+	ours, plain = make([]fileSamples, len(s.data)), new(plainSamples)
+	return ours, plain, s.takeTurns(rounds,
+		func() error { return s.rig.plainPass(plain, dir, flags) },
+		func(i int) error { return s.rig.cachePass(&ours[i], dir, flags == 0) })
+}
+
+// needSpace asks for half as much again, since a cache keeps some of its file system free.
 func needSpace(dir string, size int64) error {
 	var fs unix.Statfs_t
 	if err := unix.Statfs(dir, &fs); err != nil {
 		return err
 	}
-	if free, need := fs.Bavail*uint64(fs.Bsize), 2*uint64(size); free < need {
+	if free, need := fs.Bavail*uint64(fs.Bsize), 3*uint64(size)/2; free < need {
 		return fmt.Errorf("%s has %s free, and this needs %s: name another with --dir", filepath.Dir(dir), humanize.IBytes(free), humanize.IBytes(need))
 	}
 	return nil
 }
 
 // cachePass stores prompts through Flush, and then loads each from its files.
-func (r *rig) cachePass(m *fileSamples, singly bool) error {
-	var list []func() error
-	prompts := make([]prompt, passPrompts)
-	for i := range prompts {
-		prompts[i] = newPrompt(r.chunks())
-		list = append(list, timed(&m.ours.store, func() error {
-			return errors.Join(r.store(prompts[i]), r.cache.Flush(r.ctx))
-		}))
+// Any one's fellows are enough to fill the arena, so it is cold when its turn comes.
+func (r *rig) cachePass(m *fileSamples, dir string, singly bool) error {
+	var prompts []prompt
+	for stored := int64(0); int64(len(prompts)-1)*stored < r.options.RAMBytes; {
+		p := newPrompt(r.chunks())
+		prompts = append(prompts, p)
+		if err := m.store.Time(func() error { return errors.Join(r.store(p), r.cache.Flush(r.ctx)) }); err != nil {
+			return err
+		}
+		var total atomic.Int64
+		if err := eachFile(dir, leastChunkBytes, func(_ string, size int64) error { total.Add(size); return nil }); err != nil {
+			return err
+		}
+		if stored = total.Load() / int64(len(prompts)); stored == 0 {
+			return errors.New("a store has left no files")
+		}
+		m.ratio = float64(r.bytes()) / float64(stored)
 	}
+	var list []func() error
 	for _, p := range prompts {
-		list = append(list, r.reset, timed(&m.ours.load, func() error { return r.loadAll(p, kvcache.Disk) }), r.checkAll)
+		list = append(list, r.reset, timed(&m.load, func() error { return r.loadAll(p, kvcache.Disk) }), r.checkAll)
 	}
 	if singly {
 		list = append(list, r.reset, func() error { return r.loadSingly(prompts[0][:min(16, r.chunks())], kvcache.Disk, &m.oneChunk) })
 	}
-	return steps(list...)
+	return errors.Join(steps(list...), removeFiles(dir, leastChunkBytes))
 }
 
-// plainPass writes and reads files of the same sizes with nothing else: no device, no checksum, no rename.
-func (r *rig) plainPass(m *fileSamples, dir string, flags int) error {
+// plainPass writes and reads files of the chunks' plain size with nothing else: no device, no checksum, no rename.
+func (r *rig) plainPass(m *plainSamples, dir string, flags int) error {
 	var writes, reads []func() error
 	add := func(set, threads int, samples *pair) {
 		writes = append(writes, timed(&samples.store, func() error { return r.plainIO(dir, set, r.chunks(), threads, flags|os.O_WRONLY|os.O_CREATE) }))
 		reads = append(reads, timed(&samples.load, func() error { return r.plainIO(dir, set, r.chunks(), threads, flags) }))
 	}
-	for set := range passPrompts {
-		add(set, plainThreads, &m.plain)
+	for set := range plainPrompts {
+		add(set, plainThreads, &m.pair)
 	}
 	if flags != 0 {
-		add(passPrompts, 1, &m.plainAlone)
+		add(plainPrompts, 1, &m.alone)
 	} else {
-		reads = append(reads, timed(&m.onePlainChunk, func() error { return r.plainIO(dir, 0, 1, 1, flags) }))
+		reads = append(reads, timed(&m.oneChunk, func() error { return r.plainIO(dir, 0, 1, 1, flags) }))
 	}
-	return errors.Join(steps(append(writes, reads...)...), removeFiles(dir))
+	return errors.Join(steps(append(writes, reads...)...), removeFiles(dir, leastChunkBytes))
 }
 
 // plainIO writes or reads a set of files, each by one thread, from or to its own part of the arena.
@@ -161,13 +199,24 @@ func (r *rig) plainIO(dir string, set, files, threads, flags int) error {
 	return group.Wait()
 }
 
-// removeFiles empties dir of files, so that the system never starts writing old ones back during a later pass.
-func removeFiles(dir string) error {
+// removeFiles removes those of this size or more, so that the system never starts writing old ones back during a later pass.
+func removeFiles(dir string, leastBytes int64) error {
+	return eachFile(dir, leastBytes, func(path string, _ int64) error { return os.Remove(path) })
+}
+
+// eachFile visits the files of this size or more, several at once.
+func eachFile(dir string, leastBytes int64, visit func(path string, size int64) error) error {
 	var group errgroup.Group
 	group.SetLimit(plainThreads)
 	err := filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
-			group.Go(func() error { return os.Remove(path) })
+			group.Go(func() error {
+				// The cache's own files may come and go.
+				if info, err := entry.Info(); err == nil && info.Size() >= leastBytes {
+					return visit(path, info.Size())
+				}
+				return nil
+			})
 		}
 		return err
 	})

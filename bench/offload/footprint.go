@@ -1,6 +1,7 @@
 package offload
 
 import (
+	"errors"
 	"path/filepath"
 	"runtime"
 	"time"
@@ -12,9 +13,14 @@ import (
 	"github.com/telpher-io/telpher/kvcache"
 )
 
-// start measures how soon a large arena takes its first chunk.
+// start measures how soon a large arena takes its first chunk, and what page-locking it does to another queue.
 func (s *suite) start() error {
 	ram := min(int64(s.pick(64<<30, 512<<20)), hostmem.Limit()*6/10&^(1<<20-1))
+	probe, err := newProbe(s.ctx, s.Device, tokenBytes, true)
+	if err != nil {
+		return err
+	}
+	defer probe.close()
 	pages, err := newPages(s.ctx, s.Device, s.workloads[0].share(s.workloads[0].chunks()))
 	if err != nil {
 		return err
@@ -22,17 +28,32 @@ func (s *suite) start() error {
 	r := &rig{pages: pages}
 	defer r.close()
 	var stored, ready time.Duration
+	var locking, unlocking, idle probings
 	p, began := newPrompt(1), time.Now()
+	storeAndWait := func() error {
+		err := r.store(p)
+		stored = time.Since(began)
+		err = errors.Join(err, r.worker.WaitReady(s.ctx))
+		ready = time.Since(began)
+		return err
+	}
 	err = steps(
 		func() error { return r.attach(kvcache.Options{RAMBytes: ram}) },
-		func() error { return r.store(p) },
-		func() error { stored = time.Since(began); return r.worker.WaitReady(s.ctx) },
-		func() error { ready = time.Since(began); return r.loadAll(p, kvcache.RAM) },
-		r.checkAll)
-	if err == nil {
-		s.add("first store after opening "+units.Size(ram), stored.Seconds(), "s", "until the whole arena is page-locked", ready.Seconds())
+		func() error { return probe.compare(&locking, &idle, storeAndWait) },
+		func() error { return r.loadAll(p, kvcache.RAM) },
+		r.checkAll,
+		func() error { return probe.compare(&unlocking, &idle, r.worker.Close) })
+	if err != nil {
+		return err
 	}
-	return err
+	const whole = "until the whole arena is page-locked"
+	size := units.Size(ram)
+	s.add("first store after opening "+size, stored.Seconds(), "s", whole, ready.Seconds())
+	s.compare("worst wait of 32 B to the host while page-locking "+size, locking.worst(), "ms", idleCopy, idle[:1].worst())
+	s.add("copies of 32 B to the host while page-locking "+size, locking[0].perSecond(), "a second", idleCopy, idle[0].perSecond())
+	s.add("closing a worker, which unlocks "+size, unlocking[0].took.Seconds(), "s", whole, ready.Seconds())
+	s.compare("worst wait of 32 B to the host while unlocking "+size, unlocking.worst(), "ms", idleCopy, idle[1:].worst())
+	return nil
 }
 
 // memory measures what the cache takes beyond its arena.
@@ -44,17 +65,17 @@ func (s *suite) memory() error {
 	}
 	count := s.pick(200_000, 4*promptChunks)
 	baseline := mapBytes(count * 2 / 3)
-	inRAM := int64(count) * proto.PageBytes
+	filled := int64(count) * proto.PageBytes
 	dirs := []string{filepath.Join(s.Dir, "index")}
 	for _, c := range []struct {
 		where string
 		opts  kvcache.Options
 	}{
 		// Half as many chunks again pass through, so that the policy remembers evicted ones.
-		{"in RAM", kvcache.Options{RAMBytes: inRAM * 2 / 3}},
-		{"in both tiers", kvcache.Options{RAMBytes: inRAM * 2 / 3, Dirs: []string{filepath.Join(s.Dir, "both")}, CapacityBytes: 2 * inRAM * 2 / 3}},
+		{"in RAM", kvcache.Options{RAMBytes: filled * 2 / 3}},
+		{"in both tiers", kvcache.Options{RAMBytes: filled * 2 / 3, Dirs: []string{filepath.Join(s.Dir, "both")}, CapacityBytes: 2 * filled * 2 / 3}},
 		// Last, because its stopped timers keep it in the heap for a while after it has closed.
-		{"on disk", kvcache.Options{RAMBytes: inRAM / 64, Dirs: dirs, CapacityBytes: 2 * inRAM * 2 / 3}},
+		{"on disk", kvcache.Options{RAMBytes: filled / 64, Dirs: dirs, CapacityBytes: 2 * filled * 2 / 3}},
 	} {
 		before := heapBytes()
 		t, err := openTiny(s.ctx, c.opts)

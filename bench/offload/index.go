@@ -46,8 +46,8 @@ func (s *suite) lookup() error {
 		if err != nil {
 			return err
 		}
-		s.add(fmt.Sprintf("lookup of %d keys among %s", promptChunks, humanize.Comma(int64(chunks))),
-			full.In(time.Microsecond), "µs", "a lookup of no keys", empty.In(time.Microsecond))
+		s.compare(fmt.Sprintf("lookup of %d keys among %s", promptChunks, humanize.Comma(int64(chunks))),
+			full.Times(time.Microsecond), "µs", "a lookup of no keys", empty.Times(time.Microsecond))
 	}
 	return nil
 }
@@ -56,7 +56,7 @@ func (s *suite) lookup() error {
 func (s *suite) reopen() error {
 	chunks := s.pick(1_000_000, 2_000)
 	dir := filepath.Join(s.Dir, "reopen")
-	defer removeFiles(dir) //nolint:errcheck // Run removes what is left.
+	defer removeFiles(dir, 0) //nolint:errcheck // Run removes what is left.
 	opts := kvcache.Options{RAMBytes: 64 << 20, Dirs: []string{dir}, CapacityBytes: int64(chunks) * 4 * proto.PageBytes}
 	t, err := openTiny(s.ctx, opts)
 	if err != nil {

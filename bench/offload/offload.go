@@ -2,49 +2,21 @@
 package offload
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
 	"os"
 	"slices"
-	"strings"
+	"time"
 
 	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/gpu"
-	"github.com/telpher-io/telpher/kvcache"
 )
 
-const chunkBlocks = 16
-
-// A workload is the KV cache of one long prompt, in blocks of 16 tokens.
-type workload struct {
-	name      string
-	tensors   int
-	pageBytes int64
-	blocks    int
-}
-
-var workloads = []workload{
-	{"8b-tp1", 64, 32 << 10, 1024},
-	{"70b-tp8", 160, 4 << 10, 2048},
-	{"cross-layer", 1, 2 << 20, 1024},
-}
-
-func (w workload) chunks() int       { return w.blocks / chunkBlocks }
-func (w workload) chunkBytes() int64 { return int64(w.tensors) * w.pageBytes * chunkBlocks }
-func (w workload) bytes() int64      { return w.chunkBytes() * int64(w.chunks()) }
-
-// share returns one nth of the workload's chunks, or one chunk if that is more.
-func (w workload) share(n int) workload {
-	w.blocks = max(1, w.chunks()/n) * chunkBlocks
-	return w
-}
-
-func (w workload) identity() kvcache.Identity {
-	pages := slices.Repeat([]int64{w.pageBytes}, w.tensors)
-	return kvcache.Identity{Model: w.name, Groups: []kvcache.Group{{PageBytes: pages, ChunkBlocks: chunkBlocks}}}
-}
+// MaxRounds is the limit of Options.Rounds.
+const MaxRounds = 1000
 
 // Options configure a run.
 type Options struct {
@@ -52,8 +24,10 @@ type Options struct {
 	// Dir is where files go, in a folder that is removed afterwards. The default is the temporary directory.
 	Dir   string
 	Quick bool
-	// Sections and Workloads pick among their kind by name. The default is all.
-	Sections, Workloads []string
+	// Sections, Workloads and Data pick among their kind by name. The default is all.
+	Sections, Workloads, Data []string
+	// Rounds is how often a workload is measured. The default depends on the section.
+	Rounds int
 	// Command is this program, to be run as a server and as clients.
 	Command  string
 	Progress io.Writer
@@ -64,47 +38,39 @@ type section struct {
 	run  func(*suite) error
 	// The most that it has at once in arenas and in device memory, as multiples of a prompt.
 	arenas, tensors int64
+	// sharesRig says that it uses the suite's rig. Those that need the same cache are neighbours.
+	sharesRig bool
 }
 
 var sections = []section{
-	{"arena", eachWorkload((*suite).arena), 3, 2},
-	{"files", eachWorkload((*suite).bufferedFiles), 3, 2},
-	{"direct", eachWorkload((*suite).directFiles), 1, 1},
-	{"overlap", eachWorkload((*suite).overlap), 3, 2},
-	{"start", (*suite).start, 0, 0},
-	{"memory", (*suite).memory, 1, 0},
-	{"server", (*suite).server, 4, 6},
-	{"peers", (*suite).peers, 4, 2},
-	{"lookup", (*suite).lookup, 2, 0},
-	{"reopen", (*suite).reopen, 1, 0},
+	{"arena", inRAM(2, (*suite).arena), 3, 2, true},
+	{"overlap", inRAM(2, (*suite).overlap), 3, 2, true},
+	{"waits", inRAM(2, (*suite).waits), 3, 2, true},
+	// A load by layer takes a quarter of the arena at most.
+	{"layers", inRAM(4, (*suite).layers), 5, 2, true},
+	{"files", (*suite).bufferedFiles, 3, 2, true},
+	{"direct", (*suite).directFiles, 1, 1, true},
+	{"start", (*suite).start, 0, 0, false},
+	{"memory", (*suite).memory, 1, 0, false},
+	{"server", (*suite).server, 4, 6, false},
+	{"peers", (*suite).peers, 4, 2, false},
+	{"lookup", (*suite).lookup, 2, 0, false},
+	{"reopen", (*suite).reopen, 1, 0, false},
 }
 
 // SectionNames lists the sections, separated by commas.
-func SectionNames() string {
-	var names []string
-	for _, s := range sections {
-		names = append(names, s.name)
-	}
-	return strings.Join(names, ",")
-}
-
-// WorkloadNames lists the workloads, separated by commas.
-func WorkloadNames() string {
-	var names []string
-	for _, w := range workloads {
-		names = append(names, w.name)
-	}
-	return strings.Join(names, ",")
-}
+func SectionNames() string { return names(sections, func(s section) string { return s.name }) }
 
 // A suite is one run.
 type suite struct {
 	Options
 	ctx       context.Context
+	began     time.Time
 	workloads []workload
-	// rounds is how many samples a median is taken from.
-	rounds int
-	rows   []bench.Row
+	data      []data
+	// rig outlives a workload and a section, because an arena takes longer to make than to measure.
+	rig  *rig
+	rows []bench.Row
 }
 
 // Run measures the sections in turn.
@@ -112,16 +78,11 @@ func Run(ctx context.Context, opts Options) ([]bench.Row, error) {
 	if can := (*gpu.Device)(opts.Device).Can(); !can.PTXKernels && !can.GoKernels {
 		return nil, fmt.Errorf("this benchmark has kernels for cuda and host only: measure %s with telpher replay --device %[1]s", opts.Device.Info().Name)
 	}
-	s := &suite{Options: opts, ctx: ctx}
-	s.rounds = s.pick(7, 2)
-	for _, w := range workloads {
-		if len(opts.Workloads) == 0 || slices.Contains(opts.Workloads, w.name) {
-			s.workloads = append(s.workloads, w.share(s.pick(1, 64)))
-		}
+	s := &suite{Options: opts, ctx: ctx, began: time.Now(), data: named(allData, opts.Data, func(d data) string { return d.name })}
+	for _, w := range named(workloads, opts.Workloads, func(w workload) string { return w.name }) {
+		s.workloads = append(s.workloads, w.share(s.pick(1, 64)))
 	}
-	chosen := slices.DeleteFunc(slices.Clone(sections), func(c section) bool {
-		return len(opts.Sections) > 0 && !slices.Contains(opts.Sections, c.name)
-	})
+	chosen := named(sections, opts.Sections, func(c section) string { return c.name })
 	err := s.checkMemory(chosen)
 	if err != nil {
 		return nil, err
@@ -130,7 +91,11 @@ func Run(ctx context.Context, opts Options) ([]bench.Row, error) {
 		return nil, err
 	}
 	defer os.RemoveAll(s.Dir)
+	defer s.closeRig()
 	for _, section := range chosen {
+		if !section.sharesRig {
+			s.closeRig()
+		}
 		if err := section.run(s); err != nil {
 			return nil, fmt.Errorf("%s: %w", section.name, err)
 		}
@@ -138,28 +103,20 @@ func Run(ctx context.Context, opts Options) ([]bench.Row, error) {
 	return s.rows, nil
 }
 
+// named returns the items that have one of the names, or all if there are none.
+func named[T any](all []T, names []string, name func(T) string) []T {
+	return slices.DeleteFunc(slices.Clone(all), func(item T) bool { return len(names) > 0 && !slices.Contains(names, name(item)) })
+}
+
 func (s *suite) checkMemory(chosen []section) error {
 	const baseBytes = 64 << 20 // the processes themselves, and their buffers
+	size := largest(s.workloads).bytes()
 	for _, section := range chosen {
-		for _, w := range s.workloads {
-			need := baseBytes + section.arenas*w.bytes() + bench.OnHost(s.Device, section.tensors*w.bytes())
-			if err := bench.NeedMemory(need, s.Quick); err != nil {
-				return fmt.Errorf("%s, which --only can leave out: %w", section.name, err)
-			}
+		if err := bench.NeedMemory(baseBytes+section.arenas*size+bench.OnHost(s.Device, section.tensors*size), s.Quick); err != nil {
+			return fmt.Errorf("%s, which --only can leave out: %w", section.name, err)
 		}
 	}
 	return nil
-}
-
-func eachWorkload(run func(*suite, workload) error) func(*suite) error {
-	return func(s *suite) error {
-		for _, w := range s.workloads {
-			if err := run(s, w); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
 }
 
 // pick returns the figure for a full run or for a quick one.
@@ -170,9 +127,22 @@ func (s *suite) pick(full, quick int) int {
 	return full
 }
 
+// rounds is pick, unless the user has said how many.
+func (s *suite) rounds(full, quick int) int { return cmp.Or(s.Rounds, s.pick(full, quick)) }
+
+// report writes a line of progress, with the seconds since the start.
+func (s *suite) report(format string, args ...any) {
+	fmt.Fprintf(s.Progress, "%5.1f s  %s\n", time.Since(s.began).Seconds(), fmt.Sprintf(format, args...))
+}
+
+// add adds a row that was measured once.
 func (s *suite) add(name string, value float64, unit, baselineName string, baseline float64) {
-	s.rows = append(s.rows, bench.Row{Name: name, Value: value, Unit: unit, BaselineName: baselineName, Baseline: baseline})
-	fmt.Fprintf(s.Progress, "%s: %.3g %s beside %.3g\n", name, value, unit, baseline)
+	s.compare(name, bench.Once(value), unit, baselineName, bench.Once(baseline))
+}
+
+func (s *suite) compare(name string, value bench.Figure, unit, baselineName string, baseline bench.Figure) {
+	s.rows = append(s.rows, bench.NewRow(name, value, unit, baselineName, baseline))
+	s.report("%s: %v %s beside %v", name, value, unit, baseline)
 }
 
 // steps runs each step in turn, until one fails.

@@ -14,12 +14,7 @@ import (
 const batchLaunches = 4
 
 // overlap measures what an offload costs a kernel that fills the device, and what the kernel costs the offload.
-func (s *suite) overlap(w workload) error {
-	r, err := openRig(s.ctx, s.Device, w, kvcache.Options{RAMBytes: 2 * w.bytes()})
-	if err != nil {
-		return err
-	}
-	defer r.close()
+func (s *suite) overlap(r *rig) error {
 	burner, err := burn.New(s.Device)
 	if err != nil {
 		return err
@@ -27,35 +22,35 @@ func (s *suite) overlap(w workload) error {
 	defer burner.Close()
 
 	var alone bench.Samples
-	var ours, dma, kernel pair
+	var dma pair
+	ours, kernel := make([]pair, len(s.data)), make([]pair, len(s.data))
 	beside := func(launches, moves *bench.Samples, move func() error) func() error {
 		return func() error { return r.burnDuring(burner, launches, timed(moves, move)) }
 	}
-	err = r.withSegments(func(segments []device.Memory) error {
-		for range s.rounds {
-			p := newPrompt(w.chunks())
-			err := steps(r.reset,
-				beside(&alone, new(bench.Samples), func() error { time.Sleep(50 * time.Millisecond); return nil }),
-				beside(&kernel.store, &ours.store, func() error { return r.store(p) }),
-				beside(&kernel.load, &ours.load, func() error { return r.loadAll(p, kvcache.RAM) }),
-				r.checkAll,
-				timed(&dma.store, func() error { return r.dma(segments, w.bytes(), true) }),
-				timed(&dma.load, func() error { return r.dma(segments, w.bytes(), false) }))
-			if err != nil {
-				return err
-			}
-		}
-		return burner.Check(s.ctx, r.queue)
+	baselines := func() error {
+		return steps(
+			beside(&alone, new(bench.Samples), func() error { time.Sleep(50 * time.Millisecond); return nil }),
+			func() error { return r.timeDMA(&dma) })
+	}
+	err = s.takeTurns(s.rounds(7, 2), baselines, func(i int) error {
+		p := newPrompt(r.chunks())
+		return steps(
+			beside(&kernel[i].store, &ours[i].store, func() error { return r.store(p) }),
+			beside(&kernel[i].load, &ours[i].load, func() error { return r.loadAll(p, kvcache.RAM) }),
+			r.checkAll)
 	})
-	if err != nil {
+	if err := errors.Join(err, burner.Check(s.ctx, r.queue)); err != nil {
 		return err
 	}
 	const idle = "one contiguous copy, with no kernel"
-	size, ms := w.bytes(), time.Millisecond
-	s.add("kernel beside store "+w.name, kernel.store.In(ms), "ms", "the kernel alone", alone.In(ms))
-	s.add("kernel beside load "+w.name, kernel.load.In(ms), "ms", "the kernel alone", alone.In(ms))
-	s.add("store beside kernel "+w.name, ours.store.Rate(size), "GB/s", idle, dma.store.Rate(size))
-	s.add("load beside kernel "+w.name, ours.load.Rate(size), "GB/s", idle, dma.load.Rate(size))
+	size, ms := r.bytes(), time.Millisecond
+	for i, d := range s.data {
+		name := r.title(d)
+		s.compare("kernel beside store "+name, kernel[i].store.Times(ms), "ms", "the kernel alone", alone.Times(ms))
+		s.compare("kernel beside load "+name, kernel[i].load.Times(ms), "ms", "the kernel alone", alone.Times(ms))
+		s.compare("store beside kernel "+name, ours[i].store.Rates(size), "GB/s", idle, dma.store.Rates(size))
+		s.compare("load beside kernel "+name, ours[i].load.Rates(size), "GB/s", idle, dma.load.Rates(size))
+	}
 	return nil
 }
 
@@ -64,7 +59,7 @@ func (s *suite) overlap(w workload) error {
 func (r *rig) burnDuring(burner *burn.Burner, launches *bench.Samples, work func() error) (err error) {
 	var ends []*device.Event
 	defer func() {
-		err = errors.Join(err, r.queue.Sync(r.ctx))
+		err = errors.Join(err, r.sync())
 		for _, end := range ends {
 			end.Close()
 		}
@@ -93,7 +88,7 @@ func (r *rig) burnDuring(burner *burn.Burner, launches *bench.Samples, work func
 	for len(worked) == 0 && err == nil {
 		err = advance()
 	}
-	if err := errors.Join(err, <-worked, r.queue.Sync(r.ctx)); err != nil {
+	if err := errors.Join(err, <-worked, r.sync()); err != nil {
 		return err
 	}
 	// Work ended during the last batch but one.

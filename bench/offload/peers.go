@@ -27,7 +27,7 @@ func (s *suite) peers() error {
 			if err != nil {
 				return err
 			}
-			s.add(fmt.Sprintf("peer load %s, %s", w.name, path), samples.Rate(w.bytes()), "GB/s", limit.Name, limit.Value)
+			s.compare(fmt.Sprintf("peer load %s, %s", w.name, path), samples.Rates(w.bytes()), "GB/s", limit.Name, bench.Once(limit.Value))
 		}
 	}
 	return nil
@@ -80,7 +80,7 @@ func (s *suite) loadFromPeer(w workload, cleartext bool) (samples bench.Samples,
 
 // loadRounds times a lookup and a load of prompts that only the lender has. The first round opens the streams, and is not counted.
 func (s *suite) loadRounds(r, lender *rig) (samples bench.Samples, err error) {
-	for range 1 + s.pick(5, 1) {
+	for range 1 + s.rounds(5, 1) {
 		p := newPrompt(r.chunks())
 		load := func() error {
 			if _, err := r.namespace.Lookup(s.ctx, p, kvcache.LookupOptions{}); err != nil {

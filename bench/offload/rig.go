@@ -3,7 +3,6 @@ package offload
 import (
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 
 	"github.com/telpher-io/telpher/device"
@@ -14,11 +13,14 @@ import (
 // A rig is a workload's pages, attached to a cache.
 type rig struct {
 	*pages
+	options   kvcache.Options
 	cache     *kvcache.Cache
 	namespace *kvcache.Namespace
 	worker    *kvcache.Worker
 	// arena is the baselines' own: memory of the same kind as the cache's, for one prompt. makeArena sets it.
-	arena *arena.Arena
+	// Its segments are page-locked whole, which gives a plain copy its best rate.
+	arena    *arena.Arena
+	segments []device.Memory
 }
 
 // openRig returns a rig whose arena is page-locked already.
@@ -36,9 +38,14 @@ func openRig(ctx context.Context, dev *device.Device, w workload, opts kvcache.O
 }
 
 func (r *rig) attach(opts kvcache.Options) (err error) {
+	r.options = opts
 	if r.cache, err = kvcache.Open(r.ctx, opts); err != nil {
 		return err
 	}
+	return r.attachWorker()
+}
+
+func (r *rig) attachWorker() (err error) {
 	if r.namespace, err = r.cache.Namespace(r.identity()); err != nil {
 		return err
 	}
@@ -50,9 +57,22 @@ func (r *rig) attach(opts kvcache.Options) (err error) {
 	return err
 }
 
-func (r *rig) close() {
+// switchTo changes the workload. The old worker goes last, so that the arena stays page-locked.
+func (r *rig) switchTo(w workload) error {
+	return steps(func() error { return r.reshape(w) }, r.attachWorker, r.worker.Close)
+}
+
+func (r *rig) closeCache() {
 	if r.cache != nil {
 		_ = r.cache.Close(r.ctx) // Every store has been flushed and checked.
+		r.cache = nil
+	}
+}
+
+func (r *rig) close() {
+	r.closeCache()
+	for _, segment := range r.segments {
+		_ = segment.Free() // A device's failure has been reported by its use.
 	}
 	if r.arena != nil {
 		r.arena.Release()
@@ -61,12 +81,21 @@ func (r *rig) close() {
 }
 
 func (r *rig) makeArena() (err error) {
-	if r.arena == nil {
-		if r.arena, err = arena.Create(arena.RoundUp(r.bytes())); err == nil {
-			r.arena.WarmAll(r.ctx)
-		}
+	if r.arena != nil {
+		return nil
 	}
-	return err
+	if r.arena, err = arena.Create(arena.RoundUp(r.bytes())); err != nil {
+		return err
+	}
+	r.arena.WarmAll(r.ctx)
+	for i := range r.arena.Nodes {
+		segment, err := r.queue.Device().Register(r.arena.Slice(r.arena.Segment(i)))
+		if err != nil {
+			return err
+		}
+		r.segments = append(r.segments, segment)
+	}
+	return nil
 }
 
 // A prompt is the keys of a run of chunks.
@@ -95,7 +124,7 @@ func (p prompt) chunks(blocks []int, size int) []kvcache.Chunk {
 
 // store returns once the source blocks are in the arena.
 func (r *rig) store(p prompt) error {
-	job, err := r.worker.Store(r.ctx, p.chunks(r.sources, chunkBlocks), kvcache.JobOptions{Wait: true})
+	job, err := r.worker.Store(r.ctx, p.chunks(r.sources, r.chunkBlocks), kvcache.JobOptions{Wait: true})
 	if err == nil {
 		_, err = job.Wait(r.ctx)
 	}
@@ -108,6 +137,10 @@ func (r *rig) load(chunks []kvcache.Chunk, from kvcache.Tier) error {
 	if err != nil {
 		return err
 	}
+	return r.finishLoad(job, from)
+}
+
+func (r *rig) finishLoad(job *kvcache.Job, from kvcache.Tier) error {
 	results, err := job.Wait(r.ctx)
 	for _, result := range results {
 		if err == nil && result.Tier != from {
@@ -118,29 +151,19 @@ func (r *rig) load(chunks []kvcache.Chunk, from kvcache.Tier) error {
 }
 
 func (r *rig) loadAll(p prompt, from kvcache.Tier) error {
-	return r.load(p.chunks(r.targets, chunkBlocks), from)
+	return r.load(p.chunks(r.targets, r.chunkBlocks), from)
 }
 
 func (r *rig) checkAll() error { return r.check(r.blocks) }
 
-// withSegments runs use on the baselines' arena, as the device sees it.
-func (r *rig) withSegments(use func([]device.Memory) error) (err error) {
-	if err := r.makeArena(); err != nil {
-		return err
-	}
-	segments := make([]device.Memory, len(r.arena.Nodes))
-	for i := range segments {
-		if segments[i], err = r.queue.Device().Register(r.arena.Slice(r.arena.Segment(i))); err != nil {
-			return err
-		}
-		defer func() { err = errors.Join(err, segments[i].Free()) }()
-	}
-	return use(segments)
+// timeDMA times a prompt's bytes in both directions.
+func (r *rig) timeDMA(samples *pair) error {
+	return steps(timed(&samples.store, func() error { return r.dma(r.bytes(), true) }), timed(&samples.load, func() error { return r.dma(r.bytes(), false) }))
 }
 
 // dma moves size bytes between the start of the pool and the start of the arena, with one copy for each segment.
-func (r *rig) dma(segments []device.Memory, size int64, toHost bool) error {
-	for at := int64(0); at < size; segments = segments[1:] {
+func (r *rig) dma(size int64, toHost bool) error {
+	for at, segments := int64(0), r.segments; at < size; segments = segments[1:] {
 		length := min(segments[0].Size(), size-at)
 		dst, src := slice(r.pool, at, length), slice(segments[0], 0, length)
 		if toHost {
@@ -151,5 +174,5 @@ func (r *rig) dma(segments []device.Memory, size int64, toHost bool) error {
 		}
 		at += length
 	}
-	return r.queue.Sync(r.ctx)
+	return r.sync()
 }

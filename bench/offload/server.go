@@ -23,11 +23,7 @@ const serverStartTimeout = 30 * time.Second
 
 // server compares offload through a real `telpher serve`, from one process and from several, with the embedded cache.
 func (s *suite) server() error {
-	var ram int64
-	for _, w := range s.workloads {
-		ram = max(ram, 2*w.bytes())
-	}
-	crowd := s.pick(8, 2)
+	ram, crowd := 2*largest(s.workloads).bytes(), s.pick(8, 2)
 	return s.withServer(ram, nil, func(socket string) error {
 		var teams [3][]*clientProcess
 		for i, team := range []struct {
@@ -50,8 +46,8 @@ func (s *suite) server() error {
 			}
 			for direction, name := range []string{"store", "load"} {
 				embedded, one, many := rates[0][direction], rates[1][direction], rates[2][direction]
-				s.add(fmt.Sprintf("server %s %s", name, w.name), one, "GB/s", "the embedded cache", embedded)
-				s.add(fmt.Sprintf("server %s %s, %d processes", name, w.name, crowd), many, "GB/s", "one process", one)
+				s.compare(fmt.Sprintf("server %s %s", name, w.name), one, "GB/s", "the embedded cache", embedded)
+				s.compare(fmt.Sprintf("server %s %s, %d processes", name, w.name, crowd), many, "GB/s", "one process", one)
 			}
 		}
 		return nil
@@ -59,11 +55,14 @@ func (s *suite) server() error {
 }
 
 // race has the teams take turns at a workload, which each team's processes share. It returns their store and load rates.
-func (s *suite) race(teams [][]*clientProcess, w workload) ([][2]float64, error) {
+func (s *suite) race(teams [][]*clientProcess, w workload) ([][2]bench.Figure, error) {
 	samples := make([]pair, len(teams))
-	rates := make([][2]float64, len(teams))
-	for round := range 1 + s.pick(5, 1) {
-		for i, team := range teams {
+	rates := make([][2]bench.Figure, len(teams))
+	for round := range 1 + s.rounds(5, 1) {
+		for turn := range teams {
+			// Every other round goes backwards.
+			i := []int{turn, len(teams) - 1 - turn}[round%2]
+			team := teams[i]
 			share := w.share(len(team))
 			all := func(action string) func() error {
 				return func() error { return instruct(team, order{action, w.name, share.blocks}) }
@@ -76,7 +75,7 @@ func (s *suite) race(teams [][]*clientProcess, w workload) ([][2]float64, error)
 				return nil, err
 			}
 			size := share.bytes() * int64(len(team)) * repeats
-			rates[i] = [2]float64{samples[i].store.Rate(size), samples[i].load.Rate(size)}
+			rates[i] = [2]bench.Figure{samples[i].store.Rates(size), samples[i].load.Rates(size)}
 		}
 	}
 	return rates, nil

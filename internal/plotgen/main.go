@@ -15,6 +15,7 @@ import (
 	"log"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/telpher-io/telpher/bench"
 )
@@ -23,11 +24,16 @@ const (
 	reportsPath = "../../docs/benchmarks"
 	plotPath    = "../../docs/performance.svg"
 
-	pixelsPerGBs                            = 3.0
+	// A bar has mostPixelsPerGBs, unless the longest would then leave its column.
+	mostPixelsPerGBs, barPixels             = 3.0, 170.0
+	labelPixels, columnPixels               = 200, 220
 	marginPixels, titlePixels, seriesPixels = 41, 40, 44
 )
 
 var workloads = []string{"8b-tp1", "70b-tp8", "cross-layer"}
+
+// optionalWorkload gets a column once a report has it.
+const optionalWorkload = "vllm"
 
 // A series is one figure of the rows whose names fit a format, given the direction and the workload.
 type series struct {
@@ -36,10 +42,13 @@ type series struct {
 	Label, Colour string
 }
 
+// isOptional says that the series is left out of a report without it, as one of --data random is.
+func (s series) isOptional() bool { return strings.HasSuffix(s.rows, "KV-like") }
+
 func value(row bench.Row) float64    { return row.Value }
 func baseline(row bench.Row) float64 { return row.Baseline }
 
-const ours, rival, limit = "#1f5fbf", "#c2570c", "#6b7280"
+const ours, oursOnKV, rival, limit = "#1f5fbf", "#0f8a5f", "#c2570c", "#6b7280"
 
 // A panel has one report, so that its bars are of one run.
 var panels = []struct {
@@ -47,11 +56,13 @@ var panels = []struct {
 	series        []series
 }{
 	{"To and from RAM", "offload.json", []series{
+		{"arena %s %s, KV-like", value, "Telpher, KV-like data", oursOnKV},
 		{"arena %s %s", value, "Telpher", ours},
 		{"arena %s %s, beside batch copy", baseline, "vLLM's method", rival},
 		{"arena %s %s", baseline, "limit: one DMA", limit},
 	}},
 	{"Through files", "offload.json", []series{
+		{"files %s %s, KV-like", value, "Telpher, KV-like data", oursOnKV},
 		{"files %s %s", value, "Telpher, with checksums", ours},
 		{"files %s %s", baseline, "limit: plain I/O", limit},
 	}},
@@ -66,7 +77,7 @@ var layout string
 
 var plot = template.Must(template.New("plot").Funcs(template.FuncMap{
 	"times": func(a, b int) int { return a * b },
-	"width": func(rate float64) string { return fmt.Sprintf("%.1f", rate*pixelsPerGBs) },
+	"width": func(rate, scale float64) string { return fmt.Sprintf("%.1f", rate*scale) },
 }).Parse(layout))
 
 type rates struct{ Store, Load float64 }
@@ -102,22 +113,27 @@ func readBars(reports fs.FS, name string, all []series) (drawn []bars, err error
 	}
 	for _, s := range all {
 		b := bars{series: s}
-		for _, workload := range workloads {
+		for _, workload := range append(workloads, optionalWorkload) {
 			store, noStore := s.rate(report, "store", workload)
 			load, noLoad := s.rate(report, "load", workload)
+			if noStore != nil && noLoad != nil && (workload == optionalWorkload || s.isOptional() && b.Workloads == nil) {
+				break
+			}
 			if err := errors.Join(noStore, noLoad); err != nil {
 				return nil, err
 			}
 			b.Workloads = append(b.Workloads, rates{store, load})
 		}
-		drawn = append(drawn, b)
+		if b.Workloads != nil {
+			drawn = append(drawn, b)
+		}
 	}
 	return drawn, nil
 }
 
 func draw(reports fs.FS) ([]byte, error) {
 	var drawn []panel
-	top := 0
+	top, columns, scale := 0, 0, mostPixelsPerGBs
 	for _, p := range panels {
 		all, err := readBars(reports, p.report, p.series)
 		if err != nil {
@@ -125,9 +141,19 @@ func draw(reports fs.FS) ([]byte, error) {
 		}
 		drawn = append(drawn, panel{p.title, top, all})
 		top += titlePixels + len(all)*seriesPixels
+		for _, b := range all {
+			columns = max(columns, len(b.Workloads))
+			for _, r := range b.Workloads {
+				scale = min(scale, barPixels/max(r.Store, r.Load))
+			}
+		}
 	}
+	width := labelPixels + columns*columnPixels
 	var svg bytes.Buffer
-	err := plot.Execute(&svg, map[string]any{"Workloads": workloads, "Panels": drawn, "Height": top + marginPixels, "SeriesPixels": seriesPixels})
+	err := plot.Execute(&svg, map[string]any{
+		"Workloads": append(workloads, optionalWorkload)[:columns], "Panels": drawn, "Scale": scale,
+		"Width": width, "RuleEnd": width - 12, "Height": top + marginPixels, "SeriesPixels": seriesPixels, "ColumnPixels": columnPixels,
+	})
 	return svg.Bytes(), err
 }
 

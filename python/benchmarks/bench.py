@@ -20,7 +20,8 @@ SECTIONS = ["rates", "submit", "resume", "overlap"]
 def go_rates(device: torch.device, workload: Workload, quick: bool) -> dict[str, float]:
     name = str(device) if device.type == "cuda" else "host"
     command = [telpher.command_path(), "bench", "offload", "--only", "arena", "--workload", workload.name, "--json"]
-    done = subprocess.run([*command, "--device", name, *["--quick"] * quick], capture_output=True, text=True)
+    command += ["--data", "random", "--device", name, *["--quick"] * quick]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr)
     return {row["name"]: row["value"] for row in json.loads(done.stdout)["rows"]}

@@ -98,7 +98,8 @@ def one_round(rig: Rig, product: Product) -> dict[str, tuple[float, float, float
 
 
 def overlap(rig: Rig, side: int, rounds: int) -> Iterator[Row]:
-    product, dma, name = Product(side, rig.device), dma_rates(rig), rig.workload.name
+    rig.fill_like_kv()
+    product, dma, name = Product(side, rig.device), dma_rates(rig), f"{rig.workload.name}, KV-like"
     measured = [one_round(rig, product) for _ in range(rounds)]
     for kind in "store", "load":
         samples = [sample[kind] for sample in measured]

@@ -1,4 +1,4 @@
-"""A workload's pages, attached to a cache. The workloads are those of `telpher bench offload`."""
+"""A workload's pages, attached to a cache. The workloads are among those of `telpher bench offload`."""
 
 import os
 import random
@@ -12,6 +12,7 @@ import torch
 import telpher
 
 CHUNK_BLOCKS = 16
+ROW_ELEMENTS, SCALE_OCTAVES = 1024, 0.6
 
 
 class Row(NamedTuple):
@@ -63,8 +64,19 @@ class Rig:
         order = random.Random(1).sample(range(2 * workload.blocks), 2 * workload.blocks)
         self.sources, self.targets = order[: workload.blocks], order[workload.blocks :]
         group = telpher.Group([workload.page_bytes] * workload.tensors, CHUNK_BLOCKS)
-        self.worker = cache.namespace(telpher.Identity(model=workload.name, groups=[group])).attach(list(self.pool))
+        identity = telpher.Identity(model=workload.name, data_type="bfloat16", groups=[group])
+        self.cache, self.worker = cache, cache.namespace(identity).attach(list(self.pool))
         self.worker.wait_ready()
+
+    def fill_like_kv(self) -> None:
+        """Replaces the random bytes with bf16 that compresses as KV does: normal, with a scale for each channel."""
+        scales = torch.randn(ROW_ELEMENTS, device=self.device).mul(SCALE_OCTAVES).exp2().bfloat16()
+        self.pool.view(torch.bfloat16).view(-1, ROW_ELEMENTS).normal_().mul_(scales)
+        synchronize(self.device)
+        self.store(self.new_prompt()[0])
+        stats = self.cache.stats()
+        if stats.ram_plain_bytes < 1.4 * stats.ram_bytes:
+            raise SystemExit(f"{self.workload.name}: {stats.ram_plain_bytes} KV-like bytes took {stats.ram_bytes}")
 
     def new_prompt(self) -> tuple[list[telpher.Chunk], list[telpher.Chunk]]:
         """Returns the chunks to store and to load, under keys that the cache has not seen."""
