@@ -4,24 +4,21 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/telpher-io/telpher/device"
 )
 
 // A job is a submitted move. It may span several batches.
 type job struct {
-	ctx       context.Context
-	move      Move
-	done      func(Result)
-	submitted time.Time
-	next      *job
+	ctx  context.Context
+	move Move
+	done func(Result)
+	next *job
 
 	// These belong to the goroutine that fills batches.
 	started   bool
 	at        cursor
 	leftBytes int64
-	queued    time.Duration
 
 	// result belongs to the goroutine that finishes batches.
 	result Result

@@ -103,7 +103,7 @@ func BenchmarkMove(b *testing.B) {
 	for _, driver := range devicetest.Drivers {
 		b.Run(driver, func(b *testing.B) {
 			r := newRig(b, driver)
-			m := start(b, r.dev, Options{}, defaults)
+			m := start(b, r.dev, defaults)
 			for _, w := range workloads {
 				for _, direction := range []Direction{ToHost, ToDevice} {
 					moves, bytes := r.moves(b, w, direction)

@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/telpher-io/telpher/device"
 )
@@ -26,19 +25,13 @@ var ErrFull = errors.New("the mover's queue is full")
 
 // Options configure a Mover. The zero value works.
 type Options struct {
-	// Timing measures Result.Pack and Result.DMA, at a small cost.
-	Timing bool
 	// BatchBytes is the most that one batch moves, if less than the default. A
 	// mover takes four times as much of a GPU's memory.
 	BatchBytes int64
 }
 
-// Result is the outcome of a move. Moves share launches and copies, so Pack
-// and DMA are a move's share of them, by bytes.
-type Result struct {
-	Err               error
-	Queued, Pack, DMA time.Duration
-}
+// Result is the outcome of a move.
+type Result struct{ Err error }
 
 // A Mover runs both directions at once. It is safe for concurrent use.
 type Mover struct {
@@ -70,16 +63,16 @@ func New(dev *device.Device, opts Options) (*Mover, error) {
 		}
 		tune.slotBytes = min(tune.slotBytes, opts.BatchBytes)
 	}
-	return newTuned(dev, opts, tune)
+	return newTuned(dev, tune)
 }
 
-func newTuned(dev *device.Device, opts Options, tune tuning) (*Mover, error) {
+func newTuned(dev *device.Device, tune tuning) (*Mover, error) {
 	if dev == nil {
 		return nil, fmt.Errorf("%w: a mover needs a device", device.ErrInvalid)
 	}
 	m := &Mover{resources: &resources{device: dev}}
 	for direction := range m.pipelines {
-		m.pipelines[direction] = newPipeline(m.resources, Direction(direction), opts, tune)
+		m.pipelines[direction] = newPipeline(m.resources, Direction(direction), tune)
 	}
 	if err := m.resources.err; err != nil {
 		return nil, errors.Join(fmt.Errorf("start the mover: %w", err), m.resources.release())
@@ -100,7 +93,7 @@ func newTuned(dev *device.Device, opts Options, tune tuning) (*Mover, error) {
 func (m *Mover) Submit(ctx context.Context, move Move, done func(Result)) {
 	var err error
 	if move.Direction == ToHost || move.Direction == ToDevice {
-		err = m.pipelines[move.Direction].waiting.push(&job{ctx: ctx, move: move, done: done, submitted: time.Now()})
+		err = m.pipelines[move.Direction].waiting.push(&job{ctx: ctx, move: move, done: done})
 	} else {
 		err = invalid("direction %d", int(move.Direction))
 	}

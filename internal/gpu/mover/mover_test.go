@@ -23,9 +23,9 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // tiny makes small moves meet every limit of a batch.
 var tiny = tuning{slots: 2, slotBytes: 50_001, slotPieces: 24, directBytes: 20_000, maxQueued: MaxQueued}
 
-func start(t testing.TB, dev *device.Device, opts Options, tune tuning) *Mover {
+func start(t testing.TB, dev *device.Device, tune tuning) *Mover {
 	t.Helper()
-	m := testutil.Must(newTuned(dev, opts, tune))(t)
+	m := testutil.Must(newTuned(dev, tune))(t)
 	t.Cleanup(func() { testutil.Check(t, m.Close()) })
 	return m
 }
@@ -55,7 +55,7 @@ func TestRandomMovesMatchTheModel(t *testing.T) {
 		const atOnce = 16
 		memory, random := newModel(t, dev, atOnce*roomBytes), rand.New(rand.NewPCG(1, 2))
 		for _, tune := range []tuning{defaults, tiny} {
-			m := start(t, dev, Options{}, tune)
+			m := start(t, dev, tune)
 			for range 12 {
 				var callers sync.WaitGroup
 				for i := range int64(atOnce) {
@@ -98,7 +98,7 @@ func TestEveryAlignmentAndSmallSize(t *testing.T) {
 // A memory checker sees any access beyond a page that is a whole allocation.
 func TestPagesAreNotOverrun(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
-		m := start(t, dev, Options{}, tiny)
+		m := start(t, dev, tiny)
 		for _, size := range []int{17, 37, 4101} {
 			memory := newModel(t, dev, size)
 			for i := range int64(32) {
@@ -110,7 +110,7 @@ func TestPagesAreNotOverrun(t *testing.T) {
 	})
 }
 
-func TestMoveLargerThanTheScratchIsTimed(t *testing.T) {
+func TestMoveLargerThanTheScratch(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		const page = 4100
 		tune := defaults
@@ -118,13 +118,10 @@ func TestMoveLargerThanTheScratchIsTimed(t *testing.T) {
 			tune.slotBytes = 2 << 20 // the host has no scratch, and is slower
 		}
 		blocks := rand.New(rand.NewPCG(3, 4)).Perm(int(tune.slotBytes) * 5 / 2 / page)
-		memory, m := newModel(t, dev, len(blocks)*page), start(t, dev, Options{Timing: true}, tune)
+		memory, m := newModel(t, dev, len(blocks)*page), start(t, dev, tune)
 		move := Move{Tensors: []Tensor{{memory.local, page, page}}, Blocks: blocks, Host: []device.Memory{memory.pinned}}
 		for _, move.Direction = range []Direction{ToHost, ToDevice} {
-			r := <-submit(t.Context(), m, memory.expect(move))
-			if r.Err != nil || r.Queued <= 0 || r.DMA <= 0 || (r.Pack > 0) != m.resources.packs() {
-				t.Errorf("%s: %+v", move.Direction, r)
-			}
+			testutil.Check(t, (<-submit(t.Context(), m, memory.expect(move))).Err)
 			memory.verify(t)
 			blocks[0], blocks[len(blocks)-1] = blocks[len(blocks)-1], blocks[0]
 		}
@@ -152,7 +149,7 @@ func TestMemoryIsWithinItsLimitAndGoesBack(t *testing.T) {
 
 func TestBadMovesAreRefusedWhole(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
-		memory, m := newModel(t, dev, 400), start(t, dev, Options{}, tiny)
+		memory, m := newModel(t, dev, 400), start(t, dev, tiny)
 		freed := testutil.Must(dev.Alloc(device.Pinned, 400))(t)
 		testutil.Check(t, freed.Free())
 		foreign := testutil.Must(devicetest.Open(t, "host:1").Alloc(device.Local, 400))(t)
@@ -181,7 +178,7 @@ func TestBadMovesAreRefusedWhole(t *testing.T) {
 
 func TestCancellationWaitsForWhatStarted(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
-		memory, m := newModel(t, dev, 1<<20), start(t, dev, Options{}, tiny)
+		memory, m := newModel(t, dev, 1<<20), start(t, dev, tiny)
 		release, reason := hold(t, m, ToDevice), errors.New("the request left")
 		ctx, cancel := context.WithCancelCause(t.Context())
 		started := submit(ctx, m, memory.span(t, ToDevice, 0, 0, 500_000))
@@ -206,7 +203,7 @@ func TestCancellationWaitsForWhatStarted(t *testing.T) {
 func TestSubmitRefusesBeyondTheLimitAndAfterClose(t *testing.T) {
 	dev, tune := devicetest.Open(t, "host"), tiny
 	tune.maxQueued = 3
-	memory, m := newModel(t, dev, 1<<20), start(t, dev, Options{}, tune)
+	memory, m := newModel(t, dev, 1<<20), start(t, dev, tune)
 	release := hold(t, m, ToHost)
 	move := memory.span(t, ToHost, 0, 0, 1<<20)
 	accepted := []<-chan Result{submit(t.Context(), m, move)}
@@ -229,7 +226,7 @@ func TestSubmitRefusesBeyondTheLimitAndAfterClose(t *testing.T) {
 
 func TestFailureIsReportedOnlyOnceThePackIsOver(t *testing.T) {
 	dev := devicetest.Open(t, "cuda")
-	memory, m := newModel(t, dev, 4096), start(t, dev, Options{}, tiny)
+	memory, m := newModel(t, dev, 4096), start(t, dev, tiny)
 	release := devicetest.Hold(t, m.pipelines[ToHost].kernels)
 	testutil.Check(t, m.pipelines[ToHost].dma.Close())
 	result := submit(t.Context(), m, memory.span(t, ToHost, 0, 0, 4096))
@@ -244,7 +241,7 @@ func TestFailureIsReportedOnlyOnceThePackIsOver(t *testing.T) {
 
 func TestClosedDeviceFailsMoves(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
-		memory, m := newModel(t, devicetest.Open(t, dev.Info().Name), 4096), start(t, dev, Options{}, tiny)
+		memory, m := newModel(t, devicetest.Open(t, dev.Info().Name), 4096), start(t, dev, tiny)
 		testutil.Check(t, dev.Close())
 		_, newErr := New(dev, Options{})
 		if err := (<-submit(t.Context(), m, memory.span(t, ToHost, 0, 0, 4096))).Err; !errors.Is(err, device.ErrClosed) || !errors.Is(newErr, device.ErrClosed) {

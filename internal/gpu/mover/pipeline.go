@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"sync"
-	"time"
 
 	"github.com/telpher-io/telpher/device"
 )
@@ -21,7 +20,7 @@ type pipeline struct {
 	running  sync.WaitGroup
 }
 
-func newPipeline(r *resources, direction Direction, opts Options, tune tuning) *pipeline {
+func newPipeline(r *resources, direction Direction, tune tuning) *pipeline {
 	p := &pipeline{
 		device: r.device, dma: r.queue(), waiting: newBacklog(tune.maxQueued),
 		free: make(chan *slot, tune.slots), inFlight: make(chan *slot, tune.slots),
@@ -30,7 +29,7 @@ func newPipeline(r *resources, direction Direction, opts Options, tune tuning) *
 		p.kernels = r.queue()
 	}
 	for range tune.slots {
-		s := &slot{batch: batch{tuning: tune}, direction: direction, timing: opts.Timing, dma: p.dma}
+		s := &slot{batch: batch{tuning: tune}, direction: direction, dma: p.dma}
 		if p.kernels != nil {
 			s.packer = newPacker(r, p.kernels, direction, tune)
 		}
@@ -73,7 +72,7 @@ func (p *pipeline) add(b *batch, j *job) bool {
 		err = context.Cause(j.ctx)
 	}
 	if !j.started {
-		j.started, j.queued = true, time.Since(j.submitted)
+		j.started = true
 		if err == nil {
 			j.leftBytes, err = j.move.check(p.device)
 		}
@@ -90,13 +89,13 @@ func (p *pipeline) add(b *batch, j *job) bool {
 func (p *pipeline) finishBatches() {
 	var shares []share
 	for s := range p.inFlight {
-		outcome, total := s.wait(), max(s.bytes, 1)
+		err := s.wait()
 		// The slot goes back first, so that callbacks never keep the link idle.
 		shares, s.shares = s.shares, shares[:0]
 		s.reset()
 		p.free <- s
 		for _, sh := range shares {
-			sh.settle(outcome, total)
+			sh.settle(err)
 		}
 		clear(shares)
 	}
@@ -110,16 +109,13 @@ type share struct {
 	err   error // why the rest of the job is skipped
 }
 
-func (sh share) settle(batch Result, batchBytes int64) {
+func (sh share) settle(batchErr error) {
 	result := &sh.job.result
 	if sh.bytes > 0 {
-		fraction := float64(sh.bytes) / float64(batchBytes)
-		result.Err = cmp.Or(result.Err, batch.Err)
-		result.Pack += time.Duration(fraction * float64(batch.Pack))
-		result.DMA += time.Duration(fraction * float64(batch.DMA))
+		result.Err = cmp.Or(result.Err, batchErr)
 	}
 	if sh.last {
-		result.Err, result.Queued = cmp.Or(result.Err, sh.err), sh.job.queued
+		result.Err = cmp.Or(result.Err, sh.err)
 		sh.job.done(*result)
 	}
 }

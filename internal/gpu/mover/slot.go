@@ -2,7 +2,6 @@ package mover
 
 import (
 	"context"
-	"time"
 
 	"github.com/telpher-io/telpher/device"
 )
@@ -11,17 +10,11 @@ import (
 type slot struct {
 	batch
 	direction Direction
-	timing    bool
 	dma       *device.Queue
 
-	pack, cross stage
-	last        *device.Event // done once the whole batch is
-	err         error
+	last *device.Event // done once the whole batch is
+	err  error
 }
-
-// A stage is the events around a batch's work on one queue. start is recorded
-// only for timing.
-type stage struct{ start, end *device.Event }
 
 // issue queues the batch. The copies have a queue to themselves, so that the
 // link stays busy while a kernel waits for room on the GPU.
@@ -29,13 +22,13 @@ func (s *slot) issue() {
 	switch {
 	case s.bytes == 0:
 	case s.packer == nil || s.packer.empty():
-		s.run(&s.cross, s.dma, s.copy)
+		s.run(s.dma, s.copy)
 	case s.direction == ToHost:
-		s.run(&s.pack, s.packer.queue, s.packer.launch)
-		s.run(&s.cross, s.dma, s.copy)
+		s.run(s.packer.queue, s.packer.launch)
+		s.run(s.dma, s.copy)
 	default:
-		s.run(&s.cross, s.dma, s.copy)
-		s.run(&s.pack, s.packer.queue, s.packer.launch)
+		s.run(s.dma, s.copy)
+		s.run(s.packer.queue, s.packer.launch)
 	}
 }
 
@@ -47,26 +40,21 @@ func (s *slot) copy() error {
 }
 
 // run queues work after the batch's previous stage, unless something failed.
-func (s *slot) run(st *stage, q *device.Queue, work func() error) {
-	record := q.Record
+func (s *slot) run(q *device.Queue, work func() error) {
 	if s.err == nil && s.last != nil {
 		s.err = q.WaitFor(s.last)
-	}
-	if s.err == nil && s.timing {
-		record = q.RecordTimed
-		st.start, s.err = record()
 	}
 	if s.err == nil {
 		s.err = work()
 	}
 	if s.err == nil {
-		st.end, s.err = record()
-		s.last = st.end
+		_ = s.last.Close()
+		s.last, s.err = q.Record()
 	}
 }
 
 // wait returns once nothing of the batch can run any more.
-func (s *slot) wait() Result {
+func (s *slot) wait() error {
 	ctx := context.Background()
 	if s.err == nil && s.last != nil {
 		s.err = s.last.Wait(ctx)
@@ -78,17 +66,7 @@ func (s *slot) wait() Result {
 			_ = s.packer.queue.Sync(ctx)
 		}
 	}
-	result := Result{Err: s.err, Pack: s.pack.close(), DMA: s.cross.close()}
+	err, _ := s.err, s.last.Close()
 	s.last, s.err = nil, nil
-	return result
-}
-
-// close releases the events and returns the time between them, if it is known.
-func (st *stage) close() (elapsed time.Duration) {
-	if st.start != nil {
-		elapsed, _ = st.end.Since(st.start)
-	}
-	_, _ = st.start.Close(), st.end.Close()
-	*st = stage{}
-	return elapsed
+	return err
 }
