@@ -110,9 +110,19 @@ func (c *Cut) Check(t *Table) error {
 	if t.Heads != (Heads{}) || len(t.Entries) != c.Count {
 		return damaged("%d slabs of %d heads, where these pages make %d", len(t.Entries), t.Heads.Heads, c.Count)
 	}
-	for s := range c.All() {
-		if stated := int64(t.Entries[s.Number].PlainBytes); stated != s.Bytes() {
-			return damaged("slab %d stands for %d bytes, where these pages make it %d", s.Number, stated, s.Bytes())
+	// This is on the way to a load's first byte, so it does without Slab's divisions.
+	number := 0
+	for _, tensor := range c.tensors {
+		full, spans, spanBytes := int64(tensor.pages)*tensor.pieceBytes, 1, int64(c.blocks)*tensor.pageBytes
+		if tensor.pieces > 1 {
+			spans, spanBytes = c.blocks, tensor.pageBytes
+		}
+		for range spans {
+			for left := spanBytes; left > 0; left, number = left-full, number+1 {
+				if stated := int64(t.Entries[number].PlainBytes); stated != min(left, full) {
+					return damaged("slab %d stands for %d bytes, where these pages make it %d", number, stated, min(left, full))
+				}
+			}
 		}
 	}
 	return nil

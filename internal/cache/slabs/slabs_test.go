@@ -27,6 +27,7 @@ func TestCutsTileTheirParts(t *testing.T) {
 			pages[i] = []int64{1, 15, 4101, CutBytes, CutBytes + 1, 2 * CutBytes, 1 + random.Int64N(1<<20)}[random.IntN(7)]
 		}
 		cut := NewCut(pages, blocks, CutBytes)
+		table := NewTable(codec.BFloat16, cut.Count)
 		var count int
 		var plain, padded int64
 		for s := range cut.All() {
@@ -34,7 +35,11 @@ func TestCutsTileTheirParts(t *testing.T) {
 				t.Fatalf("%d blocks of %v: %+v follows %d slabs of %d bytes", blocks, pages, s, count, plain)
 			}
 			count, plain, padded = count+1, plain+s.Bytes(), padded+Padded(s.Bytes())
+			table.Add(uint32(s.Bytes()), 1)
 		}
+		testutil.Check(t, cut.Check(table))
+		table.Entries[random.IntN(count)].PlainBytes++
+		testutil.WantError(t, cut.Check(table), ErrDamaged)
 		if count != cut.Count || plain != cut.PlainBytes || padded != cut.PaddedBytes {
 			t.Fatalf("%d blocks of %v: %d slabs of %d and %d bytes in %+v", blocks, pages, count, plain, padded, cut)
 		}
