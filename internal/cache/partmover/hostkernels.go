@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/codec"
@@ -118,14 +119,25 @@ func (b *hostBlock) encode() {
 	}
 	stored, offset := b.encodeAndAnnounce(), int64(b.runOffset)
 	for i := b.runFirst; i < b.number; i++ {
-		for b.sizes[i].Load()>>sizeBits != b.launch {
-			runtime.Gosched()
-		}
-		offset += slabs.Padded(int64(b.sizes[i].Load() % (1 << sizeBits)))
+		offset += slabs.Padded(b.awaitSize(i))
 	}
 	room := b.scratch[offset:][:slabs.Padded(int64(len(stored)))]
 	clear(room[copy(room, stored):])
 	b.results[b.number] = uint32(len(stored))
+}
+
+// awaitSize waits for an earlier block, which has started. If that takes long, it probably lacks a core.
+func (b *hostBlock) awaitSize(block uint32) int64 {
+	for tries := 0; ; tries++ {
+		if word := b.sizes[block].Load(); word>>sizeBits == b.launch {
+			return int64(word % (1 << sizeBits))
+		}
+		if tries < 1000 {
+			runtime.Gosched()
+		} else {
+			time.Sleep(50 * time.Microsecond)
+		}
+	}
 }
 
 func (b *hostBlock) encodeAndAnnounce() (stored []byte) {
