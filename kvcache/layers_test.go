@@ -70,6 +70,30 @@ func TestLayersArriveBeforeTheQueueGoesOn(t *testing.T) {
 	})
 }
 
+// The chunks that are granted must not wait for one that is not, since it may be waiting for their leases.
+func TestALoadByLayerGoesOnWithoutASlowChunk(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.openDir(kvcache.Options{})
+		e, slow, quick := s.attachKV(model(), 2), prompt("slow", 1), prompt("quick", 1)
+		e.store(slow)
+		s.openDir(kvcache.Options{})
+		e.reattach()
+		e.store(quick)
+		_, release := s.faults.block(func(c call) bool { return c.op == "read" })
+		defer release()
+		chunks := e.chunks(append(slow, quick...))
+		e.compute(nil)
+		job := testutil.Must(e.worker.Load(s.Context(), chunks, kvcache.JobOptions{ByLayer: true}))(s)
+		s.await("the quick chunk", func() bool { return s.stats().LoadedBytes == chunkBytes })
+		ctx, cancel := context.WithTimeout(s.Context(), 10*time.Millisecond)
+		defer cancel()
+		testutil.WantError(s, job.WaitLayer(ctx, e.queue, 0), context.DeadlineExceeded)
+		release()
+		testutil.Check(s, job.WaitLayer(s.Context(), e.queue, 1))
+		e.verify(chunks)
+	})
+}
+
 func TestWaitLayerEndsWithItsContextOrItsJob(t *testing.T) {
 	everywhere(t, func(s *site) {
 		s.open(kvcache.Options{})

@@ -11,14 +11,14 @@ import (
 // A GPU's copy engine stays with a queue for as long as that has a copy ready, whatever the priorities.
 // So copies go in pieces, to two queues in turn, and each piece waits for the one before. That needs no help from the host.
 type bus struct {
-	queues     [2]*device.Queue
-	turn       int
-	pieceBytes int64
-	dst, src   []device.Memory // the piece at hand
+	*tuning
+	queues   [2]*device.Queue
+	turn     int
+	dst, src []device.Memory // the piece at hand
 }
 
 func newBus(r *resources) *bus {
-	return &bus{queues: [2]*device.Queue{r.queue(), r.queue()}, pieceBytes: r.pieceBytes}
+	return &bus{queues: [2]*device.Queue{r.queue(), r.queue()}, tuning: &r.tuning}
 }
 
 // next returns the queue that the next copies will start on. It already waits for all earlier ones.
