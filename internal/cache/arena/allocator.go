@@ -1,6 +1,7 @@
 package arena
 
 import (
+	"cmp"
 	"math/bits"
 	"slices"
 )
@@ -50,28 +51,39 @@ func NewAllocator(g Geometry) *Allocator {
 // FreeBytes returns how much is not allocated.
 func (a *Allocator) FreeBytes() int64 { return a.freeBytes }
 
-// Allocate returns extents for size bytes, on the given NUMA node as far as it
-// has room, or nil if too little is free.
-func (a *Allocator) Allocate(size int64, node int) []Extent { return a.allocate(size, node, 0) }
+// A Need is the room that a part is to get.
+type Need struct {
+	Bytes int64
+	// LikelyBytes, unless 0, is how much of it is expected to be left after Trim. Holes
+	// are chosen to fit that, since each trim would otherwise cut one at a random place.
+	LikelyBytes int64
+	// Node is the NUMA node to use as far as it has room.
+	Node int
+}
+
+// Allocate returns extents for a need, or nil if too little is free.
+func (a *Allocator) Allocate(need Need) []Extent { return a.allocate(need, 0) }
 
 // AllocateLong is Allocate without the short holes. Left alone, those merge
 // with their neighbours in time; used, they would split the arena ever finer.
-func (a *Allocator) AllocateLong(size int64, node int) []Extent {
-	return a.allocate(size, node, longExtentBytes)
-}
+func (a *Allocator) AllocateLong(need Need) []Extent { return a.allocate(need, longExtentBytes) }
 
-func (a *Allocator) allocate(size int64, node int, shortest int64) []Extent {
-	missing := RoundUp(size)
+func (a *Allocator) allocate(need Need, shortest int64) []Extent {
+	missing, spare := RoundUp(need.Bytes), RoundUp(need.Bytes)-RoundUp(cmp.Or(need.LikelyBytes, need.Bytes))
 	if missing > a.freeBytes {
 		return nil
 	}
 	var extents []Extent
-	first := max(0, slices.Index(a.nodes, a.spaceOf(node)))
+	first := max(0, slices.Index(a.nodes, a.spaceOf(need.Node)))
 	for i := range a.nodes {
 		space := a.nodes[(first+i)%len(a.nodes)]
 		for missing > 0 {
-			h := a.pick(space, missing)
-			if h == nil || h.Size < min(missing, shortest) {
+			wanted := missing
+			if missing > spare {
+				wanted -= spare
+			}
+			h := a.pick(space, wanted)
+			if h == nil || h.Size < min(wanted, shortest) {
 				break
 			}
 			taken := a.take(h, min(missing, h.Size))
@@ -88,15 +100,9 @@ func (a *Allocator) allocate(size int64, node int, shortest int64) []Extent {
 
 // pick returns a small hole that holds size bytes, or else one of the largest.
 func (a *Allocator) pick(space *freeSpace, size int64) *hole {
-	const tries = 8
 	class := bits.Len64(uint64(size))
-	for h, tried := space.bins[class], 0; h != nil && tried < tries; h, tried = h.next, tried+1 {
-		if h.Size >= size {
-			return h
-		}
-	}
-	for _, h := range space.bins[class+1:] {
-		if h != nil {
+	for _, bin := range space.bins[class:] {
+		if h := bestFit(bin, size); h != nil {
 			return h
 		}
 	}
@@ -111,6 +117,16 @@ func (a *Allocator) pick(space *freeSpace, size int64) *hole {
 		}
 	}
 	return nil
+}
+
+// bestFit returns the smallest that holds size bytes among the first holes of a bin, or nil.
+func bestFit(h *hole, size int64) (best *hole) {
+	for tries := 32; h != nil && tries > 0 && (best == nil || best.Size > size); h, tries = h.next, tries-1 {
+		if h.Size >= size && (best == nil || h.Size < best.Size) {
+			best = h
+		}
+	}
+	return best
 }
 
 func (a *Allocator) take(h *hole, size int64) Extent {

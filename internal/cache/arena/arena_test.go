@@ -112,20 +112,31 @@ func TestAllocatorNeverOverlapsAndNeverRefusesWhatIsFree(t *testing.T) {
 			continue
 		}
 		size, node := 1+random.Int64N(page<<random.IntN(10)), random.IntN(3)-1
-		extents := a.AllocateLong(size, node)
+		need := Need{Bytes: size, LikelyBytes: random.Int64N(size + 1), Node: node}
+		extents := a.AllocateLong(need)
 		if extents == nil {
-			extents = a.Allocate(size, node)
+			extents = a.Allocate(need)
 		}
 		got := mark(extents, true)
 		if fits := RoundUp(size) <= free; fits != (got == RoundUp(size)) || a.FreeBytes() != free-got {
 			t.Fatalf("got %d for %d bytes, with %d free", got, size, free)
+		}
+		if extents != nil && random.IntN(2) == 0 {
+			size = 1 + random.Int64N(size)
+			kept := a.Trim(extents, size)
+			if mark(extents, false); kept[0].Offset != extents[0].Offset {
+				t.Fatalf("%v is not the start of %v", kept, extents)
+			}
+			if extents, got = kept, mark(kept, true); got != RoundUp(size) || a.FreeBytes() != free-got {
+				t.Fatalf("%d bytes are left of a trim to %d, and %d are free of %d", got, size, a.FreeBytes(), free)
+			}
 		}
 		live, free = append(live, extents), free-got
 	}
 	for _, extents := range live {
 		a.Free(extents)
 	}
-	if all := a.Allocate(g.Bytes, 0); len(all) != len(g.Nodes) {
+	if all := a.Allocate(Need{Bytes: g.Bytes, Node: 0}); len(all) != len(g.Nodes) {
 		t.Errorf("the empty arena is in %d pieces", len(all))
 	}
 }
@@ -134,7 +145,7 @@ func TestAllocatorPrefersItsNodeAndUsedSegments(t *testing.T) {
 	a := NewAllocator(Geometry{Bytes: 8 * page, SegmentBytes: 2 * page, Nodes: []int{0, 1, 0, 1}})
 	var offsets []int64
 	for range 5 {
-		offsets = append(offsets, a.Allocate(page, 1)[0].Offset/page)
+		offsets = append(offsets, a.Allocate(Need{Bytes: page, Node: 1})[0].Offset/page)
 	}
 	if want := []int64{2, 3, 6, 7, 0}; !slices.Equal(offsets, want) {
 		t.Errorf("got pages %v, want %v", offsets, want)
@@ -145,14 +156,14 @@ func TestLongAllocationLeavesShortHoles(t *testing.T) {
 	a := NewAllocator(NewGeometry(4*longExtentBytes, []int{0}))
 	var parts [][]Extent
 	for range 8 {
-		parts = append(parts, a.Allocate(longExtentBytes/2, 0))
+		parts = append(parts, a.Allocate(Need{Bytes: longExtentBytes / 2, Node: 0}))
 	}
 	a.Free(parts[0])
 	a.Free(parts[2])
-	if got := a.AllocateLong(longExtentBytes, 0); got != nil || a.FreeBytes() != longExtentBytes {
+	if got := a.AllocateLong(Need{Bytes: longExtentBytes, Node: 0}); got != nil || a.FreeBytes() != longExtentBytes {
 		t.Errorf("got %v, and %d bytes are free", got, a.FreeBytes())
 	}
-	if got := a.Allocate(longExtentBytes, 0); len(got) != 2 {
+	if got := a.Allocate(Need{Bytes: longExtentBytes, Node: 0}); len(got) != 2 {
 		t.Errorf("got %v, want both holes", got)
 	}
 }

@@ -25,6 +25,7 @@ type ram struct {
 	keptBytes, detachedBytes int64
 	// savedBytes adds up the residents'.
 	savedBytes int64
+	forecast   forecast
 	occupants  map[proto.Namespace]occupant
 	meter      meter
 	// warned is when a damaged part was last logged.
@@ -118,8 +119,9 @@ func (m *ram) remove(e *entry, r *resident) {
 // allocate evicts until a lease's part fits, as hasRoom has said that it will. It returns
 // nil if newcomer, which may be nil, is itself the entry to give up.
 func (m *ram) allocate(l *lease, newcomer *entry) []arena.Extent {
-	for size, node := l.size(), l.batch.Node; ; {
-		if extents := m.space.AllocateLong(size, node); extents != nil {
+	need := arena.Need{Bytes: l.size(), LikelyBytes: m.forecast.bytes(l), Node: l.batch.Node}
+	for size := need.Bytes; ; {
+		if extents := m.space.AllocateLong(need); extents != nil {
 			return extents
 		}
 		var victim *entry
@@ -128,7 +130,7 @@ func (m *ram) allocate(l *lease, newcomer *entry) []arena.Extent {
 			victim = m.victim(func(e *entry) bool { return e != newcomer || free < size && m.asideCount == 0 })
 		}
 		if victim == nil {
-			extents := m.space.Allocate(size, node)
+			extents := m.space.Allocate(need)
 			assert(extents != nil, "what is not kept can be evicted")
 			return extents
 		}

@@ -124,6 +124,7 @@ func (job *read) finish(form proto.Form, timing proto.Timing, err error) {
 	t.level.stats.ReadBytes += form.Bytes
 	t.level.stats.ReadPlainBytes += r.plainBytes
 	t.level.observe(StageRead, timing)
+	o.ram.forecast.learn(first, form)
 	waiters := o.ram.publish(e, r, form)
 	if t.dir == nil && o.disk.knows(e) && o.disk.writer.wants(e, r) {
 		o.disk.writer.queue(e, r, first.origin(), false)

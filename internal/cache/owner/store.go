@@ -67,6 +67,7 @@ func (l *lease) commit(form proto.Form) {
 		return
 	}
 	e, r := l.entry, l.resident
+	o.ram.forecast.learn(l, form)
 	waiters := o.ram.publish(e, r, form)
 	for _, w := range o.tiers.writers {
 		// The directories may have evicted it already.
