@@ -3,6 +3,7 @@ package api
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -26,9 +27,10 @@ import (
 	"github.com/telpher-io/telpher/kvcache/s3"
 )
 
-// Every sample under stored holds two chunks of this identity, whose digest is in its names.
+// Every sample under stored holds two chunks of plain, whose bytes are random, and from format 2 on two of coded, whose bytes shrink.
 var (
-	identity = kvcache.Identity{
+	coded = kvcache.Identity{Model: "sample/coded", DataType: "bfloat16", Ranks: 1, Groups: []kvcache.Group{{PageBytes: []int64{4096, 3000, 50}, ChunkBlocks: 2}}}
+	plain = kvcache.Identity{
 		Model: "sample/modèle", Weights: "rev 7", DataType: "bfloat16", Ranks: 2, Extra: map[string]string{"rope": "500000", "layout": "NHD"},
 		Groups: []kvcache.Group{{PageBytes: []int64{48, 80}, ChunkBlocks: 2}, {PageBytes: []int64{100}, ChunkBlocks: 2, Replicated: true}},
 	}
@@ -93,16 +95,16 @@ func readAll(t *testing.T, folder fs.FS) fstest.MapFS {
 	return files
 }
 
-func (p place) open(t *testing.T) (*kvcache.Cache, *kvcache.Namespace) {
+func (p place) open(t *testing.T) *kvcache.Cache {
 	p.options.RAMBytes = 1 << 20
 	cache := testutil.Must(kvcache.Open(t.Context(), p.options))(t)
 	t.Cleanup(func() { testutil.Check(t, cache.Close(context.Background())) })
-	return cache, testutil.Must(cache.Namespace(identity))(t)
+	return cache
 }
 
 // move stores both chunks from every rank, or loads them and compares.
-func move(t *testing.T, namespace *kvcache.Namespace, store bool) {
-	dev := devicetest.Open(t, "host")
+func move(t *testing.T, cache *kvcache.Cache, identity kvcache.Identity, store bool) {
+	dev, namespace := devicetest.Open(t, "host"), testutil.Must(cache.Namespace(identity))(t)
 	for rank := range identity.Ranks {
 		layout := kvcache.Layout{Rank: rank, Groups: make([][]kvcache.Tensor, len(identity.Groups))}
 		var chunks []kvcache.Chunk
@@ -111,6 +113,9 @@ func move(t *testing.T, namespace *kvcache.Namespace, store bool) {
 			for i, pageBytes := range group.PageBytes {
 				memory, content := testutil.Must(dev.Alloc(device.Local, 4*pageBytes))(t), make([]byte, 4*pageBytes)
 				testutil.Must(rand.NewChaCha8([32]byte{byte(g), byte(i), byte(rank * (1 - g))}).Read(content))(t) // The second group is replicated.
+				for at := 1; identity.Model == coded.Model && at < len(content); at += 2 {
+					content[at] = content[at]&0x80 | (0x3e + content[at]&1) // Four exponents.
+				}
 				if wanted[memory] = content; store {
 					copy(memory.Bytes(), content)
 				}
@@ -147,7 +152,23 @@ func TestStoredSamples(t *testing.T) {
 func loadSample(t *testing.T, tier kvcache.Tier, sample string) {
 	p := newPlace(t, tier)
 	p.put(os.DirFS(sample))
-	cache, namespace := p.open(t)
+	cache := p.open(t)
+	// The sample has the account of a running owner, whose cap is the smaller.
+	if shared := testutil.Must(cache.Stats(t.Context()))(t).Shared; tier == kvcache.Shared && (shared.Members != 2 || shared.CapacityBytes != sampleCapBytes) {
+		t.Errorf("the sample's account was not read: %+v", shared)
+	}
+	if strings.HasSuffix(sample, "-1") {
+		// New chunks go beside the old ones.
+		move(t, cache, coded, true)
+		testutil.Check(t, errors.Join(cache.Flush(t.Context()), cache.Close(t.Context())))
+		cache = p.open(t)
+	}
+	loadFrom(t, cache, plain, tier)
+	loadFrom(t, cache, coded, tier)
+}
+
+func loadFrom(t *testing.T, cache *kvcache.Cache, identity kvcache.Identity, tier kvcache.Tier) {
+	namespace := testutil.Must(cache.Namespace(identity))(t)
 	// A busy machine may make a lookup miss its deadline.
 	for began := time.Now(); ; time.Sleep(20 * time.Millisecond) {
 		match := testutil.Must(namespace.Lookup(t.Context(), keys, kvcache.LookupOptions{}))(t)
@@ -157,11 +178,7 @@ func loadSample(t *testing.T, tier kvcache.Tier, sample string) {
 			t.Fatalf("found %v, want both chunks in %v", match.Tiers, tier)
 		}
 	}
-	move(t, namespace, false)
-	// The sample has the account of a running owner, whose cap is the smaller.
-	if shared := testutil.Must(cache.Stats(t.Context()))(t).Shared; tier == kvcache.Shared && (shared.Members != 2 || shared.CapacityBytes != sampleCapBytes) {
-		t.Errorf("the sample's account was not read: %+v", shared)
-	}
+	move(t, cache, identity, false)
 }
 
 const sampleCapBytes = 64 << 20
@@ -170,9 +187,13 @@ const sampleCapBytes = 64 << 20
 func writeSample(t *testing.T, tier kvcache.Tier, samples []string) {
 	p := newPlace(t, tier)
 	p.options.SharedCapacityBytes = min(p.options.SharedCapacityBytes, sampleCapBytes)
-	cache, namespace := p.open(t)
-	move(t, namespace, true)
+	cache := p.open(t)
+	move(t, cache, plain, true)
+	move(t, cache, coded, true)
 	testutil.Check(t, cache.Flush(t.Context()))
+	if stats := testutil.Must(cache.Stats(t.Context()))(t); stats.RAMPlainBytes == stats.RAMBytes {
+		t.Fatal("nothing has shrunk")
+	}
 	written := p.files()
 	if slices.ContainsFunc(samples, func(sample string) bool { return maps.Equal(lasting(written), lasting(readAll(t, os.DirFS(sample)))) }) {
 		return

@@ -13,13 +13,16 @@ import (
 	"github.com/telpher-io/telpher/internal/userpath"
 )
 
+const maxRatio = 100
+
 type planCommand struct {
 	Trace    string     `arg:"" help:"Requests, one JSON object with hash_ids on each line: a file, perhaps in gzip, or - for standard input."`
 	Chunks   []int64    `xor:"size" placeholder:"N" help:"Cache sizes in chunks. By default, a range up to the whole trace."`
 	Capacity []byteSize `xor:"size" placeholder:"SIZE" help:"Cache sizes in bytes of disk."`
 	shapeFlags
-	Policy string `placeholder:"NAME" help:"Policy to show beside LRU and the optimum: adaptive, the default, or lru."`
-	HTML   string `name:"html" path:"file" placeholder:"FILE" help:"Also write a page that plots hit rate against capacity."`
+	Ratio  *float64 `placeholder:"X" help:"A chunk's plain size over its compressed one. Default: by the model's data type, such as 1.46 for bfloat16, or 1 with --chunk-bytes."`
+	Policy string   `placeholder:"NAME" help:"Policy to show beside LRU and the optimum: adaptive, the default, or lru."`
+	HTML   string   `name:"html" path:"file" placeholder:"FILE" help:"Also write a page that plots hit rate against capacity."`
 }
 
 func (c *planCommand) Run(ctx context.Context, out *output) error {
@@ -69,12 +72,16 @@ func (c *planCommand) options() (options plan.Options, err error) {
 			return options, fmt.Errorf("--chunks has %d, but a cache holds at least 1; commas separate sizes, as in 1000,5000", n)
 		}
 	}
-	if len(c.Capacity) > 0 || c.Model != "" || c.ChunkBytes != nil {
+	if ratio := valueOr(c.Ratio, 1); !(ratio >= 1 && ratio <= maxRatio) {
+		return options, fmt.Errorf("--ratio %v is not between 1, for no compression, and %d", ratio, maxRatio)
+	}
+	if len(c.Capacity) > 0 || c.Ratio != nil || c.Model != "" || c.ChunkBytes != nil {
 		shape, err := c.shape(model.Default)
 		if err != nil {
 			return options, err
 		}
-		options.ChunkBytes = shape.DiskBytes()
+		options.Ratio = valueOr(c.Ratio, shape.Ratio())
+		options.ChunkBytes = shape.DiskBytes(options.Ratio)
 	}
 	for _, capacity := range c.Capacity {
 		if int64(capacity) < options.ChunkBytes {

@@ -29,7 +29,8 @@ type replayCommand struct {
 	Seed     uint64  `default:"1" help:"Seed of the generated workload. Workloads of different seeds share no chunk."`
 
 	shapeFlags
-	Device string `placeholder:"NAME" help:"Device such as host, cuda:1 or opencl. Default: the best."`
+	NoCompression bool   `help:"Store random bytes, uncompressed, as --chunk-bytes does too. By default chunks compress as a trained model's do."`
+	Device        string `placeholder:"NAME" help:"Device such as host, cuda:1 or opencl. Default: the best."`
 
 	RAM      *byteSize `xor:"ram" placeholder:"SIZE" help:"Size of the RAM tier. Default: as for serve, or 32 chunks without a trace."`
 	Dir      []string  `xor:"dir" sep:"none" path:"dir" verbatim:"" placeholder:"DIR" help:"Directory behind it, which is kept. Give it once for each drive."`
@@ -109,6 +110,7 @@ func (c *replayCommand) options() (options replay.Options, err error) {
 	if options.Shape, err = c.shape(defaultModel); err != nil {
 		return options, err
 	}
+	options.Shape.Compressed = options.Shape.Compressed && !c.NoCompression
 	var ram, capacity int64
 	if c.Trace == nil && c.Server == nil {
 		ram = generatedRAMChunks * options.Shape.RAMBytes()

@@ -14,7 +14,7 @@ import (
 type storeCommand struct {
 	Stat   storeStatCommand   `cmd:"" help:"Count a directory's chunks and their disk space."`
 	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
-	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums."`
+	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums, and decode it."`
 	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
 	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, from a running server's RAM too."`
 }
@@ -83,9 +83,9 @@ func (c *storeListCommand) Run(ctx context.Context, out *output) error {
 		return err
 	}
 	return out.report(identityList{identities}, func(w io.Writer) {
-		fmt.Fprintln(w, "identity\tchunks\tsize\tlast written\tmodel")
+		fmt.Fprintln(w, "identity\tchunks\tsize\tstored data\tplain\tratio\tlast written\tmodel")
 		for _, id := range identities {
-			fmt.Fprintf(w, "%s\t%d\t%v\t%s\t%s\n", id.Digest, id.Chunks, byteSize(id.Bytes), id.Written.Format(time.DateTime), asText(id.Model))
+			fmt.Fprintf(w, "%s\t%d\t%v\t%s\t%s\t%s\n", id.Digest, id.Chunks, byteSize(id.Bytes), sizeColumns(id.Sizes), id.Written.Format(time.DateTime), asText(id.Model))
 		}
 	})
 }
@@ -103,12 +103,19 @@ func (c *storeListCommand) listChunks(ctx context.Context, out *output) error {
 		return err
 	}
 	return out.report(chunkList{id.Digest, id.Model, chunks}, func(w io.Writer) {
-		fmt.Fprintln(w, "key\tparent\tgroup\tranks\tsize\twritten")
+		fmt.Fprintln(w, "key\tparent\tgroup\tranks\tsize\tstored data\tplain\tratio\twritten")
 		for _, c := range chunks {
-			fmt.Fprintf(w, "%s\t%.12s\t%d\t%d of %d\t%v\t%s\n",
-				c.Key, cmp.Or(c.Parent, "-"), c.Group, c.Files, c.Ranks, byteSize(c.Bytes), c.Written.Format(time.DateTime))
+			fmt.Fprintf(w, "%s\t%.12s\t%d\t%d of %d\t%v\t%s\t%s\n",
+				c.Key, cmp.Or(c.Parent, "-"), c.Group, c.Files, c.Ranks, byteSize(c.Bytes), sizeColumns(c.Sizes), c.Written.Format(time.DateTime))
 		}
 	})
+}
+
+func sizeColumns(s store.Sizes) string {
+	if s.Ratio == 0 {
+		return "-\t-\t-"
+	}
+	return fmt.Sprintf("%v\t%v\t%.2f", byteSize(s.StoredBytes), byteSize(s.PlainBytes), s.Ratio)
 }
 
 type storeVerifyCommand struct {

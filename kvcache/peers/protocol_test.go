@@ -37,3 +37,17 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 	}
 	testutil.Pinned(t, "wire/peers.txt", lines)
 }
+
+func TestAnotherVersionIsNamed(t *testing.T) {
+	// An answer to a lookup in version 1.
+	_, err := decode([]byte("\xa4\x00\x01\x02\x01\x03\x09\x0a\x82\xf5\xf4"))
+	testutil.WantError(t, err, nil, "version 1", "speaks 2")
+}
+
+func TestALoanOfAnImpossibleFormIsRefused(t *testing.T) {
+	for _, lent := range []message{{}, {Bytes: 4999}, {Codec: 1, Bytes: 5001}, {Codec: 1, Bytes: 4096}} {
+		lent.Extents = []extent{{Pages: 2}}
+		_, err := lent.spans(5000)
+		testutil.WantError(t, err, proto.ErrCorrupt, "the peer")
+	}
+}

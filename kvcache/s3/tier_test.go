@@ -74,6 +74,35 @@ func TestOtherPieceSizes(t *testing.T) {
 	}
 }
 
+func TestFormat1WithAShorterHeader(t *testing.T) {
+	// The checksums of this many pieces fit in one page only in format 1.
+	s, data := newSite(t), random(1, 57*MiB)
+	header := testutil.Must(format.Decode(fileOf(partOf(1), data, 64<<10)))(t)
+	header.Format1 = true
+	testutil.Equal(t, "the header's length", header.DataOffset(), proto.PageBytes)
+	s.upload(s.store.object(partOf(1)), append(header.Encode(), data...))
+	testutil.Check(t, s.read(partOf(1), data))
+}
+
+func TestACodedObjectTakesOneRoundTrip(t *testing.T) {
+	s, data := newSite(t), random(1, 4*MiB)
+	header := format.Header{Part: partOf(1), Form: proto.Form{Codec: 1, Bytes: 4 * MiB}, PlainBytes: 6 * MiB}
+	testutil.Check(t, s.store.Write(t.Context(), header, memory(data)))
+	read := func() {
+		got := make([]byte, header.PlainBytes)
+		testutil.Equal(t, "the form", testutil.Must(s.store.Read(t.Context(), header.Part, header.PlainBytes, memory(got)))(t), header.Form)
+		testutil.Equal(t, "the bytes are right", bytes.HasPrefix(got, data), true)
+	}
+	s.gather(6, func(*http.Request) bool { return true })
+	read()
+
+	// Ranges that have to wait their turn know where the object ends.
+	s.store.ranges = newTurnstile(1)
+	requests := s.count()
+	read()
+	testutil.Equal(t, "requests", requests.Load(), 4)
+}
+
 func TestDamagedObjectsAreRemoved(t *testing.T) {
 	s, part, data := newSite(t), partOf(1), random(1, 3*MiB)
 	file := fileOf(part, data, pieceBytes)

@@ -196,20 +196,30 @@ func (f Folder) Header(p proto.Part) (*format.Header, error) {
 	return header, file.Close()
 }
 
-// Verify reads all of a part's file and checks it. It grows *buffer as needed.
-func (f Folder) Verify(p proto.Part, buffer *[]byte) error {
+// Verify reads all of a part's file and checks it. If the part is coded, it passes the stored bytes to decode. It grows *buffer as needed.
+func (f Folder) Verify(p proto.Part, buffer *[]byte, decode func(codec uint8, stored []byte, plainBytes int64) error) error {
 	file, header, err := f.open(p, 0)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
+	coded := header.Form.Codec != 0
+	room := min(header.PieceBytes, proto.RoundUp(header.Form.Bytes))
+	if coded {
+		room = proto.RoundUp(header.Form.Bytes)
+	}
+	if int64(len(*buffer)) < room {
+		*buffer = make([]byte, room)
+	}
 	for piece := range header.Pieces() {
-		_, size := header.Piece(piece)
-		if int64(len(*buffer)) < size {
-			*buffer = make([]byte, size)
-		}
-		if _, err := readPiece(sched.Real{}, file, header, piece, [][]byte{(*buffer)[:size]}, nil); err != nil {
+		offset, size := header.Piece(piece)
+		if _, err := readPiece(sched.Real{}, file, header, piece, [][]byte{(*buffer)[offset%room:][:size]}, nil); err != nil {
 			return pathError("read", f.Path(p), err)
+		}
+	}
+	if coded {
+		if err := decode(header.Form.Codec, (*buffer)[:header.Form.Bytes], header.PlainBytes); err != nil {
+			return pathError("read", f.Path(p), fmt.Errorf("%w: %w", proto.ErrCorrupt, err))
 		}
 	}
 	return nil

@@ -4,9 +4,27 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+
+	"github.com/telpher-io/telpher/internal/cache/codec"
 )
 
-var elementBytes = map[string]int64{"float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+// dataTypes has the ratios that docs/codec.md gives for trained models' pages of unknown shape.
+var dataTypes = map[string]struct {
+	bytes int64
+	codec codec.Type
+	ratio float64
+}{
+	"bfloat16":      {2, codec.BFloat16, 1.46},
+	"float16":       {2, codec.Float16, 1.15},
+	"float8_e4m3fn": {1, codec.Float8E4M3, 1.16},
+	"float8_e5m2":   {1, codec.Float8E5M2, 1.35},
+}
+
+// Codec returns the type of the cache's elements.
+func (m Model) Codec() codec.Type { return dataTypes[m.DataType].codec }
+
+// Ratio returns the plain size of the model's cache over what it is expected to take.
+func (m Model) Ratio() float64 { return dataTypes[m.DataType].ratio }
 
 // quantization holds the ways in which a checkpoint asks for a quantised cache.
 type quantization struct {
@@ -26,7 +44,7 @@ func cacheType(weights string, q *quantization) (string, error) {
 	switch {
 	case name == "" || name == "float32":
 		return "float16", nil
-	case elementBytes[name] == 0:
+	case dataTypes[name].bytes == 0:
 		return "", fmt.Errorf("unknown dtype %q", name)
 	}
 	return name, nil

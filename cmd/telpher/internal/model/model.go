@@ -85,7 +85,7 @@ func (m Model) Shape(tp int) (Shape, error) {
 	if m.kvHeads%tp != 0 && tp%m.kvHeads != 0 {
 		return Shape{}, fmt.Errorf("the %d KV heads of %q do not split over %d ranks", m.kvHeads, m.Name, tp)
 	}
-	headBytes := BlockTokens * int64(m.headSize) * elementBytes[m.DataType]
+	headBytes := BlockTokens * int64(m.headSize) * dataTypes[m.DataType].bytes
 	if m.latent {
 		return Shape{Tensors: m.layers, PageBytes: headBytes, Replicated: true}, nil
 	}

@@ -30,6 +30,8 @@ type Options struct {
 	Sizes []int64
 	// ChunkBytes is the disk space of one chunk, or 0 if unknown.
 	ChunkBytes int64
+	// Ratio is the compression that ChunkBytes assumes. It is only shown.
+	Ratio float64
 	// Progress, if set, is told the number of simulations. step is called as each ends, from several goroutines.
 	Progress func(total int) (step func())
 }
@@ -40,8 +42,9 @@ type Report struct {
 	References int `json:"references"`
 	Distinct   int `json:"distinct_chunks"`
 	// Strays counts references that follow another chunk than they first did: ids that do not name prefixes.
-	Strays     int   `json:"stray_references"`
-	ChunkBytes int64 `json:"chunk_disk_bytes,omitempty"`
+	Strays     int     `json:"stray_references"`
+	ChunkBytes int64   `json:"chunk_disk_bytes,omitempty"`
+	Ratio      float64 `json:"ratio,omitempty"`
 	// Results has every size for the chosen policy, then for LRU, then for the optimum.
 	Results []Result `json:"results"`
 
@@ -61,7 +64,7 @@ type Result struct {
 func Run(ctx context.Context, requests []trace.Request, options Options) (*Report, error) {
 	t := number(requests)
 	r := &Report{
-		Requests: len(requests), References: t.references, Distinct: t.distinct, Strays: t.strays, ChunkBytes: options.ChunkBytes,
+		Requests: len(requests), References: t.references, Distinct: t.distinct, Strays: t.strays, ChunkBytes: options.ChunkBytes, Ratio: options.Ratio,
 		policies: slices.Compact([]string{cmp.Or(options.Policy, policy.Names()[0]), baseline, Optimum}),
 		sizes:    options.Sizes,
 	}

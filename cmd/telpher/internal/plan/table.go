@@ -14,7 +14,9 @@ func (r *Report) series(policy int) []Result { return r.Results[policy*len(r.siz
 
 func (r *Report) summary() string {
 	s := fmt.Sprintf("%s requests make %s references to %s chunks.", comma(r.Requests), comma(r.References), comma(r.Distinct))
-	if r.ChunkBytes > 0 {
+	if r.Ratio > 1 {
+		s += fmt.Sprintf(" A chunk takes %s of disk, compressed by %v.", r.diskSpace(1), r.Ratio)
+	} else if r.ChunkBytes > 0 {
 		s += fmt.Sprintf(" A chunk takes %s of disk.", r.diskSpace(1))
 	}
 	return s

@@ -11,10 +11,8 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/trace"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
-	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/policy"
-	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -97,7 +95,7 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 		if onDiskToo {
 			onDisk := inDirectory(t, shape, 8)
 			// Folders count against the cap, which shows in so small a cache.
-			onDisk.Cache.CapacityBytes = chunks*format.FileBytes(proto.Form{Bytes: shape.ChunkBytes()}, shape.ChunkBytes()) + folderBytes(t)
+			onDisk.Cache.CapacityBytes = chunks*shape.DiskBytes(1) + folderBytes(t)
 			caches = append(caches, onDisk)
 		}
 		for _, options := range caches {
@@ -109,6 +107,29 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 			}
 		}
 	}
+}
+
+func TestAgreesWithPlanWhenCompressed(t *testing.T) {
+	const chunks = 60
+	shape, requests := shapeOf(t, "tiny", 1, 0), workload.Documents(1, 60, 40, 4)
+	options := inDirectory(t, shape, 4)
+	options.Cache.Policy, options.Cache.CapacityBytes = "lru", chunks*shape.DiskBytes(shape.Ratio())+folderBytes(t)
+	sizes := []int64{chunks, options.Cache.CapacityBytes / shape.DiskBytes(1)}
+	planned := testutil.Must(plan.Run(t.Context(), requests, plan.Options{Policy: "lru", Sizes: sizes}))(t).Results
+	r := testutil.Must(Run(t.Context(), requests, options))(t)
+	t.Logf("%d hits at a ratio of %.3f; %d planned, and %d without compression", r.Hits, r.Ratio, planned[0].Hits, planned[1].Hits)
+	if math.Abs(float64(r.Hits)/float64(planned[0].Hits)-1) > 0.03 || math.Abs(r.Ratio/shape.Ratio()-1) > 0.03 || planned[1].Hits > planned[0].Hits*9/10 {
+		t.Error("that is more than 3% apart, or no test of the ratio")
+	}
+}
+
+func TestARunAcceptsChunksOfEitherKind(t *testing.T) {
+	options, requests := inDirectory(t, shapeOf(t, "tiny", 1, 0), 4), []trace.Request{{Chunks: []uint64{1, 2}}}
+	plain := options
+	plain.Shape.Compressed = false
+	testutil.Equal(t, "the ratio", expect(t, []trace.Request{{Chunks: []uint64{1}}}, plain, faults{stored: 1}).Ratio, 1)
+	expect(t, requests, options, faults{hits: 1, stored: 1})
+	expect(t, requests, plain, faults{hits: 2})
 }
 
 // folderBytes measures an empty cache's directory.

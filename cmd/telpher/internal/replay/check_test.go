@@ -3,11 +3,17 @@ package replay
 import (
 	"encoding/binary"
 	"encoding/hex"
+	"fmt"
+	"hash/crc32"
+	"math"
 	"slices"
 	"sync/atomic"
 	"testing"
 
+	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/cache/codec"
+	"github.com/telpher-io/telpher/internal/cache/slabs"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
@@ -54,6 +60,34 @@ func TestContentIsStable(t *testing.T) {
 	}
 }
 
+func TestContentCompressesAsPlanAssumes(t *testing.T) {
+	var scratch [compareBytes]byte
+	const pageBytes, blocks = 32 << 10, 16
+	var sums []uint32
+	for _, dataType := range []string{"bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"} {
+		m, part := model.Model{DataType: dataType}, make([]byte, pageBytes*blocks)
+		e := newExponents(m.Codec())
+		for n := range blocks {
+			e.fill(content(7).page(n, pageBytes), part[n*pageBytes:][:pageBytes])
+		}
+		stored, _ := slabs.Encode(part, m.Codec(), slabs.NewCut([]int64{pageBytes}, blocks, slabs.CutBytes))
+		if ratio := float64(len(part)) / float64(len(stored)); math.Abs(ratio/m.Ratio()-1) > 0.03 {
+			t.Errorf("%s shrinks by %.3f, where plan takes %v", dataType, ratio, m.Ratio())
+		}
+		sums = append(sums, crc32.ChecksumIEEE(part))
+		for bit := range 16 {
+			right := e.matches(7, part[:pageBytes], &scratch)
+			part[pageBytes-1-bit/8] ^= 1 << (bit % 8)
+			if !right || e.matches(7, part[:pageBytes], &scratch) {
+				t.Fatalf("bit %d of %s is not told from a wrong one", bit, dataType)
+			}
+			part[pageBytes-1-bit/8] ^= 1 << (bit % 8)
+		}
+	}
+	// These too may change only with contentVersion.
+	testutil.Equal(t, "checksums", fmt.Sprintf("%x", sums), "[ec1c37ef cdac5280 4b6edf9b ef9f93b6]")
+}
+
 func TestCheckFindsFaultsOnTheDevice(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		ctx, shape := t.Context(), shapeOf(t, "tiny", 1, 0)
@@ -91,13 +125,14 @@ func TestCheckFindsFaultsOnTheDevice(t *testing.T) {
 
 func BenchmarkContent(b *testing.B) {
 	var scratch [compareBytes]byte
-	chunk := make([]byte, 32<<20)
+	chunk, kv := make([]byte, 32<<20), newExponents(codec.BFloat16)
 	for _, step := range []struct {
 		name string
 		run  func() bool
 	}{
 		{"limit: clear", func() bool { clear(chunk); return true }},
 		{"fill", func() bool { return content(1).fill(chunk) != 1 }},
+		{"fill, compressible", func() bool { kv.fill(1, chunk); return true }},
 		{"check", func() bool { return content(1).matches(chunk, &scratch) }},
 	} {
 		content(1).fill(chunk)

@@ -7,7 +7,7 @@ import (
 	"github.com/telpher-io/telpher/kvcache"
 )
 
-// contentVersion is part of the identity. Change it with anything in this file,
+// contentVersion is part of the identity. Change it with anything in this file or in exponents.go,
 // or what earlier runs stored would count as mismatches.
 const contentVersion = "1"
 

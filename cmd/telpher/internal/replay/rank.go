@@ -24,6 +24,7 @@ const (
 type rank struct {
 	shape          Shape
 	contentRank    int
+	exponents      *exponents
 	worker         *kvcache.Worker
 	queue          *device.Queue
 	memory, mirror device.Memory
@@ -38,6 +39,7 @@ type rank struct {
 // newRank makes room for jobs of up to maxChunks. Closing the cache and then the device releases it.
 func newRank(dev *device.Device, namespace *kvcache.Namespace, shape Shape, number, maxChunks int) (r *rank, err error) {
 	r = &rank{shape: shape, contentRank: number % shape.Parts(shape.Ranks), random: rand.New(rand.NewPCG(uint64(number), 0))}
+	r.exponents = newExponents(shape.Model.Codec())
 	r.tensorBytes = int64(r.blocksFor(maxChunks)) * shape.PageBytes
 	size := r.tensorBytes * int64(shape.Tensors)
 	if r.memory, err = dev.Alloc(device.Local, size); err != nil {
@@ -88,7 +90,11 @@ func (r *rank) poison(ctx context.Context) error {
 // fill puts what the job's keys must hold into their blocks on the device.
 func (r *rank) fill(ctx context.Context) error {
 	r.inShares(func(tensor, position int, page []byte, _ *[compareBytes]byte) {
-		if position < len(r.chunks)*r.shape.ChunkBlocks {
+		switch {
+		case position >= len(r.chunks)*r.shape.ChunkBlocks:
+		case r.shape.Compressed:
+			r.exponents.fill(r.content(tensor, position), page)
+		default:
 			r.content(tensor, position).fill(page)
 		}
 	})
@@ -96,6 +102,7 @@ func (r *rank) fill(ctx context.Context) error {
 }
 
 // check sets wrong[i] if chunk i does not hold what its key must, and reports whether other blocks were written to.
+// A page may have been stored by a run with compression or without.
 func (r *rank) check(ctx context.Context, wrong []atomic.Bool) (strayed bool, err error) {
 	if err := r.copy(ctx, r.mirror, r.memory); err != nil {
 		return false, err
@@ -106,7 +113,7 @@ func (r *rank) check(ctx context.Context, wrong []atomic.Bool) (strayed bool, er
 			if bytes.Count(page, []byte{poison}) != len(page) {
 				stray.Store(true)
 			}
-		} else if !r.content(tensor, position).matches(page, scratch) {
+		} else if c := r.content(tensor, position); !c.matches(page, scratch) && !r.exponents.matches(c, page, scratch) {
 			wrong[i].Store(true)
 		}
 	})

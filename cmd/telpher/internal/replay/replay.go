@@ -62,6 +62,7 @@ func Run(ctx context.Context, requests []trace.Request, options Options) (report
 	defer func() { err = cmp.Or(err, players.close(ctx)) }()
 	for _, cacheOptions := range append([]kvcache.Options{options.Cache}, options.Others...) {
 		p := &player{limits: cmp.Or(options.limits, defaultLimits), shape: options.Shape}
+		cacheOptions.NoCompression = !options.Shape.Compressed
 		if p.cache, err = kvcache.Open(ctx, cacheOptions); err != nil {
 			return nil, err
 		}

@@ -19,6 +19,7 @@ type Report struct {
 	Identity   string  `json:"identity"`
 	Ranks      int     `json:"ranks"`
 	ChunkBytes int64   `json:"chunk_bytes"`
+	Ratio      float64 `json:"ratio"`
 	Seconds    float64 `json:"seconds"`
 
 	Requests    int64   `json:"requests"`
@@ -109,6 +110,11 @@ func (r *Report) finish(elapsed time.Duration, before, after kvcache.Stats) {
 	if r.Shared != nil {
 		r.Shared.Evictions = max(0, after.Shared.Evictions-before.Shared.Evictions)
 	}
+	plain := after.StoredBytes + after.LoadedBytes - before.StoredBytes - before.LoadedBytes
+	encoded := after.StoredEncodedBytes + after.LoadedEncodedBytes - before.StoredEncodedBytes - before.LoadedEncodedBytes
+	if r.Ratio = 1; plain > encoded && encoded > 0 {
+		r.Ratio = float64(plain) / float64(encoded)
+	}
 	dropped := func(s kvcache.Stats) int64 { return s.DroppedWrites + s.Shared.DroppedWrites + s.S3.DroppedWrites }
 	r.DroppedWrites = max(0, dropped(after)-dropped(before))
 	r.Lookup.finish(0)
@@ -150,6 +156,9 @@ func (r *Report) WriteText(w io.Writer) {
 	r.Store.writeRow(w, "store", r.StoredBytes)
 
 	fmt.Fprintln(w)
+	if r.Ratio > 1 {
+		fmt.Fprintf(w, "Chunks were compressed by %.2f. The rates are of plain bytes.\n", r.Ratio)
+	}
 	if r.Declined > 0 {
 		fmt.Fprintf(w, "The cache declined %s chunks, to keep others that it values more.\n", humanize.Comma(r.Declined))
 	}

@@ -2,6 +2,7 @@ package replay
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/model"
@@ -20,13 +21,16 @@ type Shape struct {
 	Model       model.Model
 	Ranks       int
 	ChunkBlocks int
+	// Compressed says that chunks are like a trained model's, and are stored compressed. Otherwise they are random bytes, stored plain.
+	Compressed bool
 }
 
 // NewShape splits a model's chunks of so many blocks over ranks. If chunkBytes
-// is not 0, chunks are scaled to that size, over all ranks.
+// is not 0, chunks are scaled to that size, over all ranks. Their pages
+// are then no model's, so they are not compressed.
 func NewShape(m model.Model, ranks, chunkBlocks int, chunkBytes int64) (Shape, error) {
 	share, err := m.Shape(ranks)
-	s := Shape{Shape: share, Model: m, Ranks: ranks, ChunkBlocks: chunkBlocks}
+	s := Shape{Shape: share, Model: m, Ranks: ranks, ChunkBlocks: chunkBlocks, Compressed: chunkBytes == 0}
 	if err != nil {
 		return s, err
 	}
@@ -57,12 +61,21 @@ func (s Shape) partBytes() int64 { return int64(s.ChunkBlocks) * s.BlockBytes() 
 // ChunkBytes is the data of one chunk over all ranks. What is the same on every rank counts once.
 func (s Shape) ChunkBytes() int64 { return int64(s.Parts(s.Ranks)) * s.partBytes() }
 
-// RAMBytes is the space that one chunk takes in the arena.
+// RAMBytes is the space that one chunk takes in the arena before it shrinks.
 func (s Shape) RAMBytes() int64 { return int64(s.Parts(s.Ranks)) * proto.RoundUp(s.partBytes()) }
 
-// DiskBytes is the space that one chunk takes of a directory's capacity.
-func (s Shape) DiskBytes() int64 {
-	return int64(s.Parts(s.Ranks)) * format.DiskBytes(format.FileBytes(proto.Form{Bytes: s.partBytes()}, s.partBytes()))
+// Ratio is the plain size of a chunk over what it is expected to take.
+func (s Shape) Ratio() float64 {
+	if s.Compressed {
+		return s.Model.Ratio()
+	}
+	return 1
+}
+
+// DiskBytes is the space that one chunk takes of a directory's capacity, if it shrinks by a ratio.
+func (s Shape) DiskBytes(ratio float64) int64 {
+	form := proto.Form{Bytes: int64(math.Ceil(float64(s.partBytes()) / ratio))}
+	return int64(s.Parts(s.Ranks)) * format.DiskBytes(format.FileBytes(form, s.partBytes()))
 }
 
 // identity differs from any real model's, so a replay may share a cache with one.

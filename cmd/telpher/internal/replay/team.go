@@ -43,6 +43,10 @@ func (t team) stats(ctx context.Context) (total kvcache.Stats, err error) {
 		}
 		total.RAMCapacityBytes += s.RAMCapacityBytes
 		total.DiskCapacityBytes += s.DiskCapacityBytes
+		total.StoredBytes += s.StoredBytes
+		total.StoredEncodedBytes += s.StoredEncodedBytes
+		total.LoadedBytes += s.LoadedBytes
+		total.LoadedEncodedBytes += s.LoadedEncodedBytes
 		total.RAMEvictions += s.RAMEvictions
 		total.DiskEvictions += s.DiskEvictions
 		total.Shared.Evictions += s.Shared.Evictions

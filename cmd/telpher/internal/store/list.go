@@ -3,11 +3,14 @@ package store
 import (
 	"cmp"
 	"context"
+	"encoding/hex"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -62,32 +65,58 @@ func (s *Store) byNamespace() (runs [][]entry) {
 	return runs
 }
 
+// Sizes are of parts' data, without headers, and with each part padded to whole pages.
+type Sizes struct {
+	StoredBytes int64 `json:"stored_bytes"`
+	PlainBytes  int64 `json:"plain_bytes"`
+	// Ratio is the second over the first, or 0 if no header can be read.
+	Ratio float64 `json:"ratio"`
+}
+
+// add counts a file, given its own header or that of another part of its shelf.
+func (s *Sizes) add(fileBytes int64, like *format.Header) {
+	s.StoredBytes += max(fileBytes-like.DataOffset(), 0)
+	s.PlainBytes += proto.RoundUp(like.PlainBytes)
+	if s.StoredBytes > 0 {
+		s.Ratio = math.Round(1000*float64(s.PlainBytes)/float64(s.StoredBytes)) / 1000
+	}
+}
+
 // An Identity is the chunks of one namespace.
 type Identity struct {
 	Digest string `json:"identity"`
 	// Model is empty if no header can be read. It is whatever its writer chose, control characters included.
 	Model string `json:"model"`
 	Tally
+	Sizes
 	Written time.Time `json:"last_written"`
 
 	namespace proto.Namespace
 	entries   []entry
 }
 
-// Identities returns the directory's identities, by digest.
+// Identities returns the directory's identities, by digest. It reads one header of each group, whose parts all have the same plain size.
 func (s *Store) Identities() []Identity {
 	identities := []Identity{}
 	for _, entries := range s.byNamespace() {
 		namespace := entries[0].shelf().Namespace
 		id := Identity{Digest: namespace.String(), Tally: tally(entries), namespace: namespace, entries: entries}
 		var written int64
-		for i := range entries {
-			written = max(written, entries[i].written())
-			if id.Model != "" {
+		headers := map[proto.Shelf]*format.Header{}
+		for _, e := range entries {
+			written = max(written, e.written())
+			if id.Model != "" && headers[e.shelf()] != nil {
 				continue
 			}
-			if header, err := s.folder.Header(entries[i].files[0].Part); err == nil {
-				id.Model = header.Label
+			if header, err := s.folder.Header(e.files[0].Part); err == nil {
+				id.Model, headers[e.shelf()] = cmp.Or(id.Model, header.Label), header
+			}
+		}
+		for _, e := range entries {
+			for _, file := range e.files {
+				if header := headers[e.shelf()]; header != nil {
+					id.add(file.Bytes, header)
+				}
 			}
 		}
 		id.Written = time.Unix(0, written)
@@ -151,23 +180,63 @@ type Chunk struct {
 	Parent string `json:"parent"`
 	Group  int    `json:"group"`
 	// Files is how many of the Ranks have one.
-	Files   int       `json:"files"`
-	Ranks   int       `json:"ranks"`
-	Bytes   int64     `json:"bytes"`
+	Files int   `json:"files"`
+	Ranks int   `json:"ranks"`
+	Bytes int64 `json:"bytes"`
+	Sizes
 	Written time.Time `json:"written"`
+	// Parts has those of its files whose headers can be read.
+	Parts []Part `json:"parts"`
+}
+
+// A Part is what a file's header says.
+type Part struct {
+	Rank   int `json:"rank"`
+	Format int `json:"format"`
+	// Codec is 0 for plain bytes.
+	Codec int `json:"codec"`
+	// These are left out if the header has none.
+	Tokens uint32     `json:"tokens,omitempty"`
+	Tenant string     `json:"tenant,omitempty"`
+	Expiry *time.Time `json:"expiry,omitempty"`
+}
+
+func partOf(h *format.Header) Part {
+	p := Part{Rank: int(h.Part.Rank), Format: format.Version, Codec: int(h.Form.Codec), Tokens: h.Tokens}
+	if h.Format1 {
+		p.Format = 1
+	}
+	if h.Tenant != [16]byte{} {
+		p.Tenant = hex.EncodeToString(h.Tenant[:])
+	}
+	if h.Expiry != 0 {
+		// JSON has only the years from 0 to 9999.
+		const latest = 253402300799
+		p.Expiry = new(time.Unix(min(max(h.Expiry, 0), latest), 0).UTC())
+	}
+	return p
 }
 
 // Chunks lists an identity's chunks, the oldest first.
 func (s *Store) Chunks(ctx context.Context, id Identity) ([]Chunk, error) {
-	if err := s.readHeaders(ctx, id.entries); err != nil {
-		return nil, err
-	}
-	chunks := make([]Chunk, len(id.entries))
-	for i, e := range id.entries {
+	chunks, places := make([]Chunk, len(id.entries)), map[*entry]*Chunk{}
+	for i := range id.entries {
+		e := &id.entries[i]
 		chunks[i] = Chunk{
 			Key: e.key().String(), Group: int(e.shelf().Group), Files: len(e.files), Ranks: int(e.shelf().Ranks),
-			Bytes: e.diskBytes(), Written: time.Unix(0, e.written()),
+			Bytes: e.diskBytes(), Written: time.Unix(0, e.written()), Parts: []Part{},
 		}
+		places[e] = &chunks[i]
+	}
+	err := s.visitHeaders(ctx, id.entries, func(e *entry, header *format.Header) {
+		c := places[e]
+		c.add(header.FileBytes(), header)
+		c.Parts = append(c.Parts, partOf(header))
+	})
+	if err != nil {
+		return nil, err
+	}
+	for i, e := range id.entries {
 		if e.parent != (proto.Key{}) {
 			chunks[i].Parent = e.parent.String()
 		}

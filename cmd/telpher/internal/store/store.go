@@ -152,11 +152,17 @@ func (s *Store) each(ctx context.Context, stage string, entries []entry, visit f
 
 // readHeaders finds each entry's parent, and refuses a file of a newer format.
 func (s *Store) readHeaders(ctx context.Context, entries []entry) error {
+	return s.visitHeaders(ctx, entries, func(*entry, *format.Header) {})
+}
+
+// visitHeaders is readHeaders, and shows visit each header that can be read. Different entries are visited at once.
+func (s *Store) visitHeaders(ctx context.Context, entries []entry, visit func(*entry, *format.Header)) error {
 	return s.each(ctx, "reading headers", entries, func(e *entry, _ *[]byte) error {
 		for _, file := range e.files {
 			switch header, err := s.folder.Header(file.Part); {
 			case err == nil:
 				e.parent = header.Parent
+				visit(e, header)
 			case errors.Is(err, format.ErrNewer), !isDamage(err) && !vfs.IsGone(err):
 				return err
 			}

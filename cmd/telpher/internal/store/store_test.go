@@ -1,6 +1,7 @@
 package store
 
 import (
+	"encoding/json"
 	"errors"
 	"io/fs"
 	"maps"
@@ -13,9 +14,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/cache/codec"
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/slabs"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -246,6 +249,45 @@ func TestOnlyTelphersFilesAreRemoved(t *testing.T) {
 				t.Errorf("left %q, want %q", got, want)
 			}
 		})
+	}
+}
+
+// addPart writes one file as it is given.
+func (d *directory) addPart(header format.Header, data []byte) {
+	header.Label, header.Form.Bytes = "a", int64(len(data))
+	padded := append(data, make([]byte, proto.RoundUp(header.Form.Bytes)-header.Form.Bytes)...)
+	testutil.Check(d.t, d.Write(d.t.Context(), header, tier.Memory{Buffers: [][]byte{padded}, Progress: func() {}}))
+}
+
+func TestCodedPartsAreListedAndDecoded(t *testing.T) {
+	const plainBytes = 1 << 20
+	d, plain := newDirectory(t), make([]byte, plainBytes)
+	codec.Generate(plain, codec.Shape{Type: codec.BFloat16}, 1)
+	coded, number := slabs.Encode(plain, codec.BFloat16, slabs.NewCut([]int64{plainBytes}, 1, slabs.CutBytes))
+	part := func(key, rank byte) proto.Part {
+		return proto.Part{Shelf: shelf(1, 2), Key: proto.Key{key}, Rank: rank}
+	}
+	d.addPart(format.Header{Part: part(1, 0), PlainBytes: plainBytes, Format1: true}, plain)
+	d.addPart(format.Header{Part: part(1, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: number}, Tokens: 100, Tenant: [16]byte{0xab}, Expiry: 1 << 62}, coded)
+
+	s := d.open()
+	id, stored := s.Identities()[0], plainBytes+proto.RoundUp(int64(len(coded)))
+	chunk := testutil.Must(s.Chunks(t.Context(), id))(t)[0]
+	if id.Sizes != chunk.Sizes || id.StoredBytes != stored || id.PlainBytes != 2*plainBytes || id.Ratio < 1.18 || id.Ratio > 1.2 {
+		t.Errorf("the identity has %+v, and its chunk %+v", id.Sizes, chunk.Sizes)
+	}
+	testutil.Equal(t, "parts", string(testutil.Must(json.Marshal(chunk.Parts))(t)),
+		`[{"rank":0,"format":1,"codec":0},{"rank":1,"format":2,"codec":1,"tokens":100,"tenant":"ab000000000000000000000000000000","expiry":"9999-12-31T23:59:59Z"}]`)
+
+	// Their checksums are right.
+	d.addPart(format.Header{Part: part(2, 0), PlainBytes: plainBytes, Form: proto.Form{Codec: number}}, slices.Clone(coded[:len(coded)-16]))
+	d.addPart(format.Header{Part: part(2, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: 99}}, coded)
+	verdict := testutil.Must(d.open().Verify(t.Context()))(t)
+	if verdict.Chunks != 2 || verdict.Corrupt != 1 || len(verdict.Damaged) != 2 {
+		t.Fatalf("got %+v", verdict)
+	}
+	for _, damage := range verdict.Damaged {
+		testutil.WantWords(t, damage.Reason, slabs.ErrDamaged.Error())
 	}
 }
 

@@ -8,12 +8,18 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/slabs"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
+
+// maxVerifyingBytes bounds the threads' own buffers together, and again the files that are too long for those.
+const maxVerifyingBytes = 512 << 20
 
 // A Verdict is what reading every file has shown.
 type Verdict struct {
@@ -34,15 +40,16 @@ type Damage struct {
 
 func isDamage(err error) bool { return errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) }
 
-// Verify checks every file against its checksums.
+// Verify checks every file against its checksums, and decodes those that are coded.
 func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 	verdict := Verdict{Damaged: []Damage{}}
 	var mu sync.Mutex
+	room := semaphore.NewWeighted(maxVerifyingBytes)
 	err := s.each(ctx, "verifying", s.entries, func(e *entry, buffer *[]byte) error {
 		var damaged []Damage
 		whole := e.whole()
 		for _, file := range e.files {
-			switch err := s.folder.Verify(file.Part, buffer); {
+			switch err := s.verifyFile(ctx, room, file, buffer); {
 			case vfs.IsGone(err):
 				whole = false
 			case isDamage(err):
@@ -63,6 +70,19 @@ func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 	})
 	slices.SortFunc(verdict.Damaged, func(a, b Damage) int { return cmp.Compare(a.Path, b.Path) })
 	return verdict, err
+}
+
+// verifyFile waits until the file fits in maxVerifyingBytes, or is the only one: a coded part has to be in memory whole.
+func (s *Store) verifyFile(ctx context.Context, room *semaphore.Weighted, file tier.Stored, buffer *[]byte) error {
+	if file.Bytes > maxVerifyingBytes/threads {
+		weight := min(file.Bytes, maxVerifyingBytes)
+		if err := room.Acquire(ctx, weight); err != nil {
+			return err
+		}
+		defer room.Release(weight)
+		buffer = new([]byte)
+	}
+	return s.folder.Verify(file.Part, buffer, slabs.Verify)
 }
 
 // RemoveDamaged removes those of the damaged files that are Telpher's, unless any is of a newer format.
