@@ -41,7 +41,7 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 func TestAnotherVersionIsNamed(t *testing.T) {
 	// An answer to a lookup in version 1.
 	_, err := decode([]byte("\xa4\x00\x01\x02\x01\x03\x09\x0a\x82\xf5\xf4"))
-	testutil.WantError(t, err, nil, "version 1", "speaks 2")
+	testutil.WantWords(t, fmt.Sprint(err), "version 1", "speaks 2")
 }
 
 func TestALoanOfAnImpossibleFormIsRefused(t *testing.T) {

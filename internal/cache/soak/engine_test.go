@@ -20,6 +20,10 @@ const noiseOffsets, maxPageBytes = 1 << 20, 2 << 20
 var noise = sync.OnceValue(func() []byte {
 	b := make([]byte, noiseOffsets+maxPageBytes)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	// As bfloat16, a page at an even offset has four exponents and shrinks, and one at an odd offset does not.
+	for at := 1; at < len(b); at += 2 {
+		b[at] = b[at]&0x80 | (0x3e + b[at]&1)
+	}
 	return b
 })
 
@@ -36,15 +40,15 @@ func group(chunkBlocks int, pageBytes ...int64) kvcache.Group {
 // smallModels have parts from a few hundred bytes to more than one checksummed piece.
 var smallModels = []model{
 	{kvcache.Identity{Model: "odd pages", Ranks: 1, Groups: []kvcache.Group{group(4, 4100, 4100, 12)}}, 6},
-	{kvcache.Identity{Model: "hybrid", Ranks: 2, Groups: []kvcache.Group{
+	{kvcache.Identity{Model: "hybrid", DataType: "bfloat16", Ranks: 2, Groups: []kvcache.Group{
 		group(2, 16<<10, 8<<10), {ChunkBlocks: 3, PageBytes: []int64{100}, Replicated: true},
 	}}, 4},
-	{kvcache.Identity{Model: "two pieces", Ranks: 1, Groups: []kvcache.Group{group(2, 520<<10)}}, 2},
+	{kvcache.Identity{Model: "two pieces", DataType: "bfloat16", Ranks: 1, Groups: []kvcache.Group{group(2, 520<<10)}}, 2},
 }
 
 // largeModels have parts of 32 MiB: one that a GPU packs, and one that it copies straight.
 var largeModels = []model{
-	{kvcache.Identity{Model: "paged", Ranks: 1, Groups: []kvcache.Group{group(16, slices.Repeat([]int64{32 << 10}, 64)...)}}, 3},
+	{kvcache.Identity{Model: "paged", DataType: "bfloat16", Ranks: 1, Groups: []kvcache.Group{group(16, slices.Repeat([]int64{32 << 10}, 64)...)}}, 3},
 	{kvcache.Identity{Model: "cross-layer", Ranks: 1, Groups: []kvcache.Group{group(16, 2<<20)}}, 3},
 }
 

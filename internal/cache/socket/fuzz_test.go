@@ -30,7 +30,12 @@ func FuzzConnection(f *testing.F) {
 	end := func(lease uint64) *socket.End {
 		return &socket.End{Endings: []proto.Ending{{Lease: lease, Moved: true}}}
 	}
+	endAs := func(lease uint64, form proto.Form, damaged bool) *socket.End {
+		return &socket.End{Endings: []proto.Ending{{Lease: lease, Moved: true, Form: form, Damaged: damaged}}}
+	}
 	for _, messages := range [][]socket.Message{
+		{begin(true, 1, 1, 9000), endAs(1, proto.Form{Codec: 1, Bytes: 10}, false), begin(false, 2, 1, 9000), begin(false, 3, 1, 9000), endAs(2, proto.Form{}, true), endAs(3, proto.Form{}, true)},
+		{begin(true, 1, 1, 9000), endAs(1, proto.Form{Codec: 1, Bytes: 1 << 40}, false), begin(true, 2, 1, 9000), endAs(2, proto.Form{Bytes: -1}, true)},
 		{&socket.Subscribe{}, begin(true, 1, 1, 5000), end(1), lookup(1, 2), begin(false, 3, 1, 5000), &socket.Release{Hold: 2}, &socket.Flush{}},
 		{begin(true, 1, 1, ramBytes), begin(true, 2, 2, 1), begin(false, 3, 1, ramBytes), end(1), end(2), end(3), &socket.GetStats{}},
 		{begin(true, 1, 1, -1), begin(true, 1, 1, 1), begin(true, 1, 2, 1), end(9), &socket.Lookup{}, &socket.Ping{}, &socket.Answer{}},
