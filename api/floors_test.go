@@ -11,7 +11,7 @@ import (
 // floors has the layers of docs/architecture.md. A package is on its nearest folder's floor.
 // Any other under internal is a helper, which is as high as the highest package that it imports.
 var floors = map[string]int{
-	"device": 1, "internal/gpu": 1, "pool": 2, "buffer": 3, "internal/gpu/mover": 3, "transfer": 4,
+	"device": 1, "internal/gpu": 1, "pool": 2, "buffer": 3, "transfer": 4,
 	"kvcache": 5, "internal/cache": 5, "bench": 6, "cmd": 6, "examples": 6, "api": 6,
 }
 

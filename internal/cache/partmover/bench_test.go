@@ -31,7 +31,7 @@ func workloads() []workload {
 	}
 	all := []workload{
 		vllm("vllm", nil), {"8b-tp1", 64, 16, 32 << 10, false, nil}, {"70b-tp8", 160, 16, 4 << 10, false, nil},
-		{"odd-pages", 160, 16, 4102, false, nil},
+		{"odd-pages", 160, 16, 4102, false, nil}, {"cross-layer", 1, 16, 2 << 20, false, nil}, {"16KiB-chunks", 4, 4, 1 << 10, false, nil},
 	}
 	for _, size := range []int64{8, 32, 64} {
 		all = append(all, vllm(fmt.Sprintf("piece=%dMiB", size), func(t *tuning) { t.pieceBytes = size << 20 }))
@@ -92,7 +92,17 @@ func (r *bench) run(b *testing.B, w workload) {
 	load := func(b *testing.B) Result { return r.load(b, false, nil) }
 	b.Run("store", func(b *testing.B) { r.measure(b, true, r.store) })
 	b.Run("load", func(b *testing.B) { r.measure(b, false, load) })
-	b.Run("by-layer", func(b *testing.B) { r.measureLayers(b, w.tensors) })
+	if w.tensors > 1 {
+		b.Run("by-layer", func(b *testing.B) { r.measureLayers(b, w.tensors) })
+	}
+	if w.retune == nil {
+		one := *r
+		one.parts, one.bytes = r.parts[:1], r.parts[0].Host[0].Size()
+		b.Run("store-one", func(b *testing.B) { one.measure(b, true, one.store) })
+		b.Run("load-one", func(b *testing.B) {
+			one.measure(b, false, func(b *testing.B) Result { return one.load(b, false, nil) })
+		})
+	}
 	if w.tensors == 32 && !w.random {
 		b.Run("store-and-small-copies", func(b *testing.B) { r.measureNeighbour(b, true, r.store) })
 		b.Run("load-and-small-copies", func(b *testing.B) { r.measureNeighbour(b, false, load) })

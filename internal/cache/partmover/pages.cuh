@@ -1,7 +1,7 @@
 // How a block finds its slab's plain bytes, which lie in pages.
 #pragma once
 
-#include "../../gpu/mover/tile.cuh"
+#include "../../gpu/tile.cuh"
 #include "../codec/plain.cuh"
 
 namespace codec {

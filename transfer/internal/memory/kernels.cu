@@ -1,4 +1,4 @@
-#include "../../../internal/gpu/mover/tile.cuh"
+#include "../../../internal/gpu/tile.cuh"
 
 // Tile is the Go type Tile.
 struct Tile {

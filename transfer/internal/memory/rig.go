@@ -9,8 +9,8 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/gpu"
-	"github.com/telpher-io/telpher/internal/gpu/mover"
 	"github.com/telpher-io/telpher/pool"
+	"github.com/telpher-io/telpher/transfer/internal/spanmover"
 )
 
 //go:generate go run github.com/telpher-io/telpher/internal/ptxgen kernels.cu
@@ -31,7 +31,7 @@ const (
 type Rig struct {
 	device      *device.Device
 	brief, bulk *device.Queue
-	mover       *mover.Mover
+	mover       *spanmover.Mover
 	// Local copies have stages of their own, which a slow peer cannot hold.
 	peerStages, copyStages *shelf
 	// turns holds a pinned note for each operation that may be queued, which a kernel can read or answer in.
@@ -66,7 +66,7 @@ func (r *Rig) openQueues() (err error) {
 			return err
 		}
 	}
-	r.mover, err = mover.New(r.device, mover.Options{BatchBytes: StageBytes})
+	r.mover, err = spanmover.New(r.device)
 	return err
 }
 
@@ -157,7 +157,7 @@ func (r *Rig) close() error {
 	r.express.running.Wait()
 	var errs []error
 	if r.mover != nil {
-		errs = append(errs, r.mover.Close())
+		r.mover.Close()
 	}
 	if r.tables != nil {
 		errs = append(errs, r.tables.Close())

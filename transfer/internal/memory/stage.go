@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/gpu/mover"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
+	"github.com/telpher-io/telpher/transfer/internal/spanmover"
 )
 
 const (
@@ -26,7 +26,7 @@ type Stage struct {
 	bytes  []byte
 	rig    *Rig // nil for a stage that is not pinned
 	pinned device.Memory
-	move   mover.Move // kept for its slices
+	move   spanmover.Move // kept for its slices
 }
 
 // A shelf holds the stages that are free.
@@ -47,7 +47,7 @@ func pinnedShelf(r *Rig, count int) (*shelf, error) {
 		if err != nil {
 			return nil, err
 		}
-		s.free <- &Stage{shelf: s, bytes: pinned.Bytes(), rig: r, pinned: pinned, move: mover.Move{Blocks: []int{0}}}
+		s.free <- &Stage{shelf: s, bytes: pinned.Bytes(), rig: r, pinned: pinned}
 	}
 	return s, nil
 }
@@ -85,39 +85,35 @@ func (s *Stage) Suits(a *Area) bool {
 
 // Gather copies the spans to the front of Bytes. It returns at once, and calls done, which
 // must not block, on another goroutine. Until then spans and the stage are not the caller's.
-func (s *Stage) Gather(spans []Span, done func(error)) { s.start(mover.ToHost, spans, done) }
+func (s *Stage) Gather(spans []Span, done func(error)) { s.start(spanmover.ToHost, spans, done) }
 
 // Scatter is Gather's opposite. The bytes are visible when done is called.
-func (s *Stage) Scatter(spans []Span, done func(error)) { s.start(mover.ToDevice, spans, done) }
+func (s *Stage) Scatter(spans []Span, done func(error)) { s.start(spanmover.ToDevice, spans, done) }
 
 // Release gives the stage back, once.
 func (s *Stage) Release() { s.shelf.free <- s }
 
-func (s *Stage) start(direction mover.Direction, spans []Span, done func(error)) {
+func (s *Stage) start(direction spanmover.Direction, spans []Span, done func(error)) {
 	if err := s.plan(direction, spans); err != nil {
 		go done(err)
 		return
 	}
-	if len(spans) > 0 && len(s.move.Tensors) == len(spans) {
-		s.submit(done)
+	if len(spans) > 0 && len(s.move.Spans) == len(spans) {
+		s.rig.mover.Submit(s.move, done)
 		return
 	}
 	go func() {
-		if err := copyOnHost(s.bytes, spans, direction == mover.ToDevice); err != nil || len(s.move.Tensors) == 0 {
+		if err := copyOnHost(s.bytes, spans, direction == spanmover.ToDevice); err != nil || len(s.move.Spans) == 0 {
 			done(err)
 			return
 		}
-		s.submit(done)
+		s.rig.mover.Submit(s.move, done)
 	}()
 }
 
-func (s *Stage) submit(done func(error)) {
-	s.rig.mover.Submit(context.Background(), s.move, func(result mover.Result) { done(result.Err) })
-}
-
 // plan checks the spans, and sets move to those that are on the device.
-func (s *Stage) plan(direction mover.Direction, spans []Span) error {
-	s.move.Direction, s.move.Tensors, s.move.Host = direction, s.move.Tensors[:0], s.move.Host[:0]
+func (s *Stage) plan(direction spanmover.Direction, spans []Span) error {
+	s.move.Direction, s.move.Spans, s.move.Host = direction, s.move.Spans[:0], s.move.Host[:0]
 	var at, extentStart, extentEnd int64
 	var suited *Area
 	crowded := false
@@ -139,15 +135,15 @@ func (s *Stage) plan(direction mover.Direction, spans []Span) error {
 			s.move.Host, extentStart = append(s.move.Host, device.Memory{}), at-span.Size
 		}
 		extentEnd = at
-		page, err := span.Area.Memory.Slice(span.Offset, span.Size)
+		near, err := span.Area.Memory.Slice(span.Offset, span.Size)
 		if err == nil {
 			s.move.Host[len(s.move.Host)-1], err = s.pinned.Slice(extentStart, extentEnd-extentStart)
 		}
 		if err != nil {
 			return err
 		}
-		s.move.Tensors = append(s.move.Tensors, mover.Tensor{Memory: page, PageBytes: span.Size})
+		s.move.Spans = append(s.move.Spans, near)
 	}
-	s.move.Direct = crowded || len(s.move.Tensors) <= FewSpans
+	s.move.Direct = crowded || len(s.move.Spans) <= FewSpans
 	return nil
 }

@@ -1,12 +1,14 @@
-package mover
+package spanmover
 
 import (
 	"cmp"
-	"context"
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
 )
+
+// MaxQueued is how many moves may wait in each direction.
+const MaxQueued = 64
 
 // A pipeline moves in one direction. One goroutine fills free slots with whatever
 // waits and queues their work; another finishes them in the same order.
@@ -14,28 +16,29 @@ type pipeline struct {
 	device   *device.Device
 	dma      *device.Queue
 	kernels  *device.Queue // nil where the driver has none
-	waiting  *backlog
+	waiting  chan *job
 	free     chan *slot
 	inFlight chan *slot
 	running  sync.WaitGroup
 }
 
-func newPipeline(r *resources, direction Direction, tune tuning) *pipeline {
-	p := &pipeline{
-		device: r.device, dma: r.queue(), waiting: newBacklog(tune.maxQueued),
+func newPipeline(dev *device.Device, direction Direction, kernel *device.Kernel, tune tuning) (p *pipeline, err error) {
+	p = &pipeline{
+		device: dev, waiting: make(chan *job, MaxQueued),
 		free: make(chan *slot, tune.slots), inFlight: make(chan *slot, tune.slots),
 	}
-	if r.packs() {
-		p.kernels = r.queue()
+	urgent := device.QueueOptions{HighPriority: true}
+	if p.dma, err = dev.NewQueue(urgent); err == nil && kernel != nil {
+		p.kernels, err = dev.NewQueue(urgent)
 	}
-	for range tune.slots {
+	for len(p.free) < tune.slots && err == nil {
 		s := &slot{batch: batch{tuning: tune}, direction: direction, dma: p.dma}
-		if p.kernels != nil {
-			s.packer = newPacker(r, p.kernels, direction, tune)
+		if kernel != nil {
+			s.packer, err = newPacker(p.kernels, kernel, tune)
 		}
 		p.free <- s
 	}
-	return p
+	return p, err
 }
 
 func (p *pipeline) start() {
@@ -49,16 +52,28 @@ func (p *pipeline) issueBatches() {
 	for {
 		s := <-p.free
 		if j == nil {
-			if j = p.waiting.pop(true); j == nil {
+			if j = <-p.waiting; j == nil {
 				return
 			}
 		}
 		for j != nil && p.add(&s.batch, j) {
-			j = p.waiting.pop(false)
+			select {
+			case j = <-p.waiting:
+			default:
+				j = nil
+			}
 		}
 		s.issue()
 		p.inFlight <- s
 	}
+}
+
+// A share is the part of a job that one batch moves.
+type share struct {
+	job   *job
+	moves bool // some bytes
+	last  bool
+	err   error // why the rest of the job is skipped
 }
 
 // add puts as much of the job into the batch as fits, and reports whether the
@@ -68,21 +83,15 @@ func (p *pipeline) add(b *batch, j *job) bool {
 		return false
 	}
 	var err error
-	if j.ctx.Err() != nil {
-		err = context.Cause(j.ctx)
-	}
-	if !j.started {
-		j.started = true
-		if err == nil {
-			j.leftBytes, err = j.move.check(p.device)
-		}
+	if !j.checked {
+		j.checked, err = true, j.check(p.device)
 	}
 	before := j.leftBytes
 	if err == nil {
 		err = b.take(j)
 	}
 	last := err != nil || j.leftBytes == 0
-	b.shares = append(b.shares, share{job: j, bytes: before - j.leftBytes, last: last, err: err})
+	b.shares = append(b.shares, share{job: j, moves: j.leftBytes < before, last: last, err: err})
 	return last
 }
 
@@ -95,27 +104,13 @@ func (p *pipeline) finishBatches() {
 		s.reset()
 		p.free <- s
 		for _, sh := range shares {
-			sh.settle(err)
+			if sh.moves {
+				sh.job.err = cmp.Or(sh.job.err, err)
+			}
+			if sh.last {
+				sh.job.done(cmp.Or(sh.job.err, sh.err))
+			}
 		}
 		clear(shares)
-	}
-}
-
-// A share is the part of a job that one batch moves.
-type share struct {
-	job   *job
-	bytes int64
-	last  bool
-	err   error // why the rest of the job is skipped
-}
-
-func (sh share) settle(batchErr error) {
-	result := &sh.job.result
-	if sh.bytes > 0 {
-		result.Err = cmp.Or(result.Err, batchErr)
-	}
-	if sh.last {
-		result.Err = cmp.Or(result.Err, sh.err)
-		sh.job.done(*result)
 	}
 }

@@ -1,4 +1,4 @@
-package mover
+package spanmover
 
 import (
 	"errors"
@@ -13,7 +13,7 @@ type batch struct {
 	packer *packer // nil where the driver has no kernels
 
 	shares []share
-	// The bus is crossed between each host[i] and near[i], a page or scratch.
+	// The bus is crossed between each host[i] and near[i], a span or scratch.
 	host, near []device.Memory
 	bytes      int64
 }
@@ -35,12 +35,9 @@ func (b *batch) full() bool {
 // take plans the job's next bytes, until the job ends or the batch is full.
 func (b *batch) take(j *job) error {
 	for j.leftBytes > 0 && !b.full() {
-		host, err := j.at.host(&j.move)
-		if err != nil {
-			return err
-		}
-		near, err := b.takeNear(j, host.Address(), min(host.Size(), b.slotBytes-b.bytes))
-		host, hostErr := host.Slice(0, near.Size())
+		_, room := j.host.piece()
+		near, err := b.takeNear(j, min(room, b.slotBytes-b.bytes))
+		host, hostErr := j.host.take(near.Size())
 		if err != nil || hostErr != nil {
 			return errors.Join(err, hostErr)
 		}
@@ -52,12 +49,10 @@ func (b *batch) take(j *job) error {
 }
 
 // takeNear returns the device's side of one copy of at most limit bytes.
-func (b *batch) takeNear(j *job, hostAddress uintptr, limit int64) (device.Memory, error) {
-	t, offset, size := j.at.page(&j.move)
-	if b.packer != nil && !j.move.Direct && t.PageBytes < b.directBytes {
-		return b.packer.take(j, hostAddress, limit)
+func (b *batch) takeNear(j *job, limit int64) (device.Memory, error) {
+	span, left := j.near.piece()
+	if b.packer != nil && !j.Direct && span.Size() < b.directBytes {
+		return b.packer.take(&j.near, j.host.address(), limit)
 	}
-	size = min(size, limit)
-	j.at.advance(&j.move, size)
-	return t.Memory.Slice(offset, size)
+	return j.near.take(min(left, limit))
 }

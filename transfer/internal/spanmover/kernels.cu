@@ -1,6 +1,6 @@
-// Pack and scatter copy tiles between pages and scratch.
+// Pack and scatter copy tiles between spans and scratch.
 
-#include "tile.cuh"
+#include "../../../internal/gpu/tile.cuh"
 
 // Tile is the Go type tile.
 struct alignas(16) Tile {

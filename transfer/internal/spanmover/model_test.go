@@ -1,4 +1,4 @@
-package mover
+package spanmover
 
 import (
 	"bytes"
@@ -32,23 +32,21 @@ func newModel(t *testing.T, dev *device.Device, size int) *model {
 // span is a move of size bytes between the given offsets.
 func (m *model) span(t testing.TB, direction Direction, local, pinned, size int64) Move {
 	return Move{
-		Direction: direction, Blocks: []int{0}, Host: []device.Memory{testutil.Must(m.pinned.Slice(pinned, size))(t)},
-		Tensors: []Tensor{{Memory: testutil.Must(m.local.Slice(local, size))(t), PageBytes: size}},
+		Direction: direction, Host: []device.Memory{testutil.Must(m.pinned.Slice(pinned, size))(t)},
+		Spans: []device.Memory{testutil.Must(m.local.Slice(local, size))(t)},
 	}
 }
 
 // expect does the move to the wanted bytes, the plain way.
 func (m *model) expect(move Move) Move {
-	var pages, extents [][]byte
-	for _, t := range move.Tensors {
-		for _, block := range move.Blocks {
-			pages = append(pages, m.wantLocal[int64(t.Memory.Address()-m.local.Address())+int64(block)*t.Stride:][:t.PageBytes])
-		}
+	var spans, extents [][]byte
+	for _, span := range move.Spans {
+		spans = append(spans, m.wantLocal[span.Address()-m.local.Address():][:span.Size()])
 	}
 	for _, extent := range move.Host {
 		extents = append(extents, m.wantPin[extent.Address()-m.pinned.Address():][:extent.Size()])
 	}
-	from, to := pages, extents
+	from, to := spans, extents
 	if move.Direction == ToDevice {
 		from, to = to, from
 	}
@@ -72,18 +70,16 @@ func (m *model) verify(t *testing.T) {
 
 // randomMove stays within the roomBytes from base on, on both sides.
 func (m *model) randomMove(t *testing.T, random *rand.Rand, base int64) Move {
-	const blocks = 5
-	move := Move{Direction: Direction(random.IntN(2)), Direct: random.IntN(4) == 0, Blocks: random.Perm(blocks)[:random.IntN(blocks+1)]}
+	move := Move{Direction: Direction(random.IntN(2)), Direct: random.IntN(4) == 0}
 	grain := []int64{1, 4, 16}[random.IntN(3)]
 	at, left := base, int64(0)
-	for range random.IntN(4) {
-		page := []int64{1, 15, 48, 4096, 4100, 8193, 32 << 10, 1 + random.Int64N(30_000)}[random.IntN(8)]
-		stride := page + grain*random.Int64N(3)
+	for range random.IntN(15) {
+		size := []int64{0, 1, 15, 48, 4096, 4100, 8193, 32 << 10, 1 + random.Int64N(30_000)}[random.IntN(9)]
 		at += grain * random.Int64N(16)
-		move.Tensors = append(move.Tensors, Tensor{testutil.Must(m.local.Slice(at, (blocks-1)*stride+page))(t), stride, page})
-		at += blocks * stride
-		left += page * int64(len(move.Blocks))
+		move.Spans = append(move.Spans, testutil.Must(m.local.Slice(at, size))(t))
+		at, left = at+size, left+size
 	}
+	random.Shuffle(len(move.Spans), func(i, j int) { move.Spans[i], move.Spans[j] = move.Spans[j], move.Spans[i] })
 	for at = base; left > 0; {
 		size := min(left, grain*random.Int64N(left+1)/2+random.Int64N(2))
 		at += grain * random.Int64N(3)
