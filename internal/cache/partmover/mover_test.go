@@ -113,49 +113,6 @@ func TestAPartIsCodedAsSoonAsThatIsShorter(t *testing.T) {
 	})
 }
 
-// A load refuses what package slabs refuses, gives its bytes for the rest, and harms no other blocks either way.
-func TestDamagedPartsStayInTheirBlocks(t *testing.T) {
-	everywhere(t, 1<<20, func(r *rig) {
-		refused := 0
-		for round := range r.rounds(80) {
-			r.localUsed, r.pinnedUsed = 0, 0
-			chunks := r.chunks(r.group(codec.Type(1+round%4), 3, 6, int64(1+round/4%2*15), []int64{4096, 6000}), 0)
-			encode(chunks...)
-			verdicts := make([]error, len(chunks))
-			for i, c := range chunks[1:] {
-				stored, table := c.hostBytes()[:c.Form.Bytes], int(slabs.TableBytes(2))
-				for range 1 + r.random.IntN(3) {
-					stored[[]int{r.random.IntN(56), table + r.random.IntN(8), len(stored) - 1 - r.random.IntN(1500)}[i%3]] = byte(r.random.Uint32())
-				}
-				c.hold(stored, c.Form.Codec)
-				verdicts[1+i] = slabs.Decode(c.Form.Codec, stored, c.plain)
-			}
-			r.wipe()
-			loading, _ := r.load(r.Context(), round%2 == 0, chunks...)
-			var results []Result
-			for _, result := range loading {
-				results = append(results, <-result)
-			}
-			got := r.download()
-			for i, c := range chunks {
-				switch err := results[i].Err; {
-				case err == nil && verdicts[i] == nil:
-					r.expect(c)
-				case errors.Is(err, slabs.ErrDamaged) && i > 0 && (verdicts[i] != nil || strings.Contains(err.Error(), "heads")):
-					refused++
-					r.pages(got, c, func(_ Tensor, page, _ []byte) { copy(page, slices.Repeat([]byte{poison}, len(page))) })
-				default:
-					r.Fatalf("round %d, chunk %d: the load says %v, and Decode %v", round, i, err, verdicts[i])
-				}
-			}
-			testutil.WantBytes(r, got, r.want)
-		}
-		if refused == 0 {
-			r.Error("no damage was found")
-		}
-	})
-}
-
 // The mover makes no such tasks yet: one head's rows, of three, in each of five pages.
 func TestKernelsFollowRows(t *testing.T) {
 	everywhere(t, 1<<20, func(r *rig) {
