@@ -11,7 +11,7 @@ import (
 // A backlog is a lane's waiting moves, and the batches that they wait for. One goroutine takes from it.
 // It has no limit of its own: each move has a lease, and the owner limits those.
 type backlog struct {
-	depth, aheadCopies int
+	*tuning
 
 	mu       sync.Mutex
 	changed  sync.Cond

@@ -40,6 +40,7 @@ func workloads() []workload {
 		all = append(all, vllm(fmt.Sprintf("batch=%dMiB", size), func(t *tuning) { t.batchBytes = min(t.batchBytes, size<<20) }))
 	}
 	return append(all,
+		vllm("depth=2", func(t *tuning) { t.depth = 2 }),
 		vllm("threads=128", func(t *tuning) { t.threads = 128 }),
 		vllm("slab=64KiB", func(t *tuning) { t.slabBytes = 64 << 10 }),
 		vllm("wave-copy=2MiB", func(t *tuning) { t.waveCopyBytes = 2 << 20 }),

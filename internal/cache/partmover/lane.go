@@ -40,13 +40,13 @@ type direction interface {
 	conclude(b *batch, sh *share) error
 }
 
-// newLane makes a lane that has up to depth ordinary batches in flight, and up to batches in all.
-func newLane(r *resources, depth, batches int, scratch []device.Memory) *lane {
+// newLane makes a lane that has up to this many batches in flight.
+func newLane(r *resources, batches int, scratch []device.Memory) *lane {
 	l := &lane{
 		resources: r, bus: newBus(r), kernelQueue: r.queue(),
 		scratch: scratch, lastUse: make([]*flight, len(scratch)), inFlight: make(chan *batch, batches),
 	}
-	l.backlog.depth, l.backlog.aheadCopies, l.backlog.changed.L = depth, r.aheadCopies, &l.backlog.mu
+	l.backlog.tuning, l.backlog.changed.L = &r.tuning, &l.backlog.mu
 	var staging extents
 	if r.staged() {
 		staging = newExtents(r.memory(device.Pinned, r.batchBytes+r.slabBytes))

@@ -73,7 +73,7 @@ func TestAQueueRunsAfterItsLayerAndBeforeLaterOnes(t *testing.T) {
 	devicetest.Each(t, func(t *testing.T, dev *device.Device) {
 		for layer := range 5 {
 			tune := roomy()
-			tune.aheadBatches, tune.slots = layer+1, 1
+			tune.aheadBatches, tune.slots, tune.depth = layer+1, 1, 1
 			r := newRig(t, dev, tune, 1<<20)
 			chunks, snapshot := r.layeredChunks(), testutil.Must(dev.Alloc(device.Pinned, r.local.Size()))(t)
 			// On a GPU, making a hold while another runs would wait for that one.
@@ -148,13 +148,13 @@ func TestALoadByLayerOvertakesOthers(t *testing.T) {
 		urgent := r.layeredChunks()
 		release := devicetest.Hold(t, r.loads.bus.next())
 		before, _ := r.load(t.Context(), false, ordinary...)
-		if batches := awaitIssued(r.loads.lane); batches != tiny.slots {
+		if batches := awaitIssued(r.loads.lane); batches != tiny.depth {
 			t.Errorf("%d batches of an ordinary load are queued", batches)
 		}
 		after, progress := r.load(t.Context(), true, urgent...)
 		// All of it is queued, though nothing has run.
 		testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, 5))
-		if batches := awaitIssued(r.loads.lane); batches != tiny.slots+6 {
+		if batches := awaitIssued(r.loads.lane); batches != tiny.depth+6 {
 			t.Errorf("%d batches are queued: want one more for each layer", batches)
 		}
 		release()
@@ -171,14 +171,14 @@ func TestQueueingAheadStopsAtItsLimitOfCopies(t *testing.T) {
 	chunks, release := r.layeredChunks(), devicetest.Hold(t, r.loads.bus.next())
 	ctx, cancel := context.WithCancel(t.Context())
 	loading, progress := r.load(ctx, true, chunks...)
-	if batches := awaitIssued(r.loads.lane); batches != tune.slots {
+	if batches := awaitIssued(r.loads.lane); batches != tune.depth {
 		t.Errorf("%d batches are queued", batches)
 	}
 	// Layers that will never come hold nobody up.
 	cancel()
 	release()
 	testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, 5))
-	if layers, exactly := r.arrived(r.download(), chunks); layers != tune.slots || !exactly {
+	if layers, exactly := r.arrived(r.download(), chunks); layers != tune.depth || !exactly {
 		t.Errorf("%d layers arrived; nothing more: %t", layers, exactly)
 	}
 	for _, result := range loading {

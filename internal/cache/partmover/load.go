@@ -13,7 +13,7 @@ type loader struct{ *lane }
 
 func newLoader(r *resources) *loader {
 	scratch := r.scratch(slices.Repeat([]int64{r.loadBytes}, r.slots)...)
-	return &loader{newLane(r, r.slots, max(r.aheadBatches, r.slots), scratch)}
+	return &loader{newLane(r, max(r.aheadBatches, r.depth), scratch)}
 }
 
 func (l *loader) prepare(m *move) (err error) {

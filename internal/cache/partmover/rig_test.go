@@ -22,7 +22,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // tiny makes small parts meet every limit.
 var tiny = tuning{
 	slabBytes: 20_000, threads: 64, directBytes: 45_000,
-	slots: 2, loadBytes: 90_000, storeBytes: 100_000, pieceBytes: 33_000,
+	slots: 2, loadBytes: 90_000, storeBytes: 100_000, depth: 3, pieceBytes: 33_000,
 	batchBytes: 110_000, batchSlabs: 12, batchPages: slabs.CutPages + 40, batchCopies: 16,
 	aheadBatches: 6, aheadCopies: 40, waveCopyBytes: 10_000, waveBytes: 30_000,
 }

@@ -20,8 +20,7 @@ type storer struct {
 
 func newStorer(r *resources) *storer {
 	scratch := r.scratch(append(slices.Repeat([]int64{r.storeBytes}, r.slots), bytesOf[uint64](r.batchSlabs))...)
-	// With a batch more than there are slots, each launch is waiting on the device when its slot comes free.
-	s := &storer{lane: newLane(r, r.slots+1, r.slots+1, scratch[:r.slots]), sizes: scratch[r.slots]}
+	s := &storer{lane: newLane(r, r.depth, scratch[:r.slots]), sizes: scratch[r.slots]}
 	if r.err == nil {
 		r.err = s.kernelQueue.Fill(s.sizes, []byte{0})
 	}

@@ -15,6 +15,9 @@ type tuning struct {
 	// Each direction has this many slots of scratch, of these sizes.
 	slots                 int
 	loadBytes, storeBytes int64
+	// depth is how many ordinary batches each has in flight. With more than there are slots, the next
+	// is waiting on the device when a slot comes free, however late the host hears of that.
+	depth int
 
 	// Another queue's copy waits for up to one piece of ours.
 	pieceBytes int64
@@ -23,7 +26,7 @@ type tuning struct {
 	batchBytes                          int64 // of pages
 	batchSlabs, batchPages, batchCopies int
 
-	// A load by layer is queued beyond the slots, up to this many batches and copies.
+	// A load by layer is queued beyond the depth, up to this many batches and copies.
 	aheadBatches, aheadCopies int
 	// After its first layer, a part goes by waves of layers with this much of pages for each copy.
 	waveCopyBytes int64
@@ -36,7 +39,7 @@ type tuning struct {
 // Its 512 full slabs are also as many as an H100 works on at once.
 var onGPU = tuning{
 	slabBytes: slabs.CutBytes, threads: 256, directBytes: 1 << 20,
-	slots: 2, loadBytes: 60 << 20, storeBytes: 65 << 20, pieceBytes: 16 << 20,
+	slots: 2, loadBytes: 60 << 20, storeBytes: 65 << 20, depth: 3, pieceBytes: 16 << 20,
 	batchBytes: 64 << 20, batchSlabs: 2048, batchPages: 1 << 14, batchCopies: 2048,
 	aheadBatches: 48, aheadCopies: 8192, waveCopyBytes: 768 << 10, waveBytes: 8 << 20,
 }
