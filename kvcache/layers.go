@@ -13,7 +13,7 @@ import (
 //
 // It returns once that writing is queued on the device, which may be long before it has run. If ctx
 // ends first, it returns the cause, the queue waits for nothing, and the job goes on.
-// Without [JobOptions.ByLayer] the queue waits for all layers.
+// Without [JobOptions.ByLayer] the queue waits for all layers. A CUDA graph cannot capture the wait.
 func (j *Job) WaitLayer(ctx context.Context, queue *device.Queue, layer int) error {
 	switch {
 	case j.zero():

@@ -108,9 +108,6 @@ func telpherJobWaitLayer(handle C.telpher_handle, layer C.int32_t, stream C.uint
 		}
 		ctx, cancel := within(timeout)
 		defer cancel()
-		if j.ended() {
-			ctx = context.Background() // so that a timeout of zero cannot win
-		}
 		if err = j.waitLayer(ctx, int(layer), uintptr(stream)); errors.Is(err, context.DeadlineExceeded) {
 			return errPending
 		}
