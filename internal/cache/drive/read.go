@@ -43,6 +43,12 @@ func (d *Drive) Read(ctx context.Context, p proto.Part, plainBytes int64, into t
 	return form, err
 }
 
+// Serves reports whether a part has a file whose header Read would accept.
+func (d *Drive) Serves(p proto.Part, plainBytes int64) bool {
+	header, err := d.guarded().Header(p)
+	return err == nil && header.Serves(plainBytes, d.scheduler.Now()) == nil
+}
+
 // A reading is one file being read by several threads, a piece at a time.
 type reading struct {
 	ctx        context.Context

@@ -7,7 +7,10 @@ import (
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/shared"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
@@ -46,4 +49,22 @@ func TestAnUnreadableFileIsWrittenAfresh(t *testing.T) {
 	want(t, errors.Is(err, syscall.EIO), "the read ended with %v", err)
 	h.fill(t, 0, 1)
 	testutil.Check(t, h.read(t.Context(), part(0)))
+}
+
+func TestOnlyAFileThatCannotBeLoadedIsReplaced(t *testing.T) {
+	dir := t.TempDir()
+	h, path := start(t, shared.Options{Dir: dir}), drive.NewFolder(vfs.OS{}, dir).Path(part(0))
+	h.fill(t, 0, 1)
+	usedBytes, shorter := h.usedBytes(), proto.Form{Codec: 1, Bytes: proto.PageBytes}
+	writeShorter := func() proto.Form {
+		memory := tier.Memory{Buffers: [][]byte{content(part(0))}, Progress: func() {}}
+		testutil.Check(t, h.Write(t.Context(), format.Header{Part: part(0), Form: shorter, PlainBytes: partBytes}, memory))
+		return testutil.Must(h.Read(t.Context(), part(0), partBytes, memory))(t)
+	}
+	testutil.Equal(t, "the form beside a sound file", writeShorter(), proto.Form{Bytes: partBytes})
+	testutil.Equal(t, "bytes in use", h.usedBytes(), usedBytes)
+
+	// It now has the length of the shorter one's file.
+	testutil.Check(t, os.Truncate(path, format.FileBytes(shorter, partBytes)))
+	testutil.Equal(t, "the form after a cut", writeShorter(), shorter)
 }

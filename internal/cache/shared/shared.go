@@ -147,20 +147,19 @@ func (d *directory) isThere(part proto.Part) bool {
 	return err == nil
 }
 
-// Write leaves a file that another host has written already, unless its length shows that it has another form.
+// Write leaves a file that another host has written already. Its length says nothing: two hosts' KV seldom shrinks alike.
 func (d *directory) Write(ctx context.Context, header format.Header, from tier.Memory) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	fileBytes := format.FileBytes(header.Form, header.PlainBytes)
-	if file, err := d.drive.Stat(header.Part); err == nil && file.Bytes == fileBytes {
+	if d.drive.Serves(header.Part, header.PlainBytes) {
 		if err := d.drive.CheckClaim(); tier.IsOutage(err) {
 			return err
 		}
 		_ = d.FS.Touch(d.drive.Path(header.Part)) // It only delays the file's eviction.
 		return nil
 	}
-	bytes := format.DiskBytes(fileBytes)
+	bytes := format.DiskBytes(format.FileBytes(header.Form, header.PlainBytes))
 	if _, capacity, _ := d.Usage(); bytes*int64(header.Part.Shelf.Ranks) > capacity {
 		return fmt.Errorf("%w: one chunk takes %d bytes, more than the capacity of %d", proto.ErrDropped, bytes*int64(header.Part.Shelf.Ranks), capacity)
 	}
