@@ -56,7 +56,7 @@ type bench struct {
 	bytes         int64
 }
 
-// BenchmarkMover moves 2 GiB some 300 times on a GPU with -benchtime 2x. Rates are of plain bytes.
+// BenchmarkMover moves 2 GiB some 400 times on a GPU with -benchtime 2x. Rates are of plain bytes.
 func BenchmarkMover(b *testing.B) {
 	for _, driver := range devicetest.Drivers {
 		b.Run(driver, func(b *testing.B) {
@@ -96,6 +96,14 @@ func (r *bench) run(b *testing.B, w workload) {
 	if w.tensors > 1 {
 		b.Run("by-layer", func(b *testing.B) { r.measureLayers(b, w.tensors) })
 	}
+	if w.tensors == 32 && !w.random {
+		b.Run("store-and-small-copies", func(b *testing.B) { r.measureNeighbour(b, true, r.store) })
+		b.Run("load-and-small-copies", func(b *testing.B) { r.measureNeighbour(b, false, load) })
+		b.Run("by-layer-and-small-copies", func(b *testing.B) {
+			r.measureNeighbour(b, false, func(b *testing.B) Result { return r.load(b, true, nil) })
+		})
+	}
+	// These go last, because their baseline spoils the other parts' pages.
 	if w.retune == nil {
 		one := *r
 		one.parts, one.bytes = r.parts[:1], r.parts[0].Host[0].Size()
@@ -103,10 +111,6 @@ func (r *bench) run(b *testing.B, w workload) {
 		b.Run("load-one", func(b *testing.B) {
 			one.measure(b, false, func(b *testing.B) Result { return one.load(b, false, nil) })
 		})
-	}
-	if w.tensors == 32 && !w.random {
-		b.Run("store-and-small-copies", func(b *testing.B) { r.measureNeighbour(b, true, r.store) })
-		b.Run("load-and-small-copies", func(b *testing.B) { r.measureNeighbour(b, false, load) })
 	}
 }
 
