@@ -19,7 +19,7 @@ func served(t *testing.T, test func(*site)) {
 
 // forget starts to erase the one identity in the arena.
 func (s *site) forget() <-chan error {
-	what, done := proto.Erasure{Namespace: testutil.Must(s.server.Owner.Identities(0))(s)[0].Namespace}, make(chan error, 1)
+	what, done := proto.Erasure{Stem: testutil.Must(s.server.Owner.Identities(0))(s)[0].Digest.Stem()}, make(chan error, 1)
 	go func() {
 		_, err := s.server.Owner.Forget(s.Context(), what)
 		done <- err

@@ -99,7 +99,7 @@ func (h *host) hostPort() string { return strings.TrimPrefix(h.agent.Address().S
 // lease runs use on a part's bytes in the arena.
 func (h *host) lease(store bool, part proto.Part, size int64, form proto.Form, use func([][]byte)) (proto.Tier, error) {
 	id, granted := h.lastLease.Add(1), make(chan proto.Grant, 1)
-	batch := proto.Batch{Store: store, Wait: true, Requests: []proto.Request{{Lease: id, Part: part, Bytes: size}}}
+	batch := proto.Batch{Store: store, Wait: true, Requests: []proto.Request{{Lease: id, Part: part, Bytes: size, Tokens: form.Tokens}}}
 	if err := h.client.Begin(batch, func(g proto.Grant) { granted <- g }); err != nil {
 		return 0, err
 	}

@@ -163,7 +163,7 @@ func (n *node) describe(g proto.Grant) (*message, error) {
 	case len(g.Extents) > maxExtents:
 		return nil, fmt.Errorf("%w: the part lies in %d extents, and a loan names %d at most", proto.ErrLimit, len(g.Extents), maxExtents)
 	}
-	place := &message{Codec: g.Form.Codec, Bytes: g.Form.Bytes, Segments: map[int]transfer.Key{}}
+	place := &message{Codec: g.Form.Codec, Tokens: g.Form.Tokens, Bytes: g.Form.Bytes, Segments: map[int]transfer.Key{}}
 	for _, e := range g.Extents {
 		segment, offset := n.env.Arena.Locate(e)
 		place.Segments[segment] = n.segments[segment].Key()

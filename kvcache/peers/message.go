@@ -59,6 +59,7 @@ type message struct {
 	Error    string               `cbor:"14,keyasint,omitempty"`
 	Damaged  bool                 `cbor:"15,keyasint,omitempty"`
 	Codec    uint8                `cbor:"16,keyasint,omitempty"`
+	Tokens   uint32               `cbor:"17,keyasint,omitempty"`
 }
 
 type shelf struct {
@@ -98,7 +99,9 @@ func (m *message) part() (proto.Part, error) {
 }
 
 // form returns what an answer to verbBorrow says that its extents hold.
-func (m *message) form() proto.Form { return proto.Form{Codec: m.Codec, Bytes: m.Bytes} }
+func (m *message) form() proto.Form {
+	return proto.Form{Codec: m.Codec, Tokens: m.Tokens, Bytes: m.Bytes}
+}
 
 // spans returns where an answer to verbBorrow says that a part of plainBytes lies, in whole pages.
 func (m *message) spans(plainBytes int64) (spans []transfer.Span, err error) {

@@ -21,8 +21,8 @@ var sample = Header{
 		Shelf: proto.Shelf{Namespace: proto.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8},
 		Key:   proto.Key{0xbb, 31: 0xbc}, Rank: 7,
 	},
-	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", Form: proto.Form{Codec: 3, Bytes: 65537}, PlainBytes: 1 << 18,
-	Tokens: 256, Tenant: [16]byte{0xdd, 15: 0xde}, Expiry: 1 << 32, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
+	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", Form: proto.Form{Codec: 3, Tokens: 256, Bytes: 65537}, PlainBytes: 1 << 18,
+	Tenant: [16]byte{0xdd, 15: 0xde}, Expiry: 1 << 32, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
 }
 
 var (
@@ -77,7 +77,7 @@ func TestRoundTrip(t *testing.T) {
 			Part:       rapid.Make[proto.Part]().Draw(t, "part"),
 		}
 		if h.Form.Bytes = h.PlainBytes; !h.Format1 {
-			h.Tokens, h.Tenant, h.Expiry = rapid.Uint32().Draw(t, "tokens"), rapid.Make[[16]byte]().Draw(t, "tenant"), rapid.Int64().Draw(t, "expiry")
+			h.Form.Tokens, h.Tenant, h.Expiry = rapid.Uint32().Draw(t, "tokens"), rapid.Make[[16]byte]().Draw(t, "tenant"), rapid.Int64().Draw(t, "expiry")
 			if h.Form.Codec = rapid.Uint8().Draw(t, "codec"); h.Form.Codec != 0 {
 				h.Form.Bytes = rapid.Int64Range(1, h.PlainBytes).Draw(t, "data")
 			}

@@ -65,11 +65,10 @@ type Header struct {
 	// Form describes the data, and PlainBytes is its length once it is decoded.
 	Form       proto.Form
 	PlainBytes int64
-	// Tokens is 0 if it is not stated, Tenant zeros for none, and Expiry a Unix time in seconds or 0 for none.
-	Tokens uint32
+	// Tenant is zeros for none, and Expiry a Unix time in seconds or 0 for none.
 	Tenant [16]byte
 	Expiry int64
-	// Format1 marks a header of that version, which has plain data and none of the three above.
+	// Format1 marks a header of that version, which has plain data and no tokens, tenant or expiry.
 	Format1    bool
 	PieceBytes int64
 	// Sums has a CRC32C for each piece of the data, the padding to a whole page included.
@@ -120,7 +119,7 @@ func (h *Header) EncodeInto(b []byte) []byte {
 		little.PutUint64(b[atPlainBytes:], uint64(h.PlainBytes))
 		little.PutUint64(b[atExpiry:], uint64(h.Expiry))
 		copy(b[atTenant:], h.Tenant[:])
-		little.PutUint32(b[atTokens:], h.Tokens)
+		little.PutUint32(b[atTokens:], h.Form.Tokens)
 		b[atCodec] = h.Form.Codec
 	}
 	for i, sum := range h.Sums {
@@ -181,7 +180,7 @@ func Decode(b []byte) (*Header, error) {
 	}
 	if h.PlainBytes = h.Form.Bytes; !h.Format1 {
 		h.Form.Codec, h.PlainBytes = b[atCodec], int64(little.Uint64(b[atPlainBytes:]))
-		h.Tokens, h.Tenant, h.Expiry = little.Uint32(b[atTokens:]), [16]byte(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
+		h.Form.Tokens, h.Tenant, h.Expiry = little.Uint32(b[atTokens:]), [16]byte(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
 	}
 	if err := h.check(size); err != nil {
 		return nil, err

@@ -23,11 +23,13 @@ type Auditor struct {
 	pages    []bool
 	leased   map[*resident]int32
 	held     map[*entry]int32
+	opened   map[*record]int
+	holdings map[proto.Stem]holdings
 	sums     sums
 }
 
 type sums struct {
-	entries, chunks, parts, pending           int
+	entries, chunks, watches, pending         int
 	known, aside                              [rankings]int
 	savedBytes                                int64
 	usedBytes, keptBytes, detachedBytes       int64
@@ -39,7 +41,10 @@ type sums struct {
 
 // NewAuditor returns one for an owner that has been opened.
 func NewAuditor(o *Owner) *Auditor {
-	return &Auditor{Owner: o, pages: make([]bool, o.config.RAMBytes/proto.PageBytes), leased: map[*resident]int32{}, held: map[*entry]int32{}}
+	return &Auditor{
+		Owner: o, pages: make([]bool, o.config.RAMBytes/proto.PageBytes), leased: map[*resident]int32{}, held: map[*entry]int32{},
+		opened: map[*record]int{}, holdings: map[proto.Stem]holdings{},
+	}
 }
 
 // Check returns what is wrong, at once if nothing has changed. With idle, it wants no I/O under way, and checks what only then holds.
@@ -53,6 +58,8 @@ func (a *Auditor) Check(idle bool) error {
 	clear(a.pages)
 	clear(a.leased)
 	clear(a.held)
+	clear(a.opened)
+	clear(a.holdings)
 	for c := range a.clients.all.All {
 		a.client(c)
 	}
@@ -60,6 +67,7 @@ func (a *Auditor) Check(idle bool) error {
 		a.entry(e)
 	}
 	a.totals()
+	a.identityBooks()
 	a.budgets()
 	if idle && a.sums.busy {
 		a.problems = append(a.problems, ErrBusy)
@@ -107,10 +115,17 @@ func (a *Auditor) occupy(r *resident) {
 func (a *Auditor) client(c *Client) {
 	held := 0
 	for h := range c.held.order.All {
-		held += len(h.entries)
-		for _, e := range h.entries {
+		held += h.kept
+		for i, e := range h.all {
 			a.held[e]++
+			a.sums.watches += count(h.untilLoaded)
+			watched := slices.ContainsFunc(a.holds.watches[e], func(w watch) bool { return w.hold == h && w.index == i && w.loaded != e.shelf.Value().AllRanks() })
+			a.expect(watched == h.untilLoaded, "a hold is wrong about its loads")
 		}
+	}
+	for _, r := range c.records {
+		a.opened[r]++
+		a.expect(a.identities.find(r.name) == r, "a record that is open has gone")
 	}
 	balance(a, "a client's held chunks", c.held.chunks, held)
 	balance(a, "a client's leases", len(c.leases), c.leaseOrder.Len())
@@ -124,7 +139,7 @@ func (a *Auditor) client(c *Client) {
 		}
 		if r := l.resident; r == nil {
 			a.expect(l.place.Queued(), "a lease waits in no queue")
-		} else if a.leased[r]++; r.detached && a.leased[r] == 1 {
+		} else if a.leased[r]++; r.is(detached) && a.leased[r] == 1 {
 			a.occupy(r)
 			a.sums.detachedBytes += r.size()
 		}
@@ -157,11 +172,32 @@ func (a *Auditor) entry(e *entry) {
 	a.sums.dirBytes[e.dir] += e.diskBytes()
 	a.sums.busy = a.sums.busy || e.hasRunningIO()
 	var filled uint64
+	own := holdings{chunks: int64(count(e.is(whole))), files: int64(bits.OnesCount64(e.onDisk)), ramBytes: e.ramBytes(), diskBytes: e.diskBytes()}
 	for r := e.residents; r != nil; r = r.next {
 		a.resident(e, r)
+		own.parts++
 		filled |= uint64(count(r.loadable())) << r.rank
 	}
 	a.expect(filled == e.inRAM, "an entry is wrong about its ranks in the arena")
+	if stem := e.shelf.Value().Namespace.Stem(); own != (holdings{}) {
+		a.holdings[stem] = a.holdings[stem].plus(own)
+	}
+}
+
+func (a *Auditor) identityBooks() {
+	records, holding := 0, 0
+	for stem, id := range a.identities.byStem {
+		records, holding = records+len(id.records), holding+count(id.holdings != holdings{})
+		a.expect(id.holdings == a.holdings[stem], "an identity miscounts what it has")
+		a.expect(id.holdings != holdings{} || id.open() || a.disk.scanning(), "an identity stays for nothing")
+		a.expect(len(id.records) <= proto.MaxSplits, "an identity has too many records")
+		for _, r := range id.records {
+			a.expect(r.clients == a.opened[r] && r.Digest.Stem() == stem && a.identities.find(r.name) == r, "a record is wrong about its clients or its name")
+		}
+	}
+	balance(a, "identities", holding, len(a.holdings))
+	balance(a, "records", a.identities.records, records)
+	a.expect(records <= proto.MaxRecords, "there are too many records")
 }
 
 func (a *Auditor) resident(e *entry, r *resident) {
@@ -172,21 +208,20 @@ func (a *Auditor) resident(e *entry, r *resident) {
 		a.sums.pending += count(w.protected || w.place.Queued())
 		a.sums.protectedBytes[bits.TrailingZeros8(w.writer.bit)] += int64(count(w.protected)) * r.size()
 	}
-	a.expect(!r.damaged || r.writes != nil, "a damaged part stays for no write")
+	a.expect(!r.is(damaged) || r.writes != nil, "a damaged part stays for no write")
 	balance(a, "a part's pins", int(r.pins), pins)
-	a.expect(!r.detached && r.kept == a.ram.keeps(e), "a part is wrong about what keeps it")
-	a.sums.parts++
+	a.expect(!r.is(detached) && r.is(kept) == a.ram.keeps(e), "a part is wrong about what keeps it")
 	a.sums.usedBytes += r.size()
-	a.sums.keptBytes += int64(count(r.kept)) * r.size()
+	a.sums.keptBytes += int64(count(r.is(kept))) * r.size()
 }
 
 func (a *Auditor) totals() {
-	s, parts := &a.sums, 0
-	for _, occupant := range a.ram.occupants {
-		parts += occupant.parts
+	s, watches := &a.sums, 0
+	for _, ofEntry := range a.holds.watches {
+		watches += len(ofEntry)
 	}
 	balance(a, "entries", a.index.count, s.entries)
-	balance(a, "parts of identities", parts, s.parts)
+	balance(a, "watches", watches, s.watches)
 	balance(a, "whole chunks", int(a.stats.Chunks), s.chunks)
 	balance(a, "pending writes", a.backlog.pending, s.pending)
 	balance(a, "leased bytes", a.leases.chargedBytes, s.chargedBytes)

@@ -43,7 +43,9 @@ type Client struct {
 	leaseOrder fair.Queue[*lease]
 	holds      map[uint64]*hold
 	held       held
-	notify     func(proto.Event)
+	// records are those that it has open.
+	records []*record
+	notify  func(proto.Event)
 	// unwritten counts the writes that came to nothing since the last Flush, the first of them to this place and for this cause.
 	unwritten      int
 	unwrittenPlace string
@@ -126,6 +128,7 @@ func (c *Client) Abandon() (leased bool) {
 		o.clients.connected--
 	}
 	c.abandoned = true
+	c.closeRecords()
 	for c.held.order.Len() > 0 {
 		c.release(c.held.order.Head())
 		o.outside(func() {})

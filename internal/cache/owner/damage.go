@@ -15,14 +15,14 @@ var (
 // condemn drops the part that a load could not decode.
 func (l *lease) condemn() {
 	o, e, r := l.owner, l.entry, l.resident
-	if r.detached || r.damaged {
+	if r.is(detached) || r.is(damaged) {
 		return
 	}
 	o.stats.CorruptParts++
 	if o.mayWarn(&o.ram.warned) {
 		o.config.Log.Warn("a chunk could not be decoded, and is dropped", "key", e.key.String(), "codec", r.codec)
 	}
-	r.damaged = true
+	r.mark(damaged, true)
 	e.inRAM &^= 1 << r.rank
 	o.purge(e, r)
 }

@@ -157,6 +157,7 @@ func (d *directory) scan(op *operation) {
 	}
 	d.state, d.assumedBytes, d.taken, d.seen = up, 0, nil, sightings{}
 	d.markMeasured()
+	d.owner.identities.reviewAll()
 	d.owner.config.Log.Info(d.name+" is indexed", "files", len(files), "bytes", d.usedBytes)
 }
 
@@ -189,6 +190,7 @@ func (d *directory) adopt(s *shelf, file tier.Stored) bool {
 // record enters a file in the index. The caller has to settle the entry.
 func (d *directory) record(e *entry, rank uint8, diskBytes int64) {
 	assert(d.owner.disk.knows(e), "every file can be evicted")
+	d.owner.identities.count(e, "", holdings{files: 1, diskBytes: diskBytes})
 	e.dir = d.number
 	e.onDisk |= 1 << rank
 	e.diskPages += uint32(diskBytes / proto.PageBytes)
@@ -213,11 +215,12 @@ func (d *directory) unindex() {
 	for e := range o.index.all {
 		if e.onDisk != 0 && e.dir == d.number {
 			o.holds.noteGrowth(e, e.ramBytes())
-			e.onDisk, e.diskPages = 0, 0
+			o.disk.clearFiles(e)
 			o.settle(e)
 		}
 	}
 	d.markMeasured()
+	o.identities.reviewAll()
 }
 
 // trim restores the cap and the floor, which a smaller setting or another program may have broken.

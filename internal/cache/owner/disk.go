@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"math/bits"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -36,6 +37,10 @@ func (k *disk) review(e *entry) {
 		present := e.onDisk != 0 || e.anyResident(func(r *resident) bool { return r.fill != nil || r.writeBy(k.writer) != nil })
 		k.update(e, present, k.keeps(e))
 	}
+}
+
+func (k *disk) scanning() bool {
+	return slices.ContainsFunc(k.dirs, func(d *directory) bool { return d.state == scanning })
 }
 
 // bytes returns the most that the directories can be taking now.
@@ -205,7 +210,7 @@ type removal struct {
 func (k *disk) takeFiles(e *entry) removal {
 	d := k.dirs[e.dir]
 	files := removal{entry: e, part: e.part(0), ranks: e.onDisk, dir: d, term: d.term, diskBytes: e.diskBytes()}
-	e.onDisk, e.diskPages = 0, 0
+	k.clearFiles(e)
 	if d.state == scanning {
 		d.taken[files.part] = true
 	}
@@ -213,6 +218,11 @@ func (k *disk) takeFiles(e *entry) removal {
 	d.leavingBytes += files.diskBytes
 	k.owner.holds.noteGrowth(e, e.ramBytes())
 	return files
+}
+
+func (k *disk) clearFiles(e *entry) {
+	k.owner.identities.count(e, "", holdings{files: -int64(bits.OnesCount64(e.onDisk)), diskBytes: -e.diskBytes()})
+	e.onDisk, e.diskPages = 0, 0
 }
 
 // unlink needs no mutex.

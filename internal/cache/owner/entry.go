@@ -62,15 +62,30 @@ type resident struct {
 	extentCount       int32
 	// pins counts the leases and the I/O that use the extents.
 	pins        int32
+	tokens      uint32
 	rank, codec uint8
 	// owed has a bit for each writer that did not write it.
-	owed uint8
-	// kept says that it counts among the bytes that eviction cannot free.
-	kept bool
+	owed  uint8
+	marks marks
+}
+
+type marks uint8
+
+const (
+	// kept says that a resident counts among the bytes that eviction cannot free.
+	kept marks = 1 << iota
 	// A detached resident belongs to no entry. It only keeps its extents from reuse until its pins are gone.
-	detached bool
+	detached
 	// A damaged resident cannot be loaded. It stays in its entry only until its running writes return.
-	damaged bool
+	damaged
+)
+
+func (r *resident) is(mark marks) bool { return r.marks&mark != 0 }
+
+func (r *resident) mark(mark marks, set bool) {
+	if r.marks &^= mark; set {
+		r.marks |= mark
+	}
 }
 
 // A fill is the store or the read that is writing to a resident's extents.
@@ -95,7 +110,9 @@ func (r *resident) setExtents(to []arena.Extent) {
 
 func (r *resident) size() int64 { return proto.RoundUp(r.bytes) }
 
-func (r *resident) form() proto.Form { return proto.Form{Codec: r.codec, Bytes: r.bytes} }
+func (r *resident) form() proto.Form {
+	return proto.Form{Codec: r.codec, Tokens: r.tokens, Bytes: r.bytes}
+}
 
 func (r *resident) fileBytes() int64 { return format.FileBytes(r.form(), r.plainBytes) }
 
@@ -107,7 +124,7 @@ func (r *resident) savedBytes() int64 {
 	return proto.RoundUp(r.plainBytes) - r.size()
 }
 
-func (r *resident) loadable() bool { return r.fill == nil && !r.damaged }
+func (r *resident) loadable() bool { return r.fill == nil && !r.is(damaged) }
 
 func (r *resident) writeBy(by *writer) *write {
 	w := r.writes
@@ -200,12 +217,12 @@ func (o *Owner) settle(e *entry) {
 
 func (o *Owner) announce(e *entry) {
 	event := proto.Event{Kind: proto.Stored, Shelf: e.shelf.Value(), Key: e.key}
-	if e.is(whole) {
-		o.stats.Chunks++
-	} else {
-		o.stats.Chunks--
-		event.Kind = proto.Evicted
+	change := holdings{chunks: 1}
+	if !e.is(whole) {
+		event.Kind, change.chunks = proto.Evicted, -1
 	}
+	o.stats.Chunks += change.chunks
+	o.identities.count(e, "", change)
 	for c := range o.clients.all.All {
 		if c.notify != nil && !c.abandoned {
 			c.notify(event)

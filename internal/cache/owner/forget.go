@@ -24,20 +24,6 @@ func (k *disk) named(token uint64) ([]*directory, error) {
 	return nil, nil
 }
 
-// Identities returns those that have anything in the arena, in order. directory is as in an Erasure.
-func (o *Owner) Identities(directory uint64) (identities []proto.Identity, err error) {
-	if _, err := o.disk.named(directory); err != nil {
-		return nil, err
-	}
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for namespace, occupant := range o.ram.occupants {
-		identities = append(identities, proto.Identity{Namespace: namespace, Label: occupant.label})
-	}
-	slices.SortFunc(identities, func(a, b proto.Identity) int { return slices.Compare(a.Namespace[:], b.Namespace[:]) })
-	return identities, nil
-}
-
 // An erasure is one call of Forget.
 type erasure struct {
 	proto.Erasure
@@ -76,13 +62,13 @@ func (o *Owner) Forget(ctx context.Context, what proto.Erasure) (ramChunks int64
 	return f.ramChunks, err
 }
 
-func (f *erasure) covers(s proto.Shelf) bool { return f.Everything || s.Namespace == f.Namespace }
+func (f *erasure) covers(s proto.Shelf) bool { return f.Everything || s.Namespace.Stem() == f.Stem }
 
 func (f *erasure) run(ctx context.Context, op *operation) (failure error) {
 	o := f.owner
 	over := func() error { return cmp.Or(context.Cause(ctx), context.Cause(op.ctx)) }
 	pause := func() { o.outside(func() { _ = sched.Sleep(ctx, o.scheduler, forgetPause) }) } // over tells.
-	for slices.ContainsFunc(o.disk.dirs, func(d *directory) bool { return d.state == scanning }) && over() == nil {
+	for o.disk.scanning() && over() == nil {
 		op.progress() // The scan has a watchdog of its own.
 		pause()
 	}

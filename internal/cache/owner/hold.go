@@ -13,10 +13,22 @@ import (
 
 // A hold keeps entries from leaving their last tier. It has no hold on what only a backend has.
 type hold struct {
-	number  uint64
-	entries []*entry
-	expiry  sched.Timer
-	place   fair.Place[*hold]
+	client *Client
+	number uint64
+	// entries has kept of them. In a hold that ends with loads, the others leave nil in their places.
+	entries     []*entry
+	kept        int
+	untilLoaded bool
+	expiry      sched.Timer
+	place       fair.Place[*hold]
+}
+
+// A watch is one entry of a hold that ends with loads.
+type watch struct {
+	hold  *hold
+	index int
+	// loaded has a bit for each rank.
+	loaded uint64
 }
 
 // held is one client's holds.
@@ -35,6 +47,7 @@ type held struct {
 type holds struct {
 	owner   *Owner
 	holders fair.Queue[*Client]
+	watches map[*entry][]watch
 	// grownBytes adds up what held entries have come to keep after they were held.
 	grownBytes int64
 }
@@ -64,8 +77,8 @@ func (c *Client) hold(q *lookup) error {
 	if c.holds[q.Hold] != nil {
 		return proto.Invalidf("hold %d exists already", q.Hold)
 	}
-	h := &hold{number: q.Hold, entries: q.obtainHits()}
-	if len(h.entries) == 0 {
+	h := &hold{client: c, number: q.Hold, entries: q.obtainHits(), untilLoaded: q.UntilLoaded}
+	if h.kept = len(h.entries); h.kept == 0 {
 		return nil
 	}
 	if c.held.chunks+len(h.entries) > proto.MaxHeldChunks {
@@ -81,7 +94,10 @@ func (c *Client) hold(q *lookup) error {
 		c.held.mostBytes = [rankings]int64{-o.holds.grownBytes, -o.holds.grownBytes}
 		o.holds.holders.Push(c, &c.held.place)
 	}
-	for _, e := range h.entries {
+	for i, e := range h.entries {
+		if h.untilLoaded {
+			o.holds.watches[e] = append(o.holds.watches[e], watch{hold: h, index: i})
+		}
 		c.held.mostBytes[inRAM] += e.heldBytes(inRAM)
 		c.held.mostBytes[onDisk] += e.heldBytes(onDisk)
 		if e.holds++; e.lacksFile() {
@@ -111,15 +127,53 @@ func (c *Client) release(h *hold) {
 	if h.place.Leave(); c.held.order.Len() == 0 {
 		c.held.place.Leave()
 	}
-	for _, e := range h.entries {
-		c.letGo(e)
+	for i := range h.all {
+		h.letGo(i)
 	}
 }
 
-func (c *Client) letGo(e *entry) {
-	c.held.chunks--
+// all yields the entries that are still kept, with their places.
+func (h *hold) all(yield func(int, *entry) bool) {
+	for i, e := range h.entries {
+		if e != nil && !yield(i, e) {
+			return
+		}
+	}
+}
+
+func (h *hold) letGo(index int) {
+	o, e := h.client.owner, h.entries[index]
+	if h.untilLoaded {
+		o.holds.watches[e] = slices.DeleteFunc(o.holds.watches[e], func(w watch) bool { return w.hold == h && w.index == index })
+		if len(o.holds.watches[e]) == 0 {
+			delete(o.holds.watches, e)
+		}
+	}
+	h.entries[index] = nil
+	h.kept--
+	h.client.held.chunks--
 	if e.holds--; e.holds == 0 {
-		c.owner.settle(e)
+		o.settle(e)
+	}
+}
+
+// noteLoad follows a load that has moved its part, and still pins it.
+func (s *holds) noteLoad(l *lease) {
+	if len(s.watches) == 0 || l.resident.is(detached) {
+		return
+	}
+	var over []watch
+	for i := range s.watches[l.entry] {
+		if w := &s.watches[l.entry][i]; w.hold.client != l.client {
+			if w.loaded |= 1 << l.Part.Rank; w.loaded == l.shelf.AllRanks() {
+				over = append(over, *w)
+			}
+		}
+	}
+	for _, w := range over {
+		if w.hold.letGo(w.index); w.hold.kept == 0 {
+			w.hold.client.release(w.hold)
+		}
 	}
 }
 
@@ -149,22 +203,23 @@ func (s *holds) curb(place int, bytes int64, asker *party, lastResort bool) {
 func (c *Client) cutHolds(place int, share int64) (keptBytes int64) {
 	o, cut := c.owner, 0
 	for h := range c.held.order.All {
-		h.entries = slices.DeleteFunc(h.entries, func(e *entry) bool {
-			bytes := e.heldBytes(place)
-			if bytes == 0 || e.is(counted) {
-				return false
-			} else if cut == 0 && keptBytes+bytes <= share {
+		for i, e := range h.all {
+			switch bytes := e.heldBytes(place); {
+			case bytes == 0 || e.is(counted):
+			case cut == 0 && keptBytes+bytes <= share:
 				keptBytes += bytes
 				e.flags |= counted
-				return false
+			default:
+				cut++
+				h.letGo(i)
 			}
-			cut++
-			c.letGo(e)
-			return true
-		})
+		}
+		if !h.untilLoaded {
+			h.entries = slices.DeleteFunc(h.entries, func(e *entry) bool { return e == nil })
+		}
 	}
 	for h := range c.held.order.All {
-		for _, e := range h.entries {
+		for _, e := range h.all {
 			e.flags &^= counted
 		}
 	}
@@ -184,7 +239,7 @@ func (s *holds) sacrifice() bool {
 	}
 	for c := range s.holders.All {
 		for h := range c.held.order.All {
-			for _, e := range h.entries {
+			for _, e := range h.all {
 				if e.lacksFile() && !e.busyInRAM() && !e.anyResident(func(r *resident) bool { return r.owed != 0 }) {
 					o.config.Log.Debug("a held chunk has to leave the arena")
 					o.ram.evict(e)

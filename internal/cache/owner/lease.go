@@ -111,9 +111,9 @@ func (l *lease) route() {
 		l.withdraw()
 	case r != nil && r.plainBytes != l.Bytes:
 		l.refuse(proto.Invalidf("the cache has %d bytes for this part, not %d", r.plainBytes, l.Bytes))
-	case r != nil && r.damaged && l.batch.Store:
+	case r != nil && r.is(damaged) && l.batch.Store:
 		l.drop(errStillDamaged)
-	case r != nil && r.damaged:
+	case r != nil && r.is(damaged):
 		l.refuse(errUndecodable)
 	case l.batch.Store && r != nil && r.fill == nil:
 		o.rewrite(e, &l.shelf, l.origin())
@@ -205,7 +205,7 @@ func (l *lease) charge(to *fair.Amount) {
 
 // grant gives the lease a resident that has been pinned for it.
 func (l *lease) grant(e *entry, r *resident, grant proto.Grant) {
-	assert(l.batch.Store == (r.fill != nil) && !r.detached, "a load gets a whole part, and a store one that nobody can load")
+	assert(l.batch.Store == (r.fill != nil) && !r.is(detached), "a load gets a whole part, and a store one that nobody can load")
 	o := l.owner
 	l.place.Leave()
 	l.entry, l.resident, l.granted, l.moving = e, r, o.scheduler.Now(), !l.party.guest
@@ -257,7 +257,9 @@ func (c *Client) End(_ context.Context, endings []proto.Ending) (err error) {
 		if l == nil {
 			continue
 		}
-		ending.Form = cmp.Or(ending.Form, proto.Form{Bytes: l.Bytes})
+		if ending.Form.Tokens = l.Tokens; ending.Form.Codec == 0 && ending.Form.Bytes == 0 {
+			ending.Form.Bytes = l.Bytes
+		}
 		if f := ending.Form; l.batch.Store && ending.Moved && !f.Holds(l.Bytes) {
 			ending.Moved, err = false, cmp.Or(err, proto.Invalidf("a part of %d bytes cannot be stored in %d with codec %d", l.Bytes, f.Bytes, f.Codec))
 		}
@@ -274,7 +276,9 @@ func (l *lease) end(how proto.Ending) {
 	if !l.batch.Store {
 		how.Form = l.resident.form()
 	}
-	l.stopMoving(moved, how.Form)
+	if l.stopMoving(moved, how.Form); moved && !l.batch.Store {
+		l.owner.holds.noteLoad(l)
+	}
 	switch {
 	case l.party.guest && moved:
 		l.owner.stats.ServedBytes += l.bytes

@@ -19,14 +19,28 @@ var ErrWouldWait = errors.New("the lookup would have to wait")
 // A lookup is a query being answered.
 type lookup struct {
 	proto.Query
-	owner   *Owner
-	client  *Client
-	shelves []shelf
+	owner  *Owner
+	client *Client
+	// shelves has those of all alternatives, in order.
+	shelves []offer
 	// since is the earliest sighting that counts.
 	since moment
 	tiers []proto.Tier
-	// found has the entry of key k on shelf s at s*len(Keys)+k, or nil unless the key hit and the entry is whole.
+	// choices is nil without Others.
+	choices []uint8
+	// found has the entry of key k on shelf s at s*len(Keys)+k, or nil unless the key hit there and the entry is whole.
 	found []*entry
+}
+
+// An offer is a shelf of one alternative.
+type offer struct {
+	shelf
+	alternative uint8
+}
+
+// hit reports whether a key has been found in the alternative of a shelf.
+func (l *lookup) hit(shelf, key int) bool {
+	return l.tiers[key] != proto.NoTier && (l.choices == nil || l.choices[key] == l.shelves[shelf].alternative)
 }
 
 func (l *lookup) hits(shelf int) []*entry { return l.found[shelf*len(l.Keys):][:len(l.tiers)] }
@@ -51,13 +65,13 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 
 	o.mu.Lock()
 	defer o.unlock()
-	l.tiers = l.match(l.Each)
+	l.match(l.Each)
 	if sources := l.sources(); len(sources) > 0 {
 		if !mayWait {
 			return answer, nil, ErrWouldWait
 		}
 		l.search(ctx, sources)
-		l.tiers = l.match(l.Each)
+		l.match(l.Each)
 	}
 	if err := c.hold(l); err != nil {
 		return answer, nil, err
@@ -66,7 +80,8 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 	if !c.party.guest {
 		o.config.Observe(StageLookup, now.Sub(began))
 	}
-	return proto.Answer{Tiers: l.tiers, Rates: o.rates(now)}, func() {
+	answer = proto.Answer{Tiers: l.tiers, Choices: l.choices, Rates: o.rates(now), RecordsVersion: o.identities.version}
+	return answer, func() {
 		if l.Peek {
 			return
 		}
@@ -76,7 +91,7 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 			l.countHits()
 		}
 		if o.index.removed != removed {
-			l.tiers = l.match(l.Each)
+			l.match(l.Each)
 		}
 		l.countUse()
 	}, nil
@@ -84,10 +99,13 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 
 // newLookup needs no mutex.
 func (c *Client) newLookup(q proto.Query, began time.Time) *lookup {
-	l := &lookup{Query: q, owner: c.owner, client: c, shelves: make([]shelf, len(q.Shelves)), since: c.owner.momentOf(began), found: make([]*entry, len(q.Keys)*len(q.Shelves))}
-	for i, s := range q.Shelves {
-		l.shelves[i] = c.owner.index.shelf(s)
+	l := &lookup{Query: q, owner: c.owner, client: c, shelves: make([]offer, 0, len(q.Shelves)*(1+len(q.Others))), since: c.owner.momentOf(began)}
+	for alternative := range 1 + len(q.Others) {
+		for _, s := range q.Alternative(alternative) {
+			l.shelves = append(l.shelves, offer{c.owner.index.shelf(s), uint8(alternative)})
+		}
 	}
+	l.found = make([]*entry, len(q.Keys)*len(l.shelves))
 	if q.Peek {
 		l.since -= peekTrust
 	}
@@ -105,32 +123,63 @@ func (o *Owner) rates(now time.Time) (rates [proto.Tiers]float64) {
 	return rates
 }
 
-// match returns the tier of each key, up to the first miss unless each is set, and fills l.found that far.
-func (l *lookup) match(each bool) []proto.Tier {
-	tiers := make([]proto.Tier, len(l.Keys))
+// match finds the keys up to the first miss, or with each all of them. Its lists are new, since an answer may have the last.
+func (l *lookup) match(each bool) {
+	if l.tiers = make([]proto.Tier, len(l.Keys)); len(l.Others) > 0 {
+		l.choices = make([]uint8, len(l.Keys))
+	}
 	for from := 0; from < len(l.Keys); from += probeBatch {
 		to := min(from+probeBatch, len(l.Keys))
-		for s := range l.shelves {
-			l.matchShelf(s, from, tiers[from:to])
+		for s := range l.Shelves {
+			l.matchShelf(s, from, s == 0, l.tiers[from:to])
+		}
+		if l.choices != nil {
+			l.matchOthers(from, to)
 		}
 		for k := from; k < to; k++ {
-			if tiers[k] != proto.NoTier {
+			if l.tiers[k] != proto.NoTier {
 				continue
 			} else if !each {
-				return tiers[:k]
+				l.tiers, l.choices = l.tiers[:k], l.choices[:min(k, len(l.choices))]
+				return
 			}
 			for s := range l.shelves {
 				l.found[s*len(l.Keys)+k] = nil
 			}
 		}
 	}
-	return tiers
+}
+
+// matchOthers tries further alternatives for a batch of keys, until this host has them all. It does not prefer the
+// arena to a directory, so that a load's lookup makes the choices that were held, wherever the chunks have moved since.
+func (l *lookup) matchOthers(from, to int) {
+	elsewhere := func(t proto.Tier) bool { return t == proto.NoTier || t > proto.Disk }
+	var batch [probeBatch]proto.Tier
+	best, offered, s := l.tiers[from:to], batch[:to-from], len(l.Shelves)
+	for other := 0; other < len(l.Others) && slices.ContainsFunc(best, elsewhere); other++ {
+		for i := range l.Others[other] {
+			l.matchShelf(s, from, i == 0, offered)
+			s++
+		}
+		for i, t := range offered {
+			if t != proto.NoTier && elsewhere(best[i]) && (best[i] == proto.NoTier || t < best[i]) {
+				best[i], l.choices[from+i] = t, uint8(other+1)
+			}
+		}
+	}
+	for s := range l.shelves {
+		for k := from; k < to; k++ {
+			if !l.hit(s, k) {
+				l.found[s*len(l.Keys)+k] = nil
+			}
+		}
+	}
 }
 
 // matchShelf lowers the tiers of a batch of keys to what one more shelf has.
-func (l *lookup) matchShelf(s, from int, tiers []proto.Tier) {
+func (l *lookup) matchShelf(s, from int, first bool, tiers []proto.Tier) {
 	o := l.owner
-	shelf, keys, batch := &l.shelves[s], l.Keys[from:][:len(tiers)], l.found[s*len(l.Keys)+from:][:len(tiers)]
+	shelf, keys, batch := &l.shelves[s].shelf, l.Keys[from:][:len(tiers)], l.found[s*len(l.Keys)+from:][:len(tiers)]
 	allRanks, unindexed := shelf.AllRanks(), slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.mustAsk(!l.Local) })
 	o.index.findAll(shelf, keys, batch)
 	for i, e := range batch {
@@ -140,7 +189,7 @@ func (l *lookup) matchShelf(s, from int, tiers []proto.Tier) {
 				t = o.tiers.sighted(o.index.hash(shelf, &keys[i]), l.since, !l.Local)
 			}
 		}
-		if s == 0 || t == proto.NoTier || (tiers[i] != proto.NoTier && t > tiers[i]) {
+		if first || t == proto.NoTier || (tiers[i] != proto.NoTier && t > tiers[i]) {
 			tiers[i] = t
 		}
 	}
@@ -151,8 +200,8 @@ func (l *lookup) obtainHits() []*entry {
 	entries := make([]*entry, 0, len(l.tiers)*len(l.shelves))
 	for s := range l.shelves {
 		for k, e := range l.hits(s) {
-			if e == nil && l.tiers[k] == proto.Disk {
-				e = l.owner.index.obtain(&l.shelves[s], &l.Keys[k])
+			if e == nil && l.tiers[k] == proto.Disk && l.hit(s, k) {
+				e = l.owner.index.obtain(&l.shelves[s].shelf, &l.Keys[k])
 			}
 			if e != nil {
 				entries = append(entries, e)
@@ -191,7 +240,7 @@ func (l *lookup) countUse() {
 				if k > 0 && !l.Each {
 					parent = l.Keys[k-1]
 				}
-				o.rewrite(e, &l.shelves[s], origin{client: l.client, parent: parent, label: l.Label})
+				o.rewrite(e, &l.shelves[s].shelf, origin{client: l.client, parent: parent, label: l.Label})
 			}
 		}
 	}
@@ -204,11 +253,13 @@ func (l *lookup) touchTiers(s int) {
 			continue
 		}
 		keys := make([]proto.Key, 0, len(l.tiers))
-		for k, hit := range l.tiers {
-			if hit != proto.NoTier {
+		for k := range l.tiers {
+			if l.hit(s, k) {
 				keys = append(keys, l.Keys[k])
 			}
 		}
-		toucher.Touch(l.Shelves[s], keys)
+		if len(keys) > 0 {
+			toucher.Touch(l.shelves[s].Shelf, keys)
+		}
 	}
 }

@@ -34,16 +34,17 @@ type Owner struct {
 	tasks   sched.Group
 	closing sync.Once
 
-	mu      sync.Mutex
-	index   index
-	ram     ram
-	disk    disk
-	tiers   tiers
-	clients clients
-	leases  leases
-	holds   holds
-	backlog backlog
-	stats   proto.Stats
+	mu         sync.Mutex
+	index      index
+	ram        ram
+	disk       disk
+	tiers      tiers
+	clients    clients
+	leases     leases
+	holds      holds
+	backlog    backlog
+	identities identities
+	stats      proto.Stats
 	// again is set when a queue that has had its turn may be able to move after all.
 	again bool
 	// transitions counts the calls of unlock.
@@ -57,7 +58,10 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	}
 	o := &Owner{config: config, scheduler: config.Scheduler, arena: config.Arena, started: config.Scheduler.Now(), index: newIndex(config.Scheduler.Uint64())}
 	o.life, o.end = context.WithCancelCause(context.Background())
-	o.ram = ram{owner: o, ranking: newRanking(o, inRAM), space: arena.NewAllocator(o.arena.Geometry), occupants: map[proto.Namespace]occupant{}}
+	o.ram = ram{owner: o, ranking: newRanking(o, inRAM), space: arena.NewAllocator(o.arena.Geometry)}
+	// The version starts anywhere, so that a client does not take it for an earlier run's.
+	o.identities = identities{owner: o, byStem: map[proto.Stem]*identity{}, version: uint64(o.started.UnixNano())}
+	o.holds.watches = map[*entry][]watch{}
 	o.disk = disk{owner: o, ranking: newRanking(o, onDisk)}
 	o.leases.owner, o.holds.owner, o.backlog.owner, o.tiers.owner = o, o, o, o
 	o.clients.guests.guest = true

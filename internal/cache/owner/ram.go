@@ -1,7 +1,6 @@
 package owner
 
 import (
-	"cmp"
 	"fmt"
 	"time"
 
@@ -26,43 +25,27 @@ type ram struct {
 	// savedBytes adds up the residents'.
 	savedBytes int64
 	forecast   forecast
-	occupants  map[proto.Namespace]occupant
 	meter      meter
 	// warned is when a damaged part was last logged.
 	warned time.Time
 }
 
-// An occupant is a namespace with parts in the arena. Its label is kept since it may have no file to tell it.
-type occupant struct {
-	label string
-	parts int
-}
-
-func (m *ram) countPart(e *entry, label string, change int) {
-	n := e.shelf.Value().Namespace
-	if was := m.occupants[n]; was.parts+change == 0 {
-		delete(m.occupants, n)
-	} else {
-		m.occupants[n] = occupant{cmp.Or(was.label, label), was.parts + change}
-	}
-}
-
 // review follows any change to what keeps an entry in the arena.
 func (m *ram) review(e *entry) {
-	kept := m.keeps(e)
+	stays := m.keeps(e)
 	for r := e.residents; r != nil; r = r.next {
-		m.setKept(r, kept)
+		m.setKept(r, stays)
 	}
-	m.update(e, e.residents != nil, kept)
+	m.update(e, e.residents != nil, stays)
 }
 
-func (m *ram) setKept(r *resident, kept bool) {
-	if kept && !r.kept {
+func (m *ram) setKept(r *resident, stays bool) {
+	if stays && !r.is(kept) {
 		m.keptBytes += r.size()
-	} else if r.kept && !kept {
+	} else if r.is(kept) && !stays {
 		m.keptBytes -= r.size()
 	}
-	r.kept = kept
+	r.mark(kept, stays)
 }
 
 // hasRoom reports whether eviction can make room for a lease's part beside own, which may be nil.
@@ -95,7 +78,7 @@ func (m *ram) shed(asker *party) {
 		}
 		stalled := !o.leases.waitUntil(p.heard.Add(stalledAfter))
 		for l := range c.leaseOrder.All {
-			if l.resident == nil || l.resident.detached {
+			if l.resident == nil || l.resident.is(detached) {
 				continue
 			}
 			e := l.entry
@@ -151,7 +134,7 @@ func (m *ram) evict(e *entry) {
 	}
 	for r := e.residents; r != nil; r = r.next {
 		m.free(r)
-		m.countPart(e, "", -1)
+		m.owner.identities.count(e, "", holdings{parts: -1, ramBytes: -r.size()})
 	}
 	e.residents, e.inRAM = nil, 0
 	m.owner.settle(e)
@@ -168,11 +151,12 @@ func (m *ram) free(r *resident) {
 func (m *ram) attach(l *lease, r *resident) *entry {
 	o := m.owner
 	e := o.index.obtain(&l.shelf, &l.Part.Key)
-	if r.detached {
+	if r.is(detached) {
 		m.detachedBytes -= r.size()
 	}
-	e.residents, r.next, r.detached = r, e.residents, false
-	m.countPart(e, l.batch.Label, 1)
+	e.residents, r.next = r, e.residents
+	r.mark(detached, false)
+	o.identities.count(e, l.batch.Label, holdings{parts: 1, ramBytes: r.size()})
 	m.enrol(e, &l.shelf, &l.Parent)
 	if !e.hasFile(r.rank) {
 		o.holds.noteGrowth(e, r.size())
@@ -190,9 +174,10 @@ func (m *ram) publish(e *entry, r *resident, form proto.Form) (waiters *fair.Que
 	assert(form.Holds(r.plainBytes) && form.Bytes <= r.bytes, "a part fits the room that it was given")
 	m.setKept(r, false)
 	if proto.RoundUp(form.Bytes) < r.size() {
+		m.owner.identities.count(e, "", holdings{ramBytes: proto.RoundUp(form.Bytes) - r.size()})
 		r.setExtents(m.space.Trim(r.extents(), form.Bytes))
 	}
-	r.codec, r.bytes = form.Codec, form.Bytes
+	r.codec, r.tokens, r.bytes = form.Codec, form.Tokens, form.Bytes
 	m.setKept(r, true)
 	// The padding goes into the part's file too, and must not show another chunk's bytes there.
 	last := m.owner.arena.Slice(r.extents()[len(r.extents())-1])
@@ -210,9 +195,10 @@ func (m *ram) discard(e *entry, r *resident) {
 	for *link != r {
 		link = &(*link).next
 	}
-	*link, r.next, r.detached = r.next, nil, true
+	*link, r.next = r.next, nil
+	r.mark(detached, true)
 	e.inRAM &^= 1 << r.rank
-	m.countPart(e, "", -1)
+	m.owner.identities.count(e, "", holdings{parts: -1, ramBytes: -r.size()})
 	m.detachedBytes += r.size()
 	m.setKept(r, true)
 	m.owner.settle(e)
@@ -228,7 +214,7 @@ func (m *ram) pin(e *entry, r *resident) {
 
 // unpin settles the entry, which it does not look at if the resident is detached.
 func (m *ram) unpin(e *entry, r *resident) {
-	if r.pins--; !r.detached {
+	if r.pins--; !r.is(detached) {
 		m.owner.settle(e)
 	} else if r.pins == 0 {
 		m.detachedBytes -= r.size()

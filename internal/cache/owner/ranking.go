@@ -17,9 +17,10 @@ const (
 // A ranking orders the entries of the arena, or of the directories, for eviction. An entry that has to
 // stay is set aside the first time that it comes up, so holds and leases add nothing to later evictions.
 type ranking struct {
-	index  *index
-	policy policy.Policy
-	number int
+	index      *index
+	identities *identities
+	policy     policy.Policy
+	number     int
 	// asideCount is how many entries are aside.
 	asideCount int
 	// run is scratch space for the handles of one lookup.
@@ -27,7 +28,7 @@ type ranking struct {
 }
 
 func newRanking(o *Owner, number int) ranking {
-	return ranking{index: &o.index, policy: o.config.policies[number], number: number}
+	return ranking{index: &o.index, identities: &o.identities, policy: o.config.policies[number], number: number}
 }
 
 // keeps reports whether an entry has to stay.
@@ -55,9 +56,21 @@ func (k *ranking) enrol(e *entry, s *shelf, parentKey *proto.Key) {
 		if parent := k.index.find(s, parentKey); parent != nil {
 			newcomer.Parent = parent.handles[k.number]
 		}
-		newcomer.Orphan = newcomer.Parent == policy.None
+		newcomer.Orphan = newcomer.Parent == policy.None && !k.inOtherSplit(s, parentKey)
 	}
 	e.handles[k.number] = k.policy.Add(newcomer)
+}
+
+// inOtherSplit reports whether a chunk is here under another split of its identity. What follows it is then within a lookup's reach.
+func (k *ranking) inOtherSplit(own *shelf, key *proto.Key) bool {
+	id := k.identities.byStem[own.Namespace.Stem()]
+	return id != nil && len(id.records) > 1 && slices.ContainsFunc(id.shelves, func(other shelf) bool {
+		if other.Namespace == own.Namespace {
+			return false
+		}
+		e := k.index.find(&other, key)
+		return e != nil && k.knows(e)
+	})
 }
 
 // update restores an entry that may go again, and takes one that has left out of the policy.

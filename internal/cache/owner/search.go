@@ -1,6 +1,7 @@
 package owner
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,16 +24,28 @@ var errSlowFind = fmt.Errorf("no answer to a lookup within %v: %w", searchTime, 
 
 // A search asks tiers, all at once, for what a lookup has missed, and leaves what they find in their sightings.
 // Where one carries a prefix past a key that another lacks, that other is asked for the rest.
+// It may outlive the lookup, so it shares no memory with it.
 type search struct {
-	// query may outlive the lookup, so it shares no memory with it.
-	query    tier.Query
+	keys     []proto.Key
+	each     bool
 	party    *party
 	deadline time.Time
-	found    []bool
+	// questions has each once, and alternatives has those of each.
+	questions    []*question
+	alternatives [][]*question
+	// leading is the first that was asked.
+	leading  *question
 	answered sched.Signal
 }
 
-// A source is a tier in one search.
+// A question is an alternative's shelves in one namespace. Those in another may be in another tier, or on another peer.
+type question struct {
+	shelves []proto.Shelf
+	found   []bool
+	sources []source
+}
+
+// A source is a tier for one question.
 type source struct {
 	*openTier
 	busy bool
@@ -54,43 +67,101 @@ func (l *lookup) sources() (sources []source) {
 }
 
 func (l *lookup) search(ctx context.Context, sources []source) {
-	o := l.owner
-	s := &search{query: tier.Query{Shelves: slices.Clone(l.Shelves), Each: l.Each}, party: l.client.party, deadline: o.scheduler.Now().Add(findTime)}
-	for k, t := range l.match(true) {
-		if t == proto.NoTier {
-			s.query.Keys = append(s.query.Keys, l.Keys[k])
-		}
-	}
-	s.found = make([]bool, len(s.query.Keys))
+	o, s := l.owner, l.newSearch(sources)
 	ctx, cancel := o.scheduler.WithTimeout(ctx, searchTime)
 	defer cancel()
-	for gap := slices.Index(s.found, false); gap >= 0 && o.life.Err() == nil; gap = slices.Index(s.found, false) {
-		for i := range sources {
-			if from := &sources[i]; !from.busy && from.lacks < gap && o.scheduler.Now().Before(s.deadline) {
-				s.ask(from, gap)
+	for gap := s.nextGap(0); gap < len(s.keys) && o.life.Err() == nil; gap = s.nextGap(gap) {
+		busy := false
+		for _, q := range s.questions {
+			wanted := !q.found[gap] || s.each && slices.Contains(q.found[gap:], false)
+			for i := range q.sources {
+				from := &q.sources[i]
+				if wanted && !from.busy && from.lacks < gap && o.scheduler.Now().Before(s.deadline) {
+					s.ask(q, from, gap)
+				}
+				busy = busy || from.busy
 			}
 		}
-		if !slices.ContainsFunc(sources, func(from source) bool { return from.busy }) || o.await(ctx, s.answered.Next()) != nil {
+		if !busy || o.await(ctx, s.answered.Next()) != nil {
 			return
 		}
 	}
 }
 
+func (l *lookup) newSearch(sources []source) *search {
+	s := &search{each: l.Each, party: l.client.party, deadline: l.owner.scheduler.Now().Add(findTime), alternatives: make([][]*question, 1+len(l.Others))}
+	l.match(true)
+	for k, t := range l.tiers {
+		if t == proto.NoTier {
+			s.keys = append(s.keys, l.Keys[k])
+		}
+	}
+	// Splits may have shares in common.
+	known := map[proto.Shelf]*question{}
+	for rest := l.shelves; len(rest) > 0; {
+		var shelves []proto.Shelf
+		for _, next := range rest {
+			if next.alternative != rest[0].alternative || next.Namespace != rest[0].Namespace {
+				break
+			}
+			shelves = append(shelves, next.Shelf)
+		}
+		q := known[shelves[0]]
+		if q == nil || !slices.Equal(q.shelves, shelves) {
+			q = &question{shelves: shelves, found: l.indexed(rest[:len(shelves)], s.keys), sources: slices.Clone(sources)}
+			known[shelves[0]], s.questions = q, append(s.questions, q)
+		}
+		s.alternatives[rest[0].alternative] = append(s.alternatives[rest[0].alternative], q)
+		rest = rest[len(shelves):]
+	}
+	return s
+}
+
+// indexed reports which of the keys that the lookup has missed are whole on some of its shelves.
+func (l *lookup) indexed(shelves []offer, keys []proto.Key) []bool {
+	found := make([]bool, len(keys))
+	if len(shelves) == len(l.shelves) {
+		return found
+	}
+	for k := range keys {
+		found[k] = true
+		for i := 0; i < len(shelves) && found[k]; i++ {
+			found[k] = l.owner.index.find(&shelves[i].shelf, &keys[k]).tier(shelves[i].AllRanks()) != proto.NoTier
+		}
+	}
+	return found
+}
+
+// nextGap returns the first key from one on that no alternative is known to have, or the number of keys.
+func (s *search) nextGap(key int) int {
+	has := func(alternative []*question) bool {
+		return !slices.ContainsFunc(alternative, func(q *question) bool { return !q.found[key] })
+	}
+	for key < len(s.keys) && slices.ContainsFunc(s.alternatives, has) {
+		key++
+	}
+	return key
+}
+
 // ask starts a tier's answer for the keys from gap on. It runs on if the lookup stops waiting: cancelling would cost the tier its connections.
-func (s *search) ask(from *source, gap int) {
-	o, t, q, first := from.owner, from.openTier, s.query, from.lacks < 0
-	from.lacks, q.Keys = len(q.Keys), q.Keys[gap:]
+func (s *search) ask(about *question, from *source, gap int) {
+	o, t, q := from.owner, from.openTier, tier.Query{Shelves: about.shelves, Keys: s.keys[gap:], Each: s.each}
+	first := from.lacks < 0
+	from.lacks = len(s.keys)
 	if t.level.stats.Lookups++; !t.finds.Admits(s.party, 0) {
 		t.level.stats.FailedLookups++
 		return
 	}
 	t.finds.Take(s.party, 0)
+	// One slow moment must not count against a tier once for each question.
+	s.leading = cmp.Or(s.leading, about)
+	aside := about != s.leading
 	from.busy = true
 	o.spawn(func() {
 		ctx, cancel := o.scheduler.WithTimeout(o.life, s.deadline.Sub(o.scheduler.Now()))
 		defer cancel()
 		// A call into a stalled mount does not return to be judged.
-		overdue := o.after(searchTime, func() { t.judgeFind(errSlowFind, false) })
+		overdue := o.after(searchTime, func() { t.judgeFind(errSlowFind, aside) })
 		found, err := t.Find(ctx, q)
 		inTime := overdue.Stop()
 		found = found[:min(len(found), len(q.Keys))]
@@ -100,7 +171,7 @@ func (s *search) ask(from *source, gap int) {
 		t.finds.Give(s.party, 0)
 		if inTime {
 			// Only a lookup's first question has the full time.
-			t.judgeFind(err, errors.Is(err, context.DeadlineExceeded) && (!first || len(found) > 0))
+			t.judgeFind(err, aside || errors.Is(err, context.DeadlineExceeded) && (!first || len(found) > 0))
 		}
 		if t.state == down {
 			found = nil
@@ -110,7 +181,7 @@ func (s *search) ask(from *source, gap int) {
 			from.lacks = gap + len(found)
 		}
 		for i, hit := range found {
-			s.found[gap+i] = s.found[gap+i] || hit
+			about.found[gap+i] = about.found[gap+i] || hit
 		}
 		s.answered.Raise()
 	})

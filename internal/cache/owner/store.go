@@ -62,7 +62,7 @@ func (l *lease) drop(cause error) {
 // commit makes a stored part visible, and queues its writes.
 func (l *lease) commit(form proto.Form) {
 	o := l.owner
-	if l.resident.detached && !l.overtake() {
+	if l.resident.is(detached) && !l.overtake() {
 		l.void()
 		return
 	}
@@ -104,7 +104,7 @@ func (l *lease) void() {
 	for _, w := range l.owner.tiers.writers {
 		w.unreserve(l)
 	}
-	if !l.resident.detached {
+	if !l.resident.is(detached) {
 		l.owner.ram.discard(l.entry, l.resident)
 	}
 }

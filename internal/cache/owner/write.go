@@ -123,7 +123,7 @@ func (w *write) run(op *operation) {
 	if t.dir != nil {
 		e.fileUsers--
 	}
-	if r.damaged {
+	if r.is(damaged) {
 		o.purge(e, r)
 	}
 	o.ram.unpin(e, r)

@@ -80,7 +80,7 @@ func (w *writer) unreserve(l *lease) (was bool) {
 func (w *writer) mayProtect(next *write) bool {
 	o, r := w.owner, next.resident
 	return w.unwritten.Used().Parts == w.reserved.Used().Parts ||
-		w.unwritten.Admits(next.client.party, r.size()) && (r.kept || o.ram.keptBytes+r.size() <= o.config.RAMBytes/8*7)
+		w.unwritten.Admits(next.client.party, r.size()) && (r.is(kept) || o.ram.keptBytes+r.size() <= o.config.RAMBytes/8*7)
 }
 
 func (w *writer) protect(next *write) {

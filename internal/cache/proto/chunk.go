@@ -55,7 +55,7 @@ func (k Key) Next(content []byte) Key { return sha256.Sum256(append(k[:], conten
 
 func (k Key) String() string { return hex.EncodeToString(k[:]) }
 
-// A Namespace is the digest of an identity.
+// A Namespace is the digest of an identity, or names one share of it. Either way it begins with the identity's Stem.
 type Namespace [16]byte
 
 func (n Namespace) String() string { return hex.EncodeToString(n[:]) }
@@ -85,7 +85,9 @@ type Part struct {
 // is a codec.Type: the bytes are a table and slabs, as package slabs lays them out.
 type Form struct {
 	Codec uint8
-	Bytes int64
+	// Tokens is how many the part is of, or 0 if its store did not say.
+	Tokens uint32
+	Bytes  int64
 }
 
 // Holds reports whether a part of plainBytes can have this form. No form is longer than the plain bytes.

@@ -11,8 +11,10 @@ import (
 
 // Limits on one call and on one session.
 const (
-	// MaxLookupKeys bounds the keys of one lookup, times its shelves.
+	// MaxLookupKeys bounds the keys of one lookup, times the shelves of all its alternatives.
 	MaxLookupKeys = 1 << 18
+	// MaxAlternatives bounds those of one lookup, the first included.
+	MaxAlternatives = 32
 	// MaxHeldChunks bounds what all of a session's holds keep.
 	MaxHeldChunks = 1 << 22
 	// MaxLeases bounds a session's leases, granted or waiting.
@@ -34,6 +36,14 @@ type Session interface {
 
 	Lookup(ctx context.Context, q Query) (Answer, error)
 	Release(hold uint64)
+
+	// Announce makes a record known, and keeps it open until the session ends. It waits half a second at most
+	// to hear the identity's other records from the tiers. It fails with ErrLimit if too many are open.
+	Announce(ctx context.Context, r Record) error
+	// Records returns those known of an identity. They are not to be changed.
+	Records(ctx context.Context, of Stem) (Records, error)
+	// Identities lists them in the order of their stems. directory is as in an Erasure.
+	Identities(ctx context.Context, directory uint64) ([]Identity, error)
 
 	// Begin asks for leases and does not wait. Unless it fails or Done closes, it
 	// calls deliver once for each request that has not been ended; deliver must not block.
@@ -64,9 +74,11 @@ type Caps struct {
 	WritesBehind bool
 }
 
-// A Query looks keys up. A key is found if every shelf has all its ranks.
+// A Query looks keys up. A key is found if every shelf of one alternative has all its ranks.
 type Query struct {
+	// Shelves is alternative 0, and Others has those from 1 on.
 	Shelves []Shelf
+	Others  [][]Shelf
 	Keys    []Key
 	Label   string
 	// Each looks at every key, where the default stops at the first miss.
@@ -78,20 +90,36 @@ type Query struct {
 	// Hold, unless 0, numbers a hold on what is found, which expires after HoldFor.
 	Hold    uint64
 	HoldFor time.Duration
+	// UntilLoaded also ends the hold on each shelf's chunk once other clients or peers have loaded all its ranks.
+	UntilLoaded bool
+}
+
+// Alternative returns the shelves of one, from 0 to len(Others).
+func (q *Query) Alternative(number int) []Shelf {
+	if number == 0 {
+		return q.Shelves
+	}
+	return q.Others[number-1]
 }
 
 // Check refuses a query that is malformed or over a limit.
 func (q *Query) Check() error {
+	total := 0
+	for number := range 1 + len(q.Others) {
+		shelves := q.Alternative(number)
+		if total += len(shelves); len(shelves) == 0 || len(shelves) > MaxGroups {
+			return Invalidf("a lookup in %d groups", len(shelves))
+		} else if slices.ContainsFunc(shelves, func(s Shelf) bool { return !s.Valid() }) {
+			return Invalidf("a lookup for an impossible number of ranks")
+		}
+	}
 	switch {
-	case len(q.Shelves) == 0 || len(q.Shelves) > MaxGroups:
-		return Invalidf("a lookup in %d groups", len(q.Shelves))
-	case slices.ContainsFunc(q.Shelves, func(s Shelf) bool { return !s.Valid() }):
-		return Invalidf("a lookup for an impossible number of ranks")
 	case q.HoldFor < 0 || q.HoldFor > MaxHold:
 		return Invalidf("a hold for %v: the limit is %v", q.HoldFor, MaxHold)
-	case len(q.Keys)*len(q.Shelves) > MaxLookupKeys:
-		return fmt.Errorf("%w: a lookup of %d keys in %d groups, where keys times groups may be %d",
-			ErrLimit, len(q.Keys), len(q.Shelves), MaxLookupKeys)
+	case len(q.Others) >= MaxAlternatives:
+		return fmt.Errorf("%w: a lookup with %d alternatives, of at most %d", ErrLimit, 1+len(q.Others), MaxAlternatives)
+	case len(q.Keys)*total > MaxLookupKeys:
+		return fmt.Errorf("%w: a lookup of %d keys in %d groups, where keys times groups may be %d", ErrLimit, len(q.Keys), total, MaxLookupKeys)
 	}
 	return nil
 }
@@ -99,6 +127,11 @@ func (q *Query) Check() error {
 // An Answer has the slowest tier of each key. Without Query.Each it ends before the first miss.
 type Answer struct {
 	Tiers []Tier
+	// Choices has the alternative that has each key, and is nil for a query without Others. That is
+	// the first which this host has, or else the first of those in the fastest tier.
+	Choices []uint8
+	// RecordsVersion changes whenever the known records do, of whatever identity.
+	RecordsVersion uint64
 	// Rates has each tier's, in plain bytes a second, and 0 where there is no recent measurement.
 	Rates [Tiers]float64
 }
@@ -123,6 +156,8 @@ type Request struct {
 	Parent Key
 	// Bytes is the part's plain size, and the most that it can take.
 	Bytes int64
+	// Tokens is what a store states in its part's header, or 0. A load's Grant has it in its Form.
+	Tokens uint32
 }
 
 // A Grant answers a Request. With Extents it is a lease, which the client has to end:
@@ -146,6 +181,7 @@ type Ending struct {
 	Lease uint64
 	Moved bool
 	// Form says what a store has written at the start of its extents, and the owner frees the rest. The zero Form is the plain bytes.
+	// The tokens are the Request's, whatever it says.
 	Form Form
 	// Damaged says that a load could not decode its part, which the owner then drops, with its files.
 	Damaged bool

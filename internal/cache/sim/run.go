@@ -184,12 +184,12 @@ func (s *storm) tryService(c *client) (err error) {
 func (s *storm) checkErasure(h *host) {
 	namespace := proto.Namespace{9}
 	s.in(h.run.process, func() {
-		if err := h.run.witness.forget(proto.Erasure{Namespace: namespace}); err != nil {
+		if err := h.run.witness.forget(proto.Erasure{Stem: namespace.Stem()}); err != nil {
 			s.failf("erasing on %s: %v", h.name, err)
 		}
 	})
 	identities, _ := h.run.owner.Identities(0) // It fails only for another directory.
-	left := slices.ContainsFunc(identities, func(id proto.Identity) bool { return id.Namespace == namespace })
+	left := slices.ContainsFunc(identities, func(id proto.Identity) bool { return id.Digest == namespace })
 	for _, m := range h.mounts {
 		left = left || m.own && slices.ContainsFunc(m.disk.Files(), func(path string) bool { return strings.Contains(path, "/"+namespace.String()) })
 	}

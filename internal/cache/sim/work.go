@@ -121,7 +121,7 @@ func (s *storm) observe(h *host) {
 		if s.oneIn(40) {
 			// The faults may fail it.
 			r.Go(func() {
-				_ = r.witness.forget(proto.Erasure{Namespace: s.anyPrompt().shelf().Namespace, Everything: s.oneIn(3)})
+				_ = r.witness.forget(proto.Erasure{Stem: s.anyPrompt().shelf().Namespace.Stem(), Everything: s.oneIn(3)})
 			})
 		}
 	}

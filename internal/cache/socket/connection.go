@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// maxWaitingCalls bounds one client's flushes, and lookups that wait for a lower tier.
+	// maxWaitingCalls bounds one client's flushes and announcements, and its lookups that wait for a lower tier.
 	maxWaitingCalls = 1024
 	// maxEventBacklogBytes is how far a subscriber may fall behind before its events are dropped.
 	maxEventBacklogBytes = 4 << 20
@@ -85,6 +85,11 @@ func (c *connection) handle(ctx context.Context, call uint64, message Message) e
 	case *GetIdentities:
 		identities, err := c.owner.Identities(m.Directory)
 		c.answer(call, &Identities{List: identities}, err)
+	case *Announce:
+		c.later(call, func() { c.reply(call, c.client.Announce(ctx, proto.Record(*m))) })
+	case *GetRecords:
+		records, err := c.client.Records(ctx, m.Stem)
+		c.answer(call, (*Records)(&records), err)
 	case *Forget:
 		c.later(call, func() { c.forget(ctx, call, proto.Erasure(*m)) })
 	case *Ping:
@@ -141,7 +146,7 @@ func (c *connection) lookup(ctx context.Context, call uint64, m *Lookup, mayWait
 
 func (c *connection) forget(ctx context.Context, call uint64, what proto.Erasure) {
 	chunks, err := c.owner.Forget(ctx, what)
-	c.log.Info("removing chunks on request", "identity", what.Namespace, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
+	c.log.Info("removing chunks on request", "identity", what.Stem, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
 	c.answer(call, &Forgotten{RAMChunks: chunks}, err)
 }
 

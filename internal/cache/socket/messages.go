@@ -39,6 +39,9 @@ var newMessage = [...]func() Message{
 	17: func() Message { return new(Identities) },
 	18: func() Message { return new(Forget) },
 	19: func() Message { return new(Forgotten) },
+	20: func() Message { return new(Announce) },
+	21: func() Message { return new(GetRecords) },
+	22: func() Message { return new(Records) },
 }
 
 // Hello opens a session with the range of versions that the client speaks. It comes with
@@ -90,7 +93,8 @@ func (m *Welcome) code(c *codec) uint8 {
 type Lookup proto.Query
 
 func (m *Lookup) code(c *codec) uint8 {
-	list(c, &m.Shelves, shelfBytes, proto.MaxGroups, codeShelf)
+	codeShelves(c, &m.Shelves)
+	list(c, &m.Others, 4, proto.MaxAlternatives-1, codeShelves)
 	byteList(c, &m.Keys, proto.MaxLookupKeys)
 	c.text(&m.Label, proto.MaxLabelBytes)
 	c.flag(&m.Each)
@@ -98,6 +102,7 @@ func (m *Lookup) code(c *codec) uint8 {
 	c.flag(&m.Local)
 	number(c, 8, &m.Hold)
 	number(c, 8, &m.HoldFor)
+	c.flag(&m.UntilLoaded)
 	return 4
 }
 
@@ -106,6 +111,8 @@ type Answer proto.Answer
 
 func (m *Answer) code(c *codec) uint8 {
 	byteList(c, &m.Tiers, proto.MaxLookupKeys)
+	byteList(c, &m.Choices, proto.MaxLookupKeys)
+	number(c, 8, &m.RecordsVersion)
 	for tier := proto.RAM; tier < proto.Tiers; tier++ {
 		c.float(&m.Rates[tier])
 	}
@@ -136,6 +143,7 @@ func (m *Begin) code(c *codec) uint8 {
 		number(c, 1, &r.Part.Rank)
 		c.raw(r.Parent[:])
 		number(c, 8, &r.Bytes)
+		number(c, 4, &r.Tokens)
 	})
 	return 7
 }
@@ -161,7 +169,7 @@ func (m *Grant) code(c *codec) uint8 {
 type End struct{ Endings []proto.Ending }
 
 func (m *End) code(c *codec) uint8 {
-	list(c, &m.Endings, 19, proto.MaxBatch, func(c *codec, e *proto.Ending) {
+	list(c, &m.Endings, 23, proto.MaxBatch, func(c *codec, e *proto.Ending) {
 		number(c, 8, &e.Lease)
 		c.flag(&e.Moved)
 		codeForm(c, &e.Form)
@@ -216,13 +224,19 @@ func (m *GetIdentities) code(c *codec) uint8 {
 	return 16
 }
 
-// Identities lists those that have anything in the arena.
+// Identities answers GetIdentities.
 type Identities struct{ List []proto.Identity }
 
 func (m *Identities) code(c *codec) uint8 {
 	list(c, &m.List, len(proto.Namespace{})+4, math.MaxInt32, func(c *codec, id *proto.Identity) {
-		c.raw(id.Namespace[:])
+		c.raw(id.Digest[:])
 		c.text(&id.Label, proto.MaxLabelBytes)
+		codeFields(c, &id.Fields)
+		number(c, 8, &id.Splits)
+		c.flag(&id.Open)
+		number(c, 8, &id.Chunks)
+		number(c, 8, &id.RAMBytes)
+		number(c, 8, &id.DiskBytes)
 	})
 	return 17
 }
@@ -231,7 +245,7 @@ func (m *Identities) code(c *codec) uint8 {
 type Forget proto.Erasure
 
 func (m *Forget) code(c *codec) uint8 {
-	c.raw(m.Namespace[:])
+	c.raw(m.Stem[:])
 	c.flag(&m.Everything)
 	number(c, 8, &m.Directory)
 	return 18
@@ -245,6 +259,49 @@ func (m *Forgotten) code(c *codec) uint8 {
 	return 19
 }
 
+// Announce is a call that opens a record.
+type Announce proto.Record
+
+func (m *Announce) code(c *codec) uint8 {
+	codeRecord(c, (*proto.Record)(m))
+	return 20
+}
+
+// GetRecords is a call, answered by Records.
+type GetRecords struct{ Stem proto.Stem }
+
+func (m *GetRecords) code(c *codec) uint8 {
+	c.raw(m.Stem[:])
+	return 21
+}
+
+// Records answers GetRecords.
+type Records proto.Records
+
+func (m *Records) code(c *codec) uint8 {
+	number(c, 8, &m.Version)
+	list(c, &m.List, len(proto.Namespace{}), proto.MaxSplits, codeRecord)
+	return 22
+}
+
+func codeRecord(c *codec, r *proto.Record) {
+	c.raw(r.Digest[:])
+	c.text(&r.Label, proto.MaxLabelBytes)
+	codeFields(c, &r.Fields)
+	c.text(&r.Split, proto.MaxSplitBytes)
+}
+
+func codeFields(c *codec, fields *[]proto.Field) {
+	list(c, fields, 8, proto.MaxFields, func(c *codec, f *proto.Field) {
+		c.text(&f.Name, proto.MaxFieldsBytes)
+		c.text(&f.Value, proto.MaxFieldsBytes)
+	})
+}
+
+func codeShelves(c *codec, shelves *[]proto.Shelf) {
+	list(c, shelves, shelfBytes, proto.MaxGroups, codeShelf)
+}
+
 const shelfBytes = len(proto.Namespace{}) + 2
 
 func codeShelf(c *codec, s *proto.Shelf) {
@@ -255,5 +312,6 @@ func codeShelf(c *codec, s *proto.Shelf) {
 
 func codeForm(c *codec, f *proto.Form) {
 	number(c, 1, &f.Codec)
+	number(c, 4, &f.Tokens)
 	number(c, 8, &f.Bytes)
 }

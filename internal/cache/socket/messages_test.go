@@ -24,6 +24,9 @@ var (
 	namespaceHex = "aa" + strings.Repeat("00", 15)
 	shelfHex     = namespaceHex + " 02 03 "
 	keyHex       = "bb" + strings.Repeat("00", 31) + " "
+	record       = proto.Record{Digest: shelf.Namespace, Label: "m", Fields: []proto.Field{{Name: "a", Value: "bc"}}, Split: "s"}
+	fieldsHex    = " 01000000 01000000 61 02000000 6263 "
+	recordHex    = namespaceHex + "01000000 6d" + fieldsHex + "01000000 73"
 )
 
 // golden has the body of every message in version 2, worked out from docs/formats.md.
@@ -40,25 +43,28 @@ var golden = []struct {
 		"01000000 0300000000000000 0400000000000000 01 0300000000000000 0200000000000000 02000000 00000000 01000000",
 	},
 	{
-		4, &Lookup{Shelves: []proto.Shelf{shelf}, Keys: []proto.Key{key}, Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6},
-		"01000000" + shelfHex + "01000000" + keyHex + "01000000 6d 01 00 01 0500000000000000 0600000000000000",
+		4, &Lookup{
+			Shelves: []proto.Shelf{shelf}, Others: [][]proto.Shelf{{shelf, shelf}}, Keys: []proto.Key{key},
+			Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6, UntilLoaded: true,
+		},
+		"01000000" + shelfHex + "01000000 02000000" + shelfHex + shelfHex + "01000000" + keyHex + "01000000 6d 01 00 01 0500000000000000 0600000000000000 01",
 	},
 	{
-		5, &Answer{Tiers: []proto.Tier{1, 5, 0}, Rates: [proto.Tiers]float64{proto.RAM: 2, proto.S3: 4}},
-		"03000000 010500 0000000000000040 0000000000000000 0000000000000000 0000000000000000 0000000000001040",
+		5, &Answer{Tiers: []proto.Tier{1, 5, 0}, Choices: []uint8{0, 2, 0}, RecordsVersion: 7, Rates: [proto.Tiers]float64{proto.RAM: 2, proto.S3: 4}},
+		"03000000 010500 03000000 000200 0700000000000000 0000000000000040 0000000000000000 0000000000000000 0000000000000000 0000000000001040",
 	},
 	{6, &Release{5}, "0500000000000000"},
 	{
 		7, &Begin{Store: true, Node: -1, Job: 7, Label: "m", Requests: []proto.Request{
-			{Lease: 8, Part: proto.Part{Shelf: shelf, Key: key, Rank: 1}, Parent: key, Bytes: 256},
+			{Lease: 8, Part: proto.Part{Shelf: shelf, Key: key, Rank: 1}, Parent: key, Bytes: 256, Tokens: 3},
 		}},
-		"01 00 ffffffffffffffff 0700000000000000 01000000 6d 01000000 0800000000000000" + shelfHex + keyHex + "01" + keyHex + "0001000000000000",
+		"01 00 ffffffffffffffff 0700000000000000 01000000 6d 01000000 0800000000000000" + shelfHex + keyHex + "01" + keyHex + "0001000000000000 03000000",
 	},
 	{
-		8, &Grant{Lease: 8, Tier: proto.Disk, Extents: []arena.Extent{{Offset: 4096, Size: 8192}}, Form: proto.Form{Codec: 1, Bytes: 4097}, Read: proto.Timing{IO: 1, Checksum: 2}},
-		"0800000000000000 00000000 02 01000000 0010000000000000 0020000000000000 01 0110000000000000 0100000000000000 0200000000000000",
+		8, &Grant{Lease: 8, Tier: proto.Disk, Extents: []arena.Extent{{Offset: 4096, Size: 8192}}, Form: proto.Form{Codec: 1, Tokens: 3, Bytes: 4097}, Read: proto.Timing{IO: 1, Checksum: 2}},
+		"0800000000000000 00000000 02 01000000 0010000000000000 0020000000000000 01 03000000 0110000000000000 0100000000000000 0200000000000000",
 	},
-	{9, &End{[]proto.Ending{{Lease: 8, Moved: true, Form: proto.Form{Codec: 3, Bytes: 5}, Damaged: true}}}, "01000000 0800000000000000 01 03 0500000000000000 01"},
+	{9, &End{[]proto.Ending{{Lease: 8, Moved: true, Form: proto.Form{Codec: 3, Bytes: 5}, Damaged: true}}}, "01000000 0800000000000000 01 03 00000000 0500000000000000 01"},
 	{10, &Flush{}, ""},
 	{11, &GetStats{}, ""},
 	{12, &Stats{"{}"}, "02000000 7b7d"},
@@ -66,9 +72,15 @@ var golden = []struct {
 	{14, &Event{proto.Evicted, shelf, key}, "02" + shelfHex + keyHex},
 	{15, &Ping{}, ""},
 	{16, &GetIdentities{9}, "0900000000000000"},
-	{17, &Identities{[]proto.Identity{{Namespace: shelf.Namespace, Label: "m"}}}, "01000000" + namespaceHex + "01000000 6d"},
-	{18, &Forget{Namespace: shelf.Namespace, Everything: true, Directory: 9}, namespaceHex + "01 0900000000000000"},
+	{
+		17, &Identities{[]proto.Identity{{Digest: shelf.Namespace, Label: "m", Fields: record.Fields, Splits: 2, Open: true, Chunks: 3, RAMBytes: 4, DiskBytes: 5}}},
+		"01000000" + namespaceHex + "01000000 6d" + fieldsHex + "0200000000000000 01 0300000000000000 0400000000000000 0500000000000000",
+	},
+	{18, &Forget{Stem: proto.Stem{7: 1}, Everything: true, Directory: 9}, "0000000000000001 01 0900000000000000"},
 	{19, &Forgotten{3}, "0300000000000000"},
+	{20, (*Announce)(&record), recordHex},
+	{21, &GetRecords{proto.Stem{7: 1}}, "0000000000000001"},
+	{22, &Records{Version: 7, List: []proto.Record{record}}, "0700000000000000 01000000" + recordHex},
 }
 
 // frame returns the bytes of a frame of epoch 17 and call 34.
@@ -110,7 +122,7 @@ func TestBadFrames(t *testing.T) {
 		"unknown message 200":       frame(t, 200, ""),
 		"1 bytes follow":            frame(t, 15, "00"),
 		"ends inside a field":       frame(t, 6, "05"),
-		"a flag of 2":               frame(t, 9, "01000000 0800000000000000 02 00 0000000000000000 00"),
+		"a flag of 2":               frame(t, 9, "01000000 0800000000000000 02 00 00000000 0000000000000000 00"),
 		"4294967295 items":          frame(t, 9, "ffffffff"),
 		"does not begin as Telpher": frame(t, 1, "0000000000000000 01000000 01000000"),
 		"in 0 segments":             frame(t, 3, "01000000"+strings.Repeat("0100000000000000", 2)+"00"+strings.Repeat("0100000000000000", 2)+"00000000"),

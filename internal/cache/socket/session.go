@@ -186,6 +186,11 @@ func (s *Session) Lookup(ctx context.Context, q proto.Query) (proto.Answer, erro
 	if err != nil {
 		return proto.Answer{}, err
 	}
+	unknown := func(choice uint8) bool { return int(choice) > len(q.Others) }
+	if len(q.Others) > 0 && (len(answer.Choices) != len(answer.Tiers) || slices.ContainsFunc(answer.Choices, unknown)) {
+		s.fail(fmt.Errorf("%w: an answer that names no alternative for a key", ErrProtocol))
+		return proto.Answer{}, s.cause
+	}
 	return proto.Answer(*answer), nil
 }
 

@@ -141,10 +141,13 @@ func (s *Store) Find(name string) (Identity, error) {
 func (s *Store) FindAll(name string, owners *Owners) (matches []Identity, err error) {
 	identities := s.Identities()
 	for _, held := range owners.identities {
-		if i := slices.IndexFunc(identities, func(id Identity) bool { return id.namespace == held.Namespace }); i >= 0 {
+		if held.RAMBytes+held.DiskBytes == 0 {
+			continue
+		}
+		if i := slices.IndexFunc(identities, func(id Identity) bool { return id.namespace == held.Digest }); i >= 0 {
 			identities[i].Model = cmp.Or(identities[i].Model, held.Label)
 		} else {
-			identities = append(identities, Identity{Digest: held.Namespace.String(), Model: held.Label, namespace: held.Namespace})
+			identities = append(identities, Identity{Digest: held.Digest.String(), Model: held.Label, namespace: held.Digest})
 		}
 	}
 	for _, id := range identities {
@@ -202,7 +205,7 @@ type Part struct {
 }
 
 func partOf(h *format.Header) Part {
-	p := Part{Rank: int(h.Part.Rank), Format: format.Version, Codec: int(h.Form.Codec), Tokens: h.Tokens}
+	p := Part{Rank: int(h.Part.Rank), Format: format.Version, Codec: int(h.Form.Codec), Tokens: h.Form.Tokens}
 	if h.Format1 {
 		p.Format = 1
 	}

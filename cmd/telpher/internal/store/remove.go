@@ -41,7 +41,7 @@ func (s *Store) Remove(ctx context.Context, owners *Owners, identities ...Identi
 	var entries []entry
 	var erasures []proto.Erasure
 	for _, id := range identities {
-		entries, erasures = append(entries, id.entries...), append(erasures, proto.Erasure{Namespace: id.namespace})
+		entries, erasures = append(entries, id.entries...), append(erasures, proto.Erasure{Stem: id.namespace.Stem()})
 	}
 	return s.erase(ctx, owners, entries, erasures...)
 }

@@ -268,7 +268,7 @@ func TestCodedPartsAreListedAndDecoded(t *testing.T) {
 		return proto.Part{Shelf: shelf(1, 2), Key: proto.Key{key}, Rank: rank}
 	}
 	d.addPart(format.Header{Part: part(1, 0), PlainBytes: plainBytes, Format1: true}, plain)
-	d.addPart(format.Header{Part: part(1, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: number}, Tokens: 100, Tenant: [16]byte{0xab}, Expiry: 1 << 62}, coded)
+	d.addPart(format.Header{Part: part(1, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: number, Tokens: 100}, Tenant: [16]byte{0xab}, Expiry: 1 << 62}, coded)
 
 	s := d.open()
 	id, stored := s.Identities()[0], plainBytes+proto.RoundUp(int64(len(coded)))

@@ -57,7 +57,7 @@ func roundTrips(r *trial) {
 func forms(r *trial) {
 	for i, size := range []int64{1, 4096, 512 << 10, 1<<20 - 4096, 1<<20 - 1, 1 << 20, 1<<20 + 1, 2 << 20, large - 1, large} {
 		h := header(r.part(byte(1+i)), large)
-		h.Form, h.Tokens, h.Tenant = proto.Form{Codec: uint8(1 + i), Bytes: size}, 256, [16]byte{7}
+		h.Form, h.Tenant = proto.Form{Codec: uint8(1 + i), Tokens: uint32(256 + i), Bytes: size}, [16]byte{7}
 		r.check(r.tryPlant(h))
 		r.check(r.readInto(r.Context(), r.place(large), h))
 	}
