@@ -3,6 +3,7 @@ package sim
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -59,6 +60,8 @@ type connection struct {
 	changed sched.Signal
 	// moves counts the copies under way.
 	moves int
+	// lateCopy, unless 0, has the socket close halfway through the next copy, which then takes that much longer.
+	lateCopy time.Duration
 	// closed is set when the socket is, and lost when the client has noticed.
 	closed, lost, killed bool
 }

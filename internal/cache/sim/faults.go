@@ -28,6 +28,15 @@ var faults = []fault{
 	}},
 	{"client killed", func(s *storm, h *host) bool { pick(s.kernel, h.clients...).kill(); return true }},
 	{"client's socket closed", func(s *storm, h *host) bool { pick(s.kernel, h.clients...).disconnect(); return true }},
+	// Copies are so short that a random moment seldom falls into one.
+	{"client's socket closed in mid-copy", func(s *storm, h *host) bool {
+		c := pick(s.kernel, h.clients...).connection
+		if c != nil {
+			c.lateCopy = s.upTo(s.stall / 2)
+			s.later(func() { c.lateCopy = 0 })
+		}
+		return c != nil
+	}},
 	{"owner stopped", func(s *storm, h *host) bool {
 		h.run.stop()
 		s.later(h.run.proceed)

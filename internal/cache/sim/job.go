@@ -155,6 +155,10 @@ func (r *running) move(it *item) {
 	}
 	var err error
 	for half, at := range []int64{0, size / 2} {
+		if half == 1 && r.lateCopy > 0 {
+			r.hangUp()
+			r.sleep(r.lateCopy)
+		}
 		if r.sleep(r.toClient.link.latency + r.upTo(100*time.Microsecond)); r.killed || r.spoil && half == 1 {
 			err = errSpoilt
 			break
