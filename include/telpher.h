@@ -169,13 +169,18 @@ typedef struct {
     int64_t no_compression;        /* this cache's stores keep the plain bytes; with a server too */
 } telpher_options;
 
-/* A set of tensors that share their block ids. */
+/* A set of tensors that share their block ids. An opaque one sets the fields up to replicated, and a described one the others. */
 typedef struct {
     size_t size;
     const int64_t *page_bytes; /* the size of one block in each tensor, on one rank */
     size_t tensor_count;
     int32_t chunk_blocks;
     int32_t replicated; /* every rank has the same bytes, which are stored once */
+    const int32_t *layers; /* the model's layer number for each tensor of all stages, ascending */
+    size_t layer_count;
+    int64_t heads;      /* of the whole model, in each layer */
+    int64_t row_bytes;  /* one head's, for one token */
+    int64_t chunk_rows;
 } telpher_group;
 
 /* Everything that decides a chunk's bytes, apart from its key. */
@@ -189,6 +194,13 @@ typedef struct {
     size_t group_count;
     const char *const *extra; /* a name, its value, the next name, and so on */
     size_t extra_count;       /* of pairs */
+    const char *label;        /* what people see; never digested */
+    /* The rest is for described groups, whose digest has neither it nor ranks. */
+    const int32_t *stages; /* the first layer number of each pipeline stage */
+    size_t stage_count;
+    const int32_t *hosts; /* of each worker, stage by stage and then rank by rank */
+    size_t host_count;
+    int64_t host; /* whose workers a lookup answers for */
 } telpher_identity;
 
 typedef struct {
@@ -196,6 +208,10 @@ typedef struct {
     uintptr_t address; /* of the first page */
     int64_t bytes;     /* from there to the end of the last page */
     int64_t stride;    /* from one page to the next; the default is the page's size */
+    /* The rest is for described groups. By default a page is dense, and has head after head. */
+    int64_t block_rows;
+    int64_t head_stride;
+    int64_t row_stride;
 } telpher_tensor;
 
 typedef struct {
@@ -204,7 +220,9 @@ typedef struct {
     int64_t rank;
     const telpher_tensor *tensors; /* group after group, in the identity's order */
     size_t tensor_count;
-    const int32_t *layers; /* of each tensor, from 0 and in any order; by default a group's tensor i is layer i */
+    const int32_t *layers; /* of each tensor, from 0 and in any order; by default a described group's, or else 0, 1, 2 and so on */
+    int64_t stage;
+    const int32_t *group_tensors; /* how many of the tensors each group has; by default all that the identity lists */
 } telpher_layout;
 
 typedef struct {
@@ -234,6 +252,7 @@ typedef struct {
     int32_t group;
     int32_t first_block; /* lets a load start inside the chunk */
     size_t block_count;  /* how many of the request's blocks are this chunk's */
+    int32_t rows;        /* makes the chunk a short one; an opaque group's rows are its blocks */
 } telpher_chunk;
 
 typedef struct {

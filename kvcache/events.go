@@ -1,6 +1,7 @@
 package kvcache
 
 import (
+	"bytes"
 	"context"
 	"sync"
 
@@ -10,7 +11,7 @@ import (
 // maxQueuedEvents is how far a subscriber may fall behind before its events are replaced by one Lost.
 const maxQueuedEvents = 1 << 16
 
-// An Event reports a change to one group of a chunk.
+// An Event reports a change to one group of a chunk. With described groups, it is a change to what one host of one split keeps.
 type Event struct {
 	Kind  EventKind
 	Key   Key
@@ -26,9 +27,10 @@ type subscribers struct {
 
 // A Subscription queues the events of a namespace, in order. It never slows the cache down.
 type Subscription struct {
-	among     *subscribers
-	namespace proto.Namespace
-	events    []Event
+	among *subscribers
+	// prefix is what the names of the identity's shelves start with.
+	prefix []byte
+	events []Event
 	// changed is closed, and replaced, when the first event is queued or the subscription ends.
 	changed chan struct{}
 }
@@ -39,7 +41,10 @@ func (n *Namespace) Subscribe(ctx context.Context) (*Subscription, error) {
 		return nil, errNoNamespace
 	}
 	among := &n.cache.subscribers
-	s := &Subscription{among: among, namespace: n.shelves[0].Namespace, changed: make(chan struct{})}
+	s := &Subscription{among: among, prefix: n.digest[:], changed: make(chan struct{})}
+	if n.identity.described() {
+		s.prefix = n.digest[:len(n.digest)/2]
+	}
 	among.mu.Lock()
 	if among.closed {
 		among.mu.Unlock()
@@ -76,7 +81,7 @@ func (among *subscribers) notify(event proto.Event) {
 	among.mu.Lock()
 	defer among.mu.Unlock()
 	for s := range among.all {
-		if event.Kind != proto.Lost && event.Shelf.Namespace != s.namespace {
+		if event.Kind != proto.Lost && !bytes.HasPrefix(event.Shelf.Namespace[:], s.prefix) {
 			continue
 		}
 		if len(s.events) == 0 {

@@ -31,13 +31,11 @@ type Job struct {
 	err     error
 }
 
-// A jobItem is one part to move: all its blocks, or for a load those from first on.
+// A jobItem is one chunk of one group to move: all the blocks that have its rows, or for a load those from first on.
 type jobItem struct {
-	part   proto.Part
-	parent Key
-	group  *boundGroup
-	first  int
-	blocks []int
+	key, parent        Key
+	group, rows, first int
+	blocks             []int
 }
 
 // A Result is what came of one of a job's chunks.
@@ -142,7 +140,7 @@ func (j *Job) explainFailures() {
 		if r.Err == nil {
 			continue
 		}
-		r.Err = fmt.Errorf("key %s: %w", j.items[i].part.Key, r.Err)
+		r.Err = fmt.Errorf("key %s: %w", j.items[i].key, r.Err)
 		if failed++; failed == 1 {
 			j.err = r.Err
 		}

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -16,8 +15,9 @@ type Namespace struct {
 	cache    *Cache
 	identity Identity
 	label    string
-	// shelves has one shelf for each group.
-	shelves []proto.Shelf
+	digest   proto.Namespace
+	// own is what the identity's own split has for its Host.
+	own source
 }
 
 // Namespace returns the namespace of an identity. It refuses one whose chunks are larger than a tier.
@@ -29,16 +29,13 @@ func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
-	label := strings.ToValidUTF8(identity.Model[:min(len(identity.Model), proto.MaxLabelBytes)], "")
-	n := &Namespace{cache: c, identity: identity, label: label}
-	digest := identity.digest()
-	caps, known := c.caps()
-	for i, g := range identity.Groups {
-		shelf := proto.Shelf{Namespace: digest, Group: uint8(i), Ranks: uint8(g.storedRanks(identity.Ranks))}
-		if err := format.CheckFits(caps, shelf, g.partBytes()); known && err != nil {
+	label := strings.ToValidUTF8(identity.Label[:min(len(identity.Label), proto.MaxLabelBytes)], "")
+	n := &Namespace{cache: c, identity: identity, label: label, digest: identity.digest()}
+	n.own = n.ownSource(identity.Host)
+	if caps, known := c.caps(); known {
+		if err := n.checkFits(n.own, caps); err != nil {
 			return nil, err
 		}
-		n.shelves = append(n.shelves, shelf)
 	}
 	return n, nil
 }
@@ -48,7 +45,7 @@ func (n *Namespace) String() string {
 	if n.zero() {
 		return ""
 	}
-	return n.shelves[0].Namespace.String()
+	return n.digest.String()
 }
 
 // LookupOptions configure a lookup. The zero value finds the longest prefix, and holds nothing.
@@ -68,7 +65,8 @@ type LookupOptions struct {
 	Local bool
 }
 
-// A Match is the result of a lookup. A chunk is a hit only if every rank has stored it.
+// A Match is the result of a lookup. A chunk is a hit only if every rank has stored it or,
+// with described groups, if the engines of one split have stored all that this host's workers need of it.
 type Match struct {
 	// Prefix is the number of leading keys that hit.
 	Prefix int
@@ -106,12 +104,11 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	if n.zero() {
 		return Match{}, errNoNamespace
 	}
-	shelves, err := n.shelvesOf(opts.Groups)
-	if err != nil {
+	if err := n.checkGroups(opts.Groups); err != nil {
 		return Match{}, err
 	}
 	q := proto.Query{
-		Shelves: shelves, Keys: keys, Label: n.label,
+		Shelves: n.own.shelves(opts.Groups), Keys: keys, Label: n.label,
 		Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold,
 	}
 	if err := q.Check(); err != nil {
@@ -151,16 +148,14 @@ func (c *Cache) lookup(ctx context.Context, q proto.Query) (answer proto.Answer,
 	return answer, release, err
 }
 
-func (n *Namespace) shelvesOf(groups []int) ([]proto.Shelf, error) {
-	if len(groups) == 0 {
-		return n.shelves, nil
-	}
-	shelves := make([]proto.Shelf, len(groups))
-	for i, group := range groups {
-		if group < 0 || group >= len(n.shelves) {
-			return nil, proto.Invalidf("group %d: the identity has groups 0 to %d", group, len(n.shelves)-1)
+func (n *Namespace) checkGroups(groups []int) error {
+	for _, group := range groups {
+		if group < 0 || group >= len(n.own) {
+			return proto.Invalidf("group %d: the identity has groups 0 to %d", group, len(n.own)-1)
 		}
-		shelves[i] = n.shelves[group]
 	}
-	return shelves, nil
+	if len(n.own.shelves(groups)) == 0 {
+		return proto.Invalidf("host %d has no layer of the groups that are looked up", n.identity.Host)
+	}
+	return nil
 }

@@ -13,6 +13,7 @@ import (
 )
 
 // A job streams through a window of leases: a quarter of the arena, up to this.
+// The bytes are those that it moves, which may be a small slice of what its leases pin.
 // A load by layer has no limit in bytes but the quarter, since it needs all its chunks at once.
 const (
 	maxWindowBytes = 1 << 30
@@ -23,41 +24,53 @@ const (
 // It must not wait for them all: they may be waiting for the budget that these leases take.
 const gatherTime = time.Millisecond
 
-type itemState uint8
+type taskState uint8
 
 const (
-	waiting itemState = iota
+	waiting taskState = iota
 	requested
 	moving
 	finished
 )
 
+// A task is one lease's work: a slice of one part of one of the job's items.
+type task struct {
+	*slice
+	item  int
+	state taskState
+}
+
 // A run is the state of one job, which only the job's goroutine touches.
 type run struct {
 	*Job
-	ctx  context.Context
-	port *port
-	link *link
-	pins *pins
-	// firstLease is the number of the first item's lease. The others follow.
+	ctx   context.Context
+	port  *port
+	link  *link
+	pins  *pins
+	tasks []task
+	// firstLease is the number of the first task's lease. The others follow.
 	firstLease uint64
-	states     []itemState
-	// Each item in the window has one reply on its way at most, so sending never blocks.
+	// mayRelocate says that an item whose part is not found will be looked for in other splits.
+	// Until then the progress waits for it: unsettled counts what it waits for that is no task.
+	mayRelocate bool
+	unsettled   int
+	// Each task in the window has one reply on its way at most, so sending never blocks.
 	replies chan reply
 	endings []proto.Ending
 	// granted has the parts that are to go to the mover together, by the time that gathered fires.
 	granted  []partmover.Part
 	gathered <-chan time.Time
 
-	next, windowParts int
-	unanswered        int
-	windowBytes       int64
-	stages            stages
+	next, windowParts        int
+	unanswered               int
+	pinnedBytes, windowBytes int64
+	patience                 *time.Timer
+	stages                   stages
 }
 
-// A reply is the owner's answer for an item or, if grant.Lease is 0, the mover's.
+// A reply is the owner's answer for a task or, if grant.Lease is 0, the mover's.
 type reply struct {
-	item  int
+	task  int
 	grant proto.Grant
 	move  partmover.Result
 }
@@ -70,33 +83,54 @@ type stages struct {
 }
 
 func (p *port) run(ctx context.Context, job *Job) {
-	c, count := p.cache, len(job.items)
-	r := &run{
-		Job: job, ctx: ctx, port: p, stages: stages{began: time.Now()},
-		firstLease: c.numbers.Add(uint64(count)) - uint64(count) + 1,
-		states:     make([]itemState, count),
-		replies:    make(chan reply, min(count, maxWindowParts)),
-	}
+	c := p.cache
+	r := &run{Job: job, ctx: ctx, port: p, unsettled: len(job.items), stages: stages{began: time.Now()}}
 	defer r.log()
 	var err error
 	if r.link, r.pins, err = p.acquire(); err != nil {
+		r.plan(r.ownTasks())
 		r.abort(err)
 		return
 	}
 	defer r.link.users.Done()
 	defer context.AfterFunc(r.link.life, func() { job.cancel(context.Cause(r.link.life)) })()
-	patience := time.AfterFunc(c.timeout, func() {
+	r.patience = time.AfterFunc(c.timeout, func() {
 		job.cancel(fmt.Errorf("no progress for %v: %w", c.timeout, context.DeadlineExceeded))
 	})
-	defer patience.Stop()
+	defer r.patience.Stop()
 
 	if job.options.After != nil {
 		if err := job.options.After.Wait(ctx); err != nil {
 			job.cancel(fmt.Errorf("waiting for the job's event: %w", err))
 		}
 	}
-	ended := ctx.Done()
-	for r.next < count || r.windowParts > 0 {
+	r.stream(r.ownTasks())
+}
+
+// ownTasks moves each item as the worker's own split keeps it.
+func (r *run) ownTasks() []task {
+	tasks := make([]task, len(r.items))
+	for i := range tasks {
+		tasks[i] = task{slice: &r.worker.groups[r.items[i].group].own[0], item: i}
+	}
+	return tasks
+}
+
+func (r *run) plan(tasks []task) {
+	count := uint64(len(tasks))
+	r.tasks, r.next, r.firstLease = tasks, 0, r.port.cache.numbers.Add(count)-count+1
+	r.replies = make(chan reply, min(count, maxWindowParts))
+	if !r.store {
+		r.progress.Adjust(len(tasks) - r.unsettled)
+	}
+	r.unsettled = 0
+}
+
+// stream returns once all the tasks have finished.
+func (r *run) stream(tasks []task) {
+	r.plan(tasks)
+	ctx, ended := r.ctx, r.ctx.Done()
+	for r.next < len(tasks) || r.windowParts > 0 {
 		if ctx.Err() == nil {
 			r.request()
 		}
@@ -105,7 +139,7 @@ func (p *port) run(ctx context.Context, job *Job) {
 			for r.handle(first); len(r.replies) > 0; {
 				r.handle(<-r.replies)
 			}
-			patience.Reset(c.timeout)
+			r.patience.Reset(r.port.cache.timeout)
 		case <-r.gathered:
 			r.submit()
 		case <-ended:
@@ -122,47 +156,46 @@ func (p *port) run(ctx context.Context, job *Job) {
 
 // request asks for as many leases as the window has room for.
 func (r *run) request() {
-	limit := r.link.Caps().RAMBytes / 4
-	if !r.options.ByLayer {
-		limit = min(limit, maxWindowBytes)
-	}
-	batch := proto.Batch{Store: r.store, Wait: r.options.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.worker.label}
-	for ; r.next < len(r.states) && r.windowParts < maxWindowParts; r.next++ {
-		item := &r.items[r.next]
-		if r.windowParts > 0 && r.windowBytes+item.group.partBytes > limit {
+	batch := proto.Batch{Store: r.store, Wait: r.options.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.worker.namespace.label}
+	for limit := r.link.Caps().RAMBytes / 4; r.next < len(r.tasks) && r.windowParts < maxWindowParts; r.next++ {
+		t := &r.tasks[r.next]
+		item := &r.items[t.item]
+		partBytes, movedBytes := t.rowBytes*int64(item.rows), t.movedRowBytes*int64(item.rows)
+		if r.windowParts > 0 && (r.pinnedBytes+partBytes > limit || !r.options.ByLayer && r.windowBytes+movedBytes > maxWindowBytes) {
 			break
 		}
-		r.states[r.next] = requested
+		t.state = requested
 		r.unanswered++
 		r.windowParts++
-		r.windowBytes += item.group.partBytes
+		r.pinnedBytes, r.windowBytes = r.pinnedBytes+partBytes, r.windowBytes+movedBytes
 		batch.Requests = append(batch.Requests, proto.Request{
-			Lease: r.firstLease + uint64(r.next), Part: item.part, Parent: item.parent, Bytes: item.group.partBytes,
+			Lease: r.firstLease + uint64(r.next), Part: proto.Part{Shelf: t.shelf, Key: item.key, Rank: t.rank}, Parent: item.parent, Bytes: partBytes,
 		})
 	}
 	if len(batch.Requests) == 0 {
 		return
 	}
-	err := r.link.Begin(batch, func(g proto.Grant) { r.replies <- reply{item: int(g.Lease - r.firstLease), grant: g} })
+	err := r.link.Begin(batch, func(g proto.Grant) { r.replies <- reply{task: int(g.Lease - r.firstLease), grant: g} })
 	if err != nil {
 		r.cancel(err)
 	}
 }
 
 func (r *run) handle(reply reply) {
-	i, grant := reply.item, reply.grant
+	i, grant := reply.task, reply.grant
+	result := &r.results[r.tasks[i].item]
 	switch {
 	case grant.Lease == 0:
 		r.stages.pack += reply.move.Kernels
 		r.stages.dma += reply.move.DMA
 		r.finishLease(i, reply.move)
-	case r.states[i] != requested:
+	case r.tasks[i].state != requested:
 		// The request was withdrawn, which ends the lease too.
 	case grant.Err != nil || grant.Extents == nil:
-		r.results[i].Tier = grant.Tier
+		result.note(grant.Tier)
 		r.finish(i, grant.Err)
 	default:
-		r.results[i].Tier = grant.Tier
+		result.note(grant.Tier)
 		r.stages.io += grant.Read.IO
 		r.stages.checksum += grant.Read.Checksum
 		if err := r.move(i, grant); err != nil {
@@ -172,16 +205,17 @@ func (r *run) handle(reply reply) {
 }
 
 func (r *run) move(i int, grant proto.Grant) error {
-	item := &r.items[i]
+	t := &r.tasks[i]
+	item := &r.items[t.item]
 	extents, err := r.pins.memory(r.ctx, grant.Extents)
 	if err != nil {
 		return err
 	}
-	r.states[i] = moving
+	t.state = moving
 	r.unanswered--
 	r.granted = append(r.granted, partmover.Part{
-		Group: item.group.moved, First: item.first, Blocks: item.blocks, Host: extents, Form: grant.Form,
-		Done: func(result partmover.Result) { r.replies <- reply{item: i, move: result} },
+		Group: t.moved, Rows: item.rows, First: item.first, Blocks: item.blocks, Host: extents, Form: grant.Form,
+		Done: func(result partmover.Result) { r.replies <- reply{task: i, move: result} },
 	})
 	if !r.options.ByLayer {
 		r.submit()
@@ -213,40 +247,54 @@ func (r *run) finishLease(i int, move partmover.Result) {
 		err = fmt.Errorf("%w: %w", ErrCorrupt, err)
 	}
 	r.endings = append(r.endings, proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil, Form: move.Form, Damaged: damaged})
-	if item := &r.items[i]; err == nil {
-		r.stages.bytes += item.group.partBytes / int64(item.group.chunkBlocks) * int64(len(item.blocks))
+	if t := &r.tasks[i]; err == nil {
+		item := &r.items[t.item]
+		blockRows := r.worker.groups[item.group].blockRows
+		r.stages.bytes += t.movedRowBytes * int64(min(len(item.blocks)*blockRows, item.rows-item.first*blockRows))
 	}
 	r.finish(i, err)
 }
 
 func (r *run) finish(i int, err error) {
-	if r.states[i] != waiting {
+	t := &r.tasks[i]
+	if rows := int64(r.items[t.item].rows); t.state != waiting {
 		r.windowParts--
-		r.windowBytes -= r.items[i].group.partBytes
+		r.pinnedBytes, r.windowBytes = r.pinnedBytes-t.rowBytes*rows, r.windowBytes-t.movedRowBytes*rows
 	}
-	if r.states[i] == requested {
+	if t.state == requested {
 		r.unanswered--
 	}
-	if r.states[i] != moving && !r.store {
+	switch {
+	case t.state == moving || r.store:
+	case r.mayRelocate && errors.Is(err, ErrNotFound):
+		r.unsettled++
+	default:
 		r.progress.Skip()
 	}
-	r.states[i] = finished
-	if err != nil {
-		r.results[i] = Result{Err: err}
+	t.state = finished
+	if result := &r.results[t.item]; err != nil && result.Err == nil {
+		*result = Result{Err: err}
 	}
 }
 
-// abort fails every item that is not being moved.
+// note keeps the slowest tier of a chunk's parts, unless one has failed.
+func (r *Result) note(tier Tier) {
+	if r.Err == nil {
+		r.Tier = max(r.Tier, tier)
+	}
+}
+
+// abort fails every task that is not being moved.
 func (r *run) abort(cause error) {
-	for i, state := range r.states {
-		switch state {
+	for i := range r.tasks {
+		switch r.tasks[i].state {
 		case waiting:
 			r.finish(i, cause)
 		case requested:
 			r.finishLease(i, partmover.Result{Err: cause})
 		}
 	}
-	r.next = len(r.states)
+	r.next = len(r.tasks)
 }
 
 // endLeases hands finished leases back. A store counts only once the owner has heard of it.
@@ -258,7 +306,7 @@ func (r *run) endLeases() {
 		r.cancel(err)
 		for _, ending := range r.endings {
 			if r.store && ending.Moved {
-				r.results[ending.Lease-r.firstLease] = Result{Err: err}
+				r.results[r.tasks[ending.Lease-r.firstLease].item] = Result{Err: err}
 			}
 		}
 	} else if r.store {

@@ -1,6 +1,7 @@
 package kvcache
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -15,9 +16,14 @@ const maxJobChunks = 1 << 20
 
 // A Worker stores and loads the blocks of one rank.
 type Worker struct {
-	port   *port
-	label  string
-	groups []boundGroup
+	namespace *Namespace
+	port      *port
+	host      int
+	groups    []boundGroup
+	// elements is the type that stores encode.
+	elements codec.Type
+	// moved has a *partmover.Group for each groupTile that the worker has met.
+	moved sync.Map
 	// layers is one more than the highest.
 	layers int
 
@@ -37,20 +43,26 @@ func (n *Namespace) Attach(layout Layout) (*Worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &Worker{label: n.label, groups: groups}
+	w := &Worker{namespace: n, groups: groups}
 	if w.port, err = n.cache.attach(dev); err != nil {
 		return nil, err
 	}
-	elements := codec.TypeNamed(n.identity.DataType)
-	if n.cache.noCompression {
-		elements = codec.Bytes
+	if !n.cache.noCompression {
+		w.elements = codec.TypeNamed(n.identity.DataType)
 	}
-	for i := range groups {
+	if n.identity.described() {
+		w.host = n.identity.Hosts[layout.Stage*n.identity.Ranks+layout.Rank]
+	}
+	w.targeted = make([][]uint64, len(groups))
+	for i, places := range n.ownSource(w.host) {
 		g := &groups[i]
-		g.moved = w.port.mover.NewGroup(g.tensors, g.chunkBlocks, elements)
-		w.targeted = append(w.targeted, make([]uint64, g.blocks/64+1))
-		for _, t := range g.tensors {
-			w.layers = max(w.layers, t.Layer+1)
+		if n.identity.described() {
+			g.own = w.slicesOf(i, places)
+		} else {
+			g.own = w.opaqueSlices(i, places, layout.Rank)
+		}
+		if len(g.own) > 0 {
+			w.targeted[i], w.layers = make([]uint64, g.blocks/64+1), max(w.layers, g.layers)
 		}
 	}
 	return w, nil
@@ -86,10 +98,13 @@ type Chunk struct {
 	// or the zero Key. Eviction takes a chunk before its parent.
 	Parent Key
 	Group  int
-	// Blocks are the ids of the chunk's blocks, in order. A store needs all of them.
+	// Blocks are the ids of the chunk's blocks, in order. A store needs all that have its rows.
 	Blocks []int
 	// FirstBlock lets a load take part of a chunk: Blocks[0] receives the chunk's block of this number.
 	FirstBlock int
+	// Rows, unless 0, makes the chunk a short one of so many rows, and no later row is read or written. An opaque group's
+	// rows are its blocks. Its store and its loads have to agree on the number, so the key has to depend on it.
+	Rows int
 }
 
 // JobOptions configure a store or a load.
@@ -167,11 +182,10 @@ func (w *Worker) items(store bool, chunks []Chunk) ([]jobItem, error) {
 	}
 	items, blocks := make([]jobItem, len(chunks)), make([]int, 0, count)
 	for i, c := range chunks {
-		g := &w.groups[c.Group]
 		blocks = append(blocks, c.Blocks...)
 		items[i] = jobItem{
-			part:   proto.Part{Shelf: g.shelf, Key: c.Key, Rank: g.rank},
-			parent: c.Parent, group: g, first: c.FirstBlock, blocks: blocks[len(blocks)-len(c.Blocks):],
+			key: c.Key, parent: c.Parent, group: c.Group, rows: cmp.Or(c.Rows, w.groups[c.Group].chunkRows),
+			first: c.FirstBlock, blocks: blocks[len(blocks)-len(c.Blocks):],
 		}
 	}
 	return items, nil
@@ -183,15 +197,20 @@ func (w *Worker) problem(store bool, c *Chunk) string {
 		return fmt.Sprintf("group %d, where the layout has groups 0 to %d", c.Group, len(w.groups)-1)
 	}
 	g := &w.groups[c.Group]
+	chunkBlocks := (cmp.Or(c.Rows, g.chunkRows) + g.blockRows - 1) / g.blockRows
 	switch {
+	case len(g.own) == 0:
+		return fmt.Sprintf("group %d, of which this worker has no tensors", c.Group)
+	case c.Rows < 0 || c.Rows > g.chunkRows:
+		return fmt.Sprintf("%d rows, where a chunk has %d", c.Rows, g.chunkRows)
 	case c.Key == Key{}:
 		return "its key is zero"
 	case c.Key == c.Parent:
 		return fmt.Sprintf("key %s is its own parent", c.Key)
-	case store && (c.FirstBlock != 0 || len(c.Blocks) != g.chunkBlocks):
-		return fmt.Sprintf("%d blocks from block %d on, where a store needs all %d", len(c.Blocks), c.FirstBlock, g.chunkBlocks)
-	case len(c.Blocks) == 0 || c.FirstBlock < 0 || c.FirstBlock > g.chunkBlocks-len(c.Blocks):
-		return fmt.Sprintf("%d blocks from block %d on, where a chunk has %d", len(c.Blocks), c.FirstBlock, g.chunkBlocks)
+	case store && (c.FirstBlock != 0 || len(c.Blocks) != chunkBlocks):
+		return fmt.Sprintf("%d blocks from block %d on, where a store needs all %d", len(c.Blocks), c.FirstBlock, chunkBlocks)
+	case len(c.Blocks) == 0 || c.FirstBlock < 0 || c.FirstBlock > chunkBlocks-len(c.Blocks):
+		return fmt.Sprintf("%d blocks from block %d on, where a chunk has %d", len(c.Blocks), c.FirstBlock, chunkBlocks)
 	}
 	for _, block := range c.Blocks {
 		if block < 0 || block >= g.blocks {
@@ -204,7 +223,7 @@ func (w *Worker) problem(store bool, c *Chunk) string {
 // checkTargets refuses a load that would write one block twice, leaving either's bytes or a mix.
 func (w *Worker) checkTargets(items []jobItem) (err error) {
 	for i := range items {
-		targeted := w.targeted[items[i].part.Shelf.Group]
+		targeted := w.targeted[items[i].group]
 		for _, block := range items[i].blocks {
 			word, bit := &targeted[block>>6], uint64(1)<<(block&63)
 			if *word&bit != 0 && err == nil {
@@ -214,7 +233,7 @@ func (w *Worker) checkTargets(items []jobItem) (err error) {
 		}
 	}
 	for i := range items {
-		targeted := w.targeted[items[i].part.Shelf.Group]
+		targeted := w.targeted[items[i].group]
 		for _, block := range items[i].blocks {
 			targeted[block>>6] = 0
 		}

@@ -43,14 +43,20 @@ func readIdentity(id *C.telpher_identity) (kvcache.Identity, error) {
 		return kvcache.Identity{}, err
 	}
 	groups, groupsErr := convert("groups", id.groups, id.group_count, func(_ int, g *C.telpher_group) (kvcache.Group, error) {
-		pageBytes, err := integers[int64]("page_bytes", g.page_bytes, g.tensor_count)
-		return kvcache.Group{PageBytes: pageBytes, ChunkBlocks: int(g.chunk_blocks), Replicated: g.replicated != 0}, err
+		pageBytes, pagesErr := integers[int64]("page_bytes", g.page_bytes, g.tensor_count)
+		layers, layersErr := integers[int]("layers", g.layers, g.layer_count)
+		return kvcache.Group{
+			PageBytes: pageBytes, ChunkBlocks: int(g.chunk_blocks), Replicated: g.replicated != 0,
+			Layers: layers, Heads: int(g.heads), RowBytes: int64(g.row_bytes), ChunkRows: int(g.chunk_rows),
+		}, cmp.Or(pagesErr, layersErr)
 	})
+	stages, stagesErr := integers[int]("stages", id.stages, id.stage_count)
+	hosts, hostsErr := integers[int]("hosts", id.hosts, id.host_count)
 	extra, extraErr := readExtra(id)
 	return kvcache.Identity{
-		Model: C.GoString(id.model), Weights: C.GoString(id.weights), DataType: C.GoString(id.data_type),
-		Ranks: int(id.ranks), Groups: groups, Extra: extra,
-	}, cmp.Or(groupsErr, extraErr)
+		Model: C.GoString(id.model), Label: C.GoString(id.label), Weights: C.GoString(id.weights), DataType: C.GoString(id.data_type),
+		Ranks: int(id.ranks), Stages: stages, Hosts: hosts, Host: int(id.host), Groups: groups, Extra: extra,
+	}, cmp.Or(groupsErr, stagesErr, hostsErr, extraErr)
 }
 
 func readExtra(id *C.telpher_identity) (map[string]string, error) {

@@ -36,7 +36,7 @@ PYTHON void Py_DecRef(PyObject *);
 PYTHON PyObject PyList_Type;
 
 // The names of a Chunk's fields.
-static PyObject *key, *parent, *group, *first_block, *blocks;
+static PyObject *key, *parent, *group, *first_block, *rows, *blocks;
 
 // The functions below return 0 or NULL with an exception set, which the package replaces with one that names the cause.
 
@@ -96,7 +96,8 @@ static int pack(PyObject *chunks, packing *p) {
         for (size_t j = 0; j < to->block_count; j++) __builtin_prefetch(PyList_GetItem(p->lists[i], j));
         p->id_count += to->block_count;
         if (!read_key_field(chunk, key, to->key) || !read_key_field(chunk, parent, to->parent) ||
-            !read_integer_field(chunk, group, &to->group) || !read_integer_field(chunk, first_block, &to->first_block)) {
+            !read_integer_field(chunk, group, &to->group) || !read_integer_field(chunk, first_block, &to->first_block) ||
+            !read_integer_field(chunk, rows, &to->rows)) {
             return 0;
         }
     }
@@ -146,6 +147,6 @@ PyObject *telpherPythonSubmit(void) {
     static PyMethodDef method = {"submit", submit, METH_VARARGS, NULL};
     int ok = (key = PyUnicode_InternFromString("key")) && (parent = PyUnicode_InternFromString("parent")) &&
              (group = PyUnicode_InternFromString("group")) && (blocks = PyUnicode_InternFromString("blocks")) &&
-             (first_block = PyUnicode_InternFromString("first_block"));
+             (first_block = PyUnicode_InternFromString("first_block")) && (rows = PyUnicode_InternFromString("rows"));
     return ok ? PyCFunction_NewEx(&method, NULL, NULL) : NULL;
 }

@@ -45,34 +45,55 @@ func telpherAttach(handle C.telpher_handle, layout *C.telpher_layout, out *C.tel
 }
 
 func (w *worker) attach(n *namespace, layout *C.telpher_layout) error {
-	wanted := 0
-	for _, g := range n.groups {
-		wanted += len(g.PageBytes)
-	}
-	if layout.tensor_count != C.size_t(wanted) {
-		return invalidf("the layout has %d tensors, and the identity %d", layout.tensor_count, wanted)
+	counts, err := n.tensorCounts(layout)
+	if err != nil {
+		return err
 	}
 	tensors, err := convert("tensors", layout.tensors, layout.tensor_count, w.wrap)
 	if err != nil {
 		return err
 	}
-	bound := kvcache.Layout{Rank: int(layout.rank), Groups: byGroup(n, tensors)}
+	bound := kvcache.Layout{Rank: int(layout.rank), Stage: int(layout.stage), Groups: byGroup(counts, tensors)}
 	if layout.layers != nil {
 		layers, err := integers[int]("layers", layout.layers, layout.tensor_count)
 		if err != nil {
 			return err
 		}
-		bound.Layers = byGroup(n, layers)
+		bound.Layers = byGroup(counts, layers)
 	}
 	w.Worker, err = n.Attach(bound)
 	return err
 }
 
-// byGroup cuts a list that has an element for each of a namespace's tensors.
-func byGroup[T any](n *namespace, all []T) [][]T {
-	groups := make([][]T, len(n.groups))
-	for i, g := range n.groups {
-		groups[i], all = all[:len(g.PageBytes)], all[len(g.PageBytes):]
+// tensorCounts returns how many of a layout's tensors each group has.
+func (n *namespace) tensorCounts(layout *C.telpher_layout) (counts []int, err error) {
+	stated := "the identity"
+	for _, g := range n.groups {
+		counts = append(counts, len(g.PageBytes)+len(g.Layers))
+	}
+	if layout.group_tensors != nil {
+		stated = "its group_tensors"
+		if counts, err = integers[int]("group_tensors", layout.group_tensors, C.size_t(len(counts))); err != nil {
+			return nil, err
+		}
+	}
+	wanted := 0
+	for i, count := range counts {
+		if wanted += count; count < 0 {
+			return nil, invalidf("group_tensors[%d] is %d", i, count)
+		}
+	}
+	if layout.tensor_count != C.size_t(wanted) {
+		return nil, invalidf("the layout has %d tensors, and %s %d", layout.tensor_count, stated, wanted)
+	}
+	return counts, nil
+}
+
+// byGroup cuts a list that has an element for each of a layout's tensors.
+func byGroup[T any](counts []int, all []T) [][]T {
+	groups := make([][]T, len(counts))
+	for i, count := range counts {
+		groups[i], all = all[:count], all[count:]
 	}
 	return groups
 }
@@ -83,7 +104,9 @@ func (w *worker) wrap(i int, t *C.telpher_tensor) (kvcache.Tensor, error) {
 		return kvcache.Tensor{}, fmt.Errorf("tensor %d: %w", i, err)
 	}
 	w.wrapped = append(w.wrapped, memory)
-	return kvcache.Tensor{Memory: memory, Stride: int64(t.stride)}, nil
+	return kvcache.Tensor{
+		Memory: memory, Stride: int64(t.stride), BlockRows: int(t.block_rows), HeadStride: int64(t.head_stride), RowStride: int64(t.row_stride),
+	}, nil
 }
 
 func (w *worker) unwrap() (err error) {
@@ -164,7 +187,7 @@ func readChunks(request *C.telpher_request) ([]kvcache.Chunk, error) {
 		}
 		own := blocks[:c.block_count]
 		blocks = blocks[c.block_count:]
-		return kvcache.Chunk{Key: keyOf(&c.key), Parent: keyOf(&c.parent), Group: int(c.group), Blocks: own, FirstBlock: int(c.first_block)}, nil
+		return kvcache.Chunk{Key: keyOf(&c.key), Parent: keyOf(&c.parent), Group: int(c.group), Blocks: own, FirstBlock: int(c.first_block), Rows: int(c.rows)}, nil
 	})
 	if err == nil && len(blocks) > 0 {
 		return nil, invalidf("%d of the request's blocks belong to no chunk", len(blocks))

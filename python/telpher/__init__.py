@@ -26,7 +26,7 @@ from ._errors import (
     UnreachableError,
 )
 from ._events import Event, Subscription
-from ._identity import NO_KEY, Group, Identity, next_key
+from ._identity import NO_KEY, DescribedGroup, Group, Identity, next_key
 from ._job import Job, Result
 from ._library import command_path
 from ._namespace import Match, Namespace
@@ -43,6 +43,7 @@ __all__ = [
     "CorruptError",
     "DeadlineError",
     "DeniedError",
+    "DescribedGroup",
     "DroppedError",
     "Error",
     "Event",

@@ -147,6 +147,11 @@ class Group(Sized):
         ("tensor_count", c_size_t),
         ("chunk_blocks", c_int32),
         ("replicated", c_int32),
+        ("layers", POINTER(c_int32)),
+        ("layer_count", c_size_t),
+        ("heads", c_int64),
+        ("row_bytes", c_int64),
+        ("chunk_rows", c_int64),
     )
 
 
@@ -161,6 +166,12 @@ class Identity(Sized):
         ("group_count", c_size_t),
         ("extra", POINTER(c_char_p)),
         ("extra_count", c_size_t),
+        ("label", c_char_p),
+        ("stages", POINTER(c_int32)),
+        ("stage_count", c_size_t),
+        ("hosts", POINTER(c_int32)),
+        ("host_count", c_size_t),
+        ("host", c_int64),
     )
 
 
@@ -170,6 +181,9 @@ class Tensor(Sized):
         ("address", c_size_t),
         ("bytes", c_int64),
         ("stride", c_int64),
+        ("block_rows", c_int64),
+        ("head_stride", c_int64),
+        ("row_stride", c_int64),
     )
 
 
@@ -181,6 +195,8 @@ class Layout(Sized):
         ("tensors", POINTER(Tensor)),
         ("tensor_count", c_size_t),
         ("layers", POINTER(c_int32)),
+        ("stage", c_int64),
+        ("group_tensors", POINTER(c_int32)),
     )
 
 

@@ -23,7 +23,7 @@ def next_key(parent: bytes, content: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Group:
-    """A set of tensors that share their block ids."""
+    """A set of tensors that share their block ids, and whose pages are opaque."""
 
     page_bytes: Sequence[int]
     """The size of one block in each tensor, on one rank: see telpher.page_bytes."""
@@ -36,40 +36,83 @@ class Group:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DescribedGroup:
+    """A Group that is known head by head, so that what an engine of one shape has stored loads into any other."""
+
+    layers: Sequence[int]
+    """The model's layer number for each tensor of all stages, ascending. A layer may have several tensors."""
+    heads: int
+    """How many the whole model has in each layer. Latent attention has 1."""
+    row_bytes: int
+    """The size of one head's row. A row is normally one token's."""
+    chunk_rows: int = 256
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Identity:
-    """Everything that decides a chunk's bytes, apart from its key. Change one field, and every lookup misses."""
+    """Everything that decides a chunk's bytes, apart from its key. Change one field, and every lookup misses.
+
+    Its groups are all of one kind. With described ones, ranks, stages, hosts and host are not digested.
+    """
 
     model: str
-    groups: Sequence[Group]
+    groups: Sequence[Group | DescribedGroup]
+    label: str = ""
+    """What people see, as in `telpher store ls`. It is never digested. The default is the model."""
     weights: str = ""
     """Tells one set of weights from another under the same name: a revision or a checksum."""
     data_type: str = ""
     ranks: int = 1
-    """How many workers each keep a share of every chunk."""
+    """How many workers each keep a share of every chunk. With described groups, the tensor ranks of one stage."""
+    stages: Sequence[int] = ()
+    """The first layer number of each pipeline stage, from 0. Like hosts and host, it is for described groups."""
+    hosts: Sequence[int] = ()
+    """The host of each worker, stage by stage and then rank by rank. By default all are on host 0."""
+    host: int = 0
+    """The one whose workers a lookup answers for."""
     extra: Mapping[str, str] = field(default_factory=dict)
     """Whatever else changes the bytes, such as RoPE settings or the order of a page's elements."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "groups", tuple(self.groups))
+        for name in ("groups", "stages", "hosts"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         object.__setattr__(self, "extra", dict(self.extra))
 
 
-def encode(identity: Identity) -> _abi.Identity:
-    groups = [
-        _abi.Group(
-            page_bytes=_abi.integers("a page's size", group.page_bytes, ctypes.c_int64),
-            tensor_count=len(group.page_bytes),
-            chunk_blocks=group.chunk_blocks,
-            replicated=group.replicated,
+def _encode_group(group: Group | DescribedGroup) -> _abi.Group:
+    if isinstance(group, DescribedGroup):
+        return _abi.Group(
+            layers=_abi.integers("a layer", group.layers, ctypes.c_int32),
+            layer_count=len(group.layers),
+            heads=group.heads,
+            row_bytes=group.row_bytes,
+            chunk_rows=group.chunk_rows,
         )
-        for group in identity.groups
-    ]
+    return _abi.Group(
+        page_bytes=_abi.integers("a page's size", group.page_bytes, ctypes.c_int64),
+        tensor_count=len(group.page_bytes),
+        chunk_blocks=group.chunk_blocks,
+        replicated=group.replicated,
+    )
+
+
+def encode(identity: Identity) -> _abi.Identity:
+    groups = [_encode_group(group) for group in identity.groups]
     extra = [_abi.text(f"extra[{pair[0]!r}]", part) for pair in identity.extra.items() for part in pair]
     return _abi.Identity(
         model=_abi.text("model", identity.model),
         weights=_abi.text("weights", identity.weights),
         data_type=_abi.text("data_type", identity.data_type),
+        label=_abi.text("label", identity.label),
         ranks=identity.ranks,
+        stages=_abi.integers("a stage's first layer", identity.stages, ctypes.c_int32),
+        stage_count=len(identity.stages),
+        hosts=_abi.integers("a host", identity.hosts, ctypes.c_int32),
+        host_count=len(identity.hosts),
+        host=identity.host,
         groups=_abi.array(_abi.Group, groups),
         group_count=len(groups),
         extra=_abi.array(ctypes.c_char_p, extra),

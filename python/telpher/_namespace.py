@@ -9,13 +9,17 @@ from ._errors import InvalidError
 from ._events import Subscription
 from ._identity import Identity, encode
 from ._job import TIERS
+from ._layout import Layout
 from ._library import interruptibly, library
 from ._lifetime import free, when_dropped
 from ._worker import Worker
 
 
 class Match:
-    """The result of a lookup. A chunk is a hit only if every rank has stored it."""
+    """The result of a lookup. A chunk is a hit only if every rank has stored it.
+
+    With described groups, it is if the engines of one split have stored all that this host's workers need of it.
+    """
 
     prefix: int
     """The number of leading keys that hit."""
@@ -101,18 +105,24 @@ class Namespace:
         lib.check(lib.lookup(self._handle, query, match, tiers))
         return Match(match, tiers.raw if each else tiers.raw[: match.prefix])
 
-    def attach(self, *groups: _tensors.Tensors, rank: int = 0, layers: Sequence[Sequence[int]] | None = None) -> Worker:
+    def attach(
+        self, *groups: _tensors.Tensors, rank: int = 0, stage: int = 0, layers: Sequence[Sequence[int]] | None = None
+    ) -> Worker:
         """Returns the worker for one rank's tensors, which it uses in place and keeps alive.
 
         Each argument has the tensors of one of the identity's groups: a list, or a dict whose names
         errors will use. They are PyTorch tensors or NumPy arrays on one device. `tensor[i]` is block i's
-        page, which has to be dense; the pages may lie any distance apart.
+        page, which has to be dense; the pages may lie any distance apart. A group that is not this worker's is empty.
+
+        A described group has the tensors of the stage's layers, each as a view of shape
+        (blocks, this rank's heads, rows in a block, a row's elements). Only the last dimension has to be dense.
 
         Args:
-            layers: for each group, the layer of each tensor, from 0. By default a group's tensor i is layer i.
+            layers: for each group, the layer of each tensor, from 0.
+                By default a described group's have their own numbers, and an opaque group's tensor i is layer i.
         """
-        layout = _tensors.Layout(self.identity, groups)
-        lib, raw = library(), layout.encode(rank, layers)
+        layout = Layout(self.identity, groups)
+        lib, raw = library(), layout.encode(rank, stage, layers)
         return interruptibly(lambda: Worker(self, lib.create(lib.attach, self._handle, raw), layout))
 
     def subscribe(self) -> Subscription:
@@ -121,4 +131,4 @@ class Namespace:
         return Subscription(self, lib.create(lib.subscribe, self._handle))
 
     def __repr__(self) -> str:
-        return f"Namespace({self.identity.model!r}, {self.digest})"
+        return f"Namespace({self.identity.label or self.identity.model!r}, {self.digest})"

@@ -1,13 +1,10 @@
 """Finds the pages of PyTorch tensors and NumPy arrays, and imports neither library."""
 
-import ctypes
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import _abi
 from ._errors import InvalidError
-from ._identity import Identity
 
 Tensors = Sequence[Any] | Mapping[str, Any]
 
@@ -82,12 +79,16 @@ def raw_stream(gpu: int | None, stream: Any) -> int:
     return int(stream.cuda_stream)
 
 
-def pages_of(name: str, tensor: Any) -> Pages:
+def writable(name: str, tensor: Any) -> Strided:
     if (found := strided_of(name, tensor)) is None:
         raise InvalidError(f"{name} is a {type(tensor).__name__}: want a PyTorch tensor or a NumPy array")
     if not found.writable:
         raise InvalidError(f"{name} is read-only")
-    return pages_in(name, found)
+    return found
+
+
+def pages_of(name: str, tensor: Any) -> Pages:
+    return pages_in(name, writable(name, tensor))
 
 
 def pages_in(name: str, tensor: Strided) -> Pages:
@@ -100,57 +101,3 @@ def pages_in(name: str, tensor: Strided) -> Pages:
     if shape[0] > 1 and strides[0] < size:
         raise InvalidError(f"{described}, so its pages overlap or run backwards")
     return Pages(tensor.alias, tensor.device, tensor.address, shape[0], size, strides[0] if shape[0] > 1 else size)
-
-
-class Layout:
-    """One rank's tensors, checked against an identity."""
-
-    def __init__(self, identity: Identity, groups: Sequence[Tensors]) -> None:
-        if len(groups) != len(identity.groups):
-            raise InvalidError(f"{len(groups)} lists of tensors, where the identity has {len(identity.groups)} groups")
-        self._counts = [len(group.page_bytes) for group in identity.groups]
-        self.tensors: list[Pages] = []
-        for number, (group, tensors) in enumerate(zip(identity.groups, groups, strict=True)):
-            if not isinstance(tensors, Sequence | Mapping):
-                raise InvalidError(f"group {number} is a {type(tensors).__name__}: want a list or a dict of tensors")
-            if len(tensors) != len(group.page_bytes):
-                raise InvalidError(
-                    f"group {number} has {len(tensors)} tensors, and the identity {len(group.page_bytes)}"
-                )
-            named = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
-            for (name, tensor), size in zip(named, group.page_bytes, strict=True):
-                self._add(f"tensor {name!r} of group {number}", tensor, size)
-
-    @property
-    def device(self) -> str:
-        return self.tensors[0].device
-
-    def _add(self, name: str, tensor: Any, size: int) -> None:
-        pages = pages_of(name, tensor)
-        if pages.page_bytes != size:
-            raise InvalidError(f"{name} has pages of {pages.page_bytes} bytes, and the identity says {size}")
-        if self.tensors and pages.device != self.device:
-            raise InvalidError(f"{name} is on {pages.device}, and the first tensor on {self.device}")
-        self.tensors.append(pages)
-
-    def encode(self, rank: int, layers: Sequence[Sequence[int]] | None) -> _abi.Layout:
-        tensors = [
-            _abi.Tensor(address=t.address, bytes=(t.blocks - 1) * t.stride + t.page_bytes, stride=t.stride)
-            for t in self.tensors
-        ]
-        return _abi.Layout(
-            device=self.device.encode(),
-            rank=rank,
-            tensors=_abi.array(_abi.Tensor, tensors),
-            tensor_count=len(tensors),
-            layers=None if layers is None else self._encode_layers(layers),
-        )
-
-    def _encode_layers(self, layers: Sequence[Sequence[int]]) -> Any:
-        try:
-            counts = [len(group) for group in layers]
-        except TypeError:
-            raise InvalidError(f"layers is {layers!r}: want a list of numbers for each group") from None
-        if counts != self._counts:
-            raise InvalidError(f"layers has lists of {counts} numbers, and the groups have {self._counts} tensors")
-        return _abi.integers("a layer", [layer for group in layers for layer in group], ctypes.c_int32)

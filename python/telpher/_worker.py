@@ -9,9 +9,10 @@ from . import _abi
 from ._errors import InvalidError
 from ._identity import NO_KEY
 from ._job import Job
+from ._layout import Layout
 from ._library import library, run_task
 from ._lifetime import Closer
-from ._tensors import Layout, gpu_of, raw_stream
+from ._tensors import gpu_of, raw_stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,16 +21,21 @@ class Chunk:
 
     key: bytes
     blocks: Sequence[int]
-    """The ids of the chunk's blocks, in order. A store needs all of them."""
+    """The ids of the chunk's blocks, in order. A store needs all that have its rows."""
     parent: bytes = NO_KEY
     """The key of the chunk before this one. Eviction takes a chunk before its parent."""
     group: int = 0
     first_block: int = 0
     """Lets a load take part of a chunk: blocks[0] receives the chunk's block of this number."""
+    rows: int = 0
+    """Unless 0, the chunk is a short one of so many rows, and no later row is read or written.
+
+    An opaque group's rows are its blocks. A store and its loads have to agree on it, so the key has to depend on it.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An engine pickles each step's chunks for its ranks, and a dataclass's own way is several times slower.
-        return type(self), (self.key, self.blocks, self.parent, self.group, self.first_block)
+        return type(self), (self.key, self.blocks, self.parent, self.group, self.first_block, self.rows)
 
 
 class Worker:
@@ -103,6 +109,7 @@ def _explain(chunks: object) -> None:
         _abi.check_key(f"chunk {number}: its parent", chunk.parent)
         _abi.integer(f"chunk {number}: its group", chunk.group, ctypes.c_int32)
         _abi.integer(f"chunk {number}: its first_block", chunk.first_block, ctypes.c_int32)
+        _abi.integer(f"chunk {number}: its rows", chunk.rows, ctypes.c_int32)
         if not hasattr(chunk.blocks, "__len__"):
             raise InvalidError(f"chunk {number}: its blocks are {chunk.blocks!r}: want a list of ids") from None
         _abi.integers(f"chunk {number}: a block id", chunk.blocks, ctypes.c_int32)

@@ -53,3 +53,11 @@ type Shape struct {
 	// RowElements is the number of elements that each token has, or 0 if that is unknown.
 	RowElements int
 }
+
+// ShapeOfRows returns the shape of a slab whose rows have this size, which is 0 if it is unknown.
+func (t Type) ShapeOfRows(rowBytes int) Shape {
+	if !t.IsFloat() || rowBytes%types[t].bytes != 0 || rowBytes/types[t].bytes > maxChannels {
+		return Shape{Type: t}
+	}
+	return Shape{t, rowBytes / types[t].bytes}
+}

@@ -172,7 +172,7 @@ func (r *bench) store(b *testing.B) Result {
 
 func (r *bench) load(b *testing.B, byLayer bool, follow func(*Progress)) Result {
 	return r.move(b, func() {
-		progress := NewProgress(len(r.parts), len(r.parts[0].Group.tensors), byLayer)
+		progress := NewProgress(len(r.parts), len(r.parts[0].Group.strips), byLayer)
 		if r.Load(b.Context(), progress, r.parts...); follow != nil {
 			follow(progress)
 		}

@@ -44,7 +44,7 @@ func TestDamagedPartsStayInTheirBlocks(t *testing.T) {
 				switch err := results[i].Err; {
 				case err == nil && verdicts[i] == nil:
 					r.expect(c)
-				case errors.Is(err, slabs.ErrDamaged) && i > 0 && (verdicts[i] != nil || strings.Contains(err.Error(), "heads")):
+				case errors.Is(err, slabs.ErrDamaged) && i > 0 && (verdicts[i] != nil || strings.Contains(err.Error(), "Heads:")):
 					refused++
 					r.pages(got, c, func(_ Tensor, page, _ []byte) { copy(page, slices.Repeat([]byte{poison}, len(page))) })
 				default:

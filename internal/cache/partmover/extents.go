@@ -32,6 +32,12 @@ func (e *extents) slice(offset, size int64) (device.Memory, error) {
 	return e.pieces[after-1].Slice(offset-e.starts[after-1], min(size, e.starts[after]-offset))
 }
 
+// restOfPiece returns how many bytes lie between such an offset and the end of its piece.
+func (e *extents) restOfPiece(offset int64) int64 {
+	after, _ := slices.BinarySearch(e.starts, offset+1)
+	return e.starts[after] - offset
+}
+
 // ReadAt is io.ReaderAt's.
 func (e *extents) ReadAt(b []byte, offset int64) (n int, err error) {
 	for n < len(b) && err == nil {

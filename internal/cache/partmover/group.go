@@ -21,49 +21,70 @@ type Tensor struct {
 // Pages returns how many pages the tensor has, which is at least one.
 func (t *Tensor) Pages() int { return int((t.Memory.Size()-t.PageBytes)/t.Stride) + 1 }
 
-// A Group is tensors that share their block ids. Its parts have, for each tensor, the pages of a chunk's blocks.
+// A Group is tensors that share their block ids, and says what they have of one kind of part.
 type Group struct {
-	tensors     []Tensor
-	memory      []gpu.Memory
-	chunkBlocks int
-	pages       int // of the shortest tensor
-	cut         *slabs.Cut
-	// storeAs is the type that stores try to encode, or codec.Bytes.
-	storeAs codec.Type
+	// strips are in the part's order. They are all that it has, unless the group is partial.
+	strips  []strip
+	partial bool
+	memory  []gpu.Memory
+	// An opaque group's row is a whole page.
+	blockRows int
+	pages     int // of the shortest tensor
+	cut       *slabs.Cut
+	// storeAs is what stores try to encode, or of codec.Bytes.
+	storeAs codec.Shape
 	// These are the two orders in which a part can move.
 	atOnce, byLayer []wave
 }
 
-// A wave is tensors of a part that move together.
+// A strip is what the cut counts as a tensor: an opaque one, or one head of a layer.
+// Row r of block b has PageBytes, at start + b*Stride + r*(PageBytes+rowGap).
+type strip struct {
+	Tensor
+	place         int // in the cut
+	start, rowGap int64
+	// A task's page is this many rows. It lies within one block, and each slab starts with one.
+	pageRows int
+}
+
+// A wave is strips of a part that move together.
 type wave struct {
-	layer   int // the lowest
-	tensors []int
+	layer  int // the lowest
+	strips []int
 }
 
 // unlayered is the layer of a wave that is all of a part, and puts it behind those that go by layer.
 const unlayered = math.MaxInt
 
-// NewGroup describes some tensors. Stores encode them as elements of the given type, if it is a float.
+// NewGroup describes some opaque tensors. Stores encode them as elements of the given type, if it is a float.
 func (m *Mover) NewGroup(tensors []Tensor, chunkBlocks int, elements codec.Type) *Group {
-	g := &Group{tensors: tensors, chunkBlocks: chunkBlocks, pages: math.MaxInt}
-	pageBytes, all := make([]int64, len(tensors)), make([]int, len(tensors))
+	g := &Group{blockRows: 1, pages: math.MaxInt}
+	pageBytes := make([]int64, len(tensors))
 	for i, t := range tensors {
-		pageBytes[i], all[i] = t.PageBytes, i
+		pageBytes[i], g.strips = t.PageBytes, append(g.strips, strip{Tensor: t, place: i, pageRows: 1})
 		g.memory, g.pages = append(g.memory, gpu.Memory(t.Memory)), min(g.pages, t.Pages())
 	}
 	g.cut = slabs.NewCut(pageBytes, chunkBlocks, m.resources.slabBytes)
-	if elements.IsFloat() && g.cut.Codable() {
-		g.storeAs = elements
-	}
-	g.atOnce, g.byLayer = []wave{{unlayered, all}}, g.planWaves(slices.Clone(all), m.resources.waveCopyBytes)
+	g.complete(elements, m.resources.waveCopyBytes)
 	return g
+}
+
+func (g *Group) complete(elements codec.Type, waveCopyBytes int64) {
+	if elements.IsFloat() {
+		g.storeAs = g.cut.Shape(elements)
+	}
+	all := make([]int, len(g.strips))
+	for i := range all {
+		all[i] = i
+	}
+	g.atOnce, g.byLayer = []wave{{unlayered, all}}, g.planWaves(slices.Clone(all), waveCopyBytes)
 }
 
 // planWaves gives the first layer a wave of its own, so that the engine can start soon.
 // Each later wave has enough layers for its copies to run at the link's rate.
 func (g *Group) planWaves(order []int, copyBytes int64) (waves []wave) {
-	layerOf := func(i int) int { return g.tensors[order[i]].Layer }
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(g.tensors[a].Layer, g.tensors[b].Layer) })
+	layerOf := func(i int) int { return g.strips[order[i]].Layer }
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(g.strips[a].Layer, g.strips[b].Layer) })
 	for len(order) > 0 {
 		// The tensors of one layer may lie apart in the part, as keys and values do, and then take a copy each.
 		layer, count, missing := layerOf(0), 0, int64(0)
@@ -71,7 +92,7 @@ func (g *Group) planWaves(order []int, copyBytes int64) (waves []wave) {
 			if layerOf(count) == layer && (count == 0 || order[count] != order[count-1]+1) {
 				missing += copyBytes
 			}
-			missing -= g.tensors[order[count]].PageBytes * int64(g.chunkBlocks)
+			missing -= g.strips[order[count]].PageBytes * int64(g.cut.Blocks)
 		}
 		slices.Sort(order[:count])
 		waves, order = append(waves, wave{layer, order[:count]}), order[count:]

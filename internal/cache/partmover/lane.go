@@ -33,7 +33,7 @@ type lane struct {
 type direction interface {
 	// joins reports whether a waiting move may follow the batch's last share, which started at a layer.
 	joins(b *batch, layer int, firstWave bool, next *move) bool
-	addCoded(b *batch, sh *share, t *Tensor, s slabs.Slab) error
+	addCoded(b *batch, sh *share, t *strip, s slabs.Slab) error
 	// issue queues the batch's work, which may touch its scratch only after the given flight. If that fails, none of it is left running.
 	issue(b *batch, after *flight)
 	// conclude is called for each share of a batch that went well, once it is over, and returns the share's error.
@@ -131,7 +131,7 @@ func take(d direction, b *batch, m *move) (ended bool) {
 		sh.plainBytes, b.plainBytes = sh.plainBytes+s.Bytes(), b.plainBytes+s.Bytes()
 		stop = endsWave || b.full()
 	}
-	if sh.err != nil {
+	if sh.err = cmp.Or(sh.err, b.endRun(m)); sh.err != nil {
 		m.waves = nil
 	}
 	sh.endTask, sh.last = len(b.tasks), m.finished()

@@ -126,7 +126,7 @@ func TestEveryLayerIsThereInTime(t *testing.T) {
 			layer := round % 6
 			testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, layer))
 			for _, c := range chunks {
-				for i, tensor := range c.Group.tensors {
+				for i, tensor := range c.Group.strips {
 					if tensor.Layer > layer {
 						continue // It may be changing.
 					}

@@ -16,26 +16,29 @@ func newLoader(r *resources) *loader {
 	return &loader{newLane(r, max(r.aheadBatches, r.depth), scratch)}
 }
 
-func (l *loader) prepare(m *move) (err error) {
-	g := m.Group
-	if !m.Form.Holds(g.cut.PlainBytes) {
-		return fmt.Errorf("%w: %d bytes of codec %d cannot stand for %d", slabs.ErrDamaged, m.Form.Bytes, m.Form.Codec, g.cut.PlainBytes)
+func (l *loader) prepare(m *move) error {
+	blocks, err := m.chooseCut()
+	if err != nil {
+		return err
 	}
-	if err := m.check(l.tables, m.Form.Bytes); err != nil {
+	if !m.Form.Holds(m.cut.PlainBytes) {
+		return fmt.Errorf("%w: %d bytes of codec %d cannot stand for %d", slabs.ErrDamaged, m.Form.Bytes, m.Form.Codec, m.cut.PlainBytes)
+	}
+	if err := m.check(blocks, l.tables, m.Form.Bytes); err != nil {
 		return err
 	}
 	if m.Form.Codec != 0 {
-		if m.table, err = slabs.ReadTable(m.Form.Codec, io.NewSectionReader(&m.host, 0, m.Form.Bytes), m.Form.Bytes, g.cut.PlainBytes); err != nil {
+		if m.table, err = slabs.ReadTable(m.Form.Codec, io.NewSectionReader(&m.host, 0, m.Form.Bytes), m.Form.Bytes, m.cut.PlainBytes); err != nil {
 			return err
 		}
-		if err := g.cut.Check(m.table); err != nil {
+		if err := m.cut.Check(m.table); err != nil {
 			return err
 		}
 	}
 	if m.progress.byLayer {
-		m.begin(g.byLayer)
+		m.begin(m.Group.byLayer)
 	} else {
-		m.begin(g.atOnce)
+		m.begin(m.Group.atOnce)
 	}
 	m.report(nil) // It has nothing in the layers before its group's first.
 	return nil
@@ -46,7 +49,7 @@ func (l *loader) joins(b *batch, layer int, firstWave bool, next *move) bool {
 	return next.layer() == layer || max(layer, next.layer()) != unlayered && !firstWave && b.plainBytes < l.waveBytes
 }
 
-func (l *loader) addCoded(b *batch, sh *share, t *Tensor, s slabs.Slab) error {
+func (l *loader) addCoded(b *batch, sh *share, t *strip, s slabs.Slab) error {
 	entry := sh.table.Entries[s.Number]
 	added, err := b.addCrossing(sh.move, t, s, entry.Offset, slabs.Padded(int64(entry.StoredBytes)))
 	if err == nil {

@@ -50,7 +50,7 @@ func TestFullSizedSlabs(t *testing.T) {
 		} {
 			c := r.chunks(g, 0)[0]
 			if r.roundTrip(c); c.Form.Codec == 0 {
-				r.Errorf("pages of %d bytes were stored plain", g.tensors[0].PageBytes)
+				r.Errorf("pages of %d bytes were stored plain", g.strips[0].PageBytes)
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package partmover
 
 import (
 	"context"
+	"iter"
 	"slices"
 	"time"
 
@@ -17,6 +18,8 @@ type Part struct {
 	// Blocks are the ids of the chunk's blocks from the First on. A store has them all, and a load writes no others.
 	First  int
 	Blocks []int
+	// Rows is how many the part has, if that is not all of a chunk's. No later row is touched.
+	Rows int
 	// Host is pinned memory for the stored bytes, in any extents. It may be longer than they are.
 	Host []device.Memory
 	// Form says what Host holds for a load.
@@ -44,6 +47,7 @@ type move struct {
 	arrival  uint64
 	host     extents
 	kept     gpu.InUse
+	cut      *slabs.Cut
 
 	// These belong to the goroutine that fills batches. table is nil for a plain part. A store's grows with each batch.
 	table *slabs.Table
@@ -55,12 +59,23 @@ type move struct {
 	result Result
 }
 
+// chooseCut sets the move's cut, and returns how many blocks have its rows.
+func (m *move) chooseCut() (blocks int, err error) {
+	if m.cut = m.Group.cut; m.Rows < 0 || m.Rows > m.cut.Blocks {
+		return 0, proto.Invalidf("%d rows of a chunk's %d", m.Rows, m.cut.Blocks)
+	}
+	if m.Rows != 0 && m.Rows != m.cut.Blocks {
+		m.cut = m.cut.Short(m.Rows)
+	}
+	return (m.cut.Blocks + m.Group.blockRows - 1) / m.Group.blockRows, nil
+}
+
 // check makes sure of all that the kernels, which work on bare addresses, rely on.
 // It keeps the part's memory and the lane's tables from being freed until the move ends.
-func (m *move) check(tables device.Memory, hostBytes int64) (err error) {
+func (m *move) check(chunkBlocks int, tables device.Memory, hostBytes int64) (err error) {
 	g := m.Group
-	if len(m.Blocks) == 0 || m.First < 0 || m.First > g.chunkBlocks-len(m.Blocks) || slices.Min(m.Blocks) < 0 || slices.Max(m.Blocks) >= g.pages {
-		return proto.Invalidf("blocks %v from block %d on, in a chunk of %d and tensors of %d", m.Blocks, m.First, g.chunkBlocks, g.pages)
+	if len(m.Blocks) == 0 || m.First < 0 || m.First > chunkBlocks-len(m.Blocks) || slices.Min(m.Blocks) < 0 || slices.Max(m.Blocks) >= g.pages {
+		return proto.Invalidf("blocks %v from block %d on, in a chunk of %d and tensors of %d", m.Blocks, m.First, chunkBlocks, g.pages)
 	}
 	touched := []gpu.Memory{gpu.Memory(tables)}
 	for _, extent := range m.Host {
@@ -96,33 +111,49 @@ func (c *cursor) layer() int { return c.waves[0].layer }
 
 func (m *move) begin(waves []wave) {
 	m.waves = waves
-	m.enterTensor()
+	m.enterStrip()
 }
 
-func (m *move) enterTensor() {
-	m.slab, m.endSlab = m.Group.cut.Covering(m.waves[0].tensors[m.inWave], m.First, len(m.Blocks))
+func (m *move) enterStrip() {
+	g := m.Group
+	first, end := m.First*g.blockRows, min((m.First+len(m.Blocks))*g.blockRows, m.cut.Blocks)
+	m.slab, m.endSlab = m.cut.Covering(g.strips[m.waves[0].strips[m.inWave]].place, first, end-first)
 }
 
 // next returns a slab, steps over it, and reports whether it ends its wave.
-func (m *move) next() (t *Tensor, s slabs.Slab, endsWave bool) {
-	tensors := m.waves[0].tensors
-	t, s = &m.Group.tensors[tensors[m.inWave]], m.Group.cut.Slab(tensors[m.inWave], m.slab)
+func (m *move) next() (t *strip, s slabs.Slab, endsWave bool) {
+	strips := m.waves[0].strips
+	t = &m.Group.strips[strips[m.inWave]]
+	s = m.cut.Slab(t.place, m.slab)
 	if m.slab++; m.slab < m.endSlab {
 		return t, s, false
 	}
-	if m.inWave++; m.inWave == len(tensors) {
+	if m.inWave++; m.inWave == len(strips) {
 		m.waves, m.inWave, m.started = m.waves[1:], 0, true
 	}
 	if !m.finished() {
-		m.enterTensor()
+		m.enterStrip()
 	}
 	return t, s, m.inWave == 0
 }
 
-// pageOffset returns where in the tensor the slab's share of its i-th page starts, unless the move leaves that page alone.
-func (m *move) pageOffset(t *Tensor, s slabs.Slab, i int) (offset int64, wanted bool) {
-	if i += s.FirstPage - m.First; i < 0 || i >= len(m.Blocks) {
-		return 0, false
+// pages yields the first row of each of a slab's pages, with where in the tensor the slab's share of it starts,
+// or -1 if the move leaves that page alone.
+func (m *move) pages(t *strip, s slabs.Slab) iter.Seq2[int, int64] {
+	return func(yield func(int, int64) bool) {
+		blockRows := m.Group.blockRows
+		block, inBlock := s.FirstPage/blockRows-m.First, s.FirstPage%blockRows
+		for row := 0; row < s.Pages; row += t.pageRows {
+			offset := int64(-1)
+			if block >= 0 && block < len(m.Blocks) {
+				offset = t.start + int64(m.Blocks[block])*t.Stride + int64(inBlock)*(t.PageBytes+t.rowGap) + s.InPage
+			}
+			if !yield(row, offset) {
+				return
+			}
+			if inBlock += t.pageRows; inBlock == blockRows {
+				block, inBlock = block+1, 0
+			}
+		}
 	}
-	return int64(m.Blocks[i])*t.Stride + s.InPage, true
 }

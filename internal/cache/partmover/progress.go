@@ -41,6 +41,14 @@ func NewProgress(parts, layers int, byLayer bool) *Progress {
 	return p
 }
 
+// Adjust changes the number of parts by delta. Some that have been neither loaded nor skipped have to be left before it.
+func (p *Progress) Adjust(delta int) {
+	p.mu.Lock()
+	p.at[0] += delta
+	p.mu.Unlock()
+	p.advance(0, 0, nil)
+}
+
 // Skip gives up a part that will not be loaded.
 func (p *Progress) Skip() { p.advance(0, p.layers, nil) }
 

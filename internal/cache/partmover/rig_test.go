@@ -107,10 +107,10 @@ type chunk struct {
 
 // chunks fills a group's blocks with chunks of KV, of which about this share of the slabs is random bytes instead.
 func (r *rig) chunks(g *Group, noise float64) (chunks []*chunk) {
-	for blocks := range slices.Chunk(r.random.Perm(g.pages), g.chunkBlocks) {
+	for blocks := range slices.Chunk(r.random.Perm(g.pages), g.cut.Blocks) {
 		c := &chunk{Part{Group: g, Blocks: blocks, Host: r.extents(g.cut.PlainBytes)}, make([]byte, g.cut.PlainBytes)}
 		for s := range g.cut.All() {
-			shape := codec.Shape{Type: g.storeAs}
+			shape := g.storeAs
 			if r.random.Float64() < noise {
 				shape.Type = codec.Bytes
 			}
@@ -135,12 +135,12 @@ func (r *rig) extents(size int64) (extents []device.Memory) {
 // pages calls visit with each of a chunk's pages in an image of the device's memory, and with what belongs there.
 func (r *rig) pages(image []byte, c *chunk, visit func(t Tensor, page, plain []byte)) {
 	plain := c.plain
-	for _, t := range c.Group.tensors {
+	for _, t := range c.Group.strips {
 		for i, block := range c.Blocks {
 			at := int64(t.Memory.Address()-r.local.Address()) + int64(block)*t.Stride
-			visit(t, image[at:][:t.PageBytes], plain[int64(c.First+i)*t.PageBytes:][:t.PageBytes])
+			visit(t.Tensor, image[at:][:t.PageBytes], plain[int64(c.First+i)*t.PageBytes:][:t.PageBytes])
 		}
-		plain = plain[int64(c.Group.chunkBlocks)*t.PageBytes:]
+		plain = plain[int64(c.Group.cut.Blocks)*t.PageBytes:]
 	}
 }
 
@@ -167,7 +167,7 @@ func (c *chunk) hold(stored []byte, codecNumber uint8) {
 // encode stores chunks without the mover.
 func encode(chunks ...*chunk) {
 	for _, c := range chunks {
-		c.hold(slabs.Encode(c.plain, c.Group.storeAs, c.Group.cut))
+		c.hold(slabs.Encode(c.plain, c.Group.storeAs.Type, c.Group.cut))
 	}
 }
 
@@ -218,7 +218,7 @@ func (r *rig) roundTrip(chunks ...*chunk) {
 		c.Form = result.Form
 		want := c.plain
 		if c.Form.Codec != 0 {
-			want, _ = slabs.Encode(c.plain, c.Group.storeAs, c.Group.cut)
+			want, _ = slabs.Encode(c.plain, c.Group.storeAs.Type, c.Group.cut)
 		}
 		if c.Form.Bytes != int64(len(want)) || (c.Form.Codec != 0) != (len(want) < len(c.plain)) {
 			r.Fatalf("chunk %d, of %d bytes, has the form %+v: want %d bytes", i, len(c.plain), c.Form, len(want))

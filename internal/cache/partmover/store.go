@@ -29,14 +29,18 @@ func newStorer(r *resources) *storer {
 
 func (s *storer) prepare(m *move) error {
 	g := m.Group
-	if len(m.Blocks) != g.chunkBlocks {
-		return proto.Invalidf("a store of %d of a chunk's %d blocks", len(m.Blocks), g.chunkBlocks)
-	}
-	if err := m.check(s.tables, g.cut.PlainBytes); err != nil {
+	blocks, err := m.chooseCut()
+	if err != nil {
 		return err
 	}
-	if g.storeAs != codec.Bytes {
-		m.table = slabs.NewTable(g.storeAs, g.cut.Count)
+	if len(m.Blocks) != blocks || g.partial {
+		return proto.Invalidf("a store of %d of a part's %d blocks, or of only some of its heads", len(m.Blocks), blocks)
+	}
+	if err := m.check(blocks, s.tables, m.cut.PlainBytes); err != nil {
+		return err
+	}
+	if g.storeAs.Type != codec.Bytes && m.cut.Codable() {
+		m.table = m.cut.NewTable(g.storeAs.Type)
 	}
 	m.begin(g.atOnce)
 	return nil
@@ -44,16 +48,17 @@ func (s *storer) prepare(m *move) error {
 
 // A part's first batch decides whether it is coded, so that has to be a fair sample.
 func (s *storer) joins(b *batch, _ int, _ bool, next *move) bool {
-	return next.table == nil || b.roomBytes() >= min(s.storeBytes/4, next.Group.cut.PaddedBytes+s.slabBytes+2*lineBytes)
+	return next.table == nil || b.roomBytes() >= min(s.storeBytes/4, next.cut.PaddedBytes+s.slabBytes+2*lineBytes)
 }
 
-func (s *storer) addCoded(b *batch, sh *share, t *Tensor, slab slabs.Slab) error {
+func (s *storer) addCoded(b *batch, sh *share, t *strip, slab slabs.Slab) error {
 	if sh.plainBytes == 0 {
 		b.align(sh.table.End)
 	}
 	added, err := b.addTask(sh.move, t, slab, slabs.Padded(slab.Bytes()))
 	if err == nil {
 		added.elements, added.runFirst, added.runOffset = sh.table.Type, uint32(sh.firstTask), b.tasks[sh.firstTask].offset
+		added.rowElements = uint16(sh.Group.storeAs.RowElements)
 		added.offset = added.runOffset + uint32(sh.plainBytes)
 	}
 	return err
@@ -110,7 +115,7 @@ func planRuns(b *batch) (repack bool) {
 // planRun keeps a part coded if its first run saves enough for it to be shorter than plain even if no later slab shrinks.
 // Otherwise that run is plain already if nothing in it has shrunk or been padded, as with random bytes.
 func planRun(b *batch, sh *share, run []task, sizes []uint32) (repack bool, err error) {
-	table, cut := sh.table, sh.Group.cut
+	table, cut := sh.table, sh.cut
 	first, offset, unshrunk := len(table.Entries) == 0, table.End, int64(0)
 	for i, stored := range sizes {
 		repack = repack || stored != run[i].size || table.End-offset != int64(run[i].offset-run[i].runOffset)
@@ -128,7 +133,7 @@ func (s *storer) conclude(_ *batch, sh *share) error {
 	switch {
 	case !sh.last:
 	case sh.table == nil:
-		sh.result.Form = proto.Form{Bytes: sh.Group.cut.PlainBytes}
+		sh.result.Form = proto.Form{Bytes: sh.cut.PlainBytes}
 	default:
 		sh.host.writeStart(sh.table.Bytes())
 		sh.result.Form = proto.Form{Codec: uint8(sh.table.Type), Bytes: sh.table.End}

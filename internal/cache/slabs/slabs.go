@@ -24,11 +24,11 @@ func Encode(plain []byte, t codec.Type, cut *Cut) (stored []byte, codecNumber ui
 	if !t.IsFloat() || !cut.Codable() {
 		return plain, 0
 	}
-	table := NewTable(t, cut.Count)
+	table := cut.NewTable(t)
 	stored = make([]byte, table.End+cut.PaddedBytes)
 	for s := range cut.All() {
 		room := stored[table.End:][:s.Bytes()]
-		size, _ := codec.Encode(room, plain[s.Offset:][:s.Bytes()], codec.Shape{Type: t}) // It has the room.
+		size, _ := codec.Encode(room, plain[s.Offset:][:s.Bytes()], cut.Shape(t)) // It has the room.
 		clear(room[size:])
 		table.Add(uint32(len(room)), uint32(size))
 	}

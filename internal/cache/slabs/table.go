@@ -34,6 +34,7 @@ type Table struct {
 }
 
 // Heads describes a part whose slabs are each one layer's and one head's. It is zero for opaque pages.
+// Layers count a group's caches, and Tokens its rows.
 type Heads struct {
 	FirstLayer, Layers, FirstHead, Heads, Tokens, RowBytes uint32
 }

@@ -19,11 +19,11 @@ int main(int count, char **args) {
     codec::Task &t = tasks[block];
     memory.forbid(), scratch.forbid();
     if (t.firstPage != 0) t.firstPage += u64(memory.bytes) - address;
-    for (u64 *page = pages + t.pagesAt; page < pages + t.pagesAt + t.size / t.pageBytes; page++) {
-      if (*page == 0) continue;
-      for (u32 row = 0; row < t.pageBytes / t.rowBytes; row++) memory.allow(*page - address + row * (t.rowBytes + t.rowGap), t.rowBytes);
-      *page += u64(memory.bytes) - address;
-    }
+    for (u32 at = 0; at < t.size; at += t.rowBytes)
+      if (const u64 page = pages[t.pagesAt + at / t.pageBytes])
+        memory.allow(page - address + at % t.pageBytes / t.rowBytes * (t.rowBytes + t.rowGap), t.rowBytes);
+    for (u32 i = 0; i * t.pageBytes < t.size; i++)
+      if (pages[t.pagesAt + i] != 0) pages[t.pagesAt + i] += u64(memory.bytes) - address;
     if (!is("encode") || t.type == 0) return scratch.allow(t.offset, is("pack") ? t.size : t.storedSize);
     u32 offset = t.runOffset;
     for (u32 i = t.runFirst; i < block; i++) offset += codec::padded(results[i]);
