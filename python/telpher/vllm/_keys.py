@@ -3,8 +3,8 @@
 import hashlib
 import math
 import secrets
-from array import array
 
+import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_utils import generate_lookahead_block_hash_extra_keys
 from vllm.v1.request import Request
@@ -32,18 +32,27 @@ class KeyChain:
         self._next_media = 0
 
     def extend(self) -> None:
-        known = (self._request.num_tokens - self._lookahead) // self._chunk_tokens
-        for chunk in range(len(self.keys), known):
-            self.keys.append(next_key(self.keys[-1] if chunk else self.root, self._content(chunk)))
+        size, first = self._chunk_tokens, len(self.keys)
+        known = (self._request.num_tokens - self._lookahead) // size
+        if known <= first:
+            return
+        # vLLM's own slices make an object of each token. Its array cannot grow while this view of it lasts.
+        with memoryview(self._request._all_token_ids) as view:
+            tokens = np.array(view[first * size :], dtype=np.int64)
+        key = self.keys[-1] if first else self.root
+        for chunk in range(first, known):
+            start = (chunk - first) * size
+            key = next_key(key, tokens[start : start + size + self._lookahead].tobytes() + self._extras(chunk))
+            self.keys.append(key)
 
-    def _content(self, chunk: int) -> bytes:
+    def _extras(self, chunk: int) -> bytes:
         request, start = self._request, chunk * self._chunk_tokens
         end = start + self._chunk_tokens
         seen = end + self._lookahead
         # These are the cache salt, the media's hashes and places, and a digest of any embeddings.
         extras, self._next_media = generate_lookahead_block_hash_extra_keys(request, start, end, seen, self._next_media)
         is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[start:seen]
-        content = array("q", request.all_token_ids[start:seen]).tobytes() + repr((extras, is_token)).encode()
+        content = repr((extras, is_token)).encode()
         return content + self._secret if seen > self._private_from else content
 
 
