@@ -30,6 +30,7 @@ from ._follower import Follower
 from ._geometry import Geometry
 from ._hooks import caller_with, required_caller
 from ._identity import build_identity
+from ._layers import Gate, hooked_layers
 from ._layout import pages_by_group
 from ._log import logger
 from ._media import keep_clients_names_apart
@@ -86,17 +87,20 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, cache, settings = self._vllm_config, self._kv_cache_config, self._settings
-        pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches)
         worker = required_caller("model_runner", "worker")
-        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages, models_of(worker))
+        gate = Gate(config, hooked_layers(worker.get_model()), kv_caches)
+        pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches, gate.numbers)
+        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages.tensors, models_of(worker))
         if settings.server is None:
             ensure_server(settings)
         release(worker, settings)
-        self._worker = WorkerSide(settings, self._geometry, identity, pages, get_tensor_model_parallel_rank(), worker)
+        self._worker = WorkerSide(
+            settings, self._geometry, identity, pages, gate, get_tensor_model_parallel_rank(), worker
+        )
 
     def get_handshake_metadata(self) -> Introduction:
         self._worker.begin_watch(self._vllm_config)
-        return Introduction(self._worker.identity, platform.node(), self._worker.slot)
+        return Introduction(self._worker.identity, platform.node(), self._worker.slot, self._worker.count_layers())
 
     def unregister_kv_caches(self) -> None:
         self._worker.detach()
@@ -105,10 +109,13 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         self._worker.attach()
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_loads(self._orders())
+        self._worker.begin_step(self._orders(), forward_context)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """No step waits for a load: its request is scheduled afterwards."""
+        self._worker.gate.wait_for(layer_name)
+
+    def finish_forward(self) -> None:
+        self._worker.end_forward()
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any) -> None:
         """All layers are stored together, after the step."""
@@ -143,7 +150,8 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         # vLLM repeats this after every sleep.
         if not hasattr(self, "_scheduler"):
             engine = Engine(required_caller("model_executor", "engine core"), first.slot)
-            self._scheduler = SchedulerSide(self._vllm_config, self._settings, self._geometry, first.identity, engine)
+            is_alone = engine.scheduler.connector is self
+            self._scheduler = SchedulerSide(self._vllm_config, self._settings, self._geometry, first, engine, is_alone)
             Follower(engine, self._scheduler).start()
 
     def may_load_async(self, request: Request) -> bool:
@@ -151,7 +159,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.offer(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return tokens, bool(tokens) and not self._scheduler.loads_within_step(request)
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         self._scheduler.admit(request, blocks, num_external_tokens)
@@ -174,7 +182,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         return self.request_finished(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.is_storing()
+        return self._scheduler.needs_steps()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks()

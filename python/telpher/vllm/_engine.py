@@ -1,10 +1,12 @@
 """What the scheduler's half needs of vLLM's engine core, beyond the connector interface."""
 
+import time
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ._messages import Report
@@ -36,6 +38,44 @@ class Engine:
         """Without Telpher, a request that loads would be running."""
         return bool(self.scheduler.running) or any(not request.is_finished() for request in self._loaders())
 
+    def ready_requests(self) -> list[Request]:
+        """Returns those that have blocks, and wait for nothing but their turn."""
+        scheduler = self.scheduler
+        loaded = [
+            request
+            for request in scheduler.kv_holding_waiting
+            if request.status != RequestStatus.WAITING_FOR_REMOTE_KVS
+            or request.request_id in scheduler.finished_recving_kv_req_ids
+        ]
+        return [*scheduler.running, *loaded]
+
+    def end_load(self, request_id: str) -> None:
+        self.scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving={request_id}))
+
+    def cache_blocks(self, request: Request) -> None:
+        """Makes up for what was left out when its blocks were allocated."""
+        if request.status == RequestStatus.RUNNING:
+            self.scheduler.kv_cache_manager.cache_blocks(request, min(request.num_computed_tokens, request.num_tokens))
+
+    def recompute(self, request: Request) -> None:
+        """Starts a request again, and drops whatever the steps under way will say of it."""
+        scheduler = self.scheduler
+        if request.prefill_stats:
+            request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
+        if request.status == RequestStatus.RUNNING:
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self.fail_load(request.request_id)
+        elif not request.is_finished():
+            request.drop_stale_output = True
+            self._take_blocks_back(request)
+
+    def _take_blocks_back(self, request: Request) -> None:
+        self.scheduler.kv_cache_manager.free(request)
+        request.num_computed_tokens = 0
+        self.scheduler._refresh_queued_workload(request)
+
     def fail_load(self, request_id: str) -> None:
         self.scheduler._handle_failed_recving({request_id})
 
@@ -44,9 +84,7 @@ class Engine:
         scheduler, manager = self.scheduler, self.scheduler.kv_cache_manager
         for request in self._loaders():
             self.fail_load(request.request_id)
-            manager.free(request)
-            request.num_computed_tokens = 0
-            scheduler._refresh_queued_workload(request)
+            self._take_blocks_back(request)
         # vLLM keeps a step's blocks from a connector's loads until it has the step's output. The device is idle now.
         while scheduler.deferred_frees:
             manager.block_pool.free_blocks(reversed(scheduler.deferred_frees.popleft()[1]))

@@ -142,6 +142,16 @@ class Finder:
                     best, best_saving = end, saving
         return Hit(start, best, available)
 
+    def bytes_in_ram(self, found: Found, hit: Hit) -> int | None:
+        """Returns the size of a hit's chunks, or None if one of them is not in RAM."""
+        size, total = self._geometry.chunk_tokens, 0
+        for group, shape in enumerate(self._geometry.groups):
+            tiers = found.tiers[group][self.first_token(group, hit.start, hit.end) // size : math.ceil(hit.end / size)]
+            if tiers.count(Tier.RAM) < len(tiers):
+                return None
+            total += len(tiers) * shape.kept_blocks * self._block_bytes[group]
+        return total
+
     def _running_totals(self, found: Found, group: int, chunks: int) -> tuple[list[int], list[float]]:
         """Returns how many chunks are missing before each one, and how long those that are there take to load."""
         size = self._block_bytes[group] * self._geometry.groups[group].kept_blocks

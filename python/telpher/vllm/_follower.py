@@ -8,6 +8,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from ._engine import Engine
 from ._hooks import intercept
+from ._messages import Report
 from ._scheduler import SchedulerSide
 from ._worker import WorkerSide
 
@@ -29,13 +30,24 @@ class Follower:
 
     def _take_output(self, update: Callable[..., object], step: SchedulerOutput, output: ModelRunnerOutput) -> object:
         is_next = self._side.accept(step, output)
+        if self._side.has_unproven_loads():
+            self._judge_loads(step, output)
         outputs = update(step, output)
         if not is_next:
             # Chunks that wait may rest on the step that failed, and its jobs may never have started.
             self._drain()
         self._side.store_proven()
         self._store_if_at_rest()
+        self._side.let_join()
         return outputs
+
+    def _judge_loads(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        """vLLM passes the workers' report on only after it has taken the step's tokens."""
+        if (news := output.kv_connector_output) and isinstance(report := news.kv_connector_worker_meta, Report):
+            news.kv_connector_worker_meta = None
+            self._side.hear(report)
+        if self._side.has_unproven_loads(step.kv_connector_metadata.awaited):
+            self._drain()
 
     def _abort(self, abort: Callable[[list[str]], None], request_ids: list[str]) -> None:
         abort(request_ids)
@@ -73,7 +85,9 @@ class Follower:
     def _drain(self) -> None:
         side = self._side
         side.candidates.drop_all()
-        side.hear(self._engine.call_workers(WorkerSide.drain, side.jobs.take_stores(), side.jobs.voided()))
+        report = self._engine.call_workers(WorkerSide.drain, side.jobs.take_stores(), side.jobs.voided())
+        side.fail_unproven_loads()
+        side.hear(report)
         side.jobs.unpin_all()
 
     def _call_workers(self, call: Callable[..., object], *arguments: object, **named: object) -> object:

@@ -16,6 +16,7 @@ _LATE_SECONDS = 2
 
 @dataclass
 class Running:
+    number: int
     sources: list[Source]
     ranks_left: int
     began: float = field(default_factory=time.monotonic)
@@ -24,6 +25,7 @@ class Running:
     request_id: str = ""
     hit: Hit | None = None
     holds: list[Match] = field(default_factory=list)
+    patience: float | None = None
 
 
 class Jobs:
@@ -38,14 +40,19 @@ class Jobs:
         self._unsent_loads: list[Load] = []
         self._unsent_stores: list[Store] = []
 
-    def start_load(self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match]) -> None:
+    def start_load(
+        self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match], patience: float | None
+    ) -> int:
         job, self._next_number = self._next_number, self._next_number + 1
-        self._running[job] = Running(sources, self._ranks, request_id=request_id, hit=hit, holds=holds)
-        self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources]))
+        self._running[job] = Running(
+            job, sources, self._ranks, request_id=request_id, hit=hit, holds=holds, patience=patience
+        )
+        self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources], patience))
+        return job
 
     def start_store(self, sources: list[Source]) -> None:
         job, self._next_number = self._next_number, self._next_number + 1
-        self._running[job], self._pins[job] = Running(sources, self._ranks), self._pin(sources)
+        self._running[job], self._pins[job] = Running(job, sources, self._ranks), self._pin(sources)
         self._unsent_stores.append(Store(job, [source.chunk for source in sources]))
 
     def take_loads(self) -> list[Load]:
@@ -58,7 +65,9 @@ class Jobs:
 
     def voided(self) -> Orders:
         """Names every job that has not ended, without its chunks."""
-        loads = [Load(job, running.request_id, []) for job, running in self._running.items() if running.hit]
+        loads = [
+            Load(job, running.request_id, [], running.patience) for job, running in self._running.items() if running.hit
+        ]
         return Orders(loads, [Store(job, []) for job, running in self._running.items() if not running.hit])
 
     def oldest(self) -> int:

@@ -15,20 +15,35 @@ class _Span(NamedTuple):
     size: int
     stride: int
     view: torch.Tensor
+    # The first layer that reads it.
+    layer: int
+
+
+class Pages(NamedTuple):
+    """For each group, tensors of shape (blocks, bytes), as few as cover it, and the layer of each."""
+
+    tensors: list[list[torch.Tensor]]
+    layers: list[list[int]]
 
 
 def pages_by_group(
-    cache: KVCacheConfig, layout: KVCacheLayout, layers: Mapping[str, torch.Tensor]
-) -> list[list[torch.Tensor]]:
-    """Returns tensors of shape (blocks, bytes), as few as cover each group."""
-    return [
-        [_as_bytes(span, cache.num_blocks) for span in _merged(_group_spans(group, cache.num_blocks, layout, layers))]
-        for group in cache.kv_cache_groups
-    ]
+    cache: KVCacheConfig, layout: KVCacheLayout, layers: Mapping[str, torch.Tensor], numbers: Mapping[str, int]
+) -> Pages:
+    """A layer that has no number is layer 0."""
+    blocks = cache.num_blocks
+    groups = [_merged(_group_spans(group, blocks, layout, layers, numbers)) for group in cache.kv_cache_groups]
+    return Pages(
+        [[_as_bytes(span, blocks) for span in spans] for spans in groups],
+        [[span.layer for span in spans] for spans in groups],
+    )
 
 
 def _group_spans(
-    group: KVCacheGroup, blocks: int, layout: KVCacheLayout, layers: Mapping[str, torch.Tensor]
+    group: KVCacheGroup,
+    blocks: int,
+    layout: KVCacheLayout,
+    layers: Mapping[str, torch.Tensor],
+    numbers: Mapping[str, int],
 ) -> list[_Span]:
     spans: dict[int, _Span] = {}
     for name, spec in group.kv_cache_specs.items():
@@ -36,13 +51,14 @@ def _group_spans(
         if not isinstance(view, torch.Tensor) or view.dim() != 4 or view.shape[0] % blocks:
             found = tuple(view.shape) if isinstance(view, torch.Tensor) else view
             raise ValueError(f"Telpher wants {blocks} blocks in a 4-dimensional tensor for {name}, and found {found}")
-        # A layer that shares another's cache adds nothing.
-        spans.update((span.address, span) for span in _layer_spans(name, spec, view, blocks, layout))
+        for span in _layer_spans(name, numbers.get(name, 0), spec, view, blocks, layout):
+            # A layer that shares another's cache adds nothing.
+            spans[span.address] = span._replace(layer=min(span.layer, spans.get(span.address, span).layer))
     return [spans[address] for address in sorted(spans)]
 
 
 def _layer_spans(
-    name: str, spec: KVCacheSpec, view: torch.Tensor, blocks: int, layout: KVCacheLayout
+    name: str, layer: int, spec: KVCacheSpec, view: torch.Tensor, blocks: int, layout: KVCacheLayout
 ) -> Iterator[_Span]:
     if layout.is_block_compact or view.shape[1] == 1:
         # The whole page, with its padding: back ends keep quantisation scales in the page.
@@ -58,7 +74,7 @@ def _layer_spans(
                 f"Telpher cannot find pages of {size} bytes in {name}, "
                 f"which has shape {tuple(view.shape)} and strides {view.stride()} in layout {layout.name}"
             )
-        yield _Span(paged.data_ptr(), size, stride, paged)
+        yield _Span(paged.data_ptr(), size, stride, paged, layer)
 
 
 def _merged(spans: list[_Span]) -> list[_Span]:
@@ -68,7 +84,7 @@ def _merged(spans: list[_Span]) -> list[_Span]:
         last = merged[-1]
         touches = span.address == last.address + last.size and _storage(span) == _storage(last)
         if touches and span.stride == last.stride >= last.size + span.size:
-            merged[-1] = last._replace(size=last.size + span.size)
+            merged[-1] = last._replace(size=last.size + span.size, layer=min(last.layer, span.layer))
         else:
             merged.append(span)
     return merged

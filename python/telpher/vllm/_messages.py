@@ -22,6 +22,8 @@ class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-i
     host: str
     # Which of the worker's Telpher connectors this is: MultiConnector may list several.
     slot: int
+    # In how many layers a step can take a load.
+    layers: int
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Load:
     request_id: str
     # A load or a store without chunks is to be reported as failed.
     chunks: list[Chunk]
+    # Only a load that a step may wait for has this: the seconds after which the step gives it up.
+    patience: float | None = None
 
 
 @dataclass
@@ -61,6 +65,12 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     check: Check | None = None
+    # Is made before the forward pass, and takes the other's place for loads: the step's output has to bring its result.
+    early_check: Check | None = None
+    # The loads, of this step or of earlier ones, whose blocks it reads.
+    awaited: list[int] = field(default_factory=list)
+    # Nothing that the device has yet to run touches the loads' blocks.
+    loads_overtake: bool = False
     # No job before this one will be named again.
     oldest_job: int = 0
 

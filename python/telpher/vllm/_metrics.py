@@ -6,6 +6,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 _COUNTERS = {
     "loads": "Loads that succeeded on every rank.",
+    "loads_within_step": "Those of the loads that began and ended within the step that read them.",
+    "loads_joining_step": "Those that began earlier, and whose request joined a step before their end was known.",
     "loaded_tokens": "Tokens that those loads covered.",
     "loaded_bytes": "Bytes that those loads read from the cache.",
     "load_seconds": "Time from scheduling those loads to their end.",

@@ -13,6 +13,7 @@ from ._finder import Finder, Found, Hit
 from ._geometry import Geometry
 from ._keys import KeyChain
 from ._limits import Limits
+from ._ways import Way
 
 BlockTables = Sequence[Sequence[KVCacheBlock]]
 
@@ -35,6 +36,9 @@ class Progress:
     found: Found | None = None
     # The latest lookup's offer, until vLLM admits the request.
     hit: Hit | None = None
+    way: Way = Way.BEFORE
+    # When that load should end.
+    arrival: float = 0
     loaded: range = range(0)
     # A second try at a load that failed could go on for ever.
     may_load: bool = True

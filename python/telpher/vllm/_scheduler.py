@@ -1,5 +1,6 @@
 """The connector's half in vLLM's scheduler: decides what is loaded and stored, and when."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from .. import Identity, Tier
+from .. import Tier
 from ._candidates import Candidates
 from ._engine import Engine
 from ._events import Announcer
@@ -23,8 +24,9 @@ from ._jobs import Jobs, Running
 from ._keys import KeySpace
 from ._limits import Limits
 from ._log import logger
-from ._messages import Orders, Report
+from ._messages import Check, Introduction, Orders, Report
 from ._metrics import Counts
+from ._overlaps import Overlaps
 from ._pins import Pins
 from ._progress import Progress, Source
 from ._provenance import Provenance
@@ -33,6 +35,11 @@ from ._server import Lookout, connect, disconnect
 from ._settings import Settings
 from ._speed import PrefillMeter
 from ._stores import finished_by
+from ._support import may_overlap, may_overtake
+from ._ways import Timetable, Way
+
+# A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
+_PATIENCE_SECONDS = 2
 
 _SOURCES = {
     Tier.RAM: CacheHitSource.HOST,
@@ -44,8 +51,16 @@ _SOURCES = {
 
 class SchedulerSide:
     def __init__(
-        self, config: VllmConfig, settings: Settings, geometry: Geometry, identity: Identity, engine: Engine
+        self,
+        config: VllmConfig,
+        settings: Settings,
+        geometry: Geometry,
+        workers: Introduction,
+        engine: Engine,
+        is_alone: bool,
     ) -> None:
+        """Unless it is alone, another connector could store or send what a step computed from a failed load."""
+        identity, cache = workers.identity, engine.scheduler.kv_cache_config
         assert config.kv_transfer_config is not None
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._stores_wanted = config.kv_transfer_config.is_kv_producer
@@ -69,6 +84,10 @@ class SchedulerSide:
         self.provenance = Provenance(manager, geometry)
         self.candidates = Candidates(partial(Pins, manager.block_pool), identity.ranks)
         self.jobs = Jobs(partial(Pins, manager.block_pool), identity.ranks)
+        self._overtakes = is_alone and may_overtake(config, cache)
+        self._may_overlap = is_alone and may_overlap(config, cache)
+        most_tokens = engine.scheduler.max_num_scheduled_tokens
+        self._overlaps = Overlaps(engine, Timetable(workers.layers, self._overtakes, most_tokens, self._speed))
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
@@ -76,6 +95,7 @@ class SchedulerSide:
     def offer(self, request: Request, computed: int) -> int | None:
         """Returns how many tokens are worth loading after those that vLLM has, or None to be asked again."""
         self.provenance.offer(request, computed)
+        self._overlaps.offered = None
         if (progress := self._progress(request)) is None:
             return 0
         progress.chain.extend()
@@ -86,10 +106,22 @@ class SchedulerSide:
         if progress.found is None:
             return None
         progress.next_chunk = 0
-        speed = self._settings.prefill_tokens_per_second or self._meter.tokens_per_second()
         allowed = progress.found.without(limits.barred_tiers)
-        progress.hit = self._finder.choose(allowed, computed, self._geometry.longest_hit(most), speed)
-        return progress.hit.end - computed
+        progress.hit = hit = self._finder.choose(allowed, computed, self._geometry.longest_hit(most), self._speed())
+        progress.way = Way.BEFORE
+        if self._may_overlap and hit.end > hit.start and (size := self._finder.bytes_in_ram(allowed, hit)):
+            rate = allowed.rates.get(Tier.RAM)
+            seconds = size / rate if rate else None
+            progress.way, progress.arrival = self._overlaps.plan(seconds, request.num_tokens - hit.end)
+            self._overlaps.offered = request if progress.way is Way.WITHIN else None
+        return hit.end - computed
+
+    def loads_within_step(self, request: Request) -> bool:
+        """Says so of the offer that has just been made."""
+        return request is self._overlaps.offered
+
+    def _speed(self) -> float | None:
+        return self._settings.prefill_tokens_per_second or self._meter.tokens_per_second()
 
     def _find(self, progress: Progress, anywhere: bool) -> Found | None:
         if progress.hit:
@@ -112,6 +144,7 @@ class SchedulerSide:
     def admit(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         """Starts the load that was offered, unless vLLM takes no tokens from this connector."""
         self.provenance.admit(request, loads=tokens > 0)
+        self._overlaps.offered = None
         progress = self._requests.get(request.request_id)
         if progress is None or (hit := progress.hit) is None:
             return
@@ -119,8 +152,12 @@ class SchedulerSide:
         self.counts.add(declined_tokens=hit.available - hit.end)
         if tokens:
             sources = progress.to_load(hit, blocks.blocks, self._finder) if tokens == hit.end - hit.start else []
-            holds = self._finder.hold([source.chunk for source in sources])
-            self.jobs.start_load(request.request_id, hit, sources, holds)
+            chunks = [source.chunk for source in sources]
+            patience = None if progress.way is Way.BEFORE else _PATIENCE_SECONDS + self._finder.bytes_of(chunks) / 1e9
+            job = self.jobs.start_load(request.request_id, hit, sources, self._finder.hold(chunks), patience)
+            if progress.way is not Way.BEFORE:
+                pins = Pins(self._manager.block_pool, sources)
+                self._overlaps.begin(request, job, progress.way, progress.arrival, pins)
             progress.loaded = range(hit.start, hit.end)
 
     def hit_sources(self, request: Request) -> dict[CacheHitSource, int]:
@@ -128,35 +165,49 @@ class SchedulerSide:
         assert progress.found is not None
         groups = range(len(self._geometry.groups))
         tokens: Counter[CacheHitSource] = Counter()
-        for start in progress.loaded[:: self._geometry.aligned_tokens]:
-            slowest = max(progress.found.tier(group, start // size) for group in groups)
-            tokens[_SOURCES.get(slowest, CacheHitSource.EXTERNAL_UNSPECIFIED)] += self._geometry.aligned_tokens
+        start, end = progress.loaded.start, progress.loaded.stop
+        for chunk in range(start // size, math.ceil(end / size)):
+            slowest = max(progress.found.tier(group, chunk) for group in groups)
+            source = _SOURCES.get(slowest, CacheHitSource.EXTERNAL_UNSPECIFIED)
+            tokens[source] += min(end, (chunk + 1) * size) - max(start, chunk * size)
         return dict(tokens)
 
     def orders(self, step: SchedulerOutput) -> Orders:
-        self._time_prefill(step)
+        self._meter.check()
         self._searches.end_step()
         self.provenance.follow(step)
         self.candidates.follow(step)
         orders = Orders(self.jobs.take_loads(), self.jobs.take_stores(), oldest_job=self.jobs.oldest())
+        orders.awaited, orders.loads_overtake = self._overlaps.begin_step(step), self._overtakes
+        if orders.awaited:
+            # Only then does vLLM call the workers' connectors before the forward pass.
+            step.has_sync_kv_loads = True
+        else:
+            self._time_prefill(step)
         may_store = self._stores_wanted and not self.jobs.is_late()
         finished = finished_by(step, self._requests, self._config, self._manager) if may_store else ()
         sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
+        if orders.loads and orders.awaited:
+            orders.early_check = self._check(step, [])
         # Workers have to note an epoch's weights with the first step that uses them.
         begins_epoch = step.total_num_scheduled_tokens and self._checked_epoch != self.keys.epoch
-        if orders.loads or sources or begins_epoch:
-            orders.check = self.candidates.check(step, self.keys.epoch, sources, self.suspects_change)
-            self._checked_epoch, self.suspects_change = self.keys.epoch, False
+        if (orders.loads and not orders.early_check) or sources or begins_epoch:
+            orders.check = self._check(step, sources)
         return orders
 
+    def _check(self, step: SchedulerOutput, sources: list[Source]) -> Check:
+        check = self.candidates.check(step, self.keys.epoch, sources, self.suspects_change)
+        self._checked_epoch, self.suspects_change = self.keys.epoch, False
+        return check
+
     def _time_prefill(self, step: SchedulerOutput) -> None:
-        self._meter.check()
         for request_id, tokens in step.num_scheduled_tokens.items():
             if tokens >= self._geometry.chunk_tokens and (progress := self._requests.get(request_id)):
                 self._meter.follow(progress.request, tokens, step.total_num_scheduled_tokens)
 
     def accept(self, step: SchedulerOutput, output: ModelRunnerOutput) -> bool:
         """Takes a step whose output vLLM is about to use. Returns False if vLLM has dropped earlier ones."""
+        self._overlaps.end_step(step)
         requests = self._engine.scheduler.requests
         if not (is_next := self.candidates.accept(step)):
             self.provenance.doubt_all(requests)
@@ -180,13 +231,32 @@ class SchedulerSide:
             is_current = len(self._current(job.sources)) == len(job.sources)
             if job.hit and not is_current:
                 job.failed = True
-                self._engine.fail_load(job.request_id)
+                if job.patience is None:
+                    self._engine.fail_load(job.request_id)
             elif job.failed and (progress := self._requests.get(job.request_id)):
                 # What was found is in doubt, so all of it is stored again once it has been recomputed.
                 progress.may_load, progress.found = False, None
-            self._count(job)
+            request = self._overlaps.request_of(job.number)
+            self._count(job, self._end_overlap(request, not job.failed) if request else Way.BEFORE)
             if self.announcer and is_current and not job.failed:
                 self.announcer.announce(job.sources)
+
+    def _end_overlap(self, request: Request, succeeded: bool) -> Way:
+        if not succeeded:
+            self.candidates.drop_requests({request.request_id})
+        return self._overlaps.end(request, succeeded)
+
+    def has_unproven_loads(self, jobs: Sequence[int] | None = None) -> bool:
+        """Asks about those that a step may read, or about some of them."""
+        return bool(self._overlaps) if jobs is None else any(map(self._overlaps.request_of, jobs))
+
+    def fail_unproven_loads(self) -> None:
+        """Is for when the workers have drained."""
+        for request in self._overlaps.requests():
+            self._end_overlap(request, succeeded=False)
+
+    def let_join(self) -> None:
+        self._overlaps.let_join()
 
     def store_proven(self) -> None:
         for sources in self.candidates.take_proven():
@@ -198,7 +268,7 @@ class SchedulerSide:
         roots = {request: self.keys.root(request) for request in {source.request for source in sources}}
         return [source for source in sources if source.root == roots[source.request]]
 
-    def _count(self, job: Running) -> None:
+    def _count(self, job: Running, way: Way) -> None:
         size = self._finder.bytes_of([source.chunk for source in job.sources])
         if job.hit is None:
             self.counts.add(failed_stores=int(job.failed), stored_bytes=0 if job.failed else size)
@@ -207,12 +277,17 @@ class SchedulerSide:
         else:
             tokens, seconds = job.hit.end - job.hit.start, time.monotonic() - job.began
             self.counts.add(loads=1, loaded_tokens=tokens, loaded_bytes=size, load_seconds=seconds)
+            self.counts.add(loads_within_step=way is Way.WITHIN, loads_joining_step=way is Way.JOINING)
 
     def is_storing(self) -> bool:
         """vLLM's pause waits until this is false, which a stuck server must not put off."""
         return bool(self.candidates) or (
             self.jobs.is_storing() and not (self.jobs.is_late() and self._engine.is_paused())
         )
+
+    def needs_steps(self) -> bool:
+        """Only a step brings the workers' reports, and vLLM does not wait for that of an aborted request's load."""
+        return self.is_storing() or any(request.is_finished() for request in self._overlaps.requests())
 
     def will_free_blocks(self) -> bool:
         """Says whether waiting a moment does as well as preempting a request."""

@@ -1,5 +1,6 @@
 """Refuses, at start-up, the engines whose cache Telpher could get wrong."""
 
+from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.core.single_type_kv_cache_manager import (
@@ -35,6 +36,27 @@ def check_engine(config: VllmConfig, cache: KVCacheConfig) -> None:
         unsupported[f"KV cache group {number} ({group.manager_cls.__name__})"] = not usable or group.host_resident
     if reasons := [feature for feature, present in unsupported.items() if present]:
         raise ValueError(f"Telpher does not support {', or '.join(reasons)}")
+
+
+def may_overlap(config: VllmConfig, cache: KVCacheConfig) -> bool:
+    """Says whether a step may read a load that is still under way, and so may compute from one that fails."""
+    return not (
+        # vLLM copies a recurrent state before it calls any connector.
+        cache.has_mamba_layers
+        # What a failed load leaves could stop the engine.
+        or envs.VLLM_RAISE_ON_LOGIT_NANS
+        # Such engines step together, so a wait would hold up batches that this one cannot see.
+        or config.parallel_config.data_parallel_size > 1
+    )
+
+
+def may_overtake(config: VllmConfig, cache: KVCacheConfig) -> bool:
+    """Says whether no step under way can touch a block that vLLM hands out.
+
+    It frees a block only once it has the output of every step that used it. But a drafter runs on after that, and
+    zeroing is part of the step.
+    """
+    return config.speculative_config is None and not cache.needs_kv_cache_zeroing
 
 
 def _reads_ahead(config: VllmConfig) -> bool:

@@ -1,5 +1,6 @@
 """A worker's watch on its weights and adapters. It only reports: the scheduler draws the consequences."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -64,8 +65,9 @@ class Watch:
     def has_ended(self, check: Check) -> bool:
         return check.number <= self._last_ended
 
-    def collect(self, report: Report, wait: bool = False) -> None:
-        while self._looks and (wait or self._looks[0][1].is_done()):
+    def collect(self, report: Report, wait_until: float = -math.inf) -> None:
+        """Waits for the checks up to that number, and takes the later ones that have ended."""
+        while self._looks and (self._looks[0][0].number <= wait_until or self._looks[0][1].is_done()):
             check, look = self._looks.popleft()
             report.checked[check.number], self._last_ended = 1, check.number
             if look.saw_change():

@@ -1,17 +1,21 @@
 """The connector's half in each of vLLM's workers: runs the scheduler's jobs on one rank's tensors."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from .. import CancelledError, Chunk, Error, Identity, Job, Worker
 from ._geometry import Geometry
+from ._hooks import intercept
+from ._layers import Gate
+from ._layout import Pages
 from ._log import logger
 from ._messages import Check, Orders, Report, Store
 from ._server import connect, disconnect
@@ -30,6 +34,9 @@ class _Started:
     # A load has these.
     request_id: str = ""
     check: Check | None = None
+    patience: float = 0
+    # A step may have read its blocks too early.
+    spoiled: bool = False
     # vLLM has taken its blocks back, and their ids may be another request's by now.
     abandoned: bool = False
 
@@ -41,18 +48,20 @@ def call_side(worker: Any, slot: int, method: Callable[..., Report], *arguments:
 
 
 class WorkerSide:
-    """Jobs follow the work that the current stream holds when they start, and never hold the model up."""
+    """Jobs follow the work that the current stream holds when they start, unless the orders let them overtake it."""
 
     def __init__(
         self,
         settings: Settings,
         geometry: Geometry,
         identity: Identity,
-        pages: Sequence[Sequence[torch.Tensor]],
+        pages: Pages,
+        gate: Gate,
         rank: int,
         vllm_worker: Any,
     ) -> None:
         self.identity = identity
+        self.gate = gate
         self._pages = pages
         self._rank = rank
         self._vllm_worker = vllm_worker
@@ -62,6 +71,10 @@ class WorkerSide:
         # Only then can vLLM keep the tokens before a failed block: a window would need blocks that it never had.
         self._fails_by_block = len(geometry.groups) == 1 and geometry.groups[0].is_full
         self._loads: dict[int, _Started] = {}
+        # The loads that a step may wait for. The scheduler tells vLLM of their end, since it may do so early.
+        self._overlapped: dict[int, _Started] = {}
+        self._awaited: list[_Started] = []
+        self._unfinished: list[_Started] = []
         self._stores: dict[int, _Started] = {}
         self._seen_jobs: set[int] = set()
         self._report = Report()
@@ -75,25 +88,57 @@ class WorkerSide:
         """Is for the end of start-up: warming up may still repack weights, and no user can have written to them."""
         if not hasattr(self, "_watch"):
             self._watch = Watch(self._vllm_worker, config)
+            intercept(self._vllm_worker, "execute_model", self._execute)
+
+    def count_layers(self) -> int:
+        return len({layer for layers in self._pages.layers for layer in layers}) if self.gate.hides_loads() else 1
 
     def attach(self) -> None:
-        self._worker = self._worker or self._namespace.attach(*self._pages, rank=self._rank)
+        tensors, layers = self._pages
+        self._worker = self._worker or self._namespace.attach(*tensors, rank=self._rank, layers=layers)
 
     def detach(self) -> None:
         if self._worker:
             self._worker.close()
         self._worker = None
 
-    def start_loads(self, orders: Orders) -> None:
+    def _execute(self, execute: Callable[..., object], step: Any, *arguments: object) -> object:
+        """vLLM calls the connector only once it has prepared the step's inputs, or has launched all of it."""
+        if isinstance(orders := step.kv_connector_metadata, Orders) and orders.loads_overtake:
+            self._start_loads(orders)
+        return execute(step, *arguments)
+
+    def _start_loads(self, orders: Orders) -> None:
         for load in orders.loads:
             if self._is_new(load.job):
-                job = _submit(self._worker.load, load.chunks) if self._worker and load.chunks else None
-                self._loads[load.job] = _Started(load.chunks, job, load.request_id, orders.check)
+                by_layer, job = load.patience is not None, None
+                if self._worker and load.chunks:
+                    stream = False if orders.loads_overtake else None
+                    job = _submit(partial(self._worker.load, by_layer=by_layer, stream=stream), load.chunks)
+                started = _Started(
+                    load.chunks, job, load.request_id, orders.early_check or orders.check, load.patience or 0
+                )
+                (self._overlapped if by_layer else self._loads)[load.job] = started
+
+    def begin_step(self, orders: Orders, forward_context: object) -> None:
+        """Comes before the forward pass if that has to wait for a load, and otherwise after it."""
+        self._start_loads(orders)
+        if orders.early_check:
+            self._watch.start(orders.early_check)
+        self._awaited = [self._overlapped[job] for job in orders.awaited if job in self._overlapped]
+        self._unfinished = [load for load in self._awaited if load.job and load.job.poll() is None]
+        self.gate.open([(load.job, load.patience) for load in self._unfinished if load.job], forward_context)
+
+    def end_forward(self) -> None:
+        if not self.gate.close():
+            for load in self._unfinished:
+                load.spoiled = True
 
     def end_step(self, orders: Orders) -> None:
         self._start_stores(orders.stores)
         if orders.check:
             self._watch.start(orders.check)
+        if orders.check or orders.early_check:
             self._seen_jobs = {job for job in self._seen_jobs if job >= orders.oldest_job}
 
     def _start_stores(self, stores: Sequence[Store]) -> None:
@@ -111,11 +156,11 @@ class WorkerSide:
     def finished_loads(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         """Reports a load however it ended, since vLLM keeps its blocks until then, but never before its check."""
         results = KVConnectorTransferResults()
-        if not self._loads:
-            return results
-        for load in self._loads.values():
+        for load in *self._loads.values(), *self._overlapped.values():
             if load.job and load.request_id in finished_requests:
                 load.job.cancel()
+        if not self._loads:
+            return results
         self._watch.collect(self._report)
         for load, errors in self._collect(self._loads):
             results.finished_recving.add(load.request_id)
@@ -123,8 +168,7 @@ class WorkerSide:
                 self._bad_blocks.update(block for place in errors for block in load.chunks[place].blocks)
             elif errors or load.job is None or load.abandoned:
                 results.failed_recving.add(load.request_id)
-            if causes := [error for error in errors.values() if not isinstance(error, CancelledError)]:
-                logger.warning("Telpher could not load %d chunks, which vLLM recomputes: %s", len(causes), causes[0])
+            _log_failures(errors)
         return results
 
     def take_bad_blocks(self) -> set[int]:
@@ -134,13 +178,24 @@ class WorkerSide:
     def take_report(self) -> Report:
         # vLLM's warm-up takes steps too.
         if hasattr(self, "_watch"):
+            self._end_awaited()
             self._watch.collect(self._report)
+        for _, errors in self._collect(self._overlapped):
+            _log_failures(errors)
         for _, errors in self._collect(self._stores):
             for kind in {type(error).__name__ for error in errors.values()}:
                 # While the server is down, every step would say so.
                 logger.warning_once("Telpher dropped a store with %s, and only counts further ones", kind)
         report, self._report = self._report, Report()
         return report
+
+    def _end_awaited(self) -> None:
+        """A step's output has to say whether its loads succeeded. They end before its last layer does."""
+        while self._awaited:
+            load = self._awaited.pop()
+            _end([load.job] if load.job else [], load.patience)
+            if load.check:
+                self._watch.collect(self._report, wait_until=load.check.number)
 
     def _collect(self, jobs: dict[int, _Started]) -> Iterator[tuple[_Started, dict[int, Error]]]:
         """Yields each job that has ended, with the errors of its chunks by their place."""
@@ -152,14 +207,14 @@ class WorkerSide:
             del jobs[number]
             errors = {place: result.error for place, result in enumerate(results) if result.error}
             self._report.ended[number] = 1
-            if errors or started.job is None:
+            if errors or started.job is None or started.spoiled:
                 self._report.failed.add(number)
             yield started, errors
 
     # The scheduler calls these between steps.
 
     def end_checks(self) -> Report:
-        self._watch.collect(self._report, wait=True)
+        self._watch.collect(self._report, wait_until=math.inf)
         return self.take_report()
 
     def store(self, stores: Sequence[Store]) -> Report:
@@ -169,15 +224,18 @@ class WorkerSide:
     def drain(self, stores: Sequence[Store], voided: Orders) -> Report:
         """Returns once no job can touch a block. Those in voided fail, unless they have started."""
         self._start_stores([*stores, *voided.stores])
-        self.start_loads(voided)
-        for load in self._loads.values():
+        self._start_loads(voided)
+        loads = [*self._loads.values(), *self._overlapped.values()]
+        for load in loads:
             load.abandoned = True
-        _end([load.job for load in self._loads.values() if load.job], 0)
+        _end([load.job for load in loads if load.job], 0)
         _end([store.job for store in self._stores.values() if store.job], _DRAIN_SECONDS)
         self._vllm_worker.synchronize_device()
         return self.take_report()
 
     def read_weights(self) -> Report:
+        # Whatever prompted this may have written to the cache too, and no load must overtake that.
+        self._vllm_worker.synchronize_device()
         self._watch.read_all(self._report)
         return self.take_report()
 
@@ -192,6 +250,11 @@ def _submit(start: Callable[[list[Chunk]], Job], chunks: list[Chunk]) -> Job | N
     except Error as error:
         logger.warning("Telpher could not start a job: %s", error)
         return None
+
+
+def _log_failures(errors: dict[int, Error]) -> None:
+    if causes := [error for error in errors.values() if not isinstance(error, CancelledError)]:
+        logger.warning("Telpher could not load %d chunks, which vLLM recomputes: %s", len(causes), causes[0])
 
 
 def _end(jobs: Sequence[Job], seconds: float) -> None:

@@ -39,6 +39,14 @@ def patient_steps(monkeypatch):
 
 
 @pytest.fixture
+def force(monkeypatch):
+    """Returns a function that makes every hit in RAM load one way, or with None as the connector sees fit."""
+    from telpher.vllm._ways import Timetable, Way
+
+    return lambda way: monkeypatch.setattr(Timetable, "forced", way and Way(way))
+
+
+@pytest.fixture
 def server(tmp_path):
     # A socket's path has to be short.
     with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from .layers import BLOCK, FULL
-from .rank import Rank, Work
+from .rank import GARBAGE, Rank, Work
 
 WRONG_DRAFT = 7
 
@@ -203,12 +203,18 @@ class Engine:
 
     def _execute(self, step):
         self._positions.update({new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs})
+        for new in step.scheduled_new_reqs:
+            if self.scheduler.requests[new.req_id].drop_stale_output and not new.num_computed_tokens:
+                # What it computed from a failed load counts for nothing.
+                self.computed[new.req_id] = 0
         ids = list(step.num_scheduled_tokens)
         works = [self._work(step, self.scheduler.requests[request_id]) for request_id in ids]
         sampled = [self._sample(self.scheduler.requests[request_id]) for request_id in ids]
         output = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, num_nans_in_logits=dict(self.nans))
         sent = pickle.dumps((step, works, output))
-        outputs = [rank.execute(*pickle.loads(sent)) for rank in self.ranks]
+        outputs = [rank.execute_model(*pickle.loads(sent)) for rank in self.ranks]
+        for tokens, *others in zip(*(output.sampled_token_ids for output in outputs), strict=True) if works else ():
+            tokens[:] = [GARBAGE] if [GARBAGE] in others else tokens
         if not works:
             time.sleep(0.001)
         return self._aggregator.aggregate(pickle.loads(pickle.dumps(outputs)))
@@ -232,6 +238,7 @@ class Engine:
 
     def _answer(self, step, output):
         for outputs in self.scheduler.update_from_output(step, output).values():
+            assert not any(GARBAGE in sent.new_token_ids for sent in outputs.outputs), "vLLM has sent a wrong token"
             if stats := outputs.scheduler_stats:
                 self.stats.append(stats)
                 data = stats.kv_connector_stats or {}

@@ -7,13 +7,17 @@ import json
 import math
 import os
 import sys
+from contextlib import contextmanager
 
 import torch
 from vllm import LLM, SamplingParams
+from vllm.config import CUDAGraphMode
 
-from telpher.vllm import _jobs
+from telpher.vllm import _jobs, _scheduler
+from telpher.vllm._ways import Timetable, Way
 
 from .engine import transfer_config
+from .late import make_late, make_punctual
 from .real import answer_of, save_model
 from .servers import stats
 
@@ -32,25 +36,26 @@ PROMPTS = 8
 def start(kind, folder, socket, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     # A step that compiles a kernel must not cost a store.
-    _jobs._LATE_SECONDS = 60
+    _jobs._LATE_SECONDS = _scheduler._PATIENCE_SECONDS = 60
     name, fields = MODELS[kind]
     save_model(folder, kind=name, **fields)
     transfer = transfer_config({"server": socket, "prefill_tokens_per_second": 1})
-    return LLM(folder, max_num_seqs=PROMPTS, kv_transfer_config=transfer, **ENGINE | arguments)
+    return LLM(folder, max_num_seqs=PROMPTS, kv_transfer_config=transfer, disable_log_stats=False, **ENGINE | arguments)
 
 
 def random_prompts(prefix):
     return [[*torch.randint(3, 512, (prefix,)).tolist(), 5, 6, 7] for _ in range(PROMPTS)]
 
 
-def together(llm, prompts, length=8):
+def together(llm, prompts, length=8, **limits):
     params = SamplingParams(max_tokens=length, temperature=0, ignore_eos=True, logprobs=0, detokenize=False)
+    params.extra_args = {"kv_transfer_params": limits} if limits else None
     results = llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
     return [answer_of(result) for result in results]
 
 
-def one_by_one(llm, prompts, length=8):
-    return [answer for tokens in prompts for answer in together(llm, [tokens], length)]
+def one_by_one(llm, prompts, length=8, **limits):
+    return [answer for tokens in prompts for answer in together(llm, [tokens], length, **limits)]
 
 
 def wipe(worker):
@@ -64,7 +69,18 @@ def forget(llm):
     llm.collective_rpc(wipe)
 
 
-def check(llm, socket):
+def metric(llm, name):
+    return sum(found.value for found in llm.get_metrics() if found.name == f"vllm:telpher_{name}")
+
+
+@contextmanager
+def counting(llm, **wanted):
+    before = {name: metric(llm, name) for name in wanted}
+    yield
+    assert {name: metric(llm, name) - before[name] for name in wanted} == wanted
+
+
+def check(llm, socket, overlaps):
     block = llm.llm_engine.vllm_config.cache_config.block_size
     prefix = 2 * block * math.ceil(256 / block)
     prompts, loaded_bytes = random_prompts(prefix), stats(socket).loaded_bytes
@@ -74,22 +90,51 @@ def check(llm, socket):
     assert stats(socket).loaded_bytes == loaded_bytes, "the expected answers must owe nothing to Telpher"
     assert len({tuple(logprobs) for _, logprobs, _ in own}) == PROMPTS, "the answer has to depend on the prefix"
 
-    forget(llm)
-    assert (loaded := one_by_one(llm, prompts)) == own, f"{loaded}\n{own}"
+    # A step of one token may be a graph for decoding, which calls no hook.
+    short = prompts[0][: prefix + 1]
+    own_short = one_by_one(llm, [short])
 
-    # A batch rounds differently, so what it loaded is judged by the hits that follow.
+    for Timetable.forced in [*Way, None] if overlaps else [None]:
+        forget(llm)
+        assert (loaded := one_by_one(llm, prompts)) == own, f"{Timetable.forced}\n{loaded}\n{own}"
+        # A batch rounds differently, so what it loaded is judged by the hits that follow.
+        forget(llm)
+        assert [cached for *_, cached in together(llm, prompts)] == [prefix] * PROMPTS
+        assert (loaded := one_by_one(llm, prompts)) == own, f"{Timetable.forced}\n{loaded}\n{own}"
+
+    for Timetable.forced in Way:
+        within, joining = (int(overlaps and Timetable.forced is way) for way in (Way.WITHIN, Way.JOINING))
+        for tokens, wanted in (short, own_short), (prompts[0], own[:1]):
+            forget(llm)
+            llm.collective_rpc(make_late)
+            with counting(llm, loads=1, loads_within_step=within, loads_joining_step=joining):
+                assert one_by_one(llm, [tokens]) == wanted, Timetable.forced
+            [waits] = llm.collective_rpc(make_punctual)
+        if within or joining:
+            is_one_graph = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+            assert waits == ([2] if is_one_graph else [0, 1, 2, 2]), waits
+            check_a_failure(llm, prompts[0])
+    Timetable.forced = None
+
+
+def check_a_failure(llm, tokens):
+    """The first answer has to be a miss's, and the second shows what that left in vLLM's cache."""
     forget(llm)
-    assert [cached for *_, cached in together(llm, prompts)] == [prefix] * PROMPTS
-    assert (loaded := one_by_one(llm, prompts)) == own, f"{loaded}\n{own}"
+    wanted = one_by_one(llm, [tokens] * 2, max_load_tokens=0)
+    forget(llm)
+    llm.collective_rpc(make_late, args=(True,))
+    with counting(llm, loads=0, failed_loads=1):
+        assert one_by_one(llm, [tokens] * 2) == wanted, Timetable.forced
+    llm.collective_rpc(make_punctual)
 
 
 def main(kind, folder, socket, arguments):
     llm = start(kind, folder, socket, json.loads(arguments))
-    check(llm, socket)
+    check(llm, socket, overlaps=kind != "recurrent")
     if llm.model_config.enable_sleep_mode:
         llm.sleep()
         llm.wake_up()
-        check(llm, socket)
+        check(llm, socket, overlaps=kind != "recurrent")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ SYNCHRONOUS = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
 
 @EVERY_CACHE
 @pytest.mark.parametrize("overlap", [False, True])
-def test_no_load_of_earlier_weights(start, layers, overlap):
+@pytest.mark.parametrize("way", ["before", "within", "joining"])
+def test_no_load_of_earlier_weights(start, force, layers, way, overlap):
+    force(way)
     start(layers=layers).ask(prompt(200))
     engine = start(layers=layers, overlap=overlap)
     engine.train()
@@ -114,7 +116,9 @@ def test_sleeping_weights_are_not_read(start):
     assert engine.ask(prompt(200)) == 0
 
 
-def test_a_load_that_ends_before_its_check_starts(start, monkeypatch):
+@pytest.mark.parametrize("way", ["before", "within", "joining"])
+def test_a_load_that_ends_before_its_check_starts(start, monkeypatch, force, way):
+    force(way)
     start().ask(prompt(200))
     engine = start()
     engine.ranks[0].has_drafter = True
@@ -178,7 +182,8 @@ def test_steps_whose_output_vllm_drops(start, server):
     assert stats(server.socket).chunks == 3
 
 
-def test_a_step_that_fails_before_its_jobs_start(start):
+def test_a_step_that_fails_before_its_jobs_start(start, force):
+    force("before")
     start().ask(prompt(200, seed=1))
     engine = start()
     engine.run_until(engine.add(prompt(200)).is_finished)

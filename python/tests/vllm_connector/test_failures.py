@@ -50,7 +50,9 @@ def test_other_groups_recompute_the_request(start, server, layers, ranks):
     assert start(**options).ask(prompt(260)) == 256
 
 
-def test_a_server_that_dies_under_a_load(start, server):
+@pytest.mark.parametrize("way", ["before", "within", "joining"])
+def test_a_server_that_dies_under_a_load(start, server, force, way):
+    force(way)
     start().ask(prompt(200))
     engine = start()
     request = engine.add(prompt(200))

@@ -1,4 +1,4 @@
-"""Each kind of model gives the same answer from Telpher as from vLLM's own prefix cache, on a CPU and on a GPU."""
+"""Each kind of model gives the same answer from Telpher, however it loads, as from vLLM's own prefix cache."""
 
 import json
 import sys
@@ -17,11 +17,13 @@ from .real import random_prompt, save_model
 from .servers import stats
 
 GRAPHS_ALONE = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+# No step of such an engine calls a hook.
+ONE_GRAPH = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
 # Not latent attention: on a CPU it has no prefix cache, and its answers depend on the batch even without a connector.
-ON_A_CPU = {"sliding window": "float32", "recurrent": "bfloat16"}
+ON_A_CPU = {"full": "bfloat16", "sliding window": "float32", "recurrent": "bfloat16"}
 ON_A_GPU = {
     "defaults": ("full", {}),
-    "triton": ("full", GRAPHS_ALONE | {"attention_backend": "TRITON_ATTN"}),
+    "triton": ("full", ONE_GRAPH | {"attention_backend": "TRITON_ATTN"}),
     "fp8": ("full", GRAPHS_ALONE | {"kv_cache_dtype": "fp8"}),
     "sleep": ("full", GRAPHS_ALONE | {"enable_sleep_mode": True}),
     "small steps": ("full", GRAPHS_ALONE | {"max_num_batched_tokens": 192}),

@@ -42,7 +42,9 @@ def test_with_a_stuck_server(start, server, monkeypatch):
 
 
 @pytest.mark.parametrize("aborted", [False, True])
-def test_under_a_load(start, server, aborted):
+@pytest.mark.parametrize("way", ["before", "joining"])
+def test_under_a_load(start, server, force, way, aborted):
+    force(way)
     start().ask(prompt(200))
     engine = start()
     request = engine.add(prompt(200))
@@ -57,7 +59,9 @@ def test_under_a_load(start, server, aborted):
     assert request.num_output_tokens == (not aborted)
 
 
-def test_jobs_that_reach_the_workers_after_it_never_start(start, server):
+@pytest.mark.parametrize("way", ["before", "joining"])
+def test_jobs_that_reach_the_workers_after_it_never_start(start, server, force, way):
+    force(way)
     start().ask(prompt(200, seed=1))
     engine = start()
     engine.run_until(engine.add(prompt(200)).is_finished)
@@ -96,11 +100,12 @@ def test_the_log_says_what_a_reset_leaves(start, warnings):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("layers", [(FULL,), (FULL, SHORT_WINDOW), (FULL, MAMBA)], ids=["full", "window", "mamba"])
-def test_random_traffic_with_resets_and_new_weights(start, layers, overlap):
+def test_random_traffic_with_resets_and_new_weights(start, force, layers, overlap):
     dice = random.Random(7)
     engine = start(layers=layers, overlap=overlap, blocks=90, max_num_batched_tokens=100, tensor_parallel_size=2)
     requests = []
     for _ in range(60):
+        force([None, "before", "within", "joining"][len(requests) % 4])
         requests.append(engine.add(prompt(dice.randrange(1, 330), dice.randrange(3)), dice.randrange(1, 6)))
         for _ in range(dice.randrange(12)):
             engine.step()

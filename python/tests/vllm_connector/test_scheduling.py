@@ -74,7 +74,8 @@ def test_blocks_outlive_their_request_until_they_are_stored(start, server, endin
     assert start().ask(prompt(200)) == 192
 
 
-def test_an_aborted_load_writes_to_no_other_requests_blocks(start, server):
+def test_an_aborted_load_writes_to_no_other_requests_blocks(start, server, force):
+    force("before")
     start().ask(prompt(200))
     engine = start(blocks=40)
     request = engine.add(prompt(200))
@@ -115,13 +116,14 @@ def test_roles(start):
     [(FULL,), (FULL, SHORT_WINDOW), (LONG_WINDOW, LOCAL), (FULL, MAMBA)],
     ids=["full", "window", "window and local", "mamba"],
 )
-def test_random_traffic_in_little_room(start, server, layers, overlap):
+def test_random_traffic_in_little_room(start, server, force, layers, overlap):
     server.stop()
     server.start("--ram=2MiB")
     dice = random.Random(5)
     engine = start(layers=layers, overlap=overlap, blocks=70, max_num_batched_tokens=100)
     requests = []
     for _ in range(40):
+        force([None, "before", "within", "joining"][len(requests) % 4])
         tokens = prompt(dice.randrange(1, 330), dice.randrange(4))
         requests.append(engine.add(tokens, dice.randrange(1, 25)))
         for _ in range(dice.randrange(6)):

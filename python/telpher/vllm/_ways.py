@@ -1,0 +1,105 @@
+"""Picks the way to load a hit that costs an engine least, from how long its steps take. It knows no engine."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Hashable
+from enum import Enum
+from time import monotonic
+from typing import NamedTuple
+
+# A step of fewer tokens takes as long as reading the weights does, whatever it computes.
+_SHORT_STEP_TOKENS = 256
+
+
+class Way(Enum):
+    # The request waits until its load has ended, while others run.
+    BEFORE = "before"
+    # It runs at once, and each layer of the step waits for its share of the load.
+    WITHIN = "within"
+    # It waits until the rest of its load will arrive in time, and then runs as above.
+    JOINING = "joining"
+
+
+class Batch(NamedTuple):
+    """Who else would be in the next step."""
+
+    requests: int
+    tokens: int
+
+
+class _Step(NamedTuple):
+    scheduled: float
+    tokens: int
+    # When the loads that it waits for should end, or 0.
+    arrival: float
+
+
+class Timetable:
+    """Its times are guesses, and a wrong one costs only time."""
+
+    # Lets tests and benchmarks take one way for every hit that could take any.
+    forced: Way | None = None
+
+    def __init__(
+        self, layers: int, overtakes: bool, most_tokens: int, tokens_per_second: Callable[[], float | None]
+    ) -> None:
+        """A load arrives in so many layers. If it overtakes, it need not wait for the steps that are under way."""
+        self._layers = layers
+        self._overtakes = overtakes
+        self._most_tokens = most_tokens
+        self._tokens_per_second = tokens_per_second
+        self._short_steps: deque[float] = deque(maxlen=9)
+        self._under_way: dict[Hashable, _Step] = {}
+        self._last_output = 0.0
+
+    def begin_step(self, name: Hashable, tokens: int, arrival: float) -> None:
+        self._under_way[name] = _Step(monotonic(), tokens, arrival)
+
+    def end_step(self, name: Hashable) -> None:
+        """Steps end in order, so an earlier one that has not is lost."""
+        if name not in self._under_way:
+            return
+        while (oldest := next(iter(self._under_way))) != name:
+            del self._under_way[oldest]
+        step, now = self._under_way.pop(name), monotonic()
+        if step.tokens < _SHORT_STEP_TOKENS and not step.arrival:
+            self._short_steps.append(now - max(step.scheduled, self._last_output))
+        self._last_output = now
+
+    def plan(self, seconds: float | None, queued_until: float, tokens: int, batch: Batch) -> tuple[Way, float]:
+        """Returns the way for a load that takes so long, if that is known, and when it should end.
+
+        Earlier loads have the bus until queued_until, and the request has so many tokens left to compute.
+        """
+        begins = monotonic() if self._overtakes else self._next_start()
+        arrival = max(begins, queued_until) + (seconds or 0)
+        if self.forced:
+            way = self.forced
+        elif seconds is None and batch.requests:
+            way = Way.BEFORE
+        else:
+            way = Way.WITHIN if self.may_join(arrival, tokens, batch) else Way.JOINING
+        if way is Way.JOINING and not self._overtakes:
+            arrival = max(begins + self._seconds(batch.tokens), queued_until) + (seconds or 0)
+        return way, arrival
+
+    def may_join(self, arrival: float, tokens: int, batch: Batch) -> bool:
+        """Says whether all together wait less if the request joins the next step than if it sits that one out."""
+        if self.forced or not batch.requests:
+            return True
+        # Only the last layer has to be computed after the load's end.
+        hidden = self._seconds(batch.tokens + tokens) * (self._layers - 1) / self._layers
+        stall = arrival - self._next_start() - hidden
+        return stall * (batch.requests + 1) <= self._seconds(batch.tokens)
+
+    def _next_start(self) -> float:
+        end = self._last_output
+        for step in self._under_way.values():
+            end = max(max(end, step.scheduled) + self._seconds(step.tokens), step.arrival)
+        return max(end, monotonic())
+
+    def _seconds(self, tokens: int) -> float:
+        """What has not been measured yet counts as no time, and so hides no load."""
+        least = statistics.median(self._short_steps) if self._short_steps else 0
+        speed = self._tokens_per_second()
+        return least + (min(tokens, self._most_tokens) / speed if speed else 0)

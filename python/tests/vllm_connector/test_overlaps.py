@@ -1,0 +1,272 @@
+"""Steps that read a load while it runs. No layer arrives until it is waited for, so a wait that is left out shows."""
+
+import random
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from telpher.vllm._layers import Gate
+
+from .engine import prompt
+from .late import make_late, make_punctual
+from .layers import FULL, LATENT, LONG_WINDOW, MAMBA, SHORT_WINDOW
+from .rank import Rank
+from .servers import stats
+from .test_scheduling import speculate
+
+WAYS = pytest.mark.parametrize("way", ["within", "joining"])
+SCHEDULING = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+CACHES = {"full": (FULL,) * 3, "latent": (LATENT,) * 2, "windows": (SHORT_WINDOW, FULL, LONG_WINDOW, FULL)}
+
+
+@pytest.fixture
+def late(start, force):
+    """Returns a function that starts an engine with late loads, and a prompt of 200 tokens in the server's RAM."""
+
+    def late(way, failing=(), make_rank=Rank, **options):
+        start(**options).ask(prompt(200))
+        force(way)
+        engine = start(make_rank=make_rank, **options)
+        for number, rank in enumerate(engine.ranks):
+            make_late(rank, fails=number in failing)
+        return engine
+
+    return late
+
+
+def rank_with(**attributes):
+    return type("Special", (Rank,), attributes)
+
+
+def ways_of(engine):
+    return [engine.counts[name] for name in ("loads", "loads_within_step", "loads_joining_step")]
+
+
+@SCHEDULING
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(("way", "ways"), [("before", [1, 0, 0]), ("within", [1, 1, 0]), ("joining", [1, 0, 1])])
+def test_each_way(late, start, way, ways, cache, overlap):
+    options = {"layers": CACHES[cache], "tensor_parallel_size": 2}
+    engine = late(way, overlap=overlap, **options)
+    assert engine.ask(prompt(300), 3) == 192
+    assert ways_of(engine) == ways
+    count = len(CACHES[cache])
+    assert make_punctual(engine.ranks[1]) == ([] if way == "before" else [*range(count + 1), count])
+    assert engine.ask(prompt(300)) == 288, "vLLM's own cache has it all"
+    assert start(**options).ask(prompt(300)) == 256, "what the step computed is stored"
+
+
+@WAYS
+@pytest.mark.parametrize("layout", ["LBNHC", "LHBNC", "BLHNC", "BHLNC"])
+def test_each_layout(late, way, layout):
+    assert late(way, layout=layout).ask(prompt(200)) == 192
+
+
+def test_a_request_of_one_step_leaves_its_blocks_to_vllm(late):
+    engine = late("within")
+    assert [engine.ask(prompt(220)) for _ in range(2)] == [192, 208]
+    assert engine.counts["loads"] == 1
+
+
+def test_an_idle_engine_takes_no_step_but_the_requests_own(late):
+    engine = late(None)
+    request = engine.add(prompt(200))
+    engine.step()
+    assert request.is_finished()
+    assert ways_of(engine) == [1, 1, 0]
+
+
+def test_a_busy_engine_goes_on_beside_a_long_load(late, start, monkeypatch):
+    start().ask(prompt(200, seed=1))
+    start().ask(prompt(200, seed=1))
+    engine = late(None, settings={"prefill_tokens_per_second": 1e-3})
+    clock = [0.0]
+    monkeypatch.setattr("telpher.vllm._ways.monotonic", lambda: clock[0])
+    monkeypatch.setattr("telpher.vllm._ways.Timetable._seconds", lambda *_: 0)
+    decoder = engine.add(prompt(10), 50)
+    request = engine.add(prompt(200))
+    engine.run_until(lambda: decoder.num_output_tokens == 10)
+    assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    clock[0] = 1000
+    engine.drain()
+    assert ways_of(engine) == [1, 0, 1]
+
+
+@pytest.mark.parametrize("left_out", [1, 3])
+def test_these_tests_notice_a_wait_that_is_left_out(late, monkeypatch, left_out):
+    engine, wait = late("within", layers=CACHES["full"]), Gate._wait
+    monkeypatch.setattr(Gate, "_wait", lambda gate, layer: layer == left_out or wait(gate, layer))
+    with pytest.raises(AssertionError, match="wrong token"):
+        engine.ask(prompt(200))
+
+
+@WAYS
+def test_a_step_that_is_one_graph_waits_for_everything_first(late, way):
+    engine = late(way, make_rank=rank_with(is_one_graph=True))
+    assert engine.ask(prompt(200)) == 192
+    assert make_punctual(engine.ranks[0]) == [2]
+
+
+@WAYS
+def test_a_layer_without_the_hook_is_loaded_first(late, way):
+    engine = late(way, layers=CACHES["full"], make_rank=rank_with(unhooked=["model.layers.2.attn"]))
+    assert engine.ask(prompt(200)) == 192
+    assert engine.counts["failed_loads"] == 0
+
+
+@WAYS
+@SCHEDULING
+def test_a_hook_that_fails_to_come_costs_one_load(late, start, warnings, way, overlap):
+    start().ask(prompt(200, seed=1))
+    engine = late(way, overlap=overlap, make_rank=rank_with(silent=["model.layers.1.attn"]))
+    assert [engine.ask(prompt(200, seed), 3) for seed in (0, 1)] == [0, 192]
+    assert any("model.layers.1.attn did not wait" in line for line in warnings)
+
+
+@WAYS
+@SCHEDULING
+@pytest.mark.parametrize("cache", ["full", "windows"])
+@pytest.mark.parametrize("step_tokens", [1024, 70], ids=["one step", "chunked"])
+def test_a_failed_load_leaves_nothing_wrong_behind(late, start, way, overlap, cache, step_tokens):
+    options = {"layers": CACHES[cache], "tensor_parallel_size": 2, "max_num_batched_tokens": step_tokens}
+    engine = late(way, failing=[1], overlap=overlap, **options)
+    bystander = engine.add(prompt(20, seed=1), 12)
+    # The second would take the first one's blocks from vLLM's prefix cache, if they were there.
+    first, second = engine.add(prompt(300), 5), engine.add(prompt(330), 5, limits={"max_load_tokens": 0})
+    engine.drain()
+    assert [request.num_output_tokens for request in (bystander, first, second)] == [12, 5, 5]
+    assert (bystander.num_preemptions, first.num_preemptions, second.num_preemptions) == (0, 1, 0)
+    assert (engine.counts["loads"], engine.counts["failed_loads"]) == (0, 1)
+    assert engine.ask(prompt(330)) == 320
+    assert start(**options).ask(prompt(330)) == 320
+
+
+@WAYS
+@SCHEDULING
+def test_a_failed_load_under_drafts(late, way, overlap):
+    engine = late(way, failing=[0], overlap=overlap, adjust=speculate, make_rank=rank_with(has_drafter=True))
+    assert engine.ask(prompt(200), 20) == 0
+
+
+@WAYS
+def test_a_request_that_is_aborted_in_the_step_of_a_failed_load(late, server, way):
+    engine = late(way, failing=[0], overlap=True)
+    request = engine.add(prompt(300), 5)
+    engine.run_until(lambda: request.status == RequestStatus.RUNNING)
+    engine.abort_requests([request.request_id])
+    engine.drain()
+    assert stats(server.socket).chunks == 3
+    make_punctual(engine.ranks[0])
+    assert engine.ask(prompt(300)) == 192
+
+
+def test_a_request_that_is_aborted_as_it_joins_keeps_its_blocks_until_the_load_ends(late, server):
+    engine = late("joining", blocks=40)
+    pool, request = engine.scheduler.kv_cache_manager.block_pool, engine.add(prompt(200))
+    engine.step()
+    assert request.request_id in engine.scheduler.finished_recving_kv_req_ids
+    engine.abort_requests([request.request_id])
+    assert pool.get_num_free_blocks() == 39 - 12
+    engine.drain()
+    assert stats(server.socket).holds == 0
+
+
+def test_a_load_that_fails_while_its_request_waits_for_a_turn(late):
+    engine = late("joining", failing=[0], max_num_batched_tokens=50, long_prefill_token_threshold=0)
+    request = engine.add(prompt(200))
+    engine.step()
+    # This promotes the request, as a step does that then finds no room for it.
+    assert engine.scheduler._handle_blocked_waiting_request(request)
+    [load] = engine.ranks[0].telpher_sides[0]._overlapped.values()
+    load.job.cancel()
+    engine.collective_rpc(lambda _: None)
+    engine.drain()
+    assert (request.num_output_tokens, engine.computed[request.request_id]) == (1, 200)
+
+
+@WAYS
+def test_a_reset_under_a_step_that_loads(late, way):
+    engine = late(way, overlap=True)
+    request = engine.add(prompt(200), 5)
+    engine.run_until(lambda: request.status == RequestStatus.RUNNING)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert request.num_output_tokens == 5
+
+
+@WAYS
+def test_a_step_that_is_lost_with_its_load(late, server, way):
+    engine = late(way)
+    engine.add(prompt(200))
+    engine.scheduler.schedule()
+    engine.lose_outputs()
+    engine.drain()
+    assert stats(server.socket).holds == 0
+    assert engine.ask(prompt(200)) == 192
+
+
+@WAYS
+def test_a_stuck_server_holds_a_step_up_only_briefly(start, server, force, monkeypatch, warnings, way):
+    monkeypatch.setattr("telpher.vllm._scheduler._PATIENCE_SECONDS", 0.05)
+    start().ask(prompt(200))
+    force(way)
+    engine = start()
+    request = engine.add(prompt(200))
+    engine.step(before_workers=server.pause)
+    engine.run_until(request.is_finished)
+    assert engine.computed[request.request_id] == 200
+    assert any("gives up a load" in line for line in warnings)
+
+
+@pytest.mark.parametrize("case", ["recurrent", "beside another", "raises on NaNs", "on disk"])
+def test_loads_that_always_come_before_the_step(start, server, force, monkeypatch, case):
+    options = {"recurrent": {"layers": (FULL, MAMBA)}, "beside another": {"beside": (None,)}}.get(case, {})
+    if case == "raises on NaNs":
+        monkeypatch.setenv("VLLM_RAISE_ON_LOGIT_NANS", "1")
+    start(**options).ask(prompt(200))
+    if case == "on disk":
+        server.stop()
+        server.start()
+    force("within")
+    engine = start(**options)
+    assert engine.ask(prompt(200)) == 192
+    assert ways_of(engine) == [1, 0, 0]
+
+
+@WAYS
+def test_a_load_follows_the_zeroing_of_its_blocks(late, monkeypatch, way):
+    monkeypatch.setattr("vllm.v1.kv_cache_interface.KVCacheConfig.has_mixed_precision_kv_cache", True)
+    engine = late(way)
+    assert engine.scheduler.needs_kv_cache_zeroing
+    # Real loads, which would be over before the zeroing if they started with the step.
+    make_punctual(engine.ranks[0])
+    monkeypatch.setattr("telpher.vllm._worker._submit", lambda start, chunks: _ended(start(chunks)))
+    assert engine.ask(prompt(200)) == 192
+
+
+def _ended(job):
+    job.wait(check=False)
+    return job
+
+
+@SCHEDULING
+@pytest.mark.parametrize("cache", ["full", "windows"])
+def test_random_traffic_with_failures_in_little_room(start, server, force, cache, overlap):
+    dice = random.Random(3)
+    options = {"layers": CACHES[cache], "tensor_parallel_size": 2, "max_num_batched_tokens": 100}
+    engine = start(overlap=overlap, blocks=40 * len(set(map(id, CACHES[cache]))), **options)
+    requests = []
+    for _ in range(60):
+        force(dice.choice(["before", "within", "joining"]))
+        make_late(dice.choice(engine.ranks), fails=dice.random() < 0.25)
+        requests.append(engine.add(prompt(dice.randrange(1, 330), dice.randrange(4)), dice.randrange(1, 8)))
+        for _ in range(dice.randrange(8)):
+            engine.step()
+        if dice.random() < 0.25:
+            engine.abort_requests([dice.choice(requests[-3:]).request_id])
+        if dice.random() < 0.1:
+            assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert all(engine.counts[name] for name in ("loads_within_step", "loads_joining_step", "failed_loads"))
+    assert all(request.is_finished() and request.status != RequestStatus.FINISHED_ERROR for request in requests)
+    assert stats(server.socket).holds == 0
