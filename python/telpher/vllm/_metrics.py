@@ -9,11 +9,11 @@ _COUNTERS = {
     "loads_within_step": "Those of the loads that began and ended within the step that read them.",
     "loads_joining_step": "Those that began earlier, and whose request joined a step before their end was known.",
     "loaded_tokens": "Tokens that those loads covered.",
-    "loaded_bytes": "Bytes that those loads read from the cache.",
+    "loaded_bytes": "Bytes of KV that those loads delivered, uncompressed.",
     "load_seconds": "Time from scheduling those loads to their end.",
     "failed_loads": "Loads that left tokens to be recomputed.",
     "declined_tokens": "Tokens that were recomputed because their tier was slower than that.",
-    "stored_bytes": "Bytes of the stores that succeeded on every rank.",
+    "stored_bytes": "Bytes of KV in the stores that succeeded on every rank, uncompressed.",
     "failed_stores": "Stores of which a chunk was dropped.",
 }
 

@@ -29,7 +29,7 @@ def socket_path(settings: Settings) -> Path:
 
 
 def connect(settings: Settings) -> Cache:
-    return Cache(server=socket_path(settings).as_uri(), server_may_be_down=True)
+    return Cache(server=socket_path(settings).as_uri(), server_may_be_down=True, compression=settings.compression)
 
 
 def disconnect(cache: Cache) -> None:

@@ -22,6 +22,7 @@ class Settings:
     weights: str | None = None
     prefill_tokens_per_second: float | None = None
     offload_prompt_only: bool = False
+    compression: bool = True
 
 
 def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
@@ -37,6 +38,7 @@ def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
         "weights": ("weights", _text),
         "prefill_tokens_per_second": ("prefill_tokens_per_second", _positive),
         "offload_prompt_only": ("offload_prompt_only", _switch),
+        "compression": ("compression", _switch),
         "shared_storage_path": ("dir", _folders),
         "block_size": ("chunk_tokens", _count),
         "threads_per_gpu": ("threads", lambda value: _count(value) * ranks),

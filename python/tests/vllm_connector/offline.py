@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 
 import torch
+from support import eventually
 from vllm import LLM, SamplingParams
 from vllm.config import CUDAGraphMode
 
@@ -89,6 +90,9 @@ def check(llm, socket, overlaps):
     assert [cached for *_, cached in own] == [prefix] * PROMPTS
     assert stats(socket).loaded_bytes == loaded_bytes, "the expected answers must owe nothing to Telpher"
     assert len({tuple(logprobs) for _, logprobs, _ in own}) == PROMPTS, "the answer has to depend on the prefix"
+
+    if llm.model_config.dtype != torch.float32:
+        eventually(lambda: (now := stats(socket)).ram_bytes < now.ram_plain_bytes)
 
     # A step of one token may be a graph for decoding, which calls no hook.
     short = prompts[0][: prefix + 1]
