@@ -13,7 +13,8 @@ from typing import Any
 from llama import FULL, config_of
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
-from vllm_engines import telpher_server
+from vllm_engines import connector
+from vllm_server import telpher_server
 
 from telpher.vllm._messages import Check, Orders
 from telpher.vllm._worker import WorkerSide
@@ -70,8 +71,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8)
     rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as folder, telpher_server(ram_gib=1) as transfer:
-        llm = start(folder, transfer)
+    with tempfile.TemporaryDirectory() as folder, telpher_server(ram_gib=1) as socket:
+        llm = start(folder, connector(socket))
         for users in 1, 32:
             measure(llm, users, rounds)
         seconds = statistics.median(llm.collective_rpc("time_reading_all")[0] for _ in range(rounds))

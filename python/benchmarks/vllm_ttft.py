@@ -1,73 +1,132 @@
 """Compares Telpher in a real vLLM with vLLM's own offload, and with a device that has room for everything.
 
-The engines run one after another, with vLLM's default compilation and graphs.
-A lone hit has to give the answer of a hit in vLLM's prefix cache, to the last bit of its log-probability.
+The engines have vLLM's default compilation and graphs. If the device has room, they start together and take turns.
+A lone hit has to give the answer of a hit in the engine's own prefix cache, to the last bit of its log-probability.
 """
 
 import argparse
-import asyncio
+import multiprocessing
 import statistics
 import tempfile
 from collections import defaultdict
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
 
-from llama import FULL, config_of
-from vllm_engines import ON_DEVICE, Engine, contenders, telpher_server
-from vllm_workloads import Workloads
+from vllm_server import telpher_server
 
-RANDOM_LLAMA = "random-llama-8b"
+import telpher
+
+ON_DEVICE, TELPHER, OWN = "all on the device", "Telpher", "vLLM's own offload"
 WORKLOADS = ("first_token", "crowd", "mixed")
-
-# Each row's figures for each engine.
-Table = dict[str, dict[str, list[float]]]
-
-
-async def measure(options: argparse.Namespace, model: str) -> Table:
-    table: Table = defaultdict(lambda: defaultdict(list))
-    answers: dict[tuple[int, int], tuple[int, float]] = {}
-    common = {"max_model_len": options.tokens * 9 // 8 + 1, "enforce_eager": options.eager}
-    with telpher_server(options.ram_gib) as ours:
-        for name, arguments in contenders(ours, options.ram_gib, options.device_gib).items():
-            async with Engine(model, options.model == RANDOM_LLAMA, **common, **arguments) as engine:
-                workloads = Workloads(engine, options.tokens, name != ON_DEVICE, answers)
-                for workload in options.only:
-                    # The first round warms up, and fills the crowd's cache.
-                    _, *rounds = [await getattr(workloads, workload)(number) for number in range(options.rounds + 1)]
-                    for figures in rounds:
-                        for row, figure in figures.items():
-                            table[row][name].append(figure)
-    if len(set(answers.values())) != len(answers):
-        raise SystemExit("the answers do not depend on the prompts, so they check nothing")
-    return table
+# The default model's weights, graphs and activations.
+_ENGINE_GIB = 20
 
 
-def show(table: Table) -> None:
-    for row, engines in table.items():
+@dataclass
+class Results:
+    # Each row's figures for each engine.
+    table: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
+    faults: list[str] = field(default_factory=list)
+    counters: dict[str, float] = field(default_factory=dict)
+
+
+def _call_here(function: str, *arguments: object) -> Any:
+    return getattr(import_module("vllm_contender"), function)(*arguments)
+
+
+class Contender(ProcessPoolExecutor):
+    """Only its process imports vLLM, which takes long."""
+
+    def __init__(self) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"))
+
+    def call(self, function: str, *arguments: object) -> Future[Any]:
+        return self.submit(_call_here, function, *arguments)
+
+
+def measure(options: argparse.Namespace, socket: Path, results: Results) -> None:
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(Contender()) for name in (ON_DEVICE, TELPHER, OWN)}
+        room, *_ = [answer.result() for answer in [each.call("device_gib") for each in contenders.values()]]
+        if room is None:
+            del contenders[OWN]
+        if not options.model and room and room > 3 * _ENGINE_GIB + options.ram_gib + 2 * options.device_gib:
+            compete(contenders, options, socket, results)
+        else:
+            for name, contender in contenders.items():
+                compete({name: contender}, options, socket, results)
+
+
+def compete(contenders: dict[str, Contender], options: argparse.Namespace, socket: Path, results: Results) -> None:
+    with ExitStack() as stack:
+        starts = []
+        for name, contender in contenders.items():
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            starts.append(contender.call("start", options, folder, socket if name == TELPHER else None, name == OWN))
+            stack.callback(contender.shutdown)
+            stack.callback(contender.call, "stop")
+        for start in starts:
+            start.result()
+        for workload in options.only:
+            for number in range(options.rounds + 1):
+                for name, contender in contenders.items():
+                    figures = contender.call("run", workload, number).result()
+                    for row, figure in figures.items() if number else ():
+                        results.table[row][name].append(figure)
+        for name, contender in contenders.items():
+            faults, counters = contender.call("outcome").result()
+            results.faults += [f"{name}: {fault}" for fault in faults]
+            results.counters |= counters
+
+
+def show(results: Results) -> None:
+    print("Each engine's median, and its range:")
+    for row, engines in results.table.items():
         print(row)
         for name, figures in engines.items():
-            median, limit = statistics.median(figures), statistics.median(engines[ON_DEVICE])
-            print(f"{name:>22}: {median:8.1f}, from {min(figures):.1f} to {max(figures):.1f}; {median / limit:.2f}")
+            print(f"{name:>22}: {statistics.median(figures):8.1f}, from {min(figures):.1f} to {max(figures):.1f}")
+    print(f"{'Telpher, over':<48}{ON_DEVICE:>20}{OWN:>20}")
+    for row, engines in results.table.items():
+        medians = {name: statistics.median(figures) for name, figures in engines.items()}
+        ratios = [
+            f"{medians[TELPHER] / medians[n]:.2f}" if {n, TELPHER} <= {*medians} else "" for n in (ON_DEVICE, OWN)
+        ]
+        print(f"{row:<48}{ratios[0]:>20}{ratios[1]:>20}")
+    print("Telpher's counters:", ", ".join(f"{name} {value:g}" for name, value in results.counters.items()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=RANDOM_LLAMA, help="the default has random weights, and needs no download")
+    parser.add_argument(
+        "--model", help="the default has Llama 3.1 8B's shape and random weights, and needs no download"
+    )
     parser.add_argument("--tokens", type=int, default=16384, help="that a hit loads; the other lengths follow")
     parser.add_argument("--ram-gib", type=int, default=40, help="for each offload, and for the device of the limit")
     parser.add_argument("--device-gib", type=float, default=12, help="of KV on the device of each offload")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--eager", action="store_true", help="turns compilation and graphs off")
+    parser.add_argument("--plain", action="store_true", help="turns Telpher's compression off")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.tokens <= 0 or options.tokens % 256:
         parser.error("--tokens has to be a positive multiple of 256")
     if options.rounds <= 0:
         parser.error("--rounds has to be positive")
-    with tempfile.TemporaryDirectory() as folder:
-        if is_random := options.model == RANDOM_LLAMA:
-            config_of(FULL).save_pretrained(folder)
-        table = asyncio.run(measure(options, folder if is_random else options.model))
-    print(f"The median of {options.rounds} rounds, their range, and its ratio to having {ON_DEVICE}:")
-    show(table)
+    results = Results()
+    with telpher_server(options.ram_gib) as socket:
+        try:
+            measure(options, socket, results)
+        finally:
+            show(results)
+        with telpher.Cache(server=socket) as cache:
+            stats = cache.stats()
+    print(f"Its chunks are {stats.ram_plain_bytes / max(1, stats.ram_bytes):.2f} times smaller than the KV")
+    if results.faults:
+        raise SystemExit("\n".join(results.faults))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What the vLLM benchmark asks of each engine. A round of a workload gives one figure for each of its rows."""
+"""What the vLLM benchmark asks of each engine. A round of a workload gives one figure for each of its rows.
+
+Round 0 only warms up, and fills the cache.
+"""
 
 import asyncio
 import itertools
@@ -6,7 +9,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_engines import Engine, Reply
 
@@ -31,38 +34,54 @@ class Workloads:
     # The length of a long prompt. The other lengths follow it.
     length: int
     offloads: bool
-    # Every engine gets the same prompts, and has to give the first one's answer to each hit.
-    answers: dict[tuple[int, int], tuple[int, float]]
+    # What went wrong. The run goes on, since its other figures still say something.
+    faults: list[str] = field(default_factory=list)
 
     async def first_token(self, round_number: int) -> Figures:
         prefix = tokens(self.length, "prefix", round_number)
         await asyncio.sleep(_REST_SECONDS)
         miss = await self.engine.ask(prefix + tokens(8, "miss"))
         if miss.cached_tokens:
-            raise SystemExit(f"a new prompt hit {miss.cached_tokens} tokens")
+            self.faults.append(f"a new prompt hit {miss.cached_tokens} tokens")
         figures = {"a miss, ms": 1e3 * miss.seconds_to_first_token()}
-        for new in 8, self.length // 32, self.length // 8:
+        prompts = {new: prefix + tokens(new, "question", new) for new in (8, self.length // 32, self.length // 8)}
+        # Another engine may have tuned its kernels differently, so each is held to its own prefix cache.
+        wanted = await self._ask_own_cache(prompts) if self.offloads else {}
+        for new, prompt in prompts.items():
             await asyncio.sleep(_REST_SECONDS)
             if self.offloads:
                 await self.engine.empty_device()
-            hit = await self.engine.ask(prefix + tokens(new, "question", new))
-            wanted = self.answers.setdefault((round_number, new), hit.first_token)
-            if (hit.cached_tokens, hit.first_token) != (self.length, wanted):
-                raise SystemExit(f"a hit on {hit.cached_tokens} tokens gave {hit.first_token}, and not {wanted}")
+            hit = await self.engine.ask(prompt)
+            if hit.cached_tokens != self.length:
+                self.faults.append(f"a prompt hit {hit.cached_tokens} tokens, and not {self.length}")
+            if self.offloads and hit.first_token != wanted[new]:
+                self.faults.append(f"a hit with {new} new tokens gave {hit.first_token}, and not {wanted[new]}")
             figures[f"a hit and {new} new tokens, ms"] = 1e3 * hit.seconds_to_first_token()
         return figures
+
+    async def _ask_own_cache(self, prompts: dict[int, list[int]]) -> dict[int, tuple[int, float]]:
+        """Is for while the device has the prefix as it was computed."""
+        replies = {new: await self.engine.ask(prompt, may_store=False) for new, prompt in prompts.items()}
+        if any(reply.cached_tokens != self.length for reply in replies.values()):
+            self.faults.append("the device has no room for a prompt")
+        answers = {new: reply.first_token for new, reply in replies.items()}
+        if len(set(answers.values())) != len(answers):
+            self.faults.append("the answers do not depend on the prompts, so they check nothing")
+        return answers
 
     async def crowd(self, round_number: int) -> Figures:
         """Users ask about the documents in turn, and ask again at once. Together these overflow an offload's device."""
         documents = [tokens(self.length // 2, "document", number) for number in range(_DOCUMENTS)]
         figures = {}
-        for users in 1, 4, 8:
+        for users in (1, 4, 8) if round_number else (8,):
             questions = (tokens(self.length // 64, round_number, users, number) for number in itertools.count())
             prompts = iter([document + next(questions) for document in documents * 2])
             began = time.perf_counter()
             replies = list(itertools.chain(*await asyncio.gather(*(self._ask_each(prompts) for _ in range(users)))))
             figures[f"{users} asking: requests a second"] = len(replies) / (time.perf_counter() - began)
             figures[f"{users} asking: first token's p95, ms"] = 1e3 * p95([r.seconds_to_first_token() for r in replies])
+            if round_number and (misses := sum(reply.cached_tokens < self.length // 2 for reply in replies)):
+                self.faults.append(f"{misses} of the requests of {users} users missed some of their document")
         return figures
 
     async def _ask_each(self, prompts: Iterator[list[int]]) -> list[Reply]:
@@ -79,7 +98,7 @@ class Workloads:
 
         decoders = asyncio.gather(*map(decode, range(_DECODERS)))
         began, misses = time.perf_counter(), []
-        for number in range(_MISSES):
+        for number in range(_MISSES if round_number else 1):
             misses.append(await self.engine.ask(tokens(self.length, "mixed", round_number, number)))
             await asyncio.sleep(_REST_SECONDS)
         ended = time.perf_counter()
