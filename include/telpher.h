@@ -235,6 +235,7 @@ typedef struct {
     int32_t each;    /* go on after the first miss */
     int32_t peek;    /* do not count this as a use of the chunks */
     int64_t local;   /* look only in this host's RAM and directories */
+    int64_t until_loaded; /* the hold also ends, chunk by chunk, as another cache or a peer loads every rank's share */
 } telpher_query;
 
 typedef struct {
@@ -273,6 +274,20 @@ typedef struct {
     int32_t kind;
     int32_t group;
 } telpher_event;
+
+/* What the cache has of one identity, in this host's RAM and directories, however it is split among workers.
+ * Its texts are UTF-8, and otherwise whatever their writer chose. */
+typedef struct {
+    size_t size;
+    const char *digest;        /* without fields, only its first 16 digits are sure to be the namespace's */
+    const char *label;
+    const char *const *fields; /* a name, its value, the next name, and so on; none if its record is lost */
+    size_t field_count;        /* of pairs */
+    int64_t splits;            /* the number of ways to split it that the cache knows of */
+    int64_t open;              /* a cache that is still open has its namespace */
+    int64_t chunks;            /* once for each group, and for each stage and host that has a share here */
+    int64_t ram_bytes, disk_bytes;
+} telpher_identity_stats;
 
 typedef struct {
     size_t size;
@@ -429,7 +444,8 @@ telpher_status telpher_job_value(telpher_handle job, uint64_t *value);
 /* Takes up to capacity queued events. Only events[0].size has to be set. */
 telpher_status telpher_events_poll(telpher_handle subscription, telpher_event *events, size_t capacity, size_t *count);
 
-/* Ends the handle of a namespace, a subscription, a list, a job or a hold. Jobs run on, and the hold lasts its time. */
+/* Ends the handle of a namespace, a subscription, a list, a listing, a job or a hold.
+ * Jobs run on, and the hold lasts its time. */
 telpher_status telpher_free(telpher_handle handle);
 
 /* ---- Calls that may wait. A negative timeout is none. ---- */
@@ -450,6 +466,10 @@ telpher_status telpher_get_stats(telpher_handle cache, telpher_stats *stats);
 
 /* tier is TELPHER_TIER_PEER, TELPHER_TIER_SHARED or TELPHER_TIER_S3. */
 telpher_status telpher_get_tier_stats(telpher_handle cache, int32_t tier, telpher_tier_stats *stats);
+
+/* Lists the identities that have chunks on this host or are open. The array and its texts last until listing is freed. */
+telpher_status telpher_identities(telpher_handle cache, const telpher_identity_stats **identities, size_t *count,
+                                  telpher_handle *listing);
 
 telpher_status telpher_subscribe(telpher_handle space, telpher_handle *subscription);
 

@@ -59,6 +59,9 @@ type LookupOptions struct {
 	// It does not reach the tiers that other hosts share. Beside other clients of a server, a
 	// client's holds keep half of the capacity, or without files half of the arena: later ones are cut short.
 	Hold time.Duration
+	// UntilLoaded ends the hold sooner, chunk by chunk, as another Cache or a peer loads every rank's share. It suits a
+	// hand-over, whose receiver cannot call Release. This Cache's own loads do not count.
+	UntilLoaded bool
 	// Peek keeps the lookup from counting as a use of its chunks, as suits a repeated one.
 	Peek bool
 	// Local looks only in this host's RAM and directories, and so waits for no other host.
@@ -109,7 +112,7 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	}
 	q := proto.Query{
 		Shelves: n.own.shelves(opts.Groups), Keys: keys, Label: n.label,
-		Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold,
+		Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold, UntilLoaded: opts.UntilLoaded,
 	}
 	if err := q.Check(); err != nil {
 		return Match{}, err

@@ -52,6 +52,11 @@ telpher_status telpher_get_tier_stats(telpher_handle cache, int32_t tier, telphe
     ENTER(telpherTierStats(cache, tier, stats));
 }
 
+telpher_status telpher_identities(telpher_handle cache, const telpher_identity_stats **identities, size_t *count,
+                                  telpher_handle *listing) {
+    ENTER(telpherIdentities(cache, (telpher_identity_stats **)identities, count, listing));
+}
+
 telpher_status telpher_namespace(telpher_handle cache, const telpher_identity *identity, telpher_handle *space,
                                  char digest[TELPHER_DIGEST_BYTES]) {
     ENTER(telpherNamespace(cache, (telpher_identity *)identity, space, digest));

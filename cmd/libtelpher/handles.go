@@ -126,7 +126,7 @@ func telpherClose(handle C.telpher_handle, timeout C.int64_t, out *C.telpher_han
 //export telpherFree
 func telpherFree(handle C.telpher_handle) C.telpher_status {
 	return serve(func() error {
-		f, err := take[freer](handle, "namespace, subscription, list, job or hold")
+		f, err := take[freer](handle, "namespace, subscription, list, listing, job or hold")
 		if err == nil {
 			f.free()
 		}

@@ -113,8 +113,9 @@ func (n *namespace) lookup(q *C.telpher_query) (kvcache.Match, error) {
 		return kvcache.Match{}, err
 	}
 	// The keys are copied so that a bad pointer faults here, and not under the cache's lock.
-	return n.Lookup(context.Background(), append([]kvcache.Key(nil), keys...),
-		kvcache.LookupOptions{Each: q.each != 0, Groups: groups, Hold: time.Duration(q.hold_ns), Peek: q.peek != 0, Local: q.local != 0})
+	return n.Lookup(context.Background(), append([]kvcache.Key(nil), keys...), kvcache.LookupOptions{
+		Each: q.each != 0, Groups: groups, Hold: time.Duration(q.hold_ns), UntilLoaded: q.until_loaded != 0, Peek: q.peek != 0, Local: q.local != 0,
+	})
 }
 
 //export telpherRelease

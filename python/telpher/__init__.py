@@ -26,6 +26,7 @@ from ._errors import (
     UnreachableError,
 )
 from ._events import Event, Subscription
+from ._identities import IdentityStats
 from ._identity import NO_KEY, DescribedGroup, Group, Identity, next_key
 from ._job import Job, Result
 from ._library import command_path
@@ -51,6 +52,7 @@ __all__ = [
     "ForkError",
     "Group",
     "Identity",
+    "IdentityStats",
     "InvalidError",
     "Job",
     "LimitError",

@@ -211,6 +211,7 @@ class Query(Sized):
         ("each", c_int32),
         ("peek", c_int32),
         ("local", c_int64),
+        ("until_loaded", c_int64),
     )
 
 
@@ -224,6 +225,21 @@ class Match(Sized):
         ("peer_rate", c_double),
         ("shared_rate", c_double),
         ("s3_rate", c_double),
+    )
+
+
+class IdentityStats(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("digest", c_char_p),
+        ("label", c_char_p),
+        ("fields", POINTER(c_char_p)),
+        ("field_count", c_size_t),
+        ("splits", c_int64),
+        ("open", c_int64),
+        ("chunks", c_int64),
+        ("ram_bytes", c_int64),
+        ("disk_bytes", c_int64),
     )
 
 
@@ -325,6 +341,7 @@ MAY_WAIT: dict[str, tuple[Any, ...]] = {
     "release": (_HANDLE,),
     "get_stats": (_HANDLE, POINTER(Stats)),
     "get_tier_stats": (_HANDLE, c_int32, POINTER(TierStats)),
+    "identities": (_HANDLE, POINTER(POINTER(IdentityStats)), POINTER(c_size_t), _OUT),
     "subscribe": (_HANDLE, _OUT),
     "agent": (POINTER(AgentOptions), _OUT, c_char_p),
     "register": (_HANDLE, POINTER(Memory), POINTER(Region)),

@@ -9,6 +9,7 @@ from typing import Any
 from . import _abi
 from ._enums import Tier
 from ._errors import InvalidError
+from ._identities import IdentityStats, list_identities
 from ._identity import Identity
 from ._library import interruptibly, library, run_task
 from ._lifetime import root_closer
@@ -117,6 +118,13 @@ class Cache:
         lib, raw = library(), _abi.TierStats()
         lib.check(lib.get_tier_stats(self._handle, _abi.integer("tier", tier, ctypes.c_int32), ctypes.byref(raw)))
         return TierStats(*_figures(TierStats, raw))
+
+    def identities(self) -> list[IdentityStats]:
+        """Lists those that have chunks on this host or are open, or raises UnavailableError while the server is down.
+
+        While Stats.dirs_indexing is not 0, the directories have more than it says.
+        """
+        return list_identities(self._handle)
 
     def close(self, timeout: float | None = None) -> None:
         """Flushes for `timeout` seconds at most, by default the cache's own, and then cancels what still runs.

@@ -73,6 +73,7 @@ class Namespace:
         each: bool = False,
         groups: Sequence[int] = (),
         hold: float = 0,
+        until_loaded: bool = False,
         peek: bool = False,
         local: bool = False,
     ) -> Match:
@@ -84,6 +85,7 @@ class Namespace:
             each: looks every key up for itself, instead of stopping at the first miss.
             groups: those that a hit must have. The default is all.
             hold: keeps the hits from eviction until Match.release, or for this many seconds: an hour at most.
+            until_loaded: ends the hold sooner, chunk by chunk, as another Cache or a peer loads every rank's share.
             peek: does not count as a use of the chunks, as suits a repeated lookup.
             local: looks only in this host's RAM and directories. Otherwise a miss there may wait 500 ms for others.
         """
@@ -97,6 +99,7 @@ class Namespace:
             groups=_abi.integers("a group", groups, ctypes.c_int32),
             group_count=len(groups),
             hold_ns=_abi.nanoseconds("hold", hold),
+            until_loaded=until_loaded,
             each=each,
             peek=peek,
             local=local,

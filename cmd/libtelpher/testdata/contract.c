@@ -41,6 +41,7 @@ static void pointers(void) {
     FAILS(telpher_namespace(cache, NULL, &out, NULL), INVALID, "identity is NULL");
     FAILS(telpher_store(worker, NULL, &out), INVALID, "request is NULL");
     FAILS(telpher_get_stats(cache, NULL), INVALID, "stats is NULL");
+    FAILS(telpher_identities(cache, NULL, NULL, &out), INVALID, "identities or count is NULL");
 
     void *unreadable = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     FAILS(telpher_store(worker, unreadable, &out), INVALID, "cannot be used");

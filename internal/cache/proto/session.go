@@ -116,6 +116,8 @@ func (q *Query) Check() error {
 	switch {
 	case q.HoldFor < 0 || q.HoldFor > MaxHold:
 		return Invalidf("a hold for %v: the limit is %v", q.HoldFor, MaxHold)
+	case q.UntilLoaded && q.HoldFor == 0:
+		return Invalidf("a hold until the chunks are loaded needs a time too, after which it ends anyway")
 	case len(q.Others) >= MaxAlternatives:
 		return fmt.Errorf("%w: a lookup with %d alternatives, of at most %d", ErrLimit, 1+len(q.Others), MaxAlternatives)
 	case len(q.Keys)*total > MaxLookupKeys:
