@@ -14,11 +14,11 @@ from ._progress import Source
 
 @dataclass
 class _Candidate:
-    step: SchedulerOutput
+    # None once vLLM has accepted it.
+    step: SchedulerOutput | None
     sources: list[Source]
     pins: Pins
     ranks_left: int
-    is_accepted: bool = False
 
 
 class Candidates:
@@ -29,18 +29,34 @@ class Candidates:
         self._ranks = ranks
         self._numbers = itertools.count()
         self._unanswered: deque[SchedulerOutput] = deque()
-        self._waiting: dict[int, _Candidate] = {}
+        # Both are in the order of the steps. The first have their check, by its number.
+        self._checked: deque[tuple[int, _Candidate]] = deque()
+        self._unchecked: deque[_Candidate] = deque()
 
     def __bool__(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._checked or self._unchecked)
+
+    def _all(self) -> Iterator[_Candidate]:
+        """Begins with the latest."""
+        return itertools.chain(reversed(self._unchecked), (candidate for _, candidate in reversed(self._checked)))
 
     def follow(self, step: SchedulerOutput) -> None:
         self._unanswered.append(step)
 
-    def check(self, step: SchedulerOutput, epoch: int, sources: list[Source], is_thorough: bool) -> Check:
+    def add(self, step: SchedulerOutput, sources: list[Source]) -> None:
+        self._unchecked.append(_Candidate(step, sources, self._pin(sources), self._ranks))
+
+    def needs_check(self) -> bool:
+        return bool(self._unchecked)
+
+    def check_would_free_blocks(self) -> bool:
+        return any(candidate.pins.will_free_blocks() for candidate in self._unchecked)
+
+    def check(self, epoch: int, is_thorough: bool, may_overtake: bool = False) -> Check:
+        """A check that may overtake the steps under way vouches only for those that have ended."""
         check = Check(next(self._numbers), epoch, is_thorough)
-        if sources:
-            self._waiting[check.number] = _Candidate(step, sources, self._pin(sources), self._ranks)
+        while self._unchecked and not (may_overtake and self._unchecked[0].step):
+            self._checked.append((check.number, self._unchecked.popleft()))
         return check
 
     def accept(self, step: SchedulerOutput) -> bool:
@@ -50,31 +66,36 @@ class Candidates:
         is_next = self._unanswered[0] is step
         while self._unanswered.popleft() is not step:
             pass
-        for candidate in self._waiting.values():
-            candidate.is_accepted |= candidate.step is step
+        for candidate in self._all():
+            if candidate.step is None:
+                break
+            if candidate.step is step:
+                candidate.step = None
         return is_next
 
     def hear(self, checked: Counter[int]) -> None:
-        for number, ranks in checked.items():
-            if candidate := self._waiting.get(number):
-                candidate.ranks_left -= ranks
+        for number, candidate in self._checked:
+            candidate.ranks_left -= checked[number]
 
     def take_proven(self) -> Iterator[list[Source]]:
-        """Yields in the order of the steps, so that parents are stored first. The caller has to pin what it keeps."""
-        for number, candidate in list(self._waiting.items()):
-            if candidate.ranks_left or not candidate.is_accepted:
-                break
-            del self._waiting[number]
-            yield candidate.sources
+        """Yields those of each check together, parents first. The caller has to pin what it keeps."""
+        proven = []
+        while self._checked and not (self._checked[0][1].ranks_left or self._checked[0][1].step):
+            proven.append(self._checked.popleft())
+        for _, together in itertools.groupby(proven, key=lambda entry: entry[0]):
+            yield [source for _, candidate in together for source in candidate.sources]
+        for _, candidate in reversed(proven):
             candidate.pins.release()
 
     def drop_requests(self, request_ids: Container[str]) -> None:
-        for candidate in self._waiting.values():
+        for candidate in self._all():
             candidate.sources = [s for s in candidate.sources if s.request.request_id not in request_ids]
 
     def drop_all(self) -> None:
-        while self._waiting:
-            self._waiting.popitem()[1].pins.release()
+        for candidate in self._all():
+            candidate.pins.release()
+        self._checked.clear()
+        self._unchecked.clear()
 
     def pins(self) -> Iterator[Pins]:
-        return (candidate.pins for candidate in self._waiting.values())
+        return (candidate.pins for candidate in self._all())

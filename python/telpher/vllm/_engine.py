@@ -27,12 +27,20 @@ class Engine:
         )
         return reduce(Report.aggregate, reports)
 
+    def is_in_callers_process(self) -> bool:
+        return not hasattr(self.core, "run_busy_loop")
+
     def has_stopped_stepping(self) -> bool:
         """An engine in its caller's process takes no step without a request, whatever a connector has left to do."""
-        return not hasattr(self.core, "run_busy_loop") and not self.scheduler.has_unfinished_requests()
+        return self.is_in_callers_process() and not self.scheduler.has_unfinished_requests()
 
     def is_paused(self) -> bool:
         return bool(self.scheduler.pause_state != PauseState.UNPAUSED)
+
+    def may_lack_blocks(self) -> bool:
+        """Says whether a request has been left waiting, though the batch had a place for it."""
+        scheduler = self.scheduler
+        return bool(scheduler.prefill_capacity_bound and len(scheduler.running) < scheduler.max_num_active_reqs)
 
     def has_requests_under_way(self) -> bool:
         """Without Telpher, a request that loads would be running."""

@@ -61,9 +61,10 @@ class Follower:
                 side.hear(engine.call_workers(WorkerSide.store, stores))
 
     def _prove(self) -> None:
-        if self._side.candidates:
-            self._side.hear(self._engine.call_workers(WorkerSide.end_checks))
-            self._side.store_proven()
+        if (side := self._side).candidates:
+            last = side.check(between_steps=True) if side.candidates.needs_check() else None
+            side.hear(self._engine.call_workers(WorkerSide.end_checks, last))
+            side.store_proven()
 
     def _reset(
         self, reset: Callable[..., bool], reset_running_requests: bool = False, reset_connector: bool = False
@@ -92,6 +93,8 @@ class Follower:
 
     def _call_workers(self, call: Callable[..., object], *arguments: object, **named: object) -> object:
         """Is the way of apply_model too. After a call that fails the workers may not answer, so a step has to check."""
+        if self._side.candidates.needs_check() and not self._side.suspects_change:
+            self._prove()
         self._side.suspects_change = True
         results = call(*arguments, **named)
         self._read_weights()

@@ -65,6 +65,8 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     check: Check | None = None
+    # The step finishes chunks that wait for a later check, and takes samples of the weights for that.
+    glance: bool = False
     # Is made before the forward pass, and takes the other's place for loads: the step's output has to bring its result.
     early_check: Check | None = None
     # The loads, of this step or of earlier ones, whose blocks it reads.
@@ -84,6 +86,8 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc, unused-ignore]
     checked: Counter[int] = field(default_factory=Counter)
     changed_epochs: set[int] = field(default_factory=set)
     adapter_reads: list[AdapterRead] = field(default_factory=list)
+    # The longest that one of those checks kept a rank's host busy.
+    check_seconds: float = 0
 
     def is_empty(self) -> bool:
         return not (self.ended or self.checked or self.changed_epochs or self.adapter_reads)
@@ -96,4 +100,5 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc, unused-ignore]
             self.checked + other.checked,
             self.changed_epochs | other.changed_epochs,
             self.adapter_reads + other.adapter_reads,
+            max(self.check_seconds, other.check_seconds),
         )

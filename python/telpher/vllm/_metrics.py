@@ -15,6 +15,7 @@ _COUNTERS = {
     "declined_tokens": "Tokens that were recomputed because their tier was slower than that.",
     "stored_bytes": "Bytes of KV in the stores that succeeded on every rank, uncompressed.",
     "failed_stores": "Stores of which a chunk was dropped.",
+    "weight_checks": "Checks that the weights have not changed.",
 }
 
 

@@ -27,6 +27,7 @@ from ._log import logger
 from ._messages import Check, Introduction, Orders, Report
 from ._metrics import Counts
 from ._overlaps import Overlaps
+from ._pace import Pace
 from ._pins import Pins
 from ._progress import Progress, Source
 from ._provenance import Provenance
@@ -78,6 +79,7 @@ class SchedulerSide:
         self._meter = PrefillMeter()
         self._requests: dict[str, Progress] = {}
         self._checked_epoch = 0
+        self._pace = Pace()
         # Something may have written to the weights since they were last read whole.
         self.suspects_change = False
         self.keys = KeySpace(config, geometry.chunk_tokens)
@@ -188,16 +190,37 @@ class SchedulerSide:
         finished = finished_by(step, self._requests, self._config, self._manager) if may_store else ()
         sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
         if orders.loads and orders.awaited:
-            orders.early_check = self._check(step, [])
-        # Workers have to note an epoch's weights with the first step that uses them.
-        begins_epoch = step.total_num_scheduled_tokens and self._checked_epoch != self.keys.epoch
-        if (orders.loads and not orders.early_check) or sources or begins_epoch:
-            orders.check = self._check(step, sources)
+            orders.early_check = self.check()
+        if sources:
+            self.candidates.add(step, sources)
+        if (orders.loads and not orders.early_check) or self._is_check_due(step, sources):
+            orders.check = self.check()
+        else:
+            orders.glance = bool(sources)
         return orders
 
-    def _check(self, step: SchedulerOutput, sources: list[Source]) -> Check:
-        check = self.candidates.check(step, self.keys.epoch, sources, self.suspects_change)
-        self._checked_epoch, self.suspects_change = self.keys.epoch, False
+    def _is_check_due(self, step: SchedulerOutput, sources: list[Source]) -> bool:
+        """Chunks of generated tokens wait for a later step's check, unless there is a reason not to."""
+        # Workers have to see any new weights with the first step that uses them.
+        if step.total_num_scheduled_tokens and (self.suspects_change or self._checked_epoch != self.keys.epoch):
+            return True
+        engine, size = self._engine, self._geometry.chunk_tokens
+        return self.candidates.needs_check() and (
+            self._pace.is_due()
+            or not step.total_num_scheduled_tokens
+            or any((source.number + 1) * size <= source.request.num_prompt_tokens for source in sources)
+            or engine.is_paused()
+            # Its caller can replace a tensor between any two steps, and put it back, which no glance would notice.
+            or engine.is_in_callers_process()
+            or (engine.may_lack_blocks() and self.candidates.check_would_free_blocks())
+        )
+
+    def check(self, between_steps: bool = False) -> Check:
+        check = self.candidates.check(self.keys.epoch, self.suspects_change, may_overtake=between_steps)
+        if not between_steps:
+            self._checked_epoch, self.suspects_change = self.keys.epoch, False
+        self._pace.note_check()
+        self.counts.add(weight_checks=1)
         return check
 
     def _time_prefill(self, step: SchedulerOutput) -> None:
@@ -226,7 +249,9 @@ class SchedulerSide:
         if self.keys.epoch in report.changed_epochs:
             logger.info("The weights have changed, so Telpher gives this engine keys of its own")
             self.renew_keys()
-        self.candidates.hear(report.checked)
+        if report.checked:
+            self.candidates.hear(report.checked)
+            self._pace.note_cost(report.check_seconds)
         for job in self.jobs.settle(report):
             is_current = len(self._current(job.sources)) == len(job.sources)
             if job.hit and not is_current:
@@ -291,6 +316,8 @@ class SchedulerSide:
 
     def will_free_blocks(self) -> bool:
         """Says whether waiting a moment does as well as preempting a request."""
+        if self.candidates.check_would_free_blocks():
+            self._pace.hurry()
         pins = chain(self.candidates.pins(), self.jobs.pins())
         return not self.jobs.is_late() and any(some.will_free_blocks() for some in pins)
 

@@ -1,6 +1,7 @@
 """A worker's watch on its weights and adapters. It only reports: the scheduler draws the consequences."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Watch:
 
     def __init__(self, worker: Any, config: VllmConfig) -> None:
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
-        self._looks: deque[tuple[Check, Look]] = deque()
+        self._looks: deque[tuple[Check, Look, float]] = deque()
         self._reads: list[AdapterRead] = []
         self._last_ended = -1
         self._is_asleep = False
@@ -42,9 +43,23 @@ class Watch:
 
     def start(self, check: Check) -> None:
         self._must_read_all |= check.is_thorough
+        if self._is_asleep:
+            # There is nothing to read, and so nothing to vouch for.
+            self._looks.append((check, CHANGED, 0))
+            return
         if check.epoch != self._epoch:
             self._begin(check.epoch)
-        self._looks.append((check, self._look()))
+        is_usual, began = not self._must_read_all, time.perf_counter()
+        look = self._look()
+        self._looks.append((check, look, time.perf_counter() - began if is_usual else 0))
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
+    def glance(self) -> None:
+        """What it sees, the next check reports."""
+        if self._must_read_all:
+            self._look()
+        elif not self._were_replaced:
+            self._witness.glance()
 
     def read_all(self, report: Report) -> None:
         """Leaves it to the next check if the weights are asleep."""
@@ -68,7 +83,8 @@ class Watch:
     def collect(self, report: Report, wait_until: float = -math.inf) -> None:
         """Waits for the checks up to that number, and takes the later ones that have ended."""
         while self._looks and (self._looks[0][0].number <= wait_until or self._looks[0][1].is_done()):
-            check, look = self._looks.popleft()
+            check, look, seconds = self._looks.popleft()
+            report.check_seconds = max(report.check_seconds, seconds)
             report.checked[check.number], self._last_ended = 1, check.number
             if look.saw_change():
                 report.changed_epochs.add(check.epoch)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ import torch
 # One sample is a granule, the widest element that PyTorch gathers.
 _GRANULE = 16
 _SAMPLES = 512
+# Samples wait to be compared, since each launch costs the host more than the GPU.
+_MOST_ROUNDS, _MOST_WAITING_BYTES = 16, 8 << 20
 
 
 class Look:
@@ -45,11 +48,19 @@ class Witness:
         self._memories = [_Memory(device, sorted(own, key=lambda span: span.start)) for device, own in spans.items()]
         self._digests = [memory.digest() for memory in self._memories]
         self._is_changed = False
+        self._freed: list[object] = []
+        self._storages = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in tensors]
+
+    def glance(self) -> None:
+        """Takes samples for the next look to compare. It does not notice a tensor that has been replaced."""
+        if not (self._is_changed or self._freed):
+            for memory in self._memories:
+                memory.sample()
 
     def look(self, tensors: Sequence[torch.Tensor], thorough: bool = False) -> Look:
         """Compares samples, after the work that the current stream holds. A thorough look reads every byte, at once."""
         # The old addresses may be gone, so nothing is read unless every tensor is where it was.
-        self._is_changed = self._is_changed or _places(tensors) != self._places
+        self._is_changed = self._is_changed or bool(self._freed) or _places(tensors) != self._places
         if thorough and not self._is_changed:
             self._is_changed = [memory.digest() for memory in self._memories] != self._digests
         if self._is_changed:
@@ -93,34 +104,41 @@ class _Memory:
         picks = np.concatenate([np.empty(0, np.int64), *(_pick(inside, dice) for inside in self._insides)])
         self._picks = torch.from_numpy(picks).to(device)
         self._edges = torch.tensor(edges, dtype=torch.int64, device=device)
-        self._now = torch.zeros(2 * len(picks) + -(-len(edges) // 8), dtype=torch.int64, device=device)
-        self._picked = self._now[: 2 * len(picks)].view(torch.complex128)
-        self._edge_bytes = self._now[2 * len(picks) :].view(torch.uint8)[: len(edges)]
-        self._gather()
-        self._first = self._now.clone()
-        self._differs = torch.zeros_like(self._now, dtype=torch.bool)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        words = 2 * (len(picks) + -(-len(edges) // _GRANULE))
+        rounds = max(1, min(_MOST_ROUNDS, _MOST_WAITING_BYTES // (8 * words)))
+        self._samples = torch.zeros(rounds, words, dtype=torch.int64, device=device)
+        self._picked = [row[: 2 * len(picks)].view(torch.complex128) for row in self._samples]
+        self._edge_bytes = [row[2 * len(picks) :].view(torch.uint8)[: len(edges)] for row in self._samples if edges]
+        self._gather(0)
+        self._first = self._samples[0].clone()
+        self._samples.copy_(self._first)
+        self._differs = torch.zeros_like(self._samples, dtype=torch.bool)
+        self._waiting = 0
+        self._gpu = device if device.type == "cuda" else None
         # The GPU writes to it directly: a copy would queue behind a store's.
-        self.alarm = torch.zeros(1, dtype=torch.bool, device="cpu", pin_memory=self._stream is not None)
+        self.alarm = torch.zeros(1, dtype=torch.bool, device="cpu", pin_memory=self._gpu is not None)
         self._alarm = _view(self.alarm.data_ptr(), 1, device).view(torch.bool)
 
-    def _gather(self) -> None:
-        torch.take(self._granules, self._picks, out=self._picked)
-        if len(self._edges):
-            torch.take(self._bytes, self._edges, out=self._edge_bytes)
+    def _gather(self, row: int) -> None:
+        torch.take(self._granules, self._picks, out=self._picked[row])
+        if self._edge_bytes:
+            torch.take(self._bytes, self._edges, out=self._edge_bytes[row])
+
+    def sample(self) -> None:
+        if self._waiting == len(self._picked):
+            self._compare_waiting()
+        self._gather(self._waiting)
+        self._waiting += 1
 
     def compare(self) -> Any:
-        """Raises the alarm if a sample has changed. On a GPU that runs beside the model, until the returned event."""
-        if self._stream is None:
-            return self._compare()
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        with self._stream:
-            self._compare()
-        return self._stream.record_event()
+        """Raises the alarm if a sample, now or earlier, has differed. A GPU has done so at the returned event."""
+        self.sample()
+        self._compare_waiting()
+        return self._gpu and torch.cuda.current_stream(self._gpu).record_event()
 
-    def _compare(self) -> None:
-        self._gather()
-        self._alarm.logical_or_(torch.ne(self._now, self._first, out=self._differs).any())
+    def _compare_waiting(self) -> None:
+        self._alarm.logical_or_(torch.ne(self._samples, self._first, out=self._differs).any())
+        self._waiting = 0
 
     def digest(self) -> bytes:
         """Sums each span by rows and by columns: words that trade places change one or the other."""
@@ -133,9 +151,9 @@ class _Memory:
         return digest.digest()
 
     def __del__(self) -> None:
-        # PyTorch would give the buffers away under a comparison that still runs.
-        if getattr(self, "_stream", None):
-            self._stream.synchronize()  # type: ignore[union-attr, unused-ignore]
+        # PyTorch would give the alarm away under a comparison that still runs.
+        if getattr(self, "_gpu", None):
+            torch.cuda.synchronize(self._gpu)
 
 
 def _pick(granules: range, dice: np.random.Generator) -> Any:

@@ -138,6 +138,8 @@ class WorkerSide:
         self._start_stores(orders.stores)
         if orders.check:
             self._watch.start(orders.check)
+        elif orders.glance:
+            self._watch.glance()
         if orders.check or orders.early_check:
             self._seen_jobs = {job for job in self._seen_jobs if job >= orders.oldest_job}
 
@@ -213,7 +215,9 @@ class WorkerSide:
 
     # The scheduler calls these between steps.
 
-    def end_checks(self) -> Report:
+    def end_checks(self, last: Check | None) -> Report:
+        if last:
+            self._watch.start(last)
         self._watch.collect(self._report, wait_until=math.inf)
         return self.take_report()
 

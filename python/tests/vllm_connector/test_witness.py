@@ -73,4 +73,21 @@ def test_freed_weights_are_neither_kept_nor_read(device):
     weights.data = torch.ones_like(weights)
     torch.cuda.empty_cache()
     assert storage() is None
+    witness.glance()
     assert witness.look([weights], thorough=True).saw_change()
+
+
+@pytest.mark.parametrize("later_glances", [0, 1, 15, 16, 40])
+@pytest.mark.parametrize("place", [0, 500], ids=["edge", "inside"])
+def test_the_next_look_reports_what_a_glance_saw(device, place, later_glances):
+    weights = torch.zeros(1000, device=device)[1:]
+    witness = Witness([weights])
+    for _ in range(20):
+        witness.glance()
+    assert not witness.look([weights]).saw_change()
+    weights[place] = 1
+    witness.glance()
+    weights[place] = 0
+    for _ in range(later_glances):
+        witness.glance()
+    assert witness.look([weights]).saw_change()
