@@ -44,6 +44,8 @@ type Cache struct {
 	closing bool
 	ports   map[*device.Device]*port
 	jobs    map[*Job]struct{}
+	// records are those of its namespaces, which each session has to hear of.
+	records map[proto.RecordName]proto.Record
 
 	subscribers subscribers
 }

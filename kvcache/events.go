@@ -1,7 +1,6 @@
 package kvcache
 
 import (
-	"bytes"
 	"context"
 	"sync"
 
@@ -27,9 +26,8 @@ type subscribers struct {
 
 // A Subscription queues the events of a namespace, in order. It never slows the cache down.
 type Subscription struct {
-	among *subscribers
-	// prefix is what the names of the identity's shelves start with.
-	prefix []byte
+	among  *subscribers
+	stem   proto.Stem
 	events []Event
 	// changed is closed, and replaced, when the first event is queued or the subscription ends.
 	changed chan struct{}
@@ -41,10 +39,7 @@ func (n *Namespace) Subscribe(ctx context.Context) (*Subscription, error) {
 		return nil, errNoNamespace
 	}
 	among := &n.cache.subscribers
-	s := &Subscription{among: among, prefix: n.digest[:], changed: make(chan struct{})}
-	if n.identity.described() {
-		s.prefix = n.digest[:len(n.digest)/2]
-	}
+	s := &Subscription{among: among, stem: n.digest.Stem(), changed: make(chan struct{})}
 	among.mu.Lock()
 	if among.closed {
 		among.mu.Unlock()
@@ -81,7 +76,7 @@ func (among *subscribers) notify(event proto.Event) {
 	among.mu.Lock()
 	defer among.mu.Unlock()
 	for s := range among.all {
-		if event.Kind != proto.Lost && !bytes.HasPrefix(event.Shelf.Namespace[:], s.prefix) {
+		if event.Kind != proto.Lost && event.Shelf.Namespace.Stem() != s.stem {
 			continue
 		}
 		if len(s.events) == 0 {

@@ -32,7 +32,7 @@ type link struct {
 func (c *Cache) start(first proto.Session, failure error) {
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.stopped, c.failure = make(chan struct{}), failure
-	c.ports, c.jobs = map[*device.Device]*port{}, map[*Job]struct{}{}
+	c.ports, c.jobs, c.records = map[*device.Device]*port{}, map[*Job]struct{}{}, map[proto.RecordName]proto.Record{}
 	var l *link
 	if first != nil {
 		l = c.install(first)
@@ -74,6 +74,7 @@ func (c *Cache) redial() *link {
 		if err == nil {
 			c.log.Info("connected to the server")
 			l := c.install(s)
+			c.announceAgain(l)
 			c.subscribers.resume(l)
 			return l
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -17,10 +18,12 @@ type Namespace struct {
 	label    string
 	digest   proto.Namespace
 	// own is what the identity's own split has for its Host.
-	own source
+	own       source
+	knowledge atomic.Pointer[knowledge]
 }
 
 // Namespace returns the namespace of an identity. It refuses one whose chunks are larger than a tier.
+// It tells the cache of the identity and its split, for which it waits a second at most.
 func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 	if c.zero() {
 		return nil, errNoCache
@@ -37,6 +40,7 @@ func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 			return nil, err
 		}
 	}
+	c.announce(n.record())
 	return n, nil
 }
 
@@ -117,38 +121,29 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	if err := q.Check(); err != nil {
 		return Match{}, err
 	}
-	answer, release, err := n.cache.lookup(ctx, q)
+	answer, err := n.lookup(ctx, q, opts.Groups)
 	if errors.Is(err, ErrUnavailable) {
-		answer = proto.Answer{}
+		answer.Answer = proto.Answer{}
 		if opts.Each {
 			answer.Tiers = make([]Tier, len(keys))
 		}
 	} else if err != nil {
 		return Match{}, err
 	}
-	m := Match{Tiers: answer.Tiers, rates: answer.Rates, release: release}
+	m := Match{Tiers: answer.Tiers, rates: answer.Rates, release: answer.release}
 	if m.Prefix = slices.Index(m.Tiers, NoTier); m.Prefix < 0 {
 		m.Prefix = len(m.Tiers)
 	}
 	return m, nil
 }
 
-// lookup looks keys up, with a hold if q.HoldFor is set. release gives that hold up, and may be called twice.
-func (c *Cache) lookup(ctx context.Context, q proto.Query) (answer proto.Answer, release func(), err error) {
-	l, err := c.acquire()
+func (n *Namespace) lookup(ctx context.Context, q proto.Query, groups []int) (finding, error) {
+	l, err := n.cache.acquire()
 	if err != nil {
-		return answer, nil, err
+		return finding{}, err
 	}
 	defer l.users.Done()
-	if q.HoldFor != 0 {
-		q.Hold = c.numbers.Add(1)
-		hold := q.Hold
-		release = func() { l.Release(hold) }
-	}
-	if answer, err = l.Lookup(ctx, q); err != nil && release != nil {
-		release() // The owner may have made the hold all the same.
-	}
-	return answer, release, err
+	return n.find(ctx, l, search{q, n.identity.Host, func(s source) []proto.Shelf { return s.shelves(groups) }})
 }
 
 func (n *Namespace) checkGroups(groups []int) error {

@@ -38,6 +38,8 @@ type task struct {
 	*slice
 	item  int
 	state taskState
+	// provisional says that if the part is not found, the item will be looked for in other splits.
+	provisional bool
 }
 
 // A run is the state of one job, which only the job's goroutine touches.
@@ -50,10 +52,8 @@ type run struct {
 	tasks []task
 	// firstLease is the number of the first task's lease. The others follow.
 	firstLease uint64
-	// mayRelocate says that an item whose part is not found will be looked for in other splits.
-	// Until then the progress waits for it: unsettled counts what it waits for that is no task.
-	mayRelocate bool
-	unsettled   int
+	// unsettled counts what a load's progress waits for that is no task yet: its items, and later the provisional tasks that failed.
+	unsettled int
 	// Each task in the window has one reply on its way at most, so sending never blocks.
 	replies chan reply
 	endings []proto.Ending
@@ -88,7 +88,7 @@ func (p *port) run(ctx context.Context, job *Job) {
 	defer r.log()
 	var err error
 	if r.link, r.pins, err = p.acquire(); err != nil {
-		r.plan(r.ownTasks())
+		r.plan(r.ownTasks(false))
 		r.abort(err)
 		return
 	}
@@ -99,21 +99,15 @@ func (p *port) run(ctx context.Context, job *Job) {
 	})
 	defer r.patience.Stop()
 
+	tasks := r.firstTasks()
 	if job.options.After != nil {
 		if err := job.options.After.Wait(ctx); err != nil {
 			job.cancel(fmt.Errorf("waiting for the job's event: %w", err))
 		}
 	}
-	r.stream(r.ownTasks())
-}
-
-// ownTasks moves each item as the worker's own split keeps it.
-func (r *run) ownTasks() []task {
-	tasks := make([]task, len(r.items))
-	for i := range tasks {
-		tasks[i] = task{slice: &r.worker.groups[r.items[i].group].own[0], item: i}
+	if r.stream(tasks); r.unsettled > 0 {
+		r.stream(r.secondTasks())
 	}
-	return tasks
 }
 
 func (r *run) plan(tasks []task) {
@@ -164,18 +158,25 @@ func (r *run) request() {
 		if r.windowParts > 0 && (r.pinnedBytes+partBytes > limit || !r.options.ByLayer && r.windowBytes+movedBytes > maxWindowBytes) {
 			break
 		}
+		tokens := uint32(0)
+		if r.store && t.tile.Layers > 0 {
+			tokens = uint32(item.rows)
+		}
 		t.state = requested
 		r.unanswered++
 		r.windowParts++
 		r.pinnedBytes, r.windowBytes = r.pinnedBytes+partBytes, r.windowBytes+movedBytes
 		batch.Requests = append(batch.Requests, proto.Request{
 			Lease: r.firstLease + uint64(r.next), Part: proto.Part{Shelf: t.shelf, Key: item.key, Rank: t.rank}, Parent: item.parent, Bytes: partBytes,
+			Tokens: tokens,
 		})
 	}
 	if len(batch.Requests) == 0 {
 		return
 	}
-	err := r.link.Begin(batch, func(g proto.Grant) { r.replies <- reply{task: int(g.Lease - r.firstLease), grant: g} })
+	// A withdrawn request may be answered after these have been replaced.
+	replies, firstLease := r.replies, r.firstLease
+	err := r.link.Begin(batch, func(g proto.Grant) { replies <- reply{task: int(g.Lease - firstLease), grant: g} })
 	if err != nil {
 		r.cancel(err)
 	}
@@ -266,7 +267,7 @@ func (r *run) finish(i int, err error) {
 	}
 	switch {
 	case t.state == moving || r.store:
-	case r.mayRelocate && errors.Is(err, ErrNotFound):
+	case t.provisional && errors.Is(err, ErrNotFound):
 		r.unsettled++
 	default:
 		r.progress.Skip()

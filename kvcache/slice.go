@@ -1,6 +1,8 @@
 package kvcache
 
 import (
+	"slices"
+
 	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/slabs"
 	"github.com/telpher-io/telpher/internal/cache/split"
@@ -27,13 +29,16 @@ func (w *Worker) opaqueSlices(group int, places []place, rank int) []slice {
 	return []slice{{p, w.port.mover.NewGroup(g.pages, g.chunkRows, w.elements), p.rowBytes}}
 }
 
+// needs returns those of a described group's places that have some of the worker's tile.
+func (g *boundGroup) needs(places []place) []place {
+	return slices.DeleteFunc(slices.Clone(places), func(p place) bool { return p.tile.Common(g.tile) == 0 })
+}
+
 // slicesOf returns what the worker needs of some places of a described group.
 func (w *Worker) slicesOf(group int, places []place) (all []slice) {
 	g := &w.groups[group]
-	for _, p := range places {
-		if common := p.tile.Common(g.tile); common > 0 {
-			all = append(all, slice{p, w.movedOf(group, p.tile), int64(common) * g.rows.RowBytes})
-		}
+	for _, p := range g.needs(places) {
+		all = append(all, slice{p, w.movedOf(group, p.tile), int64(p.tile.Common(g.tile)) * g.rows.RowBytes})
 	}
 	return all
 }

@@ -91,3 +91,12 @@ GOOD = np.zeros((4, HEADS, 8, ELEMENTS), np.float16)
 def test_views_that_do_not_fit_are_refused(ram_cache, tensors, cause):
     with pytest.raises(telpher.InvalidError, match=cause):
         ram_cache.namespace(telpher.Identity(model="m", groups=[GROUP])).attach(tensors)
+
+
+@pytest.mark.parametrize("rows", [ROWS, 13])
+def test_what_one_split_stored_loads_into_another(ram_server, rows):
+    with telpher.Cache(server=ram_server.socket) as first, telpher.Cache(server=ram_server.socket) as second:
+        others = [Engine(second), Engine(second, 8, (0, 2), 4, "bhlr")]
+        Engine(first, 2, (0, 1), 16, "lbrh").store(rows)
+        for engine in others:
+            engine.load(rows)

@@ -6,21 +6,36 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
+	"encoding/json"
 	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// MaxWorkers bounds a split's stages times its ranks.
-const MaxWorkers = 4096
+// MaxWorkers bounds a split's stages times its ranks, so that its text fits a record.
+const MaxWorkers = 512
 
 // A Split is an engine's shape. Its workers are numbered stage by stage.
 type Split struct {
-	Ranks int
+	Ranks int `json:"ranks"`
 	// Stages has the first layer number of each.
-	Stages []int
+	Stages []int `json:"stages"`
 	// Hosts has each worker's.
-	Hosts []int
+	Hosts []int `json:"hosts"`
+}
+
+// String returns the split as a record has it.
+func (s Split) String() string {
+	text, _ := json.Marshal(s) // Numbers cannot fail.
+	return string(text)
+}
+
+// Parse is String's opposite. It takes any text, and returns only a complete split of the groups.
+func Parse(text string, groups []Group) (s Split, err error) {
+	if err := json.Unmarshal([]byte(text), &s); err != nil {
+		return s, proto.Invalidf("a record's split: %v", err)
+	}
+	return s.Complete(groups)
 }
 
 // A Group is what a split needs to know of one: the layer number of each cache, and the model's heads.
@@ -106,7 +121,7 @@ func (s Share) Namespace(digest proto.Namespace) proto.Namespace {
 		}
 	}
 	sum := sha256.Sum256(b)
-	copy(digest[len(digest)/2:], sum[:])
+	copy(digest[len(proto.Stem{}):], sum[:])
 	return digest
 }
 

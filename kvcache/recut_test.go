@@ -1,0 +1,176 @@
+package kvcache_test
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/rowtest"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+func TestEveryPairOfSizes(t *testing.T) {
+	everywhere(t, func(s *site) {
+		if !s.served {
+			s.Skip("the server covers it")
+		}
+		s.open(kvcache.Options{})
+		var all []*deployment
+		for _, ranks := range []int{1, 2, 4, 8} {
+			all = append(all, s.deploy(hybrid(), plainShape(ranks)))
+		}
+		for _, from := range all {
+			r := request{keys: prompt(fmt.Sprint(from.ranks), 2), byLayer: from.ranks%4 == 0}
+			from.store(r)
+			for _, to := range all {
+				if err := to.serve(r); err != nil {
+					s.Fatalf("from %d ranks to %d: %v", from.ranks, to.ranks, err)
+				}
+			}
+		}
+	})
+}
+
+func TestTwoSwappedHeadsAreNoticed(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.open(kvcache.Options{})
+		from, to, r := s.deploy(hybrid(), plainShape(2)), s.deploy(hybrid(), plainShape(4, 3)), request{keys: prompt("a", 1)}
+		from.tamper = func(c *rowtest.Chunk) {
+			if c.Heads == 8 {
+				fifth := slices.Clone(c.Head(3, 4))
+				copy(c.Head(3, 4), c.Head(3, 5))
+				copy(c.Head(3, 5), fifth)
+			}
+		}
+		from.store(r)
+		testutil.WantFailure(s, to.serve(r), "stage 1, rank 2, group 0 holds wrong bytes")
+	})
+}
+
+// The loader is there first, and so has to hear of the others later.
+func TestEachKeyMayComeFromAnotherSplit(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.open(kvcache.Options{})
+		to, keys := s.deploy(hybrid(), plainShape(2)), prompt("a", 4)
+		to.store(request{keys: keys[1:2]})
+		testutil.Equal(s, "hits", to.hits(0, keys), 0)
+		s.deploy(hybrid(), plainShape(8, 4)).store(request{keys: keys[:1]})
+		// A load needs no lookup before it.
+		testutil.Check(s, to.tryLoad(request{keys: keys[:2], byLayer: true}))
+		s.deploy(hybrid(), plainShape(1)).store(request{keys: keys[2:3]})
+		match := testutil.Must(to.hosts[0].Lookup(s.Context(), keys, kvcache.LookupOptions{Hold: time.Minute}))(s)
+		testutil.Equal(s, "hits", match.Prefix, 3)
+		s.await("one hold", func() bool { return s.stats().Holds == 1 })
+		match.Release()
+		testutil.Check(s, to.tryLoad(request{keys: keys[:3]}))
+		testutil.WantError(s, to.tryLoad(request{keys: keys, byLayer: true}), kvcache.ErrNotFound, keys[3].String())
+	})
+}
+
+func TestAHostNeedsOnlyTheSharesThatHaveItsRows(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.open(kvcache.Options{})
+		four, two, r := plainShape(4), plainShape(2), request{keys: prompt("a", 2)}
+		four.secondHost, two.secondHost = 2, 1
+		from, to, whole := s.deploy(hybrid(), four), s.deploy(hybrid(), two), s.deploy(hybrid(), plainShape(1))
+		hits := func() string { return fmt.Sprint(to.hits(0, r.keys), to.hits(1, r.keys), whole.hits(0, r.keys)) }
+		from.store(r, from.workers[1:]...)
+		testutil.Equal(s, "hits", hits(), "0 2 0")
+		testutil.Check(s, to.tryLoad(r, to.workers[1]))
+		testutil.WantError(s, whole.tryLoad(r), kvcache.ErrNotFound)
+		from.store(r, from.workers[0])
+		testutil.Equal(s, "hits", hits(), "2 2 2")
+	})
+}
+
+// The arena has room for two of the stored parts, and eight ranks want a slice of each.
+func TestRanksLoadSlicesOfMorePartsThanTheArenaHolds(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.openDir(kvcache.Options{RAMBytes: 1 * MiB})
+		id, r := hybrid(), request{keys: prompt("a", deployedChunks)}
+		id.Groups = []kvcache.Group{{Layers: []int{0, 1}, Heads: 8, RowBytes: 512, ChunkRows: 48}}
+		s.deploy(id, plainShape(1)).store(r)
+		s.flush()
+		to, errs := s.deploy(id, plainShape(8)), make(chan error)
+		for i := range to.workers {
+			own := *to
+			own.random = rand.New(rand.NewPCG(1, uint64(i)))
+			if s.served {
+				own.site = &site{T: s.T, device: s.device, cache: testutil.Must(kvcache.Open(s.Context(), kvcache.Options{Server: s.server.Socket}))(s)}
+				defer own.cache.Close(context.Background())
+				to.workers[i].Worker = testutil.Must(testutil.Must(own.cache.Namespace(to.identity))(s).Attach(to.workers[i].layout))(s)
+			}
+			go func() { errs <- own.tryLoad(request{keys: r.keys, byLayer: i%2 == 0}, to.workers[i]) }()
+		}
+		for range to.workers {
+			if err := <-errs; err != nil {
+				s.Error(err)
+			}
+		}
+	})
+}
+
+func TestAFalseRecordCostsOnlyAMiss(t *testing.T) {
+	served(t, func(s *site) {
+		s.open(kvcache.Options{})
+		r := request{keys: prompt("a", 1)}
+		s.deploy(hybrid(), plainShape(2)).store(r)
+		to, other := s.deploy(hybrid(), plainShape(1)), s.server.Owner.Connect()
+		defer other.Close()
+		digest := testutil.Must(other.Identities(s.Context(), 0))(s)[0].Digest
+		for _, text := range []string{"", "[", `{"ranks":3}`, `{"ranks":0}`, `{"ranks":2,"hosts":[0,-1]}`, `{"ranks":2,"stages":[0,-4]}`, `{"ranks":2,"stages":[0,9]}`, `{"ranks":4}`} {
+			testutil.Check(s, other.Announce(s.Context(), proto.Record{Digest: digest, Split: text}))
+		}
+		testutil.Check(s, to.serve(r))
+		testutil.Equal(s, "hits", to.hits(0, prompt("b", 1)), 0)
+	})
+}
+
+func TestANamespaceIsAnnouncedToEachServer(t *testing.T) {
+	served(t, func(s *site) {
+		s.open(kvcache.Options{})
+		id, opaque := hybrid(), model()
+		id.Label, id.Extra, opaque.Ranks = "shown", map[string]string{"rope": "1e6"}, 2
+		from, r := s.deploy(id, plainShape(2)), request{keys: prompt("a", 1)}
+		testutil.Must(s.cache.Namespace(opaque))(s)
+		s.server.Stop()
+		s.server = servertest.StartAt(s, s.server.Socket, owner.Config{RAMBytes: 8 * MiB})
+		var known []proto.Identity
+		s.await("both records", func() bool {
+			known = testutil.Must(s.server.Owner.Identities(0))(s)
+			return len(known) == 2
+		})
+		fields := map[string]string{}
+		for _, id := range known {
+			fields[id.Label] = fmt.Sprint(id.Fields)
+		}
+		testutil.Equal(s, "the described fields", fields["shown"], "[{data_type bfloat16} {extra.rope 1e6} {group.0 layers=0-2,4 heads=8 row_bytes=64 chunk_rows=48} "+
+			"{group.1 layers=3,3,5,5 heads=2 row_bytes=70 chunk_rows=24} {model hybrid} {weights }]")
+		testutil.Equal(s, "the opaque fields", fields["model"], "[{data_type bfloat16} {group.0 page_bytes=2x4096 chunk_blocks=8 parts=2} {model model} {ranks 2} {weights }]")
+		from.store(r)
+		testutil.Check(s, s.deploy(id, plainShape(1)).serve(r))
+	})
+}
+
+func TestASubscriberHearsOfEverySplit(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.open(kvcache.Options{})
+		subscription, keys := testutil.Must(s.deploy(hybrid(), plainShape(1)).hosts[0].Subscribe(s.Context()))(s), prompt("a", 1)
+		s.deploy(hybrid(), plainShape(2, 3)).store(request{keys: keys})
+		var groups []int
+		for len(groups) < 2 {
+			for _, event := range testutil.Must(subscription.Next(s.Context()))(s) {
+				testutil.Equal(s, "the event", event, kvcache.Event{Kind: kvcache.Stored, Key: keys[0], Group: event.Group})
+				groups = append(groups, event.Group)
+			}
+		}
+		testutil.Equal(s, "the groups", fmt.Sprint(slices.Sorted(slices.Values(groups))), "[0 1]")
+	})
+}
