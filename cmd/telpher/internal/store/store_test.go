@@ -255,7 +255,7 @@ func TestOnlyTelphersFilesAreRemoved(t *testing.T) {
 // addPart writes one file as it is given.
 func (d *directory) addPart(header format.Header, data []byte) {
 	header.Label, header.Form.Bytes = "a", int64(len(data))
-	padded := append(data, make([]byte, proto.RoundUp(header.Form.Bytes)-header.Form.Bytes)...)
+	padded := slices.Concat(data, make([]byte, proto.RoundUp(header.Form.Bytes)-header.Form.Bytes))
 	testutil.Check(d.t, d.Write(d.t.Context(), header, tier.Memory{Buffers: [][]byte{padded}, Progress: func() {}}))
 }
 
@@ -280,7 +280,7 @@ func TestCodedPartsAreListedAndDecoded(t *testing.T) {
 		`[{"rank":0,"format":1,"codec":0},{"rank":1,"format":2,"codec":1,"tokens":100,"tenant":"ab000000000000000000000000000000","expiry":"9999-12-31T23:59:59Z"}]`)
 
 	// Their checksums are right.
-	d.addPart(format.Header{Part: part(2, 0), PlainBytes: plainBytes, Form: proto.Form{Codec: number}}, slices.Clone(coded[:len(coded)-16]))
+	d.addPart(format.Header{Part: part(2, 0), PlainBytes: plainBytes, Form: proto.Form{Codec: number}}, coded[:len(coded)-16])
 	d.addPart(format.Header{Part: part(2, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: 99}}, coded)
 	verdict := testutil.Must(d.open().Verify(t.Context()))(t)
 	if verdict.Chunks != 2 || verdict.Corrupt != 1 || len(verdict.Damaged) != 2 {
