@@ -47,9 +47,10 @@ def connector(socket: Path, **settings: object) -> KVTransferConfig:
 
 
 def counters() -> dict[str, float]:
-    """Returns the connector's, of the engines in this process."""
+    """Returns the connector's, in this process. vLLM cuts them to whole numbers, so times are left out."""
     prefix = "vllm:telpher_"
-    return {m.name.removeprefix(prefix): m.value for m in get_metrics_snapshot() if m.name.startswith(prefix)}
+    ours = [metric for metric in get_metrics_snapshot() if metric.name.startswith(prefix)]
+    return {metric.name.removeprefix(prefix): metric.value for metric in ours if "seconds" not in metric.name}
 
 
 @dataclass(frozen=True)
