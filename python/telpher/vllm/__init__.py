@@ -1,6 +1,9 @@
 """Telpher's KV connector for vLLM. docs/vllm.md is the manual."""
 
-from ._connector import TelpherConnector
+from ._versions import explaining_imports
+
+with explaining_imports():
+    from ._connector import TelpherConnector
 
 __all__ = ["TelpherConnector"]
 

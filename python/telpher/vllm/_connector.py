@@ -30,6 +30,7 @@ from ._follower import Follower
 from ._geometry import Geometry
 from ._hooks import caller_with, required_caller
 from ._identity import build_identity
+from ._internals import RELIED_ON
 from ._layers import Gate, hooked_layers
 from ._layout import pages_by_group
 from ._log import logger
@@ -42,6 +43,7 @@ from ._scheduler import SchedulerSide
 from ._server import ensure_server
 from ._settings import read_settings
 from ._support import check_engine, check_failure_policy
+from ._versions import check_release
 from ._worker import WorkerSide
 
 
@@ -53,6 +55,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
     _worker: WorkerSide
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        check_release(RELIED_ON)
         super().__init__(vllm_config, role, kv_cache_config)
         ranks = vllm_config.parallel_config.tensor_parallel_size
         self._settings = read_settings(self._kv_transfer_config.kv_connector_extra_config, ranks)

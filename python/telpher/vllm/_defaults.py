@@ -16,6 +16,7 @@ from vllm.config import VllmConfig
 from vllm.config.utils import replace
 from vllm.platforms import current_platform
 
+from ._internals import can_normalize_on_device
 from ._log import logger
 
 NO_DEFAULT = object()
@@ -35,7 +36,7 @@ def field_default(field: "dataclasses.Field[Any]", model: Any) -> object:
         case "disable_custom_all_reduce":
             return current_platform.is_cpu() or not current_platform.use_custom_allreduce()
         case "mm_device_do_normalize":
-            return model._model_info.supports_mm_device_do_normalize
+            return can_normalize_on_device(model)
     return declared_default(field)
 
 

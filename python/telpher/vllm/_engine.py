@@ -1,14 +1,13 @@
 """What the scheduler's half needs of vLLM's engine core, beyond the connector interface."""
 
-import time
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from . import _internals as internals
 from ._messages import Report
 from ._provenance import LOADED_BY_TELPHER
 from ._worker import call_side
@@ -58,7 +57,7 @@ class Engine:
         return [*scheduler.running, *loaded]
 
     def end_load(self, request_id: str) -> None:
-        self.scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving={request_id}))
+        internals.end_load(self.scheduler, request_id)
 
     def cache_blocks(self, request: Request) -> None:
         """Makes up for what was left out when its blocks were allocated."""
@@ -71,28 +70,22 @@ class Engine:
         if request.prefill_stats:
             request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
         if request.status == RequestStatus.RUNNING:
-            scheduler.running.remove(request)
-            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+            internals.preempt(scheduler, request)
         elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             self.fail_load(request.request_id)
         elif not request.is_finished():
             request.drop_stale_output = True
-            self._take_blocks_back(request)
-
-    def _take_blocks_back(self, request: Request) -> None:
-        self.scheduler.kv_cache_manager.free(request)
-        request.num_computed_tokens = 0
-        self.scheduler._refresh_queued_workload(request)
+            internals.take_blocks_back(scheduler, request)
 
     def fail_load(self, request_id: str) -> None:
-        self.scheduler._handle_failed_recving({request_id})
+        internals.fail_load(self.scheduler, request_id)
 
     def reset_drained(self, reset: Callable[[], bool]) -> bool:
         """Resets, after taking back the blocks that only a connector keeps in use. No job may be touching them."""
         scheduler, manager = self.scheduler, self.scheduler.kv_cache_manager
         for request in self._loaders():
             self.fail_load(request.request_id)
-            self._take_blocks_back(request)
+            internals.take_blocks_back(scheduler, request)
         # vLLM keeps a step's blocks from a connector's loads until it has the step's output. The device is idle now.
         while scheduler.deferred_frees:
             manager.block_pool.free_blocks(reversed(scheduler.deferred_frees.popleft()[1]))
@@ -111,5 +104,5 @@ class Engine:
             return False
         # Any other that has finished keeps its blocks for another connector.
         if request.is_finished():
-            return request.request_id in self.scheduler._aborted_kv_loads
-        return bool(request.status != RequestStatus.RUNNING and self.scheduler._holds_kv_blocks(request))
+            return internals.was_aborted_in_a_load(self.scheduler, request)
+        return bool(request.status != RequestStatus.RUNNING and internals.holds_blocks(self.scheduler, request))

@@ -17,7 +17,12 @@ from ._log import logger
 from ._verdicts import VERDICTS, Verdict
 from ._weights import fingerprint_as_of
 
-_NAME_FILES = ("mm_encoder_fp8_scale_path", "hf_overrides.quantization_config_file", "VLLM_TUNED_CONFIG_FOLDER")
+_NAME_FILES = (
+    "mm_encoder_fp8_scale_path",
+    "hf_overrides.quantization_config_file",
+    "eplb_config.initial_placement",
+    "VLLM_TUNED_CONFIG_FOLDER",
+)
 # vLLM picks other kernels when these are set, even to their defaults.
 _COUNT_WHEN_SET = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM", "VLLM_ROCM_USE_AITER_MOE")
 # Kubernetes gives a pod these for each Service in its namespace, after the Service's name.

@@ -11,6 +11,7 @@ from vllm.v1.request import Request
 
 from .. import next_key
 from ._adapters import Adapters
+from ._internals import token_array
 from ._media import is_named_by_client
 
 
@@ -37,7 +38,7 @@ class KeyChain:
         if known <= first:
             return
         # vLLM's own slices make an object of each token. Its array cannot grow while this view of it lasts.
-        with memoryview(self._request._all_token_ids) as view:
+        with memoryview(token_array(self._request)) as view:
             tokens = np.array(view[first * size :], dtype=np.int64)
         key = self.keys[-1] if first else self.root
         for chunk in range(first, known):

@@ -3,11 +3,11 @@
 import sys
 from dataclasses import dataclass
 
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import _parse_tier_filter
 from vllm.v1.kv_offload.base import Locality, Medium
 from vllm.v1.request import Request
 
 from .. import Tier
+from ._internals import tier_filter
 from ._log import logger
 
 # RAM is missing since vLLM's filter, too, applies only to what lies behind its first tier.
@@ -32,7 +32,7 @@ class Limits:
         store_tokens = _tokens(request, "max_offload_tokens")
         barred: frozenset[Tier] = frozenset()
         if (wanted := (request.kv_transfer_params or {}).get("kv_load_tiers")) is not None:
-            allows = _parse_tier_filter(wanted).allows
+            allows = tier_filter(wanted).allows
             barred = frozenset(tier for tier, kind in _KINDS.items() if not allows(*kind))
         return cls(
             min(store_tokens, request.num_prompt_tokens) if prompt_only else store_tokens,

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 
-from vllm.multimodal.hasher import MultiModalHasher, _get_image_id_bytes
+from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
 from ._hooks import intercept
-
-_BY_CONTENT, _BY_CLIENT = "content:", "uuid:"
+from ._internals import BY_CLIENT, BY_CONTENT, has_id_in_exif
 
 
 def is_named_by_client(media: MultiModalFeatureSpec) -> bool:
     """Media that skip the processor's cache were rendered elsewhere, and bring their own hash."""
-    return bool(media.skip_mm_cache or (media.mm_hash or "").startswith(_BY_CLIENT))
+    return bool(media.skip_mm_cache or (media.mm_hash or "").startswith(BY_CLIENT))
 
 
 def keep_clients_names_apart() -> None:
@@ -26,8 +25,8 @@ def keep_clients_names_apart() -> None:
 
 
 def _marked_rehash(original: Callable[..., str], *arguments: object, **named: object) -> str:
-    by_client = isinstance(first := named.get("mm_hash"), str) and first.startswith(_BY_CLIENT)
-    return (_BY_CLIENT if by_client else "") + original(*arguments, **named)
+    by_client = isinstance(first := named.get("mm_hash"), str) and first.startswith(BY_CLIENT)
+    return (BY_CLIENT if by_client else "") + original(*arguments, **named)
 
 
 def _marked_hashes(
@@ -38,7 +37,7 @@ def _marked_hashes(
         uuids = (inputs.mm_uuid_items or {}).get(modality) or [None] * len(names)
         items = inputs.mm_data_items[modality].get_all_items_for_hash()
         for place, (name, uuid, item) in enumerate(zip(names, uuids, items, strict=True)):
-            has_uuid = uuid is not None or _get_image_id_bytes(getattr(item, "media", item)) is not None
-            if has_uuid and name.startswith(_BY_CONTENT):
-                names[place] = _BY_CLIENT + name
+            has_uuid = uuid is not None or has_id_in_exif(getattr(item, "media", item))
+            if has_uuid and name.startswith(BY_CONTENT):
+                names[place] = BY_CLIENT + name
     return hashes

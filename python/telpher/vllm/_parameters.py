@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from vllm.model_executor.offloader import get_offloader
 from vllm.model_executor.parameter import SharedWeightParameter
+
+from ._internals import offloaded_parameters
 
 
 def models_of(worker: Any) -> list[torch.nn.Module]:
@@ -17,9 +18,8 @@ class Parameters:
 
     def __init__(self, worker: Any, balances_experts: bool) -> None:
         self._worker = worker
-        modules = getattr(get_offloader(), "module_offloaders", ())
-        self._offloaded = [parameter for module in modules for parameter in module._param_offloaders.values()]
-        moving = [parameter._param for parameter in self._offloaded]
+        self._offloaded = offloaded_parameters()
+        moving = [tensor for tensor, _ in self._offloaded]
         if balances_experts:
             layers = [layer for model in models_of(worker) for layer in getattr(model, "expert_weights", ())]
             moving += [weights for layer in layers for weights in layer if isinstance(weights, torch.Tensor)]
@@ -45,7 +45,7 @@ class Parameters:
                 tensors += (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         if self._moving:
             plain = [tensor for tensor in plain if tensor.data_ptr() not in self._moving]
-        return plain + [parameter._cpu_storage for parameter in self._offloaded]
+        return plain + [weights() for _, weights in self._offloaded]
 
     def _holds_its_bytes(self, tensor: Any) -> bool:
         if (kind := type(tensor)) not in self._is_plain:

@@ -9,6 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ._geometry import Geometry
+from ._internals import detached_states
 
 # The requests whose latest hit came from a Telpher connector. Every one in an engine vouches for the same weights.
 LOADED_BY_TELPHER: WeakSet[Request] = WeakSet()
@@ -22,6 +23,8 @@ class Provenance:
         self._block_tokens = [group.block_tokens for group in geometry.groups]
         self._blocks: set[int] = set()
         self._requests: set[str] = set()
+        # The blocks outside its tables that each request has filled.
+        self._detached: dict[str, list[int]] = {}
         self._offered: dict[str, int] = {}
         self._admitted: list[tuple[Request, int]] = []
 
@@ -46,8 +49,13 @@ class Provenance:
             if loads_in_step or request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 self._mark_from(request.request_id, local_tokens, request not in LOADED_BY_TELPHER)
         self._admitted.clear()
-        if not (self._blocks or self._requests):
-            return
+        if self._blocks or self._requests:
+            self._follow_tables(step)
+        for request_id, block in detached_states(step):
+            self._detached.setdefault(request_id, []).append(block)
+            self._mark([block], self.doubts(request_id))
+
+    def _follow_tables(self, step: SchedulerOutput) -> None:
         running = step.scheduled_cached_reqs
         for request_id, tables in zip(running.req_ids, running.new_block_ids, strict=True):
             for table in tables or ():
@@ -74,6 +82,7 @@ class Provenance:
     def doubt_from(self, request_id: str, start: int) -> None:
         self._requests.add(request_id)
         self._mark_from(request_id, start, doubt=True)
+        self._mark(self._detached.get(request_id, ()), doubt=True)
 
     def doubt_all(self, request_ids: Iterable[str]) -> None:
         self._requests.update(request_ids)
@@ -86,4 +95,5 @@ class Provenance:
 
     def forget(self, request_id: str) -> None:
         self._requests.discard(request_id)
+        self._detached.pop(request_id, None)
         self._offered.pop(request_id, None)

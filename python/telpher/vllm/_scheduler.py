@@ -20,6 +20,7 @@ from ._engine import Engine
 from ._events import Announcer
 from ._finder import Finder, Found
 from ._geometry import Geometry
+from ._internals import longest_hit
 from ._jobs import Jobs, Running
 from ._keys import KeySpace
 from ._limits import Limits
@@ -103,7 +104,7 @@ class SchedulerSide:
         progress.chain.extend()
         limits = progress.limits
         may_load = self._loads_wanted and progress.may_load and not request.skip_reading_external_kv
-        most = min(request.get_max_cache_hit_length(), computed + limits.load_tokens) if may_load else 0
+        most = min(longest_hit(self._engine.scheduler, request), computed + limits.load_tokens) if may_load else 0
         progress.found = self._find(progress, may_load and limits.may_ask_other_hosts())
         if progress.found is None:
             return None

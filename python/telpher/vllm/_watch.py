@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from ._hooks import intercept
+from ._internals import intercept_adapter_reads
 from ._messages import AdapterRead, Check, Report
 from ._parameters import Parameters
 from ._weights import Checkpoint
@@ -33,7 +34,7 @@ class Watch:
         intercept(worker, "wake_up", self._note_waking)
         intercept(worker.model_runner, "on_target_weights_replaced", self._note_replacement)
         if adapters := getattr(worker.model_runner, "lora_manager", None):
-            intercept(adapters, "_load_adapter", self._note_read)
+            intercept_adapter_reads(adapters, self._note_read)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
     def _begin(self, epoch: int) -> None:

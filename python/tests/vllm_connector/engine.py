@@ -21,7 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from .layers import BLOCK, FULL
-from .rank import GARBAGE, Rank, Work
+from .rank import GARBAGE, IS_035, Rank, Work
 
 WRONG_DRAFT = 7
 
@@ -68,12 +68,16 @@ def make_config(model, settings, beside=(), transfer=None, **arguments):
 def plan(config, layers, layout, blocks):
     """Returns each rank's KV cache config, and the scheduler's."""
     config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = layout, blocks
-    ranks = config.parallel_config.tensor_parallel_size
+    ranks = config.parallel_config.world_size
     named = [{f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)} for _ in range(ranks)]
     groups = kv_cache_planning.get_global_kv_cache_groups(config, named)
-    caches = kv_cache_planning.get_kv_cache_configs(config, named, [1 << 30] * ranks, groups)
+    if IS_035:
+        caches = kv_cache_planning.get_kv_cache_configs(config, named, [1 << 30] * ranks, groups)
+        cache = kv_cache_utils.generate_scheduler_kv_cache_config(caches)
+    else:
+        cache, caches = kv_cache_planning.plan_kv_cache(config, named, [1 << 30] * ranks, groups)
     config.cache_config.num_gpu_blocks = blocks
-    return caches, kv_cache_utils.generate_scheduler_kv_cache_config(caches)
+    return caches, cache
 
 
 class Executor:
@@ -230,7 +234,10 @@ class Engine:
         reads_from = [max(0, group.get_num_skipped_tokens(start)) for group in manager.coordinator.single_type_managers]
         if self.is_credulous:
             reads_from = [start] * len(reads_from)
-        return Work(tokens, start, manager.get_block_ids(name), reads_from, repr((self.weights, self._flavours[name])))
+        saved = {} if IS_035 else step.mamba_prefill_checkpoints or {}
+        detached = {group: states[name] for group, states in saved.items() if name in states}
+        flavour = repr((self.weights, self._flavours[name]))
+        return Work(tokens, start, manager.get_block_ids(name), reads_from, flavour, detached)
 
     def _sample(self, request):
         position = self._positions[request.request_id]

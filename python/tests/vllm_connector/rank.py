@@ -20,7 +20,10 @@ from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec, group_kernel
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from telpher.vllm._versions import release
+
 GARBAGE = 13
+IS_035 = release() == "0.35.0"
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Work:
     reads_from: list[int]
     # Whatever else the pages depend on.
     flavour: str
+    # For some groups, where the step saves a state on its way, and in which block.
+    detached: dict[int, tuple[int, int]]
     is_garbage: bool = False
 
 
@@ -63,7 +68,7 @@ class Rank:
             mock.patch("telpher.vllm._connector.get_tensor_model_parallel_rank", return_value=number),
             mock.patch("telpher.vllm._connector.hooked_layers", return_value=hooked),
         ):
-            self._driver = ActiveKVConnector(config, self._layers)
+            self._driver = ActiveKVConnector(config, *[self._layers] if IS_035 else [cache, self._layers, None])
 
     def make_model(self, config):
         return torch.nn.Linear(256, 256).requires_grad_(False)
@@ -133,6 +138,9 @@ class Rank:
         for position in writes:
             page = pages[table[position]]
             page.copy_(self._page(work, name, spec, (position + 1) * size, page) ^ int(work.is_garbage))
+        if group in work.detached:
+            offset, block = work.detached[group]
+            pages[block].copy_(self._page(work, name, spec, work.start + offset, pages[block]))
 
     def _page(self, work, name, spec, end, like):
         rank = 0 if isinstance(spec, MLAAttentionSpec) else self._number

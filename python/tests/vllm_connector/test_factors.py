@@ -23,6 +23,7 @@ from telpher.vllm._defaults import variable_default
 from telpher.vllm._factors import adapter_settings, engine_factors
 from telpher.vllm._identity import _describe_model, _digest, engine_start_ns
 from telpher.vllm._verdicts import VERDICTS, Verdict, read_verdicts
+from telpher.vllm._versions import TRIED, release
 
 from .engine import make_config, prompt
 
@@ -32,6 +33,8 @@ NOT_SETTINGS = {"Range", "SpeechToTextParams"}
 NOT_VARIABLES = {"VLLM_CUTLASS", "VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER"}
 # Only vLLM's CUDA kernels read it, and a build for CPUs has none.
 IN_KERNELS = {"VLLM_CUSTOM_ALLREDUCE_ALGO"}
+# Only the older release has it.
+DROPPED = {"VLLM_LOOPBACK_IP"}
 LLAVA = {
     "architectures": ["LlavaForConditionalGeneration"],
     "model_type": "llava",
@@ -58,10 +61,11 @@ def vllms_variables():
     return names - NOT_VARIABLES
 
 
-def held(owner):
-    return [
-        name.split(".")[1] for name, verdict in VERDICTS.items() if verdict is Verdict.HELD and name.startswith(owner)
-    ]
+def held():
+    """Leaves out the fields that only the other release has."""
+    fields = vllms_fields()
+    names = (name for name, verdict in VERDICTS.items() if verdict is Verdict.HELD)
+    return {name for name in names if name in fields or name.startswith("VLLM_")}
 
 
 def identity(engine):
@@ -83,7 +87,8 @@ def test_every_setting_has_one_verdict():
     # A dictionary's key counts as its field.
     known = {".".join(name.split(".")[:2]) for name in listed}
     assert sorted(settings - set(listed)) == [], "judge these in verdicts.txt"
-    assert sorted(known - settings) == [], "vLLM no longer has these"
+    if release() == TRIED[-1]:
+        assert known - settings == DROPPED, "vLLM no longer has the others"
     assert [name for name, count in listed.items() if count > 1] == []
 
 
@@ -102,26 +107,23 @@ def test_what_is_listed_as_held_is_in_the_identity(model):
     config.attention_config.hisparse_config = HiSparseConfig()
     config.model_config.quantization_config = QuantizationConfigArgs(linear=QuantSpec())
     owners = {
-        "ModelConfig.": config.model_config,
-        "MultiModalConfig.": config.model_config.multimodal_config,
-        "QuantizationConfigArgs.": config.model_config.quantization_config,
-        "QuantSpec.": config.model_config.quantization_config.linear,
-        "AttentionConfig.": config.attention_config,
-        "HiSparseConfig.": config.attention_config.hisparse_config,
+        "ModelConfig": config.model_config,
+        "MultiModalConfig": config.model_config.multimodal_config,
+        "QuantizationConfigArgs": config.model_config.quantization_config,
+        "QuantSpec": config.model_config.quantization_config.linear,
+        "AttentionConfig": config.attention_config,
+        "HiSparseConfig": config.attention_config.hisparse_config,
     }
-    checked = set()
 
     def digest():
         return _digest([_describe_model(config.model_config), config.attention_config])
 
     first = digest()
-    for prefix, owner in owners.items():
-        for name in held(prefix):
-            with mock.patch.dict(vars(owner), {name: 0.125}):
-                assert digest() != first, prefix + name
-            checked.add(prefix + name)
-    others = {*HELD_BY_THE_ENGINE, *HELD_BY_AN_ADAPTER}
-    assert checked | others == {name for name, verdict in VERDICTS.items() if verdict is Verdict.HELD}
+    for name in held() - {*HELD_BY_THE_ENGINE, *HELD_BY_AN_ADAPTER}:
+        owner, field = name.split(".")
+        with mock.patch.dict(vars(owners[owner]), {field: 0.125}):
+            assert digest() != first, name
+    assert held() > {*HELD_BY_THE_ENGINE, *HELD_BY_AN_ADAPTER}
 
 
 HELD_BY_THE_ENGINE = {
