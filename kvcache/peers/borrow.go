@@ -33,7 +33,7 @@ func (*node) Write(context.Context, format.Header, tier.Memory) error { return t
 func (n *node) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	failure := fmt.Errorf("%w: no peer has it", proto.ErrNotFound)
 	var tried []*peer
-	for p := n.holders.recall(part.Key); len(tried) < maxLenders; p = nil {
+	for p := n.holders.recall(holding{part.Shelf.Namespace, part.Key}); len(tried) < maxLenders; p = nil {
 		if p == nil || p.down.Load() {
 			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, tried)
 			if err != nil || holders[0] == nil {

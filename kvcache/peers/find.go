@@ -17,20 +17,26 @@ const maxRemembered = 1 << 16
 // holders remembers a peer for each key that was found lately, so that its load need not ask again.
 type holders struct {
 	mu         sync.Mutex
-	young, old map[proto.Key]*peer
+	young, old map[holding]*peer
 }
 
-func (h *holders) remember(key proto.Key, p *peer) {
+// A holding has the namespace, since the shares of one key may be on several peers.
+type holding struct {
+	namespace proto.Namespace
+	key       proto.Key
+}
+
+func (h *holders) remember(key holding, p *peer) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.young == nil || len(h.young) >= maxRemembered {
-		h.young, h.old = map[proto.Key]*peer{}, h.young
+		h.young, h.old = map[holding]*peer{}, h.young
 	}
 	h.young[key] = p
 }
 
-// recall is only a hint: the peer may have the key in another namespace, or no longer.
-func (h *holders) recall(key proto.Key) *peer {
+// recall is only a hint: the peer may have the key in another group, or no longer.
+func (h *holders) recall(key holding) *peer {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if p := h.young[key]; p != nil {
@@ -47,7 +53,7 @@ func (n *node) Find(ctx context.Context, q tier.Query) (found []bool, err error)
 			if p == nil && !q.Each {
 				return found, err
 			} else if p != nil {
-				n.holders.remember(keys[i], p)
+				n.holders.remember(holding{q.Shelves[0].Namespace, keys[i]}, p)
 			}
 			found = append(found, p != nil)
 		}

@@ -25,6 +25,7 @@ func (n *node) probe(p *peer) {
 		if p.reported.Store(0); p.down.Swap(false) {
 			n.log.Info("a peer answers again", "peer", p.address)
 		}
+		n.startExchange(p)
 	})
 }
 
@@ -32,7 +33,8 @@ func (n *node) probe(p *peer) {
 func (n *node) markDown(p *peer, cause error) {
 	kind := slices.IndexFunc([]error{errOtherSecret, errUnanswered, errStalled}, func(e error) bool { return errors.Is(cause, e) })
 	bit := uint32(1) << (kind + 1)
-	if p.down.Store(true); p.reported.Or(bit)&bit == 0 && n.life.Err() == nil {
+	p.down.Store(true)
+	if p.exchange.lapse(); p.reported.Or(bit)&bit == 0 && n.life.Err() == nil {
 		n.log.Warn("a peer is down, and its chunks are misses until it answers again", "peer", p.address, "error", cause)
 	}
 }

@@ -72,6 +72,8 @@ func (n *node) workFor(from *peer, question *message) func() *message {
 	switch question.Verb {
 	case verbFind:
 		return func() *message { return n.lookUp(question) }
+	case verbRecords:
+		return func() *message { return n.answerRecords(question) }
 	case verbBorrow:
 		name, l := loanName{question.Node, question.ID}, &loan{time.NewTimer(loanBeats * n.beat), make(chan *message, 1)}
 		loans.Store(name, l)

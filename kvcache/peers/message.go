@@ -35,6 +35,8 @@ const (
 	verbRenew
 	// verbReturn ends a loan, and asks for the part's checksums. Its success proves that the part never moved.
 	verbReturn
+	// verbRecords names the records that the asker has of an identity, as its answer does the peer's. Each may carry one.
+	verbRecords
 )
 
 // A message is a question or an answer, in CBOR. Unknown fields are skipped.
@@ -60,12 +62,24 @@ type message struct {
 	Damaged  bool                 `cbor:"15,keyasint,omitempty"`
 	Codec    uint8                `cbor:"16,keyasint,omitempty"`
 	Tokens   uint32               `cbor:"17,keyasint,omitempty"`
+
+	Stem  []byte       `cbor:"18,keyasint,omitempty"`
+	Names []recordName `cbor:"19,keyasint,omitempty"`
+	// Record is as a file has it.
+	Record []byte `cbor:"20,keyasint,omitempty"`
 }
 
 type shelf struct {
 	_            struct{} `cbor:",toarray"`
 	Namespace    proto.Namespace
 	Group, Ranks uint8
+}
+
+// A recordName is a digest, then the hash of a split.
+type recordName [24]byte
+
+func nameOut(name proto.RecordName) recordName {
+	return recordName(slices.Concat(name.Digest[:], name.Split[:]))
 }
 
 // An extent is a run of pages in one of the lender's segments.

@@ -29,6 +29,8 @@ type peer struct {
 	// unanswerable keeps the log to one line while answers to the peer fail.
 	unanswerable atomic.Bool
 
+	exchange exchange
+
 	// connecting is held while endpoint is made or closed.
 	connecting chan struct{}
 	endpoint   atomic.Pointer[transfer.Endpoint]
@@ -99,6 +101,13 @@ func (r *roster) others(down bool) (peers []*peer) {
 	return peers
 }
 
+// everyone returns the members and the strangers, which may have this node in a static list without being in its own.
+func (r *roster) everyone() []*peer {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Collect(maps.Values(r.known))
+}
+
 // expel forgets the strangers that have gone quiet, and returns them.
 func (r *roster) expel() (gone []*peer) {
 	r.mu.Lock()
@@ -141,17 +150,24 @@ func (n *node) readMembers() (changed <-chan struct{}) {
 	return changed
 }
 
-// tend follows the membership, and tries the peers that are down.
+// tend follows the membership, tries the peers that are down, and tells those that have missed an announcement.
 func (n *node) tend(changed <-chan struct{}) {
 	ticker := time.NewTicker(n.beat)
 	defer ticker.Stop()
-	for {
+	for beats := 0; ; {
 		select {
 		case <-changed:
 			changed = n.readMembers()
 		case <-ticker.C:
 			for _, p := range n.roster.others(true) {
 				n.probe(p)
+			}
+			beats++
+			for _, p := range n.roster.everyone() {
+				if beats%repairBeats == 0 {
+					p.exchange.lapse()
+				}
+				n.startExchange(p)
 			}
 			for _, p := range n.roster.expel() {
 				n.background.Go(p.disconnect)

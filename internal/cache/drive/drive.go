@@ -79,6 +79,9 @@ type Drive struct {
 	// strays has the size of each file that could not be removed.
 	strays     map[string]int64
 	strayBytes atomic.Int64
+	// records has the size of each that may have a file.
+	records     map[proto.RecordName]int64
+	recordBytes atomic.Int64
 }
 
 var _ tier.Local = (*Drive)(nil)
@@ -89,6 +92,7 @@ func New(dir string, o Options) *Drive {
 	d := &Drive{
 		Folder: NewFolder(plain, dir), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note,
 		readers: &readers{scheduler: scheduler, threads: max(o.Threads, 1)}, probes: sched.Tokens(maxProbes), strays: map[string]int64{},
+		records: map[proto.RecordName]int64{},
 	}
 	if o.Sharer != nil {
 		d.system = Coherent{plain}
@@ -227,9 +231,9 @@ func (d *Drive) Space() (vfs.Space, error) {
 // FileSystem implements tier.Local, as Prepare found it.
 func (d *Drive) FileSystem() uint64 { return d.tie.Load().FileSystem }
 
-// OverheadBytes returns the space taken by folders and by files that could not be removed.
+// OverheadBytes returns the space taken by folders, records, and files that could not be removed.
 func (d *Drive) OverheadBytes() int64 {
-	total := d.strayBytes.Load()
+	total := d.strayBytes.Load() + d.recordBytes.Load()
 	for i := range d.folderBytes {
 		total += d.folderBytes[i].Load()
 	}

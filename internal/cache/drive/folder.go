@@ -74,15 +74,20 @@ func (f Folder) Stat(p proto.Part) (tier.Stored, error) {
 
 // A Listing is what a folder holds. Files under other names are not Telpher's, and are left out.
 type Listing struct {
-	Files []tier.Stored
+	Files   []tier.Stored
+	Records []tier.StoredRecord
 	// Temporary has the paths of unfinished files.
 	Temporary []string
 }
 
-// List walks all shards at once. It calls progress, from several goroutines, for each name it sees.
+// List lists the records, and then walks all shards at once. It calls progress, from several goroutines, for each name it sees.
 func (f Folder) List(ctx context.Context, s sched.Scheduler, progress func()) (Listing, error) {
+	all, err := f.listTop(ctx, nil)
+	if err != nil {
+		return Listing{}, err
+	}
 	var shards [format.Shards]Listing
-	err := sched.Each(s, len(shards), len(shards), func(shard int) error { return f.listShard(ctx, shard, &shards[shard], progress) })
+	err = sched.Each(s, len(shards), len(shards), func(shard int) error { return f.listShard(ctx, shard, &shards[shard], progress) })
 	if err != nil {
 		return Listing{}, err
 	}
@@ -90,7 +95,7 @@ func (f Folder) List(ctx context.Context, s sched.Scheduler, progress func()) (L
 	for _, shard := range shards {
 		count += len(shard.Files)
 	}
-	all := Listing{Files: make([]tier.Stored, 0, count)}
+	all.Files = make([]tier.Stored, 0, count)
 	for _, shard := range shards {
 		all.Files = append(all.Files, shard.Files...)
 		all.Temporary = append(all.Temporary, shard.Temporary...)

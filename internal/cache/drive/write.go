@@ -31,8 +31,9 @@ func (d *Drive) Write(ctx context.Context, header format.Header, from tier.Memor
 	}
 	err := d.withFlags(func(flags int) error {
 		temp := path + d.tempSuffix()
-		made, err := w.create(temp, flags)
-		if err == nil {
+		from.Progress()
+		made, err := d.create(temp, flags, w.fill)
+		if err = cmp.Or(err, context.Cause(ctx)); err == nil {
 			err = d.system.Rename(temp, path)
 		}
 		if err == nil {
@@ -65,22 +66,22 @@ type writing struct {
 	checksum, paused time.Duration
 }
 
-func (w *writing) create(path string, flags int) (made bool, err error) {
-	w.from.Progress()
-	file, err := w.system.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|flags)
+// create makes a temporary file, and has fill write it.
+func (d *Drive) create(path string, flags int, fill func(vfs.File) error) (made bool, err error) {
+	file, err := d.system.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|flags)
 	if err != nil {
 		// A file system that refuses direct I/O, or a server whose answer is lost, may make the file all the same.
 		return !vfs.IsGone(err), err
 	}
 	// The file system may have left just before, and there may be folders of the same names below it.
-	if err := w.CheckClaim(); err != nil {
+	if err := d.CheckClaim(); err != nil {
 		file.Close()
-		return w.system.Remove(path) != nil, err
+		return d.system.Remove(path) != nil, err
 	}
-	if err := errors.Join(w.fill(file), file.Close()); err != nil {
+	if err := errors.Join(fill(file), file.Close()); err != nil {
 		return true, pathError("write", path, err)
 	}
-	return true, context.Cause(w.ctx)
+	return true, nil
 }
 
 func (w *writing) fill(file vfs.File) error {

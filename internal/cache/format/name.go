@@ -62,7 +62,7 @@ func TempSuffix(writer, random uint32) string {
 	return "." + strconv.FormatUint(uint64(writer)<<32|uint64(random), 16) + tempSuffix
 }
 
-// TempWriter returns the writer of a name that IsTemp.
+// TempWriter returns the writer of a name that has a TempSuffix.
 func TempWriter(name string) uint32 {
 	name = strings.TrimSuffix(name, tempSuffix)
 	number, _ := strconv.ParseUint(name[strings.LastIndexByte(name, '.')+1:], 16, 64)
@@ -71,12 +71,22 @@ func TempWriter(name string) uint32 {
 
 // IsTemp reports whether name is a part's name followed by a TempSuffix.
 func IsTemp(name string) bool {
+	_, ok := ParseName(finishedName(name))
+	return ok
+}
+
+// IsRecordTemp is IsTemp for a record.
+func IsRecordTemp(name string) bool {
+	_, ok := ParseRecordName(finishedName(name))
+	return ok
+}
+
+// finishedName returns what comes before a TempSuffix, or "" if name has none.
+func finishedName(name string) string {
 	name, ok := strings.CutSuffix(name, tempSuffix)
 	dot := strings.LastIndexByte(name, '.')
-	if !ok || dot < 0 {
-		return false
+	if _, err := strconv.ParseUint(name[dot+1:], 16, 64); !ok || dot < 0 || err != nil {
+		return ""
 	}
-	_, err := strconv.ParseUint(name[dot+1:], 16, 64)
-	_, ok = ParseName(name[:dot])
-	return ok && err == nil
+	return name[:dot]
 }

@@ -240,7 +240,10 @@ func (a *Auditor) totals() {
 	stuckBytes := int64(0)
 	for _, t := range a.tiers.all {
 		stuckBytes += t.stuck.Bytes
-		s.busy = s.busy || t.stuck.Parts+t.finds.Used().Parts+t.reads.Used().Parts > 0 || t.state == scanning
+		s.busy = s.busy || t.stuck.Parts+t.finds.Used().Parts+t.reads.Used().Parts > 0 || t.state == scanning || t.surveying
+		for _, f := range t.filed {
+			s.busy = s.busy || f.busy
+		}
 	}
 	s.busy = s.busy || s.pending > 0
 	a.expect(a.ram.detachedBytes >= s.detachedBytes && a.ram.detachedBytes <= s.detachedBytes+stuckBytes, "detached bytes belong to no lease or stuck read")

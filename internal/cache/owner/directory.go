@@ -25,8 +25,8 @@ type directory struct {
 	token uint64
 	// taken has the chunks whose files have left the index during this scan, which may still list them.
 	taken map[proto.Part]bool
-	// measured is set once the first scan has ended, well or badly.
-	measured bool
+	// measured is set once the first scan has ended, well or badly, and recordsScanned once this scan has read the records.
+	measured, recordsScanned bool
 
 	// usedBytes counts indexed files, files being removed, and reservedBytes for running writes.
 	usedBytes, reservedBytes int64
@@ -119,12 +119,16 @@ func (k *disk) prepare(ctx context.Context) (failures []error, err error) {
 }
 
 func (d *directory) startScan() {
-	d.state, d.taken = scanning, map[proto.Part]bool{}
+	d.state, d.taken, d.recordsScanned = scanning, map[proto.Part]bool{}, false
 	d.tend(d.takeDown, d.scan)
 }
 
 // scan indexes the files, the oldest first.
 func (d *directory) scan(op *operation) {
+	if err := d.scanRecords(op); err != nil {
+		d.takeDown(err)
+		return
+	}
 	var files []tier.Stored
 	err := op.call(func() (err error) {
 		files, err = d.files.Scan(op.ctx, op.progress)
@@ -226,7 +230,11 @@ func (d *directory) unindex() {
 // trim restores the cap and the floor, which a smaller setting or another program may have broken.
 func (d *directory) trim(op *operation) {
 	k := &d.owner.disk
-	if err := op.call(func() error { return d.files.Tend(op.progress) }); err != nil {
+	err := op.call(func() error { return d.files.Tend(op.progress) })
+	if err == nil {
+		err = d.pruneRecords(op)
+	}
+	if err != nil {
 		d.judge(op.term, err)
 		return
 	}

@@ -76,12 +76,12 @@ func (d *directory) reserve(bytes int64) {
 	d.reservedBytes += bytes
 }
 
-// makeRoom evicts until a write's bytes fit under the cap and above the floor, and returns how many it has reserved.
+// makeRoom evicts until a write's bytes fit under the cap and above the floor, and returns how many it has reserved. w is nil for a record.
 func (d *directory) makeRoom(op *operation, w *write, bytes int64) (reserved int64, err error) {
 	k := &d.owner.disk
 	for {
 		space, err := d.readSpace(op)
-		for err == nil && w.entry.removals > 0 {
+		for err == nil && w != nil && w.entry.removals > 0 {
 			err = d.owner.await(op.ctx, k.removed.Next())
 		}
 		if err = cmp.Or(err, context.Cause(op.ctx)); err != nil {

@@ -33,7 +33,8 @@ type erasure struct {
 	ramChunks int64
 }
 
-// Forget takes chunks out of the arena and the directories, held or not, and returns how many were in the arena.
+// Forget takes chunks out of the arena and the directories, held or not and with their records,
+// and returns how many were in the arena.
 // Their queued writes and unfinished stores come to nothing, and loads that have their extents end as usual.
 // It goes through the index a batch at a time, and fails if it makes no progress.
 func (o *Owner) Forget(ctx context.Context, what proto.Erasure) (ramChunks int64, err error) {
@@ -95,6 +96,9 @@ func (f *erasure) run(ctx context.Context, op *operation) (failure error) {
 			pause()
 		}
 	}
+	if over() == nil {
+		failure = cmp.Or(failure, f.dropRecords(op, pause, over))
+	}
 	// The files of a directory that went down meanwhile return with it.
 	for _, term := range terms {
 		if term.Err() != nil {
@@ -102,6 +106,31 @@ func (f *erasure) run(ctx context.Context, op *operation) (failure error) {
 		}
 	}
 	return cmp.Or(failure, over())
+}
+
+// dropRecords removes the files of the identities' records. Those that a client has open stay known, and return with its next chunks.
+func (f *erasure) dropRecords(op *operation, pause func(), over func() error) (failure error) {
+	known := &f.owner.identities
+	if id := known.byStem[f.Stem]; id != nil && !f.Everything {
+		for known.dropUnused(id) {
+		}
+	}
+	covered := func(name proto.RecordName, _ *filing) bool { return f.covers(proto.Shelf{Namespace: name.Digest}) }
+	for _, d := range f.emptied {
+		busy := func() bool {
+			for name, filing := range d.filed {
+				if filing.busy && covered(name, filing) {
+					return true
+				}
+			}
+			return false
+		}
+		for busy() && over() == nil {
+			pause()
+		}
+		failure = cmp.Or(failure, d.removeRecords(op, covered))
+	}
+	return failure
 }
 
 // voidStores reaches those too that go on aside, in no entry.

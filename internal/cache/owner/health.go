@@ -95,7 +95,7 @@ func (t *openTier) takeDown(cause error) {
 	if t.state == down || t.owner.life.Err() != nil {
 		return
 	}
-	t.state, t.seen = down, sightings{}
+	t.state, t.seen, t.nextRound = down, sightings{}, 0
 	t.reportDown(cause)
 	if t.dir != nil {
 		t.endTerm(t.failure)
@@ -125,6 +125,8 @@ func (t *openTier) tick() {
 		t.tend(func(error) {}, t.revive)
 	case t.state == up && t.dir != nil:
 		t.tend(func(error) {}, t.dir.trim)
+	case t.state == up:
+		t.surveyAll()
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 )
 
 // identities has each one that has a part in the arena, a file in the index, or a client that has announced it.
@@ -16,6 +17,8 @@ type identities struct {
 	// records counts those of all, and version changes with any.
 	records int
 	version uint64
+	// heard is raised when a tier has told its records.
+	heard sched.Signal
 }
 
 // An identity is the books on one stem.

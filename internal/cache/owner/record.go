@@ -12,8 +12,9 @@ import (
 type record struct {
 	*proto.Record
 	name proto.RecordName
-	// clients counts those that have it open.
-	clients int
+	// clients counts those that have it open, and announced says that any has had.
+	clients   int
+	announced bool
 }
 
 // find returns the record of a name, or nil.
@@ -67,7 +68,7 @@ func (s *identities) drop(id *identity, r *record) {
 }
 
 // Announce implements proto.Session.
-func (c *Client) Announce(_ context.Context, announced proto.Record) error {
+func (c *Client) Announce(ctx context.Context, announced proto.Record) error {
 	if err := announced.Check(); err != nil {
 		return err
 	}
@@ -81,7 +82,13 @@ func (c *Client) Announce(_ context.Context, announced proto.Record) error {
 		o.identities.learn(announced)
 		return nil
 	}
-	return c.open(&announced)
+	before := o.identities.find(announced.Name())
+	news := before == nil || before.clients == 0
+	if err := c.open(&announced); err != nil {
+		return err
+	}
+	o.hearOthers(ctx, announced.Digest.Stem(), news)
+	return nil
 }
 
 // open keeps a record until the client leaves. A client's word replaces whatever was known under that name.
@@ -90,7 +97,7 @@ func (c *Client) open(announced *proto.Record) error {
 	id, r := s.obtain(announced.Digest), s.find(name)
 	defer s.review(id)
 	if r == nil {
-		if r = (&record{Record: announced, name: name, clients: 1}); !s.add(id, r) {
+		if r = (&record{Record: announced, name: name, clients: 1, announced: true}); !s.add(id, r) {
 			return fmt.Errorf("%w: clients have %d records open, or %d of this identity", proto.ErrLimit, proto.MaxRecords, proto.MaxSplits)
 		}
 		c.records = append(c.records, r)
@@ -101,7 +108,7 @@ func (c *Client) open(announced *proto.Record) error {
 		s.version++
 	}
 	if !slices.Contains(c.records, r) {
-		r.clients++
+		r.clients, r.announced = r.clients+1, true
 		c.records = append(c.records, r)
 	}
 	id.records = append(slices.DeleteFunc(id.records, func(other *record) bool { return other == r }), r)

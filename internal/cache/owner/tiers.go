@@ -45,6 +45,8 @@ func (v *level) local() bool { return v.tiers[0].dir != nil }
 type openTier struct {
 	tier.Tier
 	health
+	filings
+	surveys
 	owner *Owner
 	level *level
 	name  string
@@ -73,6 +75,8 @@ func (s *tiers) addLevel(label proto.Tier, name string, readOnly bool) *level {
 func (s *tiers) add(v *level, name string, opened tier.Tier) *openTier {
 	o := s.owner
 	t := &openTier{Tier: opened, owner: o, level: v, name: name}
+	t.recorder, _ = opened.(tier.Recorder)
+	t.filed = map[proto.RecordName]*filing{}
 	t.reads.Limit = fair.Amount{Parts: maxReadings, Bytes: min(o.shareBytes(4), maxReadingBytes)}
 	t.finds.Limit = fair.Amount{Parts: maxFinds}
 	t.term, t.endTerm = context.WithCancelCause(o.life)

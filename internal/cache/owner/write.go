@@ -107,6 +107,9 @@ func (w *write) run(op *operation) {
 	} else if err = send(); err != nil {
 		err = fmt.Errorf("%s: %w", t.name, err)
 	}
+	if err == nil {
+		t.fileRecords(op, header.Part.Shelf.Namespace.Stem())
+	}
 	switch inTime := op.finish(); {
 	case !inTime:
 		w.unlink()

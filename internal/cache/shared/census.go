@@ -90,6 +90,7 @@ func (d *directory) count() error {
 	if err != nil {
 		return err
 	}
+	recordBytes := d.pruneRecords(listing)
 	totalBytes, victims := victim(listing.Files).diskBytes(), drive.ByChunk(listing.Files)
 	slices.SortFunc(victims, func(a, b []tier.Stored) int { return cmp.Compare(victim(a).modified(), victim(b).modified()) })
 	return d.inTurn(d.life, func() {}, func() error {
@@ -101,7 +102,7 @@ func (d *directory) count() error {
 		}
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		b.offset, b.counted = totalBytes-before.landed+b.sum().removed, true
+		b.offset, b.counted = totalBytes+recordBytes-before.landed+b.sum().removed, true
 		b.victims, b.victimBytes = victims, totalBytes
 		return nil
 	})

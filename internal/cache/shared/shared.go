@@ -163,16 +163,21 @@ func (d *directory) Write(ctx context.Context, header format.Header, from tier.M
 	if _, capacity, _ := d.Usage(); bytes*int64(header.Part.Shelf.Ranks) > capacity {
 		return fmt.Errorf("%w: one chunk takes %d bytes, more than the capacity of %d", proto.ErrDropped, bytes*int64(header.Part.Shelf.Ranks), capacity)
 	}
+	return d.within(ctx, bytes, from.Progress, func() error { return d.drive.Write(ctx, header, from) })
+}
+
+// within gets room for a file, and has write write it.
+func (d *directory) within(ctx context.Context, bytes int64, progress func(), write func() error) error {
 	share := min(bytes, d.CapacityBytes/4)
 	if err := d.beginWrite(ctx, share); err != nil {
 		return err
 	}
 	defer d.endWrite(share)
-	b, err := d.reserve(ctx, bytes, from.Progress)
+	b, err := d.reserve(ctx, bytes, progress)
 	if err != nil {
 		return err
 	}
-	err = d.drive.Write(ctx, header, from)
+	err = write()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	// Even a write that failed may have made its file. The next census tells.

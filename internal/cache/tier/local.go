@@ -12,10 +12,14 @@ import (
 type Local interface {
 	Tier
 	Preparer
+	// Its records count as overhead, from when they are listed or written until they are removed.
+	Recorder
 	// Scan lists the stored parts, and removes what an earlier owner left unfinished.
 	Scan(ctx context.Context, progress func()) ([]Stored, error)
 	// Remove deletes a part. If it cannot, diskBytes count as overhead until Tend succeeds.
 	Remove(part proto.Part, diskBytes int64) error
+	// RemoveRecord deletes a record, which need not be there.
+	RemoveRecord(name proto.RecordName) error
 	// Tend checks that the tier is still this owner's, and tries failed removals again.
 	Tend(progress func()) error
 	// Space describes its file system.
@@ -26,7 +30,7 @@ type Local interface {
 	OverheadBytes() int64
 }
 
-// GrowthBytes is the most that a Local tier's overhead grows by when a part is added.
+// GrowthBytes is the most that a Local tier's overhead grows by when a part is added, or beyond a record's own size.
 const GrowthBytes = 3 * proto.PageBytes
 
 // A Stored is a part's file as a directory lists it.
