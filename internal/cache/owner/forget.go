@@ -128,7 +128,10 @@ func (f *erasure) dropRecords(op *operation, pause func(), over func() error) (f
 		for busy() && over() == nil {
 			pause()
 		}
-		failure = cmp.Or(failure, d.removeRecords(op, covered))
+		if d.state == up {
+			_, err := d.listRecords(op, nil)
+			failure = cmp.Or(failure, err, d.removeRecords(op, covered))
+		}
 	}
 	return failure
 }

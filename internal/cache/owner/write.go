@@ -107,7 +107,8 @@ func (w *write) run(op *operation) {
 	} else if err = send(); err != nil {
 		err = fmt.Errorf("%s: %w", t.name, err)
 	}
-	if err == nil {
+	// The file of a damaged part has to leave the index before the mutex is next given up.
+	if err == nil && !r.is(damaged) {
 		t.fileRecords(op, header.Part.Shelf.Namespace.Stem())
 	}
 	switch inTime := op.finish(); {

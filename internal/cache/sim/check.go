@@ -2,6 +2,7 @@ package sim
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -31,7 +32,7 @@ var noise = sync.OnceValue(func() []byte {
 
 // content returns what a part holds, whoever stores it in that form. Other bytes follow, within its capacity.
 func content(p proto.Part, form proto.Form) []byte {
-	seed := uint64(form.Bytes)<<32 | uint64(form.Codec)<<24 | uint64(p.Shelf.Namespace[0])<<16 | uint64(p.Shelf.Ranks)<<8 | uint64(p.Rank)
+	seed := uint64(form.Bytes)<<32 | uint64(form.Codec)<<24 | uint64(p.Shelf.Namespace[15])<<20 | uint64(p.Shelf.Namespace[0])<<16 | uint64(p.Shelf.Ranks)<<8 | uint64(p.Rank)
 	return noise()[xxh3.HashSeed(p.Key[:], seed)%noiseOffsets:][:form.Bytes]
 }
 
@@ -48,6 +49,9 @@ func (r *running) checkGrant(it *item) {
 		r.run.host.failf("a part of %d bytes is granted %d, in the form %+v", it.Bytes, room, it.form)
 	} else if padding := bytes.Join(memory.Window(size, room-size), nil); !r.store && bytes.Count(padding, []byte{0}) != len(padding) {
 		r.run.host.failf("a part's padding is not zero")
+	} else if !r.store && it.form.Tokens != it.Tokens && (it.form.Tokens != 0 || it.form.Codec != 0) && r.into == nil {
+		// Only a plain part can have been in a file of format 1, which has no tokens.
+		r.run.host.failf("a part of %d tokens has come back with %d", it.Tokens, it.form.Tokens)
 	}
 }
 
@@ -140,7 +144,7 @@ func (r *run) checkIdle() error {
 			return fmt.Errorf("%s has a temporary file", m.path)
 		}
 	}
-	return r.auditor.Check(true)
+	return cmp.Or(r.auditor.Check(true), r.checkRecords())
 }
 
 func (w *world) checkLeaks() {
@@ -165,7 +169,9 @@ type witness struct {
 	held      proto.Part
 	heldUntil time.Time
 	lost      bool
-	erasures  int
+	// unloaded, if the hold ends with loads, has a bit for each rank that no other client has loaded since.
+	unloaded uint64
+	erasures int
 }
 
 func newWitness(r *run) *witness {
@@ -192,16 +198,33 @@ func (v *witness) check() {
 	v.lost = false
 }
 
-// look loads a part if it is in the arena, which has to be granted at once, and then holds its chunk. It is a step of the owner's.
-func (v *witness) look(request proto.Request, holdFor time.Duration) {
-	r, part := v.run, request.Part
+// noteLoad goes before the owner hears that another client has loaded a part.
+func (v *witness) noteLoad(part proto.Part) {
+	if v.unloaded != 0 && part.Shelf == v.held.Shelf && part.Key == v.held.Key {
+		if v.unloaded &^= 1 << part.Rank; v.unloaded == 0 {
+			v.heldUntil = time.Time{}
+		}
+	}
+}
+
+// look holds a prompt's last chunk, in whichever of two splits has it. If that is in the arena, a part of it has to be granted at once.
+// It is a step of the owner's.
+func (v *witness) look(p prompt, holdFor time.Duration) {
+	r, splits := v.run, []prompt{p, p.inSplit((p.split + 1) % 3)}
 	v.heldUntil = time.Time{}
 	v.session.Release(v.numbers)
 	v.numbers++
-	q := proto.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}, Peek: true, Local: true, Hold: v.numbers, HoldFor: holdFor}
+	q := among(splits...)
+	q.Keys, q.Peek, q.Local, q.Hold, q.HoldFor, q.UntilLoaded = q.Keys[p.chunks-1:], true, true, v.numbers, holdFor, r.oneIn(2)
 	answer, _, err := v.session.Answer(context.Background(), q, false)
 	if err != nil || len(answer.Tiers) == 0 {
 		return
+	}
+	p = splits[answer.Choices[0]]
+	request := pick(r.kernel, p.parts()[(p.chunks-1)*int(p.ranks):]...)
+	part := request.Part
+	if v.unloaded = 0; q.UntilLoaded {
+		v.unloaded = part.Shelf.AllRanks()
 	}
 	// No share of the arena for holds is smaller than this.
 	if proto.RoundUp(request.Bytes)*int64(part.Shelf.Ranks) <= r.arena.Bytes/2/int64(len(r.host.clients)+1) {

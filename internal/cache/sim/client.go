@@ -141,14 +141,20 @@ func call[T any](ctx context.Context, c *connection, do func() (T, error)) (resu
 
 // lookup returns the tiers of the hits, and what releases the hold if q.HoldFor asks for one.
 func (c *client) lookup(q proto.Query) (tiers []proto.Tier, release func(), err error) {
+	answer, release, err := c.ask(q)
+	return answer.Tiers, release, err
+}
+
+// ask is lookup with the whole answer.
+func (c *client) ask(q proto.Query) (answer proto.Answer, release func(), err error) {
 	s := c.session()
 	if s == nil {
-		return nil, func() {}, proto.ErrUnavailable
+		return answer, func() {}, proto.ErrUnavailable
 	} else if q.HoldFor != 0 {
 		q.Hold = s.number()
 	}
-	answer, err := call(context.Background(), s, func() (proto.Answer, error) { return s.end.Lookup(context.Background(), q) })
-	return answer.Tiers, func() { s.send(func() { s.end.Release(q.Hold) }) }, err
+	answer, err = call(context.Background(), s, func() (proto.Answer, error) { return s.end.Lookup(context.Background(), q) })
+	return answer, func() { s.send(func() { s.end.Release(q.Hold) }) }, err
 }
 
 func (c *client) flush() error {

@@ -59,6 +59,7 @@ var faults = []fault{
 	}},
 	{"files removed by hand", (*storm).removeFiles},
 	{"files turned into format 1", (*storm).ageFiles},
+	{"records torn, removed or falsified", (*storm).spoilRecords},
 	{"slow peer", func(s *storm, h *host) bool {
 		h.network.latency = s.upTo(time.Second / 2)
 		s.later(func() { h.network.latency = 0 })

@@ -204,6 +204,9 @@ func (r *running) endLease(it *item, err error) {
 			r.run.log.lossAt = r.steps
 			r.run.host.faults["part reported as damaged"]++
 		}
+		if ending.Moved && !r.store {
+			r.run.witness.noteLoad(it.Part)
+		}
 		failure := r.end.End(context.Background(), []proto.Ending{ending})
 		if errors.Is(failure, proto.ErrInvalid) {
 			r.run.host.faults["impossible form claimed"]++

@@ -44,6 +44,16 @@ var bugs = []bug{
 		"clear(last[int64(len(last))-(r.size()-r.bytes):])", "clear(last[int64(len(last))-(proto.RoundUp(r.plainBytes)-r.plainBytes):])", "TestStorms", "padding is not zero"},
 	{"a read gets too little room", "format/size.go",
 		"return max(diskBytes-proto.PageBytes, proto.PageBytes)", "return max(diskBytes-2*proto.PageBytes, proto.PageBytes)", "TestEachTierKeepsTheForm", "has grown"},
+	{"erasing leaves the records", "owner/forget.go",
+		"d.removeRecords(op, covered)", "nil", "TestStorms", "record is left"},
+	{"a record is outside the cap", "drive/drive.go",
+		" + d.recordBytes.Load()", "", "TestStorms", "over the cap|and it counts"},
+	{"a part loses its tokens on the way to a file", "owner/write.go",
+		"Form: r.form(),", "Form: proto.Form{Codec: r.codec, Bytes: r.bytes},", "TestStorms", "tokens has come back"},
+	{"a false record overrules a client's", "owner/record.go",
+		"if !r.Equal(announced) {", "if false {", "TestDamagedAndFalseRecords", "the splits are"},
+	{"one rank's load ends a hold", "owner/hold.go",
+		"w.loaded == l.shelf.AllRanks()", "true", "TestAHoldEndsWithOthersLoads", "after its own loads"},
 
 	// These take away what makes clients fair and mounts safe.
 	{"leases have no budget", "owner/leases.go",

@@ -162,7 +162,7 @@ func (s *storm) tryService(c *client) (err error) {
 	p, h := prompt{namespace: 9, ranks: 1, name: 100 + s.fresh, chunks: 2, partBytes: 5000}, c.host
 	s.in(c.process, func() {
 		_ = c.flush() // It reports earlier writes.
-		if err = firstError(c.do(job{store: true, wait: true, parts: p.parts(), patience: s.stall})); err != nil {
+		if err = cmp.Or(c.announce(p), firstError(c.do(job{store: true, wait: true, parts: p.parts(), patience: s.stall}))); err != nil {
 			return
 		}
 		if err = c.flush(); h.config.WriteBytesPerDay > 0 && errors.Is(err, proto.ErrDropped) {
@@ -189,11 +189,11 @@ func (s *storm) checkErasure(h *host) {
 		}
 	})
 	identities, _ := h.run.owner.Identities(0) // It fails only for another directory.
-	left := slices.ContainsFunc(identities, func(id proto.Identity) bool { return id.Digest == namespace })
+	left := slices.ContainsFunc(identities, func(id proto.Identity) bool { return id.Digest == namespace && id.RAMBytes+id.DiskBytes > 0 })
 	for _, m := range h.mounts {
 		left = left || m.own && slices.ContainsFunc(m.disk.Files(), func(path string) bool { return strings.Contains(path, "/"+namespace.String()) })
 	}
 	if left {
-		s.failf("an erased chunk is left on %s", h.name)
+		s.failf("an erased chunk or record is left on %s", h.name)
 	}
 }

@@ -12,14 +12,21 @@ const longestPart = 44 << 10
 
 // A prompt is a chain of chunks.
 type prompt struct {
-	namespace    byte
-	ranks        uint8
-	name, chunks int
-	partBytes    int64
+	namespace, split byte
+	ranks            uint8
+	name, chunks     int
+	partBytes        int64
+	tokens           uint32
 }
 
 func (p prompt) shelf() proto.Shelf {
-	return proto.Shelf{Namespace: proto.Namespace{p.namespace}, Ranks: p.ranks}
+	return proto.Shelf{Namespace: proto.Namespace{0: p.namespace, 15: p.split}, Ranks: p.ranks}
+}
+
+// inSplit returns the same chunks of the same identity, as an engine of another shape stores them.
+func (p prompt) inSplit(split byte) prompt {
+	p.split, p.ranks = split, 1+(p.namespace/2+split)%2
+	return p
 }
 
 func (p prompt) key(i int) (key proto.Key) {
@@ -41,7 +48,7 @@ func (p prompt) query() proto.Query {
 func (p prompt) parts() (parts []proto.Request) {
 	for i := range p.chunks {
 		for rank := range p.ranks {
-			parts = append(parts, proto.Request{Part: proto.Part{Shelf: p.shelf(), Key: p.key(i), Rank: rank}, Parent: p.key(i - 1), Bytes: p.partBytes})
+			parts = append(parts, proto.Request{Part: proto.Part{Shelf: p.shelf(), Key: p.key(i), Rank: rank}, Parent: p.key(i - 1), Bytes: p.partBytes, Tokens: p.tokens})
 		}
 	}
 	return parts
@@ -50,10 +57,8 @@ func (p prompt) parts() (parts []proto.Request) {
 // anyPrompt returns one of some times more than any tier holds, the popular ones more often.
 func (s *storm) anyPrompt() prompt {
 	name := min(s.random.IntN(48), s.random.IntN(48))
-	return prompt{
-		namespace: byte(name % 3), ranks: uint8(1 + name%3/2), name: name, chunks: 1 + s.random.IntN(6),
-		partBytes: 1 + s.scale*int64(name*7919%longestPart),
-	}
+	p := prompt{namespace: byte(name % 3), name: name, chunks: 1 + s.random.IntN(6), partBytes: 1 + s.scale*int64(name*7919%longestPart), tokens: uint32(name)}
+	return p.inSplit(pick[byte](s.kernel, 0, 0, 0, 0, 1, 2))
 }
 
 // undecodable is a codec that no client can decode.
@@ -85,7 +90,7 @@ func (s *storm) work(c *client) {
 			_ = c.flush() // The faults may fail it.
 		case 1:
 			// A hold that is never released.
-			q.Each, q.HoldFor = true, 1+s.upTo(4*s.stall)
+			q.Each, q.HoldFor, q.UntilLoaded = true, 1+s.upTo(4*s.stall), s.oneIn(2)
 			_, _, _ = c.lookup(q)
 		case 2:
 			// A job that asks for everything at once, without a lookup, and may not wait for it.
@@ -99,12 +104,16 @@ func (s *storm) work(c *client) {
 			j.store, j.form, j.slander = s.oneIn(2), s.badForm, true
 			c.do(j)
 		default:
-			q.HoldFor, q.Peek, q.Local = 4*s.stall, s.oneIn(8), s.oneIn(8)
-			tiers, release, _ := c.lookup(q) // What fails is a miss.
-			hits := len(tiers) * int(p.ranks)
-			c.do(job{parts: j.parts[:hits], patience: j.patience})
+			splits := []prompt{p}
+			if s.oneIn(2) {
+				splits = c.open(p)
+			}
+			q = among(splits...)
+			q.HoldFor, q.UntilLoaded, q.Peek, q.Local = 4*s.stall, s.oneIn(4), s.oneIn(8), s.oneIn(8)
+			answer, release, _ := c.ask(q) // What fails is a miss.
+			c.do(job{parts: partsFound(answer, splits), patience: j.patience})
 			release()
-			j.store, j.parts = true, j.parts[hits:]
+			j.store, j.parts = true, j.parts[len(answer.Tiers)*int(p.ranks):]
 			c.do(j)
 		}
 	}
@@ -117,7 +126,7 @@ func (s *storm) observe(h *host) {
 		if r == nil {
 			continue
 		}
-		r.soon(0, func() { r.witness.look(pick(s.kernel, s.anyPrompt().parts()...), s.stall) })
+		r.soon(0, func() { r.witness.look(s.anyPrompt(), s.stall) })
 		if s.oneIn(40) {
 			// The faults may fail it.
 			r.Go(func() {
