@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"strconv"
-	"time"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
 )
@@ -16,7 +15,7 @@ type storeCommand struct {
 	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
 	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums, and decode it."`
 	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
-	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, from a running server's RAM too."`
+	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, however they are split, from a running server's RAM too."`
 }
 
 // StoreDir is the argument that every store command has. The parser sees only exported embedded types.
@@ -59,65 +58,6 @@ func (c *storeStatCommand) Run(ctx context.Context, out *output) error {
 	})
 }
 
-type storeListCommand struct {
-	StoreDir
-	Identity *string `arg:"" optional:"" help:"List this identity's chunks: a digest, the start of one, or a model's name."`
-}
-
-type identityList struct {
-	Identities []store.Identity `json:"identities"`
-}
-
-type chunkList struct {
-	Identity string        `json:"identity"`
-	Model    string        `json:"model"`
-	Chunks   []store.Chunk `json:"chunks"`
-}
-
-func (c *storeListCommand) Run(ctx context.Context, out *output) error {
-	if c.Identity != nil {
-		return c.listChunks(ctx, out)
-	}
-	var identities []store.Identity
-	if err := c.use(ctx, func(s *store.Store) error { identities = s.Identities(); return nil }); err != nil {
-		return err
-	}
-	return out.report(identityList{identities}, func(w io.Writer) {
-		fmt.Fprintln(w, "identity\tchunks\tsize\tstored data\tplain\tratio\tlast written\tmodel")
-		for _, id := range identities {
-			fmt.Fprintf(w, "%s\t%d\t%v\t%s\t%s\t%s\n", id.Digest, id.Chunks, byteSize(id.Bytes), sizeColumns(id.Sizes), id.Written.Format(time.DateTime), asText(id.Model))
-		}
-	})
-}
-
-func (c *storeListCommand) listChunks(ctx context.Context, out *output) error {
-	var id store.Identity
-	var chunks []store.Chunk
-	err := c.use(ctx, func(s *store.Store) (err error) {
-		if id, err = s.Find(*c.Identity); err == nil {
-			chunks, err = s.Chunks(ctx, id)
-		}
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	return out.report(chunkList{id.Digest, id.Model, chunks}, func(w io.Writer) {
-		fmt.Fprintln(w, "key\tparent\tgroup\tranks\tsize\tstored data\tplain\tratio\twritten")
-		for _, c := range chunks {
-			fmt.Fprintf(w, "%s\t%.12s\t%d\t%d of %d\t%v\t%s\t%s\n",
-				c.Key, cmp.Or(c.Parent, "-"), c.Group, c.Files, c.Ranks, byteSize(c.Bytes), sizeColumns(c.Sizes), c.Written.Format(time.DateTime))
-		}
-	})
-}
-
-func sizeColumns(s store.Sizes) string {
-	if s.Ratio == 0 {
-		return "-\t-\t-"
-	}
-	return fmt.Sprintf("%v\t%v\t%.2f", byteSize(s.StoredBytes), byteSize(s.PlainBytes), s.Ratio)
-}
-
 type storeVerifyCommand struct {
 	StoreDir
 	Remove bool `help:"Remove the damaged files."`
@@ -134,6 +74,8 @@ func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
 	}
 	if failure == nil && verdict.Corrupt > 0 {
 		failure = fmt.Errorf("damaged chunks: %d", verdict.Corrupt)
+	} else if failure == nil && verdict.CorruptRecords > 0 {
+		failure = fmt.Errorf("damaged records: %d", verdict.CorruptRecords)
 	}
 	return cmp.Or(out.report(verdict, func(w io.Writer) {
 		for _, damage := range verdict.Damaged {

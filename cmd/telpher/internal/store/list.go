@@ -1,13 +1,11 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"encoding/hex"
-	"fmt"
 	"math"
 	"slices"
-	"strings"
+	"sync"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
@@ -50,19 +48,9 @@ type Summary struct {
 
 // Stat sums the directory up, from names and sizes alone.
 func (s *Store) Stat() Summary {
-	sum := Summary{Tally: tally(s.entries), Identities: len(s.byNamespace()), Temporary: s.temporary, Owners: s.accounts, ForeignBytes: s.foreignBytes}
+	sum := Summary{Tally: tally(s.entries), Identities: len(s.byStem()), Temporary: s.temporary, Owners: s.accounts, ForeignBytes: s.foreignBytes}
 	sum.Bytes += s.overheadBytes
 	return sum
-}
-
-func (s *Store) byNamespace() (runs [][]entry) {
-	start := 0
-	for i := range s.entries {
-		if i+1 == len(s.entries) || s.entries[i+1].shelf().Namespace != s.entries[i].shelf().Namespace {
-			runs, start = append(runs, s.entries[start:i+1]), i+1
-		}
-	}
-	return runs
 }
 
 // Sizes are of parts' data, without headers, and with each part padded to whole pages.
@@ -73,7 +61,7 @@ type Sizes struct {
 	Ratio float64 `json:"ratio"`
 }
 
-// add counts a file, given its own header or that of another part of its shelf.
+// add counts a file, given its own header or that of another rank of its chunk.
 func (s *Sizes) add(fileBytes int64, like *format.Header) {
 	s.StoredBytes += max(fileBytes-like.DataOffset(), 0)
 	s.PlainBytes += proto.RoundUp(like.PlainBytes)
@@ -82,103 +70,34 @@ func (s *Sizes) add(fileBytes int64, like *format.Header) {
 	}
 }
 
-// An Identity is the chunks of one namespace.
-type Identity struct {
-	Digest string `json:"identity"`
-	// Model is empty if no header can be read. It is whatever its writer chose, control characters included.
-	Model string `json:"model"`
-	Tally
-	Sizes
-	Written time.Time `json:"last_written"`
-
-	namespace proto.Namespace
-	entries   []entry
-}
-
-// Identities returns the directory's identities, by digest. It reads one header of each group, whose parts all have the same plain size.
-func (s *Store) Identities() []Identity {
-	identities := []Identity{}
-	for _, entries := range s.byNamespace() {
-		namespace := entries[0].shelf().Namespace
-		id := Identity{Digest: namespace.String(), Tally: tally(entries), namespace: namespace, entries: entries}
-		var written int64
-		headers := map[proto.Shelf]*format.Header{}
-		for _, e := range entries {
-			written = max(written, e.written())
-			if id.Model != "" && headers[e.shelf()] != nil {
-				continue
-			}
-			if header, err := s.folder.Header(e.files[0].Part); err == nil {
-				id.Model, headers[e.shelf()] = cmp.Or(id.Model, header.Label), header
-			}
-		}
-		for _, e := range entries {
-			for _, file := range e.files {
-				if header := headers[e.shelf()]; header != nil {
-					id.add(file.Bytes, header)
+// Measure is Identities with their Sizes. It reads a header of every chunk, since any may be a short one.
+func (s *Store) Measure(ctx context.Context) ([]Identity, error) {
+	identities, sizes := s.Identities(), map[proto.Stem]*Sizes{}
+	for i := range identities {
+		sizes[identities[i].stem] = &identities[i].Sizes
+	}
+	var mu sync.Mutex
+	return identities, s.each(ctx, "reading headers", s.entries, func(e *entry, _ *[]byte) error {
+		for _, file := range e.files {
+			// Verify names one that cannot be read.
+			if header, err := s.folder.Header(file.Part); err == nil {
+				mu.Lock()
+				defer mu.Unlock()
+				for _, file := range e.files {
+					sizes[e.stem()].add(file.Bytes, header)
 				}
+				break
 			}
 		}
-		id.Written = time.Unix(0, written)
-		identities = append(identities, id)
-	}
-	return identities
-}
-
-// Find returns the one identity that has this model, or whose digest starts like this.
-func (s *Store) Find(name string) (Identity, error) {
-	matches, err := s.FindAll(name, new(Owners))
-	if err == nil {
-		err = OnlyOne(name, matches)
-	}
-	if err != nil {
-		return Identity{}, err
-	}
-	return matches[0], nil
-}
-
-// FindAll returns every identity that fits, in the directory or only in an owner's RAM. It is an error if none does.
-func (s *Store) FindAll(name string, owners *Owners) (matches []Identity, err error) {
-	identities := s.Identities()
-	for _, held := range owners.identities {
-		if held.RAMBytes+held.DiskBytes == 0 {
-			continue
-		}
-		if i := slices.IndexFunc(identities, func(id Identity) bool { return id.namespace == held.Digest }); i >= 0 {
-			identities[i].Model = cmp.Or(identities[i].Model, held.Label)
-		} else {
-			identities = append(identities, Identity{Digest: held.Digest.String(), Model: held.Label, namespace: held.Digest})
-		}
-	}
-	for _, id := range identities {
-		if id.Digest == name {
-			return []Identity{id}, nil
-		}
-		if name != "" && (id.Model == name || strings.HasPrefix(id.Digest, strings.ToLower(name))) {
-			matches = append(matches, id)
-		}
-	}
-	if len(matches) == 0 {
-		return nil, proto.Invalidf("%q has no identity or model %q; `telpher store ls` lists those it has", s.folder.Dir(), name)
-	}
-	return matches, nil
-}
-
-// OnlyOne refuses a name that fits several identities.
-func OnlyOne(name string, matches []Identity) error {
-	if len(matches) == 1 {
 		return nil
-	}
-	var names []string
-	for _, id := range matches {
-		names = append(names, fmt.Sprintf("%s (%q)", id.Digest, id.Model))
-	}
-	return proto.Invalidf("%q could be any of %s; give one digest", name, strings.Join(names, ", "))
+	})
 }
 
 // A Chunk is one group of a chunk.
 type Chunk struct {
 	Key string `json:"key"`
+	// Namespace tells the shares of an identity apart.
+	Namespace string `json:"namespace"`
 	// Parent is empty for a first chunk, and if no header can be read.
 	Parent string `json:"parent"`
 	Group  int    `json:"group"`
@@ -226,7 +145,7 @@ func (s *Store) Chunks(ctx context.Context, id Identity) ([]Chunk, error) {
 	for i := range id.entries {
 		e := &id.entries[i]
 		chunks[i] = Chunk{
-			Key: e.key().String(), Group: int(e.shelf().Group), Files: len(e.files), Ranks: int(e.shelf().Ranks),
+			Key: e.key().String(), Namespace: e.shelf().Namespace.String(), Group: int(e.shelf().Group), Files: len(e.files), Ranks: int(e.shelf().Ranks),
 			Bytes: e.diskBytes(), Written: time.Unix(0, e.written()), Parts: []Part{},
 		}
 		places[e] = &chunks[i]

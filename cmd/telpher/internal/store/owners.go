@@ -14,7 +14,7 @@ type Owners struct {
 	server *socket.Session
 	socket string
 	token  uint64
-	// identities are those in the server's RAM.
+	// identities are those that the server has anywhere.
 	identities []proto.Identity
 	// Unreached describes each copy that is out of reach, and what to do about it.
 	Unreached []string
@@ -102,6 +102,6 @@ func (o *Owners) forget(ctx context.Context, r *Removal, erasures ...proto.Erasu
 		o.leavef("the server also has peers, from which it may load them again: run this on each")
 	}
 	if stats.Backend(proto.S3).Enabled {
-		o.leavef("the server also has a bucket, from which it may load them again: remove each identity's folder there")
+		o.leavef("the server also has a bucket, from which it may load them again: remove the objects there whose names begin with the first 16 digits of each identity")
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"path/filepath"
 	"slices"
 	"sync"
 
@@ -23,7 +24,7 @@ type Removal struct {
 	Chunks       int   `json:"chunks"`
 	Bytes        int64 `json:"bytes"`
 	ForeignBytes int64 `json:"foreign_bytes"`
-	// Kept has the files that bear a chunk's name, but do not begin as Telpher's do.
+	// Kept has the files that bear a chunk's or a record's name, but do not begin as Telpher's do.
 	Kept []string `json:"kept"`
 	// RemovedRAMChunks were in a server's RAM, with a file or without.
 	RemovedRAMChunks int `json:"removed_ram_chunks"`
@@ -36,29 +37,33 @@ func (s *Store) newRemoval() *Removal {
 	return &Removal{Chunks: sum.Chunks, Bytes: sum.Bytes, ForeignBytes: sum.ForeignBytes, Kept: []string{}, Remains: []string{}}
 }
 
-// Remove removes the chunks of one or more identities, from the owners too.
+// Remove removes the chunks and records of one or more identities, from the owners too.
 func (s *Store) Remove(ctx context.Context, owners *Owners, identities ...Identity) (*Removal, error) {
 	var entries []entry
+	var stems []proto.Stem
 	var erasures []proto.Erasure
 	for _, id := range identities {
-		entries, erasures = append(entries, id.entries...), append(erasures, proto.Erasure{Stem: id.namespace.Stem()})
+		entries, stems, erasures = append(entries, id.entries...), append(stems, id.stem), append(erasures, proto.Erasure{Stem: id.stem})
 	}
-	return s.erase(ctx, owners, entries, erasures...)
+	return s.erase(ctx, owners, entries, stems, erasures...)
 }
 
 // Empty removes every chunk, from the owners too.
 func (s *Store) Empty(ctx context.Context, owners *Owners) (*Removal, error) {
-	return s.erase(ctx, owners, s.entries, proto.Erasure{Everything: true})
+	return s.erase(ctx, owners, s.entries, s.recordStems(), proto.Erasure{Everything: true})
 }
 
 // erase goes to the server first, which would otherwise write a file again when its chunk next hits.
-func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, erasures ...proto.Erasure) (*Removal, error) {
+func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, stems []proto.Stem, erasures ...proto.Erasure) (*Removal, error) {
 	if err := s.readHeaders(ctx, entries); err != nil {
 		return nil, err
 	}
 	r := s.newRemoval()
 	owners.forget(ctx, r, erasures...)
 	err := s.remove(ctx, entries, r)
+	if err == nil {
+		err = s.removeRecords(stems, r)
+	}
 	if owners.token == 0 && len(r.Remains) == 0 && s.folder.HasOwner() {
 		r.Remains = append(r.Remains, "a cache has opened the directory meanwhile, and may have loaded them: repeat this")
 	}
@@ -78,8 +83,9 @@ func (s *Store) Trim(ctx context.Context, capacity int64) (*Removal, error) {
 	if err := s.readHeaders(ctx, s.entries); err != nil {
 		return nil, err
 	}
+	queue := s.oldestFirst()
 	// A file that turns out not to be Telpher's frees nothing, and calls for another round.
-	for queue := s.oldestFirst(); r.Bytes > capacity && len(queue) > 0; {
+	for r.Bytes > capacity && len(queue) > 0 {
 		n := 0
 		for excess := r.Bytes - capacity; excess > 0 && n < len(queue); n++ {
 			excess -= queue[n].diskBytes()
@@ -89,7 +95,29 @@ func (s *Store) Trim(ctx context.Context, capacity int64) (*Removal, error) {
 		}
 		queue = queue[n:]
 	}
-	return r, nil
+	left := map[proto.Stem]bool{}
+	for i := range queue {
+		left[queue[i].stem()] = true
+	}
+	return r, s.removeRecords(slices.DeleteFunc(s.recordStems(), func(stem proto.Stem) bool { return left[stem] }), r)
+}
+
+func (s *Store) removeRecords(stems []proto.Stem, r *Removal) error {
+	defer func() { slices.Sort(r.Kept) }()
+	for _, stem := range stems {
+		for _, record := range s.records[stem] {
+			path := s.folder.RecordPath(record.Name)
+			if gone, err := removeIfOurs(path); err != nil {
+				return err
+			} else if gone {
+				r.RemovedBytes += format.DiskBytes(record.Bytes)
+				r.Bytes -= format.DiskBytes(record.Bytes)
+			} else {
+				r.Kept = append(r.Kept, path)
+			}
+		}
+	}
+	return nil
 }
 
 // oldestFirst orders the entries by age, except that a parent waits for its last child.
@@ -189,6 +217,10 @@ func beginsAsOurs(path string) (bool, error) {
 		return false, err
 	} else if err != nil {
 		return false, nil // What cannot be read cannot be shown to be Telpher's.
+	}
+	if _, record := format.ParseRecordName(filepath.Base(path)); record {
+		// A later release's record has to go with its chunks too.
+		return !errors.Is(format.CheckRecordStart(start), format.ErrForeign), nil
 	}
 	_, err = format.HeaderBytes(start)
 	return !errors.Is(err, format.ErrForeign) && !errors.Is(err, format.ErrNewer), nil

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -35,9 +36,11 @@ type Store struct {
 	folder   drive.Folder
 	progress Progress
 	entries  []entry
+	// records has each identity's, the newest first.
+	records map[proto.Stem][]tier.StoredRecord
 	// temporary counts unfinished files, and accounts the owners of a shared directory.
 	temporary, accounts int
-	// overheadBytes are taken by Telpher's folders, accounts, note and unfinished files, and foreignBytes by everything else.
+	// overheadBytes are taken by Telpher's folders, records, accounts, note and unfinished files, and foreignBytes by everything else.
 	overheadBytes, foreignBytes int64
 }
 
@@ -49,6 +52,7 @@ type entry struct {
 }
 
 func (e *entry) shelf() proto.Shelf { return e.files[0].Part.Shelf }
+func (e *entry) stem() proto.Stem   { return e.shelf().Namespace.Stem() }
 func (e *entry) key() proto.Key     { return e.files[0].Part.Key }
 func (e *entry) whole() bool        { return len(e.files) == int(e.shelf().Ranks) }
 
@@ -90,13 +94,23 @@ func Open(ctx context.Context, dir string, progress Progress) (*Store, error) {
 		return nil, err
 	}
 	s.temporary = len(listing.Temporary)
+	s.records = map[proto.Stem][]tier.StoredRecord{}
+	tier.NewestFirst(listing.Records)
+	for _, r := range listing.Records {
+		s.records[r.Name.Digest.Stem()] = append(s.records[r.Name.Digest.Stem()], r)
+		s.overheadBytes += format.DiskBytes(r.Bytes)
+	}
 	for _, files := range drive.ByChunk(listing.Files) {
 		s.entries = append(s.entries, entry{files: files})
 	}
 	return s, nil
 }
 
-// measureRest adds up, as du does, all but the parts' files.
+func (s *Store) recordStems() []proto.Stem {
+	return slices.SortedFunc(maps.Keys(s.records), func(a, b proto.Stem) int { return slices.Compare(a[:], b[:]) })
+}
+
+// measureRest adds up, as du does, all but the files of parts and records.
 func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
 	root := filepath.Dir(filepath.Dir(s.folder.Path(proto.Part{})))
 	// The slash follows a link that the user named. WalkDir follows no other.
@@ -113,12 +127,14 @@ func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
 			return fmt.Errorf("%q is a symbolic link, and this command follows none", path)
 		}
 		part, named := format.ParseName(found.Name())
-		if named && found.Type().IsRegular() && path == s.folder.Path(part) {
+		_, record := format.ParseRecordName(found.Name())
+		if found.Type().IsRegular() && (named && path == s.folder.Path(part) || record && parent == root) {
 			return nil
 		}
 		info, _ := vfs.OS{}.Stat(path) // What has gone takes no space.
 		account := parent == s.folder.AccountsPath() && slices.ContainsFunc(accounts, func(id uint32) bool { return path == s.folder.AccountPath(id) })
-		if path == top || folder || account || path == s.folder.NotePath() || path == s.folder.HolderPath() || filepath.Dir(parent) == root && format.IsTemp(found.Name()) {
+		unfinished := filepath.Dir(parent) == root && format.IsTemp(found.Name()) || parent == root && format.IsRecordTemp(found.Name())
+		if path == top || folder || account || unfinished || path == s.folder.NotePath() || path == s.folder.HolderPath() {
 			s.overheadBytes += info.DiskBytes
 		} else {
 			s.foreignBytes += info.DiskBytes

@@ -271,7 +271,7 @@ func TestCodedPartsAreListedAndDecoded(t *testing.T) {
 	d.addPart(format.Header{Part: part(1, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: number, Tokens: 100}, Tenant: [16]byte{0xab}, Expiry: 1 << 62}, coded)
 
 	s := d.open()
-	id, stored := s.Identities()[0], plainBytes+proto.RoundUp(int64(len(coded)))
+	id, stored := testutil.Must(s.Measure(t.Context()))(t)[0], plainBytes+proto.RoundUp(int64(len(coded)))
 	chunk := testutil.Must(s.Chunks(t.Context(), id))(t)[0]
 	if id.Sizes != chunk.Sizes || id.StoredBytes != stored || id.PlainBytes != 2*plainBytes || id.Ratio < 1.18 || id.Ratio > 1.2 {
 		t.Errorf("the identity has %+v, and its chunk %+v", id.Sizes, chunk.Sizes)

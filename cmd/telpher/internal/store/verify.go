@@ -24,12 +24,14 @@ const maxVerifyingBytes = 512 << 20
 // A Verdict is what reading every file has shown.
 type Verdict struct {
 	// Chunks counts the whole chunks that were read, and Corrupt the chunks with a damaged file.
-	Chunks  int      `json:"chunks"`
-	Corrupt int      `json:"corrupt"`
-	Damaged []Damage `json:"damaged"`
+	Chunks  int `json:"chunks"`
+	Corrupt int `json:"corrupt"`
+	// CorruptRecords are among the Damaged too.
+	CorruptRecords int      `json:"corrupt_records"`
+	Damaged        []Damage `json:"damaged"`
 }
 
-// A Damage is one file that a load would refuse.
+// A Damage is one file that a cache would refuse.
 type Damage struct {
 	Path    string `json:"path"`
 	Reason  string `json:"reason"`
@@ -39,6 +41,10 @@ type Damage struct {
 }
 
 func isDamage(err error) bool { return errors.Is(err, proto.ErrCorrupt) || errors.Is(err, unix.EIO) }
+
+func damageOf(path string, err error) Damage {
+	return Damage{Path: path, Reason: strings.TrimPrefix(cmp.Or(errors.Unwrap(err), err).Error(), proto.ErrCorrupt.Error()+": "), cause: err}
+}
 
 // Verify checks every file against its checksums, and decodes those that are coded.
 func (s *Store) Verify(ctx context.Context) (Verdict, error) {
@@ -53,8 +59,7 @@ func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 			case vfs.IsGone(err):
 				whole = false
 			case isDamage(err):
-				reason := strings.TrimPrefix(cmp.Or(errors.Unwrap(err), err).Error(), proto.ErrCorrupt.Error()+": ")
-				damaged = append(damaged, Damage{Path: s.folder.Path(file.Part), Reason: reason, cause: err})
+				damaged = append(damaged, damageOf(s.folder.Path(file.Part), err))
 			case err != nil:
 				return err
 			}
@@ -68,8 +73,25 @@ func (s *Store) Verify(ctx context.Context) (Verdict, error) {
 		verdict.Damaged = append(verdict.Damaged, damaged...)
 		return nil
 	})
+	if err == nil {
+		err = s.verifyRecords(&verdict)
+	}
 	slices.SortFunc(verdict.Damaged, func(a, b Damage) int { return cmp.Compare(a.Path, b.Path) })
 	return verdict, err
+}
+
+func (s *Store) verifyRecords(verdict *Verdict) error {
+	for _, records := range s.records {
+		for _, r := range records {
+			if _, err := s.folder.Record(r.Name); isDamage(err) {
+				verdict.Damaged = append(verdict.Damaged, damageOf(s.folder.RecordPath(r.Name), err))
+				verdict.CorruptRecords++
+			} else if err != nil && !vfs.IsGone(err) {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // verifyFile waits until the file fits in maxVerifyingBytes, or is the only one: a coded part has to be in memory whole.
