@@ -204,13 +204,13 @@ func writeSample(t *testing.T, tier kvcache.Tier, samples []string) {
 	testutil.Check(t, os.CopyFS(fmt.Sprintf("stored/%s-%d", tier, len(samples)+1), written))
 }
 
-// lasting leaves out what differs from run to run: an account's name, and all but its magic and version.
+// lasting leaves out what differs from run to run: an account's name, and all but its magic and version. Records have samples of their own.
 func lasting(files fstest.MapFS) map[string]string {
 	kept := map[string]string{}
 	for name, file := range files {
 		if folder, _, isAccount := strings.Cut(name, "/owners/"); isAccount {
 			kept[folder] = string(file.Data[:12])
-		} else {
+		} else if !strings.HasSuffix(name, ".record") {
 			kept[name] = string(file.Data)
 		}
 	}

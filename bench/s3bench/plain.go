@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"path"
 	"time"
 
 	"github.com/minio/minio-go/v7"
@@ -32,10 +33,10 @@ type object struct {
 	bytes int64
 }
 
-// newObjects returns those that no earlier call has.
+// newObjects returns the parts that no earlier call has.
 func (p *plain) newObjects() (objects []object, err error) {
 	err = p.client.List(p.ctx, p.client.Prefix, 0, func(name string, bytes int64) {
-		if !p.known[name] {
+		if _, part := format.ParseName(path.Base(name)); part && !p.known[name] {
 			p.known[name], objects = true, append(objects, object{name, bytes})
 		}
 	})

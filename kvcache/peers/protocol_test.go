@@ -19,10 +19,11 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 		"find":     {Verb: verbFind, ID: 1, ReplyTo: back, Shelves: shelves, Keys: keys},
 		"found":    {Verb: verbAnswer, ID: 1, Found: []bool{true, false}},
 		"borrow":   {Verb: verbBorrow, ID: 2, ReplyTo: back, Shelves: shelves, Keys: keys, Rank: 3, Bytes: 5000},
-		"lent":     {Verb: verbAnswer, ID: 2, Codec: 1, Bytes: 4100, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
+		"lent":     {Verb: verbAnswer, ID: 2, Codec: 1, Tokens: 7, Bytes: 4100, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
 		"renew":    {Verb: verbRenew, ID: 3, ReplyTo: back, Loan: 2},
 		"return":   {Verb: verbReturn, ID: 4, ReplyTo: back, Loan: 2},
 		"returned": {Verb: verbAnswer, ID: 4, Sums: []uint32{0xe3069283}},
+		"records":  {Verb: verbRecords, ID: 6, ReplyTo: back, Stem: []byte("8 bytes."), Names: []recordName{{0: 1, 23: 2}}, Record: []byte("a record")},
 		"refused":  {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
 	} {
 		m.Version, m.Node = 2, 9

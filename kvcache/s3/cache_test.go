@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"log/slog"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -119,7 +120,9 @@ func TestDamageIsMendedByTheNextStore(t *testing.T) {
 		testutil.Check(s, first.compute(first.chunks))
 		var names []string
 		for object := range s.folder.Client.ListObjectsIter(s.Context(), s3test.Bucket, minio.ListObjectsOptions{Prefix: s.folder.Prefix, Recursive: true}) {
-			names = append(names, object.Key)
+			if strings.HasSuffix(object.Key, ".kv") {
+				names = append(names, object.Key)
+			}
 		}
 		slices.Sort(names)
 		s.damage(names[5])

@@ -10,7 +10,8 @@ import (
 // Usage is what directories hold.
 type Usage struct {
 	// DiskBytes is what `du` would report.
-	DiskBytes        int64
+	DiskBytes int64
+	// Files leaves out the records.
 	Files, Temporary []string
 }
 
@@ -24,7 +25,7 @@ func Measure(dirs []string) (usage Usage, err error) {
 			usage.DiskBytes += info.Sys().(*syscall.Stat_t).Blocks * 512
 			if strings.HasSuffix(path, ".tmp") {
 				usage.Temporary = append(usage.Temporary, path)
-			} else if !info.IsDir() {
+			} else if !info.IsDir() && !strings.HasSuffix(path, ".record") {
 				usage.Files = append(usage.Files, path)
 			}
 			return nil

@@ -238,6 +238,7 @@ func (d *directory) trim(op *operation) {
 		d.judge(op.term, err)
 		return
 	}
+	d.mendRecords(op)
 	for {
 		space, err := d.readSpace(op)
 		if err != nil || op.ctx.Err() != nil || k.unmeasured > 0 || d.writings > 0 {

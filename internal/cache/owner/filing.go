@@ -16,7 +16,7 @@ import (
 // refreshAfter is when a backend gets a record again with a part, so that a bucket's lifecycle rule does not take it long before its chunks.
 const refreshAfter = time.Hour
 
-// filings are a tier's records, as far as the owner knows. Records go to a tier only behind a part of their identity.
+// filings are a tier's records, as far as the owner knows. They follow the parts of their identity, so a mere announcement writes nothing.
 type filings struct {
 	// recorder is nil for a tier that keeps none.
 	recorder tier.Recorder
@@ -60,12 +60,15 @@ func (t *openTier) lacks(r *record) bool {
 	return !f.busy && t.now() >= f.retry && (f.content != r.Record || t.dir == nil && t.now()-f.since >= refreshAfter)
 }
 
-// fileRecords follows the write of a part, within its operation.
+// fileRecords writes those of an identity that the tier lacks. While the cap is being restored, the directory's next tick does.
 func (t *openTier) fileRecords(op *operation, of proto.Stem) {
 	o := t.owner
 	for left := proto.MaxSplits; left > 0 && t.recorder != nil && op.ctx.Err() == nil; left-- {
-		// The part is in the arena, so its identity stays.
-		known := o.identities.byStem[of].records
+		id := o.identities.byStem[of]
+		if id == nil || t.dir != nil && o.disk.bytes() > o.config.CapacityBytes {
+			return
+		}
+		known := id.records
 		i := slices.IndexFunc(known, t.lacks)
 		if i < 0 {
 			return
@@ -175,6 +178,15 @@ func (d *directory) pruneRecords(op *operation) error {
 	return cmp.Or(err, d.removeRecords(op, func(name proto.RecordName, f *filing) bool {
 		return known.find(name) == nil && (f.content != nil || known.byStem[name.Digest.Stem()] == nil)
 	}))
+}
+
+// mendRecords is for identities whose chunks were written before their records were known, or whose records' files have gone.
+func (d *directory) mendRecords(op *operation) {
+	for _, id := range d.owner.identities.sorted() {
+		if id.files > 0 && id.open() && d.owner.disk.unmeasured == 0 && d.fullness() != refusing {
+			d.fileRecords(op, id.namespace.Stem())
+		}
+	}
 }
 
 // removeRecords leaves those that are being written or removed.

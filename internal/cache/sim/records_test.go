@@ -212,6 +212,19 @@ func TestDamagedAndFalseRecordsAreReplaced(t *testing.T) {
 	})
 }
 
+func TestChunksFromBeforeRecordsGetOne(t *testing.T) {
+	play(t, func(s scene) {
+		disk, p := newDisk(), chunks(1, 1)
+		a := s.open(owner.Config{}, disk)
+		a.keep(p)
+		a.reopen().announce(p)
+		filed := func() bool { return len(recordFiles(disk)) == 1 }
+		a.soon(stall, "the record", filed)
+		testutil.Check(s, a.system.Remove(a.mounts[2].path+recordFiles(disk)[0]))
+		a.soon(stall, "the record to return", filed)
+	})
+}
+
 func TestErasingTakesEverySplitWithOrWithoutItsRecord(t *testing.T) {
 	play(t, func(s scene) {
 		disks, p, other := []*vfs.Disk{newDisk(), newDisk()}, chunks(1, 4), prompt{namespace: 1, ranks: 1, chunks: 1, partBytes: 1}

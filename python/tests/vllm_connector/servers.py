@@ -22,7 +22,7 @@ def answers(socket):
 
 
 def chunk_files(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file() and path.stat().st_size > 1024)
+    return sorted(folder.rglob("*.kv"))
 
 
 def damage(path):

@@ -28,6 +28,7 @@ var cases = []struct {
 	{"Format1", format1},
 	{"Expiry", expiry},
 	{"Discard", discard},
+	{"Records", records},
 	{"Ranks", ranks},
 	{"Shelves", shelves},
 	{"PrefixAndEach", prefixAndEach},
@@ -94,6 +95,33 @@ func discard(r *trial) {
 	discarder.Discard(r.Context(), r.part(1))
 	discarder.Discard(r.Context(), r.part(3))
 	r.wantFound("010", true, r.plain(), 1, 2, 3)
+}
+
+func records(r *trial) {
+	recorder, ok := r.tier.(tier.Recorder)
+	if !ok {
+		r.Skip("the tier is no Recorder")
+	}
+	r.plant(r.part(1), small)
+	first := proto.Record{Digest: r.namespace, Label: "old", Split: "1"}
+	renamed, second, foreign := first, first, first
+	renamed.Label, second.Split, second.Fields = "new", "2", []proto.Field{{Value: strings.Repeat("v", proto.MaxFieldsBytes)}}
+	foreign.Digest[0]++
+	_, err := recorder.ReadRecord(r.Context(), first.Name())
+	r.wantError(err, proto.ErrNotFound)
+	for _, record := range []*proto.Record{&first, &renamed, &renamed, &second, &foreign} {
+		r.check(recorder.WriteRecord(r.Context(), record, func() {}))
+	}
+	listed, err := recorder.ListRecords(r.Context(), new(r.namespace.Stem()))
+	if r.check(err); len(listed) != 2 {
+		r.Fatalf("the identity's records are %+v", listed)
+	}
+	for _, stored := range listed {
+		got, err := recorder.ReadRecord(r.Context(), stored.Name)
+		if r.check(err); !got.Equal(&renamed) && !got.Equal(&second) || stored.Bytes != int64(len(format.EncodeRecord(&got))) {
+			r.Errorf("%+v reads as %.100v", stored, got)
+		}
+	}
 }
 
 func ranks(r *trial) {

@@ -1,0 +1,45 @@
+package s3
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+func TestRecordsAreListedOnceAndNotByLookups(t *testing.T) {
+	s := newSite(t)
+	theirs, damaged, own := proto.Record{Digest: proto.Namespace{0xab}, Split: "theirs"}, proto.Record{Digest: proto.Namespace{0xab}}, proto.Record{Digest: proto.Namespace{0xab}, Split: "own"}
+	folder := s.folder.Prefix + "ab00000000000000.records/"
+	s.upload(folder+format.RecordName(theirs.Name()), format.EncodeRecord(&theirs))
+	s.upload(folder+format.RecordName(damaged.Name()), make([]byte, MiB))
+	s.upload(folder+"notes", []byte("not a record"))
+	_, err := s.store.ReadRecord(t.Context(), damaged.Name())
+	testutil.WantError(t, err, proto.ErrCorrupt)
+
+	o := testutil.Must(owner.Open(t.Context(), owner.Config{RAMBytes: MiB, Backends: []tier.Backend{New(s.opts)}}))(t)
+	defer o.Close(context.Background())
+	var listings atomic.Int64
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.URL.Query().Has("prefix") && !strings.HasSuffix(r.URL.Query().Get("prefix"), ".records/") {
+			listings.Add(1)
+		}
+		server.ServeHTTP(w, r)
+	})
+	client := o.Connect()
+	testutil.Check(t, client.Announce(t.Context(), own))
+	testutil.Eventually(t, "the other host's record", func() bool { return len(testutil.Must(client.Records(t.Context(), own.Digest.Stem()))(t).List) == 2 })
+	shelves := func(share byte) []proto.Shelf {
+		return []proto.Shelf{{Namespace: proto.Namespace{0: 0xab, 15: share}, Ranks: 1}}
+	}
+	testutil.Must(client.Lookup(t.Context(), proto.Query{Shelves: shelves(0), Others: [][]proto.Shelf{shelves(1)}, Keys: []proto.Key{{1}}}))(t)
+	testutil.Equal(t, "questions", o.Stats().S3.Lookups, 2)
+	testutil.Equal(t, "listings", listings.Load(), 0)
+}
