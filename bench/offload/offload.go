@@ -48,6 +48,7 @@ var sections = []section{
 	{"waits", inRAM(2, (*suite).waits), 3, 2, true},
 	// A load by layer takes a quarter of the arena at most.
 	{"layers", inRAM(4, (*suite).layers), 5, 2, true},
+	{"recut", inRAM(4, (*suite).recut), 5, 2, true},
 	{"files", (*suite).bufferedFiles, 3, 2, true},
 	{"direct", (*suite).directFiles, 1, 1, true},
 	{"start", (*suite).start, 0, 0, false},

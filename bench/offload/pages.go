@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -26,12 +25,15 @@ const (
 	rowWords, sampleWords = 256, 1 << 19
 )
 
-// kvSample compresses as a trained model's bf16 KV does.
-var kvSample = sync.OnceValue(func() []byte {
-	sample := make([]byte, sampleWords*wordBytes)
-	codec.Generate(sample, codec.Shape{Type: codec.BFloat16, RowElements: rowWords * wordBytes / 2}, 1)
+// kvSample compresses as a trained model's bf16 KV does. Its channels repeat with a described workload's rows.
+func kvSample(w workload) []byte {
+	sample, rowBytes := make([]byte, sampleWords*wordBytes), rowWords*wordBytes
+	if w.heads > 0 {
+		rowBytes = int(w.rowBytes())
+	}
+	codec.Generate(sample, codec.BFloat16.ShapeOfRows(rowBytes), 1)
 	return sample
-})
+}
 
 // pages is a workload's paged tensors on a device: a pool of twice the blocks that
 // it moves, of which a random half is stored and the other half loaded into.
@@ -57,7 +59,7 @@ func newPages(ctx context.Context, dev *device.Device, w workload) (*pages, erro
 	p.bad, errs[4] = dev.Alloc(device.Local, 4)
 	err := errors.Join(errs[:]...)
 	if err == nil {
-		err = errors.Join(p.queue.Fill(p.bad, []byte{0}), p.queue.Write(ctx, p.sample, kvSample()), p.reshape(w), p.reset())
+		err = errors.Join(p.queue.Fill(p.bad, []byte{0}), p.reshape(w), p.reset())
 	}
 	if err != nil {
 		p.close()
@@ -79,7 +81,7 @@ func (p *pages) reshape(w workload) (err error) {
 	if p.pairs, err = p.queue.Device().Alloc(device.Local, int64(len(pairs))); err != nil {
 		return err
 	}
-	return p.queue.Write(p.ctx, p.pairs, pairs)
+	return errors.Join(p.queue.Write(p.ctx, p.pairs, pairs), p.queue.Write(p.ctx, p.sample, kvSample(w)))
 }
 
 func (p *pages) close() {

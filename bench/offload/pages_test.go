@@ -11,7 +11,7 @@ import (
 )
 
 func TestPagesDifferCompressAndAreChecked(t *testing.T) {
-	w := workload{"small", 2, 256 << 10, 8, 4}
+	w := workload{"small", 2, 256 << 10, 8, 4, 0}
 	for _, driver := range []string{"host", "cuda"} {
 		for _, d := range allData {
 			t.Run(driver+"/"+d.name, func(t *testing.T) {

@@ -46,15 +46,25 @@ func (r *rig) attach(opts kvcache.Options) (err error) {
 }
 
 func (r *rig) attachWorker() (err error) {
-	if r.namespace, err = r.cache.Namespace(r.identity()); err != nil {
-		return err
-	}
-	tensors := make([]kvcache.Tensor, r.tensors)
-	for i := range tensors {
-		tensors[i].Memory = r.tensor(i)
-	}
-	r.worker, err = r.namespace.Attach(kvcache.Layout{Groups: [][]kvcache.Tensor{tensors}})
+	r.namespace, r.worker, err = r.attachRank(0, 1)
 	return err
+}
+
+// attachRank attaches one rank's share of the heads in every page.
+func (r *rig) attachRank(rank, ranks int) (*kvcache.Namespace, *kvcache.Worker, error) {
+	namespace, err := r.cache.Namespace(r.identity(ranks))
+	if err != nil {
+		return nil, nil, err
+	}
+	tensors, start := make([]kvcache.Tensor, r.tensors), r.pageBytes*int64(rank)/int64(ranks)
+	for i := range tensors {
+		tensors[i] = kvcache.Tensor{Memory: slice(r.tensor(i), start, r.tensor(i).Size()-start), Stride: r.pageBytes}
+		if r.heads > 0 {
+			tensors[i].BlockRows = r.blockRows()
+		}
+	}
+	worker, err := namespace.Attach(kvcache.Layout{Rank: rank, Groups: [][]kvcache.Tensor{tensors}})
+	return namespace, worker, err
 }
 
 // switchTo changes the workload. The old worker goes last, so that the arena stays page-locked.
@@ -123,8 +133,10 @@ func (p prompt) chunks(blocks []int, size int) []kvcache.Chunk {
 }
 
 // store returns once the source blocks are in the arena.
-func (r *rig) store(p prompt) error {
-	job, err := r.worker.Store(r.ctx, p.chunks(r.sources, r.chunkBlocks), kvcache.JobOptions{Wait: true})
+func (r *rig) store(p prompt) error { return r.storeWith(r.worker, p) }
+
+func (r *rig) storeWith(worker *kvcache.Worker, p prompt) error {
+	job, err := worker.Store(r.ctx, p.chunks(r.sources, r.chunkBlocks), kvcache.JobOptions{Wait: true})
 	if err == nil {
 		_, err = job.Wait(r.ctx)
 	}
@@ -133,7 +145,11 @@ func (r *rig) store(p prompt) error {
 
 // load loads chunks into the target blocks, and fails unless they came from the given tier.
 func (r *rig) load(chunks []kvcache.Chunk, from kvcache.Tier) error {
-	job, err := r.worker.Load(r.ctx, chunks, kvcache.JobOptions{})
+	return r.loadWith(r.worker, chunks, from)
+}
+
+func (r *rig) loadWith(worker *kvcache.Worker, chunks []kvcache.Chunk, from kvcache.Tier) error {
+	job, err := worker.Load(r.ctx, chunks, kvcache.JobOptions{})
 	if err != nil {
 		return err
 	}

@@ -14,18 +14,25 @@ type workload struct {
 	tensors             int
 	pageBytes           int64
 	blocks, chunkBlocks int
+	// heads is 0 for opaque pages. Otherwise they are described, and have head after head.
+	heads int
 }
 
+const chunkTokens = 256
+
 var workloads = []workload{
-	{"8b-tp1", 64, 32 << 10, 1024, 16},
-	{"70b-tp8", 160, 4 << 10, 2048, 16},
-	{"cross-layer", 1, 2 << 20, 1024, 16},
-	{"vllm", 32, 256 << 10, 256, 4},
+	{"8b-tp1", 64, 32 << 10, 1024, 16, 0},
+	{"70b-tp8", 160, 4 << 10, 2048, 16, 0},
+	{"cross-layer", 1, 2 << 20, 1024, 16, 0},
+	{"vllm", 32, 256 << 10, 256, 4, 8},
 }
 
 func (w workload) chunks() int       { return w.blocks / w.chunkBlocks }
 func (w workload) chunkBytes() int64 { return int64(w.tensors*w.chunkBlocks) * w.pageBytes }
 func (w workload) bytes() int64      { return w.chunkBytes() * int64(w.chunks()) }
+
+func (w workload) blockRows() int  { return chunkTokens / w.chunkBlocks }
+func (w workload) rowBytes() int64 { return w.pageBytes / int64(w.heads*w.blockRows()) }
 
 // share returns one nth of the workload's chunks, or one chunk if that is more.
 func (w workload) share(n int) workload {
@@ -34,9 +41,15 @@ func (w workload) share(n int) workload {
 }
 
 // identity says bf16 whatever the data is, so random bytes show what trying to compress costs.
-func (w workload) identity() kvcache.Identity {
-	pages := slices.Repeat([]int64{w.pageBytes}, w.tensors)
-	return kvcache.Identity{Model: w.name, DataType: "bfloat16", Groups: []kvcache.Group{{PageBytes: pages, ChunkBlocks: w.chunkBlocks}}}
+func (w workload) identity(ranks int) kvcache.Identity {
+	group := kvcache.Group{PageBytes: slices.Repeat([]int64{w.pageBytes}, w.tensors), ChunkBlocks: w.chunkBlocks}
+	if w.heads > 0 {
+		group = kvcache.Group{Heads: w.heads, RowBytes: w.rowBytes(), ChunkRows: chunkTokens}
+		for layer := range w.tensors {
+			group.Layers = append(group.Layers, layer)
+		}
+	}
+	return kvcache.Identity{Model: w.name, DataType: "bfloat16", Ranks: ranks, Groups: []kvcache.Group{group}}
 }
 
 // title is what rows call the workload.

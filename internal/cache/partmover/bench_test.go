@@ -12,6 +12,7 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/codec"
+	"github.com/telpher-io/telpher/internal/cache/slabs"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
@@ -271,17 +272,26 @@ func (r *bench) measureNeighbour(b *testing.B, toHost bool, move func(*testing.B
 
 // BenchmarkPlanning is the host's share of a load by layer of 2 GiB, with a GPU's tuning and no device work.
 func BenchmarkPlanning(b *testing.B) {
-	const tensorCount, chunks, chunkBlocks, pageBytes = 32, 64, 4, 256 << 10
+	const tensorCount, pageBytes, heads = 32, 256 << 10, 8
 	dev := devicetest.Open(b, "host")
 	m := testutil.Must(newTuned(dev, Options{}, onGPU, hostKernels))(b)
 	defer m.Close()
-	tensors := make([]Tensor, tensorCount)
+	tensors, tile := make([]Tensor, tensorCount), Tile{Heads: heads, BlockRows: 64, RowBytes: 512}
 	for i := range tensors {
-		tensors[i] = Tensor{testutil.Must(dev.Alloc(device.Local, chunkBlocks*pageBytes))(b), pageBytes, pageBytes, i}
+		tensors[i] = Tensor{testutil.Must(dev.Alloc(device.Local, 4*pageBytes))(b), pageBytes, pageBytes, i}
+		tile.Tensors = append(tile.Tensors, HeadTensor{tensors[i].Memory, pageBytes, pageBytes / heads, 512, i})
 	}
-	g := m.NewGroup(tensors, chunkBlocks, codec.BFloat16)
+	part := slabs.Heads{Layers: tensorCount, Heads: heads, Tokens: 256, RowBytes: 512}
+	b.Run("opaque", func(b *testing.B) { plan(b, m, m.NewGroup(tensors, 4, codec.BFloat16), tensorCount) })
+	b.Run("described", func(b *testing.B) { plan(b, m, m.NewHeadGroup(&tile, part, codec.BFloat16), tensorCount) })
+	tile.Heads = 1
+	b.Run("an-eighth-of-each-part", func(b *testing.B) { plan(b, m, m.NewHeadGroup(&tile, part, codec.BFloat16), tensorCount) })
+}
+
+func plan(b *testing.B, m *Mover, g *Group, tensorCount int) {
+	const chunks = 64
 	c := &chunk{Part{Group: g, Blocks: []int{0, 1, 2, 3}}, make([]byte, g.cut.PlainBytes)}
-	c.Host = append(c.Host, testutil.Must(dev.Alloc(device.Pinned, g.cut.PlainBytes))(b))
+	c.Host = append(c.Host, testutil.Must(m.resources.device.Alloc(device.Pinned, g.cut.PlainBytes))(b))
 	encode(c)
 
 	batch, moves := m.loads.backlog.free[0], make([]*move, chunks)
@@ -294,7 +304,7 @@ func BenchmarkPlanning(b *testing.B) {
 			testutil.Check(b, m.loads.prepare(moves[i]))
 		}
 		preparing, began = preparing+time.Since(began), time.Now()
-		for range tensorCount {
+		for range g.byLayer {
 			for _, move := range moves {
 				take(m.loads, batch, move)
 			}
@@ -307,5 +317,5 @@ func BenchmarkPlanning(b *testing.B) {
 		}
 	}
 	b.ReportMetric(preparing.Seconds()*1e6/float64(b.N), "µs-before-the-first-batch")
-	b.ReportMetric(filling.Seconds()*1e6/float64(b.N)/tensorCount, "µs-for-each-batch")
+	b.ReportMetric(filling.Seconds()*1e6/float64(b.N)/float64(tensorCount), "µs-for-each-layer")
 }
