@@ -123,19 +123,21 @@ func move(t *testing.T, cache *kvcache.Cache, identity kvcache.Identity, store b
 			}
 			chunks = append(chunks, kvcache.Chunk{Key: keys[0], Group: g, Blocks: []int{2, 0}}, kvcache.Chunk{Key: keys[1], Parent: keys[0], Group: g, Blocks: []int{1, 3}})
 		}
-		worker := testutil.Must(namespace.Attach(layout))(t)
-		start := worker.Load
-		if store {
-			start = worker.Store
-		}
-		testutil.Must(testutil.Must(start(t.Context(), chunks, kvcache.JobOptions{Wait: store}))(t).Wait(t.Context()))(t)
-		testutil.Check(t, worker.Close())
-		for memory, content := range wanted {
-			if !bytes.Equal(memory.Bytes(), content) {
-				t.Errorf("rank %d got wrong bytes", rank)
-			}
-			testutil.Check(t, memory.Free())
-		}
+		finish(t, testutil.Must(namespace.Attach(layout))(t), chunks, store, wanted)
+	}
+}
+
+// finish stores or loads chunks, requires that the worker's memory then has the wanted content, and frees it.
+func finish(t *testing.T, worker *kvcache.Worker, chunks []kvcache.Chunk, store bool, wanted map[device.Memory][]byte) {
+	start := worker.Load
+	if store {
+		start = worker.Store
+	}
+	testutil.Must(testutil.Must(start(t.Context(), chunks, kvcache.JobOptions{Wait: store}))(t).Wait(t.Context()))(t)
+	testutil.Check(t, worker.Close())
+	for memory, content := range wanted {
+		testutil.WantBytes(t, memory.Bytes(), content)
+		testutil.Check(t, memory.Free())
 	}
 }
 
@@ -168,7 +170,11 @@ func loadSample(t *testing.T, tier kvcache.Tier, sample string) {
 }
 
 func loadFrom(t *testing.T, cache *kvcache.Cache, identity kvcache.Identity, tier kvcache.Tier) {
-	namespace := testutil.Must(cache.Namespace(identity))(t)
+	awaitHits(t, testutil.Must(cache.Namespace(identity))(t), tier)
+	move(t, cache, identity, false)
+}
+
+func awaitHits(t *testing.T, namespace *kvcache.Namespace, tier kvcache.Tier) {
 	// A busy machine may make a lookup miss its deadline.
 	for began := time.Now(); ; time.Sleep(20 * time.Millisecond) {
 		match := testutil.Must(namespace.Lookup(t.Context(), keys, kvcache.LookupOptions{}))(t)
@@ -178,7 +184,6 @@ func loadFrom(t *testing.T, cache *kvcache.Cache, identity kvcache.Identity, tie
 			t.Fatalf("found %v, want both chunks in %v", match.Tiers, tier)
 		}
 	}
-	move(t, cache, identity, false)
 }
 
 const sampleCapBytes = 64 << 20

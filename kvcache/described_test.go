@@ -81,6 +81,18 @@ func TestTheDigestHasWhatDecidesTheValues(t *testing.T) {
 	})
 }
 
+// docs/formats.md has these two names.
+func TestTheNamesOfTheManualsExample(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.openDir(kvcache.Options{})
+		d, keys := s.deploy(kvcache.Identity{Model: "m", Groups: []kvcache.Group{{Layers: []int{0, 1}, Heads: 2, RowBytes: 512, ChunkRows: 256}}}, plainShape(2)), prompt("a", 1)
+		d.store(request{keys: keys})
+		s.flush()
+		testutil.Equal(s, "the digest", d.hosts[0].String(), "cf6b0f9b8f5e5f3c2c8d62e593cb2ef7")
+		testutil.WantWords(s, s.fileOf(keys[0]), "/cf6b0f9b8f5e5f3c584a4d4c0ff74032-")
+	})
+}
+
 func TestDescriptionsThatDoNotFitAreRefused(t *testing.T) {
 	onHost(t, func(s *site) {
 		s.open(kvcache.Options{})

@@ -94,6 +94,35 @@ static void results(void) {
     OK(telpher_free(job));
 }
 
+// The last of two stages stores a short chunk with two ranks, and an engine of one rank loads it.
+static void shapes(void) {
+    const int32_t numbers[] = {0, 1}, second_only[] = {1}, block = 0;
+    const telpher_group rows = {.size = sizeof rows, .layers = numbers, .layer_count = 2, .heads = 2, .row_bytes = 2, .chunk_rows = 4};
+    telpher_identity id = {.size = sizeof id, .model = "rows", .groups = &rows, .group_count = 1, .ranks = 2, .stages = numbers, .stage_count = 2};
+    char memory[3][17] = {"a0a1a2a3", "b0b1b2b3", "................"};
+    telpher_tensor own = {.size = sizeof own, .bytes = 8, .block_rows = 4};
+    telpher_layout where = {.size = sizeof where, .device = "host", .tensors = &own, .tensor_count = 1, .stage = 1};
+    const telpher_chunk chunk = {.size = sizeof chunk, .key = {9}, .block_count = 1, .rows = 3};
+    const telpher_request one = {.size = sizeof one, .chunks = &chunk, .chunk_count = 1, .blocks = &block, .block_count = 1};
+    const int32_t hosts[] = {0, 0, 1, 1};
+    id.hosts = hosts, id.host_count = 4;
+    for (int i = 0; i < 3; i++) {
+        telpher_handle names, rank, job;
+        if (i == 2) id.ranks = 1, id.host_count = 0, own.bytes = 16, own.head_stride = 2, own.row_stride = 4;
+        own.address = (uintptr_t)memory[i], where.rank = i % 2, where.group_tensors = NULL;
+        OK(telpher_namespace(cache, &id, &names, NULL));
+        FAILS(telpher_attach(names, &where, &rank), INVALID, "1 tensors, and the identity 2");
+        where.group_tensors = second_only;
+        OK(telpher_attach(names, &where, &rank));
+        OK((i < 2 ? telpher_store : telpher_load)(rank, &one, &job));
+        OK(finish(job));
+        OK(telpher_close(rank, 0, &job));
+        OK(finish(job));
+        OK(telpher_free(names));
+    }
+    ENSURE(strcmp(memory[2], "a0b0a1b1a2b2....") == 0);
+}
+
 static void layers(void) {
     telpher_handle job;
     const int32_t negative = -1;
@@ -176,6 +205,7 @@ int main(void) {
     sizes();
     results();
     layers();
+    shapes();
     events(subscription);
     child();
 
