@@ -253,7 +253,7 @@ typedef struct {
     int32_t group;
     int32_t first_block; /* lets a load start inside the chunk */
     size_t block_count;  /* how many of the request's blocks are this chunk's */
-    int32_t rows;        /* makes the chunk a short one; an opaque group's rows are its blocks */
+    int64_t rows;        /* makes the chunk a short one; an opaque group's rows are its blocks */
 } telpher_chunk;
 
 typedef struct {

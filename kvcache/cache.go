@@ -110,6 +110,7 @@ func (l *link) flush(ctx context.Context) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(l.life, func() { cancel(context.Cause(l.life)) })()
+	l.awaitAnnounced(ctx)
 	unflushed := l.unflushed.Swap(false)
 	err := l.Flush(ctx)
 	if unflushed && ctx.Err() != nil {

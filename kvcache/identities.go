@@ -33,6 +33,7 @@ func (c *Cache) Identities(ctx context.Context) ([]IdentityStats, error) {
 		return nil, err
 	}
 	defer l.users.Done()
+	l.awaitAnnounced(ctx)
 	known, err := l.Identities(ctx, 0)
 	list := make([]IdentityStats, len(known))
 	for i, id := range known {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,6 +26,8 @@ type link struct {
 	users sync.WaitGroup
 	// unflushed is set by a store, and cleared by a Flush.
 	unflushed atomic.Bool
+	// announced closes when the latest announcement, and each before it, has ended.
+	announced atomic.Pointer[chan struct{}]
 	// pins is guarded by the cache's mutex.
 	pins map[*port]*pins
 }
@@ -74,7 +78,6 @@ func (c *Cache) redial() *link {
 		if err == nil {
 			c.log.Info("connected to the server")
 			l := c.install(s)
-			c.announceAgain(l)
 			c.subscribers.resume(l)
 			return l
 		}
@@ -97,6 +100,7 @@ func (c *Cache) install(s proto.Session) *link {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.link = l
+	c.announceOn(l, slices.Collect(maps.Values(c.records))...)
 	for _, p := range c.ports {
 		l.pinsFor(p)
 	}

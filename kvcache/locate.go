@@ -14,11 +14,12 @@ const locateKeys = proto.MaxLookupKeys / 256
 // firstTasks says where to move each item. A load asks only if it knows of other splits.
 func (r *run) firstTasks() []task {
 	n := r.worker.namespace
-	if r.store || !n.identity.described() {
+	if !n.identity.described() {
 		return r.ownTasks(false)
 	}
-	if k, err := n.known(r.ctx, r.link); err != nil || len(n.sources(k, r.worker.host)) == 0 {
-		return r.ownTasks(true)
+	// A store waits for this too, so that whoever looks for its chunks afterwards knows of its split.
+	if k, err := n.known(r.ctx, r.link); err != nil || r.store || len(n.sources(k, r.worker.host)) == 0 {
+		return r.ownTasks(!r.store)
 	}
 	tasks, items := make([]task, 0, len(r.items)), make([]int, len(r.items))
 	for i := range items {

@@ -23,7 +23,9 @@ type Namespace struct {
 }
 
 // Namespace returns the namespace of an identity. It refuses one whose chunks are larger than a tier.
-// It tells the cache of the identity and its split, for which it waits a second at most.
+//
+// The cache is told of the identity and its split in the background. The first lookup or job in
+// described groups waits for that, which takes half a second at most if other hosts have to be asked.
 func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 	if c.zero() {
 		return nil, errNoCache

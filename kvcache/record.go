@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -62,39 +60,48 @@ func spellRuns[T int | int64](numbers []T, step T, spell func(run []T) string) s
 	return strings.Join(words, ",")
 }
 
-// announce tells this session and every later one of a record.
+// announce tells this session and every later one of a record, and does not wait.
 func (c *Cache) announce(r proto.Record) {
 	c.mu.Lock()
-	if len(c.records) < proto.MaxRecords {
-		c.records[r.Name()] = r
+	defer c.mu.Unlock()
+	last, known := c.records[r.Name()]
+	if known && last.Equal(&r) {
+		return
+	} else if !known && len(c.records) >= proto.MaxRecords {
+		c.log.Warn(unrecorded, "identity", r.Digest, "identities", len(c.records))
+		return
 	}
-	l, err := c.acquireLocked()
-	c.mu.Unlock()
-	if err == nil {
-		defer l.users.Done()
-		c.announceOn(l, r)
+	if c.records[r.Name()] = r; c.link != nil {
+		c.announceOn(c.link, r)
 	}
 }
 
-// announceAgain tells a new session of the records so far. It does not hold the caller up.
-func (c *Cache) announceAgain(l *link) {
-	c.mu.Lock()
-	records := slices.Collect(maps.Values(c.records))
-	c.mu.Unlock()
+const unrecorded = "the cache keeps no record of this engine, so engines of other shapes will not find its chunks"
+
+// announceOn is called with the mutex held, on the current link.
+func (c *Cache) announceOn(l *link, records ...proto.Record) {
+	done := make(chan struct{})
+	before := l.announced.Swap(&done)
 	l.users.Go(func() {
+		defer close(done)
 		for _, r := range records {
-			if l.life.Err() == nil {
-				c.announceOn(l, r)
+			ctx, cancel := context.WithTimeout(l.life, announceTime)
+			// After any other failure the record is on its way, or goes to the next session.
+			if err := l.Announce(ctx, r); errors.Is(err, ErrLimit) {
+				c.log.Warn(unrecorded, "identity", r.Digest, "error", err)
 			}
+			cancel()
+		}
+		if before != nil {
+			<-*before
 		}
 	})
 }
 
-func (c *Cache) announceOn(l *link, r proto.Record) {
-	ctx, cancel := context.WithTimeout(l.life, announceTime)
-	defer cancel()
-	// After any other failure the record is on its way, or goes to the next session.
-	if err := l.Announce(ctx, r); errors.Is(err, ErrLimit) {
-		c.log.Warn("the cache keeps no record of this engine, so engines of other shapes will not find its chunks", "identity", r.Digest, "error", err)
+// awaitAnnounced waits until the owner has had its time to answer the announcements so far, or ctx ends.
+func (l *link) awaitAnnounced(ctx context.Context) {
+	select {
+	case <-*l.announced.Load():
+	case <-ctx.Done():
 	}
 }

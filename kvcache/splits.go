@@ -2,12 +2,15 @@ package kvcache
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/split"
 )
+
+var errSlowRecords = fmt.Errorf("%w: no records within %v", ErrUnavailable, announceTime)
 
 // knowledge is the other splits that a session knew of a described identity, at one version of its records.
 type knowledge struct {
@@ -34,6 +37,9 @@ func (n *Namespace) known(ctx context.Context, l *link) (*knowledge, error) {
 
 // learn reads the identity's records. If its splits are the same as before, so is the result's others.
 func (n *Namespace) learn(ctx context.Context, l *link) (*knowledge, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, announceTime, errSlowRecords)
+	defer cancel()
+	l.awaitAnnounced(ctx)
 	records, err := l.Records(ctx, n.digest.Stem())
 	if err != nil {
 		return nil, err

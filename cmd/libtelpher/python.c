@@ -95,11 +95,13 @@ static int pack(PyObject *chunks, packing *p) {
         *to = (telpher_chunk){.size = sizeof *to, .block_count = PyList_Size(p->lists[i])};
         for (size_t j = 0; j < to->block_count; j++) __builtin_prefetch(PyList_GetItem(p->lists[i], j));
         p->id_count += to->block_count;
+        int32_t row_count;
         if (!read_key_field(chunk, key, to->key) || !read_key_field(chunk, parent, to->parent) ||
             !read_integer_field(chunk, group, &to->group) || !read_integer_field(chunk, first_block, &to->first_block) ||
-            !read_integer_field(chunk, rows, &to->rows)) {
+            !read_integer_field(chunk, rows, &row_count)) {
             return 0;
         }
+        to->rows = row_count;
     }
     int32_t *next = p->ids = calloc(p->id_count + 1, sizeof *p->ids);
     if (!next) return PyErr_NoMemory() != NULL;
