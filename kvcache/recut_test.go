@@ -4,10 +4,13 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
@@ -16,11 +19,31 @@ import (
 	"github.com/telpher-io/telpher/kvcache"
 )
 
+// Each round has a new cache on the same directory, so what the last stored, and how it was split, are in files only.
+func TestAnySplitLoadsWhatAnyOtherStored(t *testing.T) {
+	everywhere(t, func(s *site) {
+		random, rounds := rand.New(rand.NewPCG(7, 8)), 12
+		if s.device.Info().Driver == "opencl" {
+			rounds = 2 // It makes a copy for each row.
+		}
+		var last request
+		for round := range rounds {
+			s.openDir(kvcache.Options{NoCompression: round%5 == 4})
+			from, to, r := anyShape(random), anyShape(random), anyRequest(random, fmt.Sprint(round))
+			s.deploy(hybrid(), from).store(r)
+			loader := s.deploy(hybrid(), to)
+			for _, r := range []request{r, last} {
+				if err := loader.serve(r); err != nil {
+					s.Fatalf("round %d, from %+v to %+v: %v", round, from, to, err)
+				}
+			}
+			last = r
+		}
+	})
+}
+
 func TestEveryPairOfSizes(t *testing.T) {
 	everywhere(t, func(s *site) {
-		if !s.served {
-			s.Skip("the server covers it")
-		}
 		s.open(kvcache.Options{})
 		var all []*deployment
 		for _, ranks := range []int{1, 2, 4, 8} {
@@ -34,6 +57,20 @@ func TestEveryPairOfSizes(t *testing.T) {
 					s.Fatalf("from %d ranks to %d: %v", from.ranks, to.ranks, err)
 				}
 			}
+		}
+	})
+}
+
+func TestASliceCountsAsWhatWasLoadedOfIt(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.open(kvcache.Options{})
+		r := request{keys: prompt("a", 4)}
+		s.deploy(hybrid(), plainShape(1)).store(r)
+		testutil.Check(s, s.deploy(hybrid(), plainShape(2, 4)).serve(r))
+		stats := s.stats()
+		testutil.Equal(s, "the loaded bytes", stats.LoadedBytes, stats.StoredBytes)
+		if lost := stats.StoredEncodedBytes - stats.LoadedEncodedBytes; lost < 0 || lost > 4*8 || stats.StoredEncodedBytes == stats.StoredBytes {
+			s.Errorf("%+v", stats)
 		}
 	})
 }
@@ -87,6 +124,29 @@ func TestAHostNeedsOnlyTheSharesThatHaveItsRows(t *testing.T) {
 		testutil.WantError(s, whole.tryLoad(r), kvcache.ErrNotFound)
 		from.store(r, from.workers[0])
 		testutil.Equal(s, "hits", hits(), "2 2 2")
+	})
+}
+
+// filesOf returns those of a key's first group.
+func (s *site) filesOf(key kvcache.Key, ranks int) []string {
+	return testutil.Must(filepath.Glob(filepath.Join(s.dir, "*", "*", fmt.Sprintf("*%s-g0-r*of%d.kv", key, ranks))))(s)
+}
+
+func TestALoadGoesOnToAnotherSplitIfAPartHasGone(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.openDir(kvcache.Options{})
+		r := request{keys: prompt("a", 2), byLayer: true, lastRows: 17}
+		s.deploy(hybrid(), plainShape(2)).store(r)
+		s.deploy(hybrid(), plainShape(4)).store(r)
+		s.openDir(kvcache.Options{})
+		header := testutil.Must(format.Decode(testutil.Must(os.ReadFile(s.filesOf(r.keys[1], 2)[0]))(s)))(s)
+		testutil.Equal(s, "the header's tokens", header.Form.Tokens, 17)
+
+		// Whichever split is asked first, it lacks a part of one chunk.
+		testutil.Check(s, os.Remove(s.filesOf(r.keys[0], 2)[1]))
+		testutil.Check(s, os.Remove(s.filesOf(r.keys[1], 4)[2]))
+		testutil.Check(s, s.deploy(hybrid(), plainShape(1)).serve(r))
+		testutil.Equal(s, "a part was missed", s.stats().MissingParts > 0, true)
 	})
 }
 

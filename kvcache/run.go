@@ -247,9 +247,12 @@ func (r *run) finishLease(i int, move partmover.Result) {
 	if damaged {
 		err = fmt.Errorf("%w: %w", ErrCorrupt, err)
 	}
-	r.endings = append(r.endings, proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil, Form: move.Form, Damaged: damaged})
-	if t := &r.tasks[i]; err == nil {
-		item := &r.items[t.item]
+	t, ending := &r.tasks[i], proto.Ending{Lease: r.firstLease + uint64(i), Moved: err == nil, Form: move.Form, Damaged: damaged}
+	item := &r.items[t.item]
+	if t.movedRowBytes < t.rowBytes {
+		ending.SliceBytes = t.movedRowBytes * int64(item.rows)
+	}
+	if r.endings = append(r.endings, ending); err == nil {
 		blockRows := r.worker.groups[item.group].blockRows
 		r.stages.bytes += t.movedRowBytes * int64(min(len(item.blocks)*blockRows, item.rows-item.first*blockRows))
 	}

@@ -138,7 +138,7 @@ func (c *Client) Abandon() (leased bool) {
 		if l := c.leaseOrder.Head(); l.resident == nil {
 			l.withdraw()
 		} else {
-			l.stopMoving(false, proto.Form{})
+			l.stopMoving(false, proto.Ending{})
 			l.void()
 			c.leaseOrder.Push(l, &l.order)
 		}

@@ -276,7 +276,7 @@ func (l *lease) end(how proto.Ending) {
 	if !l.batch.Store {
 		how.Form = l.resident.form()
 	}
-	if l.stopMoving(moved, how.Form); moved && !l.batch.Store {
+	if l.stopMoving(moved, how); moved && !l.batch.Store {
 		l.owner.holds.noteLoad(l)
 	}
 	switch {
@@ -294,7 +294,7 @@ func (l *lease) end(how proto.Ending) {
 }
 
 // stopMoving takes a granted lease out of the figures for what is under way.
-func (l *lease) stopMoving(moved bool, form proto.Form) {
+func (l *lease) stopMoving(moved bool, how proto.Ending) {
 	if !l.moving {
 		return
 	}
@@ -305,8 +305,10 @@ func (l *lease) stopMoving(moved bool, form proto.Form) {
 		stage, plain, encoded = StageStoreMove, &o.stats.StoredBytes, &o.stats.StoredEncodedBytes
 	}
 	if l.moving = false; moved {
-		bytes = l.Bytes
-		*encoded += form.Bytes
+		if bytes = l.Bytes; !l.batch.Store && how.SliceBytes > 0 && how.SliceBytes < bytes {
+			bytes, how.Form.Bytes = how.SliceBytes, int64(float64(how.Form.Bytes)*float64(how.SliceBytes)/float64(bytes))
+		}
+		*encoded += how.Form.Bytes
 		o.config.Observe(stage, now.Sub(l.granted))
 	}
 	if *plain += bytes; !l.batch.Store {

@@ -187,4 +187,6 @@ type Ending struct {
 	Form Form
 	// Damaged says that a load could not decode its part, which the owner then drops, with its files.
 	Damaged bool
+	// SliceBytes is how many of the plain bytes a load has taken, if that is not all. It is only for the figures.
+	SliceBytes int64
 }

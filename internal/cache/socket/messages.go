@@ -169,11 +169,12 @@ func (m *Grant) code(c *codec) uint8 {
 type End struct{ Endings []proto.Ending }
 
 func (m *End) code(c *codec) uint8 {
-	list(c, &m.Endings, 23, proto.MaxBatch, func(c *codec, e *proto.Ending) {
+	list(c, &m.Endings, 31, proto.MaxBatch, func(c *codec, e *proto.Ending) {
 		number(c, 8, &e.Lease)
 		c.flag(&e.Moved)
 		codeForm(c, &e.Form)
 		c.flag(&e.Damaged)
+		number(c, 8, &e.SliceBytes)
 	})
 	return 9
 }
