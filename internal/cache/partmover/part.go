@@ -99,9 +99,9 @@ func (m *move) end() {
 
 // A cursor is the next slab of a move.
 type cursor struct {
-	waves                 []wave // those that are left
-	started               bool   // a wave has been finished
-	inWave, slab, endSlab int
+	waves                            []wave // those that are left
+	started                          bool   // a wave has been finished
+	inWave, slab, firstSlab, endSlab int
 }
 
 func (c *cursor) finished() bool { return len(c.waves) == 0 }
@@ -110,14 +110,23 @@ func (c *cursor) finished() bool { return len(c.waves) == 0 }
 func (c *cursor) layer() int { return c.waves[0].layer }
 
 func (m *move) begin(waves []wave) {
-	m.waves = waves
+	m.waves, m.endSlab = waves, 0
 	m.enterStrip()
 }
 
 func (m *move) enterStrip() {
+	// All heads are cut alike.
+	if m.endSlab == 0 || m.cut.Heads.Heads == 0 {
+		m.cover()
+	}
+	m.slab = m.firstSlab
+}
+
+// cover finds the slabs of the strip at hand that have wanted rows.
+func (m *move) cover() {
 	g := m.Group
 	first, end := m.First*g.blockRows, min((m.First+len(m.Blocks))*g.blockRows, m.cut.Blocks)
-	m.slab, m.endSlab = m.cut.Covering(g.strips[m.waves[0].strips[m.inWave]].place, first, end-first)
+	m.firstSlab, m.endSlab = m.cut.Covering(g.strips[m.waves[0].strips[m.inWave]].place, first, end-first)
 }
 
 // next returns a slab, steps over it, and reports whether it ends its wave.
@@ -142,11 +151,15 @@ func (m *move) next() (t *strip, s slabs.Slab, endsWave bool) {
 func (m *move) pages(t *strip, s slabs.Slab) iter.Seq2[int, int64] {
 	return func(yield func(int, int64) bool) {
 		blockRows := m.Group.blockRows
-		block, inBlock := s.FirstPage/blockRows-m.First, s.FirstPage%blockRows
+		block, inBlock := -m.First, 0
+		if s.FirstPage > 0 {
+			block, inBlock = s.FirstPage/blockRows-m.First, s.FirstPage%blockRows
+		}
+		start, rowStride := t.start+s.InPage, t.PageBytes+t.rowGap
 		for row := 0; row < s.Pages; row += t.pageRows {
 			offset := int64(-1)
 			if block >= 0 && block < len(m.Blocks) {
-				offset = t.start + int64(m.Blocks[block])*t.Stride + int64(inBlock)*(t.PageBytes+t.rowGap) + s.InPage
+				offset = start + int64(m.Blocks[block])*t.Stride + int64(inBlock)*rowStride
 			}
 			if !yield(row, offset) {
 				return
