@@ -80,8 +80,9 @@ func (r *rig) storeTile(w *worker, whole *rowtest.Chunk, layers, heads interval,
 	return c
 }
 
-// around returns a random interval within count that has some of another.
-func (r *rig) around(other interval, count int) interval {
+// around returns a random interval, of three layers or heads, that has some of another.
+func (r *rig) around(other interval) interval {
+	const count = 3
 	shared := other.first + r.random.IntN(other.count)
 	first := r.random.IntN(shared + 1)
 	return interval{first, shared + 1 - first + r.random.IntN(count-shared)}
@@ -104,13 +105,13 @@ func TestAnyTileLoadsItsSliceOfAnyPart(t *testing.T) {
 				return r.worker(whole, layers, heads, blockRows, rowtest.AnyOrder(r.random), grain)
 			}
 			rows := []int{chunkRows, 1 + r.random.IntN(chunkRows)}[r.random.IntN(2)]
-			layers, heads := r.around(interval{0, 3}, 3), r.around(interval{0, 3}, 3)
+			layers, heads := r.around(interval{0, 3}), r.around(interval{0, 3})
 			c := r.storeTile(newWorker(layers, heads), whole, layers, heads, rows, []codec.Type{elements, elements, elements, codec.Bytes}[r.random.IntN(4)])
 			if c.Form.Codec != 0 {
 				coded++
 			}
 
-			w := newWorker(r.around(layers, 3), r.around(heads, 3))
+			w := newWorker(r.around(layers), r.around(heads))
 			c.Group, c.Blocks = r.NewHeadGroup(&w.tile, headsOf(whole, layers, heads), elements), r.blocksFor(w, rows)
 			if r.random.IntN(2) == 0 {
 				c.First = r.random.IntN(len(c.Blocks))
