@@ -18,7 +18,7 @@ import (
 
 // Each sample stored/described-N is a directory with a whole chunk and a short one, as two stages of two ranks have stored them.
 // The first group's bytes shrink, and a head's rows take two slabs. The second's are random, and its one head is on both ranks.
-var described = kvcache.Identity{
+var byHead = kvcache.Identity{
 	Model: "sample/described", Label: "a label", DataType: "bfloat16", Ranks: 2, Stages: []int{0, 2},
 	Groups: []kvcache.Group{{Layers: []int{0, 2}, Heads: 2, RowBytes: 16, ChunkRows: 288}, {Layers: []int{3, 3}, Heads: 1, RowBytes: 6, ChunkRows: 288}},
 }
@@ -26,7 +26,7 @@ var described = kvcache.Identity{
 var describedRows = []int{288, 101}
 
 func describedChunk(group, number int) *rowtest.Chunk {
-	g := described.Groups[group]
+	g := byHead.Groups[group]
 	c := &rowtest.Chunk{Heads: g.Heads, Rows: g.ChunkRows, RowBytes: int(g.RowBytes), Bytes: make([]byte, len(g.Layers)*g.Heads*g.ChunkRows*int(g.RowBytes))}
 	_, _ = rand.NewChaCha8([32]byte{byte(group), byte(number)}).Read(c.Bytes) // It never fails.
 	for at := 1; group == 0 && at < len(c.Bytes); at += 2 {
@@ -77,8 +77,8 @@ func moveRows(t *testing.T, cache *kvcache.Cache, id kvcache.Identity, blockRows
 func TestStoredSamplesOfDescribedGroups(t *testing.T) {
 	samples := testutil.Must(filepath.Glob("stored/described-*"))(t)
 	for _, sample := range samples {
-		for _, split := range []kvcache.Identity{described, {Ranks: 1, Stages: []int{0}}, {Ranks: 4, Stages: []int{0, 3}}} {
-			p, id := newPlace(t, kvcache.Disk), described
+		for _, split := range []kvcache.Identity{byHead, {Ranks: 1, Stages: []int{0}}, {Ranks: 4, Stages: []int{0, 3}}} {
+			p, id := newPlace(t, kvcache.Disk), byHead
 			p.put(os.DirFS(sample))
 			id.Ranks, id.Stages = split.Ranks, split.Stages
 			moveRows(t, p.open(t), id, 8*id.Ranks, false)
@@ -87,7 +87,7 @@ func TestStoredSamplesOfDescribedGroups(t *testing.T) {
 
 	p := newPlace(t, kvcache.Disk)
 	cache := p.open(t)
-	moveRows(t, cache, described, 48, true)
+	moveRows(t, cache, byHead, 48, true)
 	testutil.Check(t, cache.Flush(t.Context()))
 	testutil.Check(t, cache.Close(t.Context()))
 	written := p.files()
