@@ -10,6 +10,7 @@ import torch
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.reader import get_metrics_snapshot
 
@@ -75,7 +76,9 @@ class Engine:
                 skip_tokenizer_init=True,
                 worker_extension_cls=f"{__name__}.Extension",
                 **arguments,
-            )
+            ),
+            # Only then are the steps and the graphs as large as those of `vllm serve`.
+            usage_context=UsageContext.OPENAI_API_SERVER,
         )
 
     async def get_ready(self) -> None:

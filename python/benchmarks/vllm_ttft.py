@@ -5,12 +5,15 @@ A lone hit has to give the answer of a hit in the engine's own prefix cache, to 
 """
 
 import argparse
+import itertools
 import multiprocessing
 import statistics
 import tempfile
+import traceback
 from collections import defaultdict
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -32,6 +35,15 @@ class Results:
     table: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
     faults: list[str] = field(default_factory=list)
     counters: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def excusing(self, what: str) -> Iterator[None]:
+        """One engine's failure fails the run only at its end, since the other figures still say something."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exception(error)
+            self.faults.append(f"{what}: {error!r}")
 
 
 def _call_here(function: str, *arguments: object) -> Any:
@@ -63,24 +75,34 @@ def measure(options: argparse.Namespace, socket: Path, results: Results) -> None
 
 def compete(contenders: dict[str, Contender], options: argparse.Namespace, socket: Path, results: Results) -> None:
     with ExitStack() as stack:
-        starts = []
+        starts = {}
         for name, contender in contenders.items():
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            starts.append(contender.call("start", options, folder, socket if name == TELPHER else None, name == OWN))
+            starts[name] = contender.call("start", options, folder, socket if name == TELPHER else None, name == OWN)
             stack.callback(contender.shutdown)
-            stack.callback(contender.call, "stop")
-        for start in starts:
-            start.result()
-        for workload in options.only:
-            for number in range(options.rounds + 1):
-                for name, contender in contenders.items():
-                    figures = contender.call("run", workload, number).result()
-                    for row, figure in figures.items() if number else ():
-                        results.table[row][name].append(figure)
-        for name, contender in contenders.items():
-            faults, counters = contender.call("outcome").result()
-            results.faults += [f"{name}: {fault}" for fault in faults]
-            results.counters |= counters
+            stack.callback(_stop, contender)
+        started = {}
+        for name, start in starts.items():
+            with results.excusing(f"{name}, starting"):
+                start.result()
+                started[name] = contenders[name]
+        for workload, number, name in itertools.product(options.only, range(options.rounds + 1), started):
+            with results.excusing(f"{name}, {workload}, round {number}"):
+                figures = started[name].call("run", workload, number).result()
+                # A run that is cut short still leaves these.
+                print(f"{name}, round {number}:", "; ".join(f"{r} {f:.1f}" for r, f in figures.items()), flush=True)
+                for row, figure in figures.items() if number else ():
+                    results.table[row][name].append(figure)
+        for name, contender in started.items():
+            with results.excusing(name):
+                faults, counters = contender.call("outcome").result()
+                results.faults += [f"{name}: {fault}" for fault in faults]
+                results.counters |= counters
+
+
+def _stop(contender: Contender) -> None:
+    with suppress(BrokenExecutor):
+        contender.call("stop")
 
 
 def show(results: Results) -> None:

@@ -51,6 +51,8 @@ class Workloads:
             await asyncio.sleep(_REST_SECONDS)
             if self.offloads:
                 await self.engine.empty_device()
+                # Every engine has to be asked from rest, or the offloads would have the warmer start.
+                await asyncio.sleep(_REST_SECONDS / 2)
             hit = await self.engine.ask(prompt)
             if hit.cached_tokens != self.length:
                 self.faults.append(f"a prompt hit {hit.cached_tokens} tokens, and not {self.length}")
