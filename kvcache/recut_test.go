@@ -127,6 +127,25 @@ func TestAHostNeedsOnlyTheSharesThatHaveItsRows(t *testing.T) {
 	})
 }
 
+// Each host has a cache of its own, and they meet only in a shared directory.
+func TestSharesFromSeveralHostsLoadIntoOne(t *testing.T) {
+	onHost(t, func(s *site) {
+		options, two, r := kvcache.Options{SharedDir: s.dir, SharedCapacityBytes: 64 * MiB}, plainShape(2, 4), request{keys: prompt("a", 3), lastRows: 5}
+		two.secondHost = 3
+		s.open(options)
+		from := s.deploy(hybrid(), two)
+		from.store(r, from.workers[:3]...)
+		s.open(options)
+		from.reattach()
+		from.store(r, from.workers[3])
+		s.open(options)
+		to := s.deploy(hybrid(), plainShape(4))
+		// A busy machine may make a lookup miss its deadline.
+		s.await("the hits", func() bool { return to.hits(0, r.keys) == 3 })
+		testutil.Check(s, to.tryLoad(r))
+	})
+}
+
 // filesOf returns those of a key's first group.
 func (s *site) filesOf(key kvcache.Key, ranks int) []string {
 	return testutil.Must(filepath.Glob(filepath.Join(s.dir, "*", "*", fmt.Sprintf("*%s-g0-r*of%d.kv", key, ranks))))(s)
