@@ -71,7 +71,14 @@ static void cache(void) {
     FILLED(tier);
     ENSURE(match->prefix == 1 && stats->stored_bytes == 16 && tier->members_stale == 0);
 
+    // The library makes this array itself.
     size_t count;
+    const telpher_identity_stats *listed;
+    telpher_handle listing;
+    OK(telpher_identities(cache, &listed, &count, &listing));
+    ENSURE(count == 1 && listed->size == OUT(identity_stats)->size && !strcmp(listed->label, "m"));
+    OK(telpher_free(listing));
+
     telpher_event *events = MANY(event, *OUT(event), {0});
     TAKES(events, telpher_events_poll(subscription, events, 2, &count));
     FILLED(events + 1);
