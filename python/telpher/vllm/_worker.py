@@ -127,6 +127,9 @@ class WorkerSide:
             self._watch.start(orders.early_check)
         self._awaited = [self._overlapped[job] for job in orders.awaited if job in self._overlapped]
         self._unfinished = [load for load in self._awaited if load.job and load.job.poll() is None]
+        if not orders.loads_overtake and (checks := [load.check.number for load in self._unfinished if load.check]):
+            # A load follows the same work as its check. However long that takes, it must not use up the patience.
+            self._watch.collect(self._report, wait_until=max(checks))
         self.gate.open([(load.job, load.patience) for load in self._unfinished if load.job], forward_context)
 
     def end_forward(self) -> None:

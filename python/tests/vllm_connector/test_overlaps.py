@@ -1,14 +1,16 @@
 """Steps that read a load while it runs. No layer arrives until it is waited for, so a wait that is left out shows."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from vllm.v1.request import RequestStatus
 
 from telpher.vllm._layers import Gate
+from telpher.vllm._witness import Look, Witness
 
 from .engine import prompt
-from .late import make_late, make_punctual
+from .late import LateJob, make_late, make_punctual
 from .layers import FULL, LATENT, LONG_WINDOW, MAMBA, SHORT_WINDOW
 from .rank import Rank
 from .servers import stats
@@ -216,6 +218,24 @@ def test_a_stuck_server_holds_a_step_up_only_briefly(start, server, force, monke
     engine.run_until(request.is_finished)
     assert engine.computed[request.request_id] == 200
     assert any("gives up a load" in line for line in warnings)
+
+
+@WAYS
+def test_a_load_that_follows_a_long_step_is_not_given_up(late, monkeypatch, way):
+    engine = late(way, overlap=True, adjust=speculate, make_rank=rank_with(has_drafter=True))
+    # The device is busy with earlier work, for longer than any patience, until the host waits for that.
+    idle, wait_layer = [], LateJob.wait_layer
+    earlier_work = SimpleNamespace(query=lambda: bool(idle), synchronize=lambda: idle.append(True))
+
+    def wait_behind_it(job, layer, timeout):
+        if not idle:
+            raise TimeoutError("the load has not begun")
+        wait_layer(job, layer, timeout)
+
+    monkeypatch.setattr(Witness, "look", lambda *_: Look([], [earlier_work]))
+    monkeypatch.setattr(LateJob, "wait_layer", wait_behind_it)
+    assert engine.ask(prompt(200)) == 192
+    assert make_punctual(engine.ranks[0]) == [0, 1, 2, 2]
 
 
 @pytest.mark.parametrize("case", ["recurrent", "beside another", "raises on NaNs", "on disk"])
