@@ -29,7 +29,7 @@ from ._engine import Engine
 from ._follower import Follower
 from ._geometry import Geometry
 from ._hooks import caller_with, required_caller
-from ._identity import build_identity
+from ._identity import build_identity, describe_worker, is_described
 from ._internals import RELIED_ON
 from ._layers import Gate, hooked_layers
 from ._layout import pages_by_group
@@ -39,12 +39,14 @@ from ._messages import Introduction, Orders, Report
 from ._metrics import Counts, PrometheusCounters
 from ._parameters import models_of
 from ._reserve import release, reserve
+from ._rows import rows_by_group
 from ._scheduler import SchedulerSide
 from ._server import ensure_server
 from ._settings import read_settings
 from ._support import check_engine, check_failure_policy
 from ._versions import check_release
 from ._worker import WorkerSide
+from ._writers import find_writers
 
 
 class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, unused-ignore]
@@ -93,7 +95,12 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         worker = required_caller("model_runner", "worker")
         gate = Gate(config, hooked_layers(worker.get_model()), kv_caches)
         pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches, gate.numbers)
-        identity = build_identity(config, cache, settings, self._geometry, kv_caches, pages.tensors, models_of(worker))
+        models = models_of(worker)
+        rows = rows_by_group(cache, self._geometry, kv_caches, find_writers(config, models), gate.numbers)
+        description = describe_worker(config, cache, settings, self._geometry, kv_caches, pages, rows, models)
+        identity = build_identity(config, [[description]])
+        if is_described(identity):
+            pages = rows.pages
         if settings.server is None:
             ensure_server(settings)
         release(worker, settings)

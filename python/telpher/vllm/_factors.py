@@ -1,7 +1,6 @@
 """Finds the settings that decide an engine's KV and depart from their defaults, going by verdicts.txt."""
 
 import dataclasses
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,8 @@ from vllm.config.utils import normalize_value
 
 from ._defaults import NO_DEFAULT, default_kernels, field_default, variable_default
 from ._log import logger
+from ._models import is_quantised
+from ._spelling import digest, spell
 from ._verdicts import VERDICTS, Verdict
 from ._weights import fingerprint_as_of
 
@@ -42,8 +43,8 @@ class _Setting(NamedTuple):
 
 
 class Factors(NamedTuple):
-    # Each setting's name, and a digest of its value.
-    digests: dict[str, str]
+    # Each setting's name and its value, or a digest where that might be a secret.
+    fields: dict[str, str]
     # The settings that cannot be shown to be the same in another engine.
     unprovable: list[str]
 
@@ -54,7 +55,7 @@ def engine_factors(config: VllmConfig, started_ns: int) -> Factors:
         if (value := _provable_value(setting, started_ns)) is None:
             factors.unprovable.append(setting.name)
         else:
-            factors.digests[setting.name] = hashlib.sha256(value.encode()).hexdigest()
+            factors.fields[setting.name] = value
     return factors
 
 
@@ -81,11 +82,9 @@ def _departures(config: VllmConfig, for_adapters: bool) -> list[_Setting]:
 
 
 def _verdicts_that_count(config: VllmConfig) -> set[Verdict | None]:
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    quantised = config.quant_config or config.model_config.quantization or (draft and draft.quantization)
     conditions = {
         Verdict.MEDIA: config.model_config.is_multimodal_model,
-        Verdict.QUANTISED: quantised or envs.VLLM_BATCH_INVARIANT,
+        Verdict.QUANTISED: is_quantised(config) or envs.VLLM_BATCH_INVARIANT,
         Verdict.ROUNDING: envs.VLLM_BATCH_INVARIANT,
     }
     return {None, Verdict.PRIVATE, Verdict.DECIDES} | {verdict for verdict, holds in conditions.items() if holds}
@@ -144,11 +143,13 @@ def _departs(setting: _Setting) -> bool:
 def _provable_value(setting: _Setting, started_ns: int) -> str | None:
     if setting.verdict is Verdict.PRIVATE:
         return None
-    if not setting.name.endswith(_NAME_FILES):
-        return _written(setting.value)
     try:
-        return fingerprint_as_of(Path(str(setting.value)), started_ns)
-    except OSError:
+        if setting.name.endswith(_NAME_FILES):
+            return digest(fingerprint_as_of(Path(str(setting.value)), started_ns))
+        if setting.verdict is None or isinstance(setting.value, Mapping):
+            return digest(setting.value)
+        return spell(setting.value, is_choice=True)
+    except (OSError, TypeError):
         return None
 
 

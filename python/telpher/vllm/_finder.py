@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .. import Chunk, Error, Identity, Match, Namespace, Tier
+from .. import Chunk, DescribedGroup, Error, Identity, Match, Namespace, Tier
 from ._geometry import Geometry
 from ._log import logger
 
@@ -57,7 +57,10 @@ class Finder:
         self._first_needed = first_needed
         self._resting_until = 0.0
         self._block_bytes = [
-            sum(group.page_bytes) * (1 if group.replicated else identity.ranks) for group in identity.groups
+            len(group.layers) * group.heads * group.row_bytes * group.chunk_rows // shape.kept_blocks
+            if isinstance(group, DescribedGroup)
+            else sum(group.page_bytes) * (1 if group.replicated else identity.ranks)
+            for group, shape in zip(identity.groups, geometry.groups, strict=True)
         ]
 
     def bytes_of(self, chunks: Sequence[Chunk]) -> int:

@@ -1,21 +1,49 @@
-"""Collects everything that decides the bytes of an engine's pages."""
+"""Collects what decides the values in an engine's pages, and nothing else.
 
-import hashlib
+Each worker describes what it sees, which in a pipeline is only its own stage. The identity is made of those.
+"""
+
 import platform
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 import vllm
-from vllm.config import ModelConfig, VllmConfig
-from vllm.config.utils import normalize_value
+from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from .. import Group, Identity
+from .. import DescribedGroup, Group, Identity
 from ._factors import engine_factors
 from ._geometry import Geometry
+from ._layout import Pages
 from ._log import logger
+from ._models import is_quantised, is_quantised_by_shard, model_fields
+from ._rows import Rows, Shape
 from ._settings import Settings
-from ._sources import UnprovableError, fingerprint_weights, model_configs
+from ._sources import UnprovableError, fingerprint_companions, fingerprint_weights
+from ._spelling import digest
+
+
+@dataclass(frozen=True)
+class Description:
+    """What one worker knows. It pickles."""
+
+    weights: str
+    # If there are any, no other engine shares the chunks.
+    doubts: tuple[str, ...]
+    # Tells this run from any other.
+    instance: str
+    # Those that any engine has which computes the same values.
+    fields: dict[str, str]
+    hardware: str
+    is_quantised_by_shard: bool
+    # The worker's caches as rows, in the model's order, or else why they cannot be seen so.
+    shapes: tuple[Shape, ...]
+    obstacle: str
+    # And as opaque pages, with a digest of all that orders their bytes.
+    pages: tuple[Group, ...]
+    layout: str
 
 
 def engine_start_ns(config: VllmConfig) -> int:
@@ -23,68 +51,164 @@ def engine_start_ns(config: VllmConfig) -> int:
     return int(config.instance_id.partition("_")[0])
 
 
-def build_identity(
+def describe_worker(
     config: VllmConfig,
     cache: KVCacheConfig,
     settings: Settings,
     geometry: Geometry,
     layers: Mapping[str, torch.Tensor],
-    pages: Sequence[Sequence[torch.Tensor]],
+    pages: Pages,
+    rows: Rows,
     models: Sequence[torch.nn.Module],
-) -> Identity:
-    """Is for workers, since only they know the attention back end. They hand the result to the scheduler."""
-    ranks = config.parallel_config.tensor_parallel_size
-    replicated = ranks > 1 and cache.kv_tp_replicas == ranks
-    groups = [
-        Group(
-            page_bytes=tuple(tensor.shape[1] for tensor in tensors),
-            chunk_blocks=shape.kept_blocks,
-            replicated=replicated,
-        )
-        for shape, tensors in zip(geometry.groups, pages, strict=True)
-    ]
-    factors = engine_factors(config, engine_start_ns(config))
+) -> Description:
+    started_ns = engine_start_ns(config)
+    factors = engine_factors(config, started_ns)
     doubts = [f"it cannot compare {name} with theirs" for name in factors.unprovable]
+    weights, companions = settings.weights or "", {}
     try:
-        weights = settings.weights or fingerprint_weights(config, models, engine_start_ns(config))
+        if not weights:
+            weights, companions = (
+                fingerprint_weights(config, models, started_ns),
+                fingerprint_companions(config, started_ns),
+            )
     except UnprovableError as cause:
         doubts.append(str(cause))
-    if doubts:
-        logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(doubts))
-        weights = f"unknown {platform.node()} {config.instance_id} {config.parallel_config.data_parallel_index}"
-    return Identity(
-        model=config.model_config.model,
+    ranks = config.parallel_config.tensor_parallel_size
+    replicated = ranks > 1 and cache.kv_tp_replicas == ranks
+    return Description(
         weights=weights,
-        data_type=f"{config.model_config.dtype} {config.cache_config.cache_dtype}",
-        ranks=ranks,
-        groups=tuple(groups),
-        extra={
+        doubts=tuple(doubts),
+        instance=f"{platform.node()} {config.instance_id} {config.parallel_config.data_parallel_index}",
+        fields={
+            **model_fields(config, models, by_name=bool(settings.weights)),
+            **companions,
+            **factors.fields,
             "vllm": vllm.__version__,
             "chunk_tokens": str(geometry.chunk_tokens),
-            "hardware": _hardware(pages[0][0].device),
-            "model": _digest([_describe_model(model) for model in model_configs(config)]),
-            "attention": _digest(config.attention_config),
+            "lookahead_tokens": str(config.num_hash_lookahead_tokens),
             # Such an engine promises the same bits whatever the batch, which another's chunks would break.
             "batch_invariant": str(vllm.envs.VLLM_BATCH_INVARIANT),
-            "layout": _digest(_describe_layout(config, cache, layers)),
-            **factors.digests,
+            "managers": digest([(group.manager_cls, group.manager_config.params) for group in cache.kv_cache_groups]),
         },
+        hardware=hardware(next(iter(layers.values())).device),
+        is_quantised_by_shard=is_quantised_by_shard(config, models),
+        shapes=rows.shapes,
+        obstacle=rows.obstacle,
+        pages=tuple(
+            Group(tuple(tensor.shape[1] for tensor in tensors), shape.kept_blocks, replicated)
+            for shape, tensors in zip(geometry.groups, pages.tensors, strict=True)
+        ),
+        layout=digest(describe_layout(config, cache, layers)),
     )
 
 
-def _describe_model(model: ModelConfig) -> object:
-    """vLLM's own list of what shapes the computation covers RoPE, quantisation and --hf-overrides."""
-    media = model.multimodal_config
-    return model.compile_factors(), media and (
-        media.mm_processor_kwargs,
-        media.media_io_kwargs,
-        media.video_pruning_rate,
-        media.video_pruning_method,
-        media.mm_encoder_attn_dtype,
+def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) -> Identity:
+    """Takes the descriptions of each stage's ranks, or of one for each. Every worker gets the same from the same."""
+    workers = [worker for stage in stages for worker in stage]
+    names = sorted({name for worker in workers for name in worker.fields})
+    fields = {name: _agreed([worker.fields[name] for worker in workers if name in worker.fields]) for name in names}
+    weights = _agreed([worker.weights for worker in workers])
+    if doubts := list(dict.fromkeys(doubt for worker in workers for doubt in worker.doubts)):
+        logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(doubts))
+        weights = f"unknown {workers[0].instance}"
+    groups: Sequence[Group | DescribedGroup]
+    if obstacle := _obstacle(config, stages):
+        logger.info_once("Telpher shares only with engines of these parallel sizes, blocks and layout: %s", obstacle)
+        groups, firsts = [group for stage in stages for group in stage[0].pages], []
+        fields |= _opaque_fields(config, workers)
+    else:
+        shapes = [shape for stage in stages for shape in stage[0].shapes]
+        groups, is_cut_alike = _described_groups(config, shapes)
+        firsts = list(accumulate((len(stage[0].shapes) for stage in stages[:-1]), initial=0))
+        fields |= _described_fields(config, workers, shapes, is_cut_alike)
+    if any(worker.is_quantised_by_shard for worker in workers):
+        logger.info_once("Telpher shares only with engines of these parallel sizes: each rank quantises its own part")
+        fields["shards"] = _shards(config)
+    return Identity(
+        model=config.model_config.architecture,
+        label=config.model_config.model,
+        weights=weights,
+        data_type=f"{config.model_config.dtype} {config.cache_config.cache_dtype}",
+        ranks=config.parallel_config.tensor_parallel_size,
+        stages=firsts,
+        groups=groups,
+        extra=fields,
     )
 
 
-def _describe_layout(config: VllmConfig, cache: KVCacheConfig, layers: Mapping[str, torch.Tensor]) -> object:
+def is_described(identity: Identity) -> bool:
+    return isinstance(identity.groups[0], DescribedGroup)
+
+
+def _agreed(values: Sequence[str]) -> str:
+    return values[0] if len(set(values)) == 1 else digest(values)
+
+
+def _obstacle(config: VllmConfig, stages: Sequence[Sequence[Description]]) -> str:
+    """Says why the cache cannot be cut another way, if it cannot."""
+    parallel = config.parallel_config
+    shapes = [shape for stage in stages for shape in stage[0].shapes]
+    kinds = {(shape.group, shape.rank_heads, shape.row_bytes, shape.chunk_rows) for shape in shapes}
+    obstacles = {
+        "batch-invariant mode promises the same bits": vllm.envs.VLLM_BATCH_INVARIANT,
+        "ranks divide the tokens": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        **{worker.obstacle: True for stage in stages for worker in stage if worker.obstacle},
+        "a stage has no cache": not all(stage[0].shapes for stage in stages),
+        "a stage's ranks differ": any(worker.shapes != stage[0].shapes for stage in stages for worker in stage),
+        "a group's layers differ in their heads": len(kinds) > len({shape.group for shape in shapes}),
+    }
+    return next((obstacle for obstacle, is_there in obstacles.items() if is_there), "")
+
+
+def _described_groups(config: VllmConfig, shapes: Sequence[Shape]) -> tuple[list[DescribedGroup], bool]:
+    """Also says whether other numbers of ranks see the same heads. If not, every rank's count as its own."""
+    groups, is_cut_alike = [], True
+    for group in sorted({shape.group for shape in shapes}):
+        layers = [number for number, shape in enumerate(shapes) if shape.group == group]
+        first = shapes[layers[0]]
+        heads = first.heads
+        if heads is None or any(shapes[number].heads != heads for number in layers):
+            heads, is_cut_alike = first.rank_heads * config.parallel_config.tensor_parallel_size, False
+        groups.append(
+            DescribedGroup(layers=layers, heads=heads, row_bytes=first.row_bytes, chunk_rows=first.chunk_rows)
+        )
+    return groups, is_cut_alike
+
+
+def _described_fields(
+    config: VllmConfig, workers: Sequence[Description], shapes: Sequence[Shape], is_cut_alike: bool
+) -> dict[str, str]:
+    fields = {
+        "rows": "; ".join(sorted({shape.form for shape in shapes})),
+        "layers": digest([(shape.name, shape.form, shape.content) for shape in shapes]),
+    }
+    # The device picks the kernels for quantised weights, and those differ in how they round activations.
+    if is_quantised(config) or not all(shape.is_portable for shape in shapes):
+        fields["hardware"] = _agreed([worker.hardware for worker in workers])
+    if not is_cut_alike:
+        logger.info_once("Telpher shares only with engines of this tensor-parallel size: the model cuts its own heads")
+        fields["tensor_parallel_size"] = str(config.parallel_config.tensor_parallel_size)
+    return fields
+
+
+def _opaque_fields(config: VllmConfig, workers: Sequence[Description]) -> dict[str, str]:
+    return {
+        "hardware": _agreed([worker.hardware for worker in workers]),
+        "block_size": str(config.cache_config.block_size),
+        "kv_cache_layout": str(config.cache_config.kv_cache_layout),
+        "attention": digest(config.attention_config),
+        "layers": _agreed([worker.layout for worker in workers]),
+    }
+
+
+def _shards(config: VllmConfig) -> str:
+    parallel = config.parallel_config
+    # Experts are cut over the data-parallel ranks too.
+    experts = f" data={parallel.data_parallel_size} experts={parallel.enable_expert_parallel}"
+    return f"tensor={parallel.tensor_parallel_size}{experts if config.model_config.is_moe else ''}"
+
+
+def describe_layout(config: VllmConfig, cache: KVCacheConfig, layers: Mapping[str, torch.Tensor]) -> object:
     modules = config.compilation_config.static_forward_context
     switches = {name: getattr(vllm.envs, name) for name in vllm.envs.environment_variables if "LAYOUT" in name}
     described: list[object] = [config.cache_config.kv_cache_layout, switches, config.num_hash_lookahead_tokens]
@@ -96,12 +220,8 @@ def _describe_layout(config: VllmConfig, cache: KVCacheConfig, layers: Mapping[s
     return described
 
 
-def _hardware(device: torch.device) -> str:
+def hardware(device: torch.device) -> str:
     """A back end may order a page's elements to suit the instructions that it finds."""
     if device.type == "cuda":
         return "cuda {}.{}".format(*torch.cuda.get_device_capability(device))
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} amx={torch.cpu._is_amx_tile_supported()}"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(normalize_value(value)).encode()).hexdigest()

@@ -12,9 +12,9 @@ from .. import Error, Job
 from ._log import logger
 
 # These call wait_for_layer_load before they read. Before that they write, but only to blocks after the hit's.
-_STOCK_LAYERS = (Attention, ChunkedLocalAttention, MLAAttention)
+STOCK_LAYERS = (Attention, ChunkedLocalAttention, MLAAttention)
 # Models that are defined elsewhere may reach into a layer's cache with kernels of their own.
-_STOCK_OWNERS = ("vllm.model_executor.models.", "vllm.model_executor.layers.mla", "transformers.models.")
+STOCK_OWNERS = ("vllm.model_executor.models.", "vllm.model_executor.layers.mla", "transformers.models.")
 
 
 def hooked_layers(model: torch.nn.Module) -> list[str]:
@@ -22,9 +22,9 @@ def hooked_layers(model: torch.nn.Module) -> list[str]:
     return [
         layer.layer_name
         for owner in model.modules()
-        if type(owner).__module__.startswith(_STOCK_OWNERS)
+        if type(owner).__module__.startswith(STOCK_OWNERS)
         for layer in owner.children()
-        if type(layer) in _STOCK_LAYERS
+        if type(layer) in STOCK_LAYERS
     ]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
+from ._spelling import digest
 from ._weights import Checkpoint, branch_moved_since
 
 # These loaders read the model's folder, and nothing else.
@@ -53,6 +54,22 @@ def fingerprint_weights(config: VllmConfig, models: Sequence[torch.nn.Module], s
     if any(checkpoint.changed_since(started_ns) for checkpoint in checkpoints):
         raise UnprovableError("the model's files changed while vLLM started")
     return " ".join([*words, *_derived_tensors(modules)])
+
+
+def fingerprint_companions(config: VllmConfig, started_ns: int) -> dict[str, str]:
+    """Takes the small files beside the weights that say how to read those, or media. Raises UnprovableError."""
+    fields = {}
+    for prefix, model in zip(("", "draft."), model_configs(config), strict=False):
+        patterns = {"*quant*.json": model.quantization, "*processor*.json": model.is_multimodal_model}
+        try:
+            checkpoint = _find_own(config, model, ())
+            for path in (path for wanted in patterns if patterns[wanted] for path in checkpoint.folder.glob(wanted)):
+                fields[prefix + path.name] = digest(path.read_bytes())
+                if not checkpoint.from_hub and path.stat().st_ctime_ns >= started_ns:
+                    raise OSError(f"{path} changed while vLLM started")
+        except (OSError, ValueError) as cause:
+            raise UnprovableError(f"it cannot fingerprint the model's settings: {cause}") from cause
+    return fields
 
 
 def _load_config(config: VllmConfig, model: ModelConfig) -> LoadConfig:

@@ -9,6 +9,8 @@ from pathlib import Path
 class Verdict(Enum):
     PART = "part"
     HELD = "held"
+    SHAPE = "shape"
+    NAMED = "named"
     PRIVATE = "private"
     DECIDES = "decides"
     MEDIA = "media"

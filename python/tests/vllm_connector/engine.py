@@ -59,9 +59,8 @@ def make_config(model, settings, beside=(), transfer=None, **arguments):
         model=str(model),
         skip_tokenizer_init=True,
         enforce_eager=True,
-        block_size=BLOCK,
         kv_transfer_config=transfer_config(settings, beside, transfer),
-        **defaults | arguments,
+        **defaults | {"block_size": BLOCK} | arguments,
     ).create_engine_config()
 
 

@@ -12,16 +12,17 @@ from unittest import mock
 
 import pytest
 import vllm
+from transformers import LlamaConfig
 from vllm import envs
 from vllm.config import MambaConfig, SpeculativeConfig
-from vllm.config.attention import HiSparseConfig
 from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.lora.request import LoRARequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from telpher.vllm._defaults import variable_default
 from telpher.vllm._factors import adapter_settings, engine_factors
-from telpher.vllm._identity import _describe_model, _digest, engine_start_ns
+from telpher.vllm._identity import engine_start_ns
+from telpher.vllm._models import model_fields
 from telpher.vllm._verdicts import VERDICTS, Verdict, read_verdicts
 from telpher.vllm._versions import TRIED, release
 
@@ -41,7 +42,6 @@ LLAVA = {
     "text_config": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 50000},
 }
 QUANTISED = {"quantization_config": {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}}
-PLAIN_EXTRAS = {"attention", "batch_invariant", "chunk_tokens", "hardware", "layout", "model", "vllm"}
 
 
 def vllms_fields():
@@ -104,34 +104,34 @@ def test_no_configuration_is_judged_as_a_whole():
 def test_what_is_listed_as_held_is_in_the_identity(model):
     reconfigure(model, LLAVA)
     config = make_config(model, {}, max_model_len=512)
-    config.attention_config.hisparse_config = HiSparseConfig()
     config.model_config.quantization_config = QuantizationConfigArgs(linear=QuantSpec())
     owners = {
         "ModelConfig": config.model_config,
         "MultiModalConfig": config.model_config.multimodal_config,
         "QuantizationConfigArgs": config.model_config.quantization_config,
         "QuantSpec": config.model_config.quantization_config.linear,
-        "AttentionConfig": config.attention_config,
-        "HiSparseConfig": config.attention_config.hisparse_config,
     }
 
-    def digest():
-        return _digest([_describe_model(config.model_config), config.attention_config])
-
-    first = digest()
+    config.model_config.hf_config.auto_map = {}
+    other = LlamaConfig(rms_norm_eps=0.125)
+    changes = {"runner": {"runner_type": "pooling"}, "hf_config": {"hf_config": other}}
+    changes["hf_text_config"] = {"hf_text_config": other}
+    first = model_fields(config, [], by_name=False)
     for name in held() - {*HELD_BY_THE_ENGINE, *HELD_BY_AN_ADAPTER}:
         owner, field = name.split(".")
-        with mock.patch.dict(vars(owners[owner]), {field: 0.125}):
-            assert digest() != first, name
+        with mock.patch.dict(vars(owners[owner]), changes.get(field, {field: 0.125})):
+            assert model_fields(config, [], by_name=False) != first, name
     assert held() > {*HELD_BY_THE_ENGINE, *HELD_BY_AN_ADAPTER}
 
 
 HELD_BY_THE_ENGINE = {
     "VllmConfig.num_hash_lookahead_tokens": {"adjust": lambda config: setattr(config, "num_hash_lookahead_tokens", 1)},
     "CacheConfig.cache_dtype": {"adjust": lambda config: setattr(config.cache_config, "cache_dtype", "fp8")},
+    "VLLM_BATCH_INVARIANT": "1",
+}
+HELD_IF_OPAQUE = {
     "CacheConfig.kv_cache_layout": {"layout": "LBNHC"},
     "ParallelConfig.tensor_parallel_size": {"tensor_parallel_size": 2},
-    "VLLM_BATCH_INVARIANT": "1",
     "VLLM_KV_CACHE_LAYOUT": "LBHNC",
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
     "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1",
@@ -143,13 +143,13 @@ HELD_BY_AN_ADAPTER = {
 }
 
 
-@pytest.mark.parametrize("name", HELD_BY_THE_ENGINE)
+@pytest.mark.parametrize("name", HELD_BY_THE_ENGINE | HELD_IF_OPAQUE)
 def test_what_the_engine_holds(start, monkeypatch, name):
-    first, change = identity(start()), HELD_BY_THE_ENGINE[name]
+    first, change = identity(start()), (HELD_BY_THE_ENGINE | HELD_IF_OPAQUE)[name]
     if isinstance(change, str):
         monkeypatch.setenv(name, change)
     other = identity(start(**{} if isinstance(change, str) else change))
-    assert dataclasses.replace(other, extra={name: other.extra[name] for name in PLAIN_EXTRAS}) != first
+    assert dataclasses.replace(other, extra={name: other.extra[name] for name in first.extra}) != first
 
 
 def test_what_an_adapter_holds(start, tmp_path):
@@ -243,10 +243,10 @@ def test_variables_that_split_nothing(start, monkeypatch, variables):
     ],
 )
 def test_a_deciding_variable(start, monkeypatch, name, value, other):
-    start().ask(prompt(200))
+    (plain := start()).ask(prompt(200))
     monkeypatch.setenv(name, value)
     assert [start().ask(prompt(200)) for _ in range(2)] == [0, 192]
-    assert set(identity(start()).extra) == PLAIN_EXTRAS | {name}
+    assert set(identity(start()).extra) == set(identity(plain).extra) | {name}
     monkeypatch.setenv(name, other)
     assert start().ask(prompt(200)) == 0
 
@@ -268,9 +268,9 @@ def test_an_unknown_field(start):
     def engine(value):
         return start(adjust=lambda config: setattr(config, "mamba_config", Newer(rounds_down=value)))
 
-    start().ask(prompt(200))
+    (plain := start()).ask(prompt(200))
     assert [engine(value).ask(prompt(200)) for value in (False, True, True, round, round)] == [192, 0, 192, 0, 0]
-    assert set(identity(engine(True)).extra) == PLAIN_EXTRAS | {"mamba_config.rounds_down"}
+    assert set(identity(engine(True)).extra) == set(identity(plain).extra) | {"mamba_config.rounds_down"}
 
 
 def test_a_dictionary_is_judged_by_its_keys(start):
@@ -344,7 +344,7 @@ def test_settings_that_decide_for_some_models(model, monkeypatch, fields, variab
         monkeypatch.setenv(name, value)
     assert factors(make_config(model, {}, max_model_len=512, **arguments)) == ({}, [])
     reconfigure(model, fields)
-    assert list(factors(make_config(model, {}, max_model_len=512, **arguments)).digests) == entries
+    assert list(factors(make_config(model, {}, max_model_len=512, **arguments)).fields) == entries
 
 
 @pytest.mark.parametrize("fields", [{}, LLAVA], ids=["text", "media"])

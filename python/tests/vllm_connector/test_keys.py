@@ -51,7 +51,6 @@ def ask_with(engine, adapter, held, number=1, seed=0):
         {"dtype": "float16"},
         {"tensor_parallel_size": 2},
         {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}},
-        {"max_model_len": 1024},
         {"layers": (FULL, SHORT_WINDOW)},
         {"settings": {"chunk_tokens": 32}},
         {"settings": {"weights": "step 2"}},

@@ -10,6 +10,9 @@ from telpher.vllm._metrics import _COUNTERS
 from telpher.vllm._settings import read_settings
 
 from .engine import make_config
+from .rows import as_rows
+
+VARYING = ("config.", "transformers", "vllm")
 
 
 def test_record_of_the_connector():
@@ -34,8 +37,9 @@ def test_record_of_chunk_keys(model):
 
 
 def test_record_of_the_identity(start):
-    """The values of its extra fields follow the machine and vLLM's release, so only their names are recorded."""
-    identity = start().ranks[0].call("get_handshake_metadata").identity
-    lines = [f"weights {identity.weights}", f"data type {identity.data_type}", f"extra {sorted(identity.extra)}"]
-    lines += [f"group {list(group.page_bytes)} of {group.chunk_blocks} blocks" for group in identity.groups]
-    record.check("vllm-identity.txt", lines)
+    """The model's configuration has the fields that Transformers gives it, so only one of those is recorded."""
+    identity = start(**as_rows()).ranks[0].call("get_handshake_metadata").identity
+    fields = {name: value for name, value in identity.extra.items() if not name.startswith(VARYING)}
+    fields["config.vocab_size"] = identity.extra["config.vocab_size"]
+    lines = [f"model {identity.model}", f"weights {identity.weights}", f"data type {identity.data_type}"]
+    record.check("vllm-identity.txt", [*lines, *map(str, identity.groups), *map(" ".join, fields.items())])
