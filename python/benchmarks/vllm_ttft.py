@@ -8,7 +8,6 @@ import argparse
 import itertools
 import multiprocessing
 import statistics
-import tempfile
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
@@ -76,8 +75,9 @@ def measure(options: argparse.Namespace, socket: Path, results: Results) -> None
 def compete(contenders: dict[str, Contender], options: argparse.Namespace, socket: Path, results: Results) -> None:
     with ExitStack() as stack:
         starts = {}
-        for name, contender in contenders.items():
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for place, (name, contender) in enumerate(contenders.items()):
+            # The model's path is in the key of vLLM's compile cache, which engines that start in turn thus share.
+            folder = str(socket.with_name(f"model-{place}"))
             starts[name] = contender.call("start", options, folder, socket if name == TELPHER else None, name == OWN)
             stack.callback(contender.shutdown)
             stack.callback(_stop, contender)

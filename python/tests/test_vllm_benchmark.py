@@ -27,7 +27,7 @@ def test_one_engines_failure_leaves_the_other_figures(monkeypatch, capsys, fails
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     benchmark = import_module("vllm_ttft")
     results, options = benchmark.Results(), argparse.Namespace(only=["crowd"], rounds=2)
-    benchmark.compete({"frail": StandIn(fails_at), "sound": StandIn()}, options, Path(), results)
+    benchmark.compete({"frail": StandIn(fails_at), "sound": StandIn()}, options, Path("socket"), results)
     assert (results.table["a miss, ms"]["sound"], results.table["a miss, ms"].get("frail", [])) == ([7, 7], figures)
     [fault] = results.faults
     assert fault.startswith("frail")
