@@ -2,6 +2,7 @@ package owner
 
 import (
 	"encoding/binary"
+	"fmt"
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -45,4 +46,35 @@ func BenchmarkLease(b *testing.B) {
 	run(true, 2*parts)
 	b.Run("store", func(b *testing.B) { run(true, b.N) })
 	b.Run("load", func(b *testing.B) { run(false, b.N) })
+}
+
+// BenchmarkLookup is the owner's cost for a prompt of 64 keys among 16,384, which the last of some alternatives has.
+func BenchmarkLookup(b *testing.B) {
+	const promptKeys, prompts = 64, 256
+	o, err := Open(b.Context(), Config{RAMBytes: promptKeys * prompts * proto.PageBytes})
+	testutil.Check(b, err)
+	defer o.Close(b.Context())
+	c := o.Connect()
+	defer c.Close()
+	keys := make([]proto.Key, promptKeys*prompts)
+	for i := range keys {
+		binary.LittleEndian.PutUint64(keys[i][:], uint64(i+1))
+		request := proto.Request{Lease: uint64(i), Part: proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: keys[i]}, Bytes: 1}
+		testutil.Check(b, c.Begin(proto.Batch{Store: true, Requests: []proto.Request{request}}, func(proto.Grant) {}))
+		testutil.Check(b, c.End(b.Context(), []proto.Ending{{Lease: request.Lease, Moved: true}}))
+	}
+	for _, count := range []int{1, 4} {
+		var alternatives [][]proto.Shelf
+		for split := count - 1; split >= 0; split-- {
+			alternatives = append(alternatives, []proto.Shelf{{Namespace: proto.Namespace{15: byte(split)}, Ranks: 1}})
+		}
+		b.Run(fmt.Sprint("alternatives=", count), func(b *testing.B) {
+			for i := 0; b.Loop(); i++ {
+				q := proto.Query{Shelves: alternatives[0], Others: alternatives[1:], Keys: keys[i%prompts*promptKeys:][:promptKeys]}
+				if answer, err := c.Lookup(b.Context(), q); len(answer.Tiers) != promptKeys {
+					b.Fatalf("%d hits: %v", len(answer.Tiers), err)
+				}
+			}
+		})
+	}
 }

@@ -165,7 +165,13 @@ func (d *directory) scanRecords(op *operation) error {
 		}
 	}
 	d.recordsScanned = op.term.Err() == nil
+	_ = d.removeRecords(op, overlong) // The next tick tries again.
 	return err
+}
+
+// overlong is for a file that can be no record. Kept, it could take the whole capacity.
+func overlong(_ proto.RecordName, f *filing) bool {
+	return f.diskBytes > format.DiskBytes(format.MaxRecordBytes)
 }
 
 // pruneRecords removes those that the owner has dropped. One that it could not read stays as long as its identity.
@@ -176,7 +182,7 @@ func (d *directory) pruneRecords(op *operation) error {
 	known := &d.owner.identities
 	_, err := d.listRecords(op, nil)
 	return cmp.Or(err, d.removeRecords(op, func(name proto.RecordName, f *filing) bool {
-		return known.find(name) == nil && (f.content != nil || known.byStem[name.Digest.Stem()] == nil)
+		return overlong(name, f) || known.find(name) == nil && (f.content != nil || known.byStem[name.Digest.Stem()] == nil)
 	}))
 }
 
@@ -193,7 +199,7 @@ func (d *directory) mendRecords(op *operation) {
 func (d *directory) removeRecords(op *operation, unwanted func(proto.RecordName, *filing) bool) (failure error) {
 	for _, name := range slices.SortedFunc(maps.Keys(d.filed), proto.RecordName.Compare) {
 		f := d.filed[name]
-		if f == nil || f.busy || d.state != up || !unwanted(name, f) {
+		if f == nil || f.busy || d.state == down || !unwanted(name, f) {
 			continue
 		}
 		f.busy = true

@@ -186,7 +186,7 @@ func TestARecordLivesAsLongAsItsIdentity(t *testing.T) {
 func TestDamagedAndFalseRecordsAreReplaced(t *testing.T) {
 	play(t, func(s scene) {
 		disk, p := newDisk(), chunks(1, 1)
-		a := s.open(owner.Config{}, disk)
+		a := s.open(owner.Config{CapacityBytes: MiB}, disk)
 		for split := range byte(3) {
 			a.announce(p.inSplit(split))
 		}
@@ -199,7 +199,10 @@ func TestDamagedAndFalseRecordsAreReplaced(t *testing.T) {
 		lie.Label = falseLabel
 		testutil.Check(s, errors.Join(
 			vfs.WriteFile(a.system, path(0), unix.O_TRUNC, format.EncodeRecord(&lie)), vfs.WriteFile(a.system, path(1), 0, make([]byte, 16)), a.system.Remove(path(2))))
+		testutil.Check(s, vfs.WriteFile(a.system, path(3), unix.O_CREAT, make([]byte, 2*MiB)))
 		testutil.Equal(s, "the splits", a.reopen().splits(p), "0!")
+		s.sleep(stall)
+		testutil.Equal(s, "files, less the one that is longer than the cap", len(recordFiles(disk)), 2)
 		testutil.Equal(s, "the chunk", a.tiers(p), "d")
 
 		for split := range byte(3) {
