@@ -90,6 +90,9 @@ func (o *Owner) hearOthers(ctx context.Context, of proto.Stem, news bool) {
 	awaited := func(t *openTier) bool {
 		return t.state == scanning && !t.dir.recordsScanned || t.state == up && slices.Contains(t.unsurveyed, of)
 	}
-	for slices.ContainsFunc(o.tiers.all, awaited) && o.await(ctx, o.identities.heard.Next()) == nil {
+	for slices.ContainsFunc(o.tiers.all, awaited) {
+		if o.await(ctx, o.identities.heard.Next()) != nil {
+			return
+		}
 	}
 }

@@ -34,7 +34,7 @@ func TestStalledBackendTurnsIntoMisses(t *testing.T) {
 		var prefixes []int
 		for range 3 {
 			s.fork(a.client.process, func() {
-				tiers, _, _ := a.client.lookup(far.query())
+				tiers, _ := a.client.lookup(far.query())
 				prefixes = append(prefixes, len(tiers))
 			})
 		}

@@ -139,13 +139,13 @@ func call[T any](ctx context.Context, c *connection, do func() (T, error)) (resu
 	return got.result, got.err
 }
 
-// lookup returns the tiers of the hits, and what releases the hold if q.HoldFor asks for one.
-func (c *client) lookup(q proto.Query) (tiers []proto.Tier, release func(), err error) {
-	answer, release, err := c.ask(q)
-	return answer.Tiers, release, err
+// lookup returns the tiers of the hits.
+func (c *client) lookup(q proto.Query) ([]proto.Tier, error) {
+	answer, _, err := c.ask(q)
+	return answer.Tiers, err
 }
 
-// ask is lookup with the whole answer.
+// ask returns the whole answer, and what releases the hold if q.HoldFor asks for one.
 func (c *client) ask(q proto.Query) (answer proto.Answer, release func(), err error) {
 	s := c.session()
 	if s == nil {

@@ -168,7 +168,7 @@ func (s *storm) tryService(c *client) (err error) {
 		if err = c.flush(); h.config.WriteBytesPerDay > 0 && errors.Is(err, proto.ErrDropped) {
 			err = nil
 		}
-		tiers, _, failure := c.lookup(p.query())
+		tiers, failure := c.lookup(p.query())
 		if err = cmp.Or(err, failure); err == nil && len(tiers) < p.chunks {
 			err = errors.New("what it stored is not found")
 		}

@@ -122,7 +122,7 @@ func (s site) keep(p prompt) {
 func (s site) lookup(q proto.Query) (letters string) {
 	s.Helper()
 	s.in(s.client.process, func() {
-		tiers, _, err := s.client.lookup(q)
+		tiers, err := s.client.lookup(q)
 		testutil.Check(s, err)
 		for _, t := range tiers {
 			letters += t.String()[:1]

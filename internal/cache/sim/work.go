@@ -91,7 +91,7 @@ func (s *storm) work(c *client) {
 		case 1:
 			// A hold that is never released.
 			q.Each, q.HoldFor, q.UntilLoaded = true, 1+s.upTo(4*s.stall), s.oneIn(2)
-			_, _, _ = c.lookup(q)
+			_, _ = c.lookup(q)
 		case 2:
 			// A job that asks for everything at once, without a lookup, and may not wait for it.
 			j.store, j.windowBytes, j.patience = s.oneIn(2), largeDiskBytes, pick(s.kernel, j.patience, time.Millisecond)
