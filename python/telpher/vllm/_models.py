@@ -39,7 +39,7 @@ _REQUANTISERS = ("VLLM_HUMMING_ONLINE_QUANT_CONFIG", "VLLM_FP8_MOE_REQUANT")
 def model_fields(config: VllmConfig, models: Sequence[torch.nn.Module], by_name: bool) -> dict[str, str]:
     """by_name is for weights that have no fingerprint, which only their name tells from another model's."""
     sources = _sources(models)
-    fields = {}
+    fields: dict[str, str] = {}
     for prefix, model in zip(("", "draft."), model_configs(config), strict=False):
         found = [*_held(model), *_limits(model, sources), *(_names(model) if by_name else ())]
         fields |= {prefix + name: value for name, value in found}

@@ -38,6 +38,7 @@ from ._settings import Settings
 from ._speed import PrefillMeter
 from ._stores import finished_by
 from ._support import may_overlap, may_overtake
+from ._survey import log_holdings, survey
 from ._ways import Timetable, Way
 
 # A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
@@ -94,6 +95,7 @@ class SchedulerSide:
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
+        survey(self._cache, partial(log_holdings, namespace.digest))
 
     def offer(self, request: Request, computed: int) -> int | None:
         """Returns how many tokens are worth loading after those that vLLM has, or None to be asked again."""

@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -130,7 +131,7 @@ class Engine:
         self._depth = config.max_concurrent_batches
         self._numbers = itertools.count()
         self._flavours, self._positions = {}, {}
-        self.weights = (model / "pytorch_model.bin").read_bytes()
+        self.weights = Path(model, "pytorch_model.bin").read_bytes()
         # Lets a request read what other weights or another connector left in vLLM's own cache.
         self.is_credulous = False
         self.nans = Counter()

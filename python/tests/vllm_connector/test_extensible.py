@@ -11,6 +11,7 @@ from vllm.v1.worker import extensible_kv_cache
 from . import rank
 from .engine import plan, prompt
 from .layers import FULL, LATENT, MAMBA, SHORT_WINDOW
+from .rows import as_rows
 
 GRANULE = 1 << 21
 
@@ -38,6 +39,19 @@ class Reservation:
 def test_an_extensible_cache_shares_chunks_with_a_fixed_one(start, monkeypatch, layers, loaded, layout):
     fixed = start(layers=layers, layout=layout)
     fixed.ask(prompt(340))
+    extend_caches(monkeypatch, fixed, layers, layout)
+    assert start(layers=layers, layout=layout, blocks=100).ask(prompt(340)) == loaded
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "LBHNC", "BLHNC", "BLNHC"])
+def test_the_default_gpu_engine_shares_chunks_with_another_shape(start, monkeypatch, layout):
+    start(**as_rows(2)).ask(prompt(340))
+    default = as_rows(block=64) | {"layout": layout}
+    extend_caches(monkeypatch, start(**default), default["layers"], layout)
+    assert start(**default, blocks=100).ask(prompt(340)) == 320
+
+
+def extend_caches(monkeypatch, fixed, layers, layout):
     [reserved], _ = plan(deepcopy(fixed.config), layers, layout, 1001)
 
     def allocate(cache, device, layout, kernel_blocks):
@@ -48,4 +62,3 @@ def test_an_extensible_cache_shares_chunks_with_a_fixed_one(start, monkeypatch, 
 
     monkeypatch.setattr(extensible_kv_cache, "ExtensibleTensor", Reservation)
     monkeypatch.setattr(rank, "allocate_kv_cache", allocate)
-    assert start(layers=layers, layout=layout, blocks=100).ask(prompt(340)) == loaded
