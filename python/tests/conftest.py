@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 import pytest
 import support
@@ -28,6 +29,10 @@ def _need(part: str) -> ModuleType:
         reason = "PyTorch sees no GPU"
     except ImportError as error:
         reason = str(error)
+    return missing(part, reason)
+
+
+def missing(part: str, reason: str) -> NoReturn:
     if part in os.environ.get("TELPHER_REQUIRE", "").split(","):
         pytest.fail(f"TELPHER_REQUIRE names {part}, but: {reason}", pytrace=False)
     pytest.skip(f"no {part}: {reason}", allow_module_level=True)

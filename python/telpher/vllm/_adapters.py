@@ -1,12 +1,11 @@
 """Names a LoRA adapter by its weights, for as long as the workers can have read no others."""
 
-import secrets
-
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
 from ._factors import adapter_settings
 from ._identity import engine_start_ns
+from ._lockstep import Schedulers
 from ._log import logger
 from ._messages import AdapterRead
 from ._weights import Checkpoint
@@ -15,8 +14,9 @@ from ._weights import Checkpoint
 class Adapters:
     """Workers know an adapter by its id, and vLLM's prefix cache by its path. Each must only ever mean one thing."""
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, secret: str, schedulers: Schedulers) -> None:
         self._config = config
+        self._schedulers = schedulers
         lora = config.lora_config
         self._applied = lora and (
             lora.lora_dtype,
@@ -24,14 +24,19 @@ class Adapters:
             lora.enable_tower_connector_lora,
             *adapter_settings(config).items(),
         )
-        self._private = secrets.token_hex(16)
+        self._private = secret
         self._first_path: dict[int, str] = {}
         self._first_files: dict[str, Checkpoint] = {}
+        self._first_contents: dict[str, str] = {}
         self._fingerprints: dict[str, str | None] = {}
+        self._compared: set[str] = set()
         self._refusals: dict[str, str] = {}
 
     def name(self, adapter: LoRARequest) -> str | None:
         """Returns None if the weights cannot be known. Such requests are neither loaded nor stored."""
+        return self._schedulers.unanimous(self._name(adapter))
+
+    def _name(self, adapter: LoRARequest) -> str | None:
         try:
             fingerprint = self._fingerprint(adapter)
         except (OSError, ValueError) as cause:
@@ -47,6 +52,9 @@ class Adapters:
                 self._refusals[path] = "it has shared an id with an adapter at another path"
         elif read.files is None:
             self._refusals[read.path] = "a worker has taken its weights from something other than those files"
+        elif isinstance(read.files, str):
+            if read.files != self._first_contents.setdefault(read.path, read.files):
+                self._refusals[read.path] = "its files differ between hosts, or changed while vLLM ran"
         elif read.files != self._first_files.setdefault(read.path, read.files):
             self._refusals[read.path] = "its files changed while vLLM ran"
 
@@ -55,6 +63,9 @@ class Adapters:
         path = adapter.lora_path
         files = Checkpoint.find(path)
         self.note(AdapterRead(adapter.lora_int_id, path, files))
+        if path in self._first_contents and path not in self._refusals and path not in self._compared:
+            self._compared.add(path)
+            self.note(AdapterRead(adapter.lora_int_id, path, files.fingerprint()))
         if path in self._refusals:
             raise ValueError(self._refusals[path])
         if path not in self._fingerprints:

@@ -1,19 +1,18 @@
 """vLLM's interface, passed on to the scheduler's half or a worker's."""
 
-import platform
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
-    KVConnectorHandshakeMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
@@ -29,21 +28,23 @@ from ._engine import Engine
 from ._follower import Follower
 from ._geometry import Geometry
 from ._hooks import caller_with, required_caller
-from ._identity import build_identity, describe_worker, is_described
+from ._identity import build_identity, describe_worker
 from ._internals import RELIED_ON
 from ._layers import Gate, hooked_layers
 from ._layout import pages_by_group
+from ._lockstep import Schedulers, schedulers_of
 from ._log import logger
 from ._media import keep_clients_names_apart
 from ._messages import Introduction, Orders, Report
 from ._metrics import Counts, PrometheusCounters
 from ._parameters import models_of
-from ._reserve import release, reserve
+from ._reserve import reserve
 from ._rows import rows_by_group
 from ._scheduler import SchedulerSide
-from ._server import ensure_server
+from ._server import Place, ensure_server
 from ._settings import read_settings
-from ._support import check_engine, check_failure_policy
+from ._split import Split
+from ._support import check_agreement, check_company, check_engine, check_failure_policy
 from ._versions import check_release
 from ._worker import WorkerSide
 from ._writers import find_writers
@@ -64,7 +65,8 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         check_engine(vllm_config, kv_cache_config)
         if role == KVConnectorRole.WORKER:
             check_failure_policy(vllm_config)
-        self._geometry = Geometry.of(kv_cache_config, self._settings.chunk_tokens)
+        context_ranks = vllm_config.parallel_config.decode_context_parallel_size
+        self._geometry = Geometry.of(kv_cache_config, self._settings.chunk_tokens, context_ranks)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
@@ -97,20 +99,14 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         pages = pages_by_group(cache, config.cache_config.get_resolved_kv_cache_layout(), kv_caches, gate.numbers)
         models = models_of(worker)
         rows = rows_by_group(cache, self._geometry, kv_caches, find_writers(config, models), gate.numbers)
-        description = describe_worker(config, cache, settings, self._geometry, kv_caches, pages, rows, models)
-        identity = build_identity(config, [[description]])
-        if is_described(identity):
-            pages = rows.pages
+        self._description = describe_worker(config, cache, settings, self._geometry, kv_caches, pages, rows, models)
         if settings.server is None:
             ensure_server(settings)
-        release(worker, settings)
-        self._worker = WorkerSide(
-            settings, self._geometry, identity, pages, gate, get_tensor_model_parallel_rank(), worker
-        )
+        self._worker = WorkerSide(config, settings, self._geometry, pages, rows.pages, gate, worker)
 
     def get_handshake_metadata(self) -> Introduction:
-        self._worker.begin_watch(self._vllm_config)
-        return Introduction(self._worker.identity, platform.node(), self._worker.slot, self._worker.count_layers())
+        worker, place = self._worker, Place.here(self._settings)
+        return Introduction(self._description, place, worker.name, worker.slot, worker.count_layers())
 
     def unregister_kv_caches(self) -> None:
         self._worker.detach()
@@ -150,19 +146,23 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, KVConnectorHandshakeMetadata]) -> None:
-        first, *others = [word for word in metadata.values() if isinstance(word, Introduction)]
-        for other in others:
-            if other != first:
-                raise ValueError(
-                    f"Telpher needs every rank on one host, with one layout, and found {first} and {other}"
-                )
-        # vLLM repeats this after every sleep.
-        if not hasattr(self, "_scheduler"):
-            engine = Engine(required_caller("model_executor", "engine core"), first.slot)
-            is_alone = engine.scheduler.connector is self
-            self._scheduler = SchedulerSide(self._vllm_config, self._settings, self._geometry, first, engine, is_alone)
-            Follower(engine, self._scheduler).start()
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:
+        """Takes each worker's word by its stage and rank. vLLM repeats this after every sleep."""
+        if hasattr(self, "_scheduler"):
+            return
+        config, core = self._vllm_config, required_caller("model_executor", "engine core")
+        is_alone = core.scheduler.connector is self
+        check_company(config, is_alone)
+        schedulers = Schedulers(schedulers_of(config))
+        check_agreement(config, self._settings, schedulers)
+        words = dict(sorted(word for own in schedulers.gather(metadata) for word in own.items()))
+        stages = [[words[key].description for key in keys] for _, keys in groupby(words, itemgetter(0))]
+        split = Split.of(build_identity(config, stages), stages, [word.place for word in words.values()])
+        engine = Engine(core, words[0, 0].slot, schedulers)
+        layers = min(word.layers for word in words.values())
+        self._scheduler = SchedulerSide(config, self._settings, self._geometry, split, layers, engine, is_alone)
+        engine.call_workers(WorkerSide.join, [word.name for word in words.values()], split)
+        Follower(engine, self._scheduler).start()
 
     def may_load_async(self, request: Request) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer and request.num_tokens >= self._geometry.chunk_tokens)

@@ -8,19 +8,25 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request, RequestStatus
 
 from . import _internals as internals
+from ._lockstep import Schedulers
 from ._messages import Report
 from ._provenance import LOADED_BY_TELPHER
 from ._worker import call_side
 
 
 class Engine:
-    def __init__(self, core: Any, slot: int) -> None:
+    def __init__(self, core: Any, slot: int, schedulers: Schedulers) -> None:
         self.core = core
         self.scheduler = core.scheduler
+        self.schedulers = schedulers
         self._slot = slot
 
     def call_workers(self, method: Callable[..., Report], *arguments: object) -> Report:
         """Runs a method of WorkerSide on every rank, after the steps that they have been sent."""
+        return reduce(Report.aggregate, self.schedulers.gather(self.call_own_workers(method, *arguments)))
+
+    def call_own_workers(self, method: Callable[..., Report], *arguments: object) -> Report:
+        """Leaves out those of any other scheduler."""
         reports: list[Report] = self.core.model_executor.collective_rpc(
             call_side, args=(self._slot, method, *arguments)
         )

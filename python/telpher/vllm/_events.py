@@ -7,10 +7,11 @@ from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored, KV
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import ExternalBlockHash, maybe_convert_block_hash, to_event_extra_keys
 
-from .. import EventKind, Subscription
+from .. import EventKind
 from ._finder import Finder
 from ._geometry import Geometry
 from ._progress import Source
+from ._split import HostEvents
 
 # Beyond this, the oldest chunks are withdrawn from the router, though they stay in the cache.
 _MAX_ANNOUNCED_CHUNKS = 1 << 18
@@ -19,7 +20,7 @@ _MAX_ANNOUNCED_CHUNKS = 1 << 18
 class Announcer:
     """Describes chunks as vLLM describes its own blocks, tokens included: llm-d's router drops events without them."""
 
-    def __init__(self, subscription: Subscription, finder: Finder, geometry: Geometry, manager: KVCacheManager) -> None:
+    def __init__(self, subscription: HostEvents, finder: Finder, geometry: Geometry, manager: KVCacheManager) -> None:
         self._subscription = subscription
         self._finder = finder
         self._geometry = geometry

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .. import Chunk, DescribedGroup, Error, Identity, Match, Namespace, Tier
+from .. import Chunk, DescribedGroup, Error, Identity, Match, Tier
 from ._geometry import Geometry
 from ._log import logger
+from ._split import HostView
 
 _HOLD_SECONDS = 120
 # A lookup holds up every request, so after a slow one the server is left alone for a while.
@@ -49,7 +50,7 @@ class Hit:
 
 class Finder:
     def __init__(
-        self, namespace: Namespace, identity: Identity, geometry: Geometry, first_needed: Sequence[Callable[[int], int]]
+        self, namespace: HostView, identity: Identity, geometry: Geometry, first_needed: Sequence[Callable[[int], int]]
     ) -> None:
         """first_needed gives, for each group and the end of a hit, the first token that attention still reads."""
         self._namespace = namespace

@@ -8,6 +8,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from ._engine import Engine
 from ._hooks import intercept
+from ._lockstep import Outputs
 from ._messages import Report
 from ._scheduler import SchedulerSide
 from ._worker import WorkerSide
@@ -17,6 +18,7 @@ class Follower:
     def __init__(self, engine: Engine, side: SchedulerSide) -> None:
         self._engine = engine
         self._side = side
+        self._outputs = Outputs(engine.schedulers, engine.scheduler.requests) if engine.schedulers.count > 1 else None
 
     def start(self) -> None:
         scheduler = self._engine.scheduler
@@ -24,11 +26,14 @@ class Follower:
         intercept(scheduler, "reset_prefix_cache", self._reset)
         intercept(scheduler, "reset_encoder_cache", self._reset_media)
         intercept(scheduler, "set_pause_state", self._pause_or_resume)
-        intercept(self._engine.core, "collective_rpc", self._call_workers)
+        intercept(self._engine.core, "collective_rpc", self._call_own_worker if self._outputs else self._call_workers)
         # A stop string ends a request this way, after its step.
         intercept(self._engine.core, "abort_requests", self._abort)
 
     def _take_output(self, update: Callable[..., object], step: SchedulerOutput, output: ModelRunnerOutput) -> object:
+        if self._outputs:
+            expects_news = self._side.jobs or self._side.candidates or step.kv_connector_metadata.check
+            output = self._outputs.join(output, bool(expects_news))
         is_next = self._side.accept(step, output)
         if self._side.has_unproven_loads():
             self._judge_loads(step, output)
@@ -99,6 +104,11 @@ class Follower:
         results = call(*arguments, **named)
         self._read_weights()
         return results
+
+    def _call_own_worker(self, call: Callable[..., object], *arguments: object, **named: object) -> object:
+        """The caller may do this on one rank alone, where waiting for the other schedulers would hang."""
+        self._engine.call_own_workers(WorkerSide.suspect_change)
+        return call(*arguments, **named)
 
     def _pause_or_resume(self, set_state: Callable[[object], None], state: object) -> None:
         self._side.suspects_change |= self._engine.is_paused()

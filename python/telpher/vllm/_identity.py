@@ -5,7 +5,7 @@ Each worker describes what it sees, which in a pipeline is only its own stage. T
 
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -114,7 +114,7 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
     groups: Sequence[Group | DescribedGroup]
     if obstacle := _obstacle(config, stages):
         logger.info_once("Telpher shares only with engines of these parallel sizes, blocks and layout: %s", obstacle)
-        groups, firsts = [group for stage in stages for group in stage[0].pages], []
+        groups, firsts = [_joined(parts) for parts in zip(*(stage[0].pages for stage in stages), strict=True)], []
         fields |= _opaque_fields(config, workers)
     else:
         shapes = [shape for stage in stages for shape in stage[0].shapes]
@@ -138,6 +138,10 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
 
 def is_described(identity: Identity) -> bool:
     return isinstance(identity.groups[0], DescribedGroup)
+
+
+def _joined(parts: Sequence[Group]) -> Group:
+    return replace(parts[0], page_bytes=[size for part in parts for size in part.page_bytes])
 
 
 def _agreed(values: Sequence[str]) -> str:

@@ -29,6 +29,9 @@ except ImportError:
 # What an untried vLLM has to have, beyond what is imported: all that the connector wraps, sets or takes a default for,
 # and what it needs only on a rare path. A method that is listed with parameters must have just those.
 RELIED_ON = {
+    "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1": [
+        "set_xfer_handshake_metadata_pp_aware(metadata)",
+    ],
     "vllm.v1.core.sched.scheduler.Scheduler": [
         *("connector", "requests", "running", "kv_holding_waiting", "finished_recving_kv_req_ids", "pause_state"),
         *("deferred_frees", "defer_block_free", "_aborted_kv_loads", "has_unfinished_requests", "get_request_counts"),

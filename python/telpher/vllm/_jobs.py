@@ -1,6 +1,5 @@
 """The scheduler's record of the jobs that workers are running, and of what each one keeps alive."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -19,7 +18,7 @@ class Running:
     number: int
     sources: list[Source]
     ranks_left: int
-    began: float = field(default_factory=time.monotonic)
+    began: float
     failed: bool = False
     # A load has these.
     request_id: str = ""
@@ -31,28 +30,32 @@ class Running:
 class Jobs:
     """vLLM keeps a load's blocks until it is reported. A store's are pinned here."""
 
-    def __init__(self, pin: Callable[[list[Source]], Pins], ranks: int) -> None:
+    def __init__(self, pin: Callable[[list[Source]], Pins], ranks: int, now: Callable[[], float]) -> None:
         self._pin = pin
         self._ranks = ranks
+        self._now = now
         self._next_number = 0
         self._running: dict[int, Running] = {}
         self._pins: dict[int, Pins] = {}
         self._unsent_loads: list[Load] = []
         self._unsent_stores: list[Store] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
     def start_load(
         self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match], patience: float | None
     ) -> int:
         job, self._next_number = self._next_number, self._next_number + 1
         self._running[job] = Running(
-            job, sources, self._ranks, request_id=request_id, hit=hit, holds=holds, patience=patience
+            job, sources, self._ranks, self._now(), request_id=request_id, hit=hit, holds=holds, patience=patience
         )
         self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources], patience))
         return job
 
     def start_store(self, sources: list[Source]) -> None:
         job, self._next_number = self._next_number, self._next_number + 1
-        self._running[job], self._pins[job] = Running(job, sources, self._ranks), self._pin(sources)
+        self._running[job], self._pins[job] = Running(job, sources, self._ranks, self._now()), self._pin(sources)
         self._unsent_stores.append(Store(job, [source.chunk for source in sources]))
 
     def take_loads(self) -> list[Load]:
@@ -97,7 +100,7 @@ class Jobs:
 
     def is_late(self) -> bool:
         oldest = next(iter(self._pins), None)
-        return oldest is not None and time.monotonic() - self._running[oldest].began > _LATE_SECONDS
+        return oldest is not None and self._now() - self._running[oldest].began > _LATE_SECONDS
 
     def pins(self) -> Iterator[Pins]:
         return iter(self._pins.values())

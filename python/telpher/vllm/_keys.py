@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 from .. import next_key
 from ._adapters import Adapters
 from ._internals import token_array
+from ._lockstep import ALONE, Schedulers
 from ._media import is_named_by_client
 
 
@@ -60,14 +61,16 @@ class KeyChain:
 class KeySpace:
     """Starts each chain from what all its chunks depend on: the adapter, and the epoch."""
 
-    def __init__(self, config: VllmConfig, chunk_tokens: int) -> None:
+    def __init__(self, config: VllmConfig, chunk_tokens: int, schedulers: Schedulers = ALONE) -> None:
         self._config = config
+        # All private keys come from this, so that an engine's ranks derive the same.
+        self._secret = schedulers.decide(lambda: secrets.token_hex(16))
         self._chunk_tokens = chunk_tokens
-        self.adapters = Adapters(config)
+        self.adapters = Adapters(config, self._secret, schedulers)
         # The weights stay the same through an epoch. Only the first one's keys can be shared.
         self.epoch = 0
         self._epoch_secret = ""
-        self.renew_media()
+        self._media_epoch = 0
         # With both of these off, vLLM names media by a counter instead of their contents.
         media = config.model_config.multimodal_config
         self._hashes_media = bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb))
@@ -79,11 +82,11 @@ class KeySpace:
     def renew(self) -> None:
         """Moves to keys that no other engine, and no later run, will ever derive."""
         self.epoch += 1
-        self._epoch_secret = secrets.token_hex(16)
+        self._epoch_secret = f"{self._secret} {self.epoch}"
 
     def renew_media(self) -> None:
         """Gives up the keys of those media that only vLLM's encoder cache ties to their embeddings."""
-        self._media_secret = secrets.token_bytes(16)
+        self._media_epoch += 1
 
     def start(self, request: Request) -> KeyChain | None:
         """Returns None for a request whose KV its keys could not vouch for."""
@@ -94,7 +97,8 @@ class KeySpace:
         doubtful = [media for media in request.mm_features if doubts_all or is_named_by_client(media)]
         private_from = min((media.mm_position.offset for media in doubtful), default=math.inf)
         lookahead = self._config.num_hash_lookahead_tokens
-        return KeyChain(request, root, self._chunk_tokens, lookahead, private_from, self._media_secret)
+        secret = f"{self._secret} {self._media_epoch}".encode()
+        return KeyChain(request, root, self._chunk_tokens, lookahead, private_from, secret)
 
     def root(self, request: Request) -> bytes | None:
         # A streaming session takes tokens back.

@@ -10,7 +10,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from .. import Chunk, Identity
+from .. import Chunk
+from ._identity import Description
+from ._server import Place
 from ._weights import Checkpoint
 
 
@@ -18,8 +20,10 @@ from ._weights import Checkpoint
 class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-ignore]
     """A worker's word at start-up."""
 
-    identity: Identity
-    host: str
+    description: Description
+    place: Place
+    # No other worker has it.
+    name: str
     # Which of the worker's Telpher connectors this is: MultiConnector may list several.
     slot: int
     # In how many layers a step can take a load.
@@ -54,8 +58,8 @@ class Check(NamedTuple):
 class AdapterRead(NamedTuple):
     adapter_id: int
     path: str
-    # None if it is not known what the worker got.
-    files: Checkpoint | None
+    # None if it is not known what the worker got. Among several hosts, each with its copy, it is a fingerprint.
+    files: Checkpoint | str | None
 
 
 @dataclass

@@ -82,7 +82,8 @@ class Progress:
 
     def _is_cached(self, group: int, number: int) -> bool:
         """What only other hosts have, and was recomputed for being too slow to load, is worth having here."""
-        tier = self.found.tier(group, number) if self.found else Tier.NONE
+        # A load may have failed for another host's share, which no lookup here shows.
+        tier = self.found.tier(group, number) if self.found and self.may_load else Tier.NONE
         return tier != Tier.NONE and (tier <= Tier.DISK or number * self.geometry.chunk_tokens < self.loaded.stop)
 
     def _source(self, group: int, number: int, blocks: Sequence[KVCacheBlock], first_block: int = 0) -> Source:

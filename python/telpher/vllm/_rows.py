@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVQuantMode, MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVQuantMode
 
 from ._geometry import Geometry
 from ._layout import Pages
@@ -63,7 +63,7 @@ def _find_rows(
     numbers: Mapping[str, int],
 ) -> Rows:
     groups = {name: number for number, group in enumerate(cache.kv_cache_groups) for name in group.kv_cache_specs}
-    if any(isinstance(spec, MambaSpec) for group in cache.kv_cache_groups for spec in group.distinct_specs):
+    if any(shape.is_state for shape in geometry.groups):
         raise _ObstacleError("the model has recurrent states")
     if unknown := groups.keys() - writers.keys():
         raise _ObstacleError(f"{min(unknown)} is none of vLLM's usual attention layers")

@@ -1,7 +1,6 @@
 """The connector's half in vLLM's scheduler: decides what is loaded and stored, and when."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -25,7 +24,7 @@ from ._jobs import Jobs, Running
 from ._keys import KeySpace
 from ._limits import Limits
 from ._log import logger
-from ._messages import Check, Introduction, Orders, Report
+from ._messages import Check, Orders, Report
 from ._metrics import Counts
 from ._overlaps import Overlaps
 from ._pace import Pace
@@ -33,9 +32,10 @@ from ._pins import Pins
 from ._progress import Progress, Source
 from ._provenance import Provenance
 from ._searches import Searches
-from ._server import Lookout, connect, disconnect
+from ._server import Lookout, Place, connect, disconnect
 from ._settings import Settings
 from ._speed import PrefillMeter
+from ._split import HostView, Split
 from ._stores import finished_by
 from ._support import may_overlap, may_overtake
 from ._survey import log_holdings, survey
@@ -58,12 +58,15 @@ class SchedulerSide:
         config: VllmConfig,
         settings: Settings,
         geometry: Geometry,
-        workers: Introduction,
+        split: Split,
+        layers: int,
         engine: Engine,
         is_alone: bool,
     ) -> None:
         """Unless it is alone, another connector could store or send what a step computed from a failed load."""
-        identity, cache = workers.identity, engine.scheduler.kv_cache_config
+        identity, cache = split.whole, engine.scheduler.kv_cache_config
+        seats, workers = split.seats_at(Place.here(settings)), len(split.seats)
+        self._hosts = len(split.places)
         assert config.kv_transfer_config is not None
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._stores_wanted = config.kv_transfer_config.is_kv_producer
@@ -71,10 +74,11 @@ class SchedulerSide:
         self._settings = settings
         self._geometry = geometry
         self._engine = engine
+        self._schedulers = schedulers = engine.schedulers
         self._manager = manager = engine.scheduler.kv_cache_manager
         self._cache = connect(settings)
         self._lookout = Lookout(self._cache, settings)
-        self.namespace = namespace = self._cache.namespace(identity)
+        self.namespace = namespace = HostView(self._cache, seats)
         first_needed = [group.get_num_skipped_tokens for group in manager.coordinator.single_type_managers]
         self._finder = Finder(namespace, identity, geometry, first_needed)
         self._searches = Searches(self._finder)
@@ -84,14 +88,14 @@ class SchedulerSide:
         self._pace = Pace()
         # Something may have written to the weights since they were last read whole.
         self.suspects_change = False
-        self.keys = KeySpace(config, geometry.chunk_tokens)
+        self.keys = KeySpace(config, geometry.chunk_tokens, schedulers)
         self.provenance = Provenance(manager, geometry)
-        self.candidates = Candidates(partial(Pins, manager.block_pool), identity.ranks)
-        self.jobs = Jobs(partial(Pins, manager.block_pool), identity.ranks)
+        self.candidates = Candidates(partial(Pins, manager.block_pool), workers)
+        self.jobs = Jobs(partial(Pins, manager.block_pool), workers, schedulers.now)
         self._overtakes = is_alone and may_overtake(config, cache)
-        self._may_overlap = is_alone and may_overlap(config, cache)
+        self._may_overlap = is_alone and may_overlap(config, cache, self._hosts)
         most_tokens = engine.scheduler.max_num_scheduled_tokens
-        self._overlaps = Overlaps(engine, Timetable(workers.layers, self._overtakes, most_tokens, self._speed))
+        self._overlaps = Overlaps(engine, Timetable(layers, self._overtakes, most_tokens, self._speed))
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
@@ -107,12 +111,13 @@ class SchedulerSide:
         limits = progress.limits
         may_load = self._loads_wanted and progress.may_load and not request.skip_reading_external_kv
         most = min(longest_hit(self._engine.scheduler, request), computed + limits.load_tokens) if may_load else 0
-        progress.found = self._find(progress, may_load and limits.may_ask_other_hosts())
+        anywhere = may_load and limits.may_ask_other_hosts()
+        progress.found, speed = self._schedulers.decide(lambda: (self._find(progress, anywhere), self._speed()))
         if progress.found is None:
             return None
         progress.next_chunk = 0
         allowed = progress.found.without(limits.barred_tiers)
-        progress.hit = hit = self._finder.choose(allowed, computed, self._geometry.longest_hit(most), self._speed())
+        progress.hit = hit = self._finder.choose(allowed, computed, self._geometry.longest_hit(most), speed)
         progress.way = Way.BEFORE
         if self._may_overlap and hit.end > hit.start and (size := self._finder.bytes_in_ram(allowed, hit)):
             rate = allowed.rates.get(Tier.RAM)
@@ -126,7 +131,9 @@ class SchedulerSide:
         return request is self._overlaps.offered
 
     def _speed(self) -> float | None:
-        return self._settings.prefill_tokens_per_second or self._meter.tokens_per_second()
+        """Is one host's part of the speed, since each loads only its own share."""
+        speed = self._settings.prefill_tokens_per_second or self._meter.tokens_per_second()
+        return speed and speed / self._hosts
 
     def _find(self, progress: Progress, anywhere: bool) -> Found | None:
         if progress.hit:
@@ -293,7 +300,7 @@ class SchedulerSide:
 
     def _current(self, sources: Sequence[Source]) -> list[Source]:
         """Leaves out the chunks whose weights or adapter have changed since their keys were made."""
-        roots = {request: self.keys.root(request) for request in {source.request for source in sources}}
+        roots = {request: self.keys.root(request) for request in dict.fromkeys(source.request for source in sources)}
         return [source for source in sources if source.root == roots[source.request]]
 
     def _count(self, job: Running, way: Way) -> None:
@@ -303,7 +310,7 @@ class SchedulerSide:
         elif job.failed:
             self.counts.add(failed_loads=1)
         else:
-            tokens, seconds = job.hit.end - job.hit.start, time.monotonic() - job.began
+            tokens, seconds = job.hit.end - job.hit.start, self._schedulers.now() - job.began
             self.counts.add(loads=1, loaded_tokens=tokens, loaded_bytes=size, load_seconds=seconds)
             self.counts.add(loads_within_step=way is Way.WITHIN, loads_joining_step=way is Way.JOINING)
 

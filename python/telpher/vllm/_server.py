@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -26,6 +27,19 @@ def socket_path(settings: Settings) -> Path:
     places: list[Path | str] = [*settings.dir, *filter(None, [settings.s3])]
     name = hashlib.sha256(b"\0".join(map(os.fsencode, places))).hexdigest()[:16]
     return Path(f"/tmp/telpher-{os.getuid()}/{name}.sock")
+
+
+class Place(NamedTuple):
+    """Processes in one place reach one server. A host's name would not tell: containers may share it, or not."""
+
+    machine: str
+    mounts: str
+    socket: Path
+
+    @classmethod
+    def here(cls, settings: Settings) -> "Place":
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return cls(machine, str(Path("/proc/self/ns/mnt").readlink()), socket_path(settings))
 
 
 def connect(settings: Settings) -> Cache:

@@ -11,34 +11,66 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from ._lockstep import Schedulers, schedulers_of
+from ._settings import Settings
+
 # Subclasses free and reuse blocks by rules of their own, so only these very classes will do.
 _MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
 
 
 def check_engine(config: VllmConfig, cache: KVCacheConfig) -> None:
     parallel, model = config.parallel_config, config.model_config
+    device = config.device_config.device_type
     unsupported = {
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        # There each rank has a scheduler, and their lookups could disagree.
-        "the external_launcher executor": parallel.distributed_executor_backend == "external_launcher",
-        f"{config.device_config.device_type} devices": config.device_config.device_type not in ("cuda", "cpu"),
-        "a model without a KV cache": not cache.kv_cache_groups,
-        "a model whose KV depends on later tokens": _reads_ahead(config),
-        "pooling over the whole prompt": model.runner_type == "pooling" and not model.is_prefix_caching_supported,
-        "auxiliary outputs, such as routed experts": config.aux_output_config.enabled,
-        "Mamba layers without --enable-prefix-caching": cache.has_mamba_layers
-        and not config.cache_config.enable_prefix_caching,
+        "prefill context parallelism, since vLLM does not introduce all of its ranks to a connector": (
+            parallel.prefill_context_parallel_size > 1
+        ),
+        f"{device} devices, since it reaches only CUDA's memory and the host's": device not in ("cuda", "cpu"),
+        "a model without a KV cache, which has nothing to keep": not cache.kv_cache_groups,
+        "a model whose KV depends on later tokens, since no other prompt could use it": _reads_ahead(config),
+        "pooling over the whole prompt, which needs the output of the tokens that a hit skips": (
+            model.runner_type == "pooling" and not model.is_prefix_caching_supported
+        ),
+        "auxiliary outputs, such as routed experts, which a hit would lack": config.aux_output_config.enabled,
+        "Mamba layers without --enable-prefix-caching, since vLLM then keeps no state at a chunk's end": (
+            cache.has_mamba_layers and not config.cache_config.enable_prefix_caching
+        ),
         "ReplaySSM, which keeps state outside the pages": config.cache_config.use_replayssm,
     }
     for number, group in enumerate(cache.kv_cache_groups):
-        usable = group.manager_cls in _MANAGERS and number in cache.prefix_cacheable_group_ids
-        unsupported[f"KV cache group {number} ({group.manager_cls.__name__})"] = not usable or group.host_resident
+        name = f"KV cache group {number} ({group.manager_cls.__name__})"
+        unsupported |= {
+            f"{name}, which reuses blocks by rules of its own": group.manager_cls not in _MANAGERS,
+            f"{name}, which vLLM lets no connector keep by prefix": number not in cache.prefix_cacheable_group_ids,
+            f"{name}, whose blocks are in a pool of their own on the host": group.host_resident,
+        }
     if reasons := [feature for feature, present in unsupported.items() if present]:
-        raise ValueError(f"Telpher does not support {', or '.join(reasons)}")
+        raise ValueError(f"Telpher does not support {'; or '.join(reasons)}")
 
 
-def may_overlap(config: VllmConfig, cache: KVCacheConfig) -> bool:
+def check_company(config: VllmConfig, is_alone: bool) -> None:
+    if schedulers_of(config) > 1 and not is_alone:
+        raise ValueError(
+            "Telpher does not support MultiConnector under the external_launcher executor, "
+            "since it cannot keep the ranks' other connectors in agreement"
+        )
+
+
+def check_agreement(config: VllmConfig, settings: Settings, schedulers: Schedulers) -> None:
+    """Each scheduler has its own arguments, and these decide what it does without asking the others."""
+    transfer = config.kv_transfer_config
+    own = {
+        "kv_role": transfer and transfer.kv_role,
+        "chunk_tokens": settings.chunk_tokens,
+        "offload_prompt_only": settings.offload_prompt_only,
+    }
+    everyones = schedulers.gather(own)
+    for name in own:
+        if len(set(values := [given[name] for given in everyones])) > 1:
+            raise ValueError(f"Telpher needs the same {name} on every rank, and found {values}")
+
+
+def may_overlap(config: VllmConfig, cache: KVCacheConfig, hosts: int) -> bool:
     """Says whether a step may read a load that is still under way, and so may compute from one that fails."""
     return not (
         # vLLM copies a recurrent state before it calls any connector.
@@ -47,6 +79,10 @@ def may_overlap(config: VllmConfig, cache: KVCacheConfig) -> bool:
         or envs.VLLM_RAISE_ON_LOGIT_NANS
         # Such engines step together, so a wait would hold up batches that this one cannot see.
         or config.parallel_config.data_parallel_size > 1
+        # The way to load depends on the clock, and each scheduler has its own.
+        or schedulers_of(config) > 1
+        # Another host may have to fetch its share from a slow tier, or may have lost it.
+        or hosts > 1
     )
 
 

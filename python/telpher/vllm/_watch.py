@@ -23,7 +23,8 @@ from ._witness import CHANGED, Look, Witness
 class Watch:
     """Compares the weights with those that its epoch began with. Epoch 0 has the weights of the engine's files."""
 
-    def __init__(self, worker: Any, config: VllmConfig) -> None:
+    def __init__(self, worker: Any, config: VllmConfig, among_hosts: bool) -> None:
+        self._among_hosts = among_hosts
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
         self._looks: deque[tuple[Check, Look, float]] = deque()
         self._reads: list[AdapterRead] = []
@@ -108,7 +109,11 @@ class Watch:
     def _note_read(self, load: Callable[[LoRARequest], object], adapter: LoRARequest) -> object:
         before, loaded, after = _files(adapter), load(adapter), _files(adapter)
         stood_still = after is not None and (after == before or after.from_hub)
-        self._reads.append(AdapterRead(adapter.lora_int_id, adapter.lora_path, after if stood_still else None))
+        read: Checkpoint | str | None = None
+        if after and stood_still:
+            with suppress(OSError):
+                read = after.fingerprint() if self._among_hosts else after
+        self._reads.append(AdapterRead(adapter.lora_int_id, adapter.lora_path, read))
         return loaded
 
 

@@ -1,6 +1,7 @@
 """The connector's half in each of vLLM's workers: runs the scheduler's jobs on one rank's tensors."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,15 +12,20 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from .. import CancelledError, Chunk, Error, Identity, Job, Worker
+from .. import CancelledError, Chunk, Error, Job, Worker
 from ._geometry import Geometry
 from ._hooks import intercept
+from ._identity import is_described
 from ._layers import Gate
 from ._layout import Pages
+from ._lockstep import schedulers_of
 from ._log import logger
 from ._messages import Check, Orders, Report, Store
+from ._pulse import Pulse
+from ._reserve import release
 from ._server import connect, disconnect
 from ._settings import Settings
+from ._split import Split
 from ._watch import Watch
 
 # A reset waits this long for stores, and then cancels them.
@@ -29,8 +35,10 @@ _DRAIN_SECONDS = 2
 @dataclass
 class _Started:
     chunks: list[Chunk]
-    # None if it could not even start.
+    # None if it has not started.
     job: Job | None
+    # The worker's stage has no layer of its chunks, so there is nothing to start.
+    is_needless: bool
     # A load has these.
     request_id: str = ""
     check: Check | None = None
@@ -39,6 +47,9 @@ class _Started:
     spoiled: bool = False
     # vLLM has taken its blocks back, and their ids may be another request's by now.
     abandoned: bool = False
+
+    def could_not_start(self) -> bool:
+        return self.job is None and not self.is_needless
 
 
 def call_side(worker: Any, slot: int, method: Callable[..., Report], *arguments: object) -> Report:
@@ -52,24 +63,29 @@ class WorkerSide:
 
     def __init__(
         self,
+        config: VllmConfig,
         settings: Settings,
         geometry: Geometry,
-        identity: Identity,
         pages: Pages,
+        rows: Pages,
         gate: Gate,
-        rank: int,
         vllm_worker: Any,
     ) -> None:
-        self.identity = identity
+        """The pages and the rows are the same memory. Which of them counts depends on the other workers too."""
+        self.name = secrets.token_hex(16)
         self.gate = gate
+        self._config = config
+        self._settings = settings
         self._pages = pages
-        self._rank = rank
+        self._rows = rows
         self._vllm_worker = vllm_worker
         sides = vars(vllm_worker).setdefault("telpher_sides", [])
         self.slot = len(sides)
         sides.append(self)
         # Only then can vLLM keep the tokens before a failed block: a window would need blocks that it never had.
         self._fails_by_block = len(geometry.groups) == 1 and geometry.groups[0].is_full
+        # Another scheduler may have given the same tokens other blocks.
+        self._fails_by_block &= schedulers_of(config) == 1
         self._loads: dict[int, _Started] = {}
         # The loads that a step may wait for. The scheduler tells vLLM of their end, since it may do so early.
         self._overlapped: dict[int, _Started] = {}
@@ -80,22 +96,35 @@ class WorkerSide:
         self._report = Report()
         self._bad_blocks: set[int] = set()
         self._cache = connect(settings)
-        self._namespace = self._cache.namespace(identity)
         self._worker: Worker | None = None
-        self.attach()
+        self._pulse: Pulse | None = None
+        self._has_joined = False
+        self._suspects_change = False
 
-    def begin_watch(self, config: VllmConfig) -> None:
+    def join(self, names: Sequence[str], split: Split) -> Report:
         """Is for the end of start-up: warming up may still repack weights, and no user can have written to them."""
-        if not hasattr(self, "_watch"):
-            self._watch = Watch(self._vllm_worker, config)
-            intercept(self._vllm_worker, "execute_model", self._execute)
+        self._seat = split.seats[names.index(self.name)]
+        self._namespace = self._cache.namespace(self._seat.identity)
+        if is_described(split.whole):
+            self._pages = self._rows
+        if split.has_several_hosts():
+            self._pulse = Pulse(self._cache)
+        release(self._vllm_worker, self._settings)
+        self._watch = Watch(self._vllm_worker, self._config, split.has_several_hosts())
+        intercept(self._vllm_worker, "execute_model", self._execute)
+        self._has_joined = True
+        self.attach()
+        return Report()
 
     def count_layers(self) -> int:
-        return len({layer for layers in self._pages.layers for layer in layers}) if self.gate.hides_loads() else 1
+        pages = self._rows if self._rows.layers else self._pages
+        return max(1, len({layer for layers in pages.layers for layer in layers})) if self.gate.hides_loads() else 1
 
     def attach(self) -> None:
-        tensors, layers = self._pages
-        self._worker = self._worker or self._namespace.attach(*tensors, rank=self._rank, layers=layers)
+        if self._has_joined and not self._worker:
+            seat = self._seat
+            tensors, layers = map(seat.arrange, self._pages)
+            self._worker = self._namespace.attach(*tensors, rank=seat.rank, stage=seat.stage, layers=layers)
 
     def detach(self) -> None:
         if self._worker:
@@ -104,6 +133,8 @@ class WorkerSide:
 
     def _execute(self, execute: Callable[..., object], step: Any, *arguments: object) -> object:
         """vLLM calls the connector only once it has prepared the step's inputs, or has launched all of it."""
+        if self._suspects_change:
+            self._read_weights()
         if isinstance(orders := step.kv_connector_metadata, Orders) and orders.loads_overtake:
             self._start_loads(orders)
         return execute(step, *arguments)
@@ -111,13 +142,12 @@ class WorkerSide:
     def _start_loads(self, orders: Orders) -> None:
         for load in orders.loads:
             if self._is_new(load.job):
-                by_layer, job = load.patience is not None, None
-                if self._worker and load.chunks:
+                by_layer, job, chunks = load.patience is not None, None, self._seat.own(load.chunks)
+                if self._worker and chunks:
                     stream = False if orders.loads_overtake else None
-                    job = _submit(partial(self._worker.load, by_layer=by_layer, stream=stream), load.chunks)
-                started = _Started(
-                    load.chunks, job, load.request_id, orders.early_check or orders.check, load.patience or 0
-                )
+                    job = _submit(partial(self._worker.load, by_layer=by_layer, stream=stream), chunks)
+                is_needless, check = bool(load.chunks and not chunks), orders.early_check or orders.check
+                started = _Started(chunks, job, is_needless, load.request_id, check, load.patience or 0)
                 (self._overlapped if by_layer else self._loads)[load.job] = started
 
     def begin_step(self, orders: Orders, forward_context: object) -> None:
@@ -149,8 +179,9 @@ class WorkerSide:
     def _start_stores(self, stores: Sequence[Store]) -> None:
         for store in stores:
             if self._is_new(store.job):
-                job = _submit(self._worker.store, store.chunks) if self._worker and store.chunks else None
-                self._stores[store.job] = _Started(store.chunks, job)
+                chunks = self._seat.own(store.chunks)
+                job = _submit(self._worker.store, chunks) if self._worker and chunks else None
+                self._stores[store.job] = _Started(chunks, job, bool(store.chunks and not chunks))
 
     def _is_new(self, job: int) -> bool:
         """A drain may overtake the step that brings a job, which must not start afterwards."""
@@ -171,7 +202,7 @@ class WorkerSide:
             results.finished_recving.add(load.request_id)
             if errors and self._fails_by_block and not load.abandoned:
                 self._bad_blocks.update(block for place in errors for block in load.chunks[place].blocks)
-            elif errors or load.job is None or load.abandoned:
+            elif errors or load.could_not_start() or load.abandoned:
                 results.failed_recving.add(load.request_id)
             _log_failures(errors)
         return results
@@ -182,7 +213,7 @@ class WorkerSide:
 
     def take_report(self) -> Report:
         # vLLM's warm-up takes steps too.
-        if hasattr(self, "_watch"):
+        if self._has_joined:
             self._end_awaited()
             self._watch.collect(self._report)
         for _, errors in self._collect(self._overlapped):
@@ -204,6 +235,9 @@ class WorkerSide:
 
     def _collect(self, jobs: dict[int, _Started]) -> Iterator[tuple[_Started, dict[int, Error]]]:
         """Yields each job that has ended, with the errors of its chunks by their place."""
+        if jobs and self._pulse and self._pulse.has_stopped():
+            logger.warning_once("Telpher gives up its jobs while this host's server does not answer")
+            _end([started.job for started in jobs.values() if started.job], 0)
         for number, started in list(jobs.items()):
             if started.check and not started.abandoned and not self._watch.has_ended(started.check):
                 continue
@@ -212,7 +246,7 @@ class WorkerSide:
             del jobs[number]
             errors = {place: result.error for place, result in enumerate(results) if result.error}
             self._report.ended[number] = 1
-            if errors or started.job is None or started.spoiled:
+            if errors or started.could_not_start() or started.spoiled:
                 self._report.failed.add(number)
             yield started, errors
 
@@ -240,11 +274,20 @@ class WorkerSide:
         self._vllm_worker.synchronize_device()
         return self.take_report()
 
+    def suspect_change(self) -> Report:
+        """Puts read_weights off until the next step, whose report has the result."""
+        self._suspects_change = True
+        return Report()
+
     def read_weights(self) -> Report:
+        self._read_weights()
+        return self.take_report()
+
+    def _read_weights(self) -> None:
         # Whatever prompted this may have written to the cache too, and no load must overtake that.
         self._vllm_worker.synchronize_device()
         self._watch.read_all(self._report)
-        return self.take_report()
+        self._suspects_change = False
 
     def close(self) -> None:
         disconnect(self._cache)

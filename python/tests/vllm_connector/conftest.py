@@ -56,6 +56,15 @@ def server(tmp_path):
 
 
 @pytest.fixture
+def other_server(tmp_path):
+    """That of a second host."""
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(folder, "telpher.sock"), tmp_path / "other chunks")
+        yield server
+        server.stop()
+
+
+@pytest.fixture
 def cache_dir(tmp_path):
     """A directory for which the connector starts its own server."""
     folder = tmp_path / "kv cache"

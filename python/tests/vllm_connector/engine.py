@@ -69,7 +69,12 @@ def plan(config, layers, layout, blocks):
     """Returns each rank's KV cache config, and the scheduler's."""
     config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = layout, blocks
     ranks = config.parallel_config.world_size
-    named = [{f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)} for _ in range(ranks)]
+    stages = config.parallel_config.pipeline_parallel_size
+    named = [
+        {f"model.layers.{n}.attn": layer for n, layer in enumerate(layers) if n * stages // len(layers) == stage}
+        for stage in range(stages)
+        for _ in range(ranks // stages)
+    ]
     groups = kv_cache_planning.get_global_kv_cache_groups(config, named)
     if IS_035:
         caches = kv_cache_planning.get_kv_cache_configs(config, named, [1 << 30] * ranks, groups)
@@ -104,18 +109,21 @@ class Engine:
         adjust=None,
         make_rank=Rank,
         in_process=False,
+        only_rank=None,
         **arguments,
     ):
         """overlap is async scheduling, which vLLM turns off on a CPU. adjust may change the config likewise.
 
         in_process makes it pass for an engine in its caller's process, which is stepped only for requests.
+        With only_rank it has just that worker, as under vLLM's external_launcher.
         """
         self.config = config = make_config(model, settings, **{"max_model_len": 512} | arguments)
         config.scheduler_config.async_scheduling = overlap
         if adjust:
             adjust(config)
         caches, cache = plan(config, layers, layout, blocks)
-        self.ranks = [make_rank(config, deepcopy(own), number, kernel_block) for number, own in enumerate(caches)]
+        self._own = range(len(caches)) if only_rank is None else [only_rank]
+        self.ranks = [make_rank(config, deepcopy(caches[number]), number, kernel_block) for number in self._own]
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             config, cache, StructuredOutputManager(config), block_size, hash_size, collect_stats=True
@@ -142,8 +150,13 @@ class Engine:
         self.scheduler.kv_event_publisher.publish = lambda batch: self.events.extend(batch.events)
 
     def introduce(self):
-        words = {(0, number): rank.call("get_handshake_metadata") for number, rank in enumerate(self.ranks)}
+        keys = [divmod(number, self.config.parallel_config.tensor_parallel_size) for number in self._own]
+        words = {key: rank.call("get_handshake_metadata") for key, rank in zip(keys, self.ranks, strict=True)}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(words)))
+
+    @property
+    def identity(self):
+        return self.scheduler.connector._scheduler.namespace.identity
 
     def add(self, tokens, new_tokens=1, flavour="", sampling=None, limits=None, **fields):
         extra = limits and {"kv_transfer_params": limits}

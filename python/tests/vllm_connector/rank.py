@@ -65,7 +65,6 @@ class Rank:
         hooked = [name for name, _ in self._order if name not in self.unhooked]
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self._connector),
-            mock.patch("telpher.vllm._connector.get_tensor_model_parallel_rank", return_value=number),
             mock.patch("telpher.vllm._connector.hooked_layers", return_value=hooked),
         ):
             self._driver = ActiveKVConnector(config, *[self._layers] if IS_035 else [cache, self._layers, None])
@@ -125,7 +124,7 @@ class Rank:
 
     def _compute(self, work, name, group, may_fail):
         spec, pages = self._cache.kv_cache_groups[group].kv_cache_specs[name], self._pages(name)
-        size, table, end = spec.block_size, work.tables[group], len(work.tokens)
+        size, table, end = spec.block_size * self._context_ranks(spec), work.tables[group], len(work.tokens)
         reads = range(work.reads_from[group] // size, work.start // size)
         writes = range(work.start // size, (end - 1) // size + 1)
         if isinstance(spec, MambaSpec):
@@ -142,7 +141,12 @@ class Rank:
             offset, block = work.detached[group]
             pages[block].copy_(self._page(work, name, spec, work.start + offset, pages[block]))
 
+    def _context_ranks(self, spec):
+        return self._config.parallel_config.decode_context_parallel_size if spec.dcp_sharded else 1
+
     def _page(self, work, name, spec, end, like):
-        rank = 0 if isinstance(spec, MLAAttentionSpec) else self._number
+        rank = self._number % self._config.parallel_config.tensor_parallel_size
+        if isinstance(spec, MLAAttentionSpec):
+            rank %= self._context_ranks(spec)
         data = random.Random(repr((work.tokens[:end], work.flavour, name, rank))).randbytes(like.numel())
         return torch.frombuffer(bytearray(data), dtype=torch.uint8).view(like.shape)

@@ -26,16 +26,19 @@ class Served:
         self._address = f"http://127.0.0.1:{port}"
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
-    def fetch(self, path, body=None):
+    def fetch(self, path, body=None, headers=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._address + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self._address + path, data, {"Content-Type": "application/json"} | (headers or {})
+        )
         with self._open(request, timeout=300) as response:
             return response.read().decode()
 
-    def complete(self, prompt):
+    def complete(self, prompt, headers=None, **fields):
         """Returns the greedy answer's tokens and their log-probabilities, and how many tokens were not computed."""
         body = {"model": "model", "prompt": prompt, "max_tokens": 16, "temperature": 0, "ignore_eos": True}
-        response = json.loads(self.fetch("/v1/completions", body | {"logprobs": 0, "return_token_ids": True}))
+        body |= {"logprobs": 0, "return_token_ids": True} | fields
+        response = json.loads(self.fetch("/v1/completions", body, headers))
         [choice], details = response["choices"], response["usage"].get("prompt_tokens_details") or {}
         return choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens", 0)
 

@@ -1,6 +1,7 @@
 """Starts, stops and damages real servers."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -51,6 +52,11 @@ class Server:
     def kill(self):
         self._process.kill()
         self._process.wait()
+
+    def lose_all(self):
+        self.kill()
+        shutil.rmtree(self.folder)
+        self.start()
 
     def stop(self):
         """Leaves every chunk in its file."""

@@ -69,7 +69,7 @@ def held():
 
 
 def identity(engine):
-    return engine.ranks[0].call("get_handshake_metadata").identity
+    return engine.identity
 
 
 def factors(config):

@@ -17,7 +17,7 @@ def test_each_layout(start, layout):
 
 
 def test_layers_that_lie_together_move_as_one_piece(start):
-    [group] = start(layout="BLHNC").ranks[0].call("get_handshake_metadata").identity.groups
+    [group] = start(layout="BLHNC").identity.groups
     assert group.page_bytes == (2 * PAGE,)
 
 

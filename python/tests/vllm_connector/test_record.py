@@ -38,7 +38,7 @@ def test_record_of_chunk_keys(model):
 
 def test_record_of_the_identity(start):
     """The model's configuration has the fields that Transformers gives it, so only one of those is recorded."""
-    identity = start(**as_rows()).ranks[0].call("get_handshake_metadata").identity
+    identity = start(**as_rows()).identity
     fields = {name: value for name, value in identity.extra.items() if not name.startswith(VARYING)}
     fields["config.vocab_size"] = identity.extra["config.vocab_size"]
     lines = [f"model {identity.model}", f"weights {identity.weights}", f"data type {identity.data_type}"]

@@ -16,7 +16,6 @@ from telpher.vllm._settings import Settings, read_settings
 
 from .engine import prompt
 from .layers import FULL, MAMBA, SINK
-from .rank import Rank
 from .servers import started_socket, stats, stop_started
 
 
@@ -128,9 +127,7 @@ def add_hrm_texts_layer(config):
         ({"transfer": {"kv_load_failure_policy": "fail"}}, '"kv_load_failure_policy": "recompute"'),
         ({"transfer": {"kv_load_failure_policy": "fail"}, "beside": [None]}, "top level"),
         ({"settings": {"chunk_tokens": 100}}, "100 tokens are no multiple of vLLM's blocks of 16"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        (setting("parallel_config.decode_context_parallel_size", 2), "context parallelism"),
-        (setting("parallel_config.distributed_executor_backend", "external_launcher"), "external_launcher"),
+        (setting("parallel_config.prefill_context_parallel_size", 2), "prefill context parallelism, since"),
         (setting("attention_config.use_non_causal", True), "depends on later tokens"),
         ({"adjust": add_hrm_texts_layer}, "depends on later tokens"),
         ({"layers": [SINK]}, "SinkFullAttentionManager"),
@@ -141,16 +138,6 @@ def add_hrm_texts_layer(config):
 def test_refusals(start, options, message):
     with pytest.raises(ValueError, match=message):
         start(**options)
-
-
-def test_ranks_on_two_hosts_are_refused(start, monkeypatch):
-    class Elsewhere(Rank):
-        def call(self, method):
-            monkeypatch.setattr("platform.node", lambda: f"host {id(self)}")
-            return super().call(method)
-
-    with pytest.raises(ValueError, match="every rank on one host"):
-        start(tensor_parallel_size=2, make_rank=Elsewhere)
 
 
 def test_the_started_server_outlives_its_engine(start, cache_dir):

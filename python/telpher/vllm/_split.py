@@ -1,0 +1,130 @@
+"""Gives each worker its part of the identity, by its pipeline stage, its rank and its host. It knows no engine.
+
+The library cuts described groups by itself. An opaque group is cut here, into one for each team: some ranks of one
+stage on one host. So a host's server has whole chunks of its own teams' groups, and is asked only about those.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import Cache, Chunk, Event, Group, Identity, Match, Subscription
+from ._identity import Description, is_described
+from ._server import Place
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place in a split."""
+
+    identity: Identity
+    stage: int
+    rank: int
+    host: int
+    # For each of vLLM's groups in which the worker has layers, the identity's.
+    groups: dict[int, int]
+
+    def own(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        groups = self.groups
+        return [
+            chunk if groups[chunk.group] == chunk.group else replace(chunk, group=groups[chunk.group])
+            for chunk in chunks
+            if chunk.group in groups
+        ]
+
+    def arrange(self, by_group: Sequence[list[Any]]) -> list[list[Any]]:
+        """Takes a list for each of vLLM's groups, and returns one for each of the identity's."""
+        arranged: list[list[Any]] = [[] for _ in self.identity.groups]
+        for group, number in self.groups.items():
+            arranged[number] = by_group[group]
+        return arranged
+
+
+@dataclass(frozen=True)
+class Split:
+    # This has vLLM's groups, each with the layers of all stages.
+    whole: Identity
+    # Stage by stage, and then rank by rank.
+    seats: list[Seat]
+    places: list[Place]
+
+    @classmethod
+    def of(cls, whole: Identity, stages: Sequence[Sequence[Description]], places: Sequence[Place]) -> "Split":
+        """Takes each worker's description and place."""
+        distinct = list(dict.fromkeys(places))
+        hosts = [distinct.index(place) for place in places]
+        return cls(whole, (_described_seats if is_described(whole) else _opaque_seats)(whole, stages, hosts), distinct)
+
+    def has_several_hosts(self) -> bool:
+        return len(self.places) > 1
+
+    def seats_at(self, place: Place) -> list[Seat]:
+        """Returns those of the workers whose server a scheduler there can ask."""
+        # It may be in a container of its own.
+        near = [other for other in self.places if other._replace(mounts=place.mounts) == place]
+        if not near:
+            raise ValueError(
+                "Telpher does not support a scheduler on a host without any of its engine's workers, "
+                f"since it asks its own host's server what they have stored. None uses {place.socket} on this host"
+            )
+        host = self.places.index(place if place in near else near[0])
+        return [seat for seat in self.seats if seat.host == host]
+
+
+def _described_seats(whole: Identity, stages: Sequence[Sequence[Description]], hosts: list[int]) -> list[Seat]:
+    seats = []
+    for number, host in enumerate(hosts):
+        stage, rank = divmod(number, whole.ranks)
+        groups = {shape.group: shape.group for shape in stages[stage][rank].shapes}
+        seats.append(Seat(replace(whole, hosts=hosts, host=host), stage, rank, host, groups))
+    return seats
+
+
+def _opaque_seats(whole: Identity, stages: Sequence[Sequence[Description]], hosts: list[int]) -> list[Seat]:
+    neighbours: dict[tuple[int, int], list[int]] = {}
+    for number, host in enumerate(hosts):
+        neighbours.setdefault((number // whole.ranks, host), []).append(number)
+    # An identity has one number of ranks for all its groups.
+    size = math.gcd(*map(len, neighbours.values()))
+    teams = sorted(some[first : first + size] for some in neighbours.values() for first in range(0, len(some), size))
+    groups: list[Group] = []
+    numbers: list[dict[int, int]] = []
+    for team in teams:
+        own = {group: pages for group, pages in enumerate(stages[team[0] // whole.ranks][0].pages) if pages.page_bytes}
+        numbers.append({group: number for number, group in enumerate(own, len(groups))})
+        groups += own.values()
+    extra = {**whole.extra, "teams": f"{teams} of {whole.ranks} ranks a stage"} if teams[1:] else whole.extra
+    identity = replace(whole, ranks=size, groups=groups, extra=extra)
+    seats = {
+        worker: Seat(identity, 0, rank, hosts[worker], own_numbers)
+        for team, own_numbers in zip(teams, numbers, strict=True)
+        for rank, worker in enumerate(team)
+    }
+    return [seats[worker] for worker in sorted(seats)]
+
+
+class HostView:
+    """A namespace as a scheduler sees it: by vLLM's groups, and only for the workers on its own host."""
+
+    def __init__(self, cache: Cache, seats: Sequence[Seat]) -> None:
+        self._namespace = cache.namespace(seats[0].identity)
+        self.identity, self.digest = self._namespace.identity, self._namespace.digest
+        self._vllms_groups = {number: group for seat in seats for group, number in seat.groups.items()}
+
+    def lookup(self, keys: Sequence[bytes], groups: Sequence[int], **options: Any) -> Match:
+        """Where the host has no layer of those groups, its others answer: a wrong guess only fails a load."""
+        own = [number for number, group in self._vllms_groups.items() if group in groups]
+        return self._namespace.lookup(keys, groups=sorted(own or self._vllms_groups), **options)
+
+    def subscribe(self) -> "HostEvents":
+        return HostEvents(self._namespace.subscribe(), self._vllms_groups)
+
+
+@dataclass(frozen=True)
+class HostEvents:
+    subscription: Subscription
+    vllms_groups: dict[int, int]
+
+    def poll(self) -> list[Event]:
+        return [replace(event, group=self.vllms_groups.get(event.group, -1)) for event in self.subscription.poll()]
