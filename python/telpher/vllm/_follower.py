@@ -11,6 +11,7 @@ from ._hooks import intercept
 from ._lockstep import Outputs
 from ._messages import Report
 from ._scheduler import SchedulerSide
+from ._support import shares_experts
 from ._worker import WorkerSide
 
 
@@ -101,6 +102,8 @@ class Follower:
         if self._side.candidates.needs_check() and not self._side.suspects_change:
             self._prove()
         self._side.suspects_change = True
+        if shares_experts(self._engine.scheduler.vllm_config):
+            self._engine.call_own_workers(WorkerSide.suspect_change)
         results = call(*arguments, **named)
         self._read_weights()
         return results

@@ -86,6 +86,11 @@ def may_overlap(config: VllmConfig, cache: KVCacheConfig, hosts: int) -> bool:
     )
 
 
+def shares_experts(config: VllmConfig) -> bool:
+    """Says whether the KV also depends on the weights of other data-parallel engines, which this one cannot check."""
+    return bool(config.model_config.is_moe and config.parallel_config.data_parallel_size > 1)
+
+
 def may_overtake(config: VllmConfig, cache: KVCacheConfig) -> bool:
     """Says whether no step under way can touch a block that vLLM hands out.
 

@@ -79,6 +79,9 @@ class Watch:
         with gpu_sync_allowed():
             return self._witness.look(self._parameters.now(), thorough=True)
 
+    def assume_change(self) -> None:
+        self._were_replaced = True
+
     def has_ended(self, check: Check) -> bool:
         return check.number <= self._last_ended
 
