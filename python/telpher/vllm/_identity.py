@@ -106,7 +106,8 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
     """Takes the descriptions of each stage's ranks, or of one for each. Every worker gets the same from the same."""
     workers = [worker for stage in stages for worker in stage]
     names = sorted({name for worker in workers for name in worker.fields})
-    fields = {name: _agreed([worker.fields[name] for worker in workers if name in worker.fields]) for name in names}
+    # A worker that lacks a field has the default, which makes other KV than if all had the setting.
+    fields = {name: _agreed([worker.fields.get(name, "") for worker in workers]) for name in names}
     weights = _agreed([worker.weights for worker in workers])
     if doubts := list(dict.fromkeys(doubt for worker in workers for doubt in worker.doubts)):
         logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(doubts))

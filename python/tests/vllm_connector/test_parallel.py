@@ -150,6 +150,16 @@ def test_opaque_shares_of_other_ranks_are_not_mistaken(start, server, other_serv
     assert start(**options | placed(server, other_server, server, other_server)).ask(prompt(200)) == 0
 
 
+def test_a_setting_that_only_one_worker_has(start, monkeypatch):
+    def make_rank(config, cache, number, kernel_block):
+        if number:
+            monkeypatch.setenv("VLLM_UNHEARD_OF", "1")
+        return Rank(config, cache, number, kernel_block)
+
+    plain = start(**RANKS).identity
+    assert plain != start(make_rank=make_rank, **RANKS).identity != start(**RANKS).identity
+
+
 def test_a_scheduler_needs_a_worker_on_its_host(start, other_server):
     with pytest.raises(ValueError, match="scheduler on a host without any of its engine's workers, since"):
         start(**placed(other_server))
