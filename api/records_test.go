@@ -5,16 +5,20 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/kvcache"
+	"github.com/telpher-io/telpher/kvcache/peers"
+	"github.com/telpher-io/telpher/transfer"
 )
 
 // Each sample of records has one chunk of described, stored by two ranks, and its record. Without that, one rank could not find the chunk.
@@ -91,4 +95,28 @@ func writeRecordSample(t *testing.T, tier kvcache.Tier, samples []string) {
 		t.Fatal("no sample has what is written today. If that is a new format, run scripts/update-goldens")
 	}
 	testutil.Check(t, os.CopyFS(fmt.Sprintf("stored/records-%s-%d", tier, len(samples)+1), written))
+}
+
+// The decoder starts first, so the prefill's record has to reach it unasked.
+func TestAHandOverBetweenPeersOfTwoShapes(t *testing.T) {
+	var addresses []string
+	for range 2 {
+		free := testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
+		addresses = append(addresses, free.Addr().String())
+		testutil.Check(t, free.Close())
+	}
+	open := func(address string) *kvcache.Cache {
+		tier := peers.New(peers.Options{Agent: transfer.Options{Listen: address, Secret: "a secret for the tests alone"}, Static: addresses})
+		return place{options: kvcache.Options{Backends: []kvcache.Backend{tier}}}.open(t)
+	}
+	decode := open(addresses[0])
+	testutil.Must(decode.Namespace(described))(t)
+	prefill, wide := open(addresses[1]), described
+	wide.Ranks = 2
+	moveHeads(t, prefill, wide.Ranks, true)
+	testutil.Must(testutil.Must(prefill.Namespace(wide))(t).Lookup(t.Context(), keys[:1], kvcache.LookupOptions{Hold: time.Hour, UntilLoaded: true}))(t)
+	holds := func() int64 { return testutil.Must(prefill.Stats(t.Context()))(t).Holds }
+	testutil.Equal(t, "holds before the load", holds(), 1)
+	moveHeads(t, decode, 1, false)
+	testutil.Equal(t, "holds after it", holds(), 0)
 }

@@ -1,5 +1,5 @@
 import pytest
-from support import attach, chunks, keys, random_pages
+from support import attach, chunks, eventually, identity, keys, random_pages
 
 import telpher
 
@@ -10,11 +10,20 @@ def test_identities_are_listed_with_what_they_hold(tmp_path):
         namespace, worker = attach(cache, random_pages())
         worker.store(chunks(range(8))).wait()
         cache.flush()
+        eventually(lambda: cache.identities()[0].open)
         (listed,) = cache.identities()
         assert (listed.digest, listed.label) == (namespace.digest, namespace.identity.model)
         assert (listed.chunks, listed.ram_bytes, listed.disk_bytes) == (2, 2 * 4096, 4 * 4096)
     with pytest.raises(telpher.ClosedError):
         cache.identities()
+
+
+def test_fields_tell_identities_apart(ram_cache):
+    for rope in "1", "é\n2":
+        ram_cache.namespace(identity(random_pages(), extra={"rope": rope}))
+    eventually(lambda: len(ram_cache.identities()) == 2)
+    first, second = (set(listed.fields.items()) for listed in ram_cache.identities())
+    assert first ^ second == {("extra.rope", "1"), ("extra.rope", "é\n2")}
 
 
 def test_a_hold_ends_with_another_caches_loads(ram_server):
