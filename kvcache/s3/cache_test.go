@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
+	"github.com/telpher-io/telpher/internal/testutil/shapetest"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -112,6 +113,12 @@ func TestAnotherHostHits(t *testing.T) {
 			s.Errorf("the second host only read the prompt, but has %+v", stats)
 		}
 	})
+}
+
+func TestOtherShapesLoadSharesFromTheBucket(t *testing.T) {
+	s := newSite(t)
+	open := func() *kvcache.Cache { return s.newHost(nil).cache }
+	shapetest.Run(t, [2]*kvcache.Cache{open(), open()}, open, kvcache.S3)
 }
 
 func TestDamageIsMendedByTheNextStore(t *testing.T) {
