@@ -44,8 +44,8 @@ type Cache struct {
 	closing bool
 	ports   map[*device.Device]*port
 	jobs    map[*Job]struct{}
-	// records are those of its namespaces, which each session has to hear of.
-	records map[proto.RecordName]proto.Record
+	// records are those of its latest namespaces, in order, which each session has to hear of.
+	records []proto.Record
 
 	subscribers subscribers
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,7 +35,7 @@ type link struct {
 func (c *Cache) start(first proto.Session, failure error) {
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.stopped, c.failure = make(chan struct{}), failure
-	c.ports, c.jobs, c.records = map[*device.Device]*port{}, map[*Job]struct{}{}, map[proto.RecordName]proto.Record{}
+	c.ports, c.jobs = map[*device.Device]*port{}, map[*Job]struct{}{}
 	var l *link
 	if first != nil {
 		l = c.install(first)
@@ -100,7 +99,7 @@ func (c *Cache) install(s proto.Session) *link {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.link = l
-	c.announceOn(l, slices.Collect(maps.Values(c.records))...)
+	c.announceOn(l, slices.Clone(c.records)...)
 	for _, p := range c.ports {
 		l.pinsFor(p)
 	}

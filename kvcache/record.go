@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -64,19 +65,18 @@ func spellRuns[T int | int64](numbers []T, step T, spell func(run []T) string) s
 func (c *Cache) announce(r proto.Record) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	last, known := c.records[r.Name()]
-	if known && last.Equal(&r) {
+	switch i := slices.IndexFunc(c.records, func(last proto.Record) bool { return last.Digest == r.Digest && last.Split == r.Split }); {
+	case i < 0:
+		c.records = append(slices.Delete(c.records, 0, max(len(c.records)+1-proto.MaxOpenRecords, 0)), r)
+	case c.records[i].Equal(&r):
 		return
-	} else if !known && len(c.records) >= proto.MaxRecords {
-		c.log.Warn(unrecorded, "identity", r.Digest, "identities", len(c.records))
-		return
+	default:
+		c.records[i] = r
 	}
-	if c.records[r.Name()] = r; c.link != nil {
+	if c.link != nil {
 		c.announceOn(c.link, r)
 	}
 }
-
-const unrecorded = "the cache keeps no record of this engine, so engines of other shapes will not find its chunks"
 
 // announceOn is called with the mutex held, on the current link.
 func (c *Cache) announceOn(l *link, records ...proto.Record) {
@@ -88,7 +88,7 @@ func (c *Cache) announceOn(l *link, records ...proto.Record) {
 			ctx, cancel := context.WithTimeout(l.life, announceTime)
 			// After any other failure the record is on its way, or goes to the next session.
 			if err := l.Announce(ctx, r); errors.Is(err, ErrLimit) {
-				c.log.Warn(unrecorded, "identity", r.Digest, "error", err)
+				c.log.Warn("the cache keeps no record of this engine, so engines of other shapes will not find its chunks", "identity", r.Digest, "error", err)
 			}
 			cancel()
 		}

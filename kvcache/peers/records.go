@@ -13,7 +13,7 @@ import (
 // repairBeats is the time between exchanges that nothing has called for. They reach a peer that has restarted unseen, and keep this node known to it.
 const repairBeats = 30
 
-// An exchange is the state of telling one peer the records of the identities that are open here, and hearing its own.
+// An exchange is the state of telling one peer the records of the described identities that are open here, and hearing its own.
 type exchange struct {
 	mu sync.Mutex
 	// done is the announcement up to which the peer has been told, or 0 if it may have missed any.
@@ -92,7 +92,7 @@ func (n *node) exchangeOne(p *peer, of proto.Stem) error {
 	var theirs, heard []recordName
 	for round := 0; round <= proto.MaxSplits; round++ {
 		own, unknown, err := n.recordsOf(of, theirs)
-		if err != nil {
+		if err != nil || round == 0 && (unknown == nil || !unknown.Described()) {
 			return err
 		}
 		question := message{Verb: verbRecords, Stem: of[:], Names: append(own, heard...)}

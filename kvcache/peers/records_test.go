@@ -54,6 +54,14 @@ func TestAPeerThatWasCutOffCatchesUp(t *testing.T) {
 	lender.awaitSplits(2)
 }
 
+func TestAnOpaqueIdentityCostsNoExchange(t *testing.T) {
+	asker, lender, _, _, _ := pair(t, func(o *Options) { o.tuning.beat = time.Hour })
+	asker.awaitMembers(1, 0)
+	testutil.Check(t, asker.client.Announce(t.Context(), proto.Record{}))
+	testutil.Check(t, asker.exchangeAll(asker.roster.others(false)[0]))
+	testutil.Equal(t, "the records on a host that has its chunks", lender.splits(), 0)
+}
+
 func TestAnExchangeEndsBetweenFullHosts(t *testing.T) {
 	asker, lender, _, _, _ := pair(t, func(o *Options) { o.tuning.beat = time.Hour })
 	asker.awaitMembers(1, 0)

@@ -14,6 +14,24 @@ import (
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
+func TestAnOpaqueIdentityCostsNoListing(t *testing.T) {
+	s := newSite(t)
+	o := testutil.Must(owner.Open(t.Context(), owner.Config{RAMBytes: MiB, Backends: []tier.Backend{New(s.opts)}}))(t)
+	defer o.Close(context.Background())
+	listed := make(chan string, 16)
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if prefix := r.URL.Query().Get("prefix"); strings.HasSuffix(prefix, ".records/") {
+			listed <- prefix
+		}
+		server.ServeHTTP(w, r)
+	})
+	client := o.Connect()
+	testutil.Check(t, client.Announce(t.Context(), proto.Record{Digest: proto.Namespace{0xab}}))
+	testutil.Check(t, client.Announce(t.Context(), proto.Record{Digest: proto.Namespace{0xcd}, Split: "own"}))
+	testutil.Eventually(t, "a listing", func() bool { return len(listed) > 0 })
+	testutil.Equal(t, "the first listing", <-listed, s.folder.Prefix+"cd00000000000000.records/")
+}
+
 func TestRecordsAreListedOnceAndNotByLookups(t *testing.T) {
 	s := newSite(t)
 	theirs, damaged, own := proto.Record{Digest: proto.Namespace{0xab}, Split: "theirs"}, proto.Record{Digest: proto.Namespace{0xab}}, proto.Record{Digest: proto.Namespace{0xab}, Split: "own"}

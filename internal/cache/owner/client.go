@@ -128,7 +128,7 @@ func (c *Client) Abandon() (leased bool) {
 		o.clients.connected--
 	}
 	c.abandoned = true
-	c.closeRecords()
+	c.closeRecords(0)
 	for c.held.order.Len() > 0 {
 		c.release(c.held.order.Head())
 		o.outside(func() {})

@@ -83,15 +83,16 @@ func (c *Client) Announce(ctx context.Context, announced proto.Record) error {
 		return nil
 	}
 	before := o.identities.find(announced.Name())
-	news := before == nil || before.clients == 0
+	news := announced.Described() && (before == nil || before.clients == 0)
 	if err := c.open(&announced); err != nil {
 		return err
 	}
+	c.closeRecords(proto.MaxOpenRecords)
 	o.hearOthers(ctx, announced.Digest.Stem(), news)
 	return nil
 }
 
-// open keeps a record until the client leaves. A client's word replaces whatever was known under that name.
+// open keeps a record until the client closes it. A client's word replaces whatever was known under that name.
 func (c *Client) open(announced *proto.Record) error {
 	s, name := &c.owner.identities, announced.Name()
 	id, r := s.obtain(announced.Digest), s.find(name)
@@ -115,13 +116,14 @@ func (c *Client) open(announced *proto.Record) error {
 	return nil
 }
 
-func (c *Client) closeRecords() {
-	s := &c.owner.identities
-	for _, r := range c.records {
+// closeRecords leaves only so many open, the latest.
+func (c *Client) closeRecords(left int) {
+	s, closed := &c.owner.identities, max(len(c.records)-left, 0)
+	for _, r := range c.records[:closed] {
 		r.clients--
 		s.review(s.byStem[r.Digest.Stem()])
 	}
-	c.records = nil
+	c.records = slices.Delete(c.records, 0, closed)
 }
 
 // Records implements proto.Session.

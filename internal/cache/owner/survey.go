@@ -42,7 +42,8 @@ func (t *openTier) surveyAll() {
 	}
 	maps.DeleteFunc(t.filed, func(name proto.RecordName, f *filing) bool { return !f.busy && o.identities.find(name) == nil })
 	for _, id := range o.identities.sorted() {
-		if id.open() {
+		// An opaque identity's survey can only show that its own record has gone, which is not worth a bucket's price.
+		if id.open() && (t.level.label != proto.S3 || id.mostTrusted().Described()) {
 			t.survey(id.namespace.Stem())
 		}
 	}

@@ -14,6 +14,8 @@ const (
 	// MaxRecords bounds those that an owner knows, and MaxSplits those of one identity.
 	MaxRecords = 2048
 	MaxSplits  = MaxAlternatives
+	// MaxOpenRecords bounds those that one session has open, so that it cannot take all the room.
+	MaxOpenRecords = MaxRecords / 8
 	// MaxSplitBytes bounds a record's split, and MaxFieldsBytes the names and values of its fields together.
 	MaxSplitBytes  = 8 << 10
 	MaxFieldsBytes = 24 << 10
@@ -28,7 +30,7 @@ func (s Stem) String() string { return hex.EncodeToString(s[:]) }
 // Stem returns that of the namespace's identity.
 func (n Namespace) Stem() Stem { return Stem(n[:]) }
 
-// A Record describes an identity, and one way to split its chunks among workers. The owner does not interpret it,
+// A Record describes an identity, and one way to split its chunks among workers. The owner does not interpret its split,
 // and may have it from a disk or another host: whoever uses a split has to check it, and work the namespaces out afresh.
 type Record struct {
 	Digest Namespace
@@ -37,6 +39,9 @@ type Record struct {
 	Fields []Field
 	Split  string
 }
+
+// Described reports whether the identity may have other splits. If not, no other host's records are of use.
+func (r *Record) Described() bool { return r.Split != "" }
 
 // A Field is one part of an identity, as text.
 type Field struct{ Name, Value string }

@@ -37,8 +37,8 @@ type Session interface {
 	Lookup(ctx context.Context, q Query) (Answer, error)
 	Release(hold uint64)
 
-	// Announce makes a record known, and keeps it open until the session ends. It waits half a second at most
-	// to hear the identity's other records from the tiers. It fails with ErrLimit if too many are open.
+	// Announce makes a record known, and keeps it open until the session ends or has opened MaxOpenRecords later ones. It waits
+	// half a second at most to hear the identity's other records from the tiers. It fails with ErrLimit if too many are open.
 	Announce(ctx context.Context, r Record) error
 	// Records returns those known of an identity. They are not to be changed.
 	Records(ctx context.Context, of Stem) (Records, error)
@@ -187,6 +187,6 @@ type Ending struct {
 	Form Form
 	// Damaged says that a load could not decode its part, which the owner then drops, with its files.
 	Damaged bool
-	// SliceBytes is how many of the plain bytes a load has taken, if that is not all. It is only for the figures.
+	// SliceBytes is how many of the plain bytes a load has taken, if that is not all. It is for the figures, and for holds that end with loads.
 	SliceBytes int64
 }

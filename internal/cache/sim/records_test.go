@@ -318,12 +318,16 @@ func TestRecordsAreBounded(t *testing.T) {
 		testutil.Equal(s, "the oldest split", a.known(p).List[0].Split, "\x01")
 
 		s.in(a.run.process, func() {
-			client, guest := a.run.owner.Connect(), a.run.owner.ConnectGuest()
-			defer client.Close()
+			guest := a.run.owner.ConnectGuest()
 			defer guest.Close()
 			testutil.Check(s, guest.Announce(context.Background(), proto.Record{Digest: proto.Namespace{9}}))
 			testutil.Equal(s, "identities, after hearsay of one that is of no use", len(a.identities()), 1)
+			var client *owner.Client
 			for i := range proto.MaxRecords {
+				if i%proto.MaxOpenRecords == 0 {
+					client = a.run.owner.Connect()
+					defer client.Close()
+				}
 				err := client.Announce(context.Background(), proto.Record{Digest: proto.Namespace{1, byte(i), byte(i >> 8)}})
 				if errors.Is(err, proto.ErrLimit) != (i == proto.MaxRecords-1) {
 					s.Errorf("record %d gave %v", i, err)
