@@ -27,8 +27,8 @@ func (r *run) firstTasks() []task {
 	}
 	for i, found := range r.locate(items) {
 		if found == nil {
-			// Its own part may be there, though another rank's is not.
-			tasks = append(tasks, r.ownTask(i, false))
+			// Its own part may be there, though another rank's is not. Or a tier was slow, and will answer the second time.
+			tasks = append(tasks, r.ownTask(i, true))
 		}
 		for j := range found {
 			tasks = append(tasks, task{slice: &found[j], item: i, provisional: true})

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -251,5 +252,83 @@ func TestASubscriberHearsOfEverySplit(t *testing.T) {
 			}
 		}
 		testutil.Equal(s, "the groups", fmt.Sprint(slices.Sorted(slices.Values(groups))), "[0 1]")
+	})
+}
+
+// A trainer opens a namespace for each version of its weights, and closes none.
+func TestAClientWithEverMoreNamespacesCostsNobodyARecord(t *testing.T) {
+	served(t, func(s *site) {
+		s.open(kvcache.Options{})
+		for version := range proto.MaxRecords {
+			id := model()
+			id.Weights = fmt.Sprint(version)
+			if testutil.Must(s.cache.Namespace(id))(s); version%64 == 63 {
+				s.flush()
+			}
+		}
+		other := s.server.Owner.Connect()
+		defer other.Close()
+		testutil.Check(s, other.Announce(s.Context(), proto.Record{Split: "another client's"}))
+		r := request{keys: prompt("a", 1)}
+		s.deploy(hybrid(), plainShape(2)).store(r)
+		testutil.Check(s, s.deploy(hybrid(), plainShape(1)).serve(r))
+	})
+}
+
+func TestAHoldOutlastsTheLoadOfOneSlice(t *testing.T) {
+	served(t, func(s *site) {
+		s.open(kvcache.Options{})
+		id, r := hybrid(), request{keys: prompt("a", 1)}
+		id.Groups = id.Groups[:1]
+		prefill := s.deploy(id, plainShape(2))
+		prefill.store(r)
+		testutil.Must(prefill.hosts[0].Lookup(s.Context(), r.keys, kvcache.LookupOptions{Hold: time.Hour, UntilLoaded: true}))(s)
+		other := &site{T: s.T, device: s.device, cache: testutil.Must(kvcache.Open(s.Context(), kvcache.Options{Server: s.server.Socket}))(s)}
+		defer other.stop()
+		decode := other.deploy(id, plainShape(4))
+		for i, rank := range []int{0, 2, 1, 3} {
+			testutil.Equal(s, fmt.Sprintf("the holds after %d ranks' loads", i), s.stats().Holds, 1)
+			testutil.Check(s, decode.tryLoad(r, decode.workers[rank]))
+		}
+		testutil.Equal(s, "the holds in the end", s.stats().Holds, 0)
+	})
+}
+
+func TestALoadAsksAgainWhereATierHasFailedToSay(t *testing.T) {
+	onHost(t, func(s *site) {
+		bucket, r := new(fakeTier), request{keys: prompt("a", 2), byLayer: true}
+		options := kvcache.Options{Backends: []kvcache.Backend{bucket.as(kvcache.S3)}}
+		s.open(options)
+		from := s.deploy(hybrid(), plainShape(2))
+		from.store(r)
+		s.open(options)
+		from.reattach()
+		var read atomic.Bool
+		bucket.set(func(c call) error {
+			if c.op == "read" {
+				read.Store(true)
+			} else if !read.Load() {
+				return context.DeadlineExceeded
+			}
+			return nil
+		})
+		testutil.Check(s, s.deploy(hybrid(), plainShape(1)).tryLoad(r))
+	})
+}
+
+func TestAChunkLoadsOnlyWithTheRowsThatItWasStoredWith(t *testing.T) {
+	onHost(t, func(s *site) {
+		s.openDir(kvcache.Options{})
+		short, whole := request{keys: prompt("a", 1), lastRows: 23}, request{keys: prompt("b", 1)}
+		from := s.deploy(hybrid(), plainShape(2))
+		from.store(short)
+		from.store(whole)
+		short.lastRows, whole.lastRows = whole.lastRows, short.lastRows
+		for _, want := range []error{kvcache.ErrInvalid, kvcache.ErrCorrupt} {
+			to := s.deploy(hybrid(), plainShape(1))
+			testutil.WantError(s, to.tryLoad(short), want, "bytes")
+			testutil.WantError(s, to.tryLoad(whole), want, "bytes")
+			s.openDir(kvcache.Options{})
+		}
 	})
 }

@@ -27,8 +27,23 @@ type hold struct {
 type watch struct {
 	hold  *hold
 	index int
-	// loaded has a bit for each rank.
-	loaded uint64
+	// loaded has a bit for each rank, and slicedBytes adds up for each the loads that took only a slice. It is nil without any.
+	loaded      uint64
+	slicedBytes []int64
+}
+
+// count follows a load, and reports whether all ranks have been loaded. A part may go to several workers, a slice to each.
+func (w *watch) count(l *lease, sliceBytes int64) bool {
+	if sliceBytes > 0 && sliceBytes < l.Bytes {
+		if w.slicedBytes == nil {
+			w.slicedBytes = make([]int64, l.shelf.Ranks)
+		}
+		if w.slicedBytes[l.Part.Rank] += sliceBytes; w.slicedBytes[l.Part.Rank] < l.Bytes {
+			return false
+		}
+	}
+	w.loaded |= 1 << l.Part.Rank
+	return w.loaded == l.shelf.AllRanks()
 }
 
 // held is one client's holds.
@@ -157,17 +172,15 @@ func (h *hold) letGo(index int) {
 	}
 }
 
-// noteLoad follows a load that has moved its part, and still pins it.
-func (s *holds) noteLoad(l *lease) {
+// noteLoad follows a load that has moved its part or a slice of it, and still pins it.
+func (s *holds) noteLoad(l *lease, sliceBytes int64) {
 	if len(s.watches) == 0 || l.resident.is(detached) {
 		return
 	}
 	var over []watch
 	for i := range s.watches[l.entry] {
-		if w := &s.watches[l.entry][i]; w.hold.client != l.client {
-			if w.loaded |= 1 << l.Part.Rank; w.loaded == l.shelf.AllRanks() {
-				over = append(over, *w)
-			}
+		if w := &s.watches[l.entry][i]; w.hold.client != l.client && w.count(l, sliceBytes) {
+			over = append(over, *w)
 		}
 	}
 	for _, w := range over {

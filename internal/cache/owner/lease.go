@@ -277,7 +277,7 @@ func (l *lease) end(how proto.Ending) {
 		how.Form = l.resident.form()
 	}
 	if l.stopMoving(moved, how); moved && !l.batch.Store {
-		l.owner.holds.noteLoad(l)
+		l.owner.holds.noteLoad(l, how.SliceBytes)
 	}
 	switch {
 	case l.party.guest && moved:
