@@ -57,7 +57,7 @@ func (c *storeRemoveCommand) Run(ctx context.Context, out *output) error {
 		if err := store.OnlyOne(c.Identity, identities); err != nil && !c.All {
 			return nil, fmt.Errorf("%w, or --all", err)
 		}
-		return s.Remove(ctx, owners, identities...)
+		return s.Remove(ctx, owners, store.PreferModel(c.Identity, identities)...)
 	})
 }
 

@@ -199,6 +199,14 @@ func (s *Store) match(name string, identities []Identity) (matches []Identity, e
 	return matches, nil
 }
 
+// PreferModel keeps those of the matches that have the name as their model's, if there are any. A name such as "7b" or "e5" starts others' digests too.
+func PreferModel(name string, matches []Identity) []Identity {
+	if named := slices.DeleteFunc(slices.Clone(matches), func(id Identity) bool { return !slices.Contains(id.labels, name) }); len(named) > 0 {
+		return named
+	}
+	return matches
+}
+
 // OnlyOne refuses a name that fits several identities.
 func OnlyOne(name string, matches []Identity) error {
 	if len(matches) == 1 {

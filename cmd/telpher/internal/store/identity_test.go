@@ -93,3 +93,17 @@ func TestAShortChunkCountsAsItIs(t *testing.T) {
 	}
 	testutil.Equal(t, "sizes", testutil.Must(d.open().Measure(t.Context()))(t)[0].Sizes, Sizes{6 * proto.PageBytes, 6 * proto.PageBytes, 1})
 }
+
+func TestAModelsNameIsNotTakenForTheStartOfAnothersDigest(t *testing.T) {
+	d := newDirectory(t)
+	d.addSplit(0x01, 1, "7b", nil)
+	d.addSplit(0x7b, 1, "other", nil)
+	d.addSplit(0x7c, 1, "7b", nil)
+	for name, want := range map[string]string{"7b": "01 7c ", "7": "7b 7c "} {
+		digests := ""
+		for _, id := range PreferModel(name, testutil.Must(d.open().FindAll(name, new(Owners)))(t)) {
+			digests += id.Digest[:2] + " "
+		}
+		testutil.Equal(t, "what --all takes for "+name, digests, want)
+	}
+}
