@@ -31,10 +31,14 @@ class Extension:
         self.synchronize_device()
 
     def randomize(self) -> None:
-        """vLLM's dummy weights are so small that the answer would not depend on the prompt."""
-        torch.manual_seed(0)
-        for weights in self.model_runner.model.parameters():
-            weights.data.normal_(0, 0.02) if weights.dim() > 1 else weights.data.fill_(1)
+        randomize(self.model_runner.model)
+
+
+def randomize(model: torch.nn.Module) -> None:
+    """vLLM's dummy weights are so small that the answer would not depend on the prompt."""
+    torch.manual_seed(0)
+    for weights in model.parameters():
+        weights.data.normal_(0, 0.02) if weights.dim() > 1 else weights.data.fill_(1)
 
 
 def connector(socket: Path, **settings: object) -> KVTransferConfig:
@@ -60,6 +64,7 @@ class Reply:
     times: list[float]
     first_token: tuple[int, float]
     cached_tokens: int
+    transfer_params: dict[str, Any] | None
 
     def seconds_to_first_token(self) -> float:
         return self.times[1] - self.times[0]
@@ -68,15 +73,9 @@ class Reply:
 class Engine:
     def __init__(self, model: str, is_random: bool, **arguments: Any) -> None:
         self._is_random = is_random
+        defaults = {"load_format": "dummy" if is_random else "auto", "worker_extension_cls": f"{__name__}.Extension"}
         self.llm = AsyncLLM.from_engine_args(
-            AsyncEngineArgs(
-                model=model,
-                load_format="dummy" if is_random else "auto",
-                dtype="bfloat16",
-                skip_tokenizer_init=True,
-                worker_extension_cls=f"{__name__}.Extension",
-                **arguments,
-            ),
+            AsyncEngineArgs(model=model, dtype="bfloat16", skip_tokenizer_init=True, **defaults | arguments),
             # Only then are the steps and the graphs as large as those of `vllm serve`.
             usage_context=UsageContext.OPENAI_API_SERVER,
         )
@@ -86,9 +85,16 @@ class Engine:
             await self.llm.collective_rpc("randomize")
         await self.llm.collective_rpc("wait_until_ready")
 
-    async def ask(self, prompt: list[int], answer_tokens: int = 1, may_store: bool = True) -> Reply:
+    async def ask(
+        self,
+        prompt: list[int],
+        answer_tokens: int = 1,
+        may_store: bool = True,
+        transfer_params: dict[str, Any] | None = None,
+    ) -> Reply:
         params = SamplingParams(max_tokens=answer_tokens, temperature=0, ignore_eos=True, logprobs=0, detokenize=False)
-        params.extra_args = None if may_store else {"kv_transfer_params": {"max_offload_tokens": 0}}
+        transfer_params = transfer_params if may_store else {"max_offload_tokens": 0}
+        params.extra_args = transfer_params and {"kv_transfer_params": transfer_params}
         params.output_kind = RequestOutputKind.DELTA
         times, results = [time.perf_counter()], []
         async for result in self.llm.generate({"prompt_token_ids": prompt}, params, uuid.uuid4().hex):
@@ -96,7 +102,8 @@ class Engine:
             results.append(result)
         [first] = results[0].outputs
         token = first.token_ids[0]
-        return Reply(times, (token, first.logprobs[0][token].logprob), results[0].num_cached_tokens)
+        first_token = token, first.logprobs[0][token].logprob
+        return Reply(times, first_token, results[0].num_cached_tokens, results[-1].kv_transfer_params)
 
     async def empty_device(self) -> None:
         """Leaves it as if every prompt had been evicted from the device."""

@@ -46,6 +46,19 @@ class Candidates:
     def add(self, step: SchedulerOutput, sources: list[Source]) -> None:
         self._unchecked.append(_Candidate(step, sources, self._pin(sources), self._ranks))
 
+    def add_late(self, sources: list[Source]) -> None:
+        """Takes chunks of steps that have been accepted. They keep their place behind the steps under way."""
+        step = self._unanswered[-1] if self._unanswered else None
+        self._unchecked.append(_Candidate(step, sources, self._pin(sources), self._ranks))
+
+    def has_handed(self) -> bool:
+        """Says whether a decode engine waits for chunks that lack only their check's result."""
+        accepted = (candidate for _, candidate in self._checked if candidate.step is None)
+        return any(source.is_handed for candidate in accepted for source in candidate.sources)
+
+    def has_tokens_under_way(self) -> bool:
+        return any(step.total_num_scheduled_tokens for step in self._unanswered)
+
     def needs_check(self) -> bool:
         return bool(self._unchecked)
 

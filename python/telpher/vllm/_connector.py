@@ -114,6 +114,10 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
     def restore_kv_caches(self) -> None:
         self._worker.attach()
 
+    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+        """Is the one call that always comes before the forward pass."""
+        self._worker.zero(kv_connector_metadata.to_zero)
+
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         self._worker.begin_step(self._orders(), forward_context)
 
@@ -165,7 +169,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         Follower(engine, self._scheduler).start()
 
     def may_load_async(self, request: Request) -> bool:
-        return bool(self._kv_transfer_config.is_kv_consumer and request.num_tokens >= self._geometry.chunk_tokens)
+        return bool(self._kv_transfer_config.is_kv_consumer and request.num_tokens > self._geometry.aligned_tokens)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.offer(request, num_computed_tokens)
@@ -184,11 +188,10 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         report = connector_output.kv_connector_worker_meta
         self._scheduler.hear(report if isinstance(report, Report) else Report())
 
-    def request_finished(self, request: Request, block_ids: object) -> tuple[bool, None]:
-        self._scheduler.forget(request)
-        return False, None
+    def request_finished(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)
 
-    def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, None]:
+    def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished(request, block_ids)
 
     def has_pending_push_work(self) -> bool:

@@ -35,6 +35,10 @@ class Engine:
     def is_in_callers_process(self) -> bool:
         return not hasattr(self.core, "run_busy_loop")
 
+    def has_worker_in_process(self) -> bool:
+        """A call to such a worker does not queue behind the steps under way."""
+        return bool(self.scheduler.parallel_config.distributed_executor_backend == "uni")
+
     def has_stopped_stepping(self) -> bool:
         """An engine in its caller's process takes no step without a request, whatever a connector has left to do."""
         return self.is_in_callers_process() and not self.scheduler.has_unfinished_requests()

@@ -35,7 +35,9 @@ class Announcer:
         # A router cannot chain blocks that have gaps between them.
         whole = {n for n, shape in enumerate(groups) if shape.kept_blocks == shape.chunk_blocks and not shape.is_state}
         for group in sorted(whole):
-            news = [s for s in sources if s.chunk.group == group and (s.chunk.key, group) not in self._announced]
+            # Nor can it tell that a short chunk serves only requests that have all of it.
+            own = (source for source in sources if source.chunk.group == group and not source.chunk.rows)
+            news = [source for source in own if (source.chunk.key, group) not in self._announced]
             # A chunk that was evicted before its job's end was reported would never be withdrawn.
             present = self._finder.present([source.chunk.key for source in news], group)
             for source in news:

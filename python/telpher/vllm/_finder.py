@@ -32,6 +32,11 @@ class Found:
             return self
         return Found([[Tier.NONE if tier in barred else tier for tier in tiers] for tiers in self.tiers], self.rates)
 
+    def with_chunk(self, chunk: int, tier: Tier, rate: float) -> "Found":
+        """Ends every group with a short chunk of that number."""
+        tiers = [[*(own + [Tier.NONE] * chunk)[:chunk], tier] for own in self.tiers]
+        return Found(tiers, {tier: rate} | self.rates)
+
     def add_other_hosts(self, earlier: "Found") -> None:
         for group, tiers in enumerate(self.tiers):
             for chunk, here in enumerate(tiers):
@@ -46,6 +51,11 @@ class Hit:
     start: int
     end: int
     available: int
+    # Where its last chunk ends, if that may be a short one.
+    stored: int = 0
+    # A prefill engine has promised it, and this host may not have all of it yet.
+    is_promised: bool = False
+    is_awaited: bool = False
 
 
 class Finder:
@@ -89,16 +99,25 @@ class Finder:
                 found.rates.update({tier: match.rate(tier) for tier in set(match.tiers) - {Tier.NONE}})
         return found
 
+    def find_each(self, keys: Sequence[bytes], groups: list[int]) -> Match | None:
+        """Is for guesses, which must not count as misses."""
+        return self._lookup(keys, groups, each=True)
+
     def present(self, keys: Sequence[bytes], group: int) -> set[bytes]:
         match = self._lookup(keys, [group], each=True)
         return {key for key, tier in zip(keys, match.tiers, strict=True) if tier != Tier.NONE} if match else set()
 
-    def hold(self, chunks: Sequence[Chunk]) -> list[Match]:
+    def hold(self, chunks: Sequence[Chunk], seconds: float = _HOLD_SECONDS, until_loaded: bool = False) -> list[Match]:
         """Keeps this host's chunks from eviction. One that has gone already will fail its load."""
+        if not chunks:
+            return []
         groups_by_keys: dict[tuple[bytes, ...], list[int]] = {}
         for group in range(len(self._geometry.groups)):
             groups_by_keys.setdefault(tuple(chunk.key for chunk in chunks if chunk.group == group), []).append(group)
-        holds = (self._lookup(keys, groups, each=True, hold=_HOLD_SECONDS) for keys, groups in groups_by_keys.items())
+        holds = (
+            self._lookup(keys, groups, each=True, hold=seconds, until_loaded=until_loaded)
+            for keys, groups in groups_by_keys.items()
+        )
         return [hold for hold in holds if hold is not None]
 
     def _lookup(
@@ -109,12 +128,15 @@ class Finder:
         peek: bool = True,
         hold: float = 0,
         local: bool = True,
+        until_loaded: bool = False,
     ) -> Match | None:
         began = time.monotonic()
         if not keys or began < self._resting_until:
             return None
         try:
-            return self._namespace.lookup(keys, groups=groups, each=each, peek=peek, hold=hold, local=local)
+            return self._namespace.lookup(
+                keys, groups=groups, each=each, peek=peek, hold=hold, local=local, until_loaded=until_loaded
+            )
         except Error as error:
             logger.warning("Telpher's lookup failed, and counts as a miss: %s", error)
             return None

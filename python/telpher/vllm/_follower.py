@@ -43,6 +43,7 @@ class Follower:
             # Chunks that wait may rest on the step that failed, and its jobs may never have started.
             self._drain()
         self._side.store_proven()
+        self._hurry_handovers()
         self._store_if_at_rest()
         self._side.let_join()
         return outputs
@@ -58,6 +59,19 @@ class Follower:
     def _abort(self, abort: Callable[[list[str]], None], request_ids: list[str]) -> None:
         abort(request_ids)
         self._store_if_at_rest()
+
+    def _hurry_handovers(self) -> None:
+        """Through the steps, a check's result and then the stores could each take as long as another prefill."""
+        side, engine = self._side, self._engine
+        if not side.is_handing_over() or (
+            side.candidates.has_tokens_under_way() and not engine.has_worker_in_process()
+        ):
+            return
+        if side.candidates.has_handed():
+            side.hear(engine.call_workers(WorkerSide.take_report))
+            side.store_proven()
+        if stores := side.jobs.take_stores():
+            side.hear(engine.call_workers(WorkerSide.store, stores))
 
     def _store_if_at_rest(self) -> None:
         side, engine = self._side, self._engine

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from .. import Match
 from ._finder import Hit
+from ._handovers import wait_seconds
 from ._messages import Load, Orders, Report, Store
 from ._pins import Pins
 from ._progress import Source
@@ -50,13 +51,14 @@ class Jobs:
         self._running[job] = Running(
             job, sources, self._ranks, self._now(), request_id=request_id, hit=hit, holds=holds, patience=patience
         )
-        self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources], patience))
+        wait = wait_seconds(hit.end - hit.start) if hit.is_awaited else 0
+        self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources], patience, wait))
         return job
 
-    def start_store(self, sources: list[Source]) -> None:
+    def start_store(self, sources: list[Source], overtakes: bool) -> None:
         job, self._next_number = self._next_number, self._next_number + 1
         self._running[job], self._pins[job] = Running(job, sources, self._ranks, self._now()), self._pin(sources)
-        self._unsent_stores.append(Store(job, [source.chunk for source in sources]))
+        self._unsent_stores.append(Store(job, [source.chunk for source in sources], overtakes))
 
     def take_loads(self) -> list[Load]:
         loads, self._unsent_loads = self._unsent_loads, []
@@ -66,12 +68,18 @@ class Jobs:
         stores, self._unsent_stores = self._unsent_stores, []
         return stores
 
+    def has_urgent_stores(self) -> bool:
+        return any(store.overtakes for store in self._unsent_stores)
+
     def voided(self) -> Orders:
         """Names every job that has not ended, without its chunks."""
         loads = [
             Load(job, running.request_id, [], running.patience) for job, running in self._running.items() if running.hit
         ]
         return Orders(loads, [Store(job, []) for job, running in self._running.items() if not running.hit])
+
+    def count_awaited(self) -> int:
+        return sum(running.hit.is_awaited for running in self._running.values() if running.hit)
 
     def oldest(self) -> int:
         return next(iter(self._running), self._next_number)

@@ -3,8 +3,10 @@
 import hashlib
 import math
 import secrets
+import struct
 
 import numpy as np
+import numpy.typing as npt
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_utils import generate_lookahead_block_hash_extra_keys
 from vllm.v1.request import Request
@@ -32,30 +34,52 @@ class KeyChain:
         self._private_from = private_from
         self._secret = secret
         self._next_media = 0
+        self._short_keys: dict[int, bytes] = {}
+
+    def known_tokens(self) -> int:
+        """Returns how many leading tokens can have a key by now."""
+        return int(self._request.num_tokens) - self._lookahead
 
     def extend(self) -> None:
         size, first = self._chunk_tokens, len(self.keys)
-        known = (self._request.num_tokens - self._lookahead) // size
+        known = self.known_tokens() // size
         if known <= first:
             return
-        # vLLM's own slices make an object of each token. Its array cannot grow while this view of it lasts.
-        with memoryview(token_array(self._request)) as view:
-            tokens = np.array(view[first * size :], dtype=np.int64)
+        tokens = self._tokens(first * size, self._request.num_tokens)
         key = self.keys[-1] if first else self.root
         for chunk in range(first, known):
             start = (chunk - first) * size
-            key = next_key(key, tokens[start : start + size + self._lookahead].tobytes() + self._extras(chunk))
+            extras, self._next_media = self._extras(chunk * size, (chunk + 1) * size, self._next_media)
+            key = next_key(key, tokens[start : start + size + self._lookahead].tobytes() + extras)
             self.keys.append(key)
 
-    def _extras(self, chunk: int) -> bytes:
-        request, start = self._request, chunk * self._chunk_tokens
-        end = start + self._chunk_tokens
-        seen = end + self._lookahead
+    def short_key(self, end: int) -> bytes:
+        """Names the short chunk that ends after so many tokens. The chain has to reach the chunk before it."""
+        if (key := self._short_keys.get(end)) is None:
+            count = end % self._chunk_tokens
+            # No token is negative, so this is no whole chunk's content.
+            content = struct.pack("<q", -count) + self._tokens(end - count, end + self._lookahead).tobytes()
+            extras, _ = self._extras(end - count, end, 0)
+            key = self._short_keys[end] = next_key(self.last_key(end - count), content + extras)
+        return key
+
+    def last_key(self, end: int) -> bytes:
+        """Names all of so many leading tokens."""
+        number, rest = divmod(end, self._chunk_tokens)
+        return self.short_key(end) if rest else self.keys[number - 1] if number else self.root
+
+    def _tokens(self, start: int, end: int) -> npt.NDArray[np.int64]:
+        # vLLM's own slices make an object of each token. Its array cannot grow while this view of it lasts.
+        with memoryview(token_array(self._request)) as view:
+            return np.array(view[start:end], dtype=np.int64)
+
+    def _extras(self, start: int, end: int, next_media: int) -> tuple[bytes, int]:
+        request, seen = self._request, end + self._lookahead
         # These are the cache salt, the media's hashes and places, and a digest of any embeddings.
-        extras, self._next_media = generate_lookahead_block_hash_extra_keys(request, start, end, seen, self._next_media)
+        extras, next_media = generate_lookahead_block_hash_extra_keys(request, start, end, seen, next_media)
         is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[start:seen]
         content = repr((extras, is_token)).encode()
-        return content + self._secret if seen > self._private_from else content
+        return content + self._secret if seen > self._private_from else content, next_media
 
 
 class KeySpace:

@@ -38,12 +38,16 @@ class Load:
     chunks: list[Chunk]
     # Only a load that a step may wait for has this: the seconds after which the step gives it up.
     patience: float | None = None
+    # For so many seconds it waits for chunks that are not there yet.
+    wait: float = 0
 
 
 @dataclass
 class Store:
     job: int
     chunks: list[Chunk]
+    # Another engine waits for it, and the device has finished with its blocks, so it follows no step.
+    overtakes: bool = False
 
 
 class Check(NamedTuple):
@@ -77,6 +81,8 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     awaited: list[int] = field(default_factory=list)
     # Nothing that the device has yet to run touches the loads' blocks.
     loads_overtake: bool = False
+    # The groups and blocks to fill with zeros before anything else.
+    to_zero: list[tuple[int, int]] = field(default_factory=list)
     # No job before this one will be named again.
     oldest_job: int = 0
 

@@ -15,6 +15,9 @@ _COUNTERS = {
     "declined_tokens": "Tokens that were recomputed because their tier was slower than that.",
     "stored_bytes": "Bytes of KV in the stores that succeeded on every rank, uncompressed.",
     "failed_stores": "Stores of which a chunk was dropped.",
+    "handovers_sent": "Prefills that were answered with a ticket for a decode engine.",
+    "handovers_received": "Loads of all that such a ticket promised.",
+    "handovers_lost": "Loads of a ticket's chunks that left tokens to be recomputed.",
     "weight_checks": "Checks that the weights have not changed.",
 }
 

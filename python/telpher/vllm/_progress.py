@@ -1,7 +1,7 @@
 """What the scheduler remembers of a request, and which of its blocks make up each chunk."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm.v1.core.block_pool import BlockPool
@@ -13,6 +13,7 @@ from ._finder import Finder, Found, Hit
 from ._geometry import Geometry
 from ._keys import KeyChain
 from ._limits import Limits
+from ._shorts import Piece, Shorts
 from ._ways import Way
 
 BlockTables = Sequence[Sequence[KVCacheBlock]]
@@ -25,6 +26,8 @@ class Source(NamedTuple):
     request: Request
     number: int
     root: bytes
+    # A decode engine will ask for it.
+    is_handed: bool = False
 
 
 @dataclass
@@ -33,7 +36,15 @@ class Progress:
     chain: KeyChain
     geometry: Geometry
     limits: Limits
+    shorts: Shorts
+    # How many of the prompt's tokens are final once it has been computed.
+    prompt_end: int
+    # Another engine will decode it, or has prefilled it.
+    is_prefill: bool
+    is_decode: bool
     found: Found | None = None
+    # What the latest offer was made of, with any short chunk.
+    offered: Found | None = None
     # The latest lookup's offer, until vLLM admits the request.
     hit: Hit | None = None
     way: Way = Way.BEFORE
@@ -44,21 +55,56 @@ class Progress:
     may_load: bool = True
     # The chunks before this one have been stored, or passed over.
     next_chunk: int = 0
+    # The ends of the short chunks that the cache has, or is getting.
+    short_ends: set[int] = field(default_factory=set)
+    # Since vLLM last admitted it: a step has computed some of it; the prompt's short chunks have been dealt with;
+    # and these groups have had the block zeroed in which the prompt ends.
+    has_run: bool = False
+    has_ended_prompt: bool = False
+    zeroed: set[int] = field(default_factory=set)
+    # So many tokens are stored for a decode engine, and so many came by a prefill engine's ticket.
+    handed_end: int = 0
+    received_end: int = 0
+    # A chunk that the decode engine needs could not be stored, so it must not wait.
+    has_gap: bool = False
+
+    def begin(self) -> None:
+        """Is for each time that vLLM is about to admit the request, after a preemption too."""
+        self.next_chunk, self.has_run, self.has_ended_prompt, self.zeroed = 0, False, False, set()
+        self.way, self.loaded, self.received_end = Way.BEFORE, range(0), 0
+
+    def distrust(self) -> None:
+        """Is for after a failed load: all that was found is stored again once it has been recomputed."""
+        self.may_load, self.found, self.short_ends, self.received_end = False, None, set(), 0
 
     def to_load(self, hit: Hit, tables: BlockTables, finder: Finder) -> list[Source]:
         """Returns nothing if vLLM has not given every needed token a block."""
         sources = []
         for group, shape in enumerate(self.geometry.groups):
-            first = finder.first_token(group, hit.start, hit.end) // shape.block_tokens
-            end = hit.end // shape.block_tokens
-            for number in range(first // shape.chunk_blocks, -(-end // shape.chunk_blocks)):
-                kept = shape.kept(number)
-                low, high = max(first, number * shape.chunk_blocks), min(end, kept.stop)
-                blocks = tables[group][low:high]
-                if low < kept.start or len(blocks) != high - low or any(block.is_null for block in blocks):
-                    return []
-                sources.append(self._source(group, number, blocks, low - kept.start))
+            low = finder.first_token(group, hit.start, hit.end) // shape.block_tokens
+            end = -(-hit.end // shape.block_tokens)
+            for piece in self._pieces(group, low // shape.chunk_blocks, hit.stored or hit.end, bool(hit.stored)):
+                if (high := min(end, piece.positions.stop)) > low:
+                    blocks = tables[group][low:high]
+                    if low < piece.positions.start or len(blocks) != high - low or any(b.is_null for b in blocks):
+                        return []
+                    sources.append(self._source(piece, blocks, low - piece.positions.start))
+                    low = high
         return sources
+
+    def _pieces(self, group: int, first_chunk: int, end: int, may_be_short: bool) -> Iterator[Piece]:
+        size = self.geometry.chunk_tokens
+        for number in range(first_chunk, end // size if may_be_short else -(-end // size)):
+            yield self._whole(group, number)
+        if may_be_short:
+            yield from (piece for piece in self.shorts.pieces(self.chain, end) if piece.group == group)
+
+    def handed_chunks(self) -> list[Chunk]:
+        """Names what a decode engine that has nothing will load."""
+        end, size = self.handed_end, self.geometry.chunk_tokens
+        groups = range(len(self.geometry.groups)) if end else ()
+        pieces = (self._pieces(group, self.shorts.first_read(group, end) // size, end, True) for group in groups)
+        return [Chunk(piece.key, (), group=piece.group) for some in pieces for piece in some]
 
     def to_store(self, end_chunk: int, tables: BlockTables) -> Iterator[Source]:
         """Yields the attention groups' new chunks before end_chunk. A block that left its window is gone."""
@@ -67,7 +113,30 @@ class Progress:
                 if not shape.is_state and not self._is_cached(group, number):
                     blocks = [tables[group][position] for position in shape.kept(number)]
                     if not any(block.is_null for block in blocks):
-                        yield self._source(group, number, blocks)
+                        yield self._source(self._whole(group, number), blocks, is_handed=self._hands(group, number))
+                    elif self._hands(group, number):
+                        self.has_gap = True
+
+    def short_to_store(self, end: int, tables: BlockTables, is_handed: bool) -> list[Source] | None:
+        """Returns None if the short chunk that ends there cannot be had, and nothing if there is no need."""
+        if end in self.short_ends or not end % self.geometry.chunk_tokens:
+            return []
+        stale = {group for group, _ in self.shorts.open_blocks(end) if self.shorts.moves_whole_blocks(group)}
+        if not self.shorts.are_possible or stale - self.zeroed:
+            return None
+        sources = []
+        for piece in self.shorts.pieces(self.chain, end):
+            blocks = tables[piece.group][piece.positions.start : piece.positions.stop]
+            if len(blocks) < len(piece.positions) or any(block.is_null for block in blocks):
+                return None
+            sources.append(self._source(piece, blocks, is_handed=is_handed))
+        self.short_ends.add(end)
+        return sources
+
+    def _hands(self, group: int, number: int) -> bool:
+        size = self.geometry.chunk_tokens
+        first = self.shorts.first_read(group, self.prompt_end) // size
+        return self.is_prefill and first <= number < self.prompt_end // size
 
     def state_to_store(self, group: int, block: KVCacheBlock, tokens: int, pool: BlockPool) -> Source | None:
         """Takes the block that vLLM says has a recurrent group's state after so many tokens."""
@@ -78,17 +147,28 @@ class Progress:
         wanted = self.request.block_hashes[tokens // pool.hash_block_size - 1]
         if block.block_hash is None or get_block_hash(block.block_hash) != wanted:
             return None
-        return self._source(group, count - 1, [block])
+        if is_handed := self.is_prefill and tokens < self.request.num_prompt_tokens:
+            self.handed_end = max(self.handed_end, tokens)
+        return self._source(self._whole(group, count - 1), [block], is_handed=is_handed)
 
     def _is_cached(self, group: int, number: int) -> bool:
         """What only other hosts have, and was recomputed for being too slow to load, is worth having here."""
+        if (number + 1) * self.geometry.chunk_tokens <= self.received_end:
+            return True
         # A load may have failed for another host's share, which no lookup here shows.
         tier = self.found.tier(group, number) if self.found and self.may_load else Tier.NONE
         return tier != Tier.NONE and (tier <= Tier.DISK or number * self.geometry.chunk_tokens < self.loaded.stop)
 
-    def _source(self, group: int, number: int, blocks: Sequence[KVCacheBlock], first_block: int = 0) -> Source:
+    def _whole(self, group: int, number: int) -> Piece:
+        shape = self.geometry.groups[group]
         # A window or a state is of use without the one before it.
-        parent = self.chain.keys[number - 1] if number and self.geometry.groups[group].is_full else NO_KEY
+        parent = self.chain.keys[number - 1] if number and shape.is_full else NO_KEY
+        return Piece(group, self.chain.keys[number], parent, shape.kept(number), 0)
+
+    def _source(
+        self, piece: Piece, blocks: Sequence[KVCacheBlock], first_block: int = 0, is_handed: bool = False
+    ) -> Source:
         ids = [block.block_id for block in blocks]
-        chunk = Chunk(self.chain.keys[number], ids, parent, group, first_block)
-        return Source(chunk, self.request, number, self.chain.root)
+        chunk = Chunk(piece.key, ids, piece.parent, piece.group, first_block, piece.rows)
+        number = piece.positions.start // self.geometry.groups[piece.group].chunk_blocks
+        return Source(chunk, self.request, number, self.chain.root, is_handed)

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from .. import Tier
 from ._candidates import Candidates
@@ -19,6 +20,7 @@ from ._engine import Engine
 from ._events import Announcer
 from ._finder import Finder, Found
 from ._geometry import Geometry
+from ._handovers import MOST_WAITING, Handovers
 from ._internals import longest_hit
 from ._jobs import Jobs, Running
 from ._keys import KeySpace
@@ -26,6 +28,7 @@ from ._limits import Limits
 from ._log import logger
 from ._messages import Check, Orders, Report
 from ._metrics import Counts
+from ._offers import Offer, Offers
 from ._overlaps import Overlaps
 from ._pace import Pace
 from ._pins import Pins
@@ -34,9 +37,10 @@ from ._provenance import Provenance
 from ._searches import Searches
 from ._server import Lookout, Place, connect, disconnect
 from ._settings import Settings
+from ._shorts import Shorts
 from ._speed import PrefillMeter
 from ._split import HostView, Split
-from ._stores import finished_by
+from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake
 from ._survey import log_holdings, survey
 from ._ways import Timetable, Way
@@ -82,6 +86,12 @@ class SchedulerSide:
         first_needed = [group.get_num_skipped_tokens for group in manager.coordinator.single_type_managers]
         self._finder = Finder(namespace, identity, geometry, first_needed)
         self._searches = Searches(self._finder)
+        self._shorts = Shorts(identity, geometry, self._finder, first_needed)
+        self._offers = Offers(self._finder, self._shorts, geometry)
+        self._handovers = Handovers(config.kv_transfer_config, namespace.digest, self._finder, is_alone)
+        # A load that ends inside a block would leave there what vLLM has counted on it to overwrite.
+        self._zeroes_before_loads = cache.needs_kv_cache_zeroing
+        self._to_zero: list[tuple[int, int]] = []
         self._meter = PrefillMeter()
         self._requests: dict[str, Progress] = {}
         self._checked_epoch = 0
@@ -112,19 +122,34 @@ class SchedulerSide:
         may_load = self._loads_wanted and progress.may_load and not request.skip_reading_external_kv
         most = min(longest_hit(self._engine.scheduler, request), computed + limits.load_tokens) if may_load else 0
         anywhere = may_load and limits.may_ask_other_hosts()
-        progress.found, speed = self._schedulers.decide(lambda: (self._find(progress, anywhere), self._speed()))
-        if progress.found is None:
+        if (offer := self._schedulers.decide(lambda: self._choose(progress, computed, most, anywhere))) is None:
             return None
-        progress.next_chunk = 0
-        allowed = progress.found.without(limits.barred_tiers)
-        progress.hit = hit = self._finder.choose(allowed, computed, self._geometry.longest_hit(most), speed)
-        progress.way = Way.BEFORE
-        if self._may_overlap and hit.end > hit.start and (size := self._finder.bytes_in_ram(allowed, hit)):
+        progress.begin()
+        progress.hit, progress.found, progress.offered = offer.hit, offer.found, offer.offered
+        progress.short_ends = offer.short_ends if progress.may_load else set()
+        hit, allowed = offer.hit, offer.offered
+        # A step writes to the block after a hit before it waits for the load.
+        may_overlap = self._may_overlap and not hit.is_awaited and not hit.end % self._geometry.aligned_tokens
+        if may_overlap and hit.end > hit.start and (size := self._finder.bytes_in_ram(allowed, hit)):
             rate = allowed.rates.get(Tier.RAM)
             seconds = size / rate if rate else None
             progress.way, progress.arrival = self._overlaps.plan(seconds, request.num_tokens - hit.end)
             self._overlaps.offered = request if progress.way is Way.WITHIN else None
         return hit.end - computed
+
+    def _choose(self, progress: Progress, computed: int, most: int, anywhere: bool) -> Offer | None:
+        """Is all of an offer that depends on a server or a clock."""
+        stored = self._handovers.promise(progress) if most else 0
+        end = min(stored, most)
+        is_promised = (
+            end > computed and self._shorts.can_serve(stored, end) and self.jobs.count_awaited() < MOST_WAITING
+        )
+        if (found := self._find(progress, anywhere and not is_promised)) is None:
+            return None
+        if is_promised:
+            return self._offers.promised(progress, found, stored, computed, end)
+        speed = None if self._handovers.has_ticket(progress.request) else self._speed()
+        return self._offers.best(progress, found, computed, most, speed)
 
     def loads_within_step(self, request: Request) -> bool:
         """Says so of the offer that has just been made."""
@@ -150,7 +175,11 @@ class SchedulerSide:
         if (keys := self.keys.start(request)) is None:
             return None
         limits = Limits.of(request, self._settings.offload_prompt_only)
-        progress = self._requests[request.request_id] = Progress(request, keys, self._geometry, limits)
+        unsettled = max(self._config.num_hash_lookahead_tokens, self._config.num_reprefillable_tokens)
+        prompt_end = max(0, request.num_prompt_tokens - unsettled)
+        roles = self._handovers.is_prefill(request), self._handovers.is_decode(request)
+        progress = Progress(request, keys, self._geometry, limits, self._shorts, prompt_end, *roles)
+        self._requests[request.request_id] = progress
         return progress
 
     def admit(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
@@ -170,16 +199,20 @@ class SchedulerSide:
             if progress.way is not Way.BEFORE:
                 pins = Pins(self._manager.block_pool, sources)
                 self._overlaps.begin(request, job, progress.way, progress.arrival, pins)
-            progress.loaded = range(hit.start, hit.end)
+            progress.loaded, progress.received_end = range(hit.start, hit.end), hit.stored * hit.is_promised
+            if progress.is_prefill and not self._shorts.are_possible:
+                progress.handed_end = hit.end
+            for group, position in self._shorts.open_blocks(hit.end) if self._zeroes_before_loads and sources else ():
+                self._to_zero.append((group, blocks.blocks[group][position].block_id))
 
     def hit_sources(self, request: Request) -> dict[CacheHitSource, int]:
         progress, size = self._requests[request.request_id], self._geometry.chunk_tokens
-        assert progress.found is not None
+        assert progress.offered is not None
         groups = range(len(self._geometry.groups))
         tokens: Counter[CacheHitSource] = Counter()
         start, end = progress.loaded.start, progress.loaded.stop
         for chunk in range(start // size, math.ceil(end / size)):
-            slowest = max(progress.found.tier(group, chunk) for group in groups)
+            slowest = max(progress.offered.tier(group, chunk) for group in groups)
             source = _SOURCES.get(slowest, CacheHitSource.EXTERNAL_UNSPECIFIED)
             tokens[source] += min(end, (chunk + 1) * size) - max(start, chunk * size)
         return dict(tokens)
@@ -196,8 +229,8 @@ class SchedulerSide:
             step.has_sync_kv_loads = True
         else:
             self._time_prefill(step)
-        may_store = self._stores_wanted and not self.jobs.is_late()
-        finished = finished_by(step, self._requests, self._config, self._manager) if may_store else ()
+        orders.to_zero, self._to_zero = [*self._to_zero, *blocks_to_zero(step, self._requests, self._manager)], []
+        finished = finished_by(step, self._requests, self._config, self._manager) if self._may_store() else ()
         sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
         if orders.loads and orders.awaited:
             orders.early_check = self.check()
@@ -209,6 +242,9 @@ class SchedulerSide:
             orders.glance = bool(sources)
         return orders
 
+    def _may_store(self) -> bool:
+        return bool(self._stores_wanted and not self.jobs.is_late())
+
     def _is_check_due(self, step: SchedulerOutput, sources: list[Source]) -> bool:
         """Chunks of generated tokens wait for a later step's check, unless there is a reason not to."""
         # Workers have to see any new weights with the first step that uses them.
@@ -218,7 +254,7 @@ class SchedulerSide:
         return self.candidates.needs_check() and (
             self._pace.is_due()
             or not step.total_num_scheduled_tokens
-            or any((source.number + 1) * size <= source.request.num_prompt_tokens for source in sources)
+            or any(s.is_handed or (s.number + 1) * size <= s.request.num_prompt_tokens for s in sources)
             or engine.is_paused()
             # Its caller can replace a tensor between any two steps, and put it back, which no glance would notice.
             or engine.is_in_callers_process()
@@ -269,10 +305,11 @@ class SchedulerSide:
                 if job.patience is None:
                     self._engine.fail_load(job.request_id)
             elif job.failed and (progress := self._requests.get(job.request_id)):
-                # What was found is in doubt, so all of it is stored again once it has been recomputed.
-                progress.may_load, progress.found = False, None
+                progress.distrust()
             request = self._overlaps.request_of(job.number)
             self._count(job, self._end_overlap(request, not job.failed) if request else Way.BEFORE)
+            wanted = (s for s in job.sources if s.is_handed and self._handovers.wants_ticket(s.request))
+            self._handovers.hold([source.chunk for source in wanted])
             if self.announcer and is_current and not job.failed:
                 self.announcer.announce(job.sources)
 
@@ -296,7 +333,12 @@ class SchedulerSide:
     def store_proven(self) -> None:
         for sources in self.candidates.take_proven():
             if current := self._current(sources):
-                self.jobs.start_store(current)
+                # A drafter runs on after its step's output.
+                is_urgent = self._config.speculative_config is None and any(source.is_handed for source in current)
+                self.jobs.start_store(current, is_urgent)
+
+    def is_handing_over(self) -> bool:
+        return self.jobs.has_urgent_stores() or self.candidates.has_handed()
 
     def _current(self, sources: Sequence[Source]) -> list[Source]:
         """Leaves out the chunks whose weights or adapter have changed since their keys were made."""
@@ -308,10 +350,11 @@ class SchedulerSide:
         if job.hit is None:
             self.counts.add(failed_stores=int(job.failed), stored_bytes=0 if job.failed else size)
         elif job.failed:
-            self.counts.add(failed_loads=1)
+            self.counts.add(failed_loads=1, handovers_lost=job.hit.is_promised)
         else:
             tokens, seconds = job.hit.end - job.hit.start, self._schedulers.now() - job.began
             self.counts.add(loads=1, loaded_tokens=tokens, loaded_bytes=size, load_seconds=seconds)
+            self.counts.add(handovers_received=job.hit.is_promised)
             self.counts.add(loads_within_step=way is Way.WITHIN, loads_joining_step=way is Way.JOINING)
 
     def is_storing(self) -> bool:
@@ -331,9 +374,20 @@ class SchedulerSide:
         pins = chain(self.candidates.pins(), self.jobs.pins())
         return not self.jobs.is_late() and any(some.will_free_blocks() for some in pins)
 
-    def forget(self, request: Request) -> None:
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        """Returns what a proxy is to pass to the decode engine."""
+        progress, ticket = self._requests.get(request.request_id), None
+        is_doubtful = self.provenance.doubts(request.request_id) or request in self._overlaps.requests()
+        if progress and not is_doubtful and request.status != RequestStatus.FINISHED_ERROR:
+            if self._may_store() and (sources := left_by(progress, self._config, self._manager)):
+                self.candidates.add_late(sources)
+            if self._handovers.wants_ticket(request) and request.status != RequestStatus.FINISHED_ABORTED:
+                self._handovers.hold(progress.handed_chunks())
+                ticket = self._handovers.ticket(progress)
+                self.counts.add(handovers_sent=1)
         self.provenance.forget(request.request_id)
         self._give_up(request.request_id)
+        return ticket
 
     def _give_up(self, request_id: str) -> None:
         self._meter.check()

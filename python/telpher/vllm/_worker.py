@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from .. import CancelledError, Chunk, Error, Job, Worker
+from ._arrivals import Arrival
 from ._geometry import Geometry
 from ._hooks import intercept
 from ._identity import is_described
@@ -20,7 +22,7 @@ from ._layers import Gate
 from ._layout import Pages
 from ._lockstep import schedulers_of
 from ._log import logger
-from ._messages import Check, Orders, Report, Store
+from ._messages import Check, Load, Orders, Report, Store
 from ._pulse import Pulse
 from ._reserve import release
 from ._server import connect, disconnect
@@ -37,7 +39,7 @@ _DRAIN_SECONDS = 2
 class _Started:
     chunks: list[Chunk]
     # None if it has not started.
-    job: Job | None
+    job: Job | Arrival | None
     # The worker's stage has no layer of its chunks, so there is nothing to start.
     is_needless: bool
     # A load has these.
@@ -136,20 +138,34 @@ class WorkerSide:
         """vLLM calls the connector only once it has prepared the step's inputs, or has launched all of it."""
         if self._suspects_change:
             self._read_weights()
-        if isinstance(orders := step.kv_connector_metadata, Orders) and orders.loads_overtake:
-            self._start_loads(orders)
+        if isinstance(orders := step.kv_connector_metadata, Orders):
+            self._start_stores([store for store in orders.stores if store.overtakes])
+            if orders.loads_overtake:
+                self._start_loads(orders)
         return execute(step, *arguments)
 
     def _start_loads(self, orders: Orders) -> None:
         for load in orders.loads:
             if self._is_new(load.job):
-                by_layer, job, chunks = load.patience is not None, None, self._seat.own(load.chunks)
-                if self._worker and chunks:
-                    stream = False if orders.loads_overtake else None
-                    job = _submit(partial(self._worker.load, by_layer=by_layer, stream=stream), chunks)
+                chunks = self._seat.own(load.chunks)
+                job = self._start_load(self._worker, chunks, load, orders) if self._worker and chunks else None
                 is_needless, check = bool(load.chunks and not chunks), orders.early_check or orders.check
                 started = _Started(chunks, job, is_needless, load.request_id, check, load.patience or 0)
-                (self._overlapped if by_layer else self._loads)[load.job] = started
+                (self._loads if load.patience is None else self._overlapped)[load.job] = started
+
+    def _start_load(self, worker: Worker, chunks: list[Chunk], load: Load, orders: Orders) -> Job | Arrival | None:
+        stream: Any = False if orders.loads_overtake else None
+        if not load.wait:
+            return _submit(partial(worker.load, by_layer=load.patience is not None, stream=stream), chunks)
+        if stream is None and worker.device != "host":
+            # Each thread has a current stream of its own.
+            stream = torch.cuda.current_stream(worker.device)
+        return Arrival(self._namespace, partial(worker.load, stream=stream), chunks, load.wait)
+
+    def zero(self, blocks: Sequence[tuple[int, int]]) -> None:
+        for group, block in blocks:
+            for tensor in self._pages.tensors[group]:
+                tensor[block].zero_()
 
     def begin_step(self, orders: Orders, forward_context: object) -> None:
         """Comes before the forward pass if that has to wait for a load, and otherwise after it."""
@@ -161,7 +177,10 @@ class WorkerSide:
         if not orders.loads_overtake and (checks := [load.check.number for load in self._unfinished if load.check]):
             # A load follows the same work as its check. However long that takes, it must not use up the patience.
             self._watch.collect(self._report, wait_until=max(checks))
-        self.gate.open([(load.job, load.patience) for load in self._unfinished if load.job], forward_context)
+        jobs = [
+            (load.job, load.patience) for load in self._unfinished if load.job and not isinstance(load.job, Arrival)
+        ]
+        self.gate.open(jobs, forward_context)
 
     def end_forward(self) -> None:
         if not self.gate.close():
@@ -180,8 +199,8 @@ class WorkerSide:
     def _start_stores(self, stores: Sequence[Store]) -> None:
         for store in stores:
             if self._is_new(store.job):
-                chunks = self._seat.own(store.chunks)
-                job = _submit(self._worker.store, chunks) if self._worker and chunks else None
+                chunks, stream = self._seat.own(store.chunks), False if store.overtakes else None
+                job = _submit(partial(self._worker.store, stream=stream), chunks) if self._worker and chunks else None
                 self._stores[store.job] = _Started(chunks, job, bool(store.chunks and not chunks))
 
     def _is_new(self, job: int) -> bool:
@@ -311,7 +330,7 @@ def _log_failures(errors: dict[int, Error]) -> None:
         logger.warning("Telpher could not load %d chunks, which vLLM recomputes: %s", len(causes), causes[0])
 
 
-def _end(jobs: Sequence[Job], seconds: float) -> None:
+def _end(jobs: Sequence[Job | Arrival], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for job in jobs:
         with suppress(TimeoutError):

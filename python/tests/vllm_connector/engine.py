@@ -146,6 +146,7 @@ class Engine:
         self.computed = Counter()
         self.counts = Counter()
         self.stats = []
+        self.transfer_params = {}
         self.events = []
         self.scheduler.kv_event_publisher.publish = lambda batch: self.events.extend(batch.events)
 
@@ -259,6 +260,7 @@ class Engine:
     def _answer(self, step, output):
         for outputs in self.scheduler.update_from_output(step, output).values():
             assert not any(GARBAGE in sent.new_token_ids for sent in outputs.outputs), "vLLM has sent a wrong token"
+            self.transfer_params |= {sent.request_id: sent.kv_transfer_params for sent in outputs.outputs}
             if stats := outputs.scheduler_stats:
                 self.stats.append(stats)
                 data = stats.kv_connector_stats or {}

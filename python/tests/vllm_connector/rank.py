@@ -94,6 +94,8 @@ class Rank:
         pass
 
     def execute_model(self, step, works, output):
+        if not IS_035:
+            self._driver.handle_preemptions(step)
         if not works:
             return self._driver.no_forward(step)
         for copy in step.kv_cache_block_copies or ():

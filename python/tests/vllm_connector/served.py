@@ -23,6 +23,7 @@ FLAGS = (
 
 class Served:
     def __init__(self, port):
+        self.port = port
         self._address = f"http://127.0.0.1:{port}"
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
@@ -46,20 +47,23 @@ class Served:
         families = text_string_to_metric_families(self.fetch("/metrics"))
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
-    def wait_for(self, process):
+    def wait_for(self, process, path="/health"):
         deadline = time.monotonic() + START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(OSError):
-                return self.fetch("/health")
+                return self.fetch(path)
             time.sleep(0.5)
         raise AssertionError("vLLM did not start: see its output")
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def serve(model, settings, *flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     transfer = json.dumps(telpher_config(settings) | {"kv_load_failure_policy": "recompute"})
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *FLAGS, *flags]
     command += ["--host=127.0.0.1", f"--port={port}", f"--kv-transfer-config={transfer}"]

@@ -33,9 +33,9 @@ def damage(path):
 
 
 class Server:
-    def __init__(self, socket, folder):
+    def __init__(self, socket, folder, *flags):
         self.socket, self.folder = socket, folder
-        self.start()
+        self.start(*flags)
 
     def start(self, *flags):
         flags = flags or (f"--dir={self.folder}", "--ram=64MiB")

@@ -58,7 +58,7 @@ def test_a_change_in_the_middle_of_a_request(start, server):
 def test_an_epoch_has_the_weights_of_its_first_step(start, server):
     engine = start()
     assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    engine.ask(prompt(40))
+    engine.ask(prompt(10))
     engine.train()
     engine.is_credulous = True
     engine.ask(prompt(200))
@@ -166,7 +166,7 @@ def test_a_step_without_a_job_has_no_check(start):
     engine, checks = start(), []
     [rank] = engine.ranks
     rank.get_model = lambda: checks.append(1) or rank.model
-    engine.ask(prompt(70), 100)
+    engine.ask(prompt(70), 70)
     assert len(checks) == 2
 
 

@@ -32,15 +32,12 @@ class Reservation:
 
 
 @pytest.mark.parametrize("layout", ["LBNHC", "BLHNC"])
-@pytest.mark.parametrize(
-    ("layers", "loaded"),
-    [((FULL, FULL), 320), ((LATENT, LATENT), 320), ((FULL, SHORT_WINDOW), 320), ((FULL, MAMBA, MAMBA), 336)],
-)
-def test_an_extensible_cache_shares_chunks_with_a_fixed_one(start, monkeypatch, layers, loaded, layout):
+@pytest.mark.parametrize("layers", [(FULL, FULL), (LATENT, LATENT), (FULL, SHORT_WINDOW), (FULL, MAMBA, MAMBA)])
+def test_an_extensible_cache_shares_chunks_with_a_fixed_one(start, monkeypatch, layers, layout):
     fixed = start(layers=layers, layout=layout)
     fixed.ask(prompt(340))
     extend_caches(monkeypatch, fixed, layers, layout)
-    assert start(layers=layers, layout=layout, blocks=100).ask(prompt(340)) == loaded
+    assert start(layers=layers, layout=layout, blocks=100).ask(prompt(340)) == 336
 
 
 @pytest.mark.parametrize("layout", ["LBNHC", "LBHNC", "BLHNC", "BLNHC"])

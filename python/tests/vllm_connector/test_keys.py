@@ -232,7 +232,7 @@ def test_a_reset_leaves_siblings_alone(start):
     engine.weights = b"trained"
     assert engine.ask(prompt(300)) == 0
     assert engine.scheduler.reset_prefix_cache()
-    assert engine.ask(prompt(300)) == 256
+    assert engine.ask(prompt(300)) == 288
     assert sibling.ask(prompt(300)) == 192
 
 

@@ -29,18 +29,18 @@ def test_blocks_that_the_kernel_splits(start):
 
 @pytest.mark.parametrize("layout", ["LBNHC", "BLHNC"])
 @pytest.mark.parametrize(
-    ("layers", "loaded"),
+    "layers",
     [
-        pytest.param((FULL, SHORT_WINDOW, SHORT_WINDOW), 320, id="short window"),
-        pytest.param((FULL, LONG_WINDOW), 320, id="long window"),
-        pytest.param((LONG_WINDOW, LONG_WINDOW), 320, id="only a window"),
-        pytest.param((FULL, LOCAL), 320, id="chunked local"),
-        pytest.param((FULL, MAMBA, MAMBA), 336, id="mamba"),
+        pytest.param((FULL, SHORT_WINDOW, SHORT_WINDOW), id="short window"),
+        pytest.param((FULL, LONG_WINDOW), id="long window"),
+        pytest.param((LONG_WINDOW, LONG_WINDOW), id="only a window"),
+        pytest.param((FULL, LOCAL), id="chunked local"),
+        pytest.param((FULL, MAMBA, MAMBA), id="mamba"),
     ],
 )
-def test_hybrid_groups(start, layers, loaded, layout):
+def test_hybrid_groups(start, layers, layout):
     start(layers=layers, layout=layout).ask(prompt(340))
-    assert start(layers=layers, layout=layout).ask(prompt(340), 30) == loaded
+    assert start(layers=layers, layout=layout).ask(prompt(340), 30) == 336
 
 
 def test_a_short_window_stores_only_the_ends_of_chunks(start, server):
@@ -63,8 +63,8 @@ def test_a_load_starts_where_the_local_cache_ends(start):
     start().ask(prompt(300))
     engine = start()
     engine.ask(prompt(90))
-    assert engine.ask(prompt(300)) == 256
-    assert engine.counts["loaded_tokens"] == 64 + (256 - 80)
+    assert engine.ask(prompt(300)) == 288
+    assert engine.counts["loaded_tokens"] == 64 + (288 - 80)
 
 
 def test_each_rank_gets_its_own_bytes(start):

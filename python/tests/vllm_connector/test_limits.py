@@ -3,14 +3,18 @@
 import pytest
 
 from .engine import prompt
-from .layers import FULL, MAMBA
+from .layers import BLOCK, FULL, MAMBA
 from .servers import stats
 
+TOKEN_BYTES = 2 * FULL.spec.page_size_bytes // BLOCK
 
-@pytest.mark.parametrize(("most", "stored"), [(0, 0), (63, 0), (130, 128), (9999, 256), (-1, 256), ("0", 256)])
+
+@pytest.mark.parametrize(
+    ("most", "stored"), [(0, 0), (15, 0), (63, 48), (130, 128), (9999, 288), (-1, 288), ("0", 288)]
+)
 def test_max_offload_tokens(start, server, most, stored):
     start().ask(prompt(200), 100, limits={"max_offload_tokens": most})
-    assert stats(server.socket).chunks == stored // 64
+    assert stats(server.socket).ram_plain_bytes == stored * TOKEN_BYTES
 
 
 def test_max_offload_tokens_with_recurrent_states(start, server):
@@ -18,7 +22,7 @@ def test_max_offload_tokens_with_recurrent_states(start, server):
     assert stats(server.socket).ram_bytes == 0
 
 
-@pytest.mark.parametrize(("most", "loaded"), [(0, 0), (100, 96), (128, 128), (9999, 256), (True, 256)])
+@pytest.mark.parametrize(("most", "loaded"), [(0, 0), (100, 96), (128, 128), (9999, 288), (True, 288)])
 def test_max_load_tokens(start, most, loaded):
     start().ask(prompt(300))
     assert start().ask(prompt(300), limits={"max_load_tokens": most}) == loaded
@@ -49,7 +53,7 @@ def test_kv_load_tiers(start, server, tiers, from_disk):
     assert start().ask(prompt(200), limits={"kv_load_tiers": tiers}) == from_disk
 
 
-@pytest.mark.parametrize(("value", "chunks"), [(True, 1), ("true", 1), ("False", 3), (None, 3)])
-def test_offload_prompt_only(start, server, value, chunks):
+@pytest.mark.parametrize(("value", "stored"), [(True, 96), ("true", 96), ("False", 192), (None, 192)])
+def test_offload_prompt_only(start, server, value, stored):
     start(settings={"offload_prompt_only": value}).ask(prompt(100), 100)
-    assert stats(server.socket).chunks == chunks
+    assert stats(server.socket).ram_plain_bytes == stored * TOKEN_BYTES

@@ -55,7 +55,7 @@ def test_each_way(late, start, way, ways, cache, overlap):
     count = len(CACHES[cache])
     assert make_punctual(engine.ranks[1]) == ([] if way == "before" else [*range(count + 1), count])
     assert engine.ask(prompt(300)) == 288, "vLLM's own cache has it all"
-    assert start(**options).ask(prompt(300)) == 256, "what the step computed is stored"
+    assert start(**options).ask(prompt(300)) == 288, "what the step computed is stored"
 
 
 @WAYS

@@ -36,13 +36,13 @@ def test_restarts_and_a_damaged_file(cache_dir, capfd):
         assert "purple elephant seven" in AutoTokenizer.from_pretrained(SMOL).decode(first[0])
 
     with serve(SMOL, settings) as vllm:
-        assert_same(vllm.complete(PROMPT), first, loaded=768)
-        assert vllm.metric("vllm:telpher_loaded_tokens_total") == 768
+        assert_same(vllm.complete(PROMPT), first, loaded=896)
+        assert vllm.metric("vllm:telpher_loaded_tokens_total") == 896
         assert stats(started_socket(cache_dir)).disk_hits == 0
 
     stop_started(cache_dir)
     files = chunk_files(cache_dir)
-    assert len(files) == 3
+    assert len(files) == 4
     damage(files[1])
     with serve(SMOL, settings) as vllm:
         tokens, logprobs, _ = vllm.complete(PROMPT)
@@ -50,7 +50,7 @@ def test_restarts_and_a_damaged_file(cache_dir, capfd):
         assert vllm.metric("vllm:telpher_failed_loads_total") == 1
         assert stats(started_socket(cache_dir)).corrupt_parts == 1
         assert json.loads(vllm.fetch("/reset_prefix_cache", {}))["success"]
-        assert_same(vllm.complete(PROMPT), first, loaded=768)
+        assert_same(vllm.complete(PROMPT), first, loaded=896)
 
         run(telpher.command_path(), "store", "rm", cache_dir, SMOL, "--all")
         assert json.loads(vllm.fetch("/reset_prefix_cache", {}))["success"]

@@ -99,8 +99,8 @@ def test_the_first_connector_with_a_hit_loads_and_all_store(start, server):
         engine = start(beside=(None, telpher_config(settings | {"chunk_tokens": 64})))
         assert engine.ask(prompt(300)) == 192
         assert stats(server.socket).loaded_bytes == 0
-        assert [stats(each.socket).chunks for each in (server, second)] == [4, 4]
-        assert start(beside=(None, telpher_config(settings | {"chunk_tokens": 64}))).ask(prompt(300)) == 256
+        assert [stats(each.socket).chunks for each in (server, second)] == [5, 5]
+        assert start(beside=(None, telpher_config(settings | {"chunk_tokens": 64}))).ask(prompt(300)) == 288
         assert stats(second.socket).loaded_bytes == 24 * FULL.spec.page_size_bytes
     finally:
         second.stop()

@@ -31,7 +31,7 @@ def abort(engine, request):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_chunked_prefill(start, overlap):
     start(max_num_batched_tokens=50, overlap=overlap).ask(prompt(300))
-    assert start().ask(prompt(300)) == 256
+    assert start().ask(prompt(300)) == 288
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -44,8 +44,10 @@ def test_generated_tokens(start, overlap, adjust):
 
 
 def test_a_sampled_token_has_no_kv_until_it_is_fed_back(start, server):
-    start().ask(prompt(60), 4)
+    start().ask(prompt(12), 4)
     assert stats(server.socket).chunks == 0
+    start().ask(prompt(60), 4)
+    assert start().ask(conversation(60, 70)) == 48
 
 
 def test_a_draft_models_chunk_depends_on_the_next_token(start):
@@ -67,8 +69,8 @@ def test_blocks_outlive_their_request_until_they_are_stored(start, server, endin
         engine.scheduler._preempt_request(request, 0)
     abort(engine, request)
     # These are too short to be looked up, and overwrite every block that they can get.
-    for seed in range(1, 20):
-        engine.run_until(engine.add(prompt(60, seed)).is_finished)
+    for seed in range(1, 50):
+        engine.run_until(engine.add(prompt(15, seed)).is_finished)
     server.resume()
     engine.drain()
     assert start().ask(prompt(200)) == 192
@@ -82,11 +84,11 @@ def test_an_aborted_load_writes_to_no_other_requests_blocks(start, server, force
     engine.step(before_workers=server.pause)
     assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
     abort(engine, request)
-    others = [engine.add(prompt(60, seed), 20) for seed in range(1, 8)]
+    others = [engine.add(prompt(15, seed), 60) for seed in range(1, 8)]
     engine.run_until(lambda: others[0].num_output_tokens > 3)
     server.resume()
     engine.drain()
-    assert [other.num_output_tokens for other in others] == [20] * 7
+    assert [other.num_output_tokens for other in others] == [60] * 7
     assert stats(server.socket).holds == 0
 
 
@@ -107,7 +109,7 @@ def test_roles(start):
     start(transfer={"kv_role": "kv_consumer"}).ask(prompt(200))
     assert start().ask(prompt(200)) == 0
     assert start(transfer={"kv_role": "kv_producer"}).ask(prompt(200)) == 0
-    assert start(transfer={"kv_role": "kv_consumer"}).ask(prompt(200)) == 192
+    assert start(transfer={"kv_role": "kv_consumer"}).ask(prompt(200)) == 199
 
 
 @pytest.mark.parametrize("overlap", [False, True])
