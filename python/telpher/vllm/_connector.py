@@ -37,6 +37,7 @@ from ._log import logger
 from ._media import keep_clients_names_apart
 from ._messages import Introduction, Orders, Report
 from ._metrics import Counts, PrometheusCounters
+from ._migration import OldLoader, released_identity
 from ._parameters import models_of
 from ._reserve import reserve
 from ._rows import rows_by_group
@@ -102,11 +103,14 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         self._description = describe_worker(config, cache, settings, self._geometry, kv_caches, pages, rows, models)
         if settings.server is None:
             ensure_server(settings)
-        self._worker = WorkerSide(config, settings, self._geometry, pages, rows.pages, gate, worker)
+        old = OldLoader(released_identity(config, cache, kv_caches, self._description), pages)
+        self._worker = WorkerSide(config, settings, self._geometry, pages, rows.pages, old, gate, worker)
 
     def get_handshake_metadata(self) -> Introduction:
         worker, place = self._worker, Place.here(self._settings)
-        return Introduction(self._description, place, worker.name, worker.slot, worker.count_layers())
+        return Introduction(
+            self._description, place, worker.name, worker.slot, worker.count_layers(), worker.old.identity
+        )
 
     def unregister_kv_caches(self) -> None:
         self._worker.detach()
@@ -164,7 +168,9 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         split = Split.of(build_identity(config, stages), stages, [word.place for word in words.values()])
         engine = Engine(core, words[0, 0].slot, schedulers)
         layers = min(word.layers for word in words.values())
-        self._scheduler = SchedulerSide(config, self._settings, self._geometry, split, layers, engine, is_alone)
+        old, *others = (word.old_identity for word in words.values())
+        old = None if split.has_several_hosts() or any(other != old for other in others) else old
+        self._scheduler = SchedulerSide(config, self._settings, self._geometry, split, old, layers, engine, is_alone)
         engine.call_workers(WorkerSide.join, [word.name for word in words.values()], split)
         Follower(engine, self._scheduler).start()
 

@@ -56,6 +56,8 @@ class Hit:
     # A prefill engine has promised it, and this host may not have all of it yet.
     is_promised: bool = False
     is_awaited: bool = False
+    # Its chunks have the first release's identity and keys.
+    is_old: bool = False
 
 
 class Finder:

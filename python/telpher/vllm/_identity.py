@@ -36,6 +36,8 @@ class Description:
     instance: str
     # Those that any engine has which computes the same values.
     fields: dict[str, str]
+    # Those of them that are settings away from their defaults.
+    departures: tuple[str, ...]
     hardware: str
     is_quantised_by_shard: bool
     # The worker's caches as rows, in the model's order, or else why they cannot be seen so.
@@ -90,6 +92,7 @@ def describe_worker(
             "batch_invariant": str(vllm.envs.VLLM_BATCH_INVARIANT),
             "managers": digest([(group.manager_cls, group.manager_config.params) for group in cache.kv_cache_groups]),
         },
+        departures=tuple(factors.fields),
         hardware=hardware(next(iter(layers.values())).device),
         is_quantised_by_shard=is_quantised_by_shard(config, models),
         shapes=rows.shapes,

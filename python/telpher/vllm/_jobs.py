@@ -52,7 +52,8 @@ class Jobs:
             job, sources, self._ranks, self._now(), request_id=request_id, hit=hit, holds=holds, patience=patience
         )
         wait = wait_seconds(hit.end - hit.start) if hit.is_awaited else 0
-        self._unsent_loads.append(Load(job, request_id, [source.chunk for source in sources], patience, wait))
+        chunks = [source.chunk for source in sources]
+        self._unsent_loads.append(Load(job, request_id, chunks, patience, wait, hit.is_old))
         return job
 
     def start_store(self, sources: list[Source], overtakes: bool) -> None:

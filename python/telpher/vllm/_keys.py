@@ -21,6 +21,9 @@ from ._media import is_named_by_client
 class KeyChain:
     """One request's keys, which grow with its tokens."""
 
+    # The root has an adapter by its weights, whatever it is called.
+    names_adapter = False
+
     def __init__(
         self, request: Request, root: bytes, chunk_tokens: int, lookahead: int, private_from: float, secret: bytes
     ) -> None:
@@ -35,6 +38,13 @@ class KeyChain:
         self._secret = secret
         self._next_media = 0
         self._short_keys: dict[int, bytes] = {}
+
+    def with_adapters_name(self) -> "KeyChain":
+        chain = KeyChain(
+            self._request, self.root, self._chunk_tokens, self._lookahead, self._private_from, self._secret
+        )
+        chain.names_adapter = True
+        return chain
 
     def known_tokens(self) -> int:
         """Returns how many leading tokens can have a key by now."""
@@ -77,6 +87,8 @@ class KeyChain:
         request, seen = self._request, end + self._lookahead
         # These are the cache salt, the media's hashes and places, and a digest of any embeddings.
         extras, next_media = generate_lookahead_block_hash_extra_keys(request, start, end, seen, next_media)
+        if request.lora_request and not self.names_adapter:
+            extras = tuple(extra for extra in extras if extra[0] != "lora")
         is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[start:seen]
         content = repr((extras, is_token)).encode()
         return content + self._secret if seen > self._private_from else content, next_media

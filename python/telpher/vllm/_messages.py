@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from .. import Chunk
+from .. import Chunk, Identity
 from ._identity import Description
 from ._server import Place
 from ._weights import Checkpoint
@@ -28,6 +28,8 @@ class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-i
     slot: int
     # In how many layers a step can take a load.
     layers: int
+    # The one that the first release gave this engine.
+    old_identity: Identity | None
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Load:
     patience: float | None = None
     # For so many seconds it waits for chunks that are not there yet.
     wait: float = 0
+    is_old: bool = False
 
 
 @dataclass

@@ -14,7 +14,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from .. import Tier
+from .. import Identity, IdentityStats, Tier
 from ._candidates import Candidates
 from ._engine import Engine
 from ._events import Announcer
@@ -28,6 +28,7 @@ from ._limits import Limits
 from ._log import logger
 from ._messages import Check, Orders, Report
 from ._metrics import Counts
+from ._migration import Migration
 from ._offers import Offer, Offers
 from ._overlaps import Overlaps
 from ._pace import Pace
@@ -63,6 +64,7 @@ class SchedulerSide:
         settings: Settings,
         geometry: Geometry,
         split: Split,
+        old_identity: Identity | None,
         layers: int,
         engine: Engine,
         is_alone: bool,
@@ -109,7 +111,12 @@ class SchedulerSide:
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
-        survey(self._cache, partial(log_holdings, namespace.digest))
+        self._migration = Migration(self._cache, old_identity, geometry, first_needed)
+        survey(self._cache, self._take_stock)
+
+    def _take_stock(self, listed: Sequence[IdentityStats]) -> None:
+        log_holdings(self.namespace.digest, listed)
+        self._migration.consider(listed)
 
     def offer(self, request: Request, computed: int) -> int | None:
         """Returns how many tokens are worth loading after those that vLLM has, or None to be asked again."""
@@ -149,7 +156,8 @@ class SchedulerSide:
         if is_promised:
             return self._offers.promised(progress, found, stored, computed, end)
         speed = None if self._handovers.has_ticket(progress.request) else self._speed()
-        return self._offers.best(progress, found, computed, most, speed)
+        offer = self._offers.best(progress, found, computed, most, speed)
+        return self._migration.improve(progress, offer, most, speed, anywhere)
 
     def loads_within_step(self, request: Request) -> bool:
         """Says so of the offer that has just been made."""
@@ -195,7 +203,11 @@ class SchedulerSide:
             sources = progress.to_load(hit, blocks.blocks, self._finder) if tokens == hit.end - hit.start else []
             chunks = [source.chunk for source in sources]
             patience = None if progress.way is Way.BEFORE else _PATIENCE_SECONDS + self._finder.bytes_of(chunks) / 1e9
-            job = self.jobs.start_load(request.request_id, hit, sources, self._finder.hold(chunks), patience)
+            if hit.is_old:
+                sources, holds = self._migration.redirect(progress, sources)
+            else:
+                holds = self._finder.hold(chunks)
+            job = self.jobs.start_load(request.request_id, hit, sources, holds, patience)
             if progress.way is not Way.BEFORE:
                 pins = Pins(self._manager.block_pool, sources)
                 self._overlaps.begin(request, job, progress.way, progress.arrival, pins)
@@ -220,6 +232,7 @@ class SchedulerSide:
     def orders(self, step: SchedulerOutput) -> Orders:
         self._meter.check()
         self._searches.end_step()
+        self._migration.end_step()
         self.provenance.follow(step)
         self.candidates.follow(step)
         orders = Orders(self.jobs.take_loads(), self.jobs.take_stores(), oldest_job=self.jobs.oldest())
@@ -310,7 +323,7 @@ class SchedulerSide:
             self._count(job, self._end_overlap(request, not job.failed) if request else Way.BEFORE)
             wanted = (s for s in job.sources if s.is_handed and self._handovers.wants_ticket(s.request))
             self._handovers.hold([source.chunk for source in wanted])
-            if self.announcer and is_current and not job.failed:
+            if self.announcer and is_current and not job.failed and not (job.hit and job.hit.is_old):
                 self.announcer.announce(job.sources)
 
     def _end_overlap(self, request: Request, succeeded: bool) -> Way:
@@ -392,6 +405,7 @@ class SchedulerSide:
     def _give_up(self, request_id: str) -> None:
         self._meter.check()
         self._searches.forget(request_id)
+        self._migration.forget(request_id)
         self._requests.pop(request_id, None)
 
     def renew_keys(self) -> None:
@@ -405,5 +419,6 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._searches.close()
+        self._migration.close()
         self._lookout.close()
         disconnect(self._cache)

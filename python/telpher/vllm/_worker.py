@@ -23,6 +23,7 @@ from ._layout import Pages
 from ._lockstep import schedulers_of
 from ._log import logger
 from ._messages import Check, Load, Orders, Report, Store
+from ._migration import OldLoader
 from ._pulse import Pulse
 from ._reserve import release
 from ._server import connect, disconnect
@@ -71,12 +72,14 @@ class WorkerSide:
         geometry: Geometry,
         pages: Pages,
         rows: Pages,
+        old: OldLoader,
         gate: Gate,
         vllm_worker: Any,
     ) -> None:
         """The pages and the rows are the same memory. Which of them counts depends on the other workers too."""
         self.name = secrets.token_hex(16)
         self.gate = gate
+        self.old = old
         self._config = config
         self._settings = settings
         self._pages = pages
@@ -130,6 +133,7 @@ class WorkerSide:
             self._worker = self._namespace.attach(*tensors, rank=seat.rank, stage=seat.stage, layers=layers)
 
     def detach(self) -> None:
+        self.old.detach()
         if self._worker:
             self._worker.close()
         self._worker = None
@@ -156,7 +160,9 @@ class WorkerSide:
     def _start_load(self, worker: Worker, chunks: list[Chunk], load: Load, orders: Orders) -> Job | Arrival | None:
         stream: Any = False if orders.loads_overtake else None
         if not load.wait:
-            return _submit(partial(worker.load, by_layer=load.patience is not None, stream=stream), chunks)
+            old = partial(self.old.load, self._cache, self._seat.rank)
+            start: Callable[..., Job] = old if load.is_old else worker.load
+            return _submit(partial(start, by_layer=load.patience is not None, stream=stream), chunks)
         if stream is None and worker.device != "host":
             # Each thread has a current stream of its own.
             stream = torch.cuda.current_stream(worker.device)

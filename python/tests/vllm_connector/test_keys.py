@@ -251,3 +251,11 @@ def test_an_engine_that_is_being_trained_shares_nothing(start):
 
     start(adjust=train).ask(prompt(200))
     assert start().ask(prompt(200)) == 0
+
+
+def test_an_adapter_hits_under_another_name_and_path(start, adapter, tmp_path):
+    copy = shutil.copytree(adapter, tmp_path / "copy")
+    assert ask_with(start(enable_lora=True), adapter, "first") == 0
+    engine = start(enable_lora=True)
+    assert engine.ask(prompt(200), lora_request=LoRARequest("other", 2, str(copy)), flavour="first") == 192
+    assert engine.ask(prompt(200)) == 0
