@@ -1,25 +1,29 @@
 """What the first release stored hits in the same engine, and then in any of the same identity."""
 
 import shutil
+from contextlib import closing
 from unittest import mock
 
 import pytest
 import vllm
+from support import ROOT
 from vllm.lora.request import LoRARequest
 
 import telpher
 from telpher.vllm._keys import KeyChain
 from telpher.vllm._migration import released_identity
+from telpher.vllm._versions import release
 
-from .engine import prompt
+from .engine import Engine, prompt
 from .layers import FULL, MAMBA, SHORT_WINDOW
-from .rows import as_rows
+from .rank import Rank
+from .rows import RowRank, as_rows
 from .servers import chunk_files, damage
 
 
 @pytest.fixture
 def store_old(start):
-    """Stands in for that release, whose real files test_real_migration.py has."""
+    """Stands in for that release, whose real files the last test has."""
 
     def store_old(tokens, fields=None, **options):
         identities = []
@@ -35,6 +39,13 @@ def store_old(start):
             start(**options).ask(tokens, **fields or {})
 
     return store_old
+
+
+def copy_sample(name, folder):
+    """A server refuses a folder that others can write to, as a checkout's may be."""
+    shutil.copytree(ROOT / "api/stored" / name, folder, dirs_exist_ok=True)
+    for path in folder, *folder.rglob("*"):
+        path.chmod(0o700)
 
 
 def identities(server):
@@ -103,3 +114,33 @@ def test_a_cache_with_nothing_old_is_asked_nothing_more(start, server):
     with mock.patch("telpher.vllm._migration._Unobtrusive") as view:
         assert start(**as_rows()).ask(prompt(300)) == 192
     assert (view.call_count, len(identities(server))) == (0, 1)
+
+
+@pytest.mark.skipif(release() != "0.35.0", reason="vLLM's version is in the identity")
+def test_files_that_the_release_wrote_for_two_ranks(model, server, tmp_path, monkeypatch):
+    """It ran in this Engine, as it then was. Its identity has the paths, so they are relative."""
+
+    class RankOfThen(RowRank):
+        _page = Rank._page
+
+    def ask():
+        settings = {"server": str(server.socket), "chunk_tokens": 32, "prefill_tokens_per_second": 1}
+        engine = Engine("model", settings, tensor_parallel_size=2, enable_lora=True, make_rank=RankOfThen)
+        with closing(engine):
+            adapter = LoRARequest("sql", 1, "adapter")
+            return [engine.ask(prompt(70)), engine.ask(prompt(70), lora_request=adapter, flavour="sql")]
+
+    server.stop()
+    copy_sample("vllm-ranks-1", server.folder)
+    old_files = chunk_files(server.folder)
+    server.start()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("telpher.vllm._identity.hardware", lambda _: "x86_64 AVX512 amx=False")
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_model.safetensors").write_bytes(b"first")
+    assert ask() == [64, 64]
+    server.stop()
+    for path in old_files:
+        path.unlink()
+    server.start()
+    assert ask() == [64, 64]
