@@ -4,6 +4,7 @@ import hashlib
 import math
 import secrets
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -63,20 +64,25 @@ class KeyChain:
             key = next_key(key, tokens[start : start + size + self._lookahead].tobytes() + extras)
             self.keys.append(key)
 
-    def short_key(self, end: int) -> bytes:
-        """Names the short chunk that ends after so many tokens. The chain has to reach the chunk before it."""
-        if (key := self._short_keys.get(end)) is None:
-            count = end % self._chunk_tokens
-            # No token is negative, so this is no whole chunk's content.
-            content = struct.pack("<q", -count) + self._tokens(end - count, end + self._lookahead).tobytes()
-            extras, _ = self._extras(end - count, end, 0)
-            key = self._short_keys[end] = next_key(self.last_key(end - count), content + extras)
-        return key
+    def short_keys(self, ends: Sequence[int]) -> list[bytes]:
+        """Names the short chunks that end after so many tokens, all within one chunk. The chain has to reach that."""
+        if new := [end for end in ends if end not in self._short_keys]:
+            request, start = self._request, new[0] - new[0] % self._chunk_tokens
+            parent, tokens = self.last_key(start), self._tokens(start, max(new) + self._lookahead).tobytes()
+            is_text = not (request.mm_features or request.prompt_is_token_ids) and request.prompt_embeds is None
+            extras = b""
+            for end in new:
+                # Those of plain text do not depend on the end.
+                extras = extras if extras and is_text else self._extras(start, end, 0)[0]
+                # No token is negative, so this is no whole chunk's content.
+                content = struct.pack("<q", start - end) + tokens[: 8 * (end - start + self._lookahead)]
+                self._short_keys[end] = next_key(parent, content + extras)
+        return [self._short_keys[end] for end in ends]
 
     def last_key(self, end: int) -> bytes:
         """Names all of so many leading tokens."""
         number, rest = divmod(end, self._chunk_tokens)
-        return self.short_key(end) if rest else self.keys[number - 1] if number else self.root
+        return self.short_keys([end])[0] if rest else self.keys[number - 1] if number else self.root
 
     def _tokens(self, start: int, end: int) -> npt.NDArray[np.int64]:
         # vLLM's own slices make an object of each token. Its array cannot grow while this view of it lasts.

@@ -52,7 +52,7 @@ class Shorts:
         return [piece for group in groups for piece in self._group_pieces(chain, group, number, end)]
 
     def _group_pieces(self, chain: KeyChain, group: int, number: int, end: int) -> Iterator[Piece]:
-        shape, key = self._geometry.groups[group], chain.short_key(end)
+        shape, key = self._geometry.groups[group], chain.last_key(end)
         size, own_first, stop = shape.block_tokens, number * shape.chunk_blocks, -(-end // shape.block_tokens)
         parent = chain.keys[number - 1] if number and shape.is_full else NO_KEY
         for first in range(max(own_first, self.first_read(group, end) // size), stop, shape.kept_blocks):
@@ -90,7 +90,7 @@ class Shorts:
         if not self.are_possible:
             return []
         if self._full:
-            keys, groups = [chain.short_key(end) for end in ends], self._full
+            keys, groups = chain.short_keys(ends), self._full
         else:
             keys, groups = [self.pieces(chain, end)[0].key for end in ends], [0]
         if (match := self._finder.find_each(keys, groups)) is None:

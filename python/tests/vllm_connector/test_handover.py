@@ -104,6 +104,14 @@ def test_engines_of_different_shapes(producer, consumer, before, after):
     assert not any(rank.has_foreign_bytes() for rank in second.ranks)
 
 
+@pytest.mark.parametrize("described", [False, True])
+def test_pipeline_stages(producer, consumer, described):
+    options, stages = as_described() if described else {}, {"pipeline_parallel_size": 2, "overlap": True}
+    second = consumer(**options | ({} if described else stages))
+    assert hand_over(producer(**options | stages), second, prompt(122)) == 121
+    assert not any(rank.has_foreign_bytes() for rank in second.ranks)
+
+
 def test_engines_that_do_both(start):
     first, second = start(make_rank=TokenRank), start(make_rank=TokenRank)
     assert hand_over(first, second, prompt(150)) == 149

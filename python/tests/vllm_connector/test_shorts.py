@@ -1,9 +1,13 @@
 """A chat's next turn hits up to the last whole block of the turn before."""
 
 import pytest
-from vllm.v1.request import RequestStatus
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request, RequestStatus
 
-from .engine import prompt
+from telpher.vllm._keys import KeySpace
+
+from .engine import make_config, prompt
 from .layers import FULL, LONG_WINDOW, MAMBA, SHORT_WINDOW
 from .servers import stats
 from .test_scheduling import conversation, speculate
@@ -96,3 +100,16 @@ def test_a_change_of_the_weights_keeps_a_finished_requests_chunk_out(start, serv
     engine.train()
     engine.drain()
     assert stats(server.socket).chunks == 0
+
+
+def test_a_short_chunks_key_has_the_media_that_it_reaches(model):
+    space = KeySpace(make_config(model, {}), 64)
+
+    def keys(name, ends=(80, 96, 112)):
+        image = MultiModalFeatureSpec(None, "image", name, PlaceholderRange(90, 20))
+        chain = space.start(Request("0", [1] * 120, SamplingParams(), None, mm_features=[image]))
+        chain.extend()
+        return chain.short_keys(ends)
+
+    assert [cat == dog for cat, dog in zip(keys("cat"), keys("dog"), strict=True)] == [True, False, False]
+    assert keys("cat", [112]) == keys("cat")[2:]

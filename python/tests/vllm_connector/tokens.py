@@ -39,7 +39,7 @@ class TokenRank(Rank):
         for token in work.tokens:
             state.update(token.to_bytes(4, "little"))
             data += state.digest(ranks * heads * width)
-        return torch.frombuffer(data, dtype=torch.uint8).view(-1, ranks, heads, width)[:, self._number]
+        return torch.frombuffer(data, dtype=torch.uint8).view(-1, ranks, heads, width)[:, self._number % ranks]
 
 
 class _DescribedRank(TokenRank, RowRank):
