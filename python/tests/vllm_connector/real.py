@@ -22,8 +22,8 @@ if not current_platform.is_cpu():
     ENGINE |= {"gpu_memory_utilization": 0.05, "attention_backend": "TRITON_ATTN"}
 
 # Importing is most of what a small engine's start takes, but a process that has seen a GPU cannot fork.
-_PROCESSES = multiprocessing.get_context("forkserver" if current_platform.is_cpu() else "spawn")
-_PROCESSES.set_forkserver_preload([__name__, "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"])
+PROCESSES = multiprocessing.get_context("forkserver" if current_platform.is_cpu() else "spawn")
+PROCESSES.set_forkserver_preload([__name__, "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"])
 _llm = None
 
 
@@ -56,7 +56,7 @@ class RealEngine:
             "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)),
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
         }
-        self._process = ProcessPoolExecutor(1, _PROCESSES)
+        self._process = ProcessPoolExecutor(1, PROCESSES)
         arguments["kv_transfer_config"] = transfer_config(settings, beside)
         if prepare:
             self._process.submit(prepare).result()

@@ -11,6 +11,7 @@ from vllm.lora.request import LoRARequest
 from .engine import prompt, transfer_config
 from .layers import FULL, LATENT, MAMBA, SHORT_WINDOW
 from .rank import Rank
+from .rows import as_rows
 from .servers import stats
 
 STAGES = {"pipeline_parallel_size": 2}
@@ -22,16 +23,16 @@ def context_ranks(count):
     return {"adjust": lambda config: setattr(config.parallel_config, "decode_context_parallel_size", count)}
 
 
-def placed(*servers):
+def placed(*servers, make_rank=Rank):
     """Gives each worker a server."""
 
-    def make_rank(config, cache, number, kernel_block):
+    def place(config, cache, number, kernel_block):
         config = copy(config)
         settings = config.kv_transfer_config.kv_connector_extra_config | {"server": str(servers[number].socket)}
         config.kv_transfer_config = transfer_config(settings)
-        return Rank(config, cache, number, kernel_block)
+        return make_rank(config, cache, number, kernel_block)
 
-    return {"make_rank": make_rank}
+    return {"make_rank": place}
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,13 @@ def test_stages(start, layers):
     engine = start(**options)
     assert engine.ask(prompt(200), 5) == 192
     assert engine.counts["failed_loads"] == 0
+
+
+def test_stages_and_ranks_hit_each_others_chunks(start):
+    layers = (SHORT_WINDOW, FULL, FULL, FULL)
+    stages, ranks = start(**STAGES | as_rows(layers=layers)), start(**as_rows(2, layers=layers))
+    assert stages.ask(prompt(200)) == ranks.ask(prompt(200, seed=1)) == 0
+    assert ranks.ask(prompt(200)) == stages.ask(prompt(200, seed=1)) == 192
 
 
 @pytest.mark.parametrize("worker", [0, 3])
@@ -113,13 +121,17 @@ SHAPES = {
     "uneven": ((0, 1, 1, 1), {"tensor_parallel_size": 4}),
     "a window here": ((0, 1), STAGES | {"layers": (SHORT_WINDOW, FULL)}),
     "a window there": ((0, 1), STAGES | {"layers": (FULL, SHORT_WINDOW)}),
+    "rows, with a group on each": ((0, 1), STAGES | as_rows(layers=(FULL, SHORT_WINDOW))),
+    "rows, with replicas on both": ((0, 1, 1, 1), as_rows(4, heads=2)),
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_host_that_has_lost_its_share_gets_it_again(start, server, other_server, shape):
     hosts, options = SHAPES[shape]
-    options = options | placed(*[(server, other_server)[host] for host in hosts])
+    options = options | placed(
+        *[(server, other_server)[host] for host in hosts], make_rank=options.get("make_rank", Rank)
+    )
     start(**options).ask(prompt(200))
     assert start(**options).ask(prompt(200)) == 192
     other_server.lose_all()
