@@ -35,10 +35,13 @@ class Extension(vllm_engines.Extension):
     """Makes vLLM's worker import this module, and so know the loader."""
 
 
+def save_model(options: argparse.Namespace, folder: str) -> None:
+    config_of(QUICK | {"hidden_size": 1024, "vocab_size": 30000} if options.tiny else FULL).save_pretrained(folder)
+
+
 def start(options: argparse.Namespace, folder: str, socket: Path | None, prefills: bool) -> None:
     """Without a socket it has NIXL's connector."""
     global _engine, _length
-    config_of(QUICK | {"hidden_size": 1024, "vocab_size": 30000} if options.tiny else FULL).save_pretrained(folder)
     _length = options.tokens
     _engine = Engine(
         folder,

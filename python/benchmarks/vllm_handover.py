@@ -66,9 +66,10 @@ class Pair:
     @contextmanager
     def started(self, options: argparse.Namespace, socket: Path | None) -> Iterator[list[Future[Any]]]:
         with ExitStack() as stack:
-            starts = []
+            # Beside the setting `weights`, the model's name is in the identity, so the two need one folder.
+            folder, starts = stack.enter_context(tempfile.TemporaryDirectory()), []
+            self.prefill.call("save_model", options, folder).result()
             for half in self.prefill, self.decode:
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
                 starts.append(stack.enter_context(half).call("start", options, folder, socket, half is self.prefill))
                 stack.callback(half.stop)
             yield starts
