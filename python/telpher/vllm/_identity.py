@@ -21,7 +21,7 @@ from ._log import logger
 from ._models import is_quantised, is_quantised_by_shard, model_fields
 from ._rows import Rows, Shape
 from ._settings import Settings
-from ._sources import UnprovableError, fingerprint_companions, fingerprint_weights
+from ._sources import BY_RANK_LOADERS, UnprovableError, fingerprint_companions, fingerprint_weights, load_formats
 from ._spelling import digest
 
 
@@ -128,6 +128,12 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
     if any(worker.is_quantised_by_shard for worker in workers):
         logger.info_once("Telpher shares only with engines of these parallel sizes: each rank quantises its own part")
         fields["shards"] = _shards(config)
+    if (formats := load_formats(config)) & {"dummy", *BY_RANK_LOADERS}:
+        logger.info_once("Telpher shares only with engines of these parallel sizes: each rank has weights of its own")
+        fields["shards"] = f"{_shards(config)} pipeline={config.parallel_config.pipeline_parallel_size}"
+    if "dummy" in formats:
+        # Each kind of device draws other numbers from the same seed.
+        fields["dummy_weights"] = _agreed([worker.hardware for worker in workers])
     return Identity(
         model=config.model_config.architecture,
         label=config.model_config.model,

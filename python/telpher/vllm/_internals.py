@@ -68,6 +68,7 @@ RELIED_ON = {
     "vllm.model_executor.offloader.prefetch.PrefetchOffloader": ["module_offloaders"],
     "vllm.model_executor.offloader.prefetch._ModuleOffloader": ["_param_offloaders"],
     "vllm.model_executor.offloader.prefetch._BaseParamOffloader": ["_param", "_cpu_storage"],
+    "vllm.model_executor.models.interfaces.SupportsMultiModal": ["_processor_factory"],
     "vllm.multimodal.hasher.MultiModalHasher": ["hash_kwargs"],
     "vllm.multimodal.inputs.MultiModalFeatureSpec": ["skip_mm_cache", "mm_hash"],
     "vllm.multimodal.processing.inputs.ProcessorInputs": ["get_mm_hashes", "mm_uuid_items"],
@@ -134,6 +135,12 @@ def has_id_in_exif(media: object) -> bool:
 
 def can_normalize_on_device(model: ModelConfig) -> bool:
     return bool(model._model_info.supports_mm_device_do_normalize)
+
+
+def processor_makers(model: object) -> list[Any]:
+    """Returns the classes or functions that make a model's media processor, if it has one."""
+    factories = getattr(model, "_processor_factory", None)
+    return [factories.info, factories.processor] if factories else []
 
 
 def intercept_adapter_reads(lora_manager: object, hook: Callable[..., object]) -> None:

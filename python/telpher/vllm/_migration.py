@@ -38,7 +38,8 @@ def released_identity(
     parallel = config.parallel_config
     overlooked = [name for name in own.departures if not name.startswith("attention_config.")]
     was_refused = parallel.pipeline_parallel_size > 1 or parallel.distributed_executor_backend == "external_launcher"
-    if own.doubts or overlooked or was_refused:
+    cuts_experts = config.model_config.is_moe and (parallel.data_parallel_size > 1 or parallel.enable_expert_parallel)
+    if own.doubts or overlooked or was_refused or (cuts_experts and own.is_quantised_by_shard):
         return None
     return Identity(
         model=config.model_config.model,

@@ -13,6 +13,7 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from ._defaults import variable_default
+from ._internals import processor_makers
 from ._sources import model_configs
 from ._spelling import spell, spell_table
 from ._verdicts import VERDICTS, Verdict
@@ -82,7 +83,13 @@ def _held(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield "trust_remote_code", spell(model.trust_remote_code)
     if model.is_multimodal_model or model.using_transformers_backend():
         yield "transformers", importlib.metadata.version("transformers")
-    for owner in filter(None, (model, model.multimodal_config)):
+    media = model.multimodal_config
+    # vLLM builds no tower for these, and a model may then use a request's own embeddings in another way.
+    if media and media.enable_mm_embeds:
+        for modality in media.limit_per_prompt:
+            if not media.get_limit_per_prompt(modality):
+                yield f"limit_per_prompt.{modality}", "0"
+    for owner in filter(None, (model, media)):
         for field in dataclasses.fields(owner):
             is_held = VERDICTS.get(f"{type(owner).__name__}.{field.name}") is Verdict.HELD
             value = getattr(owner, field.name) if is_held else None
@@ -111,10 +118,14 @@ def _limits(model: ModelConfig, sources: Mapping[str, str | None]) -> Iterator[t
 
 
 def _sources(models: Sequence[torch.nn.Module]) -> dict[str, str | None]:
-    """Returns the text of the files that define the models' classes, or None for one that cannot be read."""
+    """Returns the text of the files that define the models and their processors, or None if one cannot be read."""
     kinds = {base for model in models for module in model.modules() for base in type(module).__mro__}
-    # Transformers' own classes cannot see vLLM's settings.
     names = {kind.__module__ for kind in kinds if issubclass(kind, torch.nn.Module)}
+    makers = [maker for model in models for maker in processor_makers(model)]
+    theirs = {kind.__module__ for maker in makers for kind in getattr(maker, "__mro__", [maker])}
+    # What all processors inherit names the length only to refuse prompts and to profile.
+    names |= {name for name in theirs - sys.stdlib_module_names if not name.startswith("vllm.multimodal.")}
+    # Transformers' own classes cannot see vLLM's settings.
     return {name: _source(name) for name in names if not name.startswith(("torch.", "transformers."))}
 
 

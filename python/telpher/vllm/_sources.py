@@ -10,10 +10,12 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from ._spelling import digest
 from ._weights import Checkpoint, branch_moved_since
 
+# Each rank reads its own files, and takes a tensor that is too small for it with only a warning.
+BY_RANK_LOADERS = frozenset({"sharded_state", "runai_streamer_sharded"})
 # These loaders read the model's folder, and nothing else.
 _FILE_LOADERS = frozenset(
     {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "gguf", "bitsandbytes"}
-    | {"sharded_state", "runai_streamer", "runai_streamer_sharded"}
+    | {"runai_streamer", *BY_RANK_LOADERS}
 )
 # Modules that read a subfolder of the model without telling vLLM's loader, or whose processor does.
 SUBFOLDER_READERS = {"MimoAudioEncoder": "audio_tokenizer/*", "FunAudioChatDiscreteEncoder": "speech_tokenizer/*"}
@@ -29,6 +31,10 @@ def model_configs(config: VllmConfig) -> list[ModelConfig]:
     """A draft model's layers have pages too."""
     draft = config.speculative_config and config.speculative_config.draft_model_config
     return [config.model_config] + ([draft] if draft and draft is not config.model_config else [])
+
+
+def load_formats(config: VllmConfig) -> set[str]:
+    return {_load_config(config, model).load_format for model in model_configs(config)}
 
 
 def fingerprint_weights(config: VllmConfig, models: Sequence[torch.nn.Module], started_ns: int) -> str:

@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 import torch
 from support import eventually
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, ModelConfig, MultiModalConfig
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo
 
 import telpher
 from telpher.vllm._models import SAMPLES_BY_DEFAULTS, SIZED_BY_LENGTH
@@ -96,6 +98,50 @@ def test_what_llama_4_reads_decides_for_it(ask):
     changes = [{}, {"max_model_len": 1024}, {"override_generation_config": {"attn_temperature_tuning": True}}]
     changes += [{"override_generation_config": {"temperature": 0.5}}]
     assert [ask(make_rank=Llama4Rank, **change) for change in changes] == [0, 0, 0, 192]
+
+
+def test_what_a_processor_reads_decides_for_its_model(ask):
+    """Dots3's samples a video to fit the length, and a key has only the video's hash and where it begins."""
+
+    class FittingInfo(BaseProcessingInfo):
+        def count_frames(self):
+            return self.ctx.model_config.max_model_len // 64
+
+    def ask_with(info, length):
+        register = MULTIMODAL_REGISTRY.register_processor(BaseMultiModalProcessor, info=info, dummy_inputs=None)
+        kind = register(type("Model", (torch.nn.Linear,), {"__module__": torch.nn.Linear.__module__}))
+        with mock.patch.object(RowRank, "make_model", return_value=kind(256, 256).requires_grad_(False)):
+            return ask(max_model_len=length)
+
+    assert [ask_with(BaseProcessingInfo, length) for length in (512, 1024)] == [0, 192]
+    assert [ask_with(FittingInfo, length) for length in (512, 1024, 512)] == [0, 0, 192]
+
+
+def test_a_missing_tower_decides_only_where_embeddings_can_stand_in(ask, model):
+    def ask_with(images, embeddings):
+        def adjust(config):
+            media = MultiModalConfig(limit_per_prompt={"image": images}, enable_mm_embeds=embeddings)
+            config.model_config.multimodal_config = media
+
+        with mock.patch.object(ModelConfig, "supports_multimodal_inputs", False):
+            return ask(adjust=adjust)
+
+    assert [ask_with(1, False), ask_with(0, False), ask_with(2, True), ask_with(0, True)] == [0, 192, 192, 0]
+
+
+@pytest.mark.parametrize("loader", ["sharded_state", "runai_streamer_sharded"])
+def test_a_checkpoint_for_each_rank_is_bound_to_the_ranks(ask, loader):
+    """With fewer ranks than it was saved by, vLLM warns and runs on a part of each tensor."""
+    assert [ask(ranks=ranks, load_format=loader) for ranks in (2, 1, 2)] == [0, 0, 192]
+
+
+def test_dummy_weights_are_bound_to_the_ranks_and_the_device(ask):
+    def ask_on(hardware, ranks, loader="dummy"):
+        with mock.patch("telpher.vllm._identity.hardware", return_value=hardware):
+            return ask(ranks=ranks, load_format=loader, settings={"weights": "latest"})
+
+    hits = [ask_on("cuda 9.0", 2), ask_on("cuda 9.0", 1), ask_on("x86_64", 2), ask_on("cuda 9.0", 2, "auto")]
+    assert (hits, ask_on("cuda 9.0", 2)) == ([0, 0, 0, 0], 192)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,13 @@
 
 import shutil
 from contextlib import closing
+from functools import partial
 from unittest import mock
 
 import pytest
 import vllm
 from support import ROOT
+from vllm.config import ModelConfig
 from vllm.lora.request import LoRARequest
 
 import telpher
@@ -84,6 +86,17 @@ def test_an_engine_with_a_setting_that_the_release_overlooked(start, store_old, 
     store_old(prompt(200), **as_rows())
     monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
     assert start(**as_rows()).ask(prompt(200)) == 0
+
+
+def test_experts_that_were_quantised_in_other_parts(start, store_old, monkeypatch):
+    def quantise(config, is_expert_parallel=False):
+        config.model_config.quantization = "fp8_per_tensor"
+        config.parallel_config.enable_expert_parallel = is_expert_parallel
+
+    monkeypatch.setattr(ModelConfig, "is_moe", True)
+    store_old(prompt(200), adjust=quantise, **as_rows(2))
+    assert start(adjust=partial(quantise, is_expert_parallel=True), **as_rows(2)).ask(prompt(200)) == 0
+    assert start(adjust=quantise, **as_rows(2)).ask(prompt(200)) == 192
 
 
 def test_a_damaged_old_chunk_is_recomputed(start, store_old, server):
