@@ -30,6 +30,8 @@ class Follower:
         intercept(self._engine.core, "collective_rpc", self._call_own_worker if self._outputs else self._call_workers)
         # A stop string ends a request this way, after its step.
         intercept(self._engine.core, "abort_requests", self._abort)
+        if shares_experts(scheduler.vllm_config):
+            intercept(self._engine.core, "execute_dummy_batch", self._serve_neighbours)
 
     def _take_output(self, update: Callable[..., object], step: SchedulerOutput, output: ModelRunnerOutput) -> object:
         if self._outputs:
@@ -55,6 +57,14 @@ class Follower:
             self._side.hear(report)
         if self._side.has_unproven_loads(step.kv_connector_metadata.awaited):
             self._drain()
+
+    def _serve_neighbours(self, execute: Callable[[], None]) -> None:
+        """An engine without requests still runs its experts for the others, and no step would check them."""
+        execute()
+        side, engine = self._side, self._engine
+        if not side.suspects_change and engine.schedulers.decide(side.pace.is_due):
+            side.hear(engine.call_workers(WorkerSide.end_checks, side.check(between_steps=True)))
+            side.store_proven()
 
     def _abort(self, abort: Callable[[list[str]], None], request_ids: list[str]) -> None:
         abort(request_ids)

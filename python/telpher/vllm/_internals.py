@@ -57,7 +57,7 @@ RELIED_ON = {
     ],
     "vllm.v1.outputs.ModelRunnerOutput": ["num_nans_in_logits", "kv_connector_output"],
     "vllm.v1.outputs.KVConnectorOutput": ["kv_connector_worker_meta", "finished_recving"],
-    "vllm.v1.engine.core.EngineCore": ["collective_rpc", "abort_requests(request_ids)"],
+    "vllm.v1.engine.core.EngineCore": ["collective_rpc", "abort_requests(request_ids)", "execute_dummy_batch()"],
     "vllm.v1.engine.core.EngineCoreProc": ["run_busy_loop"],
     "vllm.v1.worker.gpu_worker.Worker": [
         *("execute_model(scheduler_output)", "sleep", "wake_up(tags)", "synchronize_device()"),

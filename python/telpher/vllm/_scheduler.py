@@ -97,7 +97,7 @@ class SchedulerSide:
         self._meter = PrefillMeter()
         self._requests: dict[str, Progress] = {}
         self._checked_epoch = 0
-        self._pace = Pace()
+        self.pace = Pace()
         # Something may have written to the weights since they were last read whole.
         self.suspects_change = False
         self.keys = KeySpace(config, geometry.chunk_tokens, schedulers)
@@ -265,7 +265,7 @@ class SchedulerSide:
             return True
         engine, size = self._engine, self._geometry.chunk_tokens
         return self.candidates.needs_check() and (
-            self._pace.is_due()
+            self.pace.is_due()
             or not step.total_num_scheduled_tokens
             or any(s.is_handed or (s.number + 1) * size <= s.request.num_prompt_tokens for s in sources)
             or engine.is_paused()
@@ -278,7 +278,7 @@ class SchedulerSide:
         check = self.candidates.check(self.keys.epoch, self.suspects_change, may_overtake=between_steps)
         if not between_steps:
             self._checked_epoch, self.suspects_change = self.keys.epoch, False
-        self._pace.note_check()
+        self.pace.note_check()
         self.counts.add(weight_checks=1)
         return check
 
@@ -310,7 +310,7 @@ class SchedulerSide:
             self.renew_keys()
         if report.checked:
             self.candidates.hear(report.checked)
-            self._pace.note_cost(report.check_seconds)
+            self.pace.note_cost(report.check_seconds)
         for job in self.jobs.settle(report):
             is_current = len(self._current(job.sources)) == len(job.sources)
             if job.hit and not is_current:
@@ -383,7 +383,7 @@ class SchedulerSide:
     def will_free_blocks(self) -> bool:
         """Says whether waiting a moment does as well as preempting a request."""
         if self.candidates.check_would_free_blocks():
-            self._pace.hurry()
+            self.pace.hurry()
         pins = chain(self.candidates.pins(), self.jobs.pins())
         return not self.jobs.is_late() and any(some.will_free_blocks() for some in pins)
 

@@ -88,7 +88,7 @@ def may_overlap(config: VllmConfig, cache: KVCacheConfig, hosts: int) -> bool:
 
 def shares_experts(config: VllmConfig) -> bool:
     """Says whether the KV also depends on the weights of other data-parallel engines, which this one cannot check."""
-    return bool(config.model_config.is_moe and config.parallel_config.data_parallel_size > 1)
+    return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
 
 
 def may_overtake(config: VllmConfig, cache: KVCacheConfig) -> bool:

@@ -15,6 +15,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from ._hooks import intercept
 from ._internals import intercept_adapter_reads
 from ._messages import AdapterRead, Check, Report
+from ._neighbours import Neighbours
 from ._parameters import Parameters
 from ._weights import Checkpoint
 from ._witness import CHANGED, Look, Witness
@@ -26,6 +27,7 @@ class Watch:
     def __init__(self, worker: Any, config: VllmConfig, among_hosts: bool) -> None:
         self._among_hosts = among_hosts
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
+        self._neighbours = Neighbours(config)
         self._looks: deque[tuple[Check, Look, float]] = deque()
         self._reads: list[AdapterRead] = []
         self._last_ended = -1
@@ -40,6 +42,7 @@ class Watch:
     @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
     def _begin(self, epoch: int) -> None:
         self._epoch, self._were_replaced, self._must_read_all = epoch, False, False
+        self._has_heard = self._has_told = False
         with gpu_sync_allowed():
             self._witness = Witness(self._parameters.now())
 
@@ -66,7 +69,7 @@ class Watch:
     def read_all(self, report: Report) -> None:
         """Leaves it to the next check if the weights are asleep."""
         self._must_read_all = True
-        if not self._is_asleep and self._look().saw_change():
+        if not self._is_asleep and self._has_changed(self._look(), self._epoch):
             report.changed_epochs.add(self._epoch)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
@@ -79,8 +82,21 @@ class Watch:
         with gpu_sync_allowed():
             return self._witness.look(self._parameters.now(), thorough=True)
 
-    def assume_change(self) -> None:
-        self._were_replaced = True
+    def _has_changed(self, look: Look, epoch: int) -> bool:
+        """Asks the neighbours only once the look has ended, and with it every step that it vouches for."""
+        saw_change = look.saw_change()
+        if epoch != self._epoch:
+            # News must be kept for the epoch that it can still spoil.
+            return saw_change
+        if saw_change and not self._has_told:
+            self._has_told = True
+            self._neighbours.tell()
+        self._has_heard = self._has_heard or self._neighbours.have_news()
+        return saw_change or self._has_heard
+
+    def expect_write(self) -> None:
+        """Engines that share experts cannot wait to hear what was written: their steps go on."""
+        self._neighbours.tell()
 
     def has_ended(self, check: Check) -> bool:
         return check.number <= self._last_ended
@@ -91,7 +107,7 @@ class Watch:
             check, look, seconds = self._looks.popleft()
             report.check_seconds = max(report.check_seconds, seconds)
             report.checked[check.number], self._last_ended = 1, check.number
-            if look.saw_change():
+            if self._has_changed(look, check.epoch):
                 report.changed_epochs.add(check.epoch)
         report.adapter_reads += self._reads
         self._reads.clear()

@@ -29,7 +29,6 @@ from ._reserve import release
 from ._server import connect, disconnect
 from ._settings import Settings
 from ._split import Split
-from ._support import shares_experts
 from ._watch import Watch
 
 # A reset waits this long for stores, and then cancels them.
@@ -303,9 +302,7 @@ class WorkerSide:
     def suspect_change(self) -> Report:
         """Is for before a user's call. Unless read_weights comes first, the next step reads them."""
         self._suspects_change = True
-        if shares_experts(self._config):
-            # The same call goes to the other engines.
-            self._watch.assume_change()
+        self._watch.expect_write()
         return Report()
 
     def read_weights(self) -> Report:

@@ -182,6 +182,9 @@ class Engine:
     def collective_rpc(self, function):
         return [function(rank) for rank in self.ranks]
 
+    def execute_dummy_batch(self):
+        pass
+
     def abort_requests(self, request_ids):
         self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
 

@@ -103,17 +103,6 @@ def test_a_chunk_is_whole_blocks_of_all_context_ranks(start):
         start(settings={"chunk_tokens": 48}, **RANKS | context_ranks(2))
 
 
-@pytest.mark.parametrize("has_experts", [False, True])
-def test_a_call_may_have_changed_other_engines_experts(start, monkeypatch, has_experts):
-    engine = start(enable_prefix_caching=False)
-    engine.ask(prompt(200))
-    engine.config.parallel_config.data_parallel_size = 2
-    monkeypatch.setattr(type(engine.config.model_config), "is_moe", has_experts)
-    engine.collective_rpc(lambda worker: None)
-    engine.config.parallel_config.data_parallel_size = 1
-    assert engine.ask(prompt(200)) == (0 if has_experts else 192)
-
-
 SHAPES = {
     "ranks": ((0, 1), RANKS),
     "latent ranks": ((0, 1), RANKS | {"layers": (LATENT, LATENT)}),

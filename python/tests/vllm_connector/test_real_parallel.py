@@ -17,6 +17,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.v1.engine import coordinator, utils
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import multiproc_executor
+from vllm.v1.worker.gpu_worker import Worker
 
 from telpher.vllm._ways import Timetable, Way
 
@@ -181,11 +182,20 @@ def scatter_sum_unevenly(communicator, tensor, dim, sizes):
     return total.split(sizes, dim)[communicator.rank_in_group]
 
 
+def change_experts(worker):
+    for name, tensor in worker.get_model().named_parameters():
+        if "w2_weight" in name:
+            tensor.data.neg_()
+
+
 def ask_two_engines(model, socket_path):
-    """Returns the answers of the first, of the second, and of both at once after a reset."""
+    """Returns the answers of the first, of the second, of both at once after a reset, and of the first after a
+    call that only the second gets.
+    """
     fork_workers()
     # Shared experts need these two, which vLLM has only for GPUs.
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_unevenly, scatter_sum_unevenly
+    Worker.change_experts = change_experts
     # Otherwise each engine wants a NUMA node of its own.
     os.environ["VLLM_CPU_SIM_MULTI_NUMA"] = "0"
     transfer = transfer_config({"server": str(socket_path), "prefill_tokens_per_second": 1})
@@ -204,7 +214,11 @@ def ask_two_engines(model, socket_path):
         eventually(lambda: stats(socket_path).chunks >= 2)
         answers.append(await ask(1))
         assert await llm.reset_prefix_cache()
-        return answers + await asyncio.gather(ask(0), ask(1))
+        answers += await asyncio.gather(ask(0), ask(1))
+        assert await llm.reset_prefix_cache()
+        client = llm.engine_core
+        await client._call_utility_async("collective_rpc", "change_experts", engine=client.core_engines[1])
+        return [*answers, await ask(0)]
 
     try:
         return asyncio.run(ask_all())
@@ -216,9 +230,11 @@ def test_data_parallelism(server, tmp_path):
     """Engines that share a model's experts step together, even while one only waits for a load."""
     model = save_model(tmp_path / "model", kind="mixtral", num_local_experts=2, num_experts_per_tok=2)
     with ProcessPoolExecutor(1, PROCESSES) as process:
-        computed, *loaded = process.submit(ask_two_engines, model, server.socket).result(900)
+        computed, *loaded, changed = process.submit(ask_two_engines, model, server.socket).result(900)
     assert [answer.cached for answer in (computed, *loaded)] == [0, HIT, HIT, HIT]
     assert all(map(computed.equals, loaded))
+    assert changed.cached == 0
+    assert not changed.equals(computed)
 
 
 def serve_headless(host, model, socket_path, arguments):

@@ -1,0 +1,52 @@
+"""Passes word of a change in the weights between data-parallel engines, whose KV depends on each other's experts."""
+
+import threading
+from contextlib import suppress
+
+from vllm.config import VllmConfig
+from vllm.distributed import get_dp_group
+
+from ._log import logger
+from ._support import shares_experts
+
+_KEY = "telpher/changes"
+_PATIENCE_SECONDS = 2
+
+
+class Neighbours:
+    """Counts changes in the store that a worker shares with those of its rank in the other engines."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config
+        # vLLM makes a new group, with a new count, when engines come or go.
+        self._heard = (id(get_dp_group().cpu_group) if shares_experts(config) else 0, 0)
+        self._is_free = threading.Event()
+        self._is_free.set()
+
+    def tell(self) -> None:
+        if shares_experts(self._config):
+            self._add(1)
+
+    def have_news(self) -> bool:
+        """Says whether an engine, which may be this one, has told of a change since the last call, or might have."""
+        if not shares_experts(self._config):
+            return False
+        if not self._is_free.is_set() or (count := self._add(0)) is None:
+            logger.warning_once("Telpher cannot ask the other engines about their experts, and takes them as changed")
+            return True
+        earlier, self._heard = self._heard, count
+        return count != earlier
+
+    def _add(self, changes: int) -> tuple[int, int] | None:
+        """The store is in another engine's process, and its client would wait for that for many minutes."""
+        group, counts = get_dp_group().cpu_group, []
+        self._is_free = is_free = threading.Event()
+
+        def add() -> None:
+            with suppress(RuntimeError):
+                counts.append(group.get_group_store().add(_KEY, changes))
+            is_free.set()
+
+        threading.Thread(target=add, name="telpher-neighbours", daemon=True).start()
+        is_free.wait(_PATIENCE_SECONDS)
+        return (id(group), counts[0]) if counts else None

@@ -1,0 +1,101 @@
+"""Data-parallel engines that share experts, with their group's store in a process of its own."""
+
+import signal
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import ModelConfig
+
+from .engine import prompt
+from .servers import stats
+
+HOST_A_STORE = """
+import socket, sys, torch
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+print(port, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def host():
+    with subprocess.Popen([sys.executable, "-c", HOST_A_STORE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
+        host.port = int(host.stdout.readline())
+        yield host
+        host.kill()
+
+
+@pytest.fixture
+def neighbour(start, host, monkeypatch, tmp_path):
+    client = torch.distributed.TCPStore("127.0.0.1", host.port, timeout=timedelta(seconds=60))
+    store = torch.distributed.PrefixStore(str(tmp_path), client)
+    group = SimpleNamespace(cpu_group=torch.distributed.ProcessGroup(store, 0, 2))
+    monkeypatch.setattr("vllm.distributed.parallel_state._DP", group)
+
+    def neighbour(has_experts=True):
+        def adjust(config):
+            config.parallel_config.data_parallel_size = 2
+            monkeypatch.setattr(ModelConfig, "is_moe", has_experts)
+
+        monkeypatch.setattr(ModelConfig, "is_moe", False)
+        engine = start(adjust=adjust, enable_prefix_caching=False)
+        # A step would now wait for the other engine's.
+        monkeypatch.setattr("vllm.forward_context.DPMetadata.make", lambda *_: None)
+        return engine
+
+    return neighbour
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_a_call_that_only_one_engine_gets(neighbour, has_experts):
+    first, second = neighbour(has_experts), neighbour(has_experts)
+    assert [first.ask(prompt(200)), second.ask(prompt(200))] == [0, 192]
+    second.collective_rpc(lambda worker: None)
+    assert [first.ask(prompt(200)), second.ask(prompt(200))] == [0 if has_experts else 192] * 2
+    assert [first.ask(prompt(200)), second.ask(prompt(200))] == [192] * 2, "they go on caching"
+
+
+@pytest.mark.parametrize("finder", ["a step", "a reset", "a step for the other engine"])
+def test_a_write_that_only_one_engine_finds(neighbour, server, finder):
+    first, second = neighbour(), neighbour()
+    second.train()
+    if finder == "a step":
+        second.ask(prompt(200, seed=1))
+    elif finder == "a reset":
+        assert second.scheduler.reset_prefix_cache()
+    else:
+        second.execute_dummy_batch()
+    first.ask(prompt(200))
+    assert stats(server.socket).chunks == 0
+
+
+def test_a_second_call_before_an_epochs_first_check(neighbour, server):
+    first, second = neighbour(), neighbour()
+    second.collective_rpc(lambda worker: None)
+    first.ask(prompt(200))
+    first.add(prompt(200, seed=1))
+    first.step(before_workers=lambda: second.collective_rpc(lambda worker: None))
+    first.drain()
+    assert stats(server.socket).chunks == 0
+
+
+# The last one leaves no store for any further test.
+@pytest.mark.parametrize("harm", [signal.SIGSTOP, signal.SIGKILL], ids=["stuck", "gone"])
+def test_nothing_is_stored_without_word_of_the_others(neighbour, server, host, monkeypatch, harm):
+    monkeypatch.setattr("telpher.vllm._neighbours._PATIENCE_SECONDS", 0.2)
+    engine, began = neighbour(), time.monotonic()
+    host.send_signal(harm)
+    try:
+        assert [engine.ask(prompt(200)) for _ in range(2)] == [0, 0]
+        engine.collective_rpc(lambda worker: None)
+    finally:
+        host.send_signal(signal.SIGCONT)
+    assert time.monotonic() - began < 30, "it has waited for the store's client to give up"
+    assert stats(server.socket).chunks == 0
