@@ -85,7 +85,8 @@ def _held(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield "transformers", importlib.metadata.version("transformers")
     media = model.multimodal_config
     # vLLM builds no tower for these, and a model may then use a request's own embeddings in another way.
-    if media and media.enable_mm_embeds:
+    # Whether it takes those cannot count: vLLM turns that on for a decode engine, and not for its prefill engine.
+    if media:
         for modality in media.limit_per_prompt:
             if not media.get_limit_per_prompt(modality):
                 yield f"limit_per_prompt.{modality}", "0"

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from support import eventually
-from vllm.config import AttentionConfig, ModelConfig, MultiModalConfig
+from vllm.config import AttentionConfig, ModelConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo
 
@@ -117,16 +117,15 @@ def test_what_a_processor_reads_decides_for_its_model(ask):
     assert [ask_with(FittingInfo, length) for length in (512, 1024, 512)] == [0, 0, 192]
 
 
-def test_a_missing_tower_decides_only_where_embeddings_can_stand_in(ask, model):
-    def ask_with(images, embeddings):
-        def adjust(config):
-            media = MultiModalConfig(limit_per_prompt={"image": images}, enable_mm_embeds=embeddings)
-            config.model_config.multimodal_config = media
+def test_a_missing_tower_decides_whatever_the_role(ask, model):
+    """vLLM lets embeddings stand in for media in every engine that loads KV, and not in one that only stores."""
 
+    def ask_with(images, role="kv_both"):
         with mock.patch.object(ModelConfig, "supports_multimodal_inputs", False):
-            return ask(adjust=adjust)
+            return ask(limit_mm_per_prompt={"image": images}, transfer={"kv_role": role})
 
-    assert [ask_with(1, False), ask_with(0, False), ask_with(2, True), ask_with(0, True)] == [0, 192, 192, 0]
+    reconfigure(model, LLAVA)
+    assert [ask_with(1), ask_with(2), ask_with(0, "kv_producer"), ask_with(0, "kv_consumer")] == [0, 192, 0, 199]
 
 
 @pytest.mark.parametrize("loader", ["sharded_state", "runai_streamer_sharded"])
