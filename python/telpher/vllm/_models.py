@@ -83,6 +83,8 @@ def _held(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield "trust_remote_code", spell(model.trust_remote_code)
     if model.is_multimodal_model or model.using_transformers_backend():
         yield "transformers", importlib.metadata.version("transformers")
+    if model.is_mm_prefix_lm:
+        yield "is_mm_prefix_lm", "True"
     media = model.multimodal_config
     # vLLM builds no tower for these, and a model may then use a request's own embeddings in another way.
     # Whether it takes those cannot count: vLLM turns that on for a decode engine, and not for its prefill engine.

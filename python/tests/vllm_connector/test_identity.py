@@ -14,10 +14,10 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo
 
 import telpher
-from telpher.vllm._models import SAMPLES_BY_DEFAULTS, SIZED_BY_LENGTH
+from telpher.vllm._models import SAMPLES_BY_DEFAULTS, SIZED_BY_LENGTH, model_fields
 from telpher.vllm._writers import BACKENDS
 
-from .engine import Engine, prompt
+from .engine import Engine, make_config, prompt
 from .rows import RowRank, as_rows
 from .test_factors import LLAVA, QUANTISED, reconfigure
 
@@ -126,6 +126,19 @@ def test_a_missing_tower_decides_whatever_the_role(ask, model):
 
     reconfigure(model, LLAVA)
     assert [ask_with(1), ask_with(2), ask_with(0, "kv_producer"), ask_with(0, "kv_consumer")] == [0, 192, 0, 199]
+
+
+def test_attention_within_an_image_decides(model):
+    """Without a tower, only --enable-mm-embeds keeps that on. vLLM then allows embeddings in both engines."""
+    text = {"model_type": "gemma3_text", "vocab_size": 50000}
+    reconfigure(
+        model, {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
+    )
+    configs = [make_config(model, {}, limit_mm_per_prompt={"image": 0}, enable_mm_embeds=on) for on in (False, True)]
+    assert [config.model_config.multimodal_config.enable_mm_embeds for config in configs] == [True, True]
+    assert [config.model_config.is_mm_prefix_lm for config in configs] == [False, True]
+    causal, bidirectional = (model_fields(config, [], by_name=False) for config in configs)
+    assert causal != bidirectional
 
 
 @pytest.mark.parametrize("loader", ["sharded_state", "runai_streamer_sharded"])
