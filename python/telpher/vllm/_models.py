@@ -20,13 +20,13 @@ from ._verdicts import VERDICTS, Verdict
 
 _WHERE_FROM = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 # A limit or a default for sampling decides for a model whose source names it, as Llama 4's does.
-# These name one, but only to size buffers and graphs, or to suppress tokens.
+# These name one, but only to size buffers and graphs, to suppress tokens, or for the kinds of RoPE below.
 SIZED_BY_LENGTH = {
     f"vllm.model_executor.{name}"
     for name in (
         *("layers.attention.mla_attention", "models.interfaces", "models.deepseek_v2", "models.gemma3_mm"),
         *("models.gemma4_mm", "models.idefics3", "models.internvl", "models.pixtral", "models.qwen2_vl"),
-        *("models.qwen2_5_vl", "models.qwen3_vl"),
+        *("models.qwen2_5_vl", "models.qwen3_vl", "models.transformers.utils"),
     )
 }
 SAMPLES_BY_DEFAULTS = {f"vllm.model_executor.models.{name}" for name in ("gemma4_mm", "gemma4_mtp")}

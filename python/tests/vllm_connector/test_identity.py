@@ -100,6 +100,17 @@ def test_what_llama_4_reads_decides_for_it(ask):
     assert [ask(make_rank=Llama4Rank, **change) for change in changes] == [0, 0, 0, 192]
 
 
+def test_the_length_does_not_decide_for_a_model_with_its_own_embedding(ask):
+    """Gemma's scales its rows, so vLLM gives it a base class from the file that also adjusts long-context RoPE."""
+    from vllm.model_executor.models.transformers.utils import _VocabParallelEmbeddingBase
+
+    embedding = _VocabParallelEmbeddingBase.__new__(_VocabParallelEmbeddingBase)
+    torch.nn.Module.__init__(embedding)
+    embedding.weight = torch.nn.Parameter(torch.zeros(256, 256), requires_grad=False)
+    with mock.patch.object(RowRank, "make_model", return_value=embedding):
+        assert [ask(max_model_len=length) for length in (512, 1024)] == [0, 192]
+
+
 def test_what_a_processor_reads_decides_for_its_model(ask):
     """Dots3's samples a video to fit the length, and a key has only the video's hash and where it begins."""
 
