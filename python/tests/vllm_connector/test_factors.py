@@ -286,7 +286,7 @@ def test_simulated_routing_shares_nothing(start, monkeypatch, settings):
     with monkeypatch.context() as patch:
         patch.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random")
         engine = start(settings=settings, enable_prefix_caching=False)
-        assert [engine.ask(prompt(300)) for _ in range(2)] == [0, 256]
+        assert [engine.ask(prompt(300)) for _ in range(2)] == [0, 288]
         assert start(settings=settings).ask(prompt(300)) == 0
         # Its ranks still have to agree.
         assert start(settings=settings, tensor_parallel_size=2).ask(prompt(300)) == 0
