@@ -411,6 +411,8 @@ class SchedulerSide:
     def renew_keys(self) -> None:
         """What vLLM has computed so far, and all that it goes on to compute from that, is not for the new keys."""
         self.keys.renew()
+        # Workers see no further change until their next check begins the epoch.
+        self.pace.hurry()
         self.provenance.doubt_all(self._engine.scheduler.requests)
         for request_id in list(self._requests):
             self._give_up(request_id)

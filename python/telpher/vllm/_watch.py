@@ -17,6 +17,7 @@ from ._internals import intercept_adapter_reads
 from ._messages import AdapterRead, Check, Report
 from ._neighbours import Neighbours
 from ._parameters import Parameters
+from ._support import shares_experts
 from ._weights import Checkpoint
 from ._witness import CHANGED, Look, Witness
 
@@ -25,6 +26,7 @@ class Watch:
     """Compares the weights with those that its epoch began with. Epoch 0 has the weights of the engine's files."""
 
     def __init__(self, worker: Any, config: VllmConfig, among_hosts: bool) -> None:
+        self._config = config
         self._among_hosts = among_hosts
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
         self._neighbours = Neighbours(config)
@@ -46,6 +48,13 @@ class Watch:
         with gpu_sync_allowed():
             self._witness = Witness(self._parameters.now())
 
+    def _move_to(self, epoch: int) -> None:
+        """A new epoch takes the weights as they are, but the neighbours may still have keys for the earlier ones."""
+        owes_word = shares_experts(self._config) and not self._has_told and self._look().saw_change()
+        self._begin(epoch)
+        if owes_word:
+            self._neighbours.tell()
+
     def start(self, check: Check) -> None:
         self._must_read_all |= check.is_thorough
         if self._is_asleep:
@@ -53,7 +62,7 @@ class Watch:
             self._looks.append((check, CHANGED, 0))
             return
         if check.epoch != self._epoch:
-            self._begin(check.epoch)
+            self._move_to(check.epoch)
         is_usual, began = not self._must_read_all, time.perf_counter()
         look = self._look()
         self._looks.append((check, look, time.perf_counter() - began if is_usual else 0))

@@ -86,6 +86,32 @@ def test_a_second_call_before_an_epochs_first_check(neighbour, server):
     assert stats(server.socket).chunks == 0
 
 
+def test_a_write_between_two_epochs(neighbour):
+    first, second = neighbour(), neighbour()
+    first.ask(prompt(200))
+    assert second.scheduler.reset_prefix_cache(reset_connector=True)
+    second.train()
+    second.execute_dummy_batch()
+    assert first.ask(prompt(200)) == 0
+
+
+def test_a_write_soon_after_another(neighbour, monkeypatch):
+    first, second = neighbour(), neighbour()
+    monkeypatch.setattr("telpher.vllm._pace._LEAST_SECONDS", 10)
+    second.train()
+    second.execute_dummy_batch()
+    for _ in range(2):
+        first.ask(prompt(200))
+        second.execute_dummy_batch()
+    assert first.ask(prompt(200)) == 192
+    second.train()
+    second.ask(prompt(200, seed=1))
+    assert first.ask(prompt(200)) == 0
+    for _ in range(2):
+        hits = [first.ask(prompt(200)), second.ask(prompt(200))]
+    assert hits == [192, 192], "they do not keep renewing each other's keys"
+
+
 # The last one leaves no store for any further test.
 @pytest.mark.parametrize("harm", [signal.SIGSTOP, signal.SIGKILL], ids=["stuck", "gone"])
 def test_nothing_is_stored_without_word_of_the_others(neighbour, server, host, monkeypatch, harm):
