@@ -42,7 +42,7 @@ from ._shorts import Shorts
 from ._speed import PrefillMeter
 from ._split import HostView, Split
 from ._stores import blocks_to_zero, finished_by, left_by
-from ._support import may_overlap, may_overtake
+from ._support import may_overlap, may_overtake, shares_experts
 from ._survey import log_holdings, survey
 from ._ways import Timetable, Way
 
@@ -262,6 +262,10 @@ class SchedulerSide:
         """Chunks of generated tokens wait for a later step's check, unless there is a reason not to."""
         # Workers have to see any new weights with the first step that uses them.
         if step.total_num_scheduled_tokens and (self.suspects_change or self._checked_epoch != self.keys.epoch):
+            return True
+        # Other engines rely on its experts, whether or not it has chunks of its own.
+        computes_for_others = step.total_num_scheduled_tokens and shares_experts(self._config)
+        if computes_for_others and self._schedulers.decide(self.pace.is_due):
             return True
         engine, size = self._engine, self._geometry.chunk_tokens
         return self.candidates.needs_check() and (

@@ -112,6 +112,14 @@ def test_a_write_soon_after_another(neighbour, monkeypatch):
     assert hits == [192, 192], "they do not keep renewing each other's keys"
 
 
+def test_an_engine_that_stores_nothing_still_checks_its_experts(neighbour, server):
+    first, second = neighbour(), neighbour()
+    second.train()
+    second.ask(prompt(10))
+    first.ask(prompt(200))
+    assert stats(server.socket).chunks == 0
+
+
 # The last one leaves no store for any further test.
 @pytest.mark.parametrize("harm", [signal.SIGSTOP, signal.SIGKILL], ids=["stuck", "gone"])
 def test_nothing_is_stored_without_word_of_the_others(neighbour, server, host, monkeypatch, harm):
