@@ -8,6 +8,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from ._engine import Engine
 from ._hooks import intercept
+from ._internals import READINESS_PROBE
 from ._lockstep import Outputs
 from ._messages import Report
 from ._scheduler import SchedulerSide
@@ -123,6 +124,8 @@ class Follower:
 
     def _call_workers(self, call: Callable[..., object], *arguments: object, **named: object) -> object:
         """Is the way of apply_model too. After a call that fails the workers may not answer, so a step has to check."""
+        if arguments == (READINESS_PROBE,):
+            return call(*arguments, **named)
         if self._side.candidates.needs_check() and not self._side.suspects_change:
             self._prove()
         self._side.suspects_change = True

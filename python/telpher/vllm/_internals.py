@@ -78,6 +78,9 @@ RELIED_ON = {
 BY_CONTENT: str = _MM_HASH_TAG_CONTENT
 BY_CLIENT: str = _MM_HASH_TAG_UUID
 
+# vLLM sends it through collective_rpc whenever its front end asks whether the engine is ready. It only reads a flag.
+READINESS_PROBE = "has_incomplete_weight_update"
+
 
 def end_load(scheduler: Any, request_id: str) -> None:
     scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving={request_id}))

@@ -180,7 +180,7 @@ class Engine:
         self.scheduler.set_pause_state(PauseState.UNPAUSED)
 
     def collective_rpc(self, function):
-        return [function(rank) for rank in self.ranks]
+        return [getattr(rank, function)() if isinstance(function, str) else function(rank) for rank in self.ranks]
 
     def execute_dummy_batch(self):
         pass

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import ModelConfig
+from vllm.v1.engine.core import EngineCore
 
 from .engine import prompt
 from .servers import stats
@@ -118,6 +119,15 @@ def test_an_engine_that_stores_nothing_still_checks_its_experts(neighbour, serve
     second.ask(prompt(10))
     first.ask(prompt(200))
     assert stats(server.socket).chunks == 0
+
+
+def test_a_readiness_probe_is_no_change(neighbour):
+    engine = neighbour()
+    engine.ask(prompt(200))
+    engine.is_sleeping = lambda: False
+    engine.ranks[0].has_incomplete_weight_update = lambda: False
+    assert EngineCore.is_inference_ready(engine)
+    assert engine.ask(prompt(200)) == 192
 
 
 # The last one leaves no store for any further test.
