@@ -62,6 +62,8 @@ class Follower:
     def _serve_neighbours(self, execute: Callable[[], None]) -> None:
         """An engine without requests still runs its experts for the others, and no step would check them."""
         execute()
+        # A call that failed has left this to a step.
+        self._read_weights()
         side, engine = self._side, self._engine
         if not side.suspects_change and engine.schedulers.decide(side.pace.is_due):
             side.hear(engine.call_workers(WorkerSide.end_checks, side.check(between_steps=True)))

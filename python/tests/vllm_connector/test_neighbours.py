@@ -121,6 +121,21 @@ def test_an_engine_that_stores_nothing_still_checks_its_experts(neighbour, serve
     assert stats(server.socket).chunks == 0
 
 
+def test_an_idle_engine_goes_on_checking_after_a_call_that_fails(neighbour):
+    first, second = neighbour(), neighbour()
+    with pytest.raises(ZeroDivisionError):
+        second.collective_rpc(lambda worker: 1 / 0)
+    hits = []
+    for _ in range(3):
+        second.execute_dummy_batch()
+        hits.append(first.ask(prompt(200)))
+    assert hits[-1] == 192
+    second.train()
+    second.scheduler.connector._scheduler.pace.hurry()
+    second.execute_dummy_batch()
+    assert first.ask(prompt(200)) == 0
+
+
 def test_a_readiness_probe_is_no_change(neighbour):
     engine = neighbour()
     engine.ask(prompt(200))
