@@ -9,19 +9,25 @@ from vllm.distributed import get_dp_group
 from ._log import logger
 from ._support import shares_experts
 
-_KEY = "telpher/changes"
+_KEY, _WEIGHTS_KEY = "telpher/changes", "telpher/weights"
 _PATIENCE_SECONDS = 2
 
 
 class Neighbours:
     """Counts changes in the store that a worker shares with those of its rank in the other engines."""
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, weights: str) -> None:
+        """weights is the identity's. Another host may have other files under the same name."""
         self._config = config
         # vLLM makes a new group, with a new count, when engines come or go.
         self._heard = (id(get_dp_group().cpu_group) if shares_experts(config) else 0, 0)
         self._is_free = threading.Event()
         self._is_free.set()
+        if shares_experts(config):
+            firsts = get_dp_group().cpu_group.get_group_store().compare_set(_WEIGHTS_KEY, "", weights)
+            if firsts != weights.encode():
+                logger.warning("Telpher gives the data-parallel engines private keys: their weights may differ")
+                self.tell()
 
     def tell(self) -> None:
         if shares_experts(self._config):

@@ -25,11 +25,11 @@ from ._witness import CHANGED, Look, Witness
 class Watch:
     """Compares the weights with those that its epoch began with. Epoch 0 has the weights of the engine's files."""
 
-    def __init__(self, worker: Any, config: VllmConfig, among_hosts: bool) -> None:
+    def __init__(self, worker: Any, config: VllmConfig, weights: str, among_hosts: bool) -> None:
         self._config = config
         self._among_hosts = among_hosts
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
-        self._neighbours = Neighbours(config)
+        self._neighbours = Neighbours(config, weights)
         self._looks: deque[tuple[Check, Look, float]] = deque()
         self._reads: list[AdapterRead] = []
         self._last_ended = -1

@@ -115,7 +115,7 @@ class WorkerSide:
         if split.has_several_hosts():
             self._pulse = Pulse(self._cache)
         release(self._vllm_worker, self._settings)
-        self._watch = Watch(self._vllm_worker, self._config, split.has_several_hosts())
+        self._watch = Watch(self._vllm_worker, self._config, split.whole.weights, split.has_several_hosts())
         intercept(self._vllm_worker, "execute_model", self._execute)
         self._has_joined = True
         self.attach()

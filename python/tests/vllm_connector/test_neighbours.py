@@ -40,13 +40,13 @@ def neighbour(start, host, monkeypatch, tmp_path):
     group = SimpleNamespace(cpu_group=torch.distributed.ProcessGroup(store, 0, 2))
     monkeypatch.setattr("vllm.distributed.parallel_state._DP", group)
 
-    def neighbour(has_experts=True):
+    def neighbour(has_experts=True, **options):
         def adjust(config):
             config.parallel_config.data_parallel_size = 2
             monkeypatch.setattr(ModelConfig, "is_moe", has_experts)
 
         monkeypatch.setattr(ModelConfig, "is_moe", False)
-        engine = start(adjust=adjust, enable_prefix_caching=False)
+        engine = start(adjust=adjust, enable_prefix_caching=False, **options)
         # A step would now wait for the other engine's.
         monkeypatch.setattr("vllm.forward_context.DPMetadata.make", lambda *_: None)
         return engine
@@ -84,6 +84,13 @@ def test_a_second_call_before_an_epochs_first_check(neighbour, server):
     first.add(prompt(200, seed=1))
     first.step(before_workers=lambda: second.collective_rpc(lambda worker: None))
     first.drain()
+    assert stats(server.socket).chunks == 0
+
+
+def test_engines_that_start_with_different_weights(neighbour, server):
+    first, second = neighbour(), neighbour(settings={"weights": "other"})
+    first.ask(prompt(200))
+    second.ask(prompt(200))
     assert stats(server.socket).chunks == 0
 
 
