@@ -10,7 +10,7 @@ from ._engine import Engine
 from ._hooks import intercept
 from ._internals import READINESS_PROBE
 from ._lockstep import Outputs
-from ._messages import Report
+from ._messages import Check, Report
 from ._scheduler import SchedulerSide
 from ._support import shares_experts
 from ._worker import WorkerSide
@@ -64,10 +64,9 @@ class Follower:
         execute()
         # A call that failed has left this to a step.
         self._read_weights()
-        side, engine = self._side, self._engine
-        if not side.suspects_change and engine.schedulers.decide(side.pace.is_due):
-            side.hear(engine.call_workers(WorkerSide.end_checks, side.check(between_steps=True)))
-            side.store_proven()
+        side = self._side
+        if not side.suspects_change and self._engine.schedulers.decide(side.pace.is_due):
+            self._end_checks(side.check(between_steps=True))
 
     def _abort(self, abort: Callable[[list[str]], None], request_ids: list[str]) -> None:
         abort(request_ids)
@@ -95,9 +94,11 @@ class Follower:
 
     def _prove(self) -> None:
         if (side := self._side).candidates:
-            last = side.check(between_steps=True) if side.candidates.needs_check() else None
-            side.hear(self._engine.call_workers(WorkerSide.end_checks, last))
-            side.store_proven()
+            self._end_checks(side.check(between_steps=True) if side.candidates.needs_check() else None)
+
+    def _end_checks(self, last: Check | None) -> None:
+        self._side.hear(self._engine.call_workers(WorkerSide.end_checks, last))
+        self._side.store_proven()
 
     def _reset(
         self, reset: Callable[..., bool], reset_running_requests: bool = False, reset_connector: bool = False
