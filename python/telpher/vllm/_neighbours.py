@@ -21,8 +21,7 @@ class Neighbours:
         self._config = config
         # vLLM makes a new group, with a new count, when engines come or go.
         self._heard = (id(get_dp_group().cpu_group) if shares_experts(config) else 0, 0)
-        self._is_free = threading.Event()
-        self._is_free.set()
+        self._last_call = threading.Thread()
         if shares_experts(config):
             firsts = get_dp_group().cpu_group.get_group_store().compare_set(_WEIGHTS_KEY, "", weights)
             if firsts != weights.encode():
@@ -37,7 +36,7 @@ class Neighbours:
         """Says whether an engine, which may be this one, has told of a change since the last call, or might have."""
         if not shares_experts(self._config):
             return False
-        if not self._is_free.is_set() or (count := self._add(0)) is None:
+        if self._last_call.is_alive() or (count := self._add(0)) is None:
             logger.warning_once("Telpher cannot ask the other engines about their experts, and takes them as changed")
             return True
         earlier, self._heard = self._heard, count
@@ -46,13 +45,12 @@ class Neighbours:
     def _add(self, changes: int) -> tuple[int, int] | None:
         """The store is in another engine's process, and its client would wait for that for many minutes."""
         group, counts = get_dp_group().cpu_group, []
-        self._is_free = is_free = threading.Event()
 
         def add() -> None:
             with suppress(RuntimeError):
                 counts.append(group.get_group_store().add(_KEY, changes))
-            is_free.set()
 
-        threading.Thread(target=add, name="telpher-neighbours", daemon=True).start()
-        is_free.wait(_PATIENCE_SECONDS)
+        self._last_call = threading.Thread(target=add, name="telpher-neighbours", daemon=True)
+        self._last_call.start()
+        self._last_call.join(_PATIENCE_SECONDS)
         return (id(group), counts[0]) if counts else None
