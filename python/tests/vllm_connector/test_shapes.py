@@ -6,6 +6,7 @@ from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from .engine import prompt
+from .late import make_late
 from .layers import FULL, LATENT, LOCAL, LONG_WINDOW, SHORT_WINDOW
 from .rows import as_rows
 
@@ -87,5 +88,8 @@ def test_a_load_by_layer_from_another_shape(start, force, way):
     start(**as_rows(2)).ask(prompt(200))
     force(way)
     engine = start(**as_rows(1, block=32))
+    if way == "joining":
+        # A load that ends before its request's step would count as one that came before.
+        make_late(engine.ranks[0])
     assert engine.ask(prompt(200)) == 192
     assert engine.counts["loads_within_step"] + engine.counts["loads_joining_step"] == 1
