@@ -24,10 +24,12 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ..connector.hooks import caller_with, required_caller
+from ..connector.server import Place, ensure_server
+from ..connector.settings import read_settings
 from ._engine import Engine
 from ._follower import Follower
 from ._geometry import Geometry
-from ._hooks import caller_with, required_caller
 from ._identity import build_identity, describe_worker
 from ._internals import RELIED_ON
 from ._layers import Gate, hooked_layers
@@ -42,8 +44,6 @@ from ._parameters import models_of
 from ._reserve import reserve
 from ._rows import rows_by_group
 from ._scheduler import SchedulerSide
-from ._server import Place, ensure_server
-from ._settings import read_settings
 from ._split import Split
 from ._support import check_agreement, check_company, check_engine, check_failure_policy
 from ._versions import check_release
@@ -158,7 +158,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         """Takes each worker's word by its stage and rank. vLLM repeats this after every sleep."""
         if hasattr(self, "_scheduler"):
             return
-        config, core = self._vllm_config, required_caller("model_executor", "engine core")
+        config, core = self._vllm_config, required_caller("model_executor", "core")
         is_alone = core.scheduler.connector is self
         check_company(config, is_alone)
         schedulers = Schedulers(schedulers_of(config))

@@ -6,8 +6,8 @@ from functools import partial
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from ..connector.hooks import intercept
 from ._engine import Engine
-from ._hooks import intercept
 from ._internals import READINESS_PROBE
 from ._lockstep import Outputs
 from ._messages import Check, Report

@@ -14,13 +14,13 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import DescribedGroup, Group, Identity
+from ..connector.settings import Settings
 from ._factors import engine_factors
 from ._geometry import Geometry
 from ._layout import Pages
 from ._log import logger
 from ._models import is_quantised, is_quantised_by_shard, model_fields
 from ._rows import Rows, Shape
-from ._settings import Settings
 from ._sources import BY_RANK_LOADERS, UnprovableError, fingerprint_companions, fingerprint_weights, load_formats
 from ._spelling import digest
 

@@ -18,7 +18,7 @@ from vllm.v1.kv_offload.base import TierFilter
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ._hooks import intercept
+from ..connector.hooks import intercept
 
 try:
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import _parse_tier_filter

@@ -1,4 +1,6 @@
 from vllm.logger import init_logger
 
+from ..connector import log
+
 # vLLM gives a handler only to loggers under its own name.
-logger = init_logger("vllm.telpher")
+logger = log.logger.parent = init_logger("vllm.telpher")

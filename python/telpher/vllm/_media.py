@@ -6,7 +6,7 @@ from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
-from ._hooks import intercept
+from ..connector.hooks import intercept
 from ._internals import BY_CLIENT, BY_CONTENT, has_id_in_exif
 
 

@@ -11,8 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from .. import Chunk, Identity
+from ..connector.server import Place
 from ._identity import Description
-from ._server import Place
 from ._weights import Checkpoint
 
 

@@ -15,6 +15,7 @@ from vllm.config.utils import normalize_value
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import Cache, Chunk, Identity, IdentityStats, Job, Match, Tier, Worker
+from ..connector.survey import amount
 from ._finder import Finder, Found
 from ._geometry import Geometry
 from ._identity import Description, describe_layout
@@ -26,7 +27,6 @@ from ._progress import Progress, Source
 from ._searches import Searches
 from ._sources import model_configs
 from ._split import HostView, Seat
-from ._survey import amount
 
 _VLLM = "0.35."
 

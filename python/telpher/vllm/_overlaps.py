@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from ..connector.hooks import intercept
+from ..connector.ways import Batch, Timetable, Way
 from ._engine import Engine
-from ._hooks import intercept
 from ._pins import Pins
-from ._ways import Batch, Timetable, Way
 
 
 @dataclass

@@ -9,12 +9,12 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash
 from vllm.v1.request import Request
 
 from .. import NO_KEY, Chunk, Tier
+from ..connector.ways import Way
 from ._finder import Finder, Found, Hit
 from ._geometry import Geometry
 from ._keys import KeyChain
 from ._limits import Limits
 from ._shorts import Piece, Shorts
-from ._ways import Way
 
 BlockTables = Sequence[Sequence[KVCacheBlock]]
 

@@ -6,9 +6,9 @@ import psutil
 from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
 
 from .. import Cache, Error
+from ..connector.server import ensure_server, socket_path
+from ..connector.settings import Settings
 from ._log import logger
-from ._server import ensure_server, socket_path
-from ._settings import Settings
 
 # The mover's scratch, its kernels, and the samples of the weights.
 _FIXED_BYTES = 320 << 20

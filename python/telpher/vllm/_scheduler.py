@@ -15,6 +15,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from .. import Identity, IdentityStats, Tier
+from ..connector.pace import Pace
+from ..connector.server import Lookout, Place, connect, disconnect
+from ..connector.settings import Settings
+from ..connector.survey import log_holdings, survey
+from ..connector.ways import Timetable, Way
 from ._candidates import Candidates
 from ._engine import Engine
 from ._events import Announcer
@@ -31,20 +36,15 @@ from ._metrics import Counts
 from ._migration import Migration
 from ._offers import Offer, Offers
 from ._overlaps import Overlaps
-from ._pace import Pace
 from ._pins import Pins
 from ._progress import Progress, Source
 from ._provenance import Provenance
 from ._searches import Searches
-from ._server import Lookout, Place, connect, disconnect
-from ._settings import Settings
 from ._shorts import Shorts
 from ._speed import PrefillMeter
 from ._split import HostView, Split
 from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake, shares_experts
-from ._survey import log_holdings, survey
-from ._ways import Timetable, Way
 
 # A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
 _PATIENCE_SECONDS = 2

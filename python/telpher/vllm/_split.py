@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import Cache, Chunk, Event, Group, Identity, Match, Subscription
+from ..connector.server import Place
 from ._identity import Description, is_described
-from ._server import Place
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,12 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from .. import CancelledError, Chunk, Error, Job, Worker
-from ._arrivals import Arrival
+from ..connector.arrivals import Arrival
+from ..connector.hooks import intercept
+from ..connector.pulse import Pulse
+from ..connector.server import connect, disconnect
+from ..connector.settings import Settings
 from ._geometry import Geometry
-from ._hooks import intercept
 from ._identity import is_described
 from ._layers import Gate
 from ._layout import Pages
@@ -24,10 +27,7 @@ from ._lockstep import schedulers_of
 from ._log import logger
 from ._messages import Check, Load, Orders, Report, Store
 from ._migration import OldLoader
-from ._pulse import Pulse
 from ._reserve import release
-from ._server import connect, disconnect
-from ._settings import Settings
 from ._split import Split
 from ._watch import Watch
 

@@ -41,7 +41,7 @@ def patient_steps(monkeypatch):
 @pytest.fixture
 def force(monkeypatch):
     """Returns a function that makes every hit in RAM load one way, or with None as the connector sees fit."""
-    from telpher.vllm._ways import Timetable, Way
+    from telpher.connector.ways import Timetable, Way
 
     return lambda way: monkeypatch.setattr(Timetable, "forced", way and Way(way))
 

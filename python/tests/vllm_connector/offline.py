@@ -14,8 +14,8 @@ from support import eventually
 from vllm import LLM, SamplingParams
 from vllm.config import CUDAGraphMode
 
+from telpher.connector.ways import Timetable, Way
 from telpher.vllm import _jobs, _scheduler
-from telpher.vllm._ways import Timetable, Way
 
 from .engine import transfer_config
 from .late import make_late, make_punctual

@@ -66,15 +66,15 @@ class Server:
 
 
 def started_socket(folder):
-    from telpher.vllm._server import socket_path
-    from telpher.vllm._settings import read_settings
+    from telpher.connector.server import socket_path
+    from telpher.connector.settings import read_settings
 
     return socket_path(read_settings({"dir": folder.as_uri()}, 1))
 
 
 def stop_started(folder):
     """Stops the server that the connector started for a directory, as the manual says to."""
-    from telpher.vllm._server import _is_running
+    from telpher.connector.server import _is_running
 
     socket = started_socket(folder)
     if socket.exists():

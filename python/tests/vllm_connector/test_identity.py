@@ -40,7 +40,7 @@ def ask(model, server):
 
 @pytest.fixture
 def log():
-    with mock.patch("telpher.vllm._survey.logger") as logger:
+    with mock.patch("telpher.connector.survey.logger") as logger:
         yield lambda: "\n".join(call.args[0] % call.args[1:] for call in logger.info.call_args_list)
 
 

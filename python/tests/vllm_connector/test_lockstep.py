@@ -110,7 +110,7 @@ def test_a_crowd(launch, other_server, layers, overlap):
 
 @pytest.mark.parametrize("stuck", range(2))
 def test_one_ranks_server_is_stuck(launch, server, other_server, monkeypatch, stuck):
-    monkeypatch.setattr("telpher.vllm._pulse._STUCK_SECONDS", 0.5)
+    monkeypatch.setattr("telpher.connector.pulse._STUCK_SECONDS", 0.5)
 
     def program(launch, rank):
         engine = launch.start()

@@ -105,7 +105,7 @@ def test_a_write_between_two_epochs(neighbour):
 
 def test_a_write_soon_after_another(neighbour, monkeypatch):
     first, second = neighbour(), neighbour()
-    monkeypatch.setattr("telpher.vllm._pace._LEAST_SECONDS", 10)
+    monkeypatch.setattr("telpher.connector.pace._LEAST_SECONDS", 10)
     second.train()
     second.execute_dummy_batch()
     for _ in range(2):

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.request import RequestStatus
 
+from telpher.connector.witness import Look, Witness
 from telpher.vllm._layers import Gate
-from telpher.vllm._witness import Look, Witness
 
 from .engine import prompt
 from .late import LateJob, make_late, make_punctual
@@ -83,8 +83,8 @@ def test_a_busy_engine_goes_on_beside_a_long_load(late, start, monkeypatch):
     start().ask(prompt(200, seed=1))
     engine = late(None, settings={"prefill_tokens_per_second": 1e-3})
     clock = [0.0]
-    monkeypatch.setattr("telpher.vllm._ways.monotonic", lambda: clock[0])
-    monkeypatch.setattr("telpher.vllm._ways.Timetable._seconds", lambda *_: 0)
+    monkeypatch.setattr("telpher.connector.ways.monotonic", lambda: clock[0])
+    monkeypatch.setattr("telpher.connector.ways.Timetable._seconds", lambda *_: 0)
     decoder = engine.add(prompt(10), 50)
     request = engine.add(prompt(200))
     engine.run_until(lambda: decoder.num_output_tokens == 10)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.v1.core.sched.interface import PauseState
 
-from telpher.vllm._pace import Pace
+from telpher.connector.pace import Pace
 
 from .engine import prompt
 from .servers import stats
@@ -20,7 +20,7 @@ class Clock:
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("telpher.vllm._pace.monotonic", lambda: clock.now)
+    monkeypatch.setattr("telpher.connector.pace.monotonic", lambda: clock.now)
     return clock
 
 

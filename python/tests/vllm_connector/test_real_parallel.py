@@ -19,7 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import multiproc_executor
 from vllm.v1.worker.gpu_worker import Worker
 
-from telpher.vllm._ways import Timetable, Way
+from telpher.connector.ways import Timetable, Way
 
 from . import offline
 from .engine import transfer_config

@@ -5,9 +5,9 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 import telpher.vllm
+from telpher.connector.settings import read_settings
 from telpher.vllm._keys import KeySpace
 from telpher.vllm._metrics import _COUNTERS
-from telpher.vllm._settings import read_settings
 
 from .engine import make_config
 from .rows import as_rows

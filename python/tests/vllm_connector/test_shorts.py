@@ -84,7 +84,7 @@ def test_a_repeated_request_stores_nothing(start):
 
 
 def test_finished_requests_share_a_check_of_the_weights(start, monkeypatch):
-    monkeypatch.setattr("telpher.vllm._pace.Pace.is_due", lambda self: False)
+    monkeypatch.setattr("telpher.connector.pace.Pace.is_due", lambda self: False)
     engine = start()
     requests = [engine.add(prompt(20, seed), 2 + 3 * seed) for seed in range(6)]
     engine.drain()

@@ -11,8 +11,8 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 import telpher
-from telpher.vllm._server import ensure_server, socket_path
-from telpher.vllm._settings import Settings, read_settings
+from telpher.connector.server import ensure_server, socket_path
+from telpher.connector.settings import Settings, read_settings
 
 from .engine import prompt
 from .layers import FULL, MAMBA, SINK
@@ -104,7 +104,7 @@ def test_vllms_own_offload_beside_our_settings(start):
 
 
 def test_a_server_on_which_nothing_listens(start, server, warnings, monkeypatch):
-    monkeypatch.setattr("telpher.vllm._server._LOOKOUT_SECONDS", 0.01)
+    monkeypatch.setattr("telpher.connector.server._LOOKOUT_SECONDS", 0.01)
     server.stop()
     start()
     assert str(server.socket) in warnings[0]

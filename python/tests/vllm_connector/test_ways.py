@@ -2,7 +2,7 @@
 
 import pytest
 
-from telpher.vllm._ways import Batch, Timetable, Way
+from telpher.connector.ways import Batch, Timetable, Way
 
 MS = 1e-3
 IDLE, DECODERS = Batch(0, 0), Batch(8, 8)
@@ -15,7 +15,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("telpher.vllm._ways.monotonic", lambda: clock.now)
+    monkeypatch.setattr("telpher.connector.ways.monotonic", lambda: clock.now)
     return clock
 
 

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from telpher.vllm._witness import Witness
+from telpher.connector.witness import Witness
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import psutil
 
 from .. import Cache, Error, UnavailableError, command_path
-from ._log import logger
-from ._settings import Settings
+from .log import logger, warn_once
+from .settings import Settings
 
 _START_SECONDS = 60
 _LOOKOUT_SECONDS = 10
@@ -47,7 +47,7 @@ def connect(settings: Settings) -> Cache:
 
 
 def disconnect(cache: Cache) -> None:
-    """A slow or lost server must not fail vLLM's shutdown."""
+    """A slow or lost server must not fail the engine's shutdown."""
     try:
         cache.close()
     except Error as error:
@@ -88,7 +88,7 @@ def ensure_server(settings: Settings) -> None:
     """Returns once a server answers. It outlives the engine, and so does its RAM tier."""
     socket = socket_path(settings)
     if not settings.dir and os.environ.get("TELPHER_DIR"):
-        logger.warning_once("Telpher's connector does not read TELPHER_DIR, and uses no directory without its 'dir'")
+        warn_once("Telpher's connector does not read TELPHER_DIR, and uses no directory without its 'dir'")
     _make_private(socket.parent)
     with socket.with_suffix(".start").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -119,7 +119,7 @@ def _start(settings: Settings, socket: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     with log.open("ab") as output:
         logged = output.tell()
-        # The shell leaves at once, which hides the server from vLLM: it kills its descendants when it stops.
+        # The shell leaves at once, which hides the server from the engine: that kills its descendants.
         shell = subprocess.run(
             ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *_command(settings, socket)],
             stdin=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""Reaches the parts of vLLM that its connector interface does not hand over."""
+"""Reaches the parts of an engine that its connector interface does not hand over."""
 
 import inspect
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def caller_with(attribute: str) -> Any:
 
 def required_caller(attribute: str, role: str) -> Any:
     if (caller := caller_with(attribute)) is None:
-        raise ValueError(f"Telpher cannot find vLLM's {role}, without which it could give wrong answers")
+        raise ValueError(f"Telpher cannot find the engine's {role}, without which it could give wrong answers")
     return caller
 
 

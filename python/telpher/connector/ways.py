@@ -1,4 +1,4 @@
-"""Picks the way to load a hit that costs an engine least, from how long its steps take. It knows no engine."""
+"""Picks the way to load a hit that costs an engine least, from how long its steps take."""
 
 import statistics
 from collections import deque

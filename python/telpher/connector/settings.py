@@ -1,4 +1,4 @@
-"""Reads `kv_connector_extra_config`, under Telpher's names or llm-d's."""
+"""Reads a connector's settings, under Telpher's names or llm-d's."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ._paths import read_path
+from .paths import read_path
 
 
 @dataclass(frozen=True)

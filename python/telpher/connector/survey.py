@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from .. import Cache, ClosedError, Error, IdentityStats
-from ._log import logger
+from .log import logger
 
 _RETRY_SECONDS = 0.5
 _MOST_FIELDS = 8

@@ -1,4 +1,4 @@
-"""Notices when tensors change, by reading them where they lie. It knows no engine."""
+"""Notices when tensors change, by reading them where they lie."""
 
 import hashlib
 import math

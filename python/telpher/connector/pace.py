@@ -1,4 +1,4 @@
-"""Spaces out the checks of the weights that only decoding asks for. It knows no engine."""
+"""Spaces out the checks of the weights that only decoding asks for."""
 
 import math
 from time import monotonic
