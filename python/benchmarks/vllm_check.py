@@ -18,8 +18,9 @@ from vllm import LLM, SamplingParams
 from vllm_engines import connector
 from vllm_server import telpher_server
 
+from telpher.connector.candidates import Check
 from telpher.connector.witness import Look
-from telpher.vllm._messages import Check, Orders
+from telpher.vllm._messages import Orders
 from telpher.vllm._worker import WorkerSide
 
 CHUNK_TOKENS = 256

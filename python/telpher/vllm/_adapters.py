@@ -3,12 +3,12 @@
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
+from ..connector.lockstep import Schedulers
+from ._checkpoints import Checkpoint
 from ._factors import adapter_settings
 from ._identity import engine_start_ns
-from ._lockstep import Schedulers
 from ._log import logger
 from ._messages import AdapterRead
-from ._weights import Checkpoint
 
 
 class Adapters:

@@ -24,17 +24,19 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ..connector.geometry import Geometry
 from ..connector.hooks import caller_with, required_caller
 from ..connector.server import Place, ensure_server
 from ..connector.settings import read_settings
+from ..connector.split import Split
 from ._engine import Engine
 from ._follower import Follower
-from ._geometry import Geometry
+from ._groups import cache_groups
 from ._identity import build_identity, describe_worker
 from ._internals import RELIED_ON
 from ._layers import Gate, hooked_layers
 from ._layout import pages_by_group
-from ._lockstep import Schedulers, schedulers_of
+from ._lockstep import join_schedulers
 from ._log import logger
 from ._media import keep_clients_names_apart
 from ._messages import Introduction, Orders, Report
@@ -44,7 +46,6 @@ from ._parameters import models_of
 from ._reserve import reserve
 from ._rows import rows_by_group
 from ._scheduler import SchedulerSide
-from ._split import Split
 from ._support import check_agreement, check_company, check_engine, check_failure_policy
 from ._versions import check_release
 from ._worker import WorkerSide
@@ -67,7 +68,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         if role == KVConnectorRole.WORKER:
             check_failure_policy(vllm_config)
         context_ranks = vllm_config.parallel_config.decode_context_parallel_size
-        self._geometry = Geometry.of(kv_cache_config, self._settings.chunk_tokens, context_ranks)
+        self._geometry = Geometry.of(cache_groups(kv_cache_config, context_ranks), self._settings.chunk_tokens)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
@@ -161,7 +162,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         config, core = self._vllm_config, required_caller("model_executor", "core")
         is_alone = core.scheduler.connector is self
         check_company(config, is_alone)
-        schedulers = Schedulers(schedulers_of(config))
+        schedulers = join_schedulers(config)
         check_agreement(config, self._settings, schedulers)
         words = dict(sorted(word for own in schedulers.gather(metadata) for word in own.items()))
         stages = [[words[key].description for key in keys] for _, keys in groupby(words, itemgetter(0))]

@@ -7,8 +7,8 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request, RequestStatus
 
+from ..connector.lockstep import Schedulers
 from . import _internals as internals
-from ._lockstep import Schedulers
 from ._messages import Report
 from ._provenance import LOADED_BY_TELPHER
 from ._worker import call_side

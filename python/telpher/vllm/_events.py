@@ -8,10 +8,10 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import ExternalBlockHash, maybe_convert_block_hash, to_event_extra_keys
 
 from .. import EventKind
-from ._finder import Finder
-from ._geometry import Geometry
-from ._progress import Source
-from ._split import HostEvents
+from ..connector.finder import Finder
+from ..connector.geometry import Geometry
+from ..connector.progress import Source
+from ..connector.split import HostEvents
 
 # Beyond this, the oldest chunks are withdrawn from the router, though they stay in the cache.
 _MAX_ANNOUNCED_CHUNKS = 1 << 18

@@ -11,12 +11,12 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 
+from ..connector.verdicts import Verdict
+from ..connector.weights import fingerprint_as_of
 from ._defaults import NO_DEFAULT, default_kernels, field_default, variable_default
+from ._fields import VERDICTS, digest, spell
 from ._log import logger
 from ._models import is_quantised
-from ._spelling import digest, spell
-from ._verdicts import VERDICTS, Verdict
-from ._weights import fingerprint_as_of
 
 _NAME_FILES = (
     "mm_encoder_fp8_scale_path",

@@ -6,11 +6,12 @@ from functools import partial
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from ..connector.candidates import Check
 from ..connector.hooks import intercept
 from ._engine import Engine
 from ._internals import READINESS_PROBE
 from ._lockstep import Outputs
-from ._messages import Check, Report
+from ._messages import Orders, Report
 from ._scheduler import SchedulerSide
 from ._support import shares_experts
 from ._worker import WorkerSide
@@ -120,7 +121,7 @@ class Follower:
     def _drain(self) -> None:
         side = self._side
         side.candidates.drop_all()
-        report = self._engine.call_workers(WorkerSide.drain, side.jobs.take_stores(), side.jobs.voided())
+        report = self._engine.call_workers(WorkerSide.drain, side.jobs.take_stores(), Orders(*side.jobs.voided()))
         side.fail_unproven_loads()
         side.hear(report)
         side.jobs.unpin_all()

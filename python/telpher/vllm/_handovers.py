@@ -12,14 +12,12 @@ from vllm.config import KVTransferConfig
 from vllm.v1.request import Request
 
 from .. import Chunk
-from ._finder import Finder
+from ..connector.finder import Finder
+from ..connector.progress import Progress
 from ._log import logger
-from ._progress import Progress
 
 # As long as vLLM's NIXL connector keeps a prefill's blocks.
 _HOLD_SECONDS = 30
-# A load waits for missing chunks for the first of these and a second for so many tokens, but never beyond the last.
-_LEAST_WAIT_SECONDS, _TOKENS_PER_WAIT_SECOND, _MOST_WAIT_SECONDS = 2, 8192, 10
 # Each takes a thread in every worker. Further requests load what has arrived.
 MOST_WAITING = 256
 
@@ -71,10 +69,6 @@ class Handovers:
 
     def hold(self, chunks: Sequence[Chunk]) -> None:
         self._finder.hold(chunks, _HOLD_SECONDS, until_loaded=True)
-
-
-def wait_seconds(tokens: int) -> float:
-    return min(_LEAST_WAIT_SECONDS + tokens / _TOKENS_PER_WAIT_SECOND, _MOST_WAIT_SECONDS)
 
 
 def _says(request: Request, name: str) -> bool:

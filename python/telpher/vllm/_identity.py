@@ -14,15 +14,15 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import DescribedGroup, Group, Identity
+from ..connector.geometry import Geometry
 from ..connector.settings import Settings
 from ._factors import engine_factors
-from ._geometry import Geometry
+from ._fields import digest
 from ._layout import Pages
 from ._log import logger
 from ._models import is_quantised, is_quantised_by_shard, model_fields
 from ._rows import Rows, Shape
 from ._sources import BY_RANK_LOADERS, UnprovableError, fingerprint_companions, fingerprint_weights, load_formats
-from ._spelling import digest
 
 
 @dataclass(frozen=True)
@@ -144,10 +144,6 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
         groups=groups,
         extra=fields,
     )
-
-
-def is_described(identity: Identity) -> bool:
-    return isinstance(identity.groups[0], DescribedGroup)
 
 
 def _joined(parts: Sequence[Group]) -> Group:

@@ -1,10 +1,6 @@
 """Derives the keys of a request's chunks. vLLM's block hashes may be seeded at random, so they are not used."""
 
-import hashlib
 import math
-import secrets
-import struct
-from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -12,16 +8,14 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_utils import generate_lookahead_block_hash_extra_keys
 from vllm.v1.request import Request
 
-from .. import next_key
+from ..connector.keys import Chain, Epochs
+from ..connector.lockstep import ALONE, Schedulers
 from ._adapters import Adapters
 from ._internals import token_array
-from ._lockstep import ALONE, Schedulers
 from ._media import is_named_by_client
 
 
-class KeyChain:
-    """One request's keys, which grow with its tokens."""
-
+class KeyChain(Chain):
     # The root has an adapter by its weights, whatever it is called.
     names_adapter = False
 
@@ -29,16 +23,10 @@ class KeyChain:
         self, request: Request, root: bytes, chunk_tokens: int, lookahead: int, private_from: float, secret: bytes
     ) -> None:
         """The chunks that reach the token at private_from, and so all after them, get the secret into their keys."""
-        self.root = root
-        self.keys: list[bytes] = []
+        super().__init__(root, chunk_tokens, lookahead)
         self._request = request
-        self._chunk_tokens = chunk_tokens
-        # A draft model's KV for one token depends on the tokens after it.
-        self._lookahead = lookahead
         self._private_from = private_from
         self._secret = secret
-        self._next_media = 0
-        self._short_keys: dict[int, bytes] = {}
 
     def with_adapters_name(self) -> "KeyChain":
         chain = KeyChain(
@@ -48,41 +36,11 @@ class KeyChain:
         return chain
 
     def known_tokens(self) -> int:
-        """Returns how many leading tokens can have a key by now."""
         return int(self._request.num_tokens) - self._lookahead
 
-    def extend(self) -> None:
-        size, first = self._chunk_tokens, len(self.keys)
-        known = self.known_tokens() // size
-        if known <= first:
-            return
-        tokens = self._tokens(first * size, self._request.num_tokens)
-        key = self.keys[-1] if first else self.root
-        for chunk in range(first, known):
-            start = (chunk - first) * size
-            extras, self._next_media = self._extras(chunk * size, (chunk + 1) * size, self._next_media)
-            key = next_key(key, tokens[start : start + size + self._lookahead].tobytes() + extras)
-            self.keys.append(key)
-
-    def short_keys(self, ends: Sequence[int]) -> list[bytes]:
-        """Names the short chunks that end after so many tokens, all within one chunk. The chain has to reach that."""
-        if new := [end for end in ends if end not in self._short_keys]:
-            request, start = self._request, new[0] - new[0] % self._chunk_tokens
-            parent, tokens = self.last_key(start), self._tokens(start, max(new) + self._lookahead).tobytes()
-            is_text = not (request.mm_features or request.prompt_is_token_ids) and request.prompt_embeds is None
-            extras = b""
-            for end in new:
-                # Those of plain text do not depend on the end.
-                extras = extras if extras and is_text else self._extras(start, end, 0)[0]
-                # No token is negative, so this is no whole chunk's content.
-                content = struct.pack("<q", start - end) + tokens[: 8 * (end - start + self._lookahead)]
-                self._short_keys[end] = next_key(parent, content + extras)
-        return [self._short_keys[end] for end in ends]
-
-    def last_key(self, end: int) -> bytes:
-        """Names all of so many leading tokens."""
-        number, rest = divmod(end, self._chunk_tokens)
-        return self.short_keys([end])[0] if rest else self.keys[number - 1] if number else self.root
+    def _is_text(self) -> bool:
+        request = self._request
+        return not (request.mm_features or request.prompt_is_token_ids) and request.prompt_embeds is None
 
     def _tokens(self, start: int, end: int) -> npt.NDArray[np.int64]:
         # vLLM's own slices make an object of each token. Its array cannot grow while this view of it lasts.
@@ -100,18 +58,14 @@ class KeyChain:
         return content + self._secret if seen > self._private_from else content, next_media
 
 
-class KeySpace:
+class KeySpace(Epochs):
     """Starts each chain from what all its chunks depend on: the adapter, and the epoch."""
 
     def __init__(self, config: VllmConfig, chunk_tokens: int, schedulers: Schedulers = ALONE) -> None:
+        super().__init__(schedulers)
         self._config = config
-        # All private keys come from this, so that an engine's ranks derive the same.
-        self._secret = schedulers.decide(lambda: secrets.token_hex(16))
         self._chunk_tokens = chunk_tokens
         self.adapters = Adapters(config, self._secret, schedulers)
-        # The weights stay the same through an epoch. Only the first one's keys can be shared.
-        self.epoch = 0
-        self._epoch_secret = ""
         self._media_epoch = 0
         # With both of these off, vLLM names media by a counter instead of their contents.
         media = config.model_config.multimodal_config
@@ -120,11 +74,6 @@ class KeySpace:
         if config.weight_transfer_config is not None:
             # Its files are often just a place holder for a trainer's weights.
             self.renew()
-
-    def renew(self) -> None:
-        """Moves to keys that no other engine, and no later run, will ever derive."""
-        self.epoch += 1
-        self._epoch_secret = f"{self._secret} {self.epoch}"
 
     def renew_media(self) -> None:
         """Gives up the keys of those media that only vLLM's encoder cache ties to their embeddings."""
@@ -147,4 +96,4 @@ class KeySpace:
         if request.resumable or (request.mm_features and not self._hashes_media):
             return None
         adapter = self.adapters.name(request.lora_request) if request.lora_request else ""
-        return None if adapter is None else hashlib.sha256(repr((self._epoch_secret, adapter)).encode()).digest()
+        return None if adapter is None else self._root(adapter)

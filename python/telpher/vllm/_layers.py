@@ -8,7 +8,8 @@ from vllm.compilation.breakable_cudagraph import is_breakable_cudagraph_enabled
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
 
-from .. import Error, Job
+from .. import Job
+from ..connector.running import wait_for_layer
 from ._log import logger
 
 # These call wait_for_layer_load before they read. Before that they write, but only to blocks after the hit's.
@@ -79,10 +80,4 @@ class Gate:
         return not unheard
 
     def _wait(self, layer: int) -> None:
-        for job, seconds in self._jobs:
-            try:
-                job.wait_layer(layer, seconds)
-            except (Error, TimeoutError) as error:
-                logger.warning("Telpher gives up a load that holds up a step: %s", error)
-                job.cancel()
-                job.wait(check=False)
+        wait_for_layer(self._jobs, layer)

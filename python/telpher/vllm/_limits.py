@@ -1,12 +1,12 @@
 """Reads what a request's `kv_transfer_params` allow, under the names and rules of vLLM's own offload."""
 
 import sys
-from dataclasses import dataclass
 
 from vllm.v1.kv_offload.base import Locality, Medium
 from vllm.v1.request import Request
 
 from .. import Tier
+from ..connector.limits import Limits
 from ._internals import tier_filter
 from ._log import logger
 
@@ -19,29 +19,17 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class Limits:
-    # Counted from the request's start.
-    store_tokens: int
-    # Counted from the end of what vLLM has.
-    load_tokens: int
-    barred_tiers: frozenset[Tier]
-
-    @classmethod
-    def of(cls, request: Request, prompt_only: bool) -> "Limits":
-        store_tokens = _tokens(request, "max_offload_tokens")
-        barred: frozenset[Tier] = frozenset()
-        if (wanted := (request.kv_transfer_params or {}).get("kv_load_tiers")) is not None:
-            allows = tier_filter(wanted).allows
-            barred = frozenset(tier for tier, kind in _KINDS.items() if not allows(*kind))
-        return cls(
-            min(store_tokens, request.num_prompt_tokens) if prompt_only else store_tokens,
-            _tokens(request, "max_load_tokens"),
-            barred,
-        )
-
-    def may_ask_other_hosts(self) -> bool:
-        return any(tier > Tier.DISK for tier in _KINDS.keys() - self.barred_tiers)
+def limits_of(request: Request, prompt_only: bool) -> Limits:
+    store_tokens = _tokens(request, "max_offload_tokens")
+    barred: frozenset[Tier] = frozenset()
+    if (wanted := (request.kv_transfer_params or {}).get("kv_load_tiers")) is not None:
+        allows = tier_filter(wanted).allows
+        barred = frozenset(tier for tier, kind in _KINDS.items() if not allows(*kind))
+    return Limits(
+        min(store_tokens, request.num_prompt_tokens) if prompt_only else store_tokens,
+        _tokens(request, "max_load_tokens"),
+        barred,
+    )
 
 
 def _tokens(request: Request, name: str) -> int:

@@ -1,11 +1,9 @@
 """Keeps the schedulers of one engine in agreement. Under vLLM's external_launcher, each tensor rank has its own.
 
-They stay alike as long as they are given the same. So one decides for all whatever depends on a server, a clock or
-chance, and each hears every worker. Only the names of requests differ between them, since vLLM draws those at random.
+Each hears every worker. Only the names of requests differ between them, since vLLM draws those at random.
 """
 
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +13,8 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+
+from ..connector.lockstep import Schedulers
 
 T = TypeVar("T")
 
@@ -35,36 +35,8 @@ def _all_gather(own: T) -> tuple[int, list[T]]:
     return group.rank_in_group, everyones
 
 
-class Schedulers:
-    """All have to make the same calls in the same order. With only one, a call costs nothing."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self._rank = 0
-        self._time = 0.0
-        self.gather(None)
-
-    def gather(self, own: T) -> list[T]:
-        if self.count == 1:
-            return [own]
-        self._rank, words = _all_gather((time.monotonic(), own))
-        self._time = words[0][0]
-        return [word for _, word in words]
-
-    def decide(self, decision: Callable[[], T]) -> T:
-        """Only the first scheduler calls the function."""
-        first: Any = self.gather(None if self._rank else decision())[0]
-        return first  # type: ignore[no-any-return]
-
-    def unanimous(self, own: T) -> T | None:
-        return own if all(other == own for other in self.gather(own)) else None
-
-    def now(self) -> float:
-        """Among several, it is the first one's time when they last spoke."""
-        return time.monotonic() if self.count == 1 else self._time
-
-
-ALONE = Schedulers(1)
+def join_schedulers(config: VllmConfig) -> Schedulers:
+    return Schedulers(schedulers_of(config), _all_gather)
 
 
 class _News(NamedTuple):

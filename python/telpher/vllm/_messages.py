@@ -10,10 +10,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from .. import Chunk, Identity
+from .. import Identity
+from ..connector.candidates import Check
+from ..connector.jobs import Load, Store
 from ..connector.server import Place
+from ._checkpoints import Checkpoint
 from ._identity import Description
-from ._weights import Checkpoint
 
 
 @dataclass
@@ -30,36 +32,6 @@ class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-i
     layers: int
     # The one that the first release gave this engine.
     old_identity: Identity | None
-
-
-@dataclass
-class Load:
-    job: int
-    request_id: str
-    # A load or a store without chunks is to be reported as failed.
-    chunks: list[Chunk]
-    # Only a load that a step may wait for has this: the seconds after which the step gives it up.
-    patience: float | None = None
-    # For so many seconds it waits for chunks that are not there yet.
-    wait: float = 0
-    is_old: bool = False
-
-
-@dataclass
-class Store:
-    job: int
-    chunks: list[Chunk]
-    # Another engine waits for it, and the device has finished with its blocks, so it follows no step.
-    overtakes: bool = False
-
-
-class Check(NamedTuple):
-    """Asks whether, after a step, the weights are still those with which an epoch of keys began."""
-
-    number: int
-    epoch: int
-    # Compares every byte, and not just samples.
-    is_thorough: bool = False
 
 
 class AdapterRead(NamedTuple):

@@ -4,22 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-_COUNTERS = {
-    "loads": "Loads that succeeded on every rank.",
-    "loads_within_step": "Those of the loads that began and ended within the step that read them.",
-    "loads_joining_step": "Those that began earlier, and whose request joined a step before their end was known.",
-    "loaded_tokens": "Tokens that those loads covered.",
-    "loaded_bytes": "Bytes of KV that those loads delivered, uncompressed.",
-    "load_seconds": "Time from scheduling those loads to their end.",
-    "failed_loads": "Loads that left tokens to be recomputed.",
-    "declined_tokens": "Tokens that were recomputed because their tier was slower than that.",
-    "stored_bytes": "Bytes of KV in the stores that succeeded on every rank, uncompressed.",
-    "failed_stores": "Stores of which a chunk was dropped.",
-    "handovers_sent": "Prefills that were answered with a ticket for a decode engine.",
-    "handovers_received": "Loads of all that such a ticket promised.",
-    "handovers_lost": "Loads of a ticket's chunks that left tokens to be recomputed.",
-    "weight_checks": "Checks that the weights have not changed.",
-}
+from ..connector.metrics import COUNTERS
 
 
 class Counts(KVConnectorStats):  # type: ignore[misc, unused-ignore]
@@ -48,7 +33,7 @@ class PrometheusCounters(KVConnectorPromMetrics):  # type: ignore[misc, unused-i
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._counters = {}
-        for name, meaning in _COUNTERS.items():
+        for name, meaning in COUNTERS.items():
             counter = self._counter_cls(name=f"vllm:telpher_{name}", documentation=meaning, labelnames=self._labelnames)
             for engine, labels in self.per_engine_labelvalues.items():
                 self._counters[name, engine] = counter.labels(*labels)

@@ -15,18 +15,18 @@ from vllm.config.utils import normalize_value
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import Cache, Chunk, Identity, IdentityStats, Job, Match, Tier, Worker
+from ..connector.finder import Finder, Found
+from ..connector.geometry import Geometry
+from ..connector.offers import Offer
+from ..connector.progress import Progress, Source
+from ..connector.searches import Searches
+from ..connector.split import HostView, Seat
 from ..connector.survey import amount
-from ._finder import Finder, Found
-from ._geometry import Geometry
 from ._identity import Description, describe_layout
 from ._keys import KeyChain
 from ._layout import Pages
 from ._log import logger
-from ._offers import Offer
-from ._progress import Progress, Source
-from ._searches import Searches
 from ._sources import model_configs
-from ._split import HostView, Seat
 
 _VLLM = "0.35."
 
@@ -154,6 +154,7 @@ class Migration:
         """That release had an adapter's name and path in every key."""
         chain, request = progress.chain, progress.request
         if request.lora_request:
+            assert isinstance(chain, KeyChain)
             if (kept := self._chains.get(request.request_id)) is None:
                 kept = self._chains[request.request_id] = chain.with_adapters_name()
             (chain := kept).extend()

@@ -12,11 +12,11 @@ import torch
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
+from ..connector.verdicts import Verdict
 from ._defaults import variable_default
+from ._fields import VERDICTS, spell, spell_table
 from ._internals import processor_makers
 from ._sources import model_configs
-from ._spelling import spell, spell_table
-from ._verdicts import VERDICTS, Verdict
 
 _WHERE_FROM = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 # A limit or a default for sampling decides for a model whose source names it, as Llama 4's does.

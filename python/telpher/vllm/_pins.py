@@ -2,12 +2,10 @@ from collections.abc import Sequence
 
 from vllm.v1.core.block_pool import BlockPool
 
-from ._progress import Source
+from ..connector.progress import Source
 
 
 class Pins:
-    """Keeps the blocks of some chunks from reuse, whatever befalls their requests."""
-
     def __init__(self, pool: BlockPool, sources: Sequence[Source]) -> None:
         self._pool = pool
         self._blocks = [pool.blocks[block] for source in sources for block in source.chunk.blocks]

@@ -8,7 +8,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ._geometry import Geometry
+from ..connector.geometry import Geometry
 from ._internals import detached_states
 
 # The requests whose latest hit came from a Telpher connector. Every one in an engine vouches for the same weights.

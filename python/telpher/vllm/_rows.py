@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVQuantMode
 
-from ._geometry import Geometry
+from ..connector.geometry import Geometry
 from ._layout import Pages
 from ._writers import Row, Writer
 

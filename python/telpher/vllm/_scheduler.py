@@ -15,36 +15,38 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from .. import Identity, IdentityStats, Tier
+from ..connector.candidates import Candidates, Check
+from ..connector.finder import Finder, Found
+from ..connector.geometry import Geometry
+from ..connector.jobs import Jobs, Running
+from ..connector.metrics import amounts_of
+from ..connector.offers import Offer, Offers
 from ..connector.pace import Pace
+from ..connector.progress import Progress, Source
+from ..connector.searches import Searches
 from ..connector.server import Lookout, Place, connect, disconnect
 from ..connector.settings import Settings
+from ..connector.shorts import Shorts
+from ..connector.split import HostView, Split
 from ..connector.survey import log_holdings, survey
 from ..connector.ways import Timetable, Way
-from ._candidates import Candidates
 from ._engine import Engine
 from ._events import Announcer
-from ._finder import Finder, Found
-from ._geometry import Geometry
 from ._handovers import MOST_WAITING, Handovers
 from ._internals import longest_hit
-from ._jobs import Jobs, Running
 from ._keys import KeySpace
-from ._limits import Limits
+from ._limits import limits_of
 from ._log import logger
-from ._messages import Check, Orders, Report
+from ._messages import Orders, Report
 from ._metrics import Counts
 from ._migration import Migration
-from ._offers import Offer, Offers
 from ._overlaps import Overlaps
 from ._pins import Pins
-from ._progress import Progress, Source
 from ._provenance import Provenance
-from ._searches import Searches
-from ._shorts import Shorts
 from ._speed import PrefillMeter
-from ._split import HostView, Split
 from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake, shares_experts
+from ._tables import tables_of
 
 # A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
 _PATIENCE_SECONDS = 2
@@ -182,7 +184,7 @@ class SchedulerSide:
         self._give_up(request.request_id)
         if (keys := self.keys.start(request)) is None:
             return None
-        limits = Limits.of(request, self._settings.offload_prompt_only)
+        limits = limits_of(request, self._settings.offload_prompt_only)
         unsettled = max(self._config.num_hash_lookahead_tokens, self._config.num_reprefillable_tokens)
         prompt_end = max(0, request.num_prompt_tokens - unsettled)
         roles = self._handovers.is_prefill(request), self._handovers.is_decode(request)
@@ -200,7 +202,7 @@ class SchedulerSide:
         progress.hit = None
         self.counts.add(declined_tokens=hit.available - hit.end)
         if tokens:
-            sources = progress.to_load(hit, blocks.blocks, self._finder) if tokens == hit.end - hit.start else []
+            sources = progress.to_load(hit, tables_of(blocks), self._finder) if tokens == hit.end - hit.start else []
             chunks = [source.chunk for source in sources]
             patience = None if progress.way is Way.BEFORE else _PATIENCE_SECONDS + self._finder.bytes_of(chunks) / 1e9
             if hit.is_old:
@@ -315,7 +317,7 @@ class SchedulerSide:
         if report.checked:
             self.candidates.hear(report.checked)
             self.pace.note_cost(report.check_seconds)
-        for job in self.jobs.settle(report):
+        for job in self.jobs.settle(report.ended, report.failed):
             is_current = len(self._current(job.sources)) == len(job.sources)
             if job.hit and not is_current:
                 job.failed = True
@@ -364,15 +366,7 @@ class SchedulerSide:
 
     def _count(self, job: Running, way: Way) -> None:
         size = self._finder.bytes_of([source.chunk for source in job.sources])
-        if job.hit is None:
-            self.counts.add(failed_stores=int(job.failed), stored_bytes=0 if job.failed else size)
-        elif job.failed:
-            self.counts.add(failed_loads=1, handovers_lost=job.hit.is_promised)
-        else:
-            tokens, seconds = job.hit.end - job.hit.start, self._schedulers.now() - job.began
-            self.counts.add(loads=1, loaded_tokens=tokens, loaded_bytes=size, load_seconds=seconds)
-            self.counts.add(handovers_received=job.hit.is_promised)
-            self.counts.add(loads_within_step=way is Way.WITHIN, loads_joining_step=way is Way.JOINING)
+        self.counts.add(**amounts_of(job, way, size, self._schedulers.now()))
 
     def is_storing(self) -> bool:
         """vLLM's pause waits until this is false, which a stuck server must not put off."""

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
-from ._spelling import digest
-from ._weights import Checkpoint, branch_moved_since
+from ..connector.weights import branch_moved_since
+from ._checkpoints import Checkpoint
+from ._fields import digest
 
 # Each rank reads its own files, and takes a tensor that is too small for it with only a warning.
 BY_RANK_LOADERS = frozenset({"sharded_state", "runai_streamer_sharded"})

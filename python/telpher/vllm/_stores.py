@@ -6,7 +6,8 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from ._progress import Progress, Source
+from ..connector.progress import Progress, Source, Tables
+from ._tables import has_state, tables_of
 
 
 def finished_by(
@@ -26,7 +27,8 @@ def finished_by(
             progress.chain.extend()
             final = _final_tokens(progress, step.num_scheduled_tokens.get(request_id, 0), config)
             for group, block, tokens in states:
-                if tokens <= final and (source := progress.state_to_store(group, pool.blocks[block], tokens, pool)):
+                is_there = tokens <= final and has_state(pool, block, progress.request, tokens)
+                if is_there and (source := progress.state_to_store(group, block, tokens)):
                     yield source
 
 
@@ -54,17 +56,21 @@ def blocks_to_zero(
                     yield group, manager.get_blocks(request_id).blocks[group][position].block_id
 
 
+def _tables(progress: Progress, manager: KVCacheManager) -> Tables:
+    return tables_of(manager.get_blocks(progress.request.request_id))
+
+
 def _whole_chunks(progress: Progress, final: int, manager: KVCacheManager) -> list[Source]:
     progress.chain.extend()
     end_chunk = max(progress.next_chunk, final // progress.geometry.chunk_tokens)
-    sources = list(progress.to_store(end_chunk, manager.get_blocks(progress.request.request_id).blocks))
+    sources = list(progress.to_store(end_chunk, _tables(progress, manager)))
     progress.next_chunk = end_chunk
     return sources
 
 
 def _whole_blocks(progress: Progress, final: int, manager: KVCacheManager) -> list[Source]:
     end = final - final % progress.geometry.aligned_tokens
-    return progress.short_to_store(end, manager.get_blocks(progress.request.request_id).blocks, False) or []
+    return progress.short_to_store(end, _tables(progress, manager), False) or []
 
 
 def _prompts_end(progress: Progress, manager: KVCacheManager) -> Iterator[Source]:
@@ -73,7 +79,7 @@ def _prompts_end(progress: Progress, manager: KVCacheManager) -> Iterator[Source
     progress.chain.extend()
     geometry, final = progress.geometry, min(progress.prompt_end, progress.limits.store_tokens)
     if progress.is_prefill and progress.shorts.are_possible:
-        tables = manager.get_blocks(progress.request.request_id).blocks
+        tables = _tables(progress, manager)
         for end in (
             _handed_end(progress),
             *(final - final % n for n in (geometry.aligned_tokens, geometry.chunk_tokens)),

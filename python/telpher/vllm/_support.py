@@ -11,8 +11,9 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from ..connector.lockstep import Schedulers
 from ..connector.settings import Settings
-from ._lockstep import Schedulers, schedulers_of
+from ._lockstep import schedulers_of
 
 # Subclasses free and reuse blocks by rules of their own, so only these very classes will do.
 _MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)

@@ -12,14 +12,15 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
+from ..connector.candidates import Check
 from ..connector.hooks import intercept
 from ..connector.witness import CHANGED, Look, Witness
+from ._checkpoints import Checkpoint
 from ._internals import intercept_adapter_reads
-from ._messages import AdapterRead, Check, Report
+from ._messages import AdapterRead, Report
 from ._neighbours import Neighbours
 from ._parameters import Parameters
 from ._support import shares_experts
-from ._weights import Checkpoint
 
 
 class Watch:

@@ -2,9 +2,7 @@
 
 import math
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,22 +11,24 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from .. import CancelledError, Chunk, Error, Job, Worker
+from .. import Chunk, Error, Job, Worker
 from ..connector.arrivals import Arrival
+from ..connector.candidates import Check
+from ..connector.geometry import Geometry
 from ..connector.hooks import intercept
+from ..connector.jobs import Load, Store
 from ..connector.pulse import Pulse
+from ..connector.running import end, log_failures, submit
 from ..connector.server import connect, disconnect
 from ..connector.settings import Settings
-from ._geometry import Geometry
-from ._identity import is_described
+from ..connector.split import Split, is_described
 from ._layers import Gate
 from ._layout import Pages
 from ._lockstep import schedulers_of
 from ._log import logger
-from ._messages import Check, Load, Orders, Report, Store
+from ._messages import Orders, Report
 from ._migration import OldLoader
 from ._reserve import release
-from ._split import Split
 from ._watch import Watch
 
 # A reset waits this long for stores, and then cancels them.
@@ -161,7 +161,7 @@ class WorkerSide:
         if not load.wait:
             old = partial(self.old.load, self._cache, self._seat.rank)
             start: Callable[..., Job] = old if load.is_old else worker.load
-            return _submit(partial(start, by_layer=load.patience is not None, stream=stream), chunks)
+            return submit(partial(start, by_layer=load.patience is not None, stream=stream), chunks)
         if stream is None and worker.device != "host":
             # Each thread has a current stream of its own.
             stream = torch.cuda.current_stream(worker.device)
@@ -205,7 +205,7 @@ class WorkerSide:
         for store in stores:
             if self._is_new(store.job):
                 chunks, stream = self._seat.own(store.chunks), False if store.overtakes else None
-                job = _submit(partial(self._worker.store, stream=stream), chunks) if self._worker and chunks else None
+                job = submit(partial(self._worker.store, stream=stream), chunks) if self._worker and chunks else None
                 self._stores[store.job] = _Started(chunks, job, bool(store.chunks and not chunks))
 
     def _is_new(self, job: int) -> bool:
@@ -229,7 +229,7 @@ class WorkerSide:
                 self._bad_blocks.update(block for place in errors for block in load.chunks[place].blocks)
             elif errors or load.could_not_start() or load.abandoned:
                 results.failed_recving.add(load.request_id)
-            _log_failures(errors)
+            log_failures(errors)
         return results
 
     def take_bad_blocks(self) -> set[int]:
@@ -242,7 +242,7 @@ class WorkerSide:
             self._end_awaited()
             self._watch.collect(self._report)
         for _, errors in self._collect(self._overlapped):
-            _log_failures(errors)
+            log_failures(errors)
         for _, errors in self._collect(self._stores):
             for kind in {type(error).__name__ for error in errors.values()}:
                 # While the server is down, every step would say so.
@@ -254,7 +254,7 @@ class WorkerSide:
         """A step's output has to say whether its loads succeeded. They end before its last layer does."""
         while self._awaited:
             load = self._awaited.pop()
-            _end([load.job] if load.job else [], load.patience)
+            end([load.job] if load.job else [], load.patience)
             if load.check:
                 self._watch.collect(self._report, wait_until=load.check.number)
 
@@ -262,7 +262,7 @@ class WorkerSide:
         """Yields each job that has ended, with the errors of its chunks by their place."""
         if jobs and self._pulse and self._pulse.has_stopped():
             logger.warning_once("Telpher gives up its jobs while this host's server does not answer")
-            _end([started.job for started in jobs.values() if started.job], 0)
+            end([started.job for started in jobs.values() if started.job], 0)
         for number, started in list(jobs.items()):
             if started.check and not started.abandoned and not self._watch.has_ended(started.check):
                 continue
@@ -294,8 +294,8 @@ class WorkerSide:
         loads = [*self._loads.values(), *self._overlapped.values()]
         for load in loads:
             load.abandoned = True
-        _end([load.job for load in loads if load.job], 0)
-        _end([store.job for store in self._stores.values() if store.job], _DRAIN_SECONDS)
+        end([load.job for load in loads if load.job], 0)
+        end([store.job for store in self._stores.values() if store.job], _DRAIN_SECONDS)
         self._vllm_worker.synchronize_device()
         return self.take_report()
 
@@ -318,26 +318,3 @@ class WorkerSide:
     def close(self) -> None:
         disconnect(self._cache)
         self._vllm_worker.telpher_sides[self.slot] = None
-
-
-def _submit(start: Callable[[list[Chunk]], Job], chunks: list[Chunk]) -> Job | None:
-    try:
-        return start(chunks)
-    except Error as error:
-        logger.warning("Telpher could not start a job: %s", error)
-        return None
-
-
-def _log_failures(errors: dict[int, Error]) -> None:
-    if causes := [error for error in errors.values() if not isinstance(error, CancelledError)]:
-        logger.warning("Telpher could not load %d chunks, which vLLM recomputes: %s", len(causes), causes[0])
-
-
-def _end(jobs: Sequence[Job | Arrival], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for job in jobs:
-        with suppress(TimeoutError):
-            job.wait(max(0, deadline - time.monotonic()), check=False)
-        job.cancel()
-    for job in jobs:
-        job.wait(check=False)

@@ -35,7 +35,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 @pytest.fixture(autouse=True)
 def patient_steps(monkeypatch):
     """A busy machine must not decide in which step a request starts."""
-    monkeypatch.setattr("telpher.vllm._searches._STEP_SECONDS", 60)
+    monkeypatch.setattr("telpher.connector.searches._STEP_SECONDS", 60)
 
 
 @pytest.fixture

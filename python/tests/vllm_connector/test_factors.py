@@ -19,11 +19,12 @@ from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.lora.request import LoRARequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from telpher.connector.verdicts import Verdict, read_verdicts
 from telpher.vllm._defaults import variable_default
 from telpher.vllm._factors import adapter_settings, engine_factors
+from telpher.vllm._fields import VERDICTS, VERDICTS_FILE
 from telpher.vllm._identity import engine_start_ns
 from telpher.vllm._models import model_fields
-from telpher.vllm._verdicts import VERDICTS, Verdict, read_verdicts
 from telpher.vllm._versions import TRIED, release
 
 from .engine import make_config, prompt
@@ -83,7 +84,7 @@ def reconfigure(model, fields):
 
 def test_every_setting_has_one_verdict():
     settings = {*vllms_fields(), *vllms_variables()}
-    listed = Counter(name for name, _ in read_verdicts())
+    listed = Counter(name for name, _ in read_verdicts(VERDICTS_FILE))
     # A dictionary's key counts as its field.
     known = {".".join(name.split(".")[:2]) for name in listed}
     assert sorted(settings - set(listed)) == [], "judge these in verdicts.txt"

@@ -31,7 +31,7 @@ def wait(monkeypatch):
     """Returns a function that sets how long a decode engine waits for chunks."""
 
     def wait(seconds):
-        monkeypatch.setattr("telpher.vllm._jobs.wait_seconds", lambda tokens: seconds)
+        monkeypatch.setattr("telpher.connector.jobs.wait_seconds", lambda tokens: seconds)
 
     wait(PATIENCE / 4)
     return wait

@@ -260,7 +260,7 @@ def test_a_load_follows_the_zeroing_of_its_blocks(late, monkeypatch, way):
     assert engine.scheduler.needs_kv_cache_zeroing
     # Real loads, which would be over before the zeroing if they started with the step.
     make_punctual(engine.ranks[0])
-    monkeypatch.setattr("telpher.vllm._worker._submit", lambda start, chunks: _ended(start(chunks)))
+    monkeypatch.setattr("telpher.vllm._worker.submit", lambda start, chunks: _ended(start(chunks)))
     assert engine.ask(prompt(200)) == 192
 
 

@@ -5,9 +5,9 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 import telpher.vllm
+from telpher.connector.metrics import COUNTERS
 from telpher.connector.settings import read_settings
 from telpher.vllm._keys import KeySpace
-from telpher.vllm._metrics import _COUNTERS
 
 from .engine import make_config
 from .rows import as_rows
@@ -19,7 +19,7 @@ def test_record_of_the_connector():
     with pytest.raises(ValueError, match="use one of") as refusal:
         read_settings({"?": 1}, 1)
     lines = [f"setting {name}" for name in str(refusal.value).partition("use one of ")[2].split(", ")]
-    lines += [f"counter vllm:telpher_{name}" for name in _COUNTERS]
+    lines += [f"counter vllm:telpher_{name}" for name in COUNTERS]
     record.check("vllm.txt", lines + [f"class telpher.vllm.{name}" for name in telpher.vllm.__all__])
 
 

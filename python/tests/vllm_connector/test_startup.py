@@ -126,7 +126,7 @@ def add_hrm_texts_layer(config):
     [
         ({"transfer": {"kv_load_failure_policy": "fail"}}, '"kv_load_failure_policy": "recompute"'),
         ({"transfer": {"kv_load_failure_policy": "fail"}, "beside": [None]}, "top level"),
-        ({"settings": {"chunk_tokens": 100}}, "100 tokens are no multiple of vLLM's blocks of 16"),
+        ({"settings": {"chunk_tokens": 100}}, "100 tokens are no multiple of the blocks of 16"),
         (setting("parallel_config.prefill_context_parallel_size", 2), "prefill context parallelism, since"),
         (setting("attention_config.use_non_causal", True), "depends on later tokens"),
         ({"adjust": add_hrm_texts_layer}, "depends on later tokens"),

@@ -86,13 +86,13 @@ def answer(monkeypatch):
 
     monkeypatch.undo()
     monkeypatch.setattr(Namespace, "lookup", slow_lookup)
-    monkeypatch.setattr("telpher.vllm._finder._SLOW_SECONDS", PATIENCE)
+    monkeypatch.setattr("telpher.connector.finder._SLOW_SECONDS", PATIENCE)
     yield event
     event.set()
 
 
 def test_running_requests_go_on_while_other_hosts_are_asked(filled, start, answer, monkeypatch):
-    monkeypatch.setattr("telpher.vllm._searches._GIVE_UP_SECONDS", PATIENCE)
+    monkeypatch.setattr("telpher.connector.searches._GIVE_UP_SECONDS", PATIENCE)
     engine = start()
     answer.set()
     running = engine.add(prompt(100, seed=2), 10)
@@ -111,6 +111,6 @@ def test_a_request_does_without_other_hosts_that_take_too_long(filled, start, an
     answer.set()
     assert engine.ask(prompt(200, seed=0)) == 192
     answer.clear()
-    monkeypatch.setattr("telpher.vllm._searches._GIVE_UP_SECONDS", 0.05)
+    monkeypatch.setattr("telpher.connector.searches._GIVE_UP_SECONDS", 0.05)
     engine = start()
     assert [engine.ask(prompt(200, seed=seed)) for seed in (0, 1)] == [192, 0]

@@ -1,17 +1,46 @@
 """The scheduler's record of the jobs that workers are running, and of what each one keeps alive."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from .. import Match
-from ._finder import Hit
-from ._handovers import wait_seconds
-from ._messages import Load, Orders, Report, Store
-from ._pins import Pins
-from ._progress import Source
+from .. import Chunk, Match
+from .finder import Hit
+from .progress import Source
 
-# While a store is this late, no other starts, so that a stuck server cannot take vLLM's blocks away.
+# While a store is this late, no other starts, so that a stuck server cannot take the engine's blocks away.
 _LATE_SECONDS = 2
+# A load waits for missing chunks for the first of these and a second for so many tokens, but never beyond the last.
+_LEAST_WAIT_SECONDS, _TOKENS_PER_WAIT_SECOND, _MOST_WAIT_SECONDS = 2, 8192, 10
+
+
+class Pins(Protocol):
+    """Keeps the blocks of some chunks from reuse, whatever befalls their requests."""
+
+    def will_free_blocks(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+@dataclass
+class Load:
+    job: int
+    request_id: str
+    # A load or a store without chunks is to be reported as failed.
+    chunks: list[Chunk]
+    # Only a load that a step may wait for has this: the seconds after which the step gives it up.
+    patience: float | None = None
+    # For so many seconds it waits for chunks that are not there yet.
+    wait: float = 0
+    is_old: bool = False
+
+
+@dataclass
+class Store:
+    job: int
+    chunks: list[Chunk]
+    # Another engine waits for it, and the device has finished with its blocks, so it follows no step.
+    overtakes: bool = False
 
 
 @dataclass
@@ -29,7 +58,7 @@ class Running:
 
 
 class Jobs:
-    """vLLM keeps a load's blocks until it is reported. A store's are pinned here."""
+    """The engine keeps a load's blocks until it is reported. A store's are pinned here."""
 
     def __init__(self, pin: Callable[[list[Source]], Pins], ranks: int, now: Callable[[], float]) -> None:
         self._pin = pin
@@ -72,12 +101,12 @@ class Jobs:
     def has_urgent_stores(self) -> bool:
         return any(store.overtakes for store in self._unsent_stores)
 
-    def voided(self) -> Orders:
+    def voided(self) -> tuple[list[Load], list[Store]]:
         """Names every job that has not ended, without its chunks."""
         loads = [
             Load(job, running.request_id, [], running.patience) for job, running in self._running.items() if running.hit
         ]
-        return Orders(loads, [Store(job, []) for job, running in self._running.items() if not running.hit])
+        return loads, [Store(job, []) for job, running in self._running.items() if not running.hit]
 
     def count_awaited(self) -> int:
         return sum(running.hit.is_awaited for running in self._running.values() if running.hit)
@@ -85,12 +114,12 @@ class Jobs:
     def oldest(self) -> int:
         return next(iter(self._running), self._next_number)
 
-    def settle(self, report: Report) -> Iterator[Running]:
-        """Yields the jobs that every rank has now ended."""
-        for job, ranks in sorted(report.ended.items()):
+    def settle(self, ended: Mapping[int, int], failed: Container[int]) -> Iterator[Running]:
+        """Takes how many more ranks have ended each job, and yields the jobs that every rank has now ended."""
+        for job, ranks in sorted(ended.items()):
             running = self._running[job]
             running.ranks_left -= ranks
-            running.failed |= job in report.failed
+            running.failed |= job in failed
             if running.ranks_left == 0:
                 del self._running[job]
                 for hold in running.holds:
@@ -113,3 +142,7 @@ class Jobs:
 
     def pins(self) -> Iterator[Pins]:
         return iter(self._pins.values())
+
+
+def wait_seconds(tokens: int) -> float:
+    return min(_LEAST_WAIT_SECONDS + tokens / _TOKENS_PER_WAIT_SECOND, _MOST_WAIT_SECONDS)

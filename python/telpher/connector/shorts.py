@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import NO_KEY, DescribedGroup, Identity, Tier, next_key
-from ._finder import Finder
-from ._geometry import Geometry
-from ._keys import KeyChain
+from .finder import Finder
+from .geometry import Geometry
+from .keys import Chain
 
 
 class Piece(NamedTuple):
@@ -42,16 +42,16 @@ class Shorts:
             for group, shape in zip(identity.groups, geometry.groups, strict=True)
         ]
         self._full = [group for group, shape in enumerate(geometry.groups) if shape.is_full]
-        # vLLM keeps a recurrent state only where a chunk ends.
+        # A recurrent state is kept only where a chunk ends.
         self.are_possible = not any(shape.is_state for shape in geometry.groups)
 
-    def pieces(self, chain: KeyChain, end: int) -> list[Piece]:
+    def pieces(self, chain: Chain, end: int) -> list[Piece]:
         """Returns those of the short chunk that ends after so many tokens, or none if a whole chunk does."""
         number, rest = divmod(end, self._geometry.chunk_tokens)
         groups = range(len(self._geometry.groups)) if rest else ()
         return [piece for group in groups for piece in self._group_pieces(chain, group, number, end)]
 
-    def _group_pieces(self, chain: KeyChain, group: int, number: int, end: int) -> Iterator[Piece]:
+    def _group_pieces(self, chain: Chain, group: int, number: int, end: int) -> Iterator[Piece]:
         shape, key = self._geometry.groups[group], chain.last_key(end)
         size, own_first, stop = shape.block_tokens, number * shape.chunk_blocks, -(-end // shape.block_tokens)
         parent = chain.keys[number - 1] if number and shape.is_full else NO_KEY
@@ -85,7 +85,7 @@ class Shorts:
             if not stored % size
         )
 
-    def find(self, chain: KeyChain, ends: Sequence[int]) -> list[Short]:
+    def find(self, chain: Chain, ends: Sequence[int]) -> list[Short]:
         """Returns those that this host has. With full attention alone, that takes one lookup."""
         if not self.are_possible:
             return []
@@ -98,6 +98,6 @@ class Shorts:
         found = [Short(end, tier, match.rate(tier)) for end, tier in zip(ends, match.tiers, strict=True) if tier]
         return [short for short in found if self._has_windows(chain, short.end)]
 
-    def _has_windows(self, chain: KeyChain, end: int) -> bool:
+    def _has_windows(self, chain: Chain, end: int) -> bool:
         pieces = (piece for piece in self.pieces(chain, end) if piece.group not in self._full)
         return all(self._finder.present([piece.key], piece.group) for piece in pieces)

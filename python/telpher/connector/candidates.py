@@ -1,21 +1,32 @@
-"""Holds a step's chunks back until vLLM has accepted the step, and every rank has found its weights unchanged."""
+"""Holds a step's chunks back until the engine has accepted the step, and every rank has found its weights unchanged."""
 
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-from vllm.v1.core.sched.output import SchedulerOutput
+from .jobs import Pins
+from .progress import Source
 
-from ._messages import Check
-from ._pins import Pins
-from ._progress import Source
+
+class Step(Protocol):
+    total_num_scheduled_tokens: int
+
+
+class Check(NamedTuple):
+    """Asks whether, after a step, the weights are still those with which an epoch of keys began."""
+
+    number: int
+    epoch: int
+    # Compares every byte, and not just samples.
+    is_thorough: bool = False
 
 
 @dataclass
 class _Candidate:
-    # None once vLLM has accepted it.
-    step: SchedulerOutput | None
+    # None once the engine has accepted it.
+    step: Step | None
     sources: list[Source]
     pins: Pins
     ranks_left: int
@@ -28,7 +39,7 @@ class Candidates:
         self._pin = pin
         self._ranks = ranks
         self._numbers = itertools.count()
-        self._unanswered: deque[SchedulerOutput] = deque()
+        self._unanswered: deque[Step] = deque()
         # Both are in the order of the steps. The first have their check, by its number.
         self._checked: deque[tuple[int, _Candidate]] = deque()
         self._unchecked: deque[_Candidate] = deque()
@@ -40,10 +51,10 @@ class Candidates:
         """Begins with the latest."""
         return itertools.chain(reversed(self._unchecked), (candidate for _, candidate in reversed(self._checked)))
 
-    def follow(self, step: SchedulerOutput) -> None:
+    def follow(self, step: Step) -> None:
         self._unanswered.append(step)
 
-    def add(self, step: SchedulerOutput, sources: list[Source]) -> None:
+    def add(self, step: Step, sources: list[Source]) -> None:
         self._unchecked.append(_Candidate(step, sources, self._pin(sources), self._ranks))
 
     def add_late(self, sources: list[Source]) -> None:
@@ -72,8 +83,8 @@ class Candidates:
             self._checked.append((check.number, self._unchecked.popleft()))
         return check
 
-    def accept(self, step: SchedulerOutput) -> bool:
-        """Returns False if vLLM has passed over an earlier step, as it does when it recovers from a fault."""
+    def accept(self, step: Step) -> bool:
+        """Returns False if the engine has passed over an earlier step, as it does when it recovers from a fault."""
         if not any(step is scheduled for scheduled in self._unanswered):
             return True
         is_next = self._unanswered[0] is step

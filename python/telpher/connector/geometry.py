@@ -1,13 +1,22 @@
 """Says which blocks of each KV cache group make up a chunk."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+from typing import NamedTuple
 
 _DEFAULT_CHUNK_TOKENS = 256
+
+
+class CacheGroup(NamedTuple):
+    """Layers that share their blocks."""
+
+    block_tokens: int
+    is_full: bool = False
+    is_state: bool = False
+    # How many earlier tokens a sliding window reads.
+    reach: int | None = None
 
 
 @dataclass(frozen=True)
@@ -34,20 +43,16 @@ class Geometry:
     groups: tuple[GroupShape, ...]
 
     @classmethod
-    def of(cls, cache: KVCacheConfig, chunk_tokens: int | None, context_ranks: int = 1) -> "Geometry":
-        """Under decode context parallelism, a block's tokens are spread over the pages of so many ranks."""
-        groups = cache.kv_cache_groups
-        sizes = [group.block_size * (context_ranks if group.dcp_sharded else 1) for group in groups]
-        aligned = math.lcm(*sizes)
-        # A pipeline stage has every group, but may have none of its layers.
-        if any(group.manager_cls is MambaManager for group in groups):
-            # vLLM keeps a state at few block boundaries, and a longer chunk would seldom end on one.
+    def of(cls, groups: Sequence[CacheGroup], chunk_tokens: int | None) -> "Geometry":
+        aligned = math.lcm(*(group.block_tokens for group in groups))
+        if any(group.is_state for group in groups):
+            # An engine keeps a state at few block boundaries, and a longer chunk would seldom end on one.
             chunk_tokens = aligned
         elif chunk_tokens is None:
             chunk_tokens = math.ceil(_DEFAULT_CHUNK_TOKENS / aligned) * aligned
         elif chunk_tokens % aligned:
-            raise ValueError(f"Telpher's chunks of {chunk_tokens} tokens are no multiple of vLLM's blocks of {aligned}")
-        return cls(chunk_tokens, aligned, tuple(map(partial(_shape, chunk_tokens), groups, sizes)))
+            raise ValueError(f"Telpher's chunks of {chunk_tokens} tokens are no multiple of the blocks of {aligned}")
+        return cls(chunk_tokens, aligned, tuple(map(partial(_shape, chunk_tokens), groups)))
 
     def longest_hit(self, tokens: int) -> int:
         """Returns the most that a hit can cover of so many tokens. Only full attention can stop inside a chunk."""
@@ -55,9 +60,8 @@ class Geometry:
         return tokens // step * step
 
 
-def _shape(chunk_tokens: int, group: KVCacheGroup, block_tokens: int) -> GroupShape:
-    chunk_blocks = chunk_tokens // block_tokens
-    is_state = group.manager_cls is MambaManager
-    reach = 1 if is_state else group.sliding_window_reach or chunk_tokens
-    kept_blocks = min(chunk_blocks, math.ceil(reach / block_tokens))
-    return GroupShape(block_tokens, chunk_blocks, kept_blocks, group.manager_cls is FullAttentionManager, is_state)
+def _shape(chunk_tokens: int, group: CacheGroup) -> GroupShape:
+    chunk_blocks = chunk_tokens // group.block_tokens
+    reach = 1 if group.is_state else group.reach or chunk_tokens
+    kept_blocks = min(chunk_blocks, math.ceil(reach / group.block_tokens))
+    return GroupShape(group.block_tokens, chunk_blocks, kept_blocks, group.is_full, group.is_state)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ._finder import Finder, Found, Hit
-from ._geometry import Geometry
-from ._progress import Progress
-from ._shorts import Shorts
+from .finder import Finder, Found, Hit
+from .geometry import Geometry
+from .progress import Progress
+from .shorts import Shorts
 
 
 class Offer(NamedTuple):

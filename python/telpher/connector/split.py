@@ -1,4 +1,4 @@
-"""Gives each worker its part of the identity, by its pipeline stage, its rank and its host. It knows no engine.
+"""Gives each worker its part of the identity, by its pipeline stage, its rank and its host.
 
 The library cuts described groups by itself. An opaque group is cut here, into one for each team: some ranks of one
 stage on one host. So a host's server has whole chunks of its own teams' groups, and is asked only about those.
@@ -7,11 +7,29 @@ stage on one host. So a host's server has whole chunks of its own teams' groups,
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from .. import Cache, Chunk, Event, Group, Identity, Match, Subscription
-from ..connector.server import Place
-from ._identity import Description, is_described
+from .. import Cache, Chunk, DescribedGroup, Event, Group, Identity, Match, Subscription
+from .server import Place
+
+
+class _Layer(Protocol):
+    @property
+    def group(self) -> int: ...
+
+
+class Holding(Protocol):
+    """One worker's caches: layer by layer if they are described, and as opaque pages for each group."""
+
+    @property
+    def shapes(self) -> Sequence[_Layer]: ...
+
+    @property
+    def pages(self) -> Sequence[Group]: ...
+
+
+def is_described(identity: Identity) -> bool:
+    return isinstance(identity.groups[0], DescribedGroup)
 
 
 @dataclass(frozen=True)
@@ -22,7 +40,7 @@ class Seat:
     stage: int
     rank: int
     host: int
-    # For each of vLLM's groups in which the worker has layers, the identity's.
+    # For each of the engine's groups in which the worker has layers, the identity's.
     groups: dict[int, int]
 
     def own(self, chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -34,7 +52,7 @@ class Seat:
         ]
 
     def arrange(self, by_group: Sequence[list[Any]]) -> list[list[Any]]:
-        """Takes a list for each of vLLM's groups, and returns one for each of the identity's."""
+        """Takes a list for each of the engine's groups, and returns one for each of the identity's."""
         arranged: list[list[Any]] = [[] for _ in self.identity.groups]
         for group, number in self.groups.items():
             arranged[number] = by_group[group]
@@ -43,15 +61,15 @@ class Seat:
 
 @dataclass(frozen=True)
 class Split:
-    # This has vLLM's groups, each with the layers of all stages.
+    # This has the engine's groups, each with the layers of all stages.
     whole: Identity
     # Stage by stage, and then rank by rank.
     seats: list[Seat]
     places: list[Place]
 
     @classmethod
-    def of(cls, whole: Identity, stages: Sequence[Sequence[Description]], places: Sequence[Place]) -> "Split":
-        """Takes each worker's description and place."""
+    def of(cls, whole: Identity, stages: Sequence[Sequence[Holding]], places: Sequence[Place]) -> "Split":
+        """Takes each worker's holding and place."""
         distinct = list(dict.fromkeys(places))
         hosts = [distinct.index(place) for place in places]
         return cls(whole, (_described_seats if is_described(whole) else _opaque_seats)(whole, stages, hosts), distinct)
@@ -72,7 +90,7 @@ class Split:
         return [seat for seat in self.seats if seat.host == host]
 
 
-def _described_seats(whole: Identity, stages: Sequence[Sequence[Description]], hosts: list[int]) -> list[Seat]:
+def _described_seats(whole: Identity, stages: Sequence[Sequence[Holding]], hosts: list[int]) -> list[Seat]:
     seats = []
     for number, host in enumerate(hosts):
         stage, rank = divmod(number, whole.ranks)
@@ -81,7 +99,7 @@ def _described_seats(whole: Identity, stages: Sequence[Sequence[Description]], h
     return seats
 
 
-def _opaque_seats(whole: Identity, stages: Sequence[Sequence[Description]], hosts: list[int]) -> list[Seat]:
+def _opaque_seats(whole: Identity, stages: Sequence[Sequence[Holding]], hosts: list[int]) -> list[Seat]:
     neighbours: dict[tuple[int, int], list[int]] = {}
     for number, host in enumerate(hosts):
         neighbours.setdefault((number // whole.ranks, host), []).append(number)
@@ -105,26 +123,26 @@ def _opaque_seats(whole: Identity, stages: Sequence[Sequence[Description]], host
 
 
 class HostView:
-    """A namespace as a scheduler sees it: by vLLM's groups, and only for the workers on its own host."""
+    """A namespace as a scheduler sees it: by the engine's groups, and only for the workers on its own host."""
 
     def __init__(self, cache: Cache, seats: Sequence[Seat]) -> None:
         self._namespace = cache.namespace(seats[0].identity)
         self.identity, self.digest = self._namespace.identity, self._namespace.digest
-        self._vllms_groups = {number: group for seat in seats for group, number in seat.groups.items()}
+        self._engine_groups = {number: group for seat in seats for group, number in seat.groups.items()}
 
     def lookup(self, keys: Sequence[bytes], groups: Sequence[int], **options: Any) -> Match:
         """Where the host has no layer of those groups, its others answer: a wrong guess only fails a load."""
-        own = [number for number, group in self._vllms_groups.items() if group in groups]
-        return self._namespace.lookup(keys, groups=sorted(own or self._vllms_groups), **options)
+        own = [number for number, group in self._engine_groups.items() if group in groups]
+        return self._namespace.lookup(keys, groups=sorted(own or self._engine_groups), **options)
 
     def subscribe(self) -> "HostEvents":
-        return HostEvents(self._namespace.subscribe(), self._vllms_groups)
+        return HostEvents(self._namespace.subscribe(), self._engine_groups)
 
 
 @dataclass(frozen=True)
 class HostEvents:
     subscription: Subscription
-    vllms_groups: dict[int, int]
+    engine_groups: dict[int, int]
 
     def poll(self) -> list[Event]:
-        return [replace(event, group=self.vllms_groups.get(event.group, -1)) for event in self.subscription.poll()]
+        return [replace(event, group=self.engine_groups.get(event.group, -1)) for event in self.subscription.poll()]

@@ -3,14 +3,15 @@
 import fcntl
 import hashlib
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import try_to_load_from_cache
-from vllm import envs
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _BESIDE_WEIGHTS = ("config.json", "params.json", ".index.json", ".py")
@@ -25,6 +26,9 @@ _HUB_FILES = (
 )
 
 
+C = TypeVar("C", bound="Files")
+
+
 @dataclass(frozen=True)
 class _File:
     name: str
@@ -37,29 +41,38 @@ class _File:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Files(ABC):
     """The state of a set of weights' files. Two are equal if no file has been touched in between."""
 
     folder: Path
     files: tuple[_File, ...]
     from_hub: bool
 
+    @staticmethod
+    @abstractmethod
+    def uses_modelscope() -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def memo_folder() -> Path:
+        """Is where fingerprints are kept."""
+
     @classmethod
     def find(
-        cls,
+        cls: type[C],
         name: str,
         revision: str | None = None,
         hub_cache: str | None = None,
         subfolder: str = "",
         patterns: Sequence[str] = (),
-    ) -> "Checkpoint":
+    ) -> C:
         """Takes a path, or a repository that has been downloaded. Raises OSError or ValueError without weights.
 
         The files that match a pattern count as well as the usual ones.
         """
         path = Path(name).expanduser().absolute()
         if from_hub := not path.exists():
-            if envs.VLLM_USE_MODELSCOPE:
+            if cls.uses_modelscope():
                 raise FileNotFoundError(f"{name} is no folder, and ModelScope's cache is not searched")
             found = (try_to_load_from_cache(name, file, hub_cache, revision) for file in _HUB_FILES)
             path = next((Path(file).parent for file in found if isinstance(file, str)), path)
@@ -86,7 +99,7 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Reads every byte, once for each host: the result is kept until a file changes."""
         state = hashlib.sha256(repr(self.files).encode()).hexdigest()
-        memo = Path(envs.VLLM_CACHE_ROOT, "telpher", state)
+        memo = self.memo_folder() / state
         # A read-only home costs time, and nothing else.
         with suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +129,7 @@ def fingerprint_as_of(path: Path, time_ns: int) -> str:
     links = [parent for parent in path.absolute().parents if parent.is_symlink()]
     states = [one.stat() for one in (path, *files)] + [one.lstat() for one in (path, *files, *links)]
     if max(state.st_ctime_ns for state in states) >= time_ns:
-        raise OSError(f"{path} changed while vLLM started")
+        raise OSError(f"{path} changed while the engine started")
     return repr(digests)
 
 

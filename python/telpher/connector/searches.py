@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
-from ._finder import Finder, Found
+from .finder import Finder, Found
 
 # What one step waits for all its answers together. Without other hosts, one takes a fraction of a millisecond.
 _STEP_SECONDS = 0.01

@@ -1,4 +1,4 @@
-"""Reads verdicts.txt, which says what each of vLLM's settings does to the KV cache."""
+"""Reads a verdicts.txt, which says what each of an engine's settings does to the KV cache."""
 
 import re
 from collections.abc import Iterator
@@ -19,16 +19,13 @@ class Verdict(Enum):
     HARMLESS = "harmless"
 
 
-def read_verdicts() -> Iterator[tuple[str, Verdict]]:
-    """Yields names such as "VLLM_PORT", "CacheConfig.block_size" and "VllmConfig.additional_config.some_key"."""
-    text = Path(__file__).with_name("verdicts.txt").read_text()
+def read_verdicts(path: Path) -> Iterator[tuple[str, Verdict]]:
+    """Yields names such as "SOME_VARIABLE", "SomeConfig.field" and "SomeConfig.field.some_key"."""
+    text = path.read_text()
     for verdict, names in re.findall(r"^\[(\w+)\] \S.*\n((?: +.*\n)+)", text, re.MULTILINE):
         owner = ""
         for word in names.split():
             if word.endswith(":"):
                 owner = word[:-1]
             else:
-                yield word if word.startswith("VLLM_") else f"{owner}.{word}", Verdict(verdict)
-
-
-VERDICTS = dict(read_verdicts())
+                yield word if word[0].isupper() else f"{owner}.{word}", Verdict(verdict)

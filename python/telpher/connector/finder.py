@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from .. import Chunk, DescribedGroup, Error, Identity, Match, Tier
-from ._geometry import Geometry
-from ._log import logger
-from ._split import HostView
+from .geometry import Geometry
+from .log import logger
+from .split import HostView
 
 _HOLD_SECONDS = 120
 # A lookup holds up every request, so after a slow one the server is left alone for a while.
@@ -152,7 +152,7 @@ class Finder:
         return max(start, self._first_needed[group](end))
 
     def choose(self, found: Found, start: int, limit: int, tokens_per_second: float | None) -> Hit:
-        """Picks where, between the start that vLLM has and the limit, a load should end."""
+        """Picks where, between the start that the engine has and the limit, a load should end."""
         size = self._geometry.chunk_tokens
         chunks = min(math.ceil(limit / size), max(map(len, found.tiers)))
         totals = [self._running_totals(found, group, chunks) for group in range(len(found.tiers))]

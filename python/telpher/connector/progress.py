@@ -1,29 +1,27 @@
 """What the scheduler remembers of a request, and which of its blocks make up each chunk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash
-from vllm.v1.request import Request
+from typing import Any, NamedTuple
 
 from .. import NO_KEY, Chunk, Tier
-from ..connector.ways import Way
-from ._finder import Finder, Found, Hit
-from ._geometry import Geometry
-from ._keys import KeyChain
-from ._limits import Limits
-from ._shorts import Piece, Shorts
+from .finder import Finder, Found, Hit
+from .geometry import Geometry
+from .keys import Chain
+from .limits import Limits
+from .shorts import Piece, Shorts
+from .ways import Way
 
-BlockTables = Sequence[Sequence[KVCacheBlock]]
+# Returns the ids of a group's blocks at some positions of a request, or None unless it has them all.
+Tables = Callable[[int, range], Sequence[int] | None]
 
 
 class Source(NamedTuple):
     """A chunk, with its place in a request."""
 
     chunk: Chunk
-    request: Request
+    # The engine's own, or what stands for it. It has a request_id.
+    request: Any
     number: int
     root: bytes
     # A decode engine will ask for it.
@@ -32,8 +30,8 @@ class Source(NamedTuple):
 
 @dataclass
 class Progress:
-    request: Request
-    chain: KeyChain
+    request: Any
+    chain: Chain
     geometry: Geometry
     limits: Limits
     shorts: Shorts
@@ -45,7 +43,7 @@ class Progress:
     found: Found | None = None
     # What the latest offer was made of, with any short chunk.
     offered: Found | None = None
-    # The latest lookup's offer, until vLLM admits the request.
+    # The latest lookup's offer, until the engine admits the request.
     hit: Hit | None = None
     way: Way = Way.BEFORE
     # When that load should end.
@@ -57,7 +55,7 @@ class Progress:
     next_chunk: int = 0
     # The ends of the short chunks that the cache has, or is getting.
     short_ends: set[int] = field(default_factory=set)
-    # Since vLLM last admitted it: a step has computed some of it; the prompt's short chunks have been dealt with;
+    # Since its last admission: a step has computed some of it; the prompt's short chunks have been dealt with;
     # and these groups have had the block zeroed in which the prompt ends.
     has_run: bool = False
     has_ended_prompt: bool = False
@@ -69,7 +67,7 @@ class Progress:
     has_gap: bool = False
 
     def begin(self) -> None:
-        """Is for each time that vLLM is about to admit the request, after a preemption too."""
+        """Is for each time that the engine is about to admit the request, after a preemption too."""
         self.next_chunk, self.has_run, self.has_ended_prompt, self.zeroed = 0, False, False, set()
         self.way, self.loaded, self.received_end = Way.BEFORE, range(0), 0
 
@@ -77,16 +75,15 @@ class Progress:
         """Is for after a failed load: all that was found is stored again once it has been recomputed."""
         self.may_load, self.found, self.short_ends, self.received_end = False, None, set(), 0
 
-    def to_load(self, hit: Hit, tables: BlockTables, finder: Finder) -> list[Source]:
-        """Returns nothing if vLLM has not given every needed token a block."""
+    def to_load(self, hit: Hit, tables: Tables, finder: Finder) -> list[Source]:
+        """Returns nothing if the engine has not given every needed token a block."""
         sources = []
         for group, shape in enumerate(self.geometry.groups):
             low = finder.first_token(group, hit.start, hit.end) // shape.block_tokens
             end = -(-hit.end // shape.block_tokens)
             for piece in self._pieces(group, low // shape.chunk_blocks, hit.stored or hit.end, bool(hit.stored)):
                 if (high := min(end, piece.positions.stop)) > low:
-                    blocks = tables[group][low:high]
-                    if low < piece.positions.start or len(blocks) != high - low or any(b.is_null for b in blocks):
+                    if low < piece.positions.start or (blocks := tables(group, range(low, high))) is None:
                         return []
                     sources.append(self._source(piece, blocks, low - piece.positions.start))
                     low = high
@@ -106,18 +103,17 @@ class Progress:
         pieces = (self._pieces(group, self.shorts.first_read(group, end) // size, end, True) for group in groups)
         return [Chunk(piece.key, (), group=piece.group) for some in pieces for piece in some]
 
-    def to_store(self, end_chunk: int, tables: BlockTables) -> Iterator[Source]:
+    def to_store(self, end_chunk: int, tables: Tables) -> Iterator[Source]:
         """Yields the attention groups' new chunks before end_chunk. A block that left its window is gone."""
         for number in range(self.next_chunk, end_chunk):
             for group, shape in enumerate(self.geometry.groups):
                 if not shape.is_state and not self._is_cached(group, number):
-                    blocks = [tables[group][position] for position in shape.kept(number)]
-                    if not any(block.is_null for block in blocks):
+                    if (blocks := tables(group, shape.kept(number))) is not None:
                         yield self._source(self._whole(group, number), blocks, is_handed=self._hands(group, number))
                     elif self._hands(group, number):
                         self.has_gap = True
 
-    def short_to_store(self, end: int, tables: BlockTables, is_handed: bool) -> list[Source] | None:
+    def short_to_store(self, end: int, tables: Tables, is_handed: bool) -> list[Source] | None:
         """Returns None if the short chunk that ends there cannot be had, and nothing if there is no need."""
         if end in self.short_ends or not end % self.geometry.chunk_tokens:
             return []
@@ -126,8 +122,7 @@ class Progress:
             return None
         sources = []
         for piece in self.shorts.pieces(self.chain, end):
-            blocks = tables[piece.group][piece.positions.start : piece.positions.stop]
-            if len(blocks) < len(piece.positions) or any(block.is_null for block in blocks):
+            if (blocks := tables(piece.group, piece.positions)) is None:
                 return None
             sources.append(self._source(piece, blocks, is_handed=is_handed))
         self.short_ends.add(end)
@@ -138,14 +133,10 @@ class Progress:
         first = self.shorts.first_read(group, self.prompt_end) // size
         return self.is_prefill and first <= number < self.prompt_end // size
 
-    def state_to_store(self, group: int, block: KVCacheBlock, tokens: int, pool: BlockPool) -> Source | None:
-        """Takes the block that vLLM says has a recurrent group's state after so many tokens."""
+    def state_to_store(self, group: int, block: int, tokens: int) -> Source | None:
+        """Takes the block that has a recurrent group's state after so many tokens."""
         count, rest = divmod(tokens, self.geometry.chunk_tokens)
         if rest or not 0 < count <= len(self.chain.keys) or self._is_cached(group, count - 1):
-            return None
-        # Since it said so, it may have given the block away, or chosen to overwrite it. Both drop its hash.
-        wanted = self.request.block_hashes[tokens // pool.hash_block_size - 1]
-        if block.block_hash is None or get_block_hash(block.block_hash) != wanted:
             return None
         if is_handed := self.is_prefill and tokens < self.request.num_prompt_tokens:
             self.handed_end = max(self.handed_end, tokens)
@@ -165,10 +156,7 @@ class Progress:
         parent = self.chain.keys[number - 1] if number and shape.is_full else NO_KEY
         return Piece(group, self.chain.keys[number], parent, shape.kept(number), 0)
 
-    def _source(
-        self, piece: Piece, blocks: Sequence[KVCacheBlock], first_block: int = 0, is_handed: bool = False
-    ) -> Source:
-        ids = [block.block_id for block in blocks]
-        chunk = Chunk(piece.key, ids, piece.parent, piece.group, first_block, piece.rows)
+    def _source(self, piece: Piece, blocks: Sequence[int], first_block: int = 0, is_handed: bool = False) -> Source:
+        chunk = Chunk(piece.key, blocks, piece.parent, piece.group, first_block, piece.rows)
         number = piece.positions.start // self.geometry.groups[piece.group].chunk_blocks
         return Source(chunk, self.request, number, self.chain.root, is_handed)
