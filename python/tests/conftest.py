@@ -10,6 +10,7 @@ from typing import NoReturn
 import pytest
 import support
 from peer import Peer
+from servers import Server, stop_started
 
 import telpher
 
@@ -68,3 +69,20 @@ def agent() -> Iterator[telpher.transfer.Agent]:
 def peer() -> Iterator[Peer]:
     with Peer() as peer:
         yield peer
+
+
+@pytest.fixture
+def server(tmp_path):
+    # A socket's path has to be short.
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(folder, "telpher.sock"), tmp_path / "chunks")
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    """A directory for which the connector starts its own server."""
+    folder = tmp_path / "kv cache"
+    yield folder
+    stop_started(folder)

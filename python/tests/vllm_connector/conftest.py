@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 from conftest import _need
-
-from .servers import Server, stop_started
+from servers import Server
 
 # vLLM must not report usage, or probe an outside address to learn its own.
 os.environ.update(
@@ -47,29 +46,12 @@ def force(monkeypatch):
 
 
 @pytest.fixture
-def server(tmp_path):
-    # A socket's path has to be short.
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(Path(folder, "telpher.sock"), tmp_path / "chunks")
-        yield server
-        server.stop()
-
-
-@pytest.fixture
 def other_server(tmp_path):
     """That of a second host."""
     with tempfile.TemporaryDirectory() as folder:
         server = Server(Path(folder, "telpher.sock"), tmp_path / "other chunks")
         yield server
         server.stop()
-
-
-@pytest.fixture
-def cache_dir(tmp_path):
-    """A directory for which the connector starts its own server."""
-    folder = tmp_path / "kv cache"
-    yield folder
-    stop_started(folder)
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import os
 import sys
 from pathlib import Path
 
+from servers import Server, chunk_files, damage, stats
 from support import eventually
 
 from .offline import forget, one_by_one, random_prompts, start, together
-from .servers import Server, chunk_files, damage, stats
 
 PREFIX, ANSWER = 512, 300
 # Five requests can start, and three can end.

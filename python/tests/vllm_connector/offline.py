@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 
 import torch
+from servers import stats
 from support import eventually
 from vllm import LLM, SamplingParams
 from vllm.config import CUDAGraphMode
@@ -21,7 +22,6 @@ from telpher.vllm import _scheduler
 from .engine import transfer_config
 from .late import make_late, make_punctual
 from .real import answer_of, save_model
-from .servers import stats
 
 RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_num_value_heads": 2}
 RECURRENT |= {"linear_num_key_heads": 2, "linear_key_head_dim": 64, "linear_value_head_dim": 64}

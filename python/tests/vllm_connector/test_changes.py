@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from servers import stats
 
 import telpher
 
 from .engine import prompt
 from .layers import FULL, MAMBA, SHORT_WINDOW
-from .servers import stats
 
 EVERY_CACHE = pytest.mark.parametrize(
     "layers", [(FULL, FULL), (FULL, SHORT_WINDOW), (FULL, MAMBA)], ids=["full", "window", "mamba"]

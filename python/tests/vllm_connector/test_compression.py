@@ -1,11 +1,11 @@
 """KV is compressed unless the engine says otherwise, and every engine loads both kinds."""
 
 import pytest
+from servers import stats
 
 from .engine import prompt
 from .layers import FULL
 from .rank import Rank
-from .servers import stats
 
 
 class FewExponents(Rank):

@@ -1,12 +1,12 @@
 """A failed load is recomputed, and vLLM goes on serving whatever happens to the server."""
 
 import pytest
+from servers import chunk_files, damage, stats
 from support import eventually
 from vllm.v1.request import RequestStatus
 
 from .engine import prompt
 from .layers import FULL, LONG_WINDOW, MAMBA, SHORT_WINDOW
-from .servers import chunk_files, damage, stats
 
 
 def store_with_one_damaged_file(start, server, **options):

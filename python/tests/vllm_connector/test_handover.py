@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from servers import Server, stats
 from support import PATIENCE, eventually
 from vllm.v1.request import RequestStatus
 
@@ -17,7 +18,6 @@ import telpher
 from .engine import prompt
 from .layers import FULL, LATENT, LOCAL, LONG_WINDOW, MAMBA, SHORT_WINDOW
 from .rank import Rank
-from .servers import Server, stats
 from .test_shapes import CPU
 from .tokens import TokenRank, as_described
 

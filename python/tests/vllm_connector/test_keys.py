@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from servers import stats
 from vllm.config import ECTransferConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.hasher import MultiModalHasher
@@ -19,7 +20,6 @@ from telpher.vllm._media import is_named_by_client
 
 from .engine import make_config, prompt
 from .layers import FULL, SHORT_WINDOW
-from .servers import stats
 
 
 def overwrite(path, data):

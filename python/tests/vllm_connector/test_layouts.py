@@ -1,11 +1,11 @@
 """Every kind of cache comes back after a restart, byte for byte: the engine's model checks each page it reads."""
 
 import pytest
+from servers import stats
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from .engine import answer, prompt
 from .layers import FULL, LATENT, LOCAL, LONG_WINDOW, MAMBA, SHORT_WINDOW
-from .servers import stats
 
 PAGE = FULL.spec.page_size_bytes
 

@@ -1,10 +1,10 @@
 """What a request allows in its kv_transfer_params."""
 
 import pytest
+from servers import stats
 
 from .engine import prompt
 from .layers import BLOCK, FULL, MAMBA
-from .servers import stats
 
 TOKEN_BYTES = 2 * FULL.spec.page_size_bytes // BLOCK
 

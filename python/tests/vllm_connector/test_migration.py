@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import vllm
+from servers import chunk_files, damage
 from support import ROOT
 from vllm.config import ModelConfig
 from vllm.lora.request import LoRARequest
@@ -20,7 +21,6 @@ from .engine import Engine, prompt
 from .layers import FULL, MAMBA, SHORT_WINDOW
 from .rank import Rank
 from .rows import RowRank, as_rows
-from .servers import chunk_files, damage
 
 
 @pytest.fixture

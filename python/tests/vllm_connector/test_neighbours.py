@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from servers import stats
 from vllm.config import ModelConfig
 from vllm.v1.engine.core import EngineCore
 
 from .engine import prompt
-from .servers import stats
 
 HOST_A_STORE = """
 import socket, sys, torch

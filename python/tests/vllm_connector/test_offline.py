@@ -8,13 +8,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from servers import stats
 from support import run
 from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES
 
 from .offline import wipe
 from .real import random_prompt, save_model
-from .servers import stats
 
 GRAPHS_ALONE = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 # No step of such an engine calls a hook.

@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from servers import stats
 from vllm.v1.request import RequestStatus
 
 from telpher.connector.witness import Look, Witness
@@ -13,7 +14,6 @@ from .engine import prompt
 from .late import LateJob, make_late, make_punctual
 from .layers import FULL, LATENT, LONG_WINDOW, MAMBA, SHORT_WINDOW
 from .rank import Rank
-from .servers import stats
 from .test_scheduling import speculate
 
 WAYS = pytest.mark.parametrize("way", ["within", "joining"])

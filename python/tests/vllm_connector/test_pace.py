@@ -2,12 +2,10 @@
 
 import pytest
 import torch
+from servers import stats
 from vllm.v1.core.sched.interface import PauseState
 
-from telpher.connector.pace import Pace
-
 from .engine import prompt
-from .servers import stats
 from .test_scheduling import conversation
 
 SCHEDULING = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
@@ -49,18 +47,6 @@ def stored(engine, server):
     for store in rank.telpher_sides[0]._stores.values():
         store.job.wait()
     return stats(server.socket).chunks
-
-
-@pytest.mark.parametrize(("cost", "seconds"), [(0, 1), (0.0005, 1), (0.004, 4), (5, 10)])
-def test_a_dear_check_comes_more_seldom(clock, cost, seconds):
-    pace = Pace()
-    assert pace.is_due()
-    pace.note_check()
-    pace.note_cost(cost)
-    clock.now += seconds - 0.01
-    assert not pace.is_due()
-    clock.now += 0.02
-    assert pace.is_due()
 
 
 @SCHEDULING

@@ -5,6 +5,7 @@ from copy import copy
 from pathlib import Path
 
 import pytest
+from servers import stats
 from support import eventually
 from vllm.lora.request import LoRARequest
 
@@ -12,7 +13,6 @@ from .engine import prompt, transfer_config
 from .layers import FULL, LATENT, MAMBA, SHORT_WINDOW
 from .rank import Rank
 from .rows import as_rows
-from .servers import stats
 
 STAGES = {"pipeline_parallel_size": 2}
 RANKS = {"tensor_parallel_size": 2}

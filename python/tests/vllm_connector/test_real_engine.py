@@ -3,13 +3,13 @@
 import json
 
 import pytest
+from servers import chunk_files, damage, started_socket, stats, stop_started
 from support import run
 from transformers import AutoTokenizer
 
 import telpher
 
 from .served import serve
-from .servers import chunk_files, damage, started_socket, stats, stop_started
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Its heads can be halved.

@@ -8,11 +8,11 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from servers import stats
 from tokenizers import Tokenizer, models
 from vllm.lora.request import LoRARequest
 
 from .real import SMALL, random_prompt, save_model
-from .servers import stats
 
 PROMPT = random_prompt(0)
 WITH_LORA = {"enable_lora": True, "dtype": "bfloat16", "enable_prefix_caching": False}

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
+from servers import stats
 from support import eventually
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -26,7 +27,6 @@ from .engine import transfer_config
 from .hosts import two_hosts
 from .late import make_late, make_punctual
 from .real import ENGINE, PROCESSES, Answer, answer_of, random_prompt, save_model
-from .servers import stats
 
 HIT = 512
 # Several steps of one prompt are then under way at once.

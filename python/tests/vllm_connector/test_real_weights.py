@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from servers import stats
 from vllm.platforms import current_platform
 
 from .real import ask, random_prompt, save_model
-from .servers import stats
 
 FIRST, SECOND, THIRD = map(random_prompt, range(3))
 # Only the samples can see this, as with a trainer that shares the memory.

@@ -2,6 +2,7 @@
 
 import prometheus_client
 import pytest
+from servers import Server, stats
 from support import eventually
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
@@ -10,7 +11,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogg
 
 from .engine import prompt, telpher_config
 from .layers import BLOCK, FULL
-from .servers import Server, stats
 
 SYNCHRONOUS = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
 EVENTS = {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True, publisher="null")}

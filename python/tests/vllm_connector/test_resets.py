@@ -3,13 +3,13 @@
 import random
 
 import pytest
+from servers import stats
 from support import eventually
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from .engine import prompt
 from .layers import FULL, MAMBA, SHORT_WINDOW
-from .servers import stats
 
 
 @pytest.mark.parametrize("overlap", [False, True])

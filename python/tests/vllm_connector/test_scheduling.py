@@ -3,12 +3,12 @@
 import random
 
 import pytest
+from servers import stats
 from vllm.config import SpeculativeConfig
 from vllm.v1.request import RequestStatus
 
 from .engine import answer, prompt
 from .layers import FULL, LOCAL, LONG_WINDOW, MAMBA, SHORT_WINDOW
-from .servers import stats
 
 
 def speculate(config):

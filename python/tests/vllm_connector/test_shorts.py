@@ -1,6 +1,7 @@
 """A chat's next turn hits up to the last whole block of the turn before."""
 
 import pytest
+from servers import stats
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request, RequestStatus
@@ -9,7 +10,6 @@ from telpher.vllm._keys import KeySpace
 
 from .engine import make_config, prompt
 from .layers import FULL, LONG_WINDOW, MAMBA, SHORT_WINDOW
-from .servers import stats
 from .test_scheduling import conversation, speculate
 
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import pytest
+from servers import stats
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from .engine import prompt
 from .layers import BLOCK, FULL, MAMBA
 from .rank import IS_035
-from .servers import stats
 
 pytestmark = pytest.mark.skipif(IS_035, reason="vLLM 0.35 has neither detached states nor aligned prefills")
 

@@ -3,12 +3,12 @@
 import threading
 
 import pytest
+from servers import chunk_files, stats
 from support import PATIENCE
 
 from telpher import Cache, Namespace, Tier
 
 from .engine import prompt
-from .servers import chunk_files, stats
 
 
 @pytest.fixture

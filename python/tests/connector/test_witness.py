@@ -3,9 +3,11 @@
 import weakref
 
 import pytest
-import torch
+from conftest import _need
 
-from telpher.connector.witness import Witness
+torch = _need("torch")
+
+from telpher.connector.witness import Witness  # noqa: E402
 
 
 @pytest.fixture(params=["cpu", "cuda"])
