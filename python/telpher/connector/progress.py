@@ -66,8 +66,10 @@ class Progress:
     # A chunk that the decode engine needs could not be stored, so it must not wait.
     has_gap: bool = False
 
-    def begin(self) -> None:
-        """Is for each time that the engine is about to admit the request, after a preemption too."""
+    def begin(self, hit: Hit, found: Found, offered: Found, short_ends: set[int]) -> None:
+        """Takes an offer, each time that the engine is about to admit the request, after a preemption too."""
+        self.hit, self.found, self.offered = hit, found, offered
+        self.short_ends = short_ends if self.may_load else set()
         self.next_chunk, self.has_run, self.has_ended_prompt, self.zeroed = 0, False, False, set()
         self.way, self.loaded, self.received_end = Way.BEFORE, range(0), 0
 

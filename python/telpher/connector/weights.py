@@ -29,6 +29,17 @@ _HUB_FILES = (
 C = TypeVar("C", bound="Files")
 
 
+class UnprovableError(Exception):
+    """The engine can run, but its weights cannot be shown to be those of another."""
+
+
+def unreadable_weights(model: str, cause: Exception) -> ValueError:
+    return ValueError(
+        f"Telpher cannot fingerprint the weights of {model}: {cause}. "
+        "Set its 'weights' to a string that changes whenever they do"
+    )
+
+
 @dataclass(frozen=True)
 class _File:
     name: str
@@ -81,6 +92,11 @@ class Files(ABC):
         if not any(name.endswith(_WEIGHTS) for name in names):
             raise FileNotFoundError(f"{path} holds no weights")
         return cls(folder, tuple(_describe(folder, name) for name in names), from_hub)
+
+    def check_commit(self, commit: str | None) -> None:
+        """Takes the one from which the engine has read the model's configuration."""
+        if self.from_hub and commit and self.folder.name != commit:
+            raise ValueError(f"the repository moved from {commit} to {self.folder.name} while the engine started")
 
     def has_several_formats(self) -> bool:
         """Says whether it depends on the loader which of the files are read."""

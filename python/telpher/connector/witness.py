@@ -69,6 +69,18 @@ class Witness:
         return Look([memory.alarm for memory in self._memories], events)
 
 
+def parameters_of(models: Sequence[torch.nn.Module]) -> list[Any]:
+    """Walks the models afresh, since a module or a parameter may have been replaced. PyTorch's own walk is slow."""
+    tensors: list[Any] = []
+    modules, seen = list(models), set()
+    for module in modules:
+        if module is not None and module not in seen:
+            seen.add(module)
+            modules += module._modules.values()
+            tensors += module._parameters.values()
+    return tensors
+
+
 def _places(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [*map(torch.Tensor.data_ptr, tensors), *map(torch.Tensor.numel, tensors)]
 

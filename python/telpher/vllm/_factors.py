@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 
-from ..connector.verdicts import Verdict
+from ..connector.verdicts import Factors, Verdict, describes_a_service
 from ..connector.weights import fingerprint_as_of
 from ._defaults import NO_DEFAULT, default_kernels, field_default, variable_default
 from ._fields import VERDICTS, digest, spell
@@ -26,8 +25,6 @@ _NAME_FILES = (
 )
 # vLLM picks other kernels when these are set, even to their defaults.
 _COUNT_WHEN_SET = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM", "VLLM_ROCM_USE_AITER_MOE")
-# Kubernetes gives a pod these for each Service in its namespace, after the Service's name.
-_SERVICE_ENDINGS = r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)"
 
 
 class _Setting(NamedTuple):
@@ -40,13 +37,6 @@ class _Setting(NamedTuple):
 
     def is_for_adapters(self) -> bool:
         return self.name.startswith("lora_config.") or (self.name.startswith("VLLM_LORA_") and self.name in VERDICTS)
-
-
-class Factors(NamedTuple):
-    # Each setting's name and its value, or a digest where that might be a secret.
-    fields: dict[str, str]
-    # The settings that cannot be shown to be the same in another engine.
-    unprovable: list[str]
 
 
 def engine_factors(config: VllmConfig, started_ns: int) -> Factors:
@@ -125,13 +115,8 @@ def _variables(counted: set[Verdict | None]) -> Iterator[_Setting]:
             continue
         if verdict and name in envs.environment_variables and name not in _COUNT_WHEN_SET:
             yield _Setting(name, verdict, getattr(envs, name), variable_default(name))
-        elif verdict or not _describes_a_service(name):
+        elif verdict or not describes_a_service(name):
             yield _Setting(name, verdict, os.environ.get(name), None)
-
-
-def _describes_a_service(variable: str) -> bool:
-    services = [name.removesuffix("_SERVICE_HOST") for name in os.environ if name.endswith("_SERVICE_HOST")]
-    return any(re.fullmatch(re.escape(service) + _SERVICE_ENDINGS, variable) for service in services)
 
 
 def _departs(setting: _Setting) -> bool:

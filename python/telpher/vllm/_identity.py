@@ -15,14 +15,16 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import DescribedGroup, Group, Identity
 from ..connector.geometry import Geometry
+from ..connector.models import hardware
 from ..connector.settings import Settings
+from ..connector.weights import UnprovableError
 from ._factors import engine_factors
 from ._fields import digest
 from ._layout import Pages
 from ._log import logger
 from ._models import is_quantised, is_quantised_by_shard, model_fields
 from ._rows import Rows, Shape
-from ._sources import BY_RANK_LOADERS, UnprovableError, fingerprint_companions, fingerprint_weights, load_formats
+from ._sources import BY_RANK_LOADERS, fingerprint_companions, fingerprint_weights, load_formats
 
 
 @dataclass(frozen=True)
@@ -228,10 +230,3 @@ def describe_layout(config: VllmConfig, cache: KVCacheConfig, layers: Mapping[st
             backend = modules[name].get_attn_backend() if name in modules else None
             described.append((name, repr(spec), backend, tuple(layers[name].shape[1:])))
     return described
-
-
-def hardware(device: torch.device) -> str:
-    """A back end may order a page's elements to suit the instructions that it finds."""
-    if device.type == "cuda":
-        return "cuda {}.{}".format(*torch.cuda.get_device_capability(device))
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} amx={torch.cpu._is_amx_tile_supported()}"

@@ -6,19 +6,18 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
+from ..connector.models import has_long_rope, without_origin
 from ..connector.verdicts import Verdict
 from ._defaults import variable_default
 from ._fields import VERDICTS, spell, spell_table
 from ._internals import processor_makers
 from ._sources import model_configs
 
-_WHERE_FROM = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 # A limit or a default for sampling decides for a model whose source names it, as Llama 4's does.
 # These name one, but only to size buffers and graphs, to suppress tokens, or for the kinds of RoPE below.
 SIZED_BY_LENGTH = {
@@ -30,8 +29,6 @@ SIZED_BY_LENGTH = {
     )
 }
 SAMPLES_BY_DEFAULTS = {f"vllm.model_executor.models.{name}" for name in ("gemma4_mm", "gemma4_mtp")}
-# Transformers computes these kinds of RoPE from the longest sequence.
-_LONG_ROPES = ("'longrope'", "'su'", "'dynamic'")
 # These take weights and scales as the checkpoint has them, however it is cut.
 _FROM_CHECKPOINT = ("fp8", "compressed-tensors", "awq", "auto_awq", "gptq", "auto_gptq", "modelopt", "mxfp4", "gpt_oss")
 _REQUANTISERS = ("VLLM_HUMMING_ONLINE_QUANT_CONFIG", "VLLM_FP8_MOE_REQUANT")
@@ -72,10 +69,10 @@ def _comes_quantised(model: ModelConfig) -> bool:
 
 
 def _held(model: ModelConfig) -> Iterator[tuple[str, str]]:
-    whole = _without_origin(model.hf_config.to_dict())
+    whole = without_origin(model.hf_config.to_dict())
     for key, value in whole.items():
         yield from spell_table(f"config.{key}", value)
-    text = _without_origin(model.hf_text_config.to_dict())
+    text = without_origin(model.hf_text_config.to_dict())
     if text != whole and text not in whole.values():
         yield "text_config", spell(text)
     yield "runner", model.runner_type
@@ -100,24 +97,19 @@ def _held(model: ModelConfig) -> Iterator[tuple[str, str]]:
                 yield field.name, spell(value, is_choice=not isinstance(value, Mapping))
 
 
-def _without_origin(table: Mapping[Any, Any]) -> dict[Any, Any]:
-    kept = {key: value for key, value in table.items() if key not in _WHERE_FROM}
-    return {key: _without_origin(value) if isinstance(value, Mapping) else value for key, value in kept.items()}
-
-
 def _limits(model: ModelConfig, sources: Mapping[str, str | None]) -> Iterator[tuple[str, str]]:
     def is_read(setting: str, harmless: set[str]) -> bool:
         return any(text is None or setting in text for name, text in sources.items() if name not in harmless)
 
-    has_long_rope = any(kind in repr(model.hf_config.to_dict()) for kind in _LONG_ROPES)
-    if envs.VLLM_BATCH_INVARIANT or has_long_rope or is_read("max_model_len", SIZED_BY_LENGTH):
+    is_long = has_long_rope(model.hf_config.to_dict())
+    if envs.VLLM_BATCH_INVARIANT or is_long or is_read("max_model_len", SIZED_BY_LENGTH):
         # vLLM fits the length to the memory only after it has built the model.
         yield "max_model_len", f"{model.max_model_len}{' fitted' if model.original_max_model_len == -1 else ''}"
     if is_read("generation_config", SAMPLES_BY_DEFAULTS):
         defaults = model.try_get_generation_config() | model.override_generation_config
         # Each may be any other, without a token's keys and values changing.
         sampling = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
-        yield "generation_config", spell({k: v for k, v in _without_origin(defaults).items() if k not in sampling})
+        yield "generation_config", spell({k: v for k, v in without_origin(defaults).items() if k not in sampling})
 
 
 def _sources(models: Sequence[torch.nn.Module]) -> dict[str, str | None]:

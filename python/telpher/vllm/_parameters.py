@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from vllm.model_executor.parameter import SharedWeightParameter
 
+from ..connector.witness import parameters_of
 from ._internals import offloaded_parameters
 
 
@@ -27,15 +28,7 @@ class Parameters:
         self._is_plain: dict[type, bool] = {}
 
     def now(self) -> list[torch.Tensor]:
-        """Walks the models afresh, since a module or a parameter may have been replaced. PyTorch's own walk is slow."""
-        tensors: list[Any] = []
-        modules, seen = models_of(self._worker), set()
-        for module in modules:
-            if module is not None and module not in seen:
-                seen.add(module)
-                modules += module._modules.values()
-                tensors += module._parameters.values()
-        plain = []
+        tensors, plain = parameters_of(models_of(self._worker)), []
         for tensor in tensors:
             if self._holds_its_bytes(tensor):
                 plain.append(tensor)

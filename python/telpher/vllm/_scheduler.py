@@ -133,9 +133,7 @@ class SchedulerSide:
         anywhere = may_load and limits.may_ask_other_hosts()
         if (offer := self._schedulers.decide(lambda: self._choose(progress, computed, most, anywhere))) is None:
             return None
-        progress.begin()
-        progress.hit, progress.found, progress.offered = offer.hit, offer.found, offer.offered
-        progress.short_ends = offer.short_ends if progress.may_load else set()
+        progress.begin(*offer)
         hit, allowed = offer.hit, offer.offered
         # A step writes to the block after a hit before it waits for the load.
         may_overlap = self._may_overlap and not hit.is_awaited and not hit.end % self._geometry.aligned_tokens

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
-from ..connector.weights import branch_moved_since
+from ..connector.weights import UnprovableError, branch_moved_since, unreadable_weights
 from ._checkpoints import Checkpoint
 from ._fields import digest
 
@@ -22,10 +22,6 @@ _FILE_LOADERS = frozenset(
 SUBFOLDER_READERS = {"MimoAudioEncoder": "audio_tokenizer/*", "FunAudioChatDiscreteEncoder": "speech_tokenizer/*"}
 # Modules with a tensor that no checkpoint holds. This one is made from the tokenizer's vocabulary.
 DERIVED_TENSORS = {"NgramHashState": "token_map"}
-
-
-class UnprovableError(Exception):
-    """The engine can run, but its weights cannot be shown to be those of another."""
 
 
 def model_configs(config: VllmConfig) -> list[ModelConfig]:
@@ -45,10 +41,7 @@ def fingerprint_weights(config: VllmConfig, models: Sequence[torch.nn.Module], s
         checkpoints = [_find_own(config, model, _patterns(modules)) for model in model_configs(config)]
         words = [checkpoint.fingerprint() for checkpoint in checkpoints]
     except (OSError, ValueError) as cause:
-        raise ValueError(
-            f"Telpher cannot fingerprint the weights of {config.model_config.model}: {cause}. "
-            "Set its 'weights' to a string that changes whenever they do"
-        ) from cause
+        raise unreadable_weights(config.model_config.model, cause) from cause
     for model, checkpoint in zip(model_configs(config), checkpoints, strict=True):
         words += _choice_of_files(_load_config(config, model), checkpoint)
     try:
@@ -94,9 +87,7 @@ def _find_own(config: VllmConfig, model: ModelConfig, patterns: Sequence[str]) -
     if load.load_format not in _FILE_LOADERS or model.model_weights:
         raise ValueError(f"they come from {model.model_weights or f'the {load.load_format!r} loader'}")
     checkpoint = Checkpoint.find(model.model, model.revision, load.download_dir, patterns=patterns)
-    commit = getattr(model.hf_config, "_commit_hash", None)
-    if checkpoint.from_hub and commit and checkpoint.folder.name != commit:
-        raise ValueError(f"the repository moved from {commit} to {checkpoint.folder.name} while vLLM started")
+    checkpoint.check_commit(getattr(model.hf_config, "_commit_hash", None))
     return checkpoint
 
 

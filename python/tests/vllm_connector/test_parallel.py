@@ -99,7 +99,7 @@ def test_context_parallelism(start, layer, ranks):
 
 
 def test_a_chunk_is_whole_blocks_of_all_context_ranks(start):
-    with pytest.raises(ValueError, match="48 tokens are no multiple of vLLM's blocks of 32"):
+    with pytest.raises(ValueError, match="48 tokens are no multiple of the blocks of 32"):
         start(settings={"chunk_tokens": 48}, **RANKS | context_ranks(2))
 
 
