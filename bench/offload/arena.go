@@ -11,7 +11,7 @@ import (
 
 const (
 	oneDMA     = "one contiguous copy, arena memory"
-	batchCopy  = "one batch of page copies (cuMemcpyBatchAsync), arena memory"
+	batchCopy  = "batches of page copies (cuMemcpyBatchAsync), arena memory"
 	plainBytes = "the plain bytes"
 )
 

@@ -102,14 +102,20 @@ type copyAttributes struct {
 // CopiesInBatches reports whether the loaded driver takes a list of copies in one call.
 func CopiesInBatches() bool { return cuMemcpyBatchAsync.address|cuMemcpyBatchAsyncV2.address != 0 }
 
+// maxCallCopies is well below what breaks driver 580: given calls of 2,048 small copies
+// in quick succession, it corrupts its own stream of commands (Xid 32), which ends the context.
+const maxCallCopies = 128
+
 // CopyBatch queues copies that may run in any order.
 func (s Stream) CopyBatch(dst, src, sizes []uintptr) error {
+	step := 1
 	// The driver takes no batch on the default stream.
-	if len(dst) > 1 && s > StreamLegacy && CopiesInBatches() {
-		return s.copyInOneCall(dst, src, sizes)
+	if s > StreamLegacy && CopiesInBatches() {
+		step = maxCallCopies
 	}
-	for i := range dst {
-		if err := s.Copy(dst[i], src[i], sizes[i]); err != nil {
+	for first := 0; first < len(dst); first += step {
+		end := min(first+step, len(dst))
+		if err := s.copyInOneCall(dst[first:end], src[first:end], sizes[first:end]); err != nil {
 			return err
 		}
 	}
@@ -117,6 +123,9 @@ func (s Stream) CopyBatch(dst, src, sizes []uintptr) error {
 }
 
 func (s Stream) copyInOneCall(dst, src, sizes []uintptr) error {
+	if len(dst) == 1 {
+		return s.Copy(dst[0], src[0], sizes[0])
+	}
 	attributes := copyAttributes{sourceAccessOrder: accessOrderStream}
 	var appliesFrom, failedAt uintptr
 	if cuMemcpyBatchAsyncV2.address != 0 {

@@ -3,6 +3,7 @@ package cu
 import (
 	"bytes"
 	"cmp"
+	"slices"
 	"testing"
 	"unsafe"
 
@@ -17,7 +18,7 @@ func TestCopyBatchInEveryForm(t *testing.T) {
 	testutil.Check(t, err)
 	defer context.Release() //nolint:errcheck // the test is over
 	for _, next := range []*function{cuMemcpyBatchAsyncV2, cuMemcpyBatchAsync, {name: "one by one"}} {
-		if err := context.Do(func() error { return swapHalves(t, next.name) }); err != nil {
+		if err := context.Do(func() error { return reverse(t, next.name) }); err != nil {
 			t.Errorf("%s: %v", next.name, err)
 		}
 		address := next.address
@@ -26,20 +27,25 @@ func TestCopyBatchInEveryForm(t *testing.T) {
 	}
 }
 
-func swapHalves(t *testing.T, form string) error {
+// reverse takes two full calls, and one of a single copy.
+func reverse(t *testing.T, form string) error {
+	const size = 2*maxCallCopies + 1
 	stream, streamErr := NewStream(false)
-	local, localErr := Alloc(4)
-	pinned, pinnedErr := AllocPinned(4)
+	local, localErr := Alloc(size)
+	pinned, pinnedErr := AllocPinned(size)
 	if err := cmp.Or(streamErr, localErr, pinnedErr); err != nil {
 		return err
 	}
-	text := unsafe.Slice((*byte)(unsafe.Add(nil, pinned)), 4)
-	copy(text, "abcd")
-	err := cmp.Or(
-		stream.CopyBatch([]uintptr{local + 2, local}, []uintptr{pinned, pinned + 2}, []uintptr{2, 2}),
-		stream.Copy(pinned, local, 4), stream.Synchronize())
-	if !bytes.Equal(text, []byte("cdab")) {
-		t.Errorf("%s: got %q", form, text)
+	text, want := unsafe.Slice((*byte)(unsafe.Add(nil, pinned)), size), testutil.RandomBytes(1, size)
+	copy(text, want)
+	slices.Reverse(want)
+	var dst, src []uintptr
+	for i := range uintptr(size) {
+		dst, src = append(dst, local+size-1-i), append(src, pinned+i)
+	}
+	err := cmp.Or(stream.CopyBatch(dst, src, slices.Repeat([]uintptr{1}, size)), stream.Copy(pinned, local, size), stream.Synchronize())
+	if !bytes.Equal(text, want) {
+		t.Errorf("%s: got %x, want %x", form, text, want)
 	}
 	return cmp.Or(err, stream.Destroy(), Free(local), FreePinned(pinned))
 }
