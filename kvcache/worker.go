@@ -8,7 +8,6 @@ import (
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/codec"
-	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -117,7 +116,8 @@ type JobOptions struct {
 	// Without it, the blocks are freed soon, and what does not fit is dropped and reported.
 	Wait bool
 	// ByLayer makes a load deliver the first layers of all its chunks first, for [Job.WaitLayer].
-	// It goes ahead of other loads. It suits chunks that are in the arena, and that take up to a quarter of it.
+	// It goes ahead of ordinary loads, and once it is waited for, of those by layer that are not.
+	// It suits chunks that are in the arena, and that take up to a quarter of it.
 	ByLayer bool
 }
 
@@ -160,7 +160,7 @@ func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts Job
 	}
 	job := &Job{worker: w, store: store, options: opts, items: items}
 	if !store {
-		job.progress = partmover.NewProgress(len(items), w.layers, opts.ByLayer)
+		job.progress = w.port.mover.NewProgress(len(items), w.layers, opts.ByLayer)
 	}
 	if err := w.port.cache.launch(ctx, job); err != nil {
 		return nil, err

@@ -1,8 +1,10 @@
 package partmover
 
 import (
+	"cmp"
 	"container/heap"
 	"fmt"
+	"math"
 	"sync"
 
 	"github.com/telpher-io/telpher/device"
@@ -15,7 +17,7 @@ type backlog struct {
 
 	mu       sync.Mutex
 	changed  sync.Cond
-	waiting  byLayerThenArrival
+	waiting  byUrgency
 	arrivals uint64
 	closed   bool
 
@@ -23,18 +25,47 @@ type backlog struct {
 	flyingBatches, flyingCopies int
 }
 
-type byLayerThenArrival []*move
+type byUrgency []*move
 
-func (h byLayerThenArrival) Len() int      { return len(h) }
-func (h byLayerThenArrival) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h *byLayerThenArrival) Push(m any)   { *h = append(*h, m.(*move)) }
+func (h byUrgency) Len() int      { return len(h) }
+func (h byUrgency) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
+func (h *byUrgency) Push(m any)   { *h = append(*h, m.(*move)) }
 
-func (h byLayerThenArrival) Less(i, j int) bool {
+func (h byUrgency) Less(i, j int) bool {
 	a, b := h[i], h[j]
-	return a.layer() < b.layer() || a.layer() == b.layer() && a.arrival < b.arrival
+	return cmp.Or(cmp.Compare(a.turn(), b.turn()), cmp.Compare(a.layer(), b.layer()), cmp.Compare(a.arrival, b.arrival)) < 0
 }
 
-func (h *byLayerThenArrival) Pop() any {
+// Loads by layer have a turn each, in the order of their starts, so that the first ends as soon as it would alone.
+// Those that a queue waits for share the first turn, since it needs each layer of all of them.
+const (
+	awaitedTurn   = 0
+	unlayeredTurn = math.MaxUint64
+)
+
+func (m *move) turn() uint64 {
+	if m.progress == nil {
+		return unlayeredTurn
+	}
+	return m.progress.turn
+}
+
+func (l *backlog) nextTurn() uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.arrivals++
+	return l.arrivals
+}
+
+func (l *backlog) hurry(p *Progress) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p.turn = awaitedTurn
+	heap.Init(&l.waiting)
+	l.changed.Signal()
+}
+
+func (h *byUrgency) Pop() any {
 	last := len(*h) - 1
 	m := (*h)[last]
 	(*h)[last], *h = nil, (*h)[:last]
@@ -73,9 +104,9 @@ func (l *backlog) await() (*move, *batch) {
 	return heap.Pop(&l.waiting).(*move), b
 }
 
-// Only loads by layer are queued far ahead, so that they never find much else before them.
+// Only awaited loads are queued far ahead, so that they never find much else before them.
 func (l *backlog) hasRoomFor(m *move) bool {
-	return l.flyingBatches < l.depth || m.layer() != unlayered && len(l.free) > 0 && l.flyingCopies < l.aheadCopies
+	return l.flyingBatches < l.depth || m.turn() == awaitedTurn && len(l.free) > 0 && l.flyingCopies < l.aheadCopies
 }
 
 // exchange puts a move back unless it has ended, and returns the first that waits if it is wanted.

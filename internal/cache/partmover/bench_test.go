@@ -173,7 +173,7 @@ func (r *bench) store(b *testing.B) Result {
 
 func (r *bench) load(b *testing.B, byLayer bool, follow func(*Progress)) Result {
 	return r.move(b, func() {
-		progress := NewProgress(len(r.parts), len(r.parts[0].Group.strips), byLayer)
+		progress := r.NewProgress(len(r.parts), len(r.parts[0].Group.strips), byLayer)
 		if r.Load(b.Context(), progress, r.parts...); follow != nil {
 			follow(progress)
 		}
@@ -298,7 +298,7 @@ func plan(b *testing.B, m *Mover, g *Group, tensorCount int) {
 	batch.arguments.scratch = m.loads.scratch[0]
 	var preparing, filling time.Duration
 	for b.Loop() {
-		began, progress := time.Now(), NewProgress(chunks, tensorCount, true)
+		began, progress := time.Now(), m.NewProgress(chunks, tensorCount, true)
 		for i := range moves {
 			moves[i] = &move{Part: c.Part, ctx: b.Context(), progress: progress}
 			testutil.Check(b, m.loads.prepare(moves[i]))

@@ -182,7 +182,7 @@ func TestOnlyWantedSlabsCrossAndEachRunIsOneCopy(t *testing.T) {
 			w := r.worker(whole, want.layers, want.heads, 64, rowtest.HeadMajor, 16)
 			c := &chunk{Part{Group: r.NewHeadGroup(&w.tile, headsOf(whole, all, all), elements), Blocks: []int{3, 0, 5, 1}, Host: []device.Memory{r.pinned}}, whole.Bytes}
 			encode(c)
-			m, b := &move{Part: c.Part, ctx: t.Context(), progress: NewProgress(1, 1, false)}, r.loads.backlog.free[0]
+			m, b := &move{Part: c.Part, ctx: t.Context(), progress: r.NewProgress(1, 1, false)}, r.loads.backlog.free[0]
 			testutil.Check(t, r.loads.prepare(m))
 			b.reset()
 			b.arguments.scratch = r.loads.scratch[0]

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -116,7 +118,7 @@ func TestEveryLayerIsThereInTime(t *testing.T) {
 		for round := range 40 {
 			r.wipe()
 			parts, loading := partsOf(chunks)
-			progress := NewProgress(len(parts)+1, 6, round%4 > 0)
+			progress := r.NewProgress(len(parts)+1, 6, round%4 > 0)
 			go func() {
 				for _, part := range parts {
 					r.Load(t.Context(), progress, part)
@@ -164,6 +166,52 @@ func TestALoadByLayerOvertakesOthers(t *testing.T) {
 	})
 }
 
+func TestLoadsByLayerTakeTurnsUntilTheyAreAwaited(t *testing.T) {
+	for _, c := range []struct {
+		awaited []int
+		want    string
+	}{{nil, "0:1 0:2 1:0 1:1 1:2"}, {[]int{1}, "1:0 1:1 1:2 0:1 0:2"}, {[]int{0, 1}, "1:0 0:1 1:1 0:2 1:2"}} {
+		tune := roomy()
+		tune.aheadBatches, tune.slots, tune.depth = 1, 1, 1
+		r := newMemory(t, devicetest.Open(t, "host"), 1<<20)
+		var chunks []*chunk
+		var order []string
+		kernels := maps.Clone(hostKernels)
+		kernels[decodeKernel] = hostKernel(func(b *hostBlock) {
+			for number, c := range chunks {
+				for _, s := range c.Group.strips {
+					if b.firstPage == uint64(s.Memory.Address())+uint64(int64(c.Blocks[0])*s.Stride) {
+						order = append(order, fmt.Sprintf("%d:%d", number, s.Layer))
+					}
+				}
+			}
+			b.decode()
+		})
+		// Each batch is one slab, so the kernel never runs twice at once.
+		tune.batchSlabs = 1
+		r.start(tune, kernels)
+		chunks = r.chunks(r.group(codec.BFloat16, 1, 2, 16, []int64{12_000, 12_000, 12_000}), 0)
+		encode(chunks...)
+
+		release := devicetest.Hold(t, r.loads.bus.next())
+		first, firstProgress := r.load(t.Context(), true, chunks[0])
+		awaitIssued(r.loads.lane)
+		second, secondProgress := r.load(t.Context(), true, chunks[1])
+		over, cancel := context.WithCancel(t.Context())
+		cancel()
+		for _, number := range c.awaited {
+			if err := []*Progress{firstProgress, secondProgress}[number].WaitLayer(over, r.queue, 2); !errors.Is(err, context.Canceled) {
+				t.Fatalf("waiting for a layer that is not queued: %v", err)
+			}
+		}
+		release()
+		append(first, second...).succeed(t)
+		if got := strings.Join(order[1:], " "); got != c.want {
+			t.Errorf("with loads %v awaited, load:layer came as %s: want %s", c.awaited, got, c.want)
+		}
+	}
+}
+
 func TestQueueingAheadStopsAtItsLimitOfCopies(t *testing.T) {
 	tune := roomy()
 	tune.aheadCopies = 1
@@ -171,6 +219,7 @@ func TestQueueingAheadStopsAtItsLimitOfCopies(t *testing.T) {
 	chunks, release := r.layeredChunks(), devicetest.Hold(t, r.loads.bus.next())
 	ctx, cancel := context.WithCancel(t.Context())
 	loading, progress := r.load(ctx, true, chunks...)
+	testutil.Check(t, progress.WaitLayer(ctx, r.queue, 0))
 	if batches := awaitIssued(r.loads.lane); batches != tune.depth {
 		t.Errorf("%d batches are queued", batches)
 	}

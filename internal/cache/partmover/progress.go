@@ -12,6 +12,9 @@ import (
 type Progress struct {
 	byLayer bool
 	layers  int
+	// turn belongs to the backlog, and hurry tells that of the first wait.
+	turn  uint64
+	hurry func()
 
 	mu sync.Mutex
 	// at counts the parts by the first layer that is not queued for them yet. Those with none left are at layers.
@@ -31,11 +34,12 @@ type mark struct {
 
 // NewProgress expects a number of parts, each of which has to be loaded or skipped.
 // Their layers are all below layers. Unless byLayer, they count as one.
-func NewProgress(parts, layers int, byLayer bool) *Progress {
-	if !byLayer {
-		layers = 1
+func (m *Mover) NewProgress(parts, layers int, byLayer bool) *Progress {
+	p := &Progress{byLayer: byLayer, layers: 1, turn: unlayeredTurn, hurry: func() {}}
+	if backlog := &m.loads.backlog; byLayer {
+		p.layers, p.turn, p.hurry = layers, backlog.nextTurn(), sync.OnceFunc(func() { backlog.hurry(p) })
 	}
-	p := &Progress{byLayer: byLayer, layers: layers, at: make([]int, layers+1)}
+	p.at = make([]int, p.layers+1)
 	p.at[0] = parts
 	p.advance(0, 0, nil)
 	return p
@@ -93,6 +97,7 @@ func (p *Progress) advance(from, to int, f *flight) {
 // WaitLayer makes later work on the queue wait until a layer and those before it have been written for
 // every part, or have failed. It returns once that writing is queued. A layer beyond the last stands for the last.
 func (p *Progress) WaitLayer(ctx context.Context, queue *device.Queue, layer int) error {
+	p.hurry()
 	for {
 		f, advanced := p.flightOf(min(layer, p.layers-1))
 		if advanced == nil {

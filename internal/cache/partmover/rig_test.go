@@ -202,7 +202,7 @@ const maxTestLayers = 16
 
 func (r *rig) load(ctx context.Context, byLayer bool, chunks ...*chunk) (pending, *Progress) {
 	parts, p := partsOf(chunks)
-	progress := NewProgress(len(parts), maxTestLayers, byLayer)
+	progress := r.NewProgress(len(parts), maxTestLayers, byLayer)
 	r.Load(ctx, progress, parts...)
 	return p, progress
 }
