@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # A step of fewer tokens takes as long as reading the weights does, whatever it computes.
 _SHORT_STEP_TOKENS = 256
+# The engine takes an output late while it launches the next step, which distorts the time of any shorter one.
+_LONG_STEP_TOKENS = 1024
 
 
 class Way(Enum):
@@ -49,6 +51,7 @@ class Timetable:
         self._most_tokens = most_tokens
         self._tokens_per_second = tokens_per_second
         self._short_steps: deque[float] = deque(maxlen=9)
+        self._token_seconds: deque[float] = deque(maxlen=9)
         self._under_way: dict[Hashable, _Step] = {}
         self._last_output = 0.0
 
@@ -62,8 +65,11 @@ class Timetable:
         while (oldest := next(iter(self._under_way))) != name:
             del self._under_way[oldest]
         step, now = self._under_way.pop(name), monotonic()
-        if step.tokens < _SHORT_STEP_TOKENS and not step.arrival:
-            self._short_steps.append(now - max(step.scheduled, self._last_output))
+        began = max(step.scheduled, self._last_output)
+        if step.arrival <= began and step.tokens < _SHORT_STEP_TOKENS:
+            self._short_steps.append(now - began)
+        elif step.arrival <= began and step.tokens >= _LONG_STEP_TOKENS:
+            self._token_seconds.append((now - began) / step.tokens)
         self._last_output = now
 
     def plan(self, seconds: float | None, queued_until: float, tokens: int, batch: Batch) -> tuple[Way, float]:
@@ -101,5 +107,6 @@ class Timetable:
     def _seconds(self, tokens: int) -> float:
         """What has not been measured yet counts as no time, and so hides no load."""
         least = statistics.median(self._short_steps) if self._short_steps else 0
-        speed = self._tokens_per_second()
+        # The engine's figure counts the wait behind earlier steps too, and would promise to hide twice as much.
+        speed = 1 / statistics.median(self._token_seconds) if self._token_seconds else self._tokens_per_second()
         return least + (min(tokens, self._most_tokens) / speed if speed else 0)

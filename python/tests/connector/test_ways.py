@@ -89,6 +89,17 @@ def test_a_step_that_waited_for_a_load_is_not_taken_for_computing(clock):
     assert table.plan(28 * MS, 0, 8, DECODERS)[0] is Way.JOINING
 
 
+def test_a_long_step_is_timed_from_the_end_of_the_one_before(clock):
+    table = decoding(clock, under_way=False)
+    assert table.plan(20 * MS, 0, 512, DECODERS)[0] is Way.WITHIN
+    for step in range(3):
+        table.begin_step(step, 8192, 0)
+    for step in range(3):
+        clock.now += 8192 * 15e-6
+        table.end_step(step)
+    assert [table.plan(20 * MS, 0, tokens, DECODERS)[0] for tokens in (512, 1024)] == [Way.JOINING, Way.WITHIN]
+
+
 def test_a_lost_step_is_forgotten(clock):
     table = decoding(clock, under_way=False)
     table.begin_step("lost", 8192, 0)
