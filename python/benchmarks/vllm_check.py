@@ -18,13 +18,13 @@ from vllm import LLM, SamplingParams
 from vllm_engines import connector
 from vllm_server import telpher_server
 
+import telpher
 from telpher.connector.candidates import Check
 from telpher.connector.witness import Look
 from telpher.vllm._messages import Orders
 from telpher.vllm._worker import WorkerSide
 
 CHUNK_TOKENS = 256
-# Less than a chunk, so that nothing is stored.
 FORCED_STEPS = 200
 FORCED = {"nothing": Orders(), "a check": Orders(check=Check(-1, 0)), "taking samples": Orders(glance=True)}
 
@@ -75,10 +75,11 @@ def start(model: str | None, folder: str, **arguments: Any) -> LLM:
     return LLM(model or folder, dtype="bfloat16", skip_tokenizer_init=True, max_model_len=2048, **arguments)
 
 
-def decode(llm: LLM, lengths: list[int], steps: int) -> float:
+def decode(llm: LLM, lengths: list[int], steps: int, may_store: bool) -> float:
     """Returns the seconds for new prompts of these lengths."""
     prompts = [{"prompt_token_ids": random.choices(range(4, 256), k=length)} for length in lengths]
     params = SamplingParams(max_tokens=steps, temperature=0, ignore_eos=True, detokenize=False)
+    params.extra_args = None if may_store else {"kv_transfer_params": {"max_offload_tokens": 0}}
     began = time.perf_counter()
     llm.generate(prompts, params, use_tqdm=False)
     return time.perf_counter() - began
@@ -87,7 +88,8 @@ def decode(llm: LLM, lengths: list[int], steps: int) -> float:
 def time_one(llm: LLM, users: int, rounds: int) -> None:
     def step_seconds(name: str) -> float:
         llm.collective_rpc("give_every_step", args=(name,))
-        return decode(llm, [1] * users, FORCED_STEPS) / FORCED_STEPS
+        # The scheduler's own orders are ignored, so a chunk would wait for its check for ever.
+        return decode(llm, [1] * users, FORCED_STEPS, may_store=False) / FORCED_STEPS
 
     step_seconds("a check")
     names = list(FORCED)
@@ -100,7 +102,12 @@ def time_one(llm: LLM, users: int, rounds: int) -> None:
         print(f"  {name} adds {cost:.1f} µs ({cost / step / 1e6:.2%}; from {min(added):.1f} to {max(added):.1f} µs)")
 
 
-def time_service(llm: LLM, users: int, rounds: int) -> None:
+def stored_bytes(socket: Path) -> int:
+    with telpher.Cache(server=socket) as cache:
+        return cache.stats().stored_bytes
+
+
+def time_service(llm: LLM, users: int, rounds: int, socket: Path) -> None:
     # As in service, each user's chunks end in steps of their own.
     lengths, steps = [8 + user * (CHUNK_TOKENS - 8) // users for user in range(users)], 2 * CHUNK_TOKENS
     seconds: dict[bool, list[float]] = {False: [], True: []}
@@ -108,7 +115,10 @@ def time_service(llm: LLM, users: int, rounds: int) -> None:
     for number in range(rounds + 1):
         for checked in (False, True) if number % 2 else (True, False):
             llm.collective_rpc("serve_as_usual", args=(checked,))
-            taken, [made] = decode(llm, lengths, steps), llm.collective_rpc("take_calls")
+            before = stored_bytes(socket)
+            taken, [made] = decode(llm, lengths, steps, may_store=True), llm.collective_rpc("take_calls")
+            if stored_bytes(socket) == before:
+                raise SystemExit("nothing was stored, so this is not the engine in service")
             if number:
                 seconds[checked].append(taken)
                 calls += made
@@ -134,7 +144,7 @@ def main() -> None:
         llm = start(options.model, folder, kv_transfer_config=connector(socket), enforce_eager=options.eager)
         for users in options.users:
             time_one(llm, users, options.rounds)
-            time_service(llm, users, options.rounds)
+            time_service(llm, users, options.rounds, socket)
         seconds = statistics.median(llm.collective_rpc("time_reading_all")[0] for _ in range(options.rounds))
         print(f"Reading every weight, as at a reset, takes {1e3 * seconds:.0f} ms")
 
