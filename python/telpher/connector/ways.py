@@ -43,9 +43,18 @@ class Timetable:
     forced: Way | None = None
 
     def __init__(
-        self, layers: int, overtakes: bool, most_tokens: int, tokens_per_second: Callable[[], float | None]
+        self,
+        layers: int,
+        overtakes: bool,
+        most_tokens: int,
+        tokens_per_second: Callable[[], float | None],
+        graph_tokens: int = 0,
     ) -> None:
-        """A load arrives in so many layers. If it overtakes, it need not wait for the steps that are under way."""
+        """A load arrives in so many layers. If it overtakes, it need not wait for the steps that are under way.
+
+        A step of up to graph_tokens is launched from CUDA graphs.
+        """
+        self._graph_tokens = graph_tokens
         self._layers = layers
         self._overtakes = overtakes
         self._most_tokens = most_tokens
@@ -93,6 +102,9 @@ class Timetable:
         """Says whether all together wait less if the request joins the next step than if it sits that one out."""
         if self.forced or not batch.requests:
             return True
+        # Without its graphs, one step of two short prompts keeps the host for longer than two steps do.
+        if batch.tokens > batch.requests and max(batch.tokens, tokens) <= self._graph_tokens < batch.tokens + tokens:
+            return False
         # Only the last layer has to be computed after the load's end.
         hidden = self._seconds(batch.tokens + tokens) * (self._layers - 1) / self._layers
         stall = arrival - self._next_start() - hidden

@@ -109,7 +109,8 @@ class SchedulerSide:
         self._overtakes = is_alone and may_overtake(config, cache)
         self._may_overlap = is_alone and may_overlap(config, cache, self._hosts)
         most_tokens = engine.scheduler.max_num_scheduled_tokens
-        self._overlaps = Overlaps(engine, Timetable(layers, self._overtakes, most_tokens, self._speed))
+        graph_tokens = config.compilation_config.max_cudagraph_capture_size or 0
+        self._overlaps = Overlaps(engine, Timetable(layers, self._overtakes, most_tokens, self._speed, graph_tokens))
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
