@@ -67,6 +67,7 @@ var panels = []struct {
 		{"files %s %s", baseline, "limit: plain I/O", limit},
 	}},
 	{"Files, beside llm-d", "llm-d.json", []series{
+		{"files %s %s, KV-like", value, "Telpher, KV-like data", oursOnKV},
 		{"files %s %s", value, "Telpher, with checksums", ours},
 		{"files %s %s", baseline, "llm-d, without", rival},
 	}},
