@@ -1,0 +1,131 @@
+"""SGLang's interface for a linker, and the places in its scheduler that the interface leaves out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+
+from ..connector.hooks import intercept, required_caller
+from ..connector.settings import read_settings
+from ._admission import Admission
+from ._calls import Calls
+from ._clock import Clock
+from ._gate import Gate
+from ._identity import has_stock_backends
+from ._link import Link
+from ._loads import Loads
+from ._retries import Retries
+from ._stores import Stores
+from ._support import check_engine
+
+
+class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
+    """Keeps SGLang's KV cache in a `telpher serve`. SGLang makes one in the scheduler of each rank."""
+
+    def __init__(self, server_args: Any, params: Any, *, extra_config: Mapping[str, Any], **_: object) -> None:
+        self._scheduler = required_caller("tp_worker", "scheduler")
+        self._arguments = server_args.resolved_dict()
+        self._settings = read_settings(extra_config, self._arguments["tp_size"])
+        check_engine(self._arguments, self._scheduler.model_config)
+        self.layer_done_counter = Gate()
+        # SGLang asks only whether a window's pages are kept.
+        self.pools = {PoolName.SWA: None}
+        # The tree and most of the scheduler do not exist yet. This is the last that the scheduler's constructor does.
+        intercept(self._scheduler, "init_startup_timing_summary", self._join)
+
+    def _join(self, end_start: Callable[[], None]) -> None:
+        scheduler, gate = self._scheduler, self.layer_done_counter
+        self._link = link = Link(scheduler, self._arguments, self._settings)
+        layers = {layer for pool in link.pools for layer in pool.layers}
+        gate.watch(layers, has_stock_backends(scheduler.tp_worker.model_runner))
+        speed = self._settings.prefill_tokens_per_second
+        self._clock = Clock(scheduler, len(layers) if gate.trusts_hooks else 1, link.geometry.chunk_tokens, speed)
+        self._retries = Retries(scheduler)
+        self._loads, self._stores = Loads(link, gate, self._retries), Stores(link)
+        self._admission = Admission(link, self._loads, self._retries, self._clock)
+        self._calls = Calls(link, self._loads, self._stores)
+        self._hook(scheduler, link.tree)
+        end_start()
+
+    def _hook(self, scheduler: Any, tree: Any) -> None:
+        # With this the tree would hash every page that it takes, and offload by nodes.
+        tree.tree_core.enable_external_cache_linker = False
+        # With this a prompt would hit only where an earlier one has ended. The tree evicts those windows instead.
+        envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.set(False)
+        tree.linker.match = self._admission.note_match
+        tree.check_hicache_events = self._advance
+        intercept(tree, "checkpoint_into_tree", self._stores.follow_insert)
+        intercept(tree.linker, "load_back", self._loads.load_back)
+        intercept(tree.linker, "release_request", self._release_request)
+        intercept(scheduler.get_prefill_adder_class(), "add_one_req", self._admission.add)
+        intercept(type(scheduler.output_streamer), "stream_output", self._retries.hide)
+        intercept(scheduler, "_request_dispatcher", self._calls.dispatch)
+        intercept(scheduler, "update_running_batch", self._decode)
+        intercept(scheduler, "run_batch", self._begin_step)
+        intercept(scheduler, "process_batch_result", self._end_step)
+        intercept(scheduler, "maybe_sleep_on_idle", self._sleep)
+
+    def _advance(self) -> None:
+        """Is the first that the scheduler does for each step. With nothing under way, the ranks do not speak."""
+        self._retries.requeue()
+        self._admission.end_step()
+        self._loads.advance()
+        self._stores.advance()
+
+    def _release_request(self, release: Callable[[str], None], request_id: str) -> None:
+        release(request_id)
+        self._loads.cancel(request_id)
+        self._admission.forget(request_id)
+
+    def _decode(self, update: Callable[[Any], Any], batch: Any) -> Any:
+        """Gives up the slots that jobs have, before SGLang retracts a request, or aborts the last, for want of them."""
+        if self._stores and not batch.check_decode_mem():
+            self._stores.drain()
+        if self._loads and not batch.check_decode_mem():
+            self._loads.cancel_all()
+        return update(batch)
+
+    def _begin_step(self, run: Callable[..., object], batch: Any, *rest: object) -> object:
+        self._clock.begin_step(batch, self._loads.step_arrival())
+        return run(batch, *rest)
+
+    def _end_step(self, process: Callable[[Any, object], None], batch: Any, result: object) -> None:
+        process(batch, result)
+        self._clock.end_step(batch)
+        self._retries.end_step(batch.reqs)
+
+    def _sleep(self, sleep: Callable[[], None]) -> None:
+        if not self._stores:
+            sleep()
+
+    # SGLang's interface.
+
+    def load(self, rid: str, transfers: Sequence[Any]) -> bool:
+        return self._loads.start_within(transfers)
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        return self._loads.cancel(rid)
+
+    def start_layer_wise_loading(self) -> int:
+        return self._loads.begin_step()
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        """SGLang would abort all the step's loading requests if it heard of a failure."""
+        self._loads.end_step()
+        return True
+
+    def reset(self) -> None:
+        self._calls.flush()
+
+    def close(self) -> None:
+        """The ranks may be ending for different reasons, so this speaks to none."""
+        if hasattr(self, "_admission"):
+            self._admission.close()
+            self._link.close()
+
+    def lookup(self, *arguments: object, **named: object) -> NoReturn:
+        raise RuntimeError("Telpher finds and stores by request, and SGLang has gone past it to do so by node")
+
+    offload = num_completed_offloads = pop_completed_offload = lookup
