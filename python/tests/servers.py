@@ -42,6 +42,10 @@ class Server:
         self._process = subprocess.Popen([telpher.command_path(), "serve", f"--socket={self.socket}", *flags])
         eventually(lambda: answers(self.socket))
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def pause(self):
         self._process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)

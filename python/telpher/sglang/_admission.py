@@ -1,6 +1,7 @@
 """Offers SGLang a hit when it is about to admit a request, and keeps the request waiting for a lookup or a load."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,11 +9,13 @@ from sglang.srt.managers.schedule_policy import AddReqResult
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import ExternalCacheHitMarker
 
 from .. import Tier
+from ..connector.finder import Found
 from ..connector.offers import Offer, Offers
 from ..connector.progress import Progress
 from ..connector.searches import Searches
 from ..connector.ways import Way
 from ._clock import Clock
+from ._keys import KeyChain
 from ._link import Link
 from ._loads import Loads
 from ._retries import Retries, may_retry
@@ -88,15 +91,25 @@ class Admission:
         found = link.finder.find_again(keys, progress.found) if progress.hit else self._searches.find(request.rid, keys)
         if found is None:
             return None
-        # Each host loads only its own share.
-        speed = self._clock.tokens_per_second()
-        offer = self._offers.best(progress, found, request.prefix_len, most, speed and speed / len(link.split.places))
+        offer = self._best(progress, found, request.prefix_len, most)
         hit = offer.hit
         may_overlap = hit.end > hit.start and self._may_overlap and may_retry(request)
         if not (may_overlap and (size := link.finder.bytes_in_ram(offer.offered, hit))):
             return offer, Way.BEFORE, 0
         rate, left = offer.offered.rates.get(Tier.RAM), len(request.full_untruncated_fill_ids) - hit.end
         return offer, *self._clock.plan(size / rate if rate else None, self._loads.queued_until(), left, adder)
+
+    def _best(self, progress: Progress, found: Found, start: int, most: int) -> Offer:
+        link, chain, speed = self._link, progress.chain, self._clock.tokens_per_second()
+        assert isinstance(chain, KeyChain)
+        while True:
+            # Each host loads only its own share.
+            offer = self._offers.best(progress, found, start, most, speed and speed / len(link.split.places))
+            hit = offer.hit
+            most = max(start, chain.clear_of_media(hit.end, link.tree.page_size))
+            # Full attention can stop at any page.
+            if most == hit.end or len(link.pools) == 1:
+                return offer._replace(hit=replace(hit, end=most, available=hit.available - hit.end + most))
 
     def _mark(self, request: Any, start: int, end: int) -> None:
         """Does what SGLang's own lookup does after a hit, with the pages' numbers for their hashes."""

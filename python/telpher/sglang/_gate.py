@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from .. import Job
 from ..connector.log import logger
 from ..connector.running import wait_for_layer
+from ..connector.witness import Look
 
 
 class Gate:
@@ -19,6 +20,7 @@ class Gate:
         self._cached: Collection[int] = ()
         self._loads: Sequence[tuple[Job, float]] = ()
         self._unheard: set[int] = set()
+        self._look: Look | None = None
 
     def watch(self, layers: Collection[int], trusts_hooks: bool) -> None:
         self._cached, self.num_layers, self.trusts_hooks = layers, max(layers) + 1, trusts_hooks
@@ -31,14 +33,19 @@ class Gate:
     def set_consumer(self, index: int) -> None:
         """Is of no use, since an embedding model's steps leave it out."""
 
-    def open(self, loads: Sequence[tuple[Job, float]]) -> None:
+    def open(self, loads: Sequence[tuple[Job, float]], look: Look) -> None:
         """Is for before the forward pass, whose stream will follow the current one."""
         self._loads, self._unheard = loads, set(self._cached if loads else ())
+        self._look = look
         if not self.trusts_hooks:
             self.wait_until(self.num_layers - 1)
 
     def wait_until(self, layer: int) -> None:
         if self._loads:
+            if self._look:
+                # The loads follow the same steps as the check. However long those take, they use up no patience.
+                self._look.saw_change()
+                self._look = None
             wait_for_layer(self._loads, layer)
             if layer == self.num_layers - 1 and len(self._unheard) == len(self._cached):
                 self._unheard.clear()

@@ -25,6 +25,8 @@ from ._sources import BY_RANK_LOADERS, engine_start_ns, fingerprint_weights
 
 # These have been read: each token's row is its own, and they ask the pool for a layer's cache before they use it.
 _STOCK_BACKENDS = {"torch_native", "triton", "flashinfer", "fa3", "fa4", "flashmla", "trtllm_mla", "trtllm_mha"}
+# By heads, the mover needs an address for each head of each page, which for smaller pages is what takes the time.
+_LEAST_PAGE_TOKENS_BY_HEADS = 8
 
 
 class _Shape(NamedTuple):
@@ -140,7 +142,9 @@ def _described(
     for pool, shape in zip(pools, geometry.groups, strict=True):
         if shape.is_state or len({tensor.shape[1:] for tensor in pool.tensors}) > 1:
             return None
-        _, own, _, elements = pool.tensors[0].shape
+        _, own, tokens, elements = pool.tensors[0].shape
+        if own > 1 and tokens < _LEAST_PAGE_TOKENS_BY_HEADS:
+            return None
         totals = {1} if pool.form.startswith("latent") else {heads.get(layer) for layer in pool.layers}
         if len(totals) > 1 or not (total := totals.pop()) or own != max(1, total // ranks):
             return None
@@ -150,7 +154,7 @@ def _described(
 
 
 def _heads_by_layer(model: torch.nn.Module, ranks: int) -> dict[int, int]:
-    """SGLang's own projection gives each rank its run of heads. A model that pads them has more than it declares."""
+    """SGLang's own projection gives each rank its run of heads."""
     heads: dict[int, int] = {}
     for owner in model.modules():
         layers = [child for child in owner.children() if type(child) is RadixAttention]

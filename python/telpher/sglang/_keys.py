@@ -25,16 +25,23 @@ class KeyChain(Chain):
     def follows(self, request: Any) -> bool:
         return request.origin_input_ids is self._prompt and request.output_ids is self._output
 
+    def clear_of_media(self, end: int, page: int) -> int:
+        """Returns the last page's end, up to that one, which cuts no item. A model may attend both ways within one."""
+        for first, last, _ in reversed(self._marks.runs):
+            if first < end <= last:
+                end = first - first % page
+        return end
+
     def _tokens(self, start: int, end: int) -> npt.NDArray[np.int64]:
         length = len(self._prompt)
         parts = self._prompt[start:end], self._output[max(0, start - length) : max(0, end - length)]
         return np.concatenate([np.array(part, dtype=np.int64) for part in parts])
 
     def _extras(self, start: int, end: int, next_media: int) -> tuple[bytes, int]:
-        return b"".join(content for first, content in self._marks.items if start <= first < end), 0
+        return b"".join(content for first, _, content in self._marks.runs if start <= first < end), 0
 
     def _is_text(self) -> bool:
-        return not self._marks.items
+        return not self._marks.runs
 
 
 class KeySpace(Epochs):
@@ -56,7 +63,7 @@ class KeySpace(Epochs):
                 self._marks[request] = self._schedulers.decide(lambda: self._media.marks(request))
             marks = self._marks[request]
         if self.doubts_media:
-            marks = Marks((), min([marks.doubtful_from, *(first for first, _ in marks.items)]))
+            marks = Marks((), min([marks.doubtful_from, *(first for first, _, _ in marks.runs)]))
         root = self.root(request)
         return None if root is None else KeyChain(request, root, self._chunk_tokens, marks)
 

@@ -108,9 +108,7 @@ class Loads:
         for load in self._within:
             load.task.look = look
         tasks = [load.task for load in self._within]
-        # The loads follow the same steps as the check. However long those take, they must not use up the patience.
-        look.saw_change()
-        self._gate.open([(task.job, task.running.patience or 0) for task in tasks if task.job])
+        self._gate.open([(task.job, task.running.patience or 0) for task in tasks if task.job], look)
         return 0
 
     def end_step(self) -> None:

@@ -16,8 +16,8 @@ _MOST_REMEMBERED = 1 << 18
 
 
 class Marks(NamedTuple):
-    # Each item's first token and its digest.
-    items: tuple[tuple[int, bytes], ...] = ()
+    # The first and the last token of each run that an item fills, in order, with the item's digest.
+    runs: tuple[tuple[int, int, bytes], ...] = ()
     # No token from this one on is cached.
     doubtful_from: float = math.inf
 
@@ -29,14 +29,13 @@ class Media:
         self._contents: OrderedDict[object, bytes | None] = OrderedDict()
 
     def marks(self, request: Any) -> Marks:
-        items, doubtful_from = [], math.inf
+        runs, doubtful_from = [], math.inf
         for item in request.multimodal_inputs.mm_items:
-            first = min((start for start, _ in item.offsets or ()), default=0)
-            if (content := self._content(item)) is None:
-                doubtful_from = min(doubtful_from, first)
+            if (content := self._content(item)) and item.offsets:
+                runs += [(first, last, content) for first, last in item.offsets]
             else:
-                items.append((first, content))
-        return Marks(tuple(items), doubtful_from)
+                doubtful_from = min(doubtful_from, min((first for first, _ in item.offsets or ()), default=0))
+        return Marks(tuple(sorted(runs)), doubtful_from)
 
     def _content(self, item: Any) -> bytes | None:
         content = _digest(item)

@@ -12,11 +12,13 @@ from typing import NamedTuple
 import dill
 import pytest
 import torch
-from support import PATIENCE, eventually
+from support import PATIENCE, ROOT, eventually
 
 ON_GPU = "SGLANG_USE_CPU_ENGINE" not in os.environ
 _START_SECONDS = 900 if ON_GPU else 2 * PATIENCE
 _FORKS = multiprocessing.get_context("forkserver")
+# A fork server takes over no sys.path for what it imports in advance.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "python/tests"), os.environ.get("PYTHONPATH")]))
 _FORKS.set_forkserver_preload([f"{__package__}.inside"])
 _DEVICE = (
     {"dtype": "bfloat16", "mem_fraction_static": 0.1, "cuda_graph_max_bs_decode": 8}
@@ -96,6 +98,7 @@ class Engine:
         arguments = {
             **{"model_path": str(model), "host": "127.0.0.1", "max_total_tokens": 4096, "context_length": 2048},
             **{"skip_tokenizer_init": True, "log_level": "info", "enable_unified_cache_external_linker": True},
+            "max_running_requests": 16,
             **_DEVICE | linker_arguments(settings) | arguments,
         }
         self._pipe, theirs = _FORKS.Pipe()
@@ -113,15 +116,18 @@ class Engine:
     def log(self):
         return self._log.read_text()
 
+    def _last_words(self):
+        return "\n".join(line[:500] for line in self.log().splitlines()[-14:])
+
     def _receive(self, pipe, seconds=2 * PATIENCE if ON_GPU else PATIENCE):
         deadline = time.monotonic() + seconds
         while not pipe.poll(0.05):
             if not self._process.is_alive() or time.monotonic() > deadline:
-                raise RuntimeError(f"SGLang has failed, or hangs:\n{self.log()[-4000:]}")
+                raise RuntimeError(f"SGLang has failed, or hangs:\n{self._last_words()}")
         try:
             succeeded, result = pipe.recv()
         except (EOFError, ConnectionError):
-            raise RuntimeError(f"SGLang has failed:\n{self.log()[-4000:]}") from None
+            raise RuntimeError(f"SGLang has failed:\n{self._last_words()}") from None
         assert succeeded, result
         return result
 

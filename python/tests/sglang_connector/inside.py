@@ -1,5 +1,6 @@
 """An engine's own processes. They are forked after one import of SGLang, which takes ten times as long as a start."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -16,11 +17,14 @@ from telpher.connector.hooks import intercept
 from telpher.sglang import TelpherLinker
 from telpher.sglang._metrics import Counts
 
+from . import cpu
+
 # Each model that needs a missing kernel is a warning.
 logging.disable(logging.WARNING)
 import sglang.srt.models.registry  # noqa: E402
 
 logging.disable(logging.NOTSET)
+gc.freeze()
 
 
 def answer(pipe, subject):
@@ -42,6 +46,8 @@ def serve(pipe, rank_pipes, folder, variables, prepare, arguments):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     _open_schedulers(rank_pipes)
+    if arguments.get("device") == "cpu":
+        cpu.supply()
     dill.loads(prepare)()
     engine = sglang.srt.entrypoints.engine.Engine(**arguments)
     pipe.send((True, None))

@@ -5,15 +5,24 @@ import json
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 _SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 4}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
-_LATENT = {"kv_lora_rank": 32, "q_lora_rank": None, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_LATENT = {"model_type": "deepseek_v3", "first_k_dense_replace": 4, "moe_layer_freq": 1, "num_key_value_heads": 4}
+_LATENT |= {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+_LATENT |= {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}}
+_LATENT |= {"initializer_range": 0.06}
+_WINDOWS = {"model_type": "mellum", "head_dim": 64, "mlp_layer_types": ["dense"] * 4}
+_WINDOWS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_RECURRENT = {"model_type": "nemotron_h", "layers_block_type": ["mamba", "attention", "mlp", "mamba"], "head_dim": 64}
+_RECURRENT |= {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 64}
 _KINDS = {
     "llama": {"model_type": "llama"},
-    "window": {"model_type": "gemma2", "sliding_window": 40, "head_dim": 64},
-    "long window": {"model_type": "gemma2", "sliding_window": 100, "head_dim": 64},
-    "latent": {"model_type": "deepseek_v3", "first_k_dense_replace": 4, "num_key_value_heads": 4, **_LATENT},
+    "window": _WINDOWS | {"sliding_window": 40},
+    "long window": _WINDOWS | {"sliding_window": 100},
+    "latent": _LATENT,
+    "recurrent": _RECURRENT,
 }
 
 
@@ -21,6 +30,33 @@ def save_model(folder, kind, seed):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**_SMALL | _KINDS[kind])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+IMAGE_TOKENS = 64
+
+
+def save_model_with_eyes(folder):
+    torch.manual_seed(0)
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    words = [*(f"w{token}" for token in range(509)), *marks.values()]
+    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, extra_special_tokens=marks, bos_token="w2", eos_token="w1", pad_token="w0"
+    )
+    images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
+    transformers.Gemma3Processor(images, tokenizer, image_seq_length=IMAGE_TOKENS).save_pretrained(folder)
+    eye = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=_SMALL | {"head_dim": 64},
+        vision_config=eye | {"image_size": 64, "patch_size": 8, "vision_use_head": False},
+        **{"boi_token_index": 509, "eoi_token_index": 510, "image_token_index": 511},
+        mm_tokens_per_image=IMAGE_TOKENS,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.5)
+    model.save_pretrained(folder)
     return folder
 
 

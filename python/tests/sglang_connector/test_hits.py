@@ -58,10 +58,10 @@ def test_only_the_prompt_is_stored_if_asked(start):
 
 def test_engines_of_other_shapes_hit_each_others_chunks(start):
     start(tp_size=2, page_size=16).ask(prompt(200))
-    one = start(variables={"SGLANG_USE_HND_KVCACHE": "0"})
+    one = start(page_size=8)
     assert one.hit(prompt(200)) == 192
     one.ask(prompt(200, 1))
-    assert start(tp_size=2, page_size=4).hit(prompt(200, 1)) == 192
+    assert start(tp_size=2).hit(prompt(200, 1)) == 192
 
 
 def test_a_hit_from_the_directory_after_both_have_restarted(start, server):
