@@ -58,7 +58,7 @@ class Adapters:
         for number, table in enumerate([*tables, adapter.added_tokens_embeddings]):
             for name in sorted(table):
                 # It may be a view of its file or of a trainer's memory, which SGLang reads only when it is used.
-                tensor = table[name] = table[name].detach().clone(memory_format=torch.contiguous_format)
+                tensor = table[name] = table[name] if table[name].is_pinned() else table[name].detach().clone()
                 fingerprint.update(repr((number, name, tuple(tensor.shape), tensor.dtype)).encode())
-                fingerprint.update(tensor.cpu().view(-1).view(torch.uint8).numpy())
+                fingerprint.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
         return fingerprint.hexdigest()

@@ -68,10 +68,8 @@ class Calls:
 
     def flush(self) -> None:
         """Whoever has written to the weights has to flush, so they are read whole."""
-        link, epoch = self._link, self._link.keys.epoch
+        link = self._link
         self._loads.cancel_all()
         link.read_weights()
-        if link.keys.epoch != epoch:
-            self._stores.drop_unchecked()
         self._stores.drain()
         link.is_stale = False

@@ -1,6 +1,8 @@
 """Collects what decides the values in an engine's pages, and nothing else."""
 
 import importlib.metadata
+import inspect
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +25,7 @@ from ._fields import digest, spell, spell_table
 from ._pools import Pool
 from ._sources import BY_RANK_LOADERS, engine_start_ns, fingerprint_weights
 
-# These have been read: each token's row is its own, and they ask the pool for a layer's cache before they use it.
+# With these each token's row is its own, and they ask the pool for a layer's cache before they use it.
 _STOCK_BACKENDS = {"torch_native", "triton", "flashinfer", "fa3", "fa4", "flashmla", "trtllm_mla", "trtllm_mha"}
 # By heads, the mover needs an address for each head of each page, which for smaller pages is what takes the time.
 _LEAST_PAGE_TOKENS_BY_HEADS = 8
@@ -72,20 +74,22 @@ def describe_rank(
     try:
         fields["weights"] = settings.weights or fingerprint_weights(arguments, config, runner.model, started_ns)
         fields |= _model_fields(config, runner.model)
-    except (UnprovableError, TypeError) as cause:
+    except (UnprovableError, OSError, TypeError) as cause:
         doubts.append(str(cause))
     if settings.weights:
         # Only its name tells it from another model, and a URL may have a password in it.
         fields["source"] = digest((config.model_path.rstrip("/"), config.revision))
+    # They differ in more than rounding: only some let an image's tokens see each other, for one.
+    fields["backends"] = spell(_backends(runner), is_choice=True)
     fields["chunk_tokens"] = str(geometry.chunk_tokens)
     fields["layers"] = digest([(pool.component, pool.layers, pool.form) for pool in pools])
     is_bound = is_quantised or is_exact or arguments["load_format"] in BY_RANK_LOADERS or not has_stock_backends(runner)
     described = None if is_bound else _described(runner.model, pools, geometry, ranks)
     if not described:
-        logger.info("Telpher shares only with engines of this tensor-parallel size, page size, back end and hardware")
+        logger.info("Telpher shares only with engines of this tensor-parallel size, page size and hardware")
         orders = [[(tensor.shape[1:], tensor.stride()[1:]) for tensor in pool.tensors] for pool in pools]
         fields |= {"hardware": hardware(pools[0].tensors[0].device), "pages": digest(orders)}
-        fields |= {"backends": spell(_backends(runner), True), "expert_parallel_size": spell(arguments["ep_size"])}
+        fields["expert_parallel_size"] = spell(arguments["ep_size"])
         if arguments["load_format"] == "dummy":
             fields["dummy_weights"] = "True"
     pages = tuple(
@@ -123,15 +127,23 @@ def _backends(runner: Any) -> tuple[str, str]:
 
 
 def _model_fields(config: Any, model: torch.nn.Module) -> dict[str, str]:
-    whole = without_origin(config.hf_config.to_dict())
+    whole, text = (without_origin(part.to_dict()) for part in (config.hf_config, config.hf_text_config))
+    # SGLang writes its limit into the configuration, where few models read it.
+    for part in whole, text, *filter(lambda part: isinstance(part, dict), whole.values()):
+        part.pop("context_len", None)
     fields = dict(field for key, value in whole.items() for field in spell_table(f"config.{key}", value))
     fields |= {name: importlib.metadata.version(name) for name in ("sglang", "transformers")}
-    fields["text_config"] = digest(without_origin(config.hf_text_config.to_dict()))
+    fields["text_config"] = digest(text)
     fields["implementation"] = f"{type(model).__module__}.{type(model).__qualname__}"
     fields["quantization"] = spell(config.quantization, is_choice=True)
-    if has_long_rope(whole):
+    if has_long_rope(whole) or _names_the_length(model):
         fields["context_length"] = str(config.context_len)
     return fields
+
+
+def _names_the_length(model: torch.nn.Module) -> bool:
+    files = {inspect.getmodule(type(module)) for module in model.modules() if ".models." in type(module).__module__}
+    return not files or any(file is None or re.search(r"\bcontext_len\b", inspect.getsource(file)) for file in files)
 
 
 def _described(

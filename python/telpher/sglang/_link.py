@@ -91,6 +91,8 @@ class Link:
 
     def begin(self, request: Any) -> Progress | None:
         """Is for a request that waits. Returns None if it is not to be cached."""
+        if not self.watch.can_look():
+            self.watch.begin()
         if (progress := self.progress_of(request)) is None and (chain := self.keys.start(request)):
             length = len(request.origin_input_ids)
             limits = Limits(length if self.settings.offload_prompt_only else sys.maxsize)
@@ -105,7 +107,7 @@ class Link:
 
     def read_weights(self) -> None:
         """Compares every byte of every rank's weights, unless they are asleep."""
-        if not self.watch.is_asleep():
+        if self.watch.can_look():
             self.scheduler.device_module.synchronize()
             if any(self.ranks.gather(self.look(thorough=True).saw_change())):
                 self.note_new_weights()
@@ -115,8 +117,9 @@ class Link:
             logger.info("The weights have changed, so Telpher gives this engine keys of its own")
         self.keys.renew()
         self.keys.doubts_media = True
-        self.watch.begin()
-        self.is_stale = any(self.tree.total_size()) or not self.scheduler.is_fully_idle(ignore_waiting=True)
+        self.watch.end()
+        is_idle = self.scheduler.is_fully_idle(ignore_waiting=True) and self.scheduler.cur_batch_for_debug is None
+        self.is_stale = any(self.tree.total_size()) or not is_idle
 
     def count(self, job: Running, way: Way = Way.BEFORE) -> None:
         size = self.finder.bytes_of([source.chunk for source in job.sources])

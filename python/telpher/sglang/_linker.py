@@ -69,6 +69,9 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
 
     def _advance(self) -> None:
         """Is the first that the scheduler does for each step. With nothing under way, the ranks do not speak."""
+        if self._loads or self._stores:
+            # SGLang tries to admit again only when a request has ended, but jobs give slots back too.
+            self._scheduler.running_batch.batch_is_full = False
         self._retries.requeue()
         self._admission.end_step()
         self._loads.advance()

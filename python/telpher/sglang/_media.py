@@ -55,7 +55,7 @@ def _digest(item: Any) -> bytes | None:
     try:
         _feed(contents, [item.modality, item.format, item.feature, item.precomputed_embeddings])
         _feed(contents, item.model_specific_data)
-    except TypeError:
+    except (TypeError, ValueError):
         return None
     return contents.digest()
 

@@ -46,8 +46,8 @@ class Retries:
         scheduler.waiting_queue[:0] = requests
         scheduler.running_batch.batch_is_full = False
 
-    def hide(self, stream: Callable[..., None], streamer: object, requests: Sequence[Any], *rest: object) -> None:
-        stream(streamer, [one for one in requests if one not in self._void] if self._void else requests, *rest)
+    def hide(self, stream: Callable[..., None], streamer: Any, reqs: Sequence[Any], *rest: Any, **named: Any) -> None:
+        stream(streamer, [one for one in reqs if one not in self._void] if self._void else reqs, *rest, **named)
 
     def end_step(self, requests: Sequence[Any]) -> None:
         if self._void:

@@ -24,9 +24,12 @@ class _Store:
     pinned: Pinned
     has_started: bool = False
 
-    def state(self, wait: bool) -> State:
+    def state(self, epoch: int, wait: bool) -> State:
         if self.has_started:
             return self.task.job_state()
+        if self.task.epoch != epoch:
+            # Its check may have compared the new weights with themselves, or sampled past the change.
+            return State.FAILED
         return self.task.check_state(wait) if wait or self.pinned.has_ids() else State.PENDING
 
 
@@ -82,7 +85,8 @@ class Stores:
             for task in unchecked:
                 task.look = look
         stores, self._stores = self._stores, []
-        for store, state in zip(stores, agree(link.ranks, [store.state(wait) for store in stores]), strict=True):
+        states = agree(link.ranks, [store.state(link.keys.epoch, wait) for store in stores])
+        for store, state in zip(stores, states, strict=True):
             if state is State.GOOD and not store.has_started:
                 self._start(store)
             elif state is not State.PENDING:
@@ -114,10 +118,3 @@ class Stores:
         self.advance(wait=True)
         end([store.task.job for store in self._stores if store.task.job], _LATE_SECONDS)
         self.advance()
-
-    def drop_unchecked(self) -> None:
-        """Is for when a thorough look has seen what their samples may miss."""
-        for store in self._stores:
-            if not store.has_started:
-                store.pinned.release()
-        self._stores = [store for store in self._stores if store.has_started]

@@ -16,19 +16,23 @@ class Watch:
         self._witness: Witness | None = None
         self.begin()
 
-    def is_asleep(self) -> bool:
-        return "weights" in self._scheduler.weight_updater.offload_tags
-
     @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
     def begin(self) -> None:
-        """Takes the weights as they are. If they are asleep, whatever wakes counts as changed."""
+        """Takes the weights as they are, unless it has already."""
         with computing(self._scheduler):
-            self._witness = None if self.is_asleep() else Witness(self._weights())
+            self._witness = self._witness or Witness(self._weights())
+
+    def end(self) -> None:
+        """An update may take hundreds of calls, so the weights are read again only when a request comes."""
+        self._witness = None
+
+    def can_look(self) -> bool:
+        return self._witness is not None and "weights" not in self._scheduler.weight_updater.offload_tags
 
     @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
     def look(self, thorough: bool = False) -> Look:
         """Follows every forward pass that has been launched."""
-        if self._witness is None or self.is_asleep():
+        if self._witness is None or not self.can_look():
             return CHANGED
         with computing(self._scheduler):
             return self._witness.look(self._weights(), thorough)

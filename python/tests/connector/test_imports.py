@@ -20,7 +20,8 @@ def imported(package):
 
 
 @pytest.mark.parametrize(
-    ("package", "wanted", "barred"), [("connector", "psutil", {"vllm", "sglang"}), ("vllm", "connector", {"sglang"})]
+    ("package", "wanted", "barred"),
+    [("connector", "psutil", {"vllm", "sglang"}), ("vllm", "connector", {"sglang"}), ("sglang", "connector", {"vllm"})],
 )
 def test_no_package_names_another_engine(package, wanted, barred):
     names = set(imported(package))

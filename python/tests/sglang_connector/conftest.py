@@ -11,6 +11,7 @@ os.environ.update(
 os.environ.update(SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK="1", SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE="1")
 if "cuda" not in os.environ.get("TELPHER_REQUIRE", "").split(","):
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_NCCL_SO_PATH="none", SGLANG_CPU_OMP_THREADS_BIND="0|0")
+    os.environ.update(TORCHDYNAMO_DISABLE="1")
 
 
 class ModuleThatNeedsSglang(pytest.Module):

@@ -1,5 +1,8 @@
 """Supplies what SGLang lacks on a CPU without its compiled kernels."""
 
+import sys
+from unittest import mock
+
 import torch
 from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import Mamba2AttnBackend
@@ -13,9 +16,16 @@ def supply():
     AttentionBackendRegistry.register("torch_native", lambda attention, batch: AttnForwardMethod.MLA)
     for getter in "get_key_buffer", "get_value_buffer":
         intercept(SWAKVPool, getter, _by_full_slots)
+    torch.cuda.synchronize = torch.cpu.synchronize
+    for unused in "kda", "gdn":
+        sys.modules[f"sglang.srt.layers.attention.linear.{unused}_backend"] = mock.MagicMock()
     mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
     Mamba2AttnBackend.init_forward_metadata = lambda backend, batch: None
     Mamba2AttnBackend.forward = _recur
+    # Its adapters ask for page-locked memory.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    for maker in "tensor", "zeros":
+        intercept(torch, maker, lambda make, *arguments, pin_memory=False, **named: make(*arguments, **named))
 
 
 def _by_full_slots(get, pool, layer):

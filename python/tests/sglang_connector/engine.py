@@ -16,10 +16,11 @@ from support import PATIENCE, ROOT, eventually
 
 ON_GPU = "SGLANG_USE_CPU_ENGINE" not in os.environ
 _START_SECONDS = 900 if ON_GPU else 2 * PATIENCE
-_FORKS = multiprocessing.get_context("forkserver")
+# CUDA does not outlast a fork.
+_PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 # A fork server takes over no sys.path for what it imports in advance.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "python/tests"), os.environ.get("PYTHONPATH")]))
-_FORKS.set_forkserver_preload([f"{__package__}.inside"])
+_PROCESSES.set_forkserver_preload([f"{__package__}.inside"])
 _DEVICE = (
     {"dtype": "bfloat16", "mem_fraction_static": 0.1, "cuda_graph_max_bs_decode": 8}
     if ON_GPU
@@ -101,10 +102,10 @@ class Engine:
             "max_running_requests": 16,
             **_DEVICE | linker_arguments(settings) | arguments,
         }
-        self._pipe, theirs = _FORKS.Pipe()
-        self._ranks, ranks = zip(*(_FORKS.Pipe() for _ in range(arguments.get("tp_size", 1))), strict=True)
-        self._process = _FORKS.Process(
-            target=_serve, args=(theirs, ranks, folder, dict(variables), dill.dumps(prepare), arguments)
+        self._pipe, theirs = _PROCESSES.Pipe()
+        self._ranks, ranks = zip(*(_PROCESSES.Pipe() for _ in range(arguments.get("tp_size", 1))), strict=True)
+        self._process = _PROCESSES.Process(
+            target=_serve, args=(theirs, ranks, folder, dict(variables), dill.dumps(prepare), not ON_GPU, arguments)
         )
         self._process.start()
         try:

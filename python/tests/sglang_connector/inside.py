@@ -1,4 +1,4 @@
-"""An engine's own processes. They are forked after one import of SGLang, which takes ten times as long as a start."""
+"""An engine's own processes. On a CPU they are forked after one import of SGLang, which takes ten starts' time."""
 
 import gc
 import logging
@@ -7,11 +7,12 @@ import os
 import time
 import traceback
 from collections import Counter
+from functools import partial
 
 import dill
 import sglang.srt.arg_groups.pipeline
 import sglang.srt.entrypoints.engine
-from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 
 from telpher.connector.hooks import intercept
 from telpher.sglang import TelpherLinker
@@ -35,7 +36,7 @@ def answer(pipe, subject):
         pipe.send((False, traceback.format_exc()))
 
 
-def serve(pipe, rank_pipes, folder, variables, prepare, arguments):
+def serve(pipe, rank_pipes, folder, variables, prepare, is_forked, arguments):
     os.setsid()
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
     for descriptor in 1, 2:
@@ -43,16 +44,29 @@ def serve(pipe, rank_pipes, folder, variables, prepare, arguments):
     # Otherwise PyTorch listens on every address.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
     os.environ.update(variables, SGLANG_CACHE_DIR=str(folder.parent / "sglang"))
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *_, **__: None
-    _open_schedulers(rank_pipes)
-    if arguments.get("device") == "cpu":
-        cpu.supply()
-    dill.loads(prepare)()
+    if is_forked:
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+    _supply()
+    schedule = partial(_schedule, rank_pipes, prepare, not is_forked)
+    sglang.srt.entrypoints.engine.Engine.run_scheduler_process_func = staticmethod(schedule)
     engine = sglang.srt.entrypoints.engine.Engine(**arguments)
     pipe.send((True, None))
     while True:
         answer(pipe, engine)
+
+
+def _supply():
+    if "SGLANG_USE_CPU_ENGINE" in os.environ:
+        cpu.supply()
+
+
+def _schedule(pipes, prepare, is_new, *arguments, **named):
+    if is_new:
+        _supply()
+    _open_schedulers(pipes)
+    dill.loads(prepare)()
+    run_scheduler_process(*arguments, **named)
 
 
 def _open_schedulers(pipes):

@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 _SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 4}
@@ -30,6 +30,11 @@ def save_model(folder, kind, seed):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**_SMALL | _KINDS[kind])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    if kind == "recurrent":
+        # SGLang knows the layers by their names in published checkpoints.
+        saved = json.loads((folder / "config.json").read_text()) | _RECURRENT | {"mamba_n_groups": 2}
+        del saved["mtp_layers_block_type"], saved["time_step_limit"]
+        (folder / "config.json").write_text(json.dumps(saved))
     return folder
 
 
@@ -39,17 +44,17 @@ IMAGE_TOKENS = 64
 def save_model_with_eyes(folder):
     torch.manual_seed(0)
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-    words = [*(f"w{token}" for token in range(509)), *marks.values()]
-    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "w0"))
+    words = ["<pad>", "<eos>", "<bos>", *(f"w{token}" for token in range(3, 509)), *marks.values()]
+    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "<pad>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, extra_special_tokens=marks, bos_token="w2", eos_token="w1", pad_token="w0"
+        tokenizer_object=tokenizer, extra_special_tokens=marks, bos_token="<bos>", eos_token="<eos>", pad_token="<pad>"
     )
     images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
     transformers.Gemma3Processor(images, tokenizer, image_seq_length=IMAGE_TOKENS).save_pretrained(folder)
     eye = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.Gemma3Config(
-        text_config=_SMALL | {"head_dim": 64},
+        text_config=_SMALL | {"head_dim": 64, "initializer_range": 0.02},
         vision_config=eye | {"image_size": 64, "patch_size": 8, "vision_use_head": False},
         **{"boi_token_index": 509, "eoi_token_index": 510, "image_token_index": 511},
         mm_tokens_per_image=IMAGE_TOKENS,
@@ -57,6 +62,9 @@ def save_model_with_eyes(folder):
     model = transformers.Gemma3ForConditionalGeneration(config)
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.5)
     model.save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): weights[name] for name in weights}
+    save_file(renamed, folder / "model.safetensors")
     return folder
 
 

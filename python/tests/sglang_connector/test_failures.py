@@ -112,7 +112,7 @@ def test_a_directory_without_room(start, server, tmp_path):
         engine.ask(prompt(200, seed))
     engine.flush()
     assert engine.hit(prompt(200)) < 192
-    assert stats(server.socket).dropped_writes
+    assert not chunk_files(tmp_path / "full")
 
 
 def test_a_server_that_dies_and_comes_back(start, server):
@@ -182,15 +182,23 @@ def test_others_run_while_a_request_loads_and_an_abort_frees_its_slots(start):
 
 
 def test_a_load_gives_way_to_the_last_request_that_decodes(start):
-    engine = start(max_total_tokens=512, schedule_conservativeness=0.01)
+    engine = start(max_total_tokens=512)
     engine.force("before")
     engine.ask(prompt(200))
-    right = engine.recompute(prompt(10, 1), 400)
+    right = engine.recompute(prompt(10, 1), 330)
     engine.flush()
     engine.inside(hold_loads_back)
     engine.inside(lambda own: intercept(own.telpher._loads, "cancel_all", lambda cancel: let_loads_go(own, cancel)))
-    engine.send(request(prompt(200)), request(prompt(10, 1), 400))
-    assert engine.answers()[1].tokens == right.tokens
+    engine.inside(expect_short_answers)
+    engine.send(request(prompt(10, 1), 330), request(prompt(200)))
+    assert engine.answers()[0].tokens == right.tokens
+    assert "Retract requests" not in engine.log()
+
+
+def expect_short_answers(_):
+    from sglang.srt.managers import schedule_policy
+
+    schedule_policy.CLIP_MAX_NEW_TOKENS = 8
 
 
 def let_loads_go(scheduler, cancel):

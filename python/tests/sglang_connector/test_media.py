@@ -23,18 +23,18 @@ def showing(colour, before=100, after=1, **fields):
 
 
 def test_images(start, model):
-    first = start(model, skip_tokenizer_init=False)
+    first = start(model, skip_tokenizer_init=False, enable_multimodal=True)
     red = first.ask(None, **showing("red"))
     green = first.ask(None, **showing("green", mm_hashes=["ca7"]))
-    assert red.logprobs != green.logprobs
-    assert first.ask(None, **showing("blue", mm_hashes=["ca7"])).tokens == green.tokens, "SGLang takes the word"
+    assert red.logprobs != pytest.approx(green.logprobs, abs=0.01)
+    assert first.ask(None, **showing("blue", mm_hashes=["ca7"])).cached > 256, "SGLang takes the word"
 
-    engine = start(model, skip_tokenizer_init=False)
+    engine = start(model, skip_tokenizer_init=False, enable_multimodal=True)
     assert engine.ask(None, **showing("red")).check(red) == 256
     engine.flush()
-    assert engine.hit(None, **showing("blue", mm_hashes=["ca7"])) == 64
+    assert engine.hit(None, **showing("blue", mm_hashes=["ca7"])) == 96
     engine.flush()
-    assert engine.hit(None, **showing("yellow")) == 64
+    assert engine.hit(None, **showing("yellow")) == 96
     engine.flush()
     # The first two chunks are the same, and the second ends within the image.
     assert 64 < engine.hit(None, **showing("red", after=2)) <= 103 < 128 < 100 + IMAGE_TOKENS

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from servers import stats
 
-from .engine import prompt
+from .engine import prompt, request
 from .test_failures import pause
 
 OLD, NEW = prompt(200), prompt(200, 1)
@@ -121,6 +121,25 @@ def test_what_the_tree_has_of_earlier_weights_is_not_stored(start, server):
     engine.flush()
     assert engine.hit(OLD + NEW) == 0
     assert stats(server.socket).chunks > chunks
+
+
+def test_chunks_that_wait_for_their_check_when_another_sees_the_change(start, server):
+    engine = start()
+    engine.inside(lambda own: setattr(own.telpher._stores, "advance", lambda: None))
+    engine.inside(train)
+    engine.send(request(NEW))
+    engine.end()
+
+    def see_change(scheduler):
+        link = scheduler.telpher._link
+        link.read_weights()
+        link.watch.begin()
+        del scheduler.telpher._stores.advance
+        return bool(scheduler.telpher._stores)
+
+    assert engine.inside(see_change)
+    engine.settle()
+    assert stats(server.socket).chunks == 0
 
 
 def test_calls_that_change_nothing_keep_the_keys(start):
