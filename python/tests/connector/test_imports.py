@@ -31,6 +31,7 @@ def test_no_package_names_another_engine(package, wanted, barred):
 
 def test_the_core_loads_without_an_engine(need):
     need("torch")
+    need("transformers")
     done = run_python("""
         import importlib, pkgutil, telpher.connector
         sys.modules.update(vllm=None, sglang=None)

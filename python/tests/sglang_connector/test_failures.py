@@ -182,15 +182,15 @@ def test_others_run_while_a_request_loads_and_an_abort_frees_its_slots(start):
 
 
 def test_a_load_gives_way_to_the_last_request_that_decodes(start):
-    engine = start(max_total_tokens=512)
+    engine = start(max_total_tokens=300)
     engine.force("before")
     engine.ask(prompt(200))
-    right = engine.recompute(prompt(10, 1), 330)
+    right = engine.recompute(prompt(10, 1), 120)
     engine.flush()
     engine.inside(hold_loads_back)
     engine.inside(lambda own: intercept(own.telpher._loads, "cancel_all", lambda cancel: let_loads_go(own, cancel)))
     engine.inside(expect_short_answers)
-    engine.send(request(prompt(10, 1), 330), request(prompt(200)))
+    engine.send(request(prompt(10, 1), 120), request(prompt(200)))
     assert engine.answers()[0].tokens == right.tokens
     assert "Retract requests" not in engine.log()
 
