@@ -19,7 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _need(part: str) -> ModuleType:
-    """Returns the module of an optional part: `torch`, `transformers`, `vllm`, or `cuda`, whose module is torch.
+    """Returns the module of an optional part: `torch`, `transformers`, `vllm`, `sglang`, or `cuda` (torch).
 
     If the part is missing, the test is skipped, or fails when the comma list TELPHER_REQUIRE names it.
     """
