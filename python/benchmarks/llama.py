@@ -23,6 +23,13 @@ def config_of(sizes: dict[str, int]) -> LlamaConfig:
     return LlamaConfig(architectures=["LlamaForCausalLM"], max_position_embeddings=131072, **heads, **sizes)
 
 
+def randomize(model: torch.nn.Module) -> None:
+    """An engine's dummy weights are so small that the answer would not depend on the prompt."""
+    torch.manual_seed(0)
+    for weights in model.parameters():
+        weights.data.normal_(0, 0.02) if weights.dim() > 1 else weights.data.fill_(1)
+
+
 @torch.no_grad()
 def resume(device: torch.device, quick: bool, rounds: int) -> Iterator[Row]:
     length = 512 if quick else 16384

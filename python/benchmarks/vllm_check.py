@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cache_server import telpher_server
 from llama import FULL, config_of
 from vllm import LLM, SamplingParams
 from vllm_engines import connector
-from vllm_server import telpher_server
 
 import telpher
 from telpher.connector.candidates import Check

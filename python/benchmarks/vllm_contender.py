@@ -5,10 +5,11 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
+from contest import ON_DEVICE, TELPHER
 from llama import FULL, config_of
 from vllm.platforms import current_platform
 from vllm_engines import Engine, connector, counters
-from vllm_workloads import Figures, Workloads
+from workloads import Figures, Workloads
 
 _loop = asyncio.new_event_loop()
 _workloads: Workloads
@@ -19,10 +20,10 @@ def device_gib() -> float | None:
     return None if current_platform.is_cpu() else current_platform.get_device_total_memory() / 2**30
 
 
-def start(options: argparse.Namespace, folder: str, socket: Path | None, own_offload: bool) -> None:
+def start(options: argparse.Namespace, folder: str, name: str, socket: Path) -> None:
     """Without either offload, the device has room for what the others keep in RAM."""
     global _workloads
-    offloads = bool(socket or own_offload)
+    offloads = name != ON_DEVICE
     arguments: dict[str, Any] = {
         "max_model_len": options.tokens * 9 // 8 + 1,
         "enforce_eager": options.eager,
@@ -30,9 +31,9 @@ def start(options: argparse.Namespace, folder: str, socket: Path | None, own_off
         # Beside a cache of fixed size, this says only how much has to be free at the start.
         "gpu_memory_utilization": 0.1,
     }
-    if socket:
+    if name == TELPHER:
         arguments["kv_transfer_config"] = connector(socket, compression=not options.plain)
-    if own_offload:
+    elif offloads:
         arguments["kv_offloading_size"] = options.ram_gib
     if not options.model:
         config_of(FULL).save_pretrained(folder)

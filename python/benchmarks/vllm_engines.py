@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import workloads
+from llama import randomize
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.sampling_params import RequestOutputKind
@@ -34,13 +35,6 @@ class Extension:
         randomize(self.model_runner.model)
 
 
-def randomize(model: torch.nn.Module) -> None:
-    """vLLM's dummy weights are so small that the answer would not depend on the prompt."""
-    torch.manual_seed(0)
-    for weights in model.parameters():
-        weights.data.normal_(0, 0.02) if weights.dim() > 1 else weights.data.fill_(1)
-
-
 def connector(socket: Path, **settings: object) -> KVTransferConfig:
     return KVTransferConfig(
         kv_connector="TelpherConnector",
@@ -59,15 +53,8 @@ def counters() -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Reply:
-    # When the request was sent, and then when each piece of its answer came.
-    times: list[float]
-    first_token: tuple[int, float]
-    cached_tokens: int
+class Reply(workloads.Reply):
     transfer_params: dict[str, Any] | None
-
-    def seconds_to_first_token(self) -> float:
-        return self.times[1] - self.times[0]
 
 
 class Engine:
@@ -106,7 +93,6 @@ class Engine:
         return Reply(times, first_token, results[0].num_cached_tokens, results[-1].kv_transfer_params)
 
     async def empty_device(self) -> None:
-        """Leaves it as if every prompt had been evicted from the device."""
         if not await self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM refused to reset its prefix cache")
         await self.llm.collective_rpc("wipe")

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm_contender import device_gib as device_gib
 from vllm_engines import Engine, connector
-from vllm_workloads import tokens
+from workloads import tokens
 
 _loop = asyncio.new_event_loop()
 _engine: Engine

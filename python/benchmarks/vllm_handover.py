@@ -18,7 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_server import telpher_server
+from cache_server import telpher_server
 
 TELPHER, NIXL = "Telpher", "NIXL"
 ALONE, HANDED = "first token from the prefill engine alone", "first token through the hand-over"

@@ -1,4 +1,4 @@
-"""What the vLLM benchmark asks of each engine. A round of a workload gives one figure for each of its rows.
+"""What contest.py asks of each engine. A round of a workload gives one figure for each of its rows.
 
 Round 0 only warms up, and fills the cache.
 """
@@ -10,14 +10,31 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-
-from vllm_engines import Engine, Reply
+from typing import Protocol
 
 # The last request's store must not count against the next.
 _REST_SECONDS = 0.5
 _DOCUMENTS, _ANSWER_TOKENS, _DECODERS, _MISSES = 24, 16, 8, 4
 
 Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Reply:
+    # When the request was sent, and then when each piece of its answer came.
+    times: list[float]
+    first_token: tuple[int, float]
+    cached_tokens: int
+
+    def seconds_to_first_token(self) -> float:
+        return self.times[1] - self.times[0]
+
+
+class Engine(Protocol):
+    async def ask(self, prompt: list[int], answer_tokens: int = 1, may_store: bool = True) -> Reply: ...
+
+    async def empty_device(self) -> None:
+        """Leaves it as if every prompt had been evicted from the device."""
 
 
 def tokens(count: int, *seed: object) -> list[int]:

@@ -1,4 +1,4 @@
-"""The vLLM benchmark's handling of its engines, with stand-ins for them."""
+"""The benchmarks' handling of their engines, with stand-ins for them."""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +25,7 @@ class StandIn(ThreadPoolExecutor):
 @pytest.mark.parametrize(("fails_at", "figures"), [("start", []), (("crowd", 1), [7])])
 def test_one_engines_failure_leaves_the_other_figures(monkeypatch, capsys, fails_at, figures):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    benchmark = import_module("vllm_ttft")
+    benchmark = import_module("contest")
     results, options = benchmark.Results(), argparse.Namespace(only=["crowd"], rounds=2)
     benchmark.compete({"frail": StandIn(fails_at), "sound": StandIn()}, options, Path("socket"), results)
     assert (results.table["a miss, ms"]["sound"], results.table["a miss, ms"].get("frail", [])) == ([7, 7], figures)

@@ -1,4 +1,4 @@
-"""Runs the server of a vLLM benchmark."""
+"""Runs the server of an engine's benchmark."""
 
 import subprocess
 import tempfile
