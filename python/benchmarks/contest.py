@@ -21,7 +21,7 @@ from cache_server import telpher_server
 
 import telpher
 
-ON_DEVICE, TELPHER = "all on the device", "Telpher"
+ON_DEVICE, TELPHER, NO_CACHE = "all on the device", "Telpher", "no cache"
 WORKLOADS = ("first_token", "crowd", "mixed")
 # The default model's weights, graphs and activations.
 _ENGINE_GIB = 20

@@ -51,6 +51,8 @@ class Workloads:
     # The length of a long prompt. The other lengths follow it.
     length: int
     offloads: bool
+    # An engine that caches nothing has only the rows of misses.
+    caches: bool = True
     # What went wrong. The run goes on, since its other figures still say something.
     faults: list[str] = field(default_factory=list)
 
@@ -61,6 +63,8 @@ class Workloads:
         if miss.cached_tokens:
             self.faults.append(f"a new prompt hit {miss.cached_tokens} tokens")
         figures = {"a miss, ms": 1e3 * miss.seconds_to_first_token()}
+        if not self.caches:
+            return figures
         prompts = {new: prefix + tokens(new, "question", new) for new in (8, self.length // 32, self.length // 8)}
         # Another engine may have tuned its kernels differently, so each is held to its own prefix cache.
         wanted = await self._ask_own_cache(prompts) if self.offloads else {}
@@ -90,6 +94,8 @@ class Workloads:
 
     async def crowd(self, round_number: int) -> Figures:
         """Users ask about the documents in turn, and ask again at once. Together these overflow an offload's device."""
+        if not self.caches:
+            return {}
         documents = [tokens(self.length // 2, "document", number) for number in range(_DOCUMENTS)]
         figures = {}
         for users in (1, 4, 8) if round_number else (8,):
