@@ -12,6 +12,7 @@ const (
 	OpRename   Op = "rename"
 	OpRemove   Op = "remove"
 	OpTouch    Op = "touch"
+	OpSync     Op = "fsync"
 	OpSpace    Op = "statfs"
 	OpResolve  Op = "resolve"
 	OpLock     Op = "lock"
@@ -113,6 +114,11 @@ func (f Faulty) Remove(path string) error {
 // Touch implements FS.
 func (f Faulty) Touch(path string) error {
 	return f.intercept(&Call{Op: OpTouch, Path: path}, func(*Call) error { return f.FS.Touch(path) })
+}
+
+// Sync implements FS.
+func (f Faulty) Sync(path string) error {
+	return f.intercept(&Call{Op: OpSync, Path: path}, func(*Call) error { return f.FS.Sync(path) })
 }
 
 // Space implements FS.

@@ -210,6 +210,14 @@ func (m *Mem) Touch(path string) error {
 	})
 }
 
+// Sync implements FS.
+func (m *Mem) Sync(path string) error {
+	return m.visitExisting(OpSync, path, func(s spot) error {
+		s.node.unsynced = false
+		return nil
+	})
+}
+
 // Space implements FS.
 func (m *Mem) Space(path string) (space Space, err error) {
 	err = m.visitExisting(OpSpace, path, func(s spot) error {

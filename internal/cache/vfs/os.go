@@ -97,6 +97,20 @@ var localKinds = []uint32{
 
 const zfsMagic = 0x2fc12fc1
 
+// Sync implements FS.
+func (OS) Sync(path string) error {
+	file, err := os.OpenFile(path, unix.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Some file systems have nothing to sync for a folder, and say so.
+	if err := file.Sync(); !errors.Is(err, unix.EINVAL) && !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return nil
+}
+
 // Space implements FS.
 func (OS) Space(path string) (Space, error) {
 	var s unix.Statfs_t

@@ -27,6 +27,8 @@ type FS interface {
 	Remove(path string) error
 	// Touch sets a file's time to the file system's present.
 	Touch(path string) error
+	// Sync makes a file's content, or the names in a folder, outlast a power cut.
+	Sync(path string) error
 	// Space describes the file system that holds path.
 	Space(path string) (Space, error)
 	// Resolve returns path without symbolic links.
