@@ -25,6 +25,7 @@ extern "C" {
 #define TELPHER_ABI_VERSION 1
 
 #define TELPHER_KEY_BYTES 32
+#define TELPHER_TENANT_BYTES 16
 #define TELPHER_DIGEST_BYTES 33 /* hexadecimal, with its NUL */
 
 /* Room for an agent's address and a region's key, which are text. */
@@ -75,6 +76,32 @@ enum {
     TELPHER_EVENT_EVICTED = 2, /* says that lookups no longer find it */
     TELPHER_EVENT_LOST = 3, /* says that events are missing here, because the subscriber fell 65,536 behind or
                              * the server was down. Look up again whatever matters */
+};
+
+/* A Miss is why a lookup did not find a chunk. Later releases may add more. */
+enum {
+    TELPHER_MISS_NONE = 0, /* says that every key was found */
+    TELPHER_MISS_NEVER_STORED = 1, /* says that this host knows nothing of the chunk. It may have left long ago, or
+                             * before a restart */
+    TELPHER_MISS_EVICTED = 2, /* says that it had to make room */
+    TELPHER_MISS_EXPIRED = 3, /* says that its time to live has passed */
+    TELPHER_MISS_FORGOTTEN = 4, /* says that it was erased, or is being erased */
+    TELPHER_MISS_DROPPED = 5, /* says that its store got no room */
+    TELPHER_MISS_DAMAGED = 6, /* says that it could not be read or decoded */
+    TELPHER_MISS_INCOMPLETE = 7, /* says that some rank or group has not stored its share, or is storing it now */
+    TELPHER_MISS_OTHER_IDENTITY = 8, /* says that the key is here for the same model with other weights or settings */
+    TELPHER_MISS_TIER_DOWN = 9, /* says that a tier which had it, or may have it, does not work */
+    TELPHER_MISS_SERVER_DOWN = 10, /* says that the server is down, or did not answer in time */
+};
+
+/* A Priority is what an engine knows about the future of some chunks. Later releases may add more. */
+enum {
+    TELPHER_PRIORITY_NONE = 0, /* changes nothing */
+    TELPHER_PRIORITY_LOW = 1, /* chunks leave RAM first, unless they are used again. It suits a session that has
+                             * ended */
+    TELPHER_PRIORITY_NORMAL = 2, /* takes an earlier HIGH or WAITING back */
+    TELPHER_PRIORITY_HIGH = 3, /* chunks leave RAM only after all others. It suits a session that will return */
+    TELPHER_PRIORITY_WAITING = 4, /* chunks leave even after those. It suits a request in the engine's queue */
 };
 
 /* Stats describes the whole cache: through a server, that is every client's use of it. A part is one rank's
@@ -149,6 +176,15 @@ typedef struct {
 
 /* End of what is generated. */
 
+/* Limits one tenant on one host. Zero sets no limit. */
+typedef struct {
+    size_t size;
+    const uint8_t *tenant; /* TELPHER_TENANT_BYTES, with zeros for the chunks without any; NULL is each tenant that has no quota */
+    int64_t ram_bytes, disk_bytes;
+    int64_t ttl_ns;    /* replaces the cache's */
+    const char *label; /* stands for the tenant in metrics */
+} telpher_quota;
+
 typedef struct {
     size_t size;
     int64_t ram_bytes; /* the arena */
@@ -167,6 +203,9 @@ typedef struct {
     int64_t shared_capacity_bytes; /* for all of them together; required with it */
     const char *s3_url;            /* s3://bucket/prefix, reached as the AWS_ variables say; not with a server */
     int64_t no_compression;        /* this cache's stores keep the plain bytes; with a server too */
+    const telpher_quota *quotas;   /* not with a server */
+    size_t quota_count;
+    int64_t ttl_ns; /* how long a chunk lives after its store; not with a server */
 } telpher_options;
 
 /* A set of tensors that share their block ids. An opaque one sets the fields up to replicated, and a described one the others. */
@@ -236,6 +275,9 @@ typedef struct {
     int32_t peek;    /* do not count this as a use of the chunks */
     int64_t local;   /* look only in this host's RAM and directories */
     int64_t until_loaded; /* the hold also ends, chunk by chunk, as another cache or a peer loads every rank's share */
+    const uint8_t *tenant; /* TELPHER_TENANT_BYTES, or NULL for none */
+    int64_t priority;      /* a TELPHER_PRIORITY_ for the hits in RAM */
+    int64_t priority_ns;   /* how long HIGH and WAITING last */
 } telpher_query;
 
 typedef struct {
@@ -244,6 +286,7 @@ typedef struct {
     double ram_rate, disk_rate; /* bytes a second lately loaded, or 0 if unknown */
     telpher_handle hold;        /* zero unless the query had hold_ns */
     double peer_rate, shared_rate, s3_rate;
+    int64_t miss; /* a TELPHER_MISS_: why the first key that missed did */
 } telpher_match;
 
 typedef struct {
@@ -266,7 +309,33 @@ typedef struct {
     int32_t unordered; /* follow no stream: the blocks are ready */
     int32_t wait;      /* a store waits for room, instead of dropping chunks */
     int64_t by_layer;  /* a load delivers the first layers of all its chunks first */
+    const uint8_t *tenant; /* TELPHER_TENANT_BYTES, or NULL for none */
+    int64_t ttl_ns;        /* how long a store's chunks live */
+    int64_t saves_ns;      /* how much of the engine's time a load saves, for the status */
 } telpher_request;
+
+/* Names chunks: with a namespace a prefix, and with a cache all that fit each field which is set. */
+typedef struct {
+    size_t size;
+    const uint8_t *tenant; /* TELPHER_TENANT_BYTES; NULL is none with a namespace, and any with a cache */
+    const uint8_t *keys;   /* TELPHER_KEY_BYTES each */
+    size_t key_count;
+    /* With a namespace, as in a query. */
+    const int32_t *groups;
+    size_t group_count;
+    int64_t each;
+    /* With a cache: the identities with this label or model, and those with these digests. */
+    const char *model;
+    const char *const *identities;
+    size_t identity_count;
+} telpher_selection;
+
+/* Flags of telpher_forget. */
+enum {
+    TELPHER_FORGET_ALL = 1,      /* has to be set to forget everything */
+    TELPHER_FORGET_EXPIRED = 2,  /* only what has expired, from the shared directory and the bucket */
+    TELPHER_FORGET_THIS_HOST = 4 /* leaves other hosts' RAM and directories out */
+};
 
 typedef struct {
     size_t size;
@@ -416,6 +485,21 @@ telpher_status telpher_key_bytes(const char *key, int64_t *bytes);
 /* Starts a job that is done when a cache's stores so far are in their files, or when the jobs so far of an
  * endpoint, or of all an agent's endpoints, are done. It fails if one of them has since the last flush. */
 telpher_status telpher_flush(telpher_handle cache_endpoint_or_agent, telpher_handle *job);
+
+/* Gives the tag for a tenant's name or cache salt. It is a hash, and zeros for the empty text. */
+telpher_status telpher_tenant_of(const char *text, size_t bytes, uint8_t tenant[TELPHER_TENANT_BYTES]);
+
+/* Start a job that has a report: see docs/operating.md. A pin for 0 ns ends earlier ones.
+ * An erasure that did not reach every place ends with TELPHER_UNAVAILABLE, and its report lists those. */
+telpher_status telpher_describe(telpher_handle cache, telpher_handle *job);
+telpher_status telpher_forget(telpher_handle cache, const telpher_selection *selection, int32_t flags, telpher_handle *job);
+telpher_status telpher_pin(telpher_handle cache_or_space, const telpher_selection *selection, int64_t for_ns,
+                           telpher_handle *job);
+telpher_status telpher_prefetch(telpher_handle cache_or_space, const telpher_selection *selection, telpher_handle *job);
+
+/* Gives the report of such a job as JSON, also if it failed, or returns TELPHER_PENDING.
+ * The text is valid until the job is freed. */
+telpher_status telpher_job_report(telpher_handle job, const char **json);
 
 /* Starts a job that is done when the whole arena is page-locked. Other jobs work before that, but more slowly. */
 telpher_status telpher_ready(telpher_handle worker, telpher_handle *job);

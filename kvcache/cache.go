@@ -34,6 +34,10 @@ type Cache struct {
 	closeOnce sync.Once
 	// numbers is the source of hold, lease and job numbers.
 	numbers atomic.Uint64
+	// steering counts the erasures, pins and prefetches under way.
+	steering atomic.Int32
+	// retiring has the lost sessions whose arenas are still being unlocked.
+	retiring sync.WaitGroup
 	// lostWrites is set when a session is lost with unflushed stores, until a Flush reports that.
 	lostWrites atomic.Bool
 
@@ -105,11 +109,19 @@ func (c *Cache) Flush(ctx context.Context) error {
 	return err
 }
 
-func (l *link) flush(ctx context.Context) error {
-	// Closing waits for the link's users, so it has to end this wait.
+// bound returns a context that ends with the link too. Closing waits for the link's users, so it has to end their waits.
+func (l *link) bound(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(l.life, func() { cancel(context.Cause(l.life)) })()
+	stop := context.AfterFunc(l.life, func() { cancel(context.Cause(l.life)) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}
+
+func (l *link) flush(ctx context.Context) error {
+	ctx, cancel := l.bound(ctx)
+	defer cancel()
 	l.awaitAnnounced(ctx)
 	unflushed := l.unflushed.Swap(false)
 	err := l.Flush(ctx)

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
-	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -17,11 +16,11 @@ func served(t *testing.T, test func(*site)) {
 	runSite(t, dev, "server", test)
 }
 
-// forget starts to erase the one identity in the arena.
+// forget starts to erase everything.
 func (s *site) forget() <-chan error {
-	what, done := proto.Erasure{Stem: testutil.Must(s.server.Owner.Identities(0))(s)[0].Digest.Stem()}, make(chan error, 1)
+	what, done := kvcache.Erasure{All: true}, make(chan error, 1)
 	go func() {
-		_, err := s.server.Owner.Forget(s.Context(), what)
+		_, err := s.cache.Forget(s.Context(), what)
 		done <- err
 	}()
 	return done

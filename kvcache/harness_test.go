@@ -85,6 +85,7 @@ func (s *site) open(opts kvcache.Options) {
 			RAMBytes: opts.RAMBytes, Dirs: opts.Dirs, CapacityBytes: opts.CapacityBytes, MinFreeBytes: opts.MinFreeBytes,
 			WriteBytesPerDay: opts.WriteBytesPerDay, DirectIO: opts.DirectIO, Threads: opts.Threads, Policy: opts.Policy,
 			SharedDir: opts.SharedDir, SharedCapacityBytes: opts.SharedCapacityBytes, Backends: opts.Backends,
+			Quotas: opts.Quotas, DefaultQuota: opts.DefaultQuota, TTL: opts.TTL,
 			Log: opts.Logger, FS: s.faults.system(), Stall: s.stall,
 		})
 		opts = kvcache.Options{Server: s.server.Socket, NoCompression: opts.NoCompression, Timeout: opts.Timeout, Logger: opts.Logger}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/partmover"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -21,7 +22,8 @@ type Job struct {
 	// progress is nil for a store.
 	progress *partmover.Progress
 
-	number uint64
+	number    uint64
+	submitted time.Time
 	// cancel ends the job soon. The items that it gives up fail with the cause.
 	cancel context.CancelCauseFunc
 	// done closes when the results are in, and nothing can touch the job's blocks any more.

@@ -43,10 +43,11 @@ func (c *Cache) start(first proto.Session, failure error) {
 	go c.supervise(l)
 }
 
-// supervise replaces each lost session with a new one. It unmaps the old arena
-// first, so that a server's restart does not double the memory.
+// supervise replaces each lost session with a new one. It does not wait until the old arena is unlocked and unmapped,
+// which takes seconds, where a server that has been replaced is back at once.
 func (c *Cache) supervise(l *link) {
 	defer close(c.stopped)
+	defer c.retiring.Wait()
 	for c.life.Err() == nil {
 		if l != nil {
 			select {
@@ -122,10 +123,12 @@ func (c *Cache) retire(l *link) {
 	if l.unflushed.Load() && l.Caps().WritesBehind {
 		c.lostWrites.Store(true)
 	}
-	for _, p := range l.pins {
-		p.close()
-	}
-	l.Close()
+	c.retiring.Go(func() {
+		for _, p := range l.pins {
+			p.close()
+		}
+		l.Close()
+	})
 }
 
 // acquire returns the current link, whose arena stays mapped until users.Done is called.

@@ -102,8 +102,8 @@ func (r *run) locateKeys(group int, keys []Key) [][]slice {
 	w := r.worker
 	g := &w.groups[group]
 	f, err := w.namespace.find(r.ctx, r.link, search{
-		Query: proto.Query{Shelves: []proto.Shelf{g.own[0].shelf}, Keys: keys, Label: w.namespace.label, Each: true, Peek: true},
-		host:  w.host, shelvesOf: func(s source) []proto.Shelf { return appendShelves(nil, g.needs(s[group])) },
+		Query: proto.Query{Shelves: ownedBy(r.options.Tenant, []proto.Shelf{g.own[0].shelf}), Keys: keys, Label: w.namespace.label, Each: true, Peek: true},
+		host:  w.host, shelvesOf: func(s source) []proto.Shelf { return ownedBy(r.options.Tenant, appendShelves(nil, g.needs(s[group]))) },
 	})
 	if err != nil {
 		return nil // The leases will say what is wrong.

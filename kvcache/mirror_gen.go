@@ -38,6 +38,53 @@ const (
 	Lost EventKind = proto.Lost
 )
 
+// A Miss is why a lookup did not find a chunk. Later releases may add more.
+// It is a uint8, whose String method returns its name as metrics have it, such as "never_stored".
+type Miss = proto.Miss
+
+// The reasons for a miss.
+const (
+	// NoMiss says that every key was found.
+	NoMiss Miss = proto.NoMiss
+	// NeverStored says that this host knows nothing of the chunk. It may have left long ago, or before a restart.
+	NeverStored Miss = proto.NeverStored
+	// WasEvicted says that it had to make room.
+	WasEvicted Miss = proto.WasEvicted
+	// WasExpired says that its time to live has passed.
+	WasExpired Miss = proto.WasExpired
+	// WasForgotten says that it was erased, or is being erased.
+	WasForgotten Miss = proto.WasForgotten
+	// WasDropped says that its store got no room.
+	WasDropped Miss = proto.WasDropped
+	// WasDamaged says that it could not be read or decoded.
+	WasDamaged Miss = proto.WasDamaged
+	// Incomplete says that some rank or group has not stored its share, or is storing it now.
+	Incomplete Miss = proto.Incomplete
+	// OtherIdentity says that the key is here for the same model with other weights or settings.
+	OtherIdentity Miss = proto.OtherIdentity
+	// TierDown says that a tier which had it, or may have it, does not work.
+	TierDown Miss = proto.TierDown
+	// ServerDown says that the server is down, or did not answer in time.
+	ServerDown Miss = proto.ServerDown
+)
+
+// A Priority is what an engine knows about the future of some chunks. Later releases may add more.
+type Priority = proto.Priority
+
+// The priorities.
+const (
+	// NoPriority changes nothing.
+	NoPriority Priority = proto.NoPriority
+	// Low chunks leave RAM first, unless they are used again. It suits a session that has ended.
+	Low Priority = proto.Low
+	// Normal takes an earlier High or Waiting back.
+	Normal Priority = proto.Normal
+	// High chunks leave RAM only after all others. It suits a session that will return.
+	High Priority = proto.High
+	// Waiting chunks leave even after those. It suits a request in the engine's queue.
+	Waiting Priority = proto.Waiting
+)
+
 // Stats describes the whole cache: through a server, that is every client's use of it. A part is one rank's
 // share of a chunk in one group. Totals count from the cache's start. Bytes are counted as they are stored,
 // which may be compressed, unless they are called plain.

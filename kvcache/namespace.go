@@ -72,6 +72,12 @@ type LookupOptions struct {
 	Peek bool
 	// Local looks only in this host's RAM and directories, and so waits for no other host.
 	Local bool
+	// Tenant is whose chunks to look for.
+	Tenant Tenant
+	// Priority is given to the hits in RAM, to steer their eviction. [High] and [Waiting] last for PriorityFor, an hour
+	// at most. Unlike a hold they yield, when nothing else can leave and beyond half of RAM. With Peek and Local it is a mere hint.
+	Priority    Priority
+	PriorityFor time.Duration
 }
 
 // A Match is the result of a lookup. A chunk is a hit only if every rank has stored it or,
@@ -82,6 +88,8 @@ type Match struct {
 	// Tiers has the slowest tier that loading each key would use. It has Prefix
 	// entries, or with [LookupOptions.Each] one for every key.
 	Tiers []Tier
+	// Miss is why the first key that missed did.
+	Miss Miss
 
 	rates   [proto.Tiers]float64
 	release func()
@@ -116,36 +124,43 @@ func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) 
 	if err := n.checkGroups(opts.Groups); err != nil {
 		return Match{}, err
 	}
-	q := proto.Query{
-		Shelves: n.own.shelves(opts.Groups), Keys: keys, Label: n.label,
-		Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold, UntilLoaded: opts.UntilLoaded,
-	}
-	if err := q.Check(); err != nil {
+	s := n.searchFor(proto.Query{
+		Keys: keys, Each: opts.Each, Peek: opts.Peek, Local: opts.Local, HoldFor: opts.Hold, UntilLoaded: opts.UntilLoaded,
+		Priority: opts.Priority, PriorityFor: opts.PriorityFor,
+	}, opts.Tenant, opts.Groups)
+	if err := s.Check(); err != nil {
 		return Match{}, err
 	}
-	answer, err := n.lookup(ctx, q, opts.Groups)
+	answer, err := n.lookup(ctx, s)
 	if errors.Is(err, ErrUnavailable) {
-		answer.Answer = proto.Answer{}
+		answer.Answer = proto.Answer{Miss: ServerDown}
 		if opts.Each {
 			answer.Tiers = make([]Tier, len(keys))
 		}
 	} else if err != nil {
 		return Match{}, err
 	}
-	m := Match{Tiers: answer.Tiers, rates: answer.Rates, release: answer.release}
+	m := Match{Tiers: answer.Tiers, Miss: answer.Miss, rates: answer.Rates, release: answer.release}
 	if m.Prefix = slices.Index(m.Tiers, NoTier); m.Prefix < 0 {
 		m.Prefix = len(m.Tiers)
 	}
 	return m, nil
 }
 
-func (n *Namespace) lookup(ctx context.Context, q proto.Query, groups []int) (finding, error) {
+// searchFor completes a query with a tenant's shelves in some groups.
+func (n *Namespace) searchFor(q proto.Query, tenant Tenant, groups []int) search {
+	shelvesOf := func(s source) []proto.Shelf { return ownedBy(tenant, s.shelves(groups)) }
+	q.Shelves, q.Label = shelvesOf(n.own), n.label
+	return search{q, n.identity.Host, shelvesOf}
+}
+
+func (n *Namespace) lookup(ctx context.Context, s search) (finding, error) {
 	l, err := n.cache.acquire()
 	if err != nil {
 		return finding{}, err
 	}
 	defer l.users.Done()
-	return n.find(ctx, l, search{q, n.identity.Host, func(s source) []proto.Shelf { return s.shelves(groups) }})
+	return n.find(ctx, l, s)
 }
 
 func (n *Namespace) checkGroups(groups []int) error {

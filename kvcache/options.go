@@ -53,6 +53,11 @@ type Options struct {
 	SharedCapacityBytes int64
 	// Backends are further tiers, from packages s3 and peers: one of each at most.
 	Backends []Backend
+	// Quotas limits up to 256 tenants by name, and DefaultQuota each of the others. Chunks without a tenant count as the zero Tenant's.
+	Quotas       map[Tenant]Quota
+	DefaultQuota Quota
+	// TTL, if set, is how long a chunk lives after its store, from a second on. Use does not prolong it.
+	TTL time.Duration
 
 	// Server is the socket of a `telpher serve` to use. The fields above are then
 	// the server's to set, and have to be left empty.
@@ -75,6 +80,9 @@ func (o *Options) complete() (err error) {
 		return proto.Invalidf("a Timeout of %v", o.Timeout)
 	}
 	o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
+	if len(o.Quotas) == 0 {
+		o.Quotas = nil
+	}
 	if o.Server != "" && !reflect.ValueOf(o.ownerConfig()).IsZero() {
 		return proto.Invalidf("with the server at %s, its own flags set the tiers and the policy: leave them out here", o.Server)
 	}
@@ -123,5 +131,8 @@ func (o *Options) ownerConfig() owner.Config {
 		SharedDir:           o.SharedDir,
 		SharedCapacityBytes: o.SharedCapacityBytes,
 		Backends:            append([]Backend(nil), o.Backends...),
+		Quotas:              o.Quotas,
+		DefaultQuota:        o.DefaultQuota,
+		TTL:                 o.TTL,
 	}
 }

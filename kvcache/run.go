@@ -151,6 +151,8 @@ func (r *run) stream(tasks []task) {
 // request asks for as many leases as the window has room for.
 func (r *run) request() {
 	batch := proto.Batch{Store: r.store, Wait: r.options.Wait, Node: r.port.device.Info().NUMANode, Job: r.number, Label: r.worker.namespace.label}
+	now := time.Now()
+	batch.Submitted, batch.TTL, batch.Saves = now.UnixNano()-int64(now.Sub(r.submitted)), r.options.TTL, r.options.Saves/time.Duration(max(len(r.tasks), 1))
 	for limit := r.link.Caps().RAMBytes / 4; r.next < len(r.tasks) && r.windowParts < maxWindowParts; r.next++ {
 		t := &r.tasks[r.next]
 		item := &r.items[t.item]
@@ -162,12 +164,13 @@ func (r *run) request() {
 		if r.store && t.tile.Layers > 0 {
 			tokens = uint32(item.rows)
 		}
-		t.state = requested
+		shelf := t.shelf
+		t.state, shelf.Tenant = requested, r.options.Tenant
 		r.unanswered++
 		r.windowParts++
 		r.pinnedBytes, r.windowBytes = r.pinnedBytes+partBytes, r.windowBytes+movedBytes
 		batch.Requests = append(batch.Requests, proto.Request{
-			Lease: r.firstLease + uint64(r.next), Part: proto.Part{Shelf: t.shelf, Key: item.key, Rank: t.rank}, Parent: item.parent, Bytes: partBytes,
+			Lease: r.firstLease + uint64(r.next), Part: proto.Part{Shelf: shelf, Key: item.key, Rank: t.rank}, Parent: item.parent, Bytes: partBytes,
 			Tokens: tokens,
 		})
 	}

@@ -124,18 +124,24 @@ func (n *Namespace) find(ctx context.Context, l *link, s search) (finding, error
 	return second, nil
 }
 
-// ask makes one lookup, in as many of the sources as its limits allow.
-func (n *Namespace) ask(ctx context.Context, l *link, s search, sources []source) (f finding, err error) {
+// among returns the query in as many of the sources as its limits allow, and those.
+func (s *search) among(sources []source) (q proto.Query, taken []source) {
 	q, total := s.Query, len(s.Shelves)
 	for _, source := range sources {
 		shelves := s.shelvesOf(source)
 		same := func(other []proto.Shelf) bool { return slices.Equal(other, shelves) }
 		fits := len(shelves) <= proto.MaxGroups && len(q.Others)+1 < proto.MaxAlternatives && len(q.Keys)*(total+len(shelves)) <= proto.MaxLookupKeys
 		if fits && !same(q.Shelves) && !slices.ContainsFunc(q.Others, same) {
-			q.Others, f.sources, total = append(q.Others, shelves), append(f.sources, source), total+len(shelves)
+			q.Others, taken, total = append(q.Others, shelves), append(taken, source), total+len(shelves)
 		}
 	}
-	if q.HoldFor != 0 {
+	return q, taken
+}
+
+// ask makes one lookup.
+func (n *Namespace) ask(ctx context.Context, l *link, s search, sources []source) (f finding, err error) {
+	q, taken := s.among(sources)
+	if f.sources = taken; q.HoldFor != 0 {
 		q.Hold = n.cache.numbers.Add(1)
 		hold := q.Hold
 		f.release = func() { l.Release(hold) }

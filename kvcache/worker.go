@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/codec"
@@ -119,6 +120,12 @@ type JobOptions struct {
 	// It goes ahead of ordinary loads, and once it is waited for, of those by layer that are not.
 	// It suits chunks that are in the arena, and that take up to a quarter of it.
 	ByLayer bool
+	// Tenant is whose chunks these are.
+	Tenant Tenant
+	// TTL, if set, is how long a store's chunks live, from a second on. The cache's own holds if it is shorter. A chunk that is there already keeps its time.
+	TTL time.Duration
+	// Saves is how much of the engine's time a load saves, for [Cache.Status]. With several workers, one should say.
+	Saves time.Duration
 }
 
 // Store starts copying chunks into the cache, and returns at once. The blocks must
@@ -143,6 +150,8 @@ func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts Job
 	}
 	if store && opts.ByLayer {
 		return nil, proto.Invalidf("ByLayer is for loads, and this is a store")
+	} else if err := proto.CheckTTL(opts.TTL); err != nil {
+		return nil, err
 	}
 	items, err := w.items(store, chunks)
 	if err != nil {
@@ -158,7 +167,7 @@ func (w *Worker) start(ctx context.Context, store bool, chunks []Chunk, opts Job
 			return nil, err
 		}
 	}
-	job := &Job{worker: w, store: store, options: opts, items: items}
+	job := &Job{worker: w, store: store, options: opts, items: items, submitted: time.Now()}
 	if !store {
 		job.progress = w.port.mover.NewProgress(len(items), w.layers, opts.ByLayer)
 	}

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -45,6 +46,7 @@ func readOptions(o *C.telpher_options) (kvcache.Options, error) {
 		return kvcache.Options{}, err
 	}
 	dirs, err := texts("dirs", o.dirs, o.dir_count)
+	quotas, fallback, quotasErr := readQuotas(o)
 	var backends []kvcache.Backend
 	if url := C.GoString(o.s3_url); url != "" {
 		backends = append(backends, s3.New(s3.Options{URL: url}))
@@ -56,7 +58,8 @@ func readOptions(o *C.telpher_options) (kvcache.Options, error) {
 		Server: C.GoString(o.server), ServerMayBeDown: o.server_may_be_down != 0, Timeout: time.Duration(o.timeout_ns),
 		SharedDir: C.GoString(o.shared_dir), SharedCapacityBytes: int64(o.shared_capacity_bytes), Backends: backends,
 		NoCompression: o.no_compression != 0,
-	}, err
+		Quotas:        quotas, DefaultQuota: fallback, TTL: time.Duration(o.ttl_ns),
+	}, cmp.Or(err, quotasErr)
 }
 
 func (c *cache) close(ctx context.Context) error { return errors.Join(c.Close(ctx), c.devices.close()) }

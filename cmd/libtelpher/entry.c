@@ -82,6 +82,26 @@ telpher_status telpher_load(telpher_handle worker, const telpher_request *reques
     ENTER(telpherLoad(worker, (telpher_request *)request, job));
 }
 
+telpher_status telpher_tenant_of(const char *text, size_t bytes, uint8_t tenant[TELPHER_TENANT_BYTES]) {
+    ENTER(telpherTenantOf((char *)text, bytes, tenant));
+}
+
+telpher_status telpher_describe(telpher_handle cache, telpher_handle *job) { ENTER(telpherDescribe(cache, job)); }
+
+telpher_status telpher_forget(telpher_handle cache, const telpher_selection *selection, int32_t flags, telpher_handle *job) {
+    ENTER(telpherForget(cache, (telpher_selection *)selection, flags, job));
+}
+
+telpher_status telpher_pin(telpher_handle handle, const telpher_selection *selection, int64_t for_ns, telpher_handle *job) {
+    ENTER(telpherPin(handle, (telpher_selection *)selection, for_ns, job));
+}
+
+telpher_status telpher_prefetch(telpher_handle handle, const telpher_selection *selection, telpher_handle *job) {
+    ENTER(telpherPrefetch(handle, (telpher_selection *)selection, job));
+}
+
+telpher_status telpher_job_report(telpher_handle job, const char **json) { ENTER(telpherJobReport(job, (char **)json)); }
+
 telpher_status telpher_job_poll(telpher_handle job) { ENTER(telpherJobWait(job, 0)); }
 
 static int64_t now_ns(void) {

@@ -25,10 +25,17 @@ type job struct {
 	// chunks and device are set for a store or a load.
 	chunks *kvcache.Job
 	device *device.Device
+	// report is nil for a job that has none.
+	report *report
 }
 
 func (*job) kind() string { return "job" }
-func (*job) free()        {}
+
+func (j *job) free() {
+	if j.report != nil {
+		j.report.free()
+	}
+}
 
 // startTask runs work as a job, with a timeout unless that is zero.
 func startTask(timeout int64, work func(context.Context) error) *job {

@@ -6,6 +6,7 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"math"
 	"time"
 	"unsafe"
 
@@ -96,7 +97,7 @@ func telpherLookup(handle C.telpher_handle, query *C.telpher_query, out *C.telph
 		rate := func(tier kvcache.Tier) C.double { return C.double(m.Rate(tier)) }
 		found := C.telpher_match{
 			prefix: C.size_t(m.Prefix), ram_rate: rate(kvcache.RAM), disk_rate: rate(kvcache.Disk),
-			peer_rate: rate(kvcache.Peer), shared_rate: rate(kvcache.Shared), s3_rate: rate(kvcache.S3),
+			peer_rate: rate(kvcache.Peer), shared_rate: rate(kvcache.Shared), s3_rate: rate(kvcache.S3), miss: C.int64_t(m.Miss),
 		}
 		if query.hold_ns != 0 {
 			found.hold = register(&hold{m})
@@ -115,6 +116,7 @@ func (n *namespace) lookup(q *C.telpher_query) (kvcache.Match, error) {
 	// The keys are copied so that a bad pointer faults here, and not under the cache's lock.
 	return n.Lookup(context.Background(), append([]kvcache.Key(nil), keys...), kvcache.LookupOptions{
 		Each: q.each != 0, Groups: groups, Hold: time.Duration(q.hold_ns), UntilLoaded: q.until_loaded != 0, Peek: q.peek != 0, Local: q.local != 0,
+		Tenant: tenantAt(q.tenant), Priority: kvcache.Priority(min(uint64(q.priority), math.MaxUint8)), PriorityFor: time.Duration(q.priority_ns),
 	})
 }
 

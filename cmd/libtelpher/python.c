@@ -114,12 +114,17 @@ static int pack(PyObject *chunks, packing *p) {
     return 1;
 }
 
-// submit(worker, store, wait, by_layer, unordered, stream, a tuple of chunks) returns the job's handle, or a negative status.
+// submit(worker, store, wait, by_layer, unordered, stream, ttl_ns, saves_ns, a tuple of chunks, tenant)
+// returns the job's handle, or a negative status.
 static PyObject *submit(PyObject *self, PyObject *arguments) {
-    enum { WORKER, STORE, WAIT, BY_LAYER, UNORDERED, STREAM, CHUNKS };
+    enum { WORKER, STORE, WAIT, BY_LAYER, UNORDERED, STREAM, TTL, SAVES, CHUNKS, TENANT };
     long given[CHUNKS];
     PyObject *chunks = PyTuple_GetItem(arguments, CHUNKS), *result = NULL;
-    if (!chunks) return NULL;
+    PyObject *tag = chunks ? PyTuple_GetItem(arguments, TENANT) : NULL;
+    char *tenant;
+    ssize_t tenant_bytes;
+    if (!tag || PyBytes_AsStringAndSize(tag, &tenant, &tenant_bytes)) return NULL;
+    if (tenant_bytes != TELPHER_TENANT_BYTES && !PyErr_BadArgument()) return NULL;
     for (int i = 0; i < CHUNKS; i++) {
         if ((given[i] = PyLong_AsLong(PyTuple_GetItem(arguments, i))) == -1 && PyErr_Occurred()) return NULL;
     }
@@ -131,7 +136,7 @@ static PyObject *submit(PyObject *self, PyObject *arguments) {
         telpher_request request = {
             .size = sizeof request, .chunks = p.chunks, .chunk_count = count, .blocks = p.ids, .block_count = p.id_count,
             .stream = (void *)given[STREAM], .unordered = given[UNORDERED] != 0, .wait = given[WAIT] != 0,
-            .by_layer = given[BY_LAYER],
+            .by_layer = given[BY_LAYER], .tenant = (uint8_t *)tenant, .ttl_ns = given[TTL], .saves_ns = given[SAVES],
         };
         telpher_handle job;
         telpher_status status = (given[STORE] ? telpher_store : telpher_load)(given[WORKER], &request, &job);

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/kvcache"
@@ -154,6 +155,7 @@ func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*j
 	if err != nil {
 		return nil, err
 	}
+	tenant := tenantAt(request.tenant)
 	if !w.open.TryRLock() {
 		return nil, gone("worker")
 	}
@@ -163,6 +165,7 @@ func submit(handle C.telpher_handle, request *C.telpher_request, start move) (*j
 		return nil, err
 	}
 	options := kvcache.JobOptions{After: after, Wait: request.wait != 0, ByLayer: request.by_layer != 0}
+	options.Tenant, options.TTL, options.Saves = tenant, time.Duration(request.ttl_ns), time.Duration(request.saves_ns)
 	started, err := start(w.Worker, context.Background(), chunks, options)
 	if err != nil {
 		return nil, errors.Join(err, after.Close())

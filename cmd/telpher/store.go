@@ -15,7 +15,7 @@ type storeCommand struct {
 	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
 	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums, and decode it."`
 	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
-	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, however they are split, from a running server's RAM too."`
+	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, however they are split, and have a running server forget them in all its tiers."`
 }
 
 // StoreDir is the argument that every store command has. The parser sees only exported embedded types.

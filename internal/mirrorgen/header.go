@@ -63,7 +63,7 @@ func parseHeader(text string) (h header, err error) {
 		switch numbers := parseEnumerators(m[1]); numbers[0].Name {
 		case "OK":
 			h.Statuses = numbers
-		case "TIER_NONE", "EVENT_STORED":
+		case "TIER_NONE", "EVENT_STORED", "MISS_NONE", "PRIORITY_NONE":
 			// These come from proto, with their comments.
 		default:
 			h.Numbers = append(h.Numbers, numbers...)

@@ -1,7 +1,7 @@
 // Mirrorgen writes everything that repeats a definition in another language or package.
 // Run it with go generate ./internal/mirrorgen.
 //
-// Tiers, kinds of event and counters are defined in internal/cache/proto, and go from there to kvcache,
+// Tiers, kinds of event, reasons for a miss, priorities and counters are defined in internal/cache/proto, and go from there to kvcache,
 // telpher.h, libtelpher and Python. The C ABI's other structs and numbers go from telpher.h to Python.
 package main
 

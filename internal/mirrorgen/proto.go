@@ -17,7 +17,7 @@ import (
 
 // definitions are the types of package proto that have mirrors.
 type definitions struct {
-	Tier, EventKind definition
+	Tier, EventKind, Miss, Priority definition
 	// Figures are Stats and TierStats.
 	Figures []definition
 }
@@ -68,6 +68,10 @@ func readDefinitions(folder string) (definitions, error) {
 			all.Tier = readConstants(t, 0)
 		case "EventKind":
 			all.EventKind = readConstants(t, 1)
+		case "Miss":
+			all.Miss = readConstants(t, 0)
+		case "Priority":
+			all.Priority = readConstants(t, 0)
 		case "Stats", "TierStats":
 			figures, err := readFigures(t)
 			all.Figures, problems = append(all.Figures, figures), append(problems, err)
@@ -82,7 +86,7 @@ func readConstants(t *doc.Type, first int) definition {
 	for i, spec := range t.Consts[0].Decl.Specs {
 		constant := spec.(*ast.ValueSpec)
 		m := member{Name: constant.Names[0].Name, Doc: oneLine(constant.Doc.Text()), Value: first + i}
-		if m.Foreign = strings.ToUpper(snake(m.Name)); m.Name == "No"+t.Name {
+		if m.Foreign = strings.ToUpper(snake(strings.TrimPrefix(m.Name, "Was"))); m.Name == "No"+t.Name {
 			m.Foreign = "NONE"
 		}
 		d.Members = append(d.Members, m)

@@ -78,7 +78,7 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	}
 
 	place, err := n.ask(ctx, p, message{
-		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: plainBytes,
+		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Tenant: tenantOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: plainBytes,
 	})
 	if errors.As(err, new(refusedError)) {
 		return proto.Form{}, err

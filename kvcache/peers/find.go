@@ -76,7 +76,7 @@ func (n *node) search(ctx context.Context, shelves []proto.Shelf, keys []proto.K
 		return nil, err
 	}
 	peers := slices.DeleteFunc(n.roster.others(false), func(p *peer) bool { return slices.Contains(except, p) })
-	question := message{Verb: verbFind, Shelves: shelvesOut(shelves...), Keys: slices.Clone(keys)}
+	question := message{Verb: verbFind, Shelves: shelvesOut(shelves...), Tenant: tenantOut(shelves[0]), Keys: slices.Clone(keys)}
 	replies := make(chan reply, len(peers))
 	for _, p := range peers {
 		// It outlives a search that is over early, so that a silent peer is noticed all the same.

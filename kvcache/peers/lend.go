@@ -27,6 +27,8 @@ type lender struct {
 	serving   atomic.Int32
 	lastLease atomic.Uint64
 	loans     sync.Map
+	// errands has the erasures that peers have asked for, by loanName too.
+	errands sync.Map
 }
 
 type loanName struct{ node, id uint64 }
@@ -74,6 +76,12 @@ func (n *node) workFor(from *peer, question *message) func() *message {
 		return func() *message { return n.lookUp(question) }
 	case verbRecords:
 		return func() *message { return n.answerRecords(question) }
+	case verbForget, verbLift:
+		return n.workOnErrand(question)
+	case verbBrowse:
+		return func() *message { return n.answerBrowse(question) }
+	case verbDescribe:
+		return func() *message { return n.answerDescribe(question) }
 	case verbBorrow:
 		name, l := loanName{question.Node, question.ID}, &loan{time.NewTimer(loanBeats * n.beat), make(chan *message, 1)}
 		loans.Store(name, l)
@@ -165,7 +173,7 @@ func (n *node) describe(g proto.Grant) (*message, error) {
 	case len(g.Extents) > maxExtents:
 		return nil, fmt.Errorf("%w: the part lies in %d extents, and a loan names %d at most", proto.ErrLimit, len(g.Extents), maxExtents)
 	}
-	place := &message{Codec: g.Form.Codec, Tokens: g.Form.Tokens, Bytes: g.Form.Bytes, Segments: map[int]transfer.Key{}}
+	place := &message{Codec: g.Form.Codec, Tokens: g.Form.Tokens, Bytes: g.Form.Bytes, Expiry: g.Form.Expiry, Segments: map[int]transfer.Key{}}
 	for _, e := range g.Extents {
 		segment, offset := n.env.Arena.Locate(e)
 		place.Segments[segment] = n.segments[segment].Key()

@@ -1,6 +1,7 @@
 package peers
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -37,6 +38,14 @@ const (
 	verbReturn
 	// verbRecords names the records that the asker has of an identity, as its answer does the peer's. Each may carry one.
 	verbRecords
+	// verbForget starts the erasure that Loan names, or without a selection asks after it. Each renews its bar. The answer has the report, once there is one.
+	verbForget
+	// verbLift ends that bar. Its success proves that the bar never lapsed.
+	verbLift
+	// verbBrowse asks for a page of the parts that a selection covers.
+	verbBrowse
+	// verbDescribe asks for a part's plain size.
+	verbDescribe
 )
 
 // A message is a question or an answer, in CBOR. Unknown fields are skipped.
@@ -67,6 +76,60 @@ type message struct {
 	Names []recordName `cbor:"19,keyasint,omitempty"`
 	// Record is as a file has it.
 	Record []byte `cbor:"20,keyasint,omitempty"`
+
+	// Tenant is that of all Shelves, or nil for none.
+	Tenant    *proto.Tenant `cbor:"21,keyasint,omitempty"`
+	Expiry    int64         `cbor:"22,keyasint,omitempty"`
+	Selection *selection    `cbor:"23,keyasint,omitempty"`
+	Erased    *erased       `cbor:"24,keyasint,omitempty"`
+	Parts     []listed      `cbor:"25,keyasint,omitempty"`
+	// Cursor is where a page begins, and in the answer the next, which is 0 after the last.
+	Cursor uint32 `cbor:"26,keyasint,omitempty"`
+	Label  string `cbor:"27,keyasint,omitempty"`
+}
+
+// A selection is a proto.Selection.
+type selection struct {
+	_      struct{} `cbor:",toarray"`
+	Stems  []proto.Stem
+	Model  string
+	Tenant *proto.Tenant
+}
+
+func selectionOut(s proto.Selection) *selection {
+	return &selection{Stems: s.Stems, Model: s.Model, Tenant: s.Tenant}
+}
+
+func (s *selection) in() proto.Selection {
+	return proto.Selection{Stems: s.Stems, Model: s.Model, Tenant: s.Tenant}
+}
+
+// An erased is a peer's own share of a proto.Erased.
+type erased struct {
+	_                            struct{} `cbor:",toarray"`
+	Chunks, Bytes, Format1Chunks int64
+	Unreached                    []string
+}
+
+// A listed is a part in an answer to verbBrowse.
+type listed struct {
+	_      struct{} `cbor:",toarray"`
+	Shelf  shelf
+	Tenant proto.Tenant
+	Key    proto.Key
+	Rank   uint8
+	InRAM  bool
+}
+
+func tenantOut(s proto.Shelf) *proto.Tenant {
+	if s.Tenant == (proto.Tenant{}) {
+		return nil
+	}
+	return &s.Tenant
+}
+
+func (s shelf) of(tenant proto.Tenant) proto.Shelf {
+	return proto.Shelf{Namespace: s.Namespace, Group: s.Group, Ranks: s.Ranks, Tenant: tenant}
 }
 
 type shelf struct {
@@ -98,7 +161,7 @@ func shelvesOut(shelves ...proto.Shelf) (out []shelf) {
 
 func (m *message) shelves() (shelves []proto.Shelf) {
 	for _, s := range m.Shelves {
-		shelves = append(shelves, proto.Shelf{Namespace: s.Namespace, Group: s.Group, Ranks: s.Ranks})
+		shelves = append(shelves, s.of(*cmp.Or(m.Tenant, new(proto.Tenant))))
 	}
 	return shelves
 }
@@ -114,7 +177,7 @@ func (m *message) part() (proto.Part, error) {
 
 // form returns what an answer to verbBorrow says that its extents hold.
 func (m *message) form() proto.Form {
-	return proto.Form{Codec: m.Codec, Tokens: m.Tokens, Bytes: m.Bytes}
+	return proto.Form{Codec: m.Codec, Tokens: m.Tokens, Bytes: m.Bytes, Expiry: m.Expiry}
 }
 
 // spans returns where an answer to verbBorrow says that a part of plainBytes lies, in whole pages.
@@ -151,8 +214,11 @@ func (m *message) refused() error {
 	if m.Error == "" {
 		return nil
 	}
-	printable := slices.DeleteFunc([]rune(m.Error), func(r rune) bool { return !unicode.IsPrint(r) })
-	return refusedError{string(printable), m.Damaged}
+	return refusedError{printable(m.Error), m.Damaged}
+}
+
+func printable(text string) string {
+	return string(slices.DeleteFunc([]rune(text), func(r rune) bool { return !unicode.IsPrint(r) }))
 }
 
 func decode(data []byte) (*message, error) {

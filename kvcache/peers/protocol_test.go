@@ -16,15 +16,22 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 	back := []byte("an address")
 	lines := []string{fmt.Sprintf("a page has %d bytes, and a checksum covers %d", proto.PageBytes, pieceBytes)}
 	for name, m := range map[string]message{
-		"find":     {Verb: verbFind, ID: 1, ReplyTo: back, Shelves: shelves, Keys: keys},
-		"found":    {Verb: verbAnswer, ID: 1, Found: []bool{true, false}},
-		"borrow":   {Verb: verbBorrow, ID: 2, ReplyTo: back, Shelves: shelves, Keys: keys, Rank: 3, Bytes: 5000},
-		"lent":     {Verb: verbAnswer, ID: 2, Codec: 1, Tokens: 7, Bytes: 4100, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
-		"renew":    {Verb: verbRenew, ID: 3, ReplyTo: back, Loan: 2},
-		"return":   {Verb: verbReturn, ID: 4, ReplyTo: back, Loan: 2},
-		"returned": {Verb: verbAnswer, ID: 4, Sums: []uint32{0xe3069283}},
-		"records":  {Verb: verbRecords, ID: 6, ReplyTo: back, Stem: []byte("8 bytes."), Names: []recordName{{0: 1, 23: 2}}, Record: []byte("a record")},
-		"refused":  {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
+		"find":      {Verb: verbFind, ID: 1, ReplyTo: back, Shelves: shelves, Keys: keys},
+		"found":     {Verb: verbAnswer, ID: 1, Found: []bool{true, false}},
+		"borrow":    {Verb: verbBorrow, ID: 2, ReplyTo: back, Shelves: shelves, Keys: keys, Rank: 3, Bytes: 5000},
+		"lent":      {Verb: verbAnswer, ID: 2, Codec: 1, Tokens: 7, Bytes: 4100, Segments: map[int]transfer.Key{1: segment}, Extents: []extent{{Segment: 1, Page: 7, Pages: 2}}},
+		"renew":     {Verb: verbRenew, ID: 3, ReplyTo: back, Loan: 2},
+		"return":    {Verb: verbReturn, ID: 4, ReplyTo: back, Loan: 2},
+		"returned":  {Verb: verbAnswer, ID: 4, Sums: []uint32{0xe3069283}},
+		"records":   {Verb: verbRecords, ID: 6, ReplyTo: back, Stem: []byte("8 bytes."), Names: []recordName{{0: 1, 23: 2}}, Record: []byte("a record")},
+		"forget":    {Verb: verbForget, ID: 7, ReplyTo: back, Loan: 6, Selection: selectionOut(proto.Selection{Stems: []proto.Stem{{1}}, Model: "m", Tenant: &proto.Tenant{3}})},
+		"forgot":    {Verb: verbAnswer, ID: 7, Erased: &erased{Chunks: 1, Bytes: 2, Format1Chunks: 3, Unreached: []string{"d"}}},
+		"lift":      {Verb: verbLift, ID: 8, ReplyTo: back, Loan: 6},
+		"browse":    {Verb: verbBrowse, ID: 9, ReplyTo: back, Selection: selectionOut(proto.Selection{}), Cursor: 4},
+		"browsed":   {Verb: verbAnswer, ID: 9, Parts: []listed{{Shelf: shelves[0], Tenant: proto.Tenant{3}, Key: keys[0], Rank: 1, InRAM: true}}, Cursor: 5},
+		"describe":  {Verb: verbDescribe, ID: 10, ReplyTo: back, Shelves: shelves, Tenant: &proto.Tenant{3}, Keys: keys, Rank: 3},
+		"described": {Verb: verbAnswer, ID: 10, Bytes: 5000, Label: "m"},
+		"refused":   {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
 	} {
 		m.Version, m.Node = 2, 9
 		encoded := testutil.Must((&node{id: 9}).encode(m))(t)

@@ -55,7 +55,7 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 		select {
 		case <-ctx.Done():
 		case tokens <- struct{}{}:
-			pending = append(pending, s.ask(asking, slices.Clone(q.Shelves), q.Keys[next]))
+			pending = append(pending, s.ask(asking, slices.Clone(q.Shelves), q.Keys[next], q.Expiring))
 		case a := <-oldest:
 			if a.err != nil {
 				return found, s.client.Explain(ctx, "looking up", a.err)
@@ -73,10 +73,13 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 }
 
 // ask takes over a token of s.questions.
-func (s *store) ask(ctx context.Context, shelves []proto.Shelf, key proto.Key) chan answer {
+func (s *store) ask(ctx context.Context, shelves []proto.Shelf, key proto.Key, expiring bool) chan answer {
 	reply := make(chan answer, 1)
 	go func() {
 		whole, err := s.isWhole(ctx, shelves, key)
+		if whole && expiring {
+			whole, err = s.isAlive(ctx, shelves, key)
+		}
 		<-s.questions
 		reply <- answer{whole, err}
 	}()
@@ -96,7 +99,7 @@ func (s *store) isWhole(ctx context.Context, shelves []proto.Shelf, key proto.Ke
 	for _, shelf := range shelves {
 		if !listed[shelf.Namespace] {
 			listed[shelf.Namespace] = true
-			err := s.client.List(ctx, s.folder(shelf.Namespace, key), s.pageKeys, func(name string, _ int64) {
+			err := s.client.List(ctx, s.folder(shelf, key), s.pageKeys, func(name string, _ int64) {
 				if part, ok := format.ParseName(path.Base(name)); ok && s.object(part) == name {
 					ranks[part.Shelf] |= 1 << part.Rank
 				}

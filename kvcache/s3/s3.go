@@ -1,6 +1,6 @@
 // Package s3 is a tier of a [kvcache.Cache] in an S3 bucket, which any number of hosts may share.
 //
-// The cache never removes a sound object: give the bucket a lifecycle rule.
+// The cache never evicts an object: give the bucket a lifecycle rule.
 package s3
 
 import (
@@ -24,6 +24,7 @@ const (
 	maxConnections = 256
 	probeTimeout   = 5 * time.Second
 	pieceBytes     = 512 << 10
+	tenantsFolder  = "tenants/"
 )
 
 // Options name a bucket and the way to it. Only URL is required.
@@ -103,7 +104,7 @@ func open(ctx context.Context, opts Options, sizes sizes, log *slog.Logger) (tie
 func (s *store) probe(ctx context.Context) error {
 	bounded, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	err := s.client.List(bounded, s.folder(proto.Namespace{}, proto.Key{}), 1, func(string, int64) {})
+	err := s.client.List(bounded, s.folder(proto.Shelf{}, proto.Key{}), 1, func(string, int64) {})
 	if err == nil {
 		return nil
 	}
@@ -122,12 +123,20 @@ func (s *store) Close() error {
 }
 
 // folder holds all parts of one chunk, so that one listing finds them on any kind of server.
-func (s *store) folder(namespace proto.Namespace, key proto.Key) string {
-	return s.client.Prefix + namespace.String() + "/" + key.String() + "/"
+func (s *store) folder(shelf proto.Shelf, key proto.Key) string {
+	return s.tenantFolder(shelf.Tenant) + shelf.Namespace.String() + "/" + key.String() + "/"
+}
+
+// tenantFolder holds all of one tenant's chunks, so that erasing them lists no others.
+func (s *store) tenantFolder(tenant proto.Tenant) string {
+	if tenant == (proto.Tenant{}) {
+		return s.client.Prefix
+	}
+	return s.client.Prefix + tenantsFolder + tenant.String() + "/"
 }
 
 func (s *store) object(part proto.Part) string {
-	return s.folder(part.Shelf.Namespace, part.Key) + format.Name(part)
+	return s.folder(part.Shelf, part.Key) + format.Name(part)
 }
 
 func isMissing(err error) bool { return minio.ToErrorResponse(err).Code == minio.NoSuchKey }

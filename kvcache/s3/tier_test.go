@@ -207,7 +207,7 @@ func TestRanksAreListedInPages(t *testing.T) {
 	q := tier.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}}
 	// The last rank is there under another key, and in a folder further down.
 	part.Rank = 6
-	folder := s.store.folder(part.Shelf.Namespace, part.Key)
+	folder := s.store.folder(part.Shelf, part.Key)
 	s.upload(folder+"old/"+format.Name(part), []byte("junk"))
 	s.upload(folder+format.Name(proto.Part{Shelf: part.Shelf, Key: proto.Key{2}, Rank: 6}), []byte("junk"))
 	for part.Rank = range 7 {

@@ -7,7 +7,7 @@ telpher.transfer moves tensors between processes. docs/python.md is the manual.
 
 from . import transfer
 from ._cache import Cache
-from ._enums import EventKind, Tier
+from ._enums import EventKind, Miss, Priority, Tier
 from ._errors import (
     CancelledError,
     ClosedError,
@@ -32,11 +32,14 @@ from ._job import Job, Result
 from ._library import command_path
 from ._namespace import Match, Namespace
 from ._stats import Stats, TierStats
+from ._steering import Erased, Tally, Task
+from ._tenants import NO_TENANT, Quota, tenant_of
 from ._tensors import page_bytes
 from ._worker import Chunk, Worker
 
 __all__ = [
     "NO_KEY",
+    "NO_TENANT",
     "Cache",
     "CancelledError",
     "Chunk",
@@ -46,6 +49,7 @@ __all__ = [
     "DeniedError",
     "DescribedGroup",
     "DroppedError",
+    "Erased",
     "Error",
     "Event",
     "EventKind",
@@ -57,13 +61,18 @@ __all__ = [
     "Job",
     "LimitError",
     "Match",
+    "Miss",
     "Namespace",
     "NoPathError",
     "NotFoundError",
+    "Priority",
+    "Quota",
     "Result",
     "StaleError",
     "Stats",
     "Subscription",
+    "Tally",
+    "Task",
     "Tier",
     "TierStats",
     "UnavailableError",
@@ -72,5 +81,6 @@ __all__ = [
     "command_path",
     "next_key",
     "page_bytes",
+    "tenant_of",
     "transfer",
 ]

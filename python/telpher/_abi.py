@@ -4,7 +4,7 @@ import ctypes
 import operator
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
 from typing import Any
 
@@ -30,10 +30,14 @@ class Sized(ctypes.Structure):
 
 ABI_VERSION = 1
 KEY_BYTES = 32
+TENANT_BYTES = 16
 DIGEST_BYTES = 33
 ADDRESS_BYTES = 512
 REGION_KEY_BYTES = 128
 NOTIFICATION_BYTES = 65536
+FORGET_ALL = 1
+FORGET_EXPIRED = 2
+FORGET_THIS_HOST = 4
 ACCESS_LOCAL_ONLY = 0
 ACCESS_READ_ONLY = 1
 ACCESS_WRITE_ONLY = 2
@@ -118,6 +122,17 @@ class TierStats(Sized):
     )
 
 
+class Quota(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("tenant", c_char_p),
+        ("ram_bytes", c_int64),
+        ("disk_bytes", c_int64),
+        ("ttl_ns", c_int64),
+        ("label", c_char_p),
+    )
+
+
 class Options(Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -137,6 +152,9 @@ class Options(Sized):
         ("shared_capacity_bytes", c_int64),
         ("s3_url", c_char_p),
         ("no_compression", c_int64),
+        ("quotas", POINTER(Quota)),
+        ("quota_count", c_size_t),
+        ("ttl_ns", c_int64),
     )
 
 
@@ -212,6 +230,9 @@ class Query(Sized):
         ("peek", c_int32),
         ("local", c_int64),
         ("until_loaded", c_int64),
+        ("tenant", c_char_p),
+        ("priority", c_int64),
+        ("priority_ns", c_int64),
     )
 
 
@@ -225,6 +246,22 @@ class Match(Sized):
         ("peer_rate", c_double),
         ("shared_rate", c_double),
         ("s3_rate", c_double),
+        ("miss", c_int64),
+    )
+
+
+class Selection(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("tenant", c_char_p),
+        ("keys", c_char_p),
+        ("key_count", c_size_t),
+        ("groups", POINTER(c_int32)),
+        ("group_count", c_size_t),
+        ("each", c_int64),
+        ("model", c_char_p),
+        ("identities", POINTER(c_char_p)),
+        ("identity_count", c_size_t),
     )
 
 
@@ -324,6 +361,12 @@ NEVER_WAIT: dict[str, tuple[Any, ...]] = {
     "key_bytes": (c_char_p, POINTER(c_int64)),
     "flush": (_HANDLE, _OUT),
     "ready": (_HANDLE, _OUT),
+    "tenant_of": (c_char_p, c_size_t, c_char_p),
+    "describe": (_HANDLE, _OUT),
+    "forget": (_HANDLE, POINTER(Selection), c_int32, _OUT),
+    "pin": (_HANDLE, POINTER(Selection), c_int64, _OUT),
+    "prefetch": (_HANDLE, POINTER(Selection), _OUT),
+    "job_report": (_HANDLE, POINTER(c_char_p)),
     "close": (_HANDLE, c_int64, _OUT),
     "job_poll": (_HANDLE,),
     "job_cancel": (_HANDLE,),
@@ -403,3 +446,18 @@ def address(data: bytes) -> int:
 def check_key(name: str, key: object) -> None:
     if not isinstance(key, bytes) or len(key) != KEY_BYTES:
         raise InvalidError(f"{name} is {key!r}: want {KEY_BYTES} bytes")
+
+
+def keys(given: Sequence[bytes]) -> bytes:
+    if isinstance(given, bytes):
+        raise InvalidError("keys is one key: want a list of them")
+    for key in given:
+        check_key("a key", key)
+    return b"".join(given)
+
+
+def tenant(tag: object) -> bytes:
+    """The error does not show what was given, which may be a salt."""
+    if not isinstance(tag, bytes) or len(tag) != TENANT_BYTES:
+        raise InvalidError(f"the tenant is no tag of {TENANT_BYTES} bytes: get one from tenant_of")
+    return tag

@@ -3,18 +3,20 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _abi
 from ._enums import Tier
-from ._errors import InvalidError
+from ._errors import InvalidError, UnavailableError
 from ._identities import IdentityStats, list_identities
 from ._identity import Identity
 from ._library import interruptibly, library, run_task
 from ._lifetime import root_closer
 from ._namespace import Namespace
 from ._stats import Stats, TierStats
+from ._steering import Erased, Tally, Task, reader, selection
+from ._tenants import Quota, encode_quotas
 
 StrPath = str | os.PathLike[str]
 
@@ -44,6 +46,9 @@ class Cache:
         shared_dir: a directory that the caches of several hosts use at once, as on NFS.
         shared_capacity_bytes: its cap for all of them together, which is required with it.
         s3: a bucket behind the other tiers, as s3://bucket/prefix. The usual AWS_* variables say how to reach it.
+        quotas: limits for up to 256 tenants, by their tags. Chunks without a tenant count as NO_TENANT's.
+        default_quota: the limits of each other tenant.
+        ttl: the seconds that a chunk lives after its store. Use does not prolong it.
         server: the socket of a `telpher serve`. The options above are then the server's to set.
         server_may_be_down: opens even while the server cannot be reached, and connects when it can.
         compression: False makes this cache's stores keep the plain bytes. Its loads still take either kind.
@@ -64,12 +69,16 @@ class Cache:
         shared_dir: StrPath | None = None,
         shared_capacity_bytes: int = 0,
         s3: str | None = None,
+        quotas: Mapping[bytes, Quota] | None = None,
+        default_quota: Quota | None = None,
+        ttl: float | None = None,
         server: StrPath | None = None,
         server_may_be_down: bool = False,
         compression: bool = True,
         timeout: float | None = None,
     ) -> None:
         paths = [_abi.text("a directory", path) for path in ([dirs] if isinstance(dirs, str | os.PathLike) else dirs)]
+        limits = encode_quotas(quotas or {}, default_quota)
         options = _abi.Options(
             ram_bytes=ram_bytes,
             dirs=_abi.array(ctypes.c_char_p, paths),
@@ -83,6 +92,9 @@ class Cache:
             shared_dir=_optional("shared_dir", shared_dir),
             shared_capacity_bytes=shared_capacity_bytes,
             s3_url=_optional("s3", s3),
+            quotas=_abi.array(_abi.Quota, limits),
+            quota_count=len(limits),
+            ttl_ns=_abi.nanoseconds("ttl", ttl or 0),
             server=_optional("server", server),
             server_may_be_down=server_may_be_down,
             no_compression=not compression,
@@ -125,6 +137,70 @@ class Cache:
         While Stats.dirs_indexing is not 0, the directories have more than it says.
         """
         return list_identities(self._handle)
+
+    def status(self, timeout: float | None = None) -> dict[str, Any]:
+        """Returns what `telpher status --json` prints, or raises UnavailableError while the server is down."""
+        return Task(self, dict[str, Any], library().describe, self._handle).wait(timeout)
+
+    def forget(
+        self,
+        *,
+        tenant: bytes | None = None,
+        model: str | None = None,
+        identities: Sequence[str] = (),
+        all: bool = False,
+        expired: bool = False,
+        this_host: bool = False,
+        check: bool = True,
+        timeout: float | None = None,
+    ) -> Erased:
+        """Erases chunks from RAM, the directories, the shared directory, the bucket and the peers.
+
+        Stores that were submitted before it returns come to nothing. Afterwards none of them hits, even after a crash.
+
+        Args:
+            tenant: only this one's. NO_TENANT names the chunks without any.
+            model: only those of the identities with this label or model, and of `identities`, which are digests.
+            all: has to be set to forget everything.
+            expired: removes only what has expired, from the shared directory and the bucket.
+            this_host: leaves other hosts' RAM and directories out.
+            check: raises UnavailableError if a place could not be reached. Without it, the report lists those.
+        """
+        flags = bool(all) * _abi.FORGET_ALL | bool(expired) * _abi.FORGET_EXPIRED
+        flags |= bool(this_host) * _abi.FORGET_THIS_HOST
+        task = Task(
+            self, reader(Erased), library().forget, self._handle, selection(tenant, model, identities, None), flags
+        )
+        try:
+            return task.wait(timeout)
+        except UnavailableError:
+            if check or not task._report()["unreached"]:
+                raise
+            return reader(Erased)(task._report())
+
+    def pin(
+        self,
+        seconds: float,
+        *,
+        tenant: bytes | None = None,
+        model: str | None = None,
+        identities: Sequence[str] = (),
+        keys: Sequence[bytes] | None = None,
+    ) -> Task[Tally]:
+        """Is Namespace.pin for all that this host has now of a tenant, a model, some identities or some keys."""
+        chosen, duration = selection(tenant, model, identities, keys), _abi.nanoseconds("seconds", seconds)
+        return Task(self, reader(Tally), library().pin, self._handle, chosen, duration)
+
+    def prefetch(
+        self,
+        *,
+        tenant: bytes | None = None,
+        model: str | None = None,
+        identities: Sequence[str] = (),
+        keys: Sequence[bytes] | None = None,
+    ) -> Task[Tally]:
+        """Starts warming RAM from all tiers, the newest chunks of each first, within the tenants' quotas."""
+        return Task(self, reader(Tally), library().prefetch, self._handle, selection(tenant, model, identities, keys))
 
     def close(self, timeout: float | None = None) -> None:
         """Flushes for `timeout` seconds at most, by default the cache's own, and then cancels what still runs.

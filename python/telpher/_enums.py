@@ -32,6 +32,49 @@ class EventKind(enum.IntEnum):
     Look up again whatever matters."""
 
 
+class Miss(enum.IntEnum):
+    """A Miss is why a lookup did not find a chunk. Later releases may add more."""
+
+    NONE = 0
+    """NONE says that every key was found."""
+    NEVER_STORED = 1
+    """NEVER_STORED says that this host knows nothing of the chunk. It may have left long ago, or before a
+    restart."""
+    EVICTED = 2
+    """EVICTED says that it had to make room."""
+    EXPIRED = 3
+    """EXPIRED says that its time to live has passed."""
+    FORGOTTEN = 4
+    """FORGOTTEN says that it was erased, or is being erased."""
+    DROPPED = 5
+    """DROPPED says that its store got no room."""
+    DAMAGED = 6
+    """DAMAGED says that it could not be read or decoded."""
+    INCOMPLETE = 7
+    """INCOMPLETE says that some rank or group has not stored its share, or is storing it now."""
+    OTHER_IDENTITY = 8
+    """OTHER_IDENTITY says that the key is here for the same model with other weights or settings."""
+    TIER_DOWN = 9
+    """TIER_DOWN says that a tier which had it, or may have it, does not work."""
+    SERVER_DOWN = 10
+    """SERVER_DOWN says that the server is down, or did not answer in time."""
+
+
+class Priority(enum.IntEnum):
+    """A Priority is what an engine knows about the future of some chunks. Later releases may add more."""
+
+    NONE = 0
+    """NONE changes nothing."""
+    LOW = 1
+    """LOW chunks leave RAM first, unless they are used again. It suits a session that has ended."""
+    NORMAL = 2
+    """NORMAL takes an earlier HIGH or WAITING back."""
+    HIGH = 3
+    """HIGH chunks leave RAM only after all others. It suits a session that will return."""
+    WAITING = 4
+    """WAITING chunks leave even after those. It suits a request in the engine's queue."""
+
+
 class Status(enum.IntEnum):
     """What a call of the C library returns."""
 

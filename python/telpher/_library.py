@@ -34,7 +34,7 @@ def _native_file(name: str) -> Path:
 class Library:
     """Has each function of telpher.h as an attribute, without its prefix."""
 
-    submit: Callable[[int, bool, bool, bool, bool, int, tuple[object, ...]], int]
+    submit: Callable[[int, bool, bool, bool, bool, int, int, int, tuple[object, ...], bytes], int]
     """Packs chunks and calls store or load: see cmd/libtelpher/python.c."""
 
     def __init__(self, path: Path) -> None:

@@ -4,14 +4,15 @@ import ctypes
 from collections.abc import Sequence
 
 from . import _abi, _tensors
-from ._enums import Tier
-from ._errors import InvalidError
+from ._enums import Miss, Priority, Tier
 from ._events import Subscription
 from ._identity import Identity, encode
 from ._job import TIERS
 from ._layout import Layout
 from ._library import interruptibly, library
 from ._lifetime import free, when_dropped
+from ._steering import Tally, Task, prefix, reader
+from ._tenants import NO_TENANT
 from ._worker import Worker
 
 
@@ -32,6 +33,11 @@ class Match:
         self._raw = raw
         if raw.hold:
             when_dropped(self, free, raw.hold)
+
+    @property
+    def miss(self) -> Miss:
+        """Why the first key that missed did."""
+        return Miss(self._raw.miss) if self._raw.miss < len(Miss) else Miss.NEVER_STORED
 
     def rate(self, tier: Tier) -> float:
         """Returns the bytes a second, over all ranks, at which a tier has lately served loads, or 0 if unknown."""
@@ -76,6 +82,9 @@ class Namespace:
         until_loaded: bool = False,
         peek: bool = False,
         local: bool = False,
+        tenant: bytes = NO_TENANT,
+        priority: Priority = Priority.NONE,
+        priority_for: float = 0,
     ) -> Match:
         """Finds the chunks of a request, whose keys are given in order.
 
@@ -88,13 +97,12 @@ class Namespace:
             until_loaded: ends the hold sooner, chunk by chunk, as another Cache or a peer loads every rank's share.
             peek: does not count as a use of the chunks, as suits a repeated lookup.
             local: looks only in this host's RAM and directories. Otherwise a miss there may wait 500 ms for others.
+            tenant: whose chunks to look for, as tenant_of gives it.
+            priority: steers the eviction of the hits in RAM. With `peek` and `local`, the lookup is a mere hint.
+            priority_for: the seconds that HIGH and WAITING last: an hour at most.
         """
-        if isinstance(keys, bytes):
-            raise InvalidError("keys is one key: want a list of them")
-        for key in keys:
-            _abi.check_key("a key", key)
         query = _abi.Query(
-            keys=b"".join(keys),
+            keys=_abi.keys(keys),
             key_count=len(keys),
             groups=_abi.integers("a group", groups, ctypes.c_int32),
             group_count=len(groups),
@@ -104,9 +112,33 @@ class Namespace:
             peek=peek,
             local=local,
         )
+        # Each field costs time, and most lookups have none of these.
+        if tenant is not NO_TENANT:
+            query.tenant = _abi.tenant(tenant)
+        if priority:
+            query.priority = _abi.integer("priority", priority, ctypes.c_int64)
+            query.priority_ns = _abi.nanoseconds("priority_for", priority_for)
         lib, match, tiers = library(), _abi.Match(), ctypes.create_string_buffer(len(keys))
         lib.check(lib.lookup(self._handle, query, match, tiers))
         return Match(match, tiers.raw if each else tiers.raw[: match.prefix])
+
+    def pin(
+        self, keys: Sequence[bytes], seconds: float, *, tenant: bytes = NO_TENANT, groups: Sequence[int] = ()
+    ) -> Task[Tally]:
+        """Starts keeping chunks on this host for a time, or with 0 ends their pins, and returns at once.
+
+        They stay in the directories, where pins outlast a restart, or without any in RAM. A chunk that is not here
+        yet is pinned when it arrives. Pins take a quarter of that place at most, and a tenant's half of its quota:
+        beyond that the task fails with LimitError, and pins nothing.
+        """
+        chosen, duration = prefix(keys, tenant, groups, True), _abi.nanoseconds("seconds", seconds)
+        return Task(self, reader(Tally), library().pin, self._handle, chosen, duration)
+
+    def prefetch(
+        self, keys: Sequence[bytes], *, tenant: bytes = NO_TENANT, groups: Sequence[int] = (), each: bool = False
+    ) -> Task[Tally]:
+        """Starts bringing a prefix into RAM from any tier, within the tenant's quota, and returns at once."""
+        return Task(self, reader(Tally), library().prefetch, self._handle, prefix(keys, tenant, groups, each))
 
     def attach(
         self, *groups: _tensors.Tensors, rank: int = 0, stage: int = 0, layers: Sequence[Sequence[int]] | None = None

@@ -12,6 +12,7 @@ from ._job import Job
 from ._layout import Layout
 from ._library import library, run_task
 from ._lifetime import Closer
+from ._tenants import NO_TENANT
 from ._tensors import gpu_of, raw_stream
 
 
@@ -50,7 +51,15 @@ class Worker:
         self._handle = handle
         self._closer = Closer(self, handle, namespace, layout)
 
-    def store(self, chunks: Sequence[Chunk], *, wait: bool = False, stream: Any = None) -> Job:
+    def store(
+        self,
+        chunks: Sequence[Chunk],
+        *,
+        wait: bool = False,
+        stream: Any = None,
+        tenant: bytes = NO_TENANT,
+        ttl: float | None = None,
+    ) -> Job:
         """Starts copying chunks into the cache, and returns at once. The blocks must not change until it is done.
 
         Only a caller's mistake raises here. Every other failure is in the job's results.
@@ -59,25 +68,53 @@ class Worker:
             wait: waits for a slow directory, or for room. Without it, what does not fit is dropped and reported.
             stream: the job follows the work that this torch.cuda.Stream holds now. The default is the current one.
                 With False it follows none, since the blocks are ready.
+            tenant: whose chunks these are, as tenant_of gives it. Their lookups and loads have to name the same.
+            ttl: the seconds that they live, unless the cache's own is shorter. A chunk that is there keeps its time.
         """
-        return self._submit(chunks, True, bool(wait), False, stream)
+        return self._submit(
+            chunks, True, bool(wait), False, stream, tenant, 0 if ttl is None else _abi.limit("ttl", ttl), 0
+        )
 
-    def load(self, chunks: Sequence[Chunk], *, by_layer: bool = False, stream: Any = None) -> Job:
+    def load(
+        self,
+        chunks: Sequence[Chunk],
+        *,
+        by_layer: bool = False,
+        stream: Any = None,
+        tenant: bytes = NO_TENANT,
+        saves: float = 0,
+    ) -> Job:
         """Starts copying chunks into their blocks, and is otherwise like store.
 
         The blocks of a chunk that failed may hold anything, and have to be recomputed.
 
         Args:
             by_layer: delivers the first layers of all chunks first, for Job.wait_layer.
+            saves: the seconds of the engine's time that it saves, for the status. Of several workers, one should say.
         """
-        return self._submit(chunks, False, False, bool(by_layer), stream)
+        return self._submit(
+            chunks, False, False, bool(by_layer), stream, tenant, 0, _abi.nanoseconds("saves", saves) if saves else 0
+        )
 
-    def _submit(self, chunks: Sequence[Chunk], store: bool, wait: bool, by_layer: bool, stream: Any) -> Job:
+    def _submit(
+        self,
+        chunks: Sequence[Chunk],
+        store: bool,
+        wait: bool,
+        by_layer: bool,
+        stream: Any,
+        tenant: bytes,
+        ttl_ns: int,
+        saves_ns: int,
+    ) -> Job:
         lib, following = library(), 0 if stream is False else raw_stream(self._gpu, stream)
         try:
             chunks = tuple(chunks)
-            job = lib.submit(self._handle, store, wait, by_layer, stream is False, following, chunks)
+            job = lib.submit(
+                self._handle, store, wait, by_layer, stream is False, following, ttl_ns, saves_ns, chunks, tenant
+            )
         except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+            _abi.tenant(tenant)
             _explain(chunks)
             raise InvalidError(f"the chunks cannot be read: {error}") from None
         if job < 0:

@@ -3,7 +3,7 @@ import re
 
 from support import ROOT, run
 
-from telpher import EventKind, Tier, _abi, _errors
+from telpher import EventKind, Miss, Priority, Tier, _abi, _errors
 
 HEADER = ROOT / "include" / "telpher.h"
 
@@ -13,6 +13,7 @@ def test_the_compiler_agrees_with_the_bindings(tmp_path):
     facts = {"TELPHER_" + name: value for name, value in numbers.items()}
     facts |= {f"TELPHER_TIER_{tier.name}": int(tier) for tier in Tier}
     facts |= {f"TELPHER_EVENT_{kind.name}": int(kind) for kind in EventKind}
+    facts |= {f"TELPHER_{type(value).__name__.upper()}_{value.name}": int(value) for value in (*Miss, *Priority)}
     for status, error in _errors.BY_STATUS.items():
         words = "_".join(re.findall("[A-Z][a-z]+", error.__name__)[:-1]).upper()
         facts["TELPHER_" + {"": "FAILED", "FORK": "FORKED"}.get(words, words)] = int(status)

@@ -32,8 +32,14 @@ static void cache(void) {
     static char pages[2][4][8] = {{"a", "b"}, {"c", "d"}};
     const int64_t page_bytes = 8;
     telpher_handle cache, space, worker, subscription, job;
-    telpher_options *options = IN(options, .ram_bytes = 16 << 20);
+    const uint8_t tenant[TELPHER_TENANT_BYTES] = {1};
+    telpher_quota *quotas = MANY(quota, ONE(quota, .tenant = tenant, .ram_bytes = 1 << 20), ONE(quota, .ram_bytes = 1 << 20));
+    telpher_options *options = IN(options, .ram_bytes = 16 << 20, .quotas = quotas, .quota_count = 2);
     TAKES(options, telpher_open(options, &cache));
+    TAKES(quotas + 1, telpher_open(options, &cache));
+    telpher_selection *selection = IN(selection, .tenant = tenant);
+    TAKES(selection, telpher_forget(cache, selection, 0, &job));
+    OK(finish(job));
 
     const telpher_group group = ONE(group, .page_bytes = &page_bytes, .tensor_count = 1, .chunk_blocks = 1);
     telpher_group *groups = MANY(group, group, group);

@@ -48,6 +48,49 @@ func NewAllocator(g Geometry) *Allocator {
 	return a
 }
 
+// Occupy takes given extents, which it sorts, out of an allocator that is new. It reports whether they are whole pages of the arena, each once.
+func (a *Allocator) Occupy(extents []Extent) bool {
+	slices.SortFunc(extents, func(x, y Extent) int { return cmp.Compare(x.Offset, y.Offset) })
+	var rest *hole
+	for _, e := range extents {
+		if !a.geometry.Contains(e) || (e.Offset|e.Size)%PageBytes != 0 {
+			return false
+		}
+		segment, _ := a.geometry.Locate(e)
+		if space := a.spaceOf(a.geometry.Nodes[segment]); slices.Contains(space.unused, segment) {
+			space.unused = slices.DeleteFunc(space.unused, func(other int) bool { return other == segment })
+			rest = a.link(a.geometry.Segment(segment))
+		}
+		if rest == nil || e.Offset < rest.Offset {
+			return false
+		}
+		a.unlink(rest)
+		if e.Offset > rest.Offset {
+			a.link(Extent{rest.Offset, e.Offset - rest.Offset})
+		}
+		after := Extent{e.Offset + e.Size, rest.Offset + rest.Size - e.Offset - e.Size}
+		if rest, a.freeBytes = nil, a.freeBytes-e.Size; after.Size > 0 {
+			rest = a.link(after)
+		}
+	}
+	return true
+}
+
+// UsedBytes returns how much of each segment is allocated.
+func (a *Allocator) UsedBytes() []int64 {
+	used := make([]int64, len(a.geometry.Nodes))
+	for i, node := range a.geometry.Nodes {
+		if !slices.Contains(a.spaceOf(node).unused, i) {
+			used[i] = a.geometry.Segment(i).Size
+		}
+	}
+	for _, h := range a.byStart {
+		segment, _ := a.geometry.Locate(h.Extent)
+		used[segment] -= h.Size
+	}
+	return used
+}
+
 // FreeBytes returns how much is not allocated.
 func (a *Allocator) FreeBytes() int64 { return a.freeBytes }
 

@@ -24,9 +24,11 @@ const PageBytes = 4096
 func RoundUp(size int64) int64 { return (size + PageBytes - 1) &^ (PageBytes - 1) }
 
 // MaxSegments keeps an arena's descriptors within one socket message.
-const MaxSegments = 128
+const MaxSegments = 250
 
 const (
+	// A new arena has no more than usualSegments, so that its successor can have more of the same size.
+	usualSegments = 128
 	// A segment is faulted in as a whole before its first use, so small ones start sooner.
 	minSegmentBytes = 256 << 20
 	// Faulting in holds the process's mmap lock, which other threads need too.
@@ -48,10 +50,15 @@ type Geometry struct {
 
 // NewGeometry cuts size bytes into segments that take the nodes in turn.
 func NewGeometry(size int64, nodes []int) Geometry {
-	g := Geometry{Bytes: size, SegmentBytes: minSegmentBytes}
-	for size > g.SegmentBytes*MaxSegments {
-		g.SegmentBytes *= 2
+	segmentBytes := int64(minSegmentBytes)
+	for size > segmentBytes*usualSegments {
+		segmentBytes *= 2
 	}
+	return cut(size, segmentBytes, nodes)
+}
+
+func cut(size, segmentBytes int64, nodes []int) Geometry {
+	g := Geometry{Bytes: size, SegmentBytes: segmentBytes}
 	for i := 0; int64(i)*g.SegmentBytes < size; i++ {
 		g.Nodes = append(g.Nodes, nodes[i%len(nodes)])
 	}
@@ -102,10 +109,16 @@ type segment struct {
 // Its memory is not taken from the system until it is used or warmed.
 func Create(size int64) (*Arena, error) {
 	nodes := allowedNodes()
-	geometry := NewGeometry(size, nodes)
+	return create(NewGeometry(size, nodes), len(nodes) > 1, newSegment)
+}
+
+func newSegment(_ int, size int64) (*os.File, error) { return memfd.Create("telpher-arena", size) }
+
+func create(geometry Geometry, spread bool, segment func(i int, size int64) (*os.File, error)) (*Arena, error) {
+	size := geometry.Bytes
 	var files []*os.File
 	for i := range geometry.Nodes {
-		file, err := memfd.Create("telpher-arena", geometry.Segment(i).Size)
+		file, err := segment(i, geometry.Segment(i).Size)
 		if err != nil {
 			closeAll(files)
 			return nil, fmt.Errorf("creating an arena segment: %w", err)
@@ -122,7 +135,7 @@ func Create(size int64) (*Arena, error) {
 	}
 	a.taken = size
 	a.leads.Store(true)
-	if len(nodes) > 1 {
+	if spread {
 		for i, node := range geometry.Nodes {
 			preferNode(a.segments[i].data, node)
 		}
@@ -131,8 +144,15 @@ func Create(size int64) (*Arena, error) {
 }
 
 // OnHeap returns an arena of one segment that no other process can map, for a simulation.
-func OnHeap(size int64) *Arena {
-	a := &Arena{Geometry: Geometry{Bytes: size, SegmentBytes: size, Nodes: []int{0}}, segments: []segment{{data: make([]byte, size)}}}
+func OnHeap(size int64) *Arena { return OnHeapIn(size, size) }
+
+// OnHeapIn is OnHeap with segments of a given size.
+func OnHeapIn(size, segmentBytes int64) *Arena {
+	a := &Arena{Geometry: cut(size, segmentBytes, []int{0})}
+	a.segments = make([]segment, len(a.Nodes))
+	for i := range a.segments {
+		a.segments[i].data = make([]byte, a.Segment(i).Size)
+	}
 	a.references.Store(1)
 	return a
 }

@@ -35,6 +35,7 @@ const (
 	noteSlot
 	holderSlot
 	accountsSlot
+	pinsSlot
 	sizeSlots
 )
 
@@ -72,6 +73,8 @@ type Drive struct {
 	holder      holder
 	trusted     atomic.Pointer[trust]
 	folderBytes [sizeSlots]atomic.Int64
+	// expiring is set while the directory is known to have its mark.
+	expiring atomic.Bool
 
 	mu     sync.Mutex
 	unlock func()
@@ -148,6 +151,9 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 		return err
 	}
 	d.tie.Store(&place)
+	if err := d.readMark(); err != nil {
+		return err
+	}
 	if err := d.leaveNote(); err != nil && !vfs.IsFull(err) {
 		return err
 	}
@@ -210,6 +216,9 @@ func (d *Drive) Scan(ctx context.Context, progress func()) ([]tier.Stored, error
 		if err := d.remove(path, 0); err != nil {
 			return nil, err
 		}
+	}
+	if err := d.readExpiries(ctx, listing.Files, progress); err != nil {
+		return nil, err
 	}
 	// What could not be removed counts as overhead already, and is Tend's.
 	d.mu.Lock()

@@ -18,7 +18,7 @@ func (d *Drive) Find(ctx context.Context, q tier.Query) (found []bool, err error
 		keys := q.Keys[len(found):min(len(found)+width, len(q.Keys))]
 		hits := make([]bool, len(keys))
 		err = sched.Each(d.scheduler, len(keys), width, func(i int) (err error) {
-			hits[i], err = d.probe(ctx, q.Shelves, keys[i])
+			hits[i], err = d.probe(ctx, q.Shelves, keys[i], q.Expiring || d.expiring.Load())
 			return err
 		})
 		miss := slices.Index(hits, false)
@@ -33,7 +33,7 @@ func (d *Drive) Find(ctx context.Context, q tier.Query) (found []bool, err error
 	return found, nil
 }
 
-func (d *Drive) probe(ctx context.Context, shelves []proto.Shelf, key proto.Key) (bool, error) {
+func (d *Drive) probe(ctx context.Context, shelves []proto.Shelf, key proto.Key, expiring bool) (bool, error) {
 	if err := d.scheduler.Await(ctx, d.probes); err != nil {
 		return false, err
 	}
@@ -43,7 +43,8 @@ func (d *Drive) probe(ctx context.Context, shelves []proto.Shelf, key proto.Key)
 			if err := context.Cause(ctx); err != nil {
 				return false, err
 			}
-			if _, err := d.Stat(proto.Part{Shelf: shelf, Key: key, Rank: rank}); err != nil {
+			part := proto.Part{Shelf: shelf, Key: key, Rank: rank}
+			if _, err := d.Stat(part); err != nil || expiring && d.hasExpired(part) {
 				return false, unlessGone(err)
 			}
 		}

@@ -151,7 +151,8 @@ func CompareChunks(a, b *proto.Part) int {
 	if a.Shelf.Namespace != b.Shelf.Namespace {
 		return slices.Compare(a.Shelf.Namespace[:], b.Shelf.Namespace[:])
 	}
-	return cmp.Or(slices.Compare(a.Key[:], b.Key[:]), cmp.Compare(a.Shelf.Group, b.Shelf.Group), cmp.Compare(a.Shelf.Ranks, b.Shelf.Ranks))
+	return cmp.Or(slices.Compare(a.Key[:], b.Key[:]), cmp.Compare(a.Shelf.Group, b.Shelf.Group), cmp.Compare(a.Shelf.Ranks, b.Shelf.Ranks),
+		slices.Compare(a.Shelf.Tenant[:], b.Shelf.Tenant[:]))
 }
 
 func unlessGone(err error) error {

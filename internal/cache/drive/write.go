@@ -29,6 +29,9 @@ func (d *Drive) Write(ctx context.Context, header format.Header, from tier.Memor
 	if err := d.CheckClaim(); err != nil {
 		return err
 	}
+	if err := d.markFor(&header); err != nil {
+		return err
+	}
 	err := d.withFlags(func(flags int) error {
 		temp := path + d.tempSuffix()
 		from.Progress()

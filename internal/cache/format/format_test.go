@@ -18,16 +18,16 @@ import (
 
 var sample = Header{
 	Part: proto.Part{
-		Shelf: proto.Shelf{Namespace: proto.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8},
+		Shelf: proto.Shelf{Namespace: proto.Namespace{0xaa, 15: 0xab}, Group: 12, Ranks: 8, Tenant: proto.Tenant{0xdd, 15: 0xde}},
 		Key:   proto.Key{0xbb, 31: 0xbc}, Rank: 7,
 	},
-	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", Form: proto.Form{Codec: 3, Tokens: 256, Bytes: 65537}, PlainBytes: 1 << 18,
-	Tenant: [16]byte{0xdd, 15: 0xde}, Expiry: 1 << 32, PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
+	Parent: proto.Key{0xcc, 31: 0xcd}, Label: "llama", Form: proto.Form{Codec: 3, Tokens: 256, Bytes: 65537, Expiry: 1 << 32}, PlainBytes: 1 << 18,
+	PieceBytes: 65536, Sums: []uint32{1, 0x04030201},
 }
 
 var (
 	namespaceHex, keyHex = "aa" + strings.Repeat("00", 14) + "ab", "bb" + strings.Repeat("00", 30) + "bc"
-	sampleName           = namespaceHex + "-" + keyHex + "-g12-r7of8.kv"
+	sampleName           = namespaceHex + "-" + keyHex + "-g12-r7of8-tdd" + strings.Repeat("00", 14) + "de.kv"
 )
 
 // reseal gives a header a right checksum, as docs/formats.md defines it.
@@ -39,6 +39,7 @@ func reseal(b []byte) []byte {
 // Files outlive releases, so these bytes must never change.
 func TestGoldenBytes(t *testing.T) {
 	old := Header{Part: sample.Part, Parent: sample.Parent, Label: "llama", Form: proto.Form{Bytes: 65537}, PlainBytes: 65537, Format1: true, PieceBytes: 65536, Sums: sample.Sums}
+	old.Part.Shelf.Tenant = proto.Tenant{}
 	const sums = "01000000" + "01020304"
 	for h, fields := range map[*Header]map[int]string{
 		&old:    {8: "01", 384: sums},
@@ -76,8 +77,10 @@ func TestRoundTrip(t *testing.T) {
 			Parent:     rapid.Make[proto.Key]().Draw(t, "parent"),
 			Part:       rapid.Make[proto.Part]().Draw(t, "part"),
 		}
-		if h.Form.Bytes = h.PlainBytes; !h.Format1 {
-			h.Form.Tokens, h.Tenant, h.Expiry = rapid.Uint32().Draw(t, "tokens"), rapid.Make[[16]byte]().Draw(t, "tenant"), rapid.Int64().Draw(t, "expiry")
+		if h.Form.Bytes = h.PlainBytes; h.Format1 {
+			h.Part.Shelf.Tenant = proto.Tenant{}
+		} else {
+			h.Form.Tokens, h.Form.Expiry = rapid.Uint32().Draw(t, "tokens"), rapid.Int64().Draw(t, "expiry")
 			if h.Form.Codec = rapid.Uint8().Draw(t, "codec"); h.Form.Codec != 0 {
 				h.Form.Bytes = rapid.Int64Range(1, h.PlainBytes).Draw(t, "data")
 			}

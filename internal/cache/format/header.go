@@ -65,9 +65,6 @@ type Header struct {
 	// Form describes the data, and PlainBytes is its length once it is decoded.
 	Form       proto.Form
 	PlainBytes int64
-	// Tenant is zeros for none, and Expiry a Unix time in seconds or 0 for none.
-	Tenant [16]byte
-	Expiry int64
 	// Format1 marks a header of that version, which has plain data and no tokens, tenant or expiry.
 	Format1    bool
 	PieceBytes int64
@@ -117,8 +114,8 @@ func (h *Header) EncodeInto(b []byte) []byte {
 	if little.PutUint32(b[atVersion:], 1); !h.Format1 {
 		little.PutUint32(b[atVersion:], Version)
 		little.PutUint64(b[atPlainBytes:], uint64(h.PlainBytes))
-		little.PutUint64(b[atExpiry:], uint64(h.Expiry))
-		copy(b[atTenant:], h.Tenant[:])
+		little.PutUint64(b[atExpiry:], uint64(h.Form.Expiry))
+		copy(b[atTenant:], h.Part.Shelf.Tenant[:])
 		little.PutUint32(b[atTokens:], h.Form.Tokens)
 		b[atCodec] = h.Form.Codec
 	}
@@ -180,7 +177,7 @@ func Decode(b []byte) (*Header, error) {
 	}
 	if h.PlainBytes = h.Form.Bytes; !h.Format1 {
 		h.Form.Codec, h.PlainBytes = b[atCodec], int64(little.Uint64(b[atPlainBytes:]))
-		h.Form.Tokens, h.Tenant, h.Expiry = little.Uint32(b[atTokens:]), [16]byte(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
+		h.Form.Tokens, h.Part.Shelf.Tenant, h.Form.Expiry = little.Uint32(b[atTokens:]), proto.Tenant(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
 	}
 	if err := h.check(size); err != nil {
 		return nil, err
@@ -222,10 +219,15 @@ func (h *Header) Serves(plainBytes int64, now time.Time) error {
 	if h.PlainBytes != plainBytes {
 		return corruptf("it has %d bytes of data, not %d", h.PlainBytes, plainBytes)
 	}
-	if h.Expiry != 0 && now.Unix() >= h.Expiry {
+	if h.Expired(now) {
 		return ErrExpired
 	}
 	return nil
+}
+
+// Expired reports whether the part's time is up.
+func (h *Header) Expired(now time.Time) bool {
+	return h.Form.Expiry != 0 && now.Unix() >= h.Form.Expiry
 }
 
 // CheckPiece compares the checksum of piece i, as read, with the recorded one.

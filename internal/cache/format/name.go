@@ -23,12 +23,15 @@ func Shard(key proto.Key) int { return int(crc32c.Update(0, key[:]) % Shards) }
 // Name returns the file name of a part. It holds all that an index needs, so
 // that opening a directory reads no file.
 func Name(p proto.Part) string {
-	b := make([]byte, 0, 128)
+	b := make([]byte, 0, 160)
 	b = hex.AppendEncode(b, p.Shelf.Namespace[:])
 	b = hex.AppendEncode(append(b, '-'), p.Key[:])
 	b = strconv.AppendUint(append(b, "-g"...), uint64(p.Shelf.Group), 10)
 	b = strconv.AppendUint(append(b, "-r"...), uint64(p.Rank), 10)
 	b = strconv.AppendUint(append(b, "of"...), uint64(p.Shelf.Ranks), 10)
+	if p.Shelf.Tenant != (proto.Tenant{}) {
+		b = hex.AppendEncode(append(b, "-t"...), p.Shelf.Tenant[:])
+	}
 	return string(append(b, suffix...))
 }
 
@@ -37,7 +40,9 @@ func ParseName(name string) (p proto.Part, ok bool) {
 	namespace, rest, _ := strings.Cut(name, "-")
 	key, rest, _ := strings.Cut(rest, "-g")
 	group, rest, _ := strings.Cut(rest, "-r")
-	rank, ranks, _ := strings.Cut(strings.TrimSuffix(rest, suffix), "of")
+	rest, tenant, _ := strings.Cut(strings.TrimSuffix(rest, suffix), "-t")
+	rank, ranks, _ := strings.Cut(rest, "of")
+	decodeHex(p.Shelf.Tenant[:], tenant)
 	decodeHex(p.Shelf.Namespace[:], namespace)
 	decodeHex(p.Key[:], key)
 	p.Shelf.Group, p.Rank, p.Shelf.Ranks = decodeByte(group), decodeByte(rank), decodeByte(ranks)

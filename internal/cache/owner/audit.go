@@ -25,12 +25,15 @@ type Auditor struct {
 	held     map[*entry]int32
 	opened   map[*record]int
 	holdings map[proto.Stem]holdings
+	accounts map[*account]*accountSums
 	sums     sums
 }
 
 type sums struct {
 	entries, chunks, watches, pending         int
 	known, aside                              [rankings]int
+	pinnedBytes                               int64
+	favours                                   int
 	savedBytes                                int64
 	usedBytes, keptBytes, detachedBytes       int64
 	chargedBytes, largestBytes, guestsCharged int64
@@ -43,7 +46,7 @@ type sums struct {
 func NewAuditor(o *Owner) *Auditor {
 	return &Auditor{
 		Owner: o, pages: make([]bool, o.config.RAMBytes/proto.PageBytes), leased: map[*resident]int32{}, held: map[*entry]int32{},
-		opened: map[*record]int{}, holdings: map[proto.Stem]holdings{},
+		opened: map[*record]int{}, holdings: map[proto.Stem]holdings{}, accounts: map[*account]*accountSums{},
 	}
 }
 
@@ -60,6 +63,7 @@ func (a *Auditor) Check(idle bool) error {
 	clear(a.held)
 	clear(a.opened)
 	clear(a.holdings)
+	clear(a.accounts)
 	for c := range a.clients.all.All {
 		a.client(c)
 	}
@@ -68,6 +72,7 @@ func (a *Auditor) Check(idle bool) error {
 	}
 	a.totals()
 	a.identityBooks()
+	a.tenantBooks()
 	a.budgets()
 	if idle && a.sums.busy {
 		a.problems = append(a.problems, ErrBusy)
@@ -163,7 +168,7 @@ func (a *Auditor) entry(e *entry) {
 	for _, k := range []*ranking{&a.ram.ranking, &a.disk.ranking} {
 		ref, isAside, known := k.policy.Inspect(e.handles[k.number])
 		a.expect(known == k.knows(e) && (!known || ref == e.ref) && isAside == e.is(aside<<k.number), "an entry has a stale handle")
-		a.expect(!isAside || k.keeps(e), "an entry that may go is aside")
+		a.expect(!isAside || k.keeps(e) || k.spares(e), "an entry that may go is aside")
 		a.sums.known[k.number] += count(known)
 		a.sums.aside[k.number] += count(isAside)
 	}
@@ -179,6 +184,7 @@ func (a *Auditor) entry(e *entry) {
 		filled |= uint64(count(r.loadable())) << r.rank
 	}
 	a.expect(filled == e.inRAM, "an entry is wrong about its ranks in the arena")
+	a.ofTenant(e, own)
 	if stem := e.shelf.Value().Namespace.Stem(); own != (holdings{}) {
 		a.holdings[stem] = a.holdings[stem].plus(own)
 	}

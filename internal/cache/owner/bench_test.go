@@ -3,8 +3,11 @@ package owner
 import (
 	"encoding/binary"
 	"fmt"
+	"runtime"
 	"testing"
+	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
@@ -46,6 +49,30 @@ func BenchmarkLease(b *testing.B) {
 	run(true, 2*parts)
 	b.Run("store", func(b *testing.B) { run(true, b.N) })
 	b.Run("load", func(b *testing.B) { run(false, b.N) })
+}
+
+// BenchmarkIndexBytes is the heap that a chunk takes in a full arena, with the policy's history.
+func BenchmarkIndexBytes(b *testing.B) {
+	const chunks = 200_000
+	memory := arena.OnHeap(chunks * proto.PageBytes)
+	heap := func() float64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return float64(stats.HeapAlloc)
+	}
+	for name, quota := range map[string]proto.Quota{"plain": {}, "ttl": {TTL: time.Hour}, "quota and ttl": {RAMBytes: memory.Bytes / 16 * 15, TTL: time.Hour}} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				before := heap()
+				memory.Retain()
+				o := testutil.Must(Open(b.Context(), Config{Arena: memory, DefaultQuota: quota}))(b)
+				storeRange(b, o.Connect(), 0, 8*chunks)
+				b.ReportMetric((heap()-before)/float64(o.Stats().Chunks), "B/chunk")
+				testutil.Check(b, o.Close(b.Context()))
+			}
+		})
+	}
 }
 
 // BenchmarkLookup is the owner's cost for a prompt of 64 keys among 16,384, which the last of some alternatives has.

@@ -17,21 +17,26 @@ const sweepBatch = 1 << 10
 type clients struct {
 	all fair.Queue[*Client]
 	// guests is the one party of all sessions that act for other hosts.
-	guests  party
-	parties uint64
-	// connected counts those that are neither guests nor abandoned.
+	guests party
+	// own is the owner's own session, for its prefetches and for the writes that it inherits.
+	own       *Client
+	ownLeases uint64
+	parties   uint64
+	// connected counts those that are neither guests, nor the owner's own, nor abandoned.
 	connected int
 }
 
 // A party is who the budgets are kept for, and who takes turns: a client, or all guests.
 type party struct {
-	number uint64
-	guest  bool
+	number     uint64
+	guest, own bool
 	// granted are its leases that have their extents, and awaited those that have started a read.
 	granted, awaited fair.Amount
 	// heard is when it last ended a lease, or got one while it had none.
 	heard time.Time
 }
+
+func (p *party) isClient() bool { return !p.guest && !p.own }
 
 // A Client is the owner's end of a session.
 type Client struct {
@@ -66,7 +71,7 @@ func (o *Owner) connect(p *party) *Client {
 	c := &Client{owner: o, party: p, leases: map[uint64]*lease{}, holds: map[uint64]*hold{}}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !p.guest {
+	if p.isClient() {
 		o.clients.parties++
 		o.clients.connected++
 		p.number = o.clients.parties
@@ -124,7 +129,7 @@ func (c *Client) Abandon() (leased bool) {
 	o := c.owner
 	o.mu.Lock()
 	defer o.unlock()
-	if !c.abandoned && !c.party.guest {
+	if !c.abandoned && c.party.isClient() {
 		o.clients.connected--
 	}
 	c.abandoned = true

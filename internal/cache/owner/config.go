@@ -3,7 +3,9 @@ package owner
 import (
 	"cmp"
 	"log/slog"
+	"maps"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"time"
 
@@ -57,10 +59,17 @@ type Config struct {
 	SharedDir           string
 	SharedCapacityBytes int64
 	Backends            []tier.Backend
+	Quotas              map[proto.Tenant]proto.Quota
+	DefaultQuota        proto.Quota
+	TTL                 time.Duration
 
 	// Socket is where a server offers this owner, if one does. It is noted in each directory.
 	Socket string
-	Log    *slog.Logger
+	// Version is the server's release.
+	Version string
+	// Predecessor, if set, leaves its arena's chunks to this owner, which serves nothing until Inherit.
+	Predecessor *Legacy
+	Log         *slog.Logger
 	// Observe is told how long each stage took. It must not block.
 	Observe func(Stage, time.Duration)
 	// Scheduler, FS and Arena replace the machine's. The owner takes the arena over, and its size for RAMBytes.
@@ -71,8 +80,14 @@ type Config struct {
 	Stall time.Duration
 
 	// plugins are the backends, in the order in which loads try them.
-	plugins  []tier.Plugin
-	policies [rankings]policy.Policy
+	plugins []tier.Plugin
+	// sharedSegments says which of its predecessor's the arena has.
+	sharedSegments []bool
+}
+
+func (c *Config) newPolicy() policy.Policy {
+	p, _ := policy.New(c.Policy) // complete has tried the name.
+	return p
 }
 
 // retryPause is how long a tier that has failed is left alone.
@@ -115,16 +130,39 @@ func (c *Config) complete() error {
 	case c.CapacityBytes != 0 && c.CapacityBytes < minCapacityBytes*int64(len(c.Dirs)):
 		return proto.Invalidf("a capacity of %s: each directory needs at least %s", units.Size(c.CapacityBytes), units.Size(minCapacityBytes))
 	}
-	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins()); err != nil {
+	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins(), c.completeQuotas()); err != nil {
 		return err
 	}
-	for i := range c.policies {
-		var err error
-		if c.policies[i], err = policy.New(c.Policy); err != nil {
-			return proto.Invalidf("%v", err)
-		}
+	if _, err := policy.New(c.Policy); err != nil {
+		return proto.Invalidf("%v", err)
 	}
 	return c.completeRAM()
+}
+
+// label is what metrics and terminals can show as it is, and what no tag can be mistaken for.
+var label = regexp.MustCompile(`^[\pL\pN][\pL\pN_.@-]{0,30}$`)
+
+func (c *Config) completeQuotas() error {
+	if c.Quotas = maps.Clone(c.Quotas); len(c.Quotas) > proto.MaxQuotas {
+		return proto.Invalidf("quotas for %d tenants: the limit is %d, and the default quota is for any others", len(c.Quotas), proto.MaxQuotas)
+	} else if c.DefaultQuota.Label != "" {
+		return proto.Invalidf("the default quota cannot have a label")
+	}
+	taken := map[string]bool{"none": true, "unnamed": true}
+	for _, q := range append(slices.Collect(maps.Values(c.Quotas)), c.DefaultQuota, proto.Quota{TTL: c.TTL}) {
+		switch {
+		case q.RAMBytes < 0 || q.DiskBytes < 0:
+			return proto.Invalidf("a quota of %d bytes", min(q.RAMBytes, q.DiskBytes))
+		case q.DiskBytes > 0 && len(c.Dirs) == 0:
+			return proto.Invalidf("a quota of %s on disk, but no directory for it to cap", units.Size(q.DiskBytes))
+		case q.Label != "" && (taken[q.Label] || !label.MatchString(q.Label)):
+			return proto.Invalidf("the label %q: want up to 31 letters, digits and _.@-, used once, and not none or unnamed", q.Label)
+		case proto.CheckTTL(q.TTL) != nil:
+			return proto.CheckTTL(q.TTL)
+		}
+		taken[q.Label] = true
+	}
+	return nil
 }
 
 func (c *Config) completeShared() error {
@@ -171,11 +209,17 @@ func (c *Config) completeRAM() (err error) {
 	if c.RAMBytes < proto.PageBytes {
 		return proto.Invalidf("%s of RAM: the arena needs at least %s", units.Size(c.RAMBytes), units.Size(proto.PageBytes))
 	}
+	if c.RAMBytes -= c.RAMBytes % proto.PageBytes; c.Predecessor != nil {
+		if err := c.Predecessor.check(); err != nil {
+			return err
+		}
+		c.Arena, c.sharedSegments, err = c.Predecessor.Arena.Successor(c.RAMBytes, c.Predecessor.Busy)
+		return err
+	}
 	// The arena cannot be reclaimed, so filling the limit with it ends in the OOM killer.
 	if err := hostmem.Check(c.RAMBytes); err != nil {
 		return proto.Invalidf("the size of the RAM tier: %v", err)
 	}
-	c.RAMBytes -= c.RAMBytes % proto.PageBytes
 	c.Arena, err = arena.Create(c.RAMBytes)
 	return err
 }

@@ -22,6 +22,7 @@ func (l *lease) condemn() {
 	if o.mayWarn(&o.ram.warned) {
 		o.config.Log.Warn("a chunk could not be decoded, and is dropped", "key", e.key.String(), "codec", r.codec)
 	}
+	defer o.departures.because(proto.WasDamaged)()
 	r.mark(damaged, true)
 	e.inRAM &^= 1 << r.rank
 	o.purge(e, r)
@@ -53,6 +54,10 @@ func (o *Owner) purge(e *entry, r *resident) {
 
 // dropFiles takes the files of a damaged chunk out of the index, and starts their removal. The caller has to settle the entry.
 func (k *disk) dropFiles(e *entry) {
-	files := []removal{k.takeFiles(e)}
+	k.startRemoval([]removal{k.takeFiles(e)})
+}
+
+// startRemoval is for files that have been taken from one directory.
+func (k *disk) startRemoval(files []removal) {
 	k.owner.perform(files[0].dir.openTier, 0, func(error) {}, func(op *operation) { _ = k.remove(op, files) }) // It is judged there.
 }

@@ -38,6 +38,7 @@ type directory struct {
 	assumedBytes int64
 	// atFloor is set while new files would cut into the floor of free space.
 	atFloor bool
+	pins    pinFile
 }
 
 // open prepares the directories and starts their scans.
@@ -125,7 +126,7 @@ func (d *directory) startScan() {
 
 // scan indexes the files, the oldest first.
 func (d *directory) scan(op *operation) {
-	if err := d.scanRecords(op); err != nil {
+	if err := cmp.Or(d.scanRecords(op), d.scanPins(op)); err != nil {
 		d.takeDown(err)
 		return
 	}
@@ -172,11 +173,12 @@ func (d *directory) adopt(s *shelf, file tier.Stored) bool {
 	if d.taken[proto.Part{Shelf: s.Shelf, Key: file.Part.Key}] {
 		return false
 	}
-	e := o.index.obtain(s, &file.Part.Key)
+	e := o.obtain(s, &file.Part.Key)
 	switch {
 	case (e.onDisk != 0 || e.fileUsers > 0) && e.dir != d.number:
 		return false
 	case e.hasFile(file.Part.Rank):
+		o.expiries.limitByFile(e, file)
 		return true
 	case e.removals > 0:
 		// A removal from an earlier term gives up, and would leave the file outside the cap.
@@ -187,6 +189,10 @@ func (d *directory) adopt(s *shelf, file tier.Stored) bool {
 	diskBytes := format.DiskBytes(min(file.Bytes, 2*proto.MaxPartBytes))
 	d.record(e, file.Part.Rank, diskBytes)
 	o.holds.noteGrowth(e, diskBytes)
+	o.expiries.limitByFile(e, file)
+	if a := o.tenants.of(e); a.DiskBytes > 0 && a.diskBytes+a.writingBytes > a.DiskBytes {
+		o.tenants.overfull.Push(a, &a.place)
+	}
 	o.settle(e)
 	return true
 }
@@ -213,6 +219,7 @@ func (d *directory) markMeasured() {
 // unindex turns the chunks of a directory that has gone down into misses.
 func (d *directory) unindex() {
 	o := d.owner
+	defer o.departures.because(proto.TierDown)()
 	d.assumedBytes = max(d.assumedBytes, d.usedBytes+d.files.OverheadBytes())
 	// A running write can still make its file after the next scan, so it counts until it returns.
 	d.usedBytes = d.reservedBytes
@@ -239,6 +246,8 @@ func (d *directory) trim(op *operation) {
 		return
 	}
 	d.mendRecords(op)
+	d.savePins()
+	k.trimQuotas(op)
 	for {
 		space, err := d.readSpace(op)
 		if err != nil || op.ctx.Err() != nil || k.unmeasured > 0 || d.writings > 0 {

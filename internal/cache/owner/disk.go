@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/tier"
@@ -53,7 +52,10 @@ func (k *disk) bytes() (total int64) {
 
 // enter makes room for a write's file, has send write it, and enters it in the index.
 func (d *directory) enter(op *operation, w *write, send func() error) error {
-	part, fileBytes := w.entry.part(w.resident.rank), format.DiskBytes(w.resident.fileBytes())
+	part, fileBytes := w.entry.part(w.resident.rank), w.diskBytes()
+	if err := d.owner.disk.keepQuota(op, d.owner.tenants.of(w.entry), w); err != nil {
+		return err
+	}
 	reserved, err := d.makeRoom(op, w, fileBytes+tier.GrowthBytes)
 	if err == nil {
 		if err = send(); err == nil && op.ctx.Err() != nil {
@@ -170,29 +172,29 @@ func (d *directory) chooseVictims(space spaceReading, bytes int64, w *write) (re
 		} else if e == nil {
 			return removals, errCapacityTaken
 		}
-		k.writer.stats.Evictions++
-		k.cancelWrites(e)
-		if e.onDisk != 0 {
-			files := k.takeFiles(e)
-			removals = append(removals, files)
-			if overCap -= files.diskBytes; files.dir == d {
-				belowFloor -= files.diskBytes
-			}
+		if overCap -= e.diskBytes(); e.dir == d.number {
+			belowFloor -= e.diskBytes()
 		}
-		if o.settle(e); e == newcomer {
+		if removals = k.evict(e, removals); e == newcomer {
 			return removals, errEvicted
 		}
 	}
 	return removals, nil
 }
 
-// cancelWrites ends the queued writes of an entry that the directories have evicted.
-func (k *disk) cancelWrites(e *entry) {
+// evict ends the queued writes of a victim, and adds its files to those to remove.
+func (k *disk) evict(e *entry, removals []removal) []removal {
+	k.writer.stats.Evictions++
 	for r := e.residents; r != nil; r = r.next {
 		if w := r.writeBy(k.writer); w != nil && w.tier == nil {
 			w.finish(errEvicted)
 		}
 	}
+	if e.onDisk != 0 {
+		removals = append(removals, k.takeFiles(e))
+	}
+	k.owner.settle(e)
+	return removals
 }
 
 // A removal is an entry's files on their way out. They count against the cap until they are gone.

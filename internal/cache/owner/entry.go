@@ -1,6 +1,7 @@
 package owner
 
 import (
+	"cmp"
 	"unique"
 	"unsafe"
 
@@ -42,6 +43,9 @@ const (
 	whole flags = 1 << iota
 	// counted marks an entry during a count of one client's holds.
 	counted
+	// pinned and favoured mark one that has a pin or a favour.
+	pinned
+	favoured
 	// aside, shifted by a ranking's number, says that its policy has set the entry aside.
 	aside
 )
@@ -201,6 +205,22 @@ func (e *entry) tier(allRanks uint64) proto.Tier {
 	return proto.Disk
 }
 
+// obtain returns the entry of a key, adding an empty one if there is none.
+func (o *Owner) obtain(s *shelf, key *proto.Key) *entry {
+	before := o.index.count
+	e := o.index.obtain(s, key)
+	if o.index.count > before {
+		a := o.tenants.find(s.Tenant)
+		if a == nil {
+			a = o.tenants.add(s.Tenant)
+		}
+		if a.entries++; o.pins.has(e) {
+			e.flags |= pinned
+		}
+	}
+	return e
+}
+
 // settle brings the policies, the subscribers and the index in line with a changed entry.
 // It may remove the entry, so the caller must not use it afterwards.
 func (o *Owner) settle(e *entry) {
@@ -208,9 +228,15 @@ func (o *Owner) settle(e *entry) {
 		e.flags ^= whole
 		o.announce(e)
 	}
+	if e.is(pinned) {
+		o.pins.review(e)
+	}
 	o.ram.review(e)
-	o.disk.review(e)
-	if e.residents == nil && e.onDisk == 0 && e.holds == 0 && e.fileUsers == 0 && e.removals == 0 {
+	if o.disk.review(e); e.residents != nil || e.onDisk != 0 {
+		return
+	}
+	if o.expiries.clear(e); e.holds == 0 && e.fileUsers == 0 && e.removals == 0 {
+		o.tenants.leave(o.tenants.of(e))
 		o.index.remove(e)
 	}
 }
@@ -220,6 +246,7 @@ func (o *Owner) announce(e *entry) {
 	change := holdings{chunks: 1}
 	if !e.is(whole) {
 		event.Kind, change.chunks = proto.Evicted, -1
+		o.departures.note(o.index.hashOf(e), cmp.Or(o.departures.cause, proto.WasEvicted))
 	}
 	o.stats.Chunks += change.chunks
 	o.identities.count(e, "", change)

@@ -103,6 +103,11 @@ func (d *directory) enterRecord(op *operation, f *filing, diskBytes int64, write
 		return errRecordsShare
 	}
 	f.diskBytes = max(f.diskBytes, diskBytes)
+	return d.withRoom(op, diskBytes, write)
+}
+
+// withRoom makes room for a file that will count as overhead, and has write write it.
+func (d *directory) withRoom(op *operation, diskBytes int64, write func() error) error {
 	reserved, err := d.makeRoom(op, nil, diskBytes+tier.GrowthBytes)
 	if err == nil {
 		err = write()

@@ -3,16 +3,81 @@ package owner
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-// forgetPause is how long Forget leaves a scan, or a chunk's running I/O, before it looks again.
-const forgetPause = 10 * time.Millisecond
+const (
+	// forgetPause is how long Forget leaves a scan, or a chunk's running I/O, before it looks again.
+	forgetPause = 10 * time.Millisecond
+	// maxErasures bounds those that run, and those that are remembered.
+	maxErasures = 64
+)
+
+var errErasing = errors.New("it has been forgotten on request")
+
+// erasures bar their chunks while they run: lookups miss, and no lease is granted. So nothing comes back from a tier or a host that is erased later.
+type erasures struct {
+	owner  *Owner
+	recent []*erasure
+	// running counts those that bar, and ended the others so far.
+	running, ended int
+	// latest is when the last one ended, and floor when the last one did that is no longer among the recent.
+	latest, floor moment
+}
+
+// An erasure is one call of Forget.
+type erasure struct {
+	proto.Erasure
+	owner *Owner
+	// emptied are the directories whose files go.
+	emptied []*directory
+	report  proto.Erased
+	// end is never while it runs.
+	end moment
+}
+
+func (s *erasures) bar(shelf *proto.Shelf) bool {
+	return s.running > 0 && slices.ContainsFunc(s.recent, func(f *erasure) bool { return f.end == never && f.Covers(*shelf) })
+}
+
+// refuses is bar for a lease. A store is refused afterwards too, if its job had begun by then.
+func (s *erasures) refuses(l *lease) bool {
+	if !l.batch.Store || len(s.recent) == 0 {
+		return s.bar(&l.shelf.Shelf)
+	}
+	began := s.owner.momentOf(l.batch.began)
+	if l.batch.Submitted != 0 {
+		began -= max(moment(l.batch.began.UnixNano()-l.batch.Submitted), 0)
+	}
+	return began < s.floor || (s.running > 0 || began < s.latest) && slices.ContainsFunc(s.recent, func(f *erasure) bool { return began < f.end && f.Covers(l.shelf.Shelf) })
+}
+
+func (s *erasures) begin(f *erasure) error {
+	if s.running == maxErasures {
+		return fmt.Errorf("%w: %d erasures are under way", proto.ErrLimit, maxErasures)
+	} else if len(s.recent) == maxErasures {
+		i := slices.IndexFunc(s.recent, func(f *erasure) bool { return f.end != never })
+		s.floor = max(s.floor, s.recent[i].end)
+		s.recent = slices.Delete(s.recent, i, i+1)
+	}
+	f.end, s.recent, s.running = never, append(s.recent, f), s.running+1
+	return nil
+}
+
+func (s *erasures) finish(f *erasure) {
+	f.end = s.owner.momentOf(s.owner.scheduler.Now())
+	s.latest, s.running, s.ended = f.end, s.running-1, s.ended+1
+	for _, t := range s.owner.tiers.all {
+		t.seen = sightings{}
+	}
+}
 
 // named returns the directory with a token, or none for 0. It needs no mutex.
 func (k *disk) named(token uint64) ([]*directory, error) {
@@ -24,70 +89,148 @@ func (k *disk) named(token uint64) ([]*directory, error) {
 	return nil, nil
 }
 
-// An erasure is one call of Forget.
-type erasure struct {
-	proto.Erasure
-	owner *Owner
-	// emptied are the directories whose files go.
-	emptied   []*directory
-	ramChunks int64
+// Forget takes chunks out of every tier that the erasure reaches, held and pinned or not. Their queued writes and
+// unfinished stores come to nothing, and loads that have their extents end as usual. A tier that makes no progress is left.
+func (o *Owner) Forget(ctx context.Context, what proto.Erasure) (proto.Erased, error) {
+	return o.forget(ctx, what, nil)
 }
 
-// Forget takes chunks out of the arena and the directories, held or not and with their records,
-// and returns how many were in the arena.
-// Their queued writes and unfinished stores come to nothing, and loads that have their extents end as usual.
-// It goes through the index a batch at a time, and fails if it makes no progress.
-func (o *Owner) Forget(ctx context.Context, what proto.Erasure) (ramChunks int64, err error) {
-	f := &erasure{Erasure: what, owner: o, emptied: o.disk.dirs}
-	if named, err := o.disk.named(what.Directory); err != nil {
-		return 0, err
-	} else if what.Everything {
+// Forget implements proto.Session.
+func (c *Client) Forget(ctx context.Context, what proto.Erasure) (proto.Erased, error) {
+	return c.owner.Forget(ctx, what)
+}
+
+// forget takes the mutex itself. For a peer it calls linger, outside, before the bar ends.
+func (o *Owner) forget(ctx context.Context, what proto.Erasure, linger func(proto.Erased)) (proto.Erased, error) {
+	named, err := o.disk.named(what.Directory)
+	if err = cmp.Or(err, what.Check()); err != nil {
+		return proto.Erased{}, err
+	}
+	f := &erasure{Erasure: what, owner: o, emptied: o.disk.dirs, report: proto.Erased{Unreached: []string{}}}
+	if what.Reach == proto.OneDirectory {
 		f.emptied = named
 	}
 	o.mu.Lock()
 	defer o.unlock()
-	if err := context.Cause(o.life); err != nil {
-		return 0, err
+	if o.frozen {
+		return proto.Erased{}, fmt.Errorf("%w: the server is being replaced", proto.ErrUnavailable)
 	}
-	ctx, end := context.WithCancelCause(ctx)
-	defer end(nil)
-	done := make(chan struct{})
-	o.perform(nil, 0, func(cause error) { end(fmt.Errorf("removing chunks: %w", cause)) }, func(op *operation) {
-		if failure := f.run(ctx, op); failure != nil {
-			end(failure)
-		} else {
-			close(done)
-		}
-	})
-	err = o.await(ctx, done)
-	return f.ramChunks, err
+	if err = context.Cause(o.life); err == nil {
+		err = f.run(ctx, linger)
+	}
+	// A step that was given up may still add to the report.
+	report := f.report
+	report.Unreached = slices.Clone(report.Unreached)
+	return report, cmp.Or(err, context.Cause(ctx), context.Cause(o.life))
 }
 
-func (f *erasure) covers(s proto.Shelf) bool { return f.Everything || s.Namespace.Stem() == f.Stem }
-
-func (f *erasure) run(ctx context.Context, op *operation) (failure error) {
+func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	o := f.owner
-	over := func() error { return cmp.Or(context.Cause(ctx), context.Cause(op.ctx)) }
-	pause := func() { o.outside(func() { _ = sched.Sleep(ctx, o.scheduler, forgetPause) }) } // over tells.
-	for o.disk.scanning() && over() == nil {
+	if f.Selection = o.resolve(ctx, f.Selection, f.leave); f.Expired {
+		f.inEachTier(ctx, func(t *openTier) bool { return t.dir == nil }, f.walk)
+		return nil
+	}
+	if err := o.erasures.begin(f); err != nil {
+		return err
+	}
+	defer o.erasures.finish(f)
+	f.voidStores()
+	if err := o.attempt(ctx, nil, f.eraseIndexed); err != nil {
+		f.report.Leavef("this host's RAM and directories: %v", err)
+	}
+	if o.pins.remove(func(p pinName) bool { return f.Covers(p.shelf.Value()) }).Chunks > 0 {
+		_ = o.disk.awaitPins(ctx) // A pin that is left brings no chunk back, and the next tick tries again.
+	}
+	// In a directory that finds the files which the index has lost, or could not remove.
+	f.inEachTier(ctx, f.reaches, f.walk)
+	if f.Reach == proto.Everywhere {
+		f.spread(ctx)
+	}
+	if f.Tenant != nil && *f.Tenant != (proto.Tenant{}) {
+		// The host that was asked counts for the tiers that all share.
+		f.inEachTier(ctx, func(t *openTier) bool { return t.state != down && f.reaches(t) && (t.dir != nil || linger == nil) }, f.countFormat1)
+	}
+	if report := f.report; linger != nil && ctx.Err() == nil && o.life.Err() == nil {
+		report.Unreached = slices.Clone(report.Unreached)
+		o.outside(func() { linger(report) })
+	}
+	return nil
+}
+
+func (f *erasure) reaches(t *openTier) bool {
+	return slices.Contains(f.emptied, t.dir) || t.dir == nil && f.Reach != proto.OneDirectory
+}
+
+func (f *erasure) leave(t *openTier, cause error) {
+	if f.reaches(t) {
+		f.report.Leavef("%s: %v", t.name, cause)
+	}
+}
+
+// inEachTier takes one step in each that can be walked and is wanted, and reports those where it fails.
+func (f *erasure) inEachTier(ctx context.Context, wanted func(*openTier) bool, step func(*operation, *openTier) error) {
+	for _, t := range f.owner.tiers.all {
+		if _, walks := t.Tier.(tier.Walker); !wanted(t) || t.level.label == proto.Peer {
+			continue
+		} else if !walks {
+			f.leave(t, errors.ErrUnsupported)
+		} else if t.state == down {
+			f.leave(t, t.failure)
+		} else if err := f.owner.attempt(ctx, t, func(op *operation) error { return step(op, t) }); err != nil {
+			f.leave(t, err)
+		}
+	}
+}
+
+// spread has the peers erase too, and reports the other hosts that are known and are no peers.
+func (f *erasure) spread(ctx context.Context) {
+	for _, t := range f.owner.tiers.all {
+		if spreader, spreads := t.Tier.(tier.Spreader); spreads {
+			err := f.owner.attempt(ctx, nil, func(op *operation) error {
+				var theirs proto.Erased
+				what := proto.Erasure{Selection: f.Selection, Everything: f.Everything, Reach: proto.OwnTiers}
+				f.owner.outside(func() { theirs = spreader.Spread(op.ctx, what, op.progress) })
+				f.report.Add("", theirs)
+				return context.Cause(op.ctx)
+			})
+			if err != nil {
+				f.leave(t, err)
+			}
+		} else if group, shared := t.Tier.(tier.Group); shared && t.level.label == proto.Shared {
+			if known, _ := group.Members(); int64(known-1) > f.report.Peers {
+				f.report.Leavef("other hosts that share the directory (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host",
+					int64(known-1)-f.report.Peers)
+			}
+		}
+	}
+}
+
+// eraseIndexed goes through the index a batch at a time.
+func (f *erasure) eraseIndexed(op *operation) (failure error) {
+	o := f.owner
+	pause := func() { o.outside(func() { _ = sched.Sleep(op.ctx, o.scheduler, forgetPause) }) } // op.ctx tells.
+	for o.disk.scanning() && op.ctx.Err() == nil {
 		op.progress() // The scan has a watchdog of its own.
 		pause()
 	}
-	terms := make([]context.Context, len(f.emptied))
-	for i, d := range f.emptied {
-		if terms[i] = d.term; d.state == down {
-			failure = fmt.Errorf("files may remain: %w", d.failure)
+	var terms []context.Context
+	for _, d := range f.emptied {
+		if d.state != down {
+			terms = append(terms, d.term)
 		}
 	}
-	f.voidStores()
+	// One that is down now may be indexed behind the sweep.
+	if len(terms) < len(f.emptied) {
+		failure = errors.New("a directory is down, and files may remain")
+	}
 	refs := make([]uint32, o.index.refs)
 	for i := range refs {
 		refs[i] = uint32(i + 1)
 	}
-	for op.progress(); len(refs) > 0 && over() == nil; {
+	for op.progress(); len(refs) > 0 && op.ctx.Err() == nil; {
 		var busy []uint32
 		for batch := range slices.Chunk(refs, sweepBatch) {
-			if over() == nil {
+			if op.ctx.Err() == nil {
 				left, err := f.sweep(op, batch)
 				busy, failure = append(busy, left...), cmp.Or(failure, err)
 			}
@@ -96,8 +239,8 @@ func (f *erasure) run(ctx context.Context, op *operation) (failure error) {
 			pause()
 		}
 	}
-	if over() == nil {
-		failure = cmp.Or(failure, f.dropRecords(op, pause, over))
+	if op.ctx.Err() == nil && f.Tenant == nil {
+		failure = cmp.Or(failure, f.dropRecords(op, pause))
 	}
 	// The files of a directory that went down meanwhile return with it.
 	for _, term := range terms {
@@ -105,17 +248,18 @@ func (f *erasure) run(ctx context.Context, op *operation) (failure error) {
 			failure = fmt.Errorf("files may remain: %w", context.Cause(term))
 		}
 	}
-	return cmp.Or(failure, over())
+	return cmp.Or(failure, context.Cause(op.ctx))
 }
 
 // dropRecords removes the files of the identities' records. Those that a client has open stay known, and return with its next chunks.
-func (f *erasure) dropRecords(op *operation, pause func(), over func() error) (failure error) {
+func (f *erasure) dropRecords(op *operation, pause func()) (failure error) {
 	known := &f.owner.identities
-	if id := known.byStem[f.Stem]; id != nil && !f.Everything {
-		for known.dropUnused(id) {
+	for _, stem := range f.Stems {
+		for id, more := known.byStem[stem], true; id != nil && more; {
+			more = known.dropUnused(id)
 		}
 	}
-	covered := func(name proto.RecordName, _ *filing) bool { return f.covers(proto.Shelf{Namespace: name.Digest}) }
+	covered := func(name proto.RecordName, _ *filing) bool { return f.Covers(proto.Shelf{Namespace: name.Digest}) }
 	for _, d := range f.emptied {
 		busy := func() bool {
 			for name, filing := range d.filed {
@@ -125,7 +269,7 @@ func (f *erasure) dropRecords(op *operation, pause func(), over func() error) (f
 			}
 			return false
 		}
-		for busy() && over() == nil {
+		for busy() && op.ctx.Err() == nil {
 			pause()
 		}
 		if d.state == up {
@@ -141,7 +285,7 @@ func (f *erasure) voidStores() {
 	var stores []*lease
 	for c := range f.owner.clients.all.All {
 		for l := range c.leaseOrder.All {
-			if l.resident != nil && f.covers(l.Part.Shelf) {
+			if l.resident != nil && f.Covers(l.Part.Shelf) {
 				stores = append(stores, l)
 			}
 		}
@@ -155,22 +299,23 @@ func (f *erasure) voidStores() {
 func (f *erasure) sweep(op *operation, refs []uint32) (busy []uint32, err error) {
 	o := f.owner
 	var removals []removal
+	restore := o.departures.because(proto.WasForgotten)
 	for _, ref := range refs {
 		switch e := o.index.at(ref); {
-		case e.ref == 0 || !f.covers(e.shelf.Value()):
+		case e.ref == 0 || !f.Covers(e.shelf.Value()):
 		case e.hasRunningIO():
 			busy = append(busy, ref)
 		default:
-			if e.inRAM != 0 {
-				f.ramChunks++
-			}
-			if e.onDisk != 0 && slices.Contains(f.emptied, o.disk.dirs[e.dir]) {
+			withFiles := e.onDisk != 0 && slices.Contains(f.emptied, o.disk.dirs[e.dir])
+			f.report.Chunks, f.report.RAMChunks = f.report.Chunks+int64(count(e.inRAM != 0 || withFiles)), f.report.RAMChunks+int64(count(e.inRAM != 0))
+			if f.report.Bytes += e.ramBytes(); withFiles {
+				f.report.Bytes += e.diskBytes()
 				removals = append(removals, o.disk.takeFiles(e))
 			}
-			f.dropResidents(e)
+			o.ram.empty(e)
 		}
 	}
-	if len(busy) < len(refs) {
+	if restore(); len(busy) < len(refs) {
 		op.progress()
 	}
 	o.outside(func() {})
@@ -181,18 +326,4 @@ func (f *erasure) sweep(op *operation, refs []uint32) (busy []uint32, err error)
 func (e *entry) hasRunningIO() bool {
 	return e.fileUsers > 0 || e.removals > 0 || e.anyWrite(func(w *write) bool { return w.tier != nil }) ||
 		e.anyResident(func(r *resident) bool { return r.fill != nil && r.fill.source != nil })
-}
-
-// dropResidents empties an entry that has no I/O under way. Extents under a lease stay out of use until it ends.
-func (f *erasure) dropResidents(e *entry) {
-	m := &f.owner.ram
-	e.holds++ // It stays in the index until the last is gone.
-	for r := e.residents; r != nil; r = e.residents {
-		for r.writes != nil {
-			r.writes.finish(errEvicted)
-		}
-		m.remove(e, r)
-	}
-	e.holds--
-	f.owner.settle(e)
 }

@@ -49,6 +49,8 @@ type health struct {
 	ticker sched.Timer
 	// tending counts the operations that look after it.
 	tending int
+	// swept is when a backend was last cleared of what has expired.
+	swept moment
 }
 
 // clogged reports whether stuck operations have used up the tier's budget for them.
@@ -127,6 +129,7 @@ func (t *openTier) tick() {
 		t.tend(func(error) {}, t.dir.trim)
 	case t.state == up:
 		t.surveyAll()
+		t.sweepExpired()
 	}
 }
 

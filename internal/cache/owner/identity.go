@@ -24,11 +24,12 @@ type identities struct {
 // An identity is the books on one stem.
 type identity struct {
 	holdings
+	usage
 	// namespace and label came with its parts, and stand in for a record.
 	namespace proto.Namespace
 	label     string
-	// shelves are the first proto.MaxGroups to have had a whole chunk.
-	shelves []shelf
+	// shelves are the first proto.MaxGroups to have had a whole chunk, without their tenants.
+	shelves []proto.Shelf
 	// records has the latest to be announced or found last.
 	records []*record
 }
@@ -53,12 +54,13 @@ func (s *identities) obtain(n proto.Namespace) *identity {
 	return id
 }
 
-// count follows a change to an entry. label may be empty.
+// count follows a change to an entry, for its tenant too. label may be empty.
 func (s *identities) count(e *entry, label string, change holdings) {
-	id := s.obtain(e.shelf.Value().Namespace)
-	id.holdings, id.label = id.plus(change), cmp.Or(id.label, label)
-	if change.chunks > 0 && len(id.shelves) < proto.MaxGroups && !slices.ContainsFunc(id.shelves, func(known shelf) bool { return known.handle == e.shelf }) {
-		id.shelves = append(id.shelves, s.owner.index.shelf(e.shelf.Value()))
+	shelf := e.shelf.Value()
+	id, a := s.obtain(shelf.Namespace), s.owner.tenants.find(shelf.Tenant)
+	id.holdings, id.label, a.holdings = id.plus(change), cmp.Or(id.label, label), a.plus(change)
+	if shelf.Tenant = (proto.Tenant{}); change.chunks > 0 && len(id.shelves) < proto.MaxGroups && !slices.Contains(id.shelves, shelf) {
+		id.shelves = append(id.shelves, shelf)
 	}
 	s.review(id)
 }
@@ -94,15 +96,23 @@ func (o *Owner) Identities(directory uint64) (list []proto.Identity, err error) 
 	defer o.mu.Unlock()
 	for _, id := range o.identities.sorted() {
 		listed := proto.Identity{
-			Digest: id.namespace, Label: id.label, Splits: int64(len(id.records)), Open: id.open(),
+			Digest: id.namespace, Label: id.name(), Splits: int64(len(id.records)), Open: id.open(),
 			Chunks: id.chunks, RAMBytes: id.ramBytes, DiskBytes: id.diskBytes,
 		}
 		if r := id.mostTrusted(); r != nil {
-			listed.Digest, listed.Label, listed.Fields = r.Digest, cmp.Or(r.Label, id.label), r.Fields
+			listed.Digest, listed.Fields = r.Digest, r.Fields
 		}
 		list = append(list, listed)
 	}
 	return list, nil
+}
+
+// name returns what people know the identity by, which may be empty.
+func (id *identity) name() string {
+	if r := id.mostTrusted(); r != nil && r.Label != "" {
+		return r.Label
+	}
+	return id.label
 }
 
 // mostTrusted returns the latest record that a client has open, or else the latest, or nil.

@@ -7,6 +7,7 @@ import (
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sys/unix"
 
+	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
@@ -30,8 +31,32 @@ type index struct {
 	// refs counts the refs handed out so far, of which spare lists those free again. Ref 0 is none.
 	refs  uint32
 	spare []uint32
+	// ownHandles has the entries' names in their tenants' own orders.
+	ownHandles column[[rankings]policy.Handle]
 	// fetched receives loads that are made only to warm the cache.
 	fetched uint64
+}
+
+// A column is a field of the entries that most caches never use, and so take no memory for. It has a page for each slab, or nil.
+type column[T any] []*[slabEntries]T
+
+func (c *column[T]) at(ref uint32) *T {
+	slab := int(ref / slabEntries)
+	for len(*c) <= slab {
+		*c = append(*c, nil)
+	}
+	if (*c)[slab] == nil {
+		(*c)[slab] = new([slabEntries]T)
+	}
+	return &(*c)[slab][ref%slabEntries]
+}
+
+// get is at for reading.
+func (c *column[T]) get(ref uint32) (value T) {
+	if slab := int(ref / slabEntries); slab < len(*c) && (*c)[slab] != nil {
+		value = (*c)[slab][ref%slabEntries]
+	}
+	return value
 }
 
 // A shelf is a proto.Shelf in the form that entries keep, with its hash.
@@ -49,7 +74,11 @@ func (x *index) shelf(s proto.Shelf) shelf {
 
 // hashShelf uses xxh3, since the seeds of hash/maphash cannot be given, and the policies' choices depend on hashes.
 func (x *index) hashShelf(s proto.Shelf) uint64 {
-	return xxh3.HashSeed(s.Namespace[:], x.seed+uint64(s.Group)<<8+uint64(s.Ranks))
+	hash := xxh3.HashSeed(s.Namespace[:], x.seed+uint64(s.Group)<<8+uint64(s.Ranks))
+	if s.Tenant != (proto.Tenant{}) {
+		hash = xxh3.HashSeed(s.Tenant[:], hash)
+	}
+	return hash
 }
 
 func (x *index) hash(s *shelf, key *proto.Key) uint64 { return xxh3.HashSeed(key[:], s.hash) }

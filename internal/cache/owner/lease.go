@@ -25,6 +25,8 @@ type lease struct {
 	bytes int64
 	// charged is the amount of its party that counts it, if any.
 	charged *fair.Amount
+	// account is its tenant's while it is charged, if there are quotas of RAM.
+	account *account
 	// tried are the tiers that have failed a load, which ends with failure if no other has its part.
 	tried   []*openTier
 	failure error
@@ -61,10 +63,7 @@ func (l *lease) origin() origin {
 // Begin implements proto.Session.
 func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 	o := c.owner
-	requests := b.Requests
-	b.Requests = nil
-	shared := &batch{b, deliver, o.scheduler.Now()}
-
+	began := o.scheduler.Now()
 	o.mu.Lock()
 	defer o.unlock()
 	if err := c.usable(); err != nil {
@@ -72,7 +71,17 @@ func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 	}
 	if c.party.guest && b.Store {
 		return proto.Invalidf("a store on behalf of another host")
+	} else if err := proto.CheckTTL(b.TTL); err != nil {
+		return err
 	}
+	c.begin(b, began, deliver)
+	return nil
+}
+
+func (c *Client) begin(b proto.Batch, began time.Time, deliver func(proto.Grant)) {
+	o, requests := c.owner, b.Requests
+	b.Requests = nil
+	shared := &batch{b, deliver, began}
 	var s shelf
 	for _, request := range requests {
 		if err := c.checkRequest(&request); err != nil {
@@ -87,7 +96,6 @@ func (c *Client) Begin(b proto.Batch, deliver func(proto.Grant)) error {
 		c.leaseOrder.Push(l, &l.order)
 		l.route()
 	}
-	return nil
 }
 
 func (c *Client) checkRequest(r *proto.Request) error {
@@ -109,6 +117,10 @@ func (l *lease) route() {
 	switch r := e.resident(l.Part.Rank); {
 	case l.client.abandoned:
 		l.withdraw()
+	case o.erasures.refuses(l):
+		l.turnAway(errErasing)
+	case o.expiries.overdue(e):
+		l.turnAway(errExpiring)
 	case r != nil && r.plainBytes != l.Bytes:
 		l.refuse(proto.Invalidf("the cache has %d bytes for this part, not %d", r.plainBytes, l.Bytes))
 	case r != nil && r.is(damaged) && l.batch.Store:
@@ -137,6 +149,15 @@ func (l *lease) route() {
 	}
 }
 
+// turnAway answers a lease whose chunk is on its way out.
+func (l *lease) turnAway(cause error) {
+	if l.batch.Store {
+		l.refuse(fmt.Errorf("%w: %w", proto.ErrDropped, cause))
+	} else {
+		l.refuse(fmt.Errorf("%w: %w", proto.ErrNotFound, cause))
+	}
+}
+
 func (l *lease) join(in *line) { in.Join(l.party, l, &l.place) }
 
 // hit grants a load whose part is in the arena, unless its party has to return others first.
@@ -144,7 +165,7 @@ func (l *lease) hit(e *entry, r *resident, from proto.Grant) {
 	s, admitted := &l.owner.leases, l.charged != nil
 	l.charge(nil)
 	l.bytes = r.bytes
-	if first := s.hits.Head(l.party); admitted || (first == nil || first == l) && s.mayPin(l, false) {
+	if first := s.hits.Head(l.party); !l.owner.frozen && (admitted || (first == nil || first == l) && s.mayPin(l, false)) {
 		l.owner.ram.pin(e, r)
 		l.grant(e, r, from)
 	} else {
@@ -193,13 +214,18 @@ func (l *lease) waitFor(storer *Client) bool {
 
 // charge moves the lease to one of its party's amounts, or with nil out of both.
 func (l *lease) charge(to *fair.Amount) {
+	limited := l.owner.tenants.limited[inRAM]
 	if l.charged != nil {
 		*l.charged = l.charged.Minus(l.size())
-		l.owner.leases.chargedBytes -= l.size()
+		if l.owner.leases.chargedBytes -= l.size(); limited {
+			l.chargeTenant(-1)
+		}
 	}
 	if l.charged = to; to != nil {
 		*to = to.Plus(l.size())
-		l.owner.leases.chargedBytes += l.size()
+		if l.owner.leases.chargedBytes += l.size(); limited {
+			l.chargeTenant(1)
+		}
 	}
 }
 
@@ -208,7 +234,7 @@ func (l *lease) grant(e *entry, r *resident, grant proto.Grant) {
 	assert(l.batch.Store == (r.fill != nil) && !r.is(detached), "a load gets a whole part, and a store one that nobody can load")
 	o := l.owner
 	l.place.Leave()
-	l.entry, l.resident, l.granted, l.moving = e, r, o.scheduler.Now(), !l.party.guest
+	l.entry, l.resident, l.granted, l.moving = e, r, o.scheduler.Now(), l.party.isClient()
 	if l.party.granted.Parts == 0 {
 		l.party.heard = l.granted
 	}
@@ -221,7 +247,7 @@ func (l *lease) grant(e *entry, r *resident, grant proto.Grant) {
 	}
 	grant.Lease, grant.Extents = l.Lease, r.extents()
 	if !l.batch.Store {
-		grant.Form = r.form()
+		grant.Form = o.formOf(e, r)
 	}
 	l.batch.deliver(grant)
 }
@@ -308,7 +334,9 @@ func (l *lease) stopMoving(moved bool, how proto.Ending) {
 		if bytes = l.Bytes; !l.batch.Store && how.SliceBytes > 0 && how.SliceBytes < bytes {
 			bytes, how.Form.Bytes = how.SliceBytes, int64(float64(how.Form.Bytes)*float64(how.SliceBytes)/float64(bytes))
 		}
-		*encoded += how.Form.Bytes
+		if *encoded += how.Form.Bytes; l.batch.Saves > 0 {
+			o.use(&l.shelf.Shelf, usage{saved: l.batch.Saves})
+		}
 		o.config.Observe(stage, now.Sub(l.granted))
 	}
 	if *plain += bytes; !l.batch.Store {

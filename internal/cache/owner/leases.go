@@ -81,12 +81,17 @@ func (s *leases) mayPin(l *lease, reading bool) bool {
 	switch {
 	case p.granted.Parts == 0 && (!reading || p.awaited.Parts == 0):
 		return true
+	case !s.owner.tenants.mayLease(l, reading):
+		return false
 	case p.guest:
 		// Half for reads, so that a slow disk leaves the rest to RAM hits.
 		share := arenaBytes / tier.ServingDivisor
 		return own+l.size() <= share && (!reading || p.awaited.Bytes+l.size() <= share/2)
 	}
 	left := arenaBytes - (s.chargedBytes - own)
+	if pins := &s.owner.pins; pins.place == inRAM {
+		left -= pins.bytes
+	}
 	for _, w := range s.owner.tiers.writers {
 		left -= w.unwritten.Used().Bytes - w.reserved.Used().Bytes
 	}

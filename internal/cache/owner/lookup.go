@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
@@ -25,7 +26,9 @@ type lookup struct {
 	shelves []offer
 	// since is the earliest sighting that counts.
 	since moment
-	tiers []proto.Tier
+	// horizon is the Unix time until which a chunk has to live.
+	horizon int64
+	tiers   []proto.Tier
 	// choices is nil without Others.
 	choices []uint8
 	// found has the entry of key k on shelf s at s*len(Keys)+k, or nil unless the key hit there and the entry is whole.
@@ -76,11 +79,15 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 	if err := c.hold(l); err != nil {
 		return answer, nil, err
 	}
-	now, removed := o.scheduler.Now(), o.index.removed
-	if !c.party.guest {
+	if l.Priority != proto.NoPriority {
+		o.favours.apply(l)
+	}
+	now, removed, miss := o.scheduler.Now(), o.index.removed, proto.NoMiss
+	if c.party.isClient() {
+		miss = l.explain()
 		o.config.Observe(StageLookup, now.Sub(began))
 	}
-	answer = proto.Answer{Tiers: l.tiers, Choices: l.choices, Rates: o.rates(now), RecordsVersion: o.identities.version}
+	answer = proto.Answer{Tiers: l.tiers, Choices: l.choices, Rates: o.rates(now), RecordsVersion: o.identities.version, Miss: miss}
 	return answer, func() {
 		if l.Peek {
 			return
@@ -88,7 +95,7 @@ func (c *Client) Answer(ctx context.Context, q proto.Query, mayWait bool) (answe
 		o.mu.Lock()
 		defer o.unlock()
 		if !c.party.guest {
-			l.countHits()
+			l.countHits(miss)
 		}
 		if o.index.removed != removed {
 			l.match(l.Each)
@@ -106,11 +113,12 @@ func (c *Client) newLookup(q proto.Query, began time.Time) *lookup {
 		}
 	}
 	l.found = make([]*entry, len(q.Keys)*len(l.shelves))
+	l.horizon = began.Add(min(q.HoldFor, loadMargin)).Unix()
 	if q.Peek {
 		l.since -= peekTrust
 	}
 	if c.party.guest {
-		l.Local, l.Hold = true, 0
+		l.Local, l.Hold, l.Priority = true, 0, proto.NoPriority
 	}
 	return l
 }
@@ -181,10 +189,18 @@ func (l *lookup) matchShelf(s, from int, first bool, tiers []proto.Tier) {
 	o := l.owner
 	shelf, keys, batch := &l.shelves[s].shelf, l.Keys[from:][:len(tiers)], l.found[s*len(l.Keys)+from:][:len(tiers)]
 	allRanks, unindexed := shelf.AllRanks(), slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.mustAsk(!l.Local) })
+	if o.frozen || o.erasures.bar(&shelf.Shelf) {
+		clear(batch)
+		clear(tiers)
+		return
+	}
 	o.index.findAll(shelf, keys, batch)
+	expiring := l.horizon >= o.expiries.due
 	for i, e := range batch {
 		t := e.tier(allRanks)
-		if t == proto.NoTier {
+		if expiring && o.expiries.by(e, l.horizon) {
+			t, batch[i] = proto.NoTier, nil
+		} else if t == proto.NoTier {
 			if batch[i] = nil; unindexed {
 				t = o.tiers.sighted(o.index.hash(shelf, &keys[i]), l.since, !l.Local)
 			}
@@ -201,7 +217,7 @@ func (l *lookup) obtainHits() []*entry {
 	for s := range l.shelves {
 		for k, e := range l.hits(s) {
 			if e == nil && l.tiers[k] == proto.Disk && l.hit(s, k) {
-				e = l.owner.index.obtain(&l.shelves[s].shelf, &l.Keys[k])
+				e = l.owner.obtain(&l.shelves[s].shelf, &l.Keys[k])
 			}
 			if e != nil {
 				entries = append(entries, e)
@@ -211,7 +227,7 @@ func (l *lookup) obtainHits() []*entry {
 	return entries
 }
 
-func (l *lookup) countHits() {
+func (l *lookup) countHits(miss proto.Miss) {
 	var counts [proto.Tiers]int64
 	for _, t := range l.tiers {
 		counts[t]++
@@ -220,7 +236,10 @@ func (l *lookup) countHits() {
 	for _, v := range l.owner.tiers.levels {
 		v.stats.Hits += counts[v.label]
 	}
-	l.owner.stats.Misses += int64(len(l.Keys)-len(l.tiers)) + counts[proto.NoTier]
+	misses := int64(len(l.Keys)-len(l.tiers)) + counts[proto.NoTier]
+	l.owner.stats.Misses += misses
+	l.owner.departures.misses[miss]++
+	l.owner.use(&l.Shelves[0], usage{hits: int64(len(l.Keys)) - misses, misses: misses})
 }
 
 // countUse tells the policies and the tiers what a lookup found.
@@ -229,10 +248,10 @@ func (l *lookup) countUse() {
 	uploads := len(o.tiers.writers) > min(len(o.disk.dirs), 1)
 	for s := range l.shelves {
 		entries := l.hits(s)
-		if o.ram.touch(entries, l.Each); len(o.tiers.all) == 0 {
+		if o.ram.tell(entries, l.Each, policy.Policy.Touch); len(o.tiers.all) == 0 {
 			continue
 		}
-		o.disk.touch(entries, l.Each)
+		o.disk.tell(entries, l.Each, policy.Policy.Touch)
 		l.touchTiers(s)
 		for k, e := range entries {
 			if e != nil && (uploads || e.lacksFile()) {

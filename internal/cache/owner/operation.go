@@ -84,3 +84,26 @@ func (op *operation) finish() (inTime bool) {
 	op.cancel(nil)
 	return !op.stuck
 }
+
+// attempt performs an operation, and waits until it ends, is given up, or ctx ends. t may be nil.
+func (o *Owner) attempt(ctx context.Context, t *openTier, body func(*operation) error) error {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	var running *operation
+	var failure error
+	done := make(chan struct{})
+	o.perform(t, 0, end, func(op *operation) {
+		defer close(done)
+		if running, failure = op, context.Cause(ctx); failure == nil {
+			op.progress()
+			failure = body(op)
+		}
+	})
+	if err := o.await(ctx, done); err != nil {
+		if running != nil {
+			running.cancel(err)
+		}
+		return err
+	}
+	return failure
+}

@@ -10,6 +10,7 @@ package owner
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -44,7 +45,15 @@ type Owner struct {
 	holds      holds
 	backlog    backlog
 	identities identities
+	tenants    tenants
+	expiries   expiries
+	erasures   erasures
+	departures departures
+	pins       pins
+	favours    favours
 	stats      proto.Stats
+	// frozen keeps all leases waiting and has lookups miss, while the arena passes from one owner to the next.
+	frozen bool
 	// again is set when a queue that has had its turn may be able to move after all.
 	again bool
 	// transitions counts the calls of unlock.
@@ -64,7 +73,11 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	o.holds.watches = map[*entry][]watch{}
 	o.disk = disk{owner: o, ranking: newRanking(o, onDisk)}
 	o.leases.owner, o.holds.owner, o.backlog.owner, o.tiers.owner = o, o, o, o
-	o.clients.guests.guest = true
+	o.clients.guests.guest, o.frozen = true, config.Predecessor != nil
+	o.tenants.owner, o.erasures = o, erasures{owner: o, floor: math.MinInt64, latest: math.MinInt64}
+	o.departures.owner, o.pins, o.favours, o.expiries = o, newPins(o), newFavours(o), newExpiries(o)
+	o.tenants.open()
+	o.clients.own = o.connect(&party{own: true})
 
 	o.mu.Lock()
 	err := o.tiers.open(ctx)
@@ -76,9 +89,13 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	if err != nil {
 		return nil, errors.Join(err, o.Close(ctx))
 	}
-	o.spawn(func() { o.arena.WarmAll(o.life) })
+	if config.Predecessor == nil {
+		o.warm()
+	}
 	return o, nil
 }
+
+func (o *Owner) warm() { o.spawn(func() { o.arena.WarmAll(o.life) }) }
 
 // Caps returns the sizes of the tiers.
 func (o *Owner) Caps() proto.Caps {
@@ -89,7 +106,9 @@ func (o *Owner) Caps() proto.Caps {
 func (o *Owner) unlock() {
 	for o.again = o.life.Err() == nil; o.again; {
 		o.again = false
-		o.leases.serve()
+		if !o.frozen {
+			o.leases.serve()
+		}
 		for _, w := range o.tiers.writers {
 			w.serve()
 		}
@@ -145,6 +164,9 @@ func (o *Owner) Close(ctx context.Context) (err error) {
 		defer o.unlock()
 		err = o.backlog.await(ctx)
 		o.end(proto.ErrClosed)
+		for _, a := range []*alarm{&o.expiries.alarm, &o.pins.alarm, &o.favours.alarm} {
+			a.timer.Stop()
+		}
 		// Cancelled I/O stops after its current piece, and removes its temporary file.
 		patience := o.config.Stall
 		if err != nil || slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.stuck.Parts > 0 }) {

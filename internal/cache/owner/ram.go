@@ -34,16 +34,24 @@ type ram struct {
 func (m *ram) review(e *entry) {
 	stays := m.keeps(e)
 	for r := e.residents; r != nil; r = r.next {
-		m.setKept(r, stays)
+		m.setKept(e, r, stays)
+	}
+	if e.is(favoured) && e.residents == nil {
+		m.owner.favours.drop(e)
 	}
 	m.update(e, e.residents != nil, stays)
 }
 
-func (m *ram) setKept(r *resident, stays bool) {
-	if stays && !r.is(kept) {
-		m.keptBytes += r.size()
-	} else if r.is(kept) && !stays {
-		m.keptBytes -= r.size()
+// setKept takes nil for the entry of a resident that is detached, which counts for no tenant.
+func (m *ram) setKept(e *entry, r *resident, stays bool) {
+	change := r.size()
+	if stays == r.is(kept) {
+		return
+	} else if !stays {
+		change = -change
+	}
+	if m.keptBytes += change; e != nil && m.owner.tenants.limited[inRAM] {
+		m.owner.tenants.of(e).keptBytes += change
 	}
 	r.mark(kept, stays)
 }
@@ -51,13 +59,7 @@ func (m *ram) setKept(r *resident, stays bool) {
 // hasRoom reports whether eviction can make room for a lease's part beside own, which may be nil.
 // It is asked first, so that a part which cannot fit evicts nothing.
 func (m *ram) hasRoom(l *lease, own *entry) bool {
-	fits := func() bool {
-		left := m.owner.config.RAMBytes - m.keptBytes
-		if own != nil && !m.keeps(own) {
-			left -= own.ramBytes()
-		}
-		return left >= l.size()
-	}
+	fits := func() bool { return m.leavesRoom(m.owner.config.RAMBytes-m.keptBytes, l, own) }
 	if m.space.FreeBytes() < l.size() {
 		m.owner.holds.curb(inRAM, m.owner.config.RAMBytes, l.party, !fits())
 	}
@@ -65,6 +67,14 @@ func (m *ram) hasRoom(l *lease, own *entry) bool {
 		m.shed(l.party)
 	}
 	return fits()
+}
+
+// leavesRoom reports whether the bytes that are not kept can take a lease's part beside own, which may be nil.
+func (m *ram) leavesRoom(bytes int64, l *lease, own *entry) bool {
+	if own != nil && !m.keeps(own) {
+		bytes -= own.ramBytes()
+	}
+	return bytes >= l.size()
 }
 
 // shed evicts the other ranks' parts of the chunks that silent clients have leases on. A lease keeps its whole chunk but
@@ -99,9 +109,25 @@ func (m *ram) remove(e *entry, r *resident) {
 	m.unpin(e, r)
 }
 
+// empty removes all parts of an entry that has no I/O under way, and settles it.
+func (m *ram) empty(e *entry) {
+	e.holds++ // It stays in the index until the last is gone.
+	for r := e.residents; r != nil; r = e.residents {
+		for r.writes != nil {
+			r.writes.finish(errEvicted)
+		}
+		m.remove(e, r)
+	}
+	e.holds--
+	m.owner.settle(e)
+}
+
 // allocate evicts until a lease's part fits, as hasRoom has said that it will. It returns
 // nil if newcomer, which may be nil, is itself the entry to give up.
 func (m *ram) allocate(l *lease, newcomer *entry) []arena.Extent {
+	if !m.evictForQuota(l, newcomer) {
+		return nil
+	}
 	need := arena.Need{Bytes: l.size(), LikelyBytes: m.forecast.bytes(l), Node: l.batch.Node}
 	for size := need.Bytes; ; {
 		if extents := m.space.AllocateLong(need); extents != nil {
@@ -133,16 +159,16 @@ func (m *ram) evict(e *entry) {
 		}
 	}
 	for r := e.residents; r != nil; r = r.next {
-		m.free(r)
+		m.free(e, r)
 		m.owner.identities.count(e, "", holdings{parts: -1, ramBytes: -r.size()})
 	}
 	e.residents, e.inRAM = nil, 0
 	m.owner.settle(e)
 }
 
-func (m *ram) free(r *resident) {
+func (m *ram) free(e *entry, r *resident) {
 	assert(r.pins == 0, "an extent is reused only when nothing can still touch it")
-	m.setKept(r, false)
+	m.setKept(e, r, false)
 	m.savedBytes -= r.savedBytes()
 	m.space.Free(r.extents())
 }
@@ -150,9 +176,10 @@ func (m *ram) free(r *resident) {
 // attach makes a resident, which is pinned and yet to be filled, the lease's part.
 func (m *ram) attach(l *lease, r *resident) *entry {
 	o := m.owner
-	e := o.index.obtain(&l.shelf, &l.Part.Key)
+	e := o.obtain(&l.shelf, &l.Part.Key)
 	if r.is(detached) {
 		m.detachedBytes -= r.size()
+		m.setKept(nil, r, false)
 	}
 	e.residents, r.next = r, e.residents
 	r.mark(detached, false)
@@ -172,13 +199,14 @@ func (m *ram) attach(l *lease, r *resident) *entry {
 // publish makes a part that has arrived loadable, and frees the room that it did not need. The caller has to settle the entry.
 func (m *ram) publish(e *entry, r *resident, form proto.Form) (waiters *fair.Queue[*lease]) {
 	assert(form.Holds(r.plainBytes) && form.Bytes <= r.bytes, "a part fits the room that it was given")
-	m.setKept(r, false)
+	m.setKept(e, r, false)
 	if proto.RoundUp(form.Bytes) < r.size() {
 		m.owner.identities.count(e, "", holdings{ramBytes: proto.RoundUp(form.Bytes) - r.size()})
 		r.setExtents(m.space.Trim(r.extents(), form.Bytes))
 	}
 	r.codec, r.tokens, r.bytes = form.Codec, form.Tokens, form.Bytes
-	m.setKept(r, true)
+	m.setKept(e, r, true)
+	m.owner.expiries.limit(e, form.Expiry)
 	// The padding goes into the part's file too, and must not show another chunk's bytes there.
 	last := m.owner.arena.Slice(r.extents()[len(r.extents())-1])
 	clear(last[int64(len(last))-(r.size()-r.bytes):])
@@ -200,7 +228,8 @@ func (m *ram) discard(e *entry, r *resident) {
 	e.inRAM &^= 1 << r.rank
 	m.owner.identities.count(e, "", holdings{parts: -1, ramBytes: -r.size()})
 	m.detachedBytes += r.size()
-	m.setKept(r, true)
+	m.setKept(e, r, false)
+	m.setKept(nil, r, true)
 	m.owner.settle(e)
 	if r.fill != nil {
 		m.owner.leases.wake(&r.fill.waiters, (*lease).route)
@@ -218,6 +247,6 @@ func (m *ram) unpin(e *entry, r *resident) {
 		m.owner.settle(e)
 	} else if r.pins == 0 {
 		m.detachedBytes -= r.size()
-		m.free(r)
+		m.free(nil, r)
 	}
 }

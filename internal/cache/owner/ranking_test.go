@@ -34,7 +34,7 @@ func keyOf(n int) (key proto.Key) {
 }
 
 // storeRange stores chunks in prompts of 100, and returns how many were dropped.
-func storeRange(t *testing.T, c *Client, from, to int) (dropped int) {
+func storeRange(t testing.TB, c *Client, from, to int) (dropped int) {
 	for n := from; n < to; n++ {
 		request := proto.Request{Lease: uint64(n), Part: proto.Part{Shelf: shelfOfOne, Key: keyOf(n)}, Bytes: proto.PageBytes}
 		if n%100 != 0 {

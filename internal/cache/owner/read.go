@@ -53,11 +53,17 @@ func (t *openTier) startRead(l *lease) {
 	if !o.leases.mayPin(l, true) || !t.reads.Admits(l.party, l.bytes) {
 		return
 	}
+	if !o.ram.quotaAdmits(l, nil) {
+		if !o.ram.quotaWillFree(l, true) {
+			l.refuse(errRAMQuota)
+		}
+		return
+	}
 	for !o.ram.hasRoom(l, nil) {
 		if o.roomWillCome(l.party) {
 			o.leases.lack()
 			return
-		} else if l.party.guest || !o.holds.sacrifice() {
+		} else if !l.party.isClient() || !o.holds.sacrifice() {
 			l.refuse(errArenaTaken)
 			return
 		}
@@ -113,7 +119,7 @@ func (job *read) finish(form proto.Form, timing proto.Timing, err error) {
 		e.fileUsers--
 	} else if t.state == scanning && job.term.Err() == nil && (err == nil || errors.Is(err, proto.ErrCorrupt)) {
 		fileBytes := format.FileBytes(cmp.Or(form, r.form()), r.plainBytes)
-		job.indexed = t.dir.adopt(&first.shelf, tier.Stored{Part: first.Part, Bytes: fileBytes})
+		job.indexed = t.dir.adopt(&first.shelf, tier.Stored{Part: first.Part, Bytes: fileBytes, Modified: o.scheduler.Now().UnixNano()})
 	}
 	if err != nil {
 		t.level.meter.stop(o.scheduler.Now(), 0)
@@ -125,13 +131,14 @@ func (job *read) finish(form proto.Form, timing proto.Timing, err error) {
 	t.level.stats.ReadPlainBytes += r.plainBytes
 	t.level.observe(StageRead, timing)
 	o.ram.forecast.learn(first, form)
+	form.Expiry = shortest(form.Expiry, o.expiries.after(o.tenants.of(e).TTL))
 	waiters := o.ram.publish(e, r, form)
 	if t.dir == nil && o.disk.knows(e) && o.disk.writer.wants(e, r) {
 		o.disk.writer.queue(e, r, first.origin(), false)
 	}
 	o.settle(e)
 	o.leases.wake(waiters, func(l *lease) {
-		if l.batch.Store || l.client.abandoned {
+		if l.batch.Store || l.client.abandoned || o.expiries.overdue(e) {
 			l.route()
 		} else {
 			l.hit(e, r, proto.Grant{Tier: t.level.label, Read: timing})
@@ -142,6 +149,11 @@ func (job *read) finish(form proto.Form, timing proto.Timing, err error) {
 func (job *read) fail(err error) {
 	t, e, r := job.tier, job.entry, job.resident
 	cause := job.blame(err)
+	defer t.owner.departures.because(proto.WasDamaged)()
+	if errors.Is(err, format.ErrExpired) {
+		t.owner.expiries.met = true
+		t.owner.departures.cause = proto.WasExpired
+	}
 	// The files of a chunk that could not be read go, so that the next lookup misses.
 	if job.indexed && job.term.Err() == nil && e.onDisk != 0 && !vfs.IsShortage(err) {
 		t.owner.disk.dropFiles(e)

@@ -145,8 +145,8 @@ func (s *search) nextGap(key int) int {
 
 // ask starts a tier's answer for the keys from gap on. It runs on if the lookup stops waiting: cancelling would cost the tier its connections.
 func (s *search) ask(about *question, from *source, gap int) {
-	o, t, q := from.owner, from.openTier, tier.Query{Shelves: about.shelves, Keys: s.keys[gap:], Each: s.each}
-	first := from.lacks < 0
+	o, t, q := from.owner, from.openTier, tier.Query{Shelves: about.shelves, Keys: s.keys[gap:], Each: s.each, Expiring: from.owner.expiries.met}
+	first, erased := from.lacks < 0, o.erasures.ended
 	from.lacks = len(s.keys)
 	if t.level.stats.Lookups++; !t.finds.Admits(s.party, 0) {
 		t.level.stats.FailedLookups++
@@ -173,7 +173,7 @@ func (s *search) ask(about *question, from *source, gap int) {
 			// Only a lookup's first question has the full time.
 			t.judgeFind(err, aside || errors.Is(err, context.DeadlineExceeded) && (!first || len(found) > 0))
 		}
-		if t.state == down {
+		if t.state == down || o.erasures.ended != erased {
 			found = nil
 		}
 		t.remember(q, found)

@@ -28,6 +28,12 @@ func (l *lease) startStore() {
 	if behind == 0 {
 		newcomer = l.find()
 	}
+	if !o.ram.quotaAdmits(l, newcomer) {
+		if !o.ram.quotaWillFree(l, l.batch.Wait) {
+			l.drop(errRAMQuota)
+		}
+		return
+	}
 	if !o.ram.hasRoom(l, newcomer) {
 		if l.batch.Wait || o.leases.willEnd(l.party) {
 			o.leases.lack()
@@ -37,7 +43,7 @@ func (l *lease) startStore() {
 		return
 	}
 	if behind == 0 {
-		newcomer = o.index.obtain(&l.shelf, &l.Part.Key)
+		newcomer = o.obtain(&l.shelf, &l.Part.Key)
 		o.ram.enrol(newcomer, &l.shelf, &l.Parent)
 	}
 	extents := o.ram.allocate(l, newcomer)
@@ -56,6 +62,7 @@ func (l *lease) startStore() {
 
 func (l *lease) drop(cause error) {
 	l.owner.stats.DroppedStores++
+	l.owner.departures.note(l.owner.index.hash(&l.shelf, &l.Part.Key), proto.WasDropped)
 	l.refuse(cause)
 }
 
@@ -68,6 +75,8 @@ func (l *lease) commit(form proto.Form) {
 	}
 	e, r := l.entry, l.resident
 	o.ram.forecast.learn(l, form)
+	form.Expiry = o.expiries.after(shortest(l.batch.TTL, o.tenants.of(e).TTL))
+	o.use(&l.shelf.Shelf, usage{storedPlainBytes: l.Bytes, storedBytes: form.Bytes})
 	waiters := o.ram.publish(e, r, form)
 	for _, w := range o.tiers.writers {
 		// The directories may have evicted it already.
@@ -79,11 +88,13 @@ func (l *lease) commit(form proto.Form) {
 	o.leases.wake(waiters, (*lease).route)
 }
 
-// overtake puts a store that another client would not wait for back in its entry, unless the part has come meanwhile.
+// overtake puts a store that another client would not wait for back in its entry, unless the part has come meanwhile, or its tenant has no room.
 func (l *lease) overtake() bool {
 	e := l.find()
 	rival := e.resident(l.Part.Rank)
 	if e.hasFile(l.Part.Rank) || rival != nil && (rival.fill == nil || rival.fill.storer == nil) {
+		return false
+	} else if rival == nil && l.owner.tenants.find(l.shelf.Tenant).overRAM(l.resident.size()) {
 		return false
 	}
 	l.entry = l.owner.ram.attach(l, l.resident)

@@ -52,7 +52,7 @@ type origin struct {
 func (w *write) start() bool {
 	o, e, r, local := w.writer.owner, w.entry, w.resident, w.writer.local()
 	// Files being written cannot be evicted, so they must not take the whole capacity.
-	if running := w.writer.runningBytes; local && (o.disk.unmeasured > 0 || running > 0 && running+r.bytes > o.config.CapacityBytes/4) {
+	if running := w.writer.runningBytes; local && (o.disk.unmeasured > 0 || running > 0 && running+r.bytes > o.config.CapacityBytes/4 || !o.tenants.of(e).mayWrite(w)) {
 		return false
 	}
 	switch t := w.writer.place(e); {
@@ -72,6 +72,7 @@ func (w *write) start() bool {
 		if o.ram.pin(e, r); local {
 			e.dir = t.dir.number
 			e.fileUsers++
+			o.tenants.of(e).writingBytes += w.diskBytes()
 		}
 		o.perform(t, r.size(), w.giveUp, w.run)
 	}
@@ -87,7 +88,7 @@ func (w *write) skip(cause error) {
 
 func (w *write) run(op *operation) {
 	o, t, e, r := op.owner, w.tier, w.entry, w.resident
-	header := format.Header{Part: e.part(r.rank), Parent: w.parent, Label: w.label, Form: r.form(), PlainBytes: r.plainBytes}
+	header := format.Header{Part: e.part(r.rank), Parent: w.parent, Label: w.label, Form: o.formOf(e, r), PlainBytes: r.plainBytes}
 	var timing proto.Timing
 	send := func() error {
 		began := o.scheduler.Now()
@@ -142,7 +143,9 @@ func (w *write) giveUp(cause error) {
 
 func (w *write) stop() {
 	w.tier.writings--
-	w.writer.runningBytes -= w.resident.bytes
+	if w.writer.runningBytes -= w.resident.bytes; w.tier.dir != nil {
+		w.writer.owner.tenants.of(w.entry).writingBytes -= w.diskBytes()
+	}
 }
 
 func (w *write) finish(err error) {
@@ -164,6 +167,7 @@ func (w *write) close(err error) {
 	w.place.Leave()
 	by.stats.UnwrittenBytes -= r.bytes
 	by.owner.backlog.remove(w.number)
+	by.owner.tenants.of(w.entry).writes--
 	if w.protected {
 		w.protected = false
 		by.unwritten.Give(w.client.party, r.size())

@@ -134,6 +134,7 @@ func (o *Owner) rewrite(e *entry, s *shelf, from origin) {
 func (w *writer) queue(e *entry, r *resident, from origin, promised bool) {
 	next := &write{origin: from, writer: w, entry: e, resident: r, next: r.writes, number: w.owner.backlog.add(), queued: w.owner.scheduler.Now()}
 	r.writes = next
+	w.owner.tenants.of(e).writes++
 	w.stats.UnwrittenBytes += r.bytes
 	if promised || w.mayProtect(next) {
 		w.protect(next)

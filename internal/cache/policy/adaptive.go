@@ -101,12 +101,29 @@ func (a *adaptive) Touch(run []Handle) {
 	a.countReuse(last, next, alike, true)
 }
 
-func (a *adaptive) Remove(h Handle) {
+// Demote makes orphans of them. One that other chunks follow stays as long as those.
+func (a *adaptive) Demote(run []Handle) {
+	for _, h := range run {
+		if !a.holds(h) {
+			continue
+		}
+		n := a.nodes.at(h)
+		if n.orphan = true; n.children == 0 && n.queue != aside {
+			a.dequeue(h)
+			a.enqueue(h)
+		}
+	}
+}
+
+func (a *adaptive) Remove(h Handle) { a.takeOut(h, true) }
+func (a *adaptive) Forget(h Handle) { a.takeOut(h, false) }
+
+func (a *adaptive) takeOut(h Handle, remember bool) {
 	if !a.holds(h) {
 		return
 	}
 	n := a.nodes.at(h)
-	if a.census.now-n.stamp < maxGhostAge {
+	if remember && a.census.now-n.stamp < maxGhostAge {
 		a.forget(a.history.put(n, a.census.now, a.resident))
 	} else {
 		a.census.count(n.profile.class(), a.census.age(n.stamp), -1)

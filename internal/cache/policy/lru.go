@@ -2,9 +2,13 @@ package policy
 
 import "slices"
 
-// lru is a ring through None, whose colder neighbour is the hottest chunk.
+// lru is a ring through its head, whose colder neighbour is the hottest chunk.
 // Every run is laid down head first, so tails leave first with no parent links.
-type lru struct{ nodes slab[lruNode] }
+type lru struct {
+	nodes *slab[lruNode]
+	head  Handle
+	len   int
+}
 
 type lruNode struct {
 	hotter, colder Handle
@@ -14,20 +18,41 @@ type lruNode struct {
 	aside, used bool
 }
 
-func newLRU() *lru { return &lru{nodes: newSlab[lruNode]()} }
+// Rings makes LRU policies that share their memory, so that an empty one takes a few bytes. Its zero value is ready.
+type Rings struct{ nodes *slab[lruNode] }
+
+// New returns an empty policy. Its handles must not be given to another.
+func (r *Rings) New() Policy {
+	if r.nodes == nil {
+		r.nodes = new(newSlab[lruNode]())
+	}
+	l := &lru{nodes: r.nodes, head: r.nodes.alloc(lruNode{})}
+	*l.nodes.at(l.head) = lruNode{hotter: l.head, colder: l.head}
+	return l
+}
+
+// Free takes back a policy that is empty, and reports whether it was one of these.
+func (r *Rings) Free(p Policy) bool {
+	l, is := p.(*lru)
+	if is = is && l.nodes == r.nodes; is {
+		r.nodes.release(l.head)
+	}
+	return is
+}
 
 func (l *lru) Add(c Chunk) Handle {
-	behind := None
+	behind := l.head
 	switch {
 	case l.holds(c.Parent) && l.nodes.at(c.Parent).aside:
 		behind = l.returnPlace(c.Parent)
 	case l.holds(c.Parent):
 		behind = c.Parent
 	case c.Orphan:
-		behind = l.nodes.at(None).hotter
+		behind = l.nodes.at(l.head).hotter
 	}
 	h := l.nodes.alloc(lruNode{ref: c.Ref, resident: true})
 	l.insert(h, behind)
+	l.len++
 	return h
 }
 
@@ -41,13 +66,27 @@ func (l *lru) Touch(run []Handle) {
 			n.used = true
 		} else {
 			l.unlink(h)
-			l.insert(h, None)
+			l.insert(h, l.head)
+		}
+	}
+}
+
+func (l *lru) Demote(run []Handle) {
+	for _, h := range run {
+		if !l.holds(h) {
+			continue
+		}
+		if n := l.nodes.at(h); n.aside {
+			n.used = false
+		} else {
+			l.unlink(h)
+			l.insert(h, l.nodes.at(l.head).hotter)
 		}
 	}
 }
 
 func (l *lru) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
-	for h := l.nodes.at(None).hotter; h != None; h = l.nodes.at(None).hotter {
+	for h := l.nodes.at(l.head).hotter; h != l.head; h = l.nodes.at(l.head).hotter {
 		n := l.nodes.at(h)
 		if ref := n.ref; mayGo(ref) {
 			l.Remove(h)
@@ -68,9 +107,9 @@ func (l *lru) Restore(h Handle) {
 
 func (l *lru) returnPlace(aside Handle) Handle {
 	if l.nodes.at(aside).used {
-		return None
+		return l.head
 	}
-	return l.nodes.at(None).hotter
+	return l.nodes.at(l.head).hotter
 }
 
 func (l *lru) Remove(h Handle) {
@@ -81,7 +120,10 @@ func (l *lru) Remove(h Handle) {
 		l.unlink(h)
 	}
 	l.nodes.release(h)
+	l.len--
 }
+
+func (l *lru) Forget(h Handle) { l.Remove(h) }
 
 func (l *lru) holds(h Handle) bool { return l.nodes.issued(h) && l.nodes.at(h).resident }
 
@@ -98,7 +140,7 @@ func (l *lru) unlink(h Handle) {
 	l.nodes.at(n.colder).hotter = n.hotter
 }
 
-func (l *lru) Len() int { return int(l.nodes.values.len - l.nodes.free.len - 1) }
+func (l *lru) Len() int { return l.len }
 
 func (l *lru) Inspect(h Handle) (ref uint32, aside, known bool) {
 	if !l.holds(h) {

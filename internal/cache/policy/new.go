@@ -14,7 +14,7 @@ func New(name string) (Policy, error) {
 	case "", "adaptive":
 		return newAdaptive(), nil
 	case "lru":
-		return newLRU(), nil
+		return new(Rings).New(), nil
 	}
 	return nil, fmt.Errorf("unknown eviction policy %q: choose one of %s", name, strings.Join(Names(), ", "))
 }

@@ -28,13 +28,17 @@ type Policy interface {
 	Add(Chunk) Handle
 	// Touch records one request's use of a run of chunks, each the parent of the next.
 	Touch(run []Handle)
+	// Demote makes a run of chunks the first to go, from its end, unless they are used again.
+	Demote(run []Handle)
 	// Evict removes and returns the least valuable chunk that may go. One that may not is set aside:
 	// no later call asks about it, or spends time on it, until it is restored.
 	Evict(mayGo func(ref uint32) bool) (ref uint32, ok bool)
 	// Restore makes a chunk that has been set aside a candidate again. It ignores any other.
 	Restore(Handle)
-	// Remove forgets a chunk that left for another reason, such as damage.
+	// Remove takes out a chunk that left for another reason, such as damage.
 	Remove(Handle)
+	// Forget is Remove that remembers nothing of the chunk, and so learns nothing from its return.
+	Forget(Handle)
 	// Len and Inspect are for checking a caller's books.
 	Len() int
 	Inspect(Handle) (ref uint32, aside, known bool)

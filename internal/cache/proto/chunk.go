@@ -60,12 +60,13 @@ type Namespace [16]byte
 
 func (n Namespace) String() string { return hex.EncodeToString(n[:]) }
 
-// A Shelf holds one layout group's share of every chunk in a namespace.
+// A Shelf holds one layout group's share of every chunk that one tenant has in a namespace.
 type Shelf struct {
 	Namespace Namespace
 	Group     uint8
 	// Ranks is the number of parts that make a chunk of this shelf whole.
-	Ranks uint8
+	Ranks  uint8
+	Tenant Tenant
 }
 
 // Valid reports whether the shelf's number of ranks is possible.
@@ -88,6 +89,8 @@ type Form struct {
 	// Tokens is how many the part is of, or 0 if its store did not say.
 	Tokens uint32
 	Bytes  int64
+	// Expiry is the Unix time, in seconds, from which it is a miss, or 0 for none.
+	Expiry int64
 }
 
 // Holds reports whether a part of plainBytes can have this form. No form is longer than the plain bytes.

@@ -58,6 +58,13 @@ type Session interface {
 	// the parts of this session that were not written since its last Flush.
 	Flush(ctx context.Context) error
 	Stats(ctx context.Context) (Stats, error)
+	Status(ctx context.Context) (Status, error)
+	// Forget erases chunks. A place that it could not reach is in the report, and is no error.
+	Forget(ctx context.Context, what Erasure) (Erased, error)
+	// Pin returns once the directories have the pins. It fails with ErrLimit, and pins nothing, if the chunks do not fit.
+	Pin(ctx context.Context, p Pinning) (Tally, error)
+	// Prefetch brings chunks into the arena, as far as they fit.
+	Prefetch(ctx context.Context, t Target) (Tally, error)
 	// Subscribe has every later event passed to notify, which must not block.
 	Subscribe(ctx context.Context, notify func(Event)) error
 
@@ -92,6 +99,9 @@ type Query struct {
 	HoldFor time.Duration
 	// UntilLoaded also ends the hold on each shelf's chunk once other clients or peers have loaded all its ranks.
 	UntilLoaded bool
+	// Priority is given to what is found in the arena. High and Waiting last for PriorityFor.
+	Priority    Priority
+	PriorityFor time.Duration
 }
 
 // Alternative returns the shelves of one, from 0 to len(Others).
@@ -111,6 +121,8 @@ func (q *Query) Check() error {
 			return Invalidf("a lookup in %d groups", len(shelves))
 		} else if slices.ContainsFunc(shelves, func(s Shelf) bool { return !s.Valid() }) {
 			return Invalidf("a lookup for an impossible number of ranks")
+		} else if slices.ContainsFunc(shelves, func(s Shelf) bool { return s.Tenant != q.Shelves[0].Tenant }) {
+			return Invalidf("a lookup for several tenants")
 		}
 	}
 	switch {
@@ -118,6 +130,10 @@ func (q *Query) Check() error {
 		return Invalidf("a hold for %v: the limit is %v", q.HoldFor, MaxHold)
 	case q.UntilLoaded && q.HoldFor == 0:
 		return Invalidf("a hold until the chunks are loaded needs a time too, after which it ends anyway")
+	case q.Priority > Waiting:
+		return Invalidf("the unknown priority %d", q.Priority)
+	case q.Priority >= High && (q.PriorityFor <= 0 || q.PriorityFor > MaxHold):
+		return Invalidf("a priority for %v: want a time, of %v at most", q.PriorityFor, MaxHold)
 	case len(q.Others) >= MaxAlternatives:
 		return fmt.Errorf("%w: a lookup with %d alternatives, of at most %d", ErrLimit, 1+len(q.Others), MaxAlternatives)
 	case len(q.Keys)*total > MaxLookupKeys:
@@ -136,6 +152,8 @@ type Answer struct {
 	RecordsVersion uint64
 	// Rates has each tier's, in plain bytes a second, and 0 where there is no recent measurement.
 	Rates [Tiers]float64
+	// Miss is why the first key that was not found is not there.
+	Miss Miss
 }
 
 // A Batch asks for leases on parts of one namespace, all to store or all to load.
@@ -146,8 +164,14 @@ type Batch struct {
 	// Node is the NUMA node that the client prefers.
 	Node int
 	// Job and Label only go into logs and headers.
-	Job      uint64
-	Label    string
+	Job   uint64
+	Label string
+	// Submitted is when its job began, in Unix nanoseconds by the wall clock as it is now, or 0 for now. An erasure refuses the stores of all jobs that began before it ended.
+	Submitted int64
+	// TTL, unless 0, is how long what it stores may live.
+	TTL time.Duration
+	// Saves is the engine's time that each of its loads saves, for the figures.
+	Saves    time.Duration
 	Requests []Request
 }
 
@@ -183,7 +207,7 @@ type Ending struct {
 	Lease uint64
 	Moved bool
 	// Form says what a store has written at the start of its extents, and the owner frees the rest. The zero Form is the plain bytes.
-	// The tokens are the Request's, whatever it says.
+	// The tokens are the Request's and the expiry is the Batch's, whatever it says.
 	Form Form
 	// Damaged says that a load could not decode its part, which the owner then drops, with its files.
 	Damaged bool

@@ -17,7 +17,8 @@ import (
 
 func (r *run) backends() (backends []tier.Backend) {
 	if r.host.peers {
-		backends = append(backends, tier.NewBackend(tier.Plugin{Kind: proto.Peer, ReadOnly: true, Open: func(context.Context, tier.Env) (tier.Tier, error) {
+		backends = append(backends, tier.NewBackend(tier.Plugin{Kind: proto.Peer, ReadOnly: true, Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
+			r.lender = env.Host
 			return &peers{run: r, connections: make([]*connection, len(r.host.hosts))}, nil
 		}}))
 	}

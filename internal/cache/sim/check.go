@@ -33,6 +33,7 @@ var noise = sync.OnceValue(func() []byte {
 // content returns what a part holds, whoever stores it in that form. Other bytes follow, within its capacity.
 func content(p proto.Part, form proto.Form) []byte {
 	seed := uint64(form.Bytes)<<32 | uint64(form.Codec)<<24 | uint64(p.Shelf.Namespace[15])<<20 | uint64(p.Shelf.Namespace[0])<<16 | uint64(p.Shelf.Ranks)<<8 | uint64(p.Rank)
+	seed += xxh3.Hash(p.Shelf.Tenant[:])
 	return noise()[xxh3.HashSeed(p.Key[:], seed)%noiseOffsets:][:form.Bytes]
 }
 
@@ -227,7 +228,7 @@ func (v *witness) look(p prompt, holdFor time.Duration) {
 		v.unloaded = part.Shelf.AllRanks()
 	}
 	// No share of the arena for holds is smaller than this.
-	if proto.RoundUp(request.Bytes)*int64(part.Shelf.Ranks) <= r.arena.Bytes/2/int64(len(r.host.clients)+1) {
+	if p.tenant != fleeting && proto.RoundUp(request.Bytes)*int64(part.Shelf.Ranks) <= r.arena.Bytes/2/int64(len(r.host.clients)+1) {
 		v.held, v.heldUntil = part, r.Now().Add(holdFor)
 	}
 	if answer.Tiers[0] != proto.RAM {
@@ -243,10 +244,13 @@ func (v *witness) look(p prompt, holdFor time.Duration) {
 	_ = v.session.End(context.Background(), []proto.Ending{{Lease: request.Lease, Moved: true}}) // The lookup has shown that it is usable.
 }
 
-// forget is Owner.Forget, for a task of the owner's.
+// forget is Owner.Forget, for a task of the owner's. A place that it has not reached is an error.
 func (v *witness) forget(what proto.Erasure) error {
 	v.erasures++
 	defer func() { v.erasures-- }()
-	_, err := v.run.owner.Forget(context.Background(), what)
+	erased, err := v.run.owner.Forget(context.Background(), what)
+	if err == nil && len(erased.Unreached) > 0 {
+		return fmt.Errorf("%w: %q", proto.ErrUnavailable, erased.Unreached)
+	}
 	return err
 }

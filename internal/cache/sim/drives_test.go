@@ -19,7 +19,7 @@ import (
 )
 
 func (s site) forget() (err error) {
-	s.in(s.run.process, func() { err = s.run.witness.forget(proto.Erasure{}) })
+	s.in(s.run.process, func() { err = s.run.witness.forget(prompt{}.identity()) })
 	return err
 }
 
@@ -139,7 +139,7 @@ func TestFilesOfAnAbandonedRemovalAreCounted(t *testing.T) {
 			return matches
 		})
 		var err error
-		erased := s.fork(a.run.process, func() { err = a.run.witness.forget(proto.Erasure{}) })
+		erased := s.fork(a.run.process, func() { err = a.run.witness.forget(p.identity()) })
 		s.sleep(time.Second / 10)
 		a.bounce()
 		release()
@@ -202,12 +202,12 @@ func TestForgettingFailsWhereAFileStays(t *testing.T) {
 		a := s.open(owner.Config{}, newDisk())
 		a.keep(chunks(1, 1))
 		a.fail(unix.EACCES, calls(vfs.OpRemove, ".kv"))
-		testutil.WantError(t, a.forget(), unix.EACCES, chunks(1, 1).key(0).String())
+		testutil.WantError(t, a.forget(), proto.ErrUnavailable, "permission denied", chunks(1, 1).key(0).String())
 
 		a.mend()
 		a.keep(chunks(2, 1))
 		a.block(calls(vfs.OpRemove, ".kv"))
-		testutil.WantError(t, a.forget(), context.DeadlineExceeded)
+		testutil.WantError(t, a.forget(), proto.ErrUnavailable, "no answer for 10s")
 		testutil.Equal(t, "the next lookup", a.tiers(chunks(2, 1)), "n")
 	})
 }

@@ -44,6 +44,17 @@ var faults = []fault{
 	}},
 	{"owner killed", func(s *storm, h *host) bool { return s.restart(h, h.kill) }},
 	{"owner restarted", func(s *storm, h *host) bool { return s.restart(h, h.stop) }},
+	{"owner replaced", (*storm).replace},
+	{"owner replaced in mid-copy", func(s *storm, h *host) bool {
+		for _, c := range h.clients {
+			if c.connection != nil {
+				c.connection.lateCopy = s.upTo(s.stall)
+				defer func(struck *connection) { struck.lateCopy = 0 }(c.connection)
+			}
+		}
+		s.sleep(s.stall / 10)
+		return s.replace(h)
+	}},
 	{"power cut", func(s *storm, h *host) bool { return s.restart(h, func() { s.cutPower(h) }) }},
 	{"unmount", (*storm).unmount},
 	{"disk filled by another", func(s *storm, h *host) bool {
@@ -153,7 +164,7 @@ func toFormat1(system vfs.FS, path string) bool {
 	start := make([]byte, proto.PageBytes)
 	_, _ = vfs.ReadFull(file, start, 0) // What is missing fails the checksum.
 	header, err := format.Decode(start)
-	if err != nil || header.Form.Codec != 0 {
+	if err != nil || header.Form.Codec != 0 || header.Part.Shelf.Tenant != (proto.Tenant{}) {
 		return false
 	}
 	header.Format1 = true

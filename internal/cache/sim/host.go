@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -14,6 +15,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/chaos"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
 
@@ -42,6 +44,10 @@ type host struct {
 	run     *run
 	clients []*client
 	below   vfs.DiskUsage
+	// segmentBytes, unless 0, cuts its arenas up. predecessor is what its next owner is to inherit, and predecessorsRun who left it.
+	segmentBytes    int64
+	predecessor     *owner.Legacy
+	predecessorsRun *run
 	// stale says that an earlier release has left Telpher's folders below the mounts.
 	stale bool
 }
@@ -138,6 +144,8 @@ type run struct {
 	log     runLog
 	auditor *owner.Auditor
 	witness *witness
+	// lender is nil without peers.
+	lender tier.Host
 	// A run that is dead goes on until it has wound itself up, but reaches nothing any more.
 	dead        bool
 	unlocks     []func()
@@ -150,7 +158,7 @@ type run struct {
 
 // start opens an owner, and returns its refusal.
 func (h *host) start() (err error) {
-	r := &run{process: &process{kernel: h.kernel}, host: h, arena: arena.OnHeap(h.config.RAMBytes)}
+	r := &run{process: &process{kernel: h.kernel}, host: h}
 	r.log.run, r.touching = r, make([]int, h.config.RAMBytes/proto.PageBytes)
 	options := h.chaos
 	options.FS, options.Scheduler, options.Seed = lockKeeper{vfs.Faulty{FS: h.system, Intercept: r.intercept}, r}, r.process, h.random.Uint64()
@@ -160,14 +168,20 @@ func (h *host) start() (err error) {
 	r.chaos = chaos.New(options)
 	r.chaos.SetActive(h.stormy)
 	config := h.config
-	config.Scheduler, config.FS, config.Arena, config.Log = r.process, r.chaos, r.arena, slog.New(&r.log)
+	config.Scheduler, config.FS, config.Predecessor, config.Log = r.process, r.chaos, h.predecessor, slog.New(&r.log)
+	if h.predecessor == nil {
+		config.Arena = arena.OnHeapIn(config.RAMBytes, cmp.Or(h.segmentBytes, config.RAMBytes))
+	}
 	config.Backends = slices.Concat(config.Backends, r.backends())
 	if h.in(r.process, func() { r.owner, err = owner.Open(context.Background(), config) }); err != nil || h.failure != nil {
 		r.die()
 		return err
 	}
-	h.run, r.auditor = r, owner.NewAuditor(r.owner)
 	r.witness = newWitness(r)
+	if r.arena = r.witness.session.Arena(); h.predecessor != nil {
+		r.inherit()
+	}
+	h.run, r.auditor = r, owner.NewAuditor(r.owner)
 	return nil
 }
 

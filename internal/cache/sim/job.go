@@ -22,6 +22,8 @@ type job struct {
 	// windowBytes defaults to a quarter of the arena, and patience, which is for no progress, to 30 s.
 	windowBytes int64
 	patience    time.Duration
+	ttl         time.Duration
+	label       string
 	// spoil makes its moves fail halfway.
 	spoil bool
 	// form chooses how a store keeps a part, which is otherwise plain. It may lie.
@@ -64,10 +66,10 @@ func (c *client) do(j job) []*item { return c.session().do(context.Background(),
 type running struct {
 	job
 	*connection
-	items      []*item
-	next, open int
-	openBytes  int64
-	progressed time.Duration
+	items             []*item
+	next, open        int
+	openBytes         int64
+	began, progressed time.Duration
 }
 
 // do returns only when none of the job's moves runs any more. c may be nil.
@@ -80,6 +82,7 @@ func (c *connection) do(ctx context.Context, j job) []*item {
 		return r.items
 	}
 	r.windowBytes, r.patience, r.progressed = cmp.Or(j.windowBytes, c.run.arena.Bytes/4), cmp.Or(j.patience, 30*time.Second), c.now
+	r.began = c.now
 	for r.request(); r.open > 0; r.request() {
 		if c.lost {
 			r.abort(proto.ErrUnavailable)
@@ -91,7 +94,7 @@ func (c *connection) do(ctx context.Context, j job) []*item {
 }
 
 func (r *running) request() {
-	batch, from := proto.Batch{Store: r.store, Wait: r.wait}, r.next
+	batch, from := proto.Batch{Store: r.store, Wait: r.wait, Label: r.label, TTL: r.ttl, Submitted: r.run.Now().Add(r.began - r.now).UnixNano()}, r.next
 	for ; r.next < len(r.items) && r.open < proto.MaxBatch && (r.open == 0 || r.openBytes+r.items[r.next].Bytes <= r.windowBytes); r.next++ {
 		it := r.items[r.next]
 		it.Lease, it.asked = r.number(), r.now

@@ -241,7 +241,7 @@ func TestErasingTakesEverySplitWithOrWithoutItsRecord(t *testing.T) {
 			a.keep(each)
 		}
 		a.keep(p.inSplit(2))
-		s.in(a.run.process, func() { testutil.Check(s, a.run.witness.forget(proto.Erasure{})) })
+		s.in(a.run.process, func() { testutil.Check(s, a.run.witness.forget(p.identity())) })
 		testutil.Equal(s, "chunks", a.stats().Chunks, 1)
 		testutil.Equal(s, "the splits", a.splits(p), "0")
 		testutil.Equal(s, "records", len(recordFiles(disks[0]))+len(recordFiles(disks[1])), 1)

@@ -38,6 +38,8 @@ type storm struct {
 	calm bool
 	// fresh counts the prompts that were made to be new.
 	fresh int
+	// erased has the prompts of the tenants that have been forgotten everywhere.
+	erased []prompt
 }
 
 // Run plays the world of a seed, and returns the first thing that went wrong. trace may be nil.
@@ -58,7 +60,7 @@ func (s *storm) populate() {
 	hosts, sharing, uploads := pick(k, 1, 1, 2, 3), s.oneIn(3), s.oneIn(4)
 	for range hosts {
 		config := owner.Config{
-			RAMBytes: s.scale * pick[int64](k, 192<<10, 512<<10, 1<<20), Policy: pick(k, policy.Names()...), Threads: pick(k, 1, 2, 4),
+			RAMBytes: s.anyRAMBytes(), Policy: pick(k, policy.Names()...), Threads: pick(k, 1, 2, 4),
 			Stall: s.stall, Socket: pick(k, "", "/run/socket"), MinFreeBytes: pick[int64](k, -1, 64<<10),
 		}
 		var disks []*vfs.Disk
@@ -71,7 +73,9 @@ func (s *storm) populate() {
 		if sharing {
 			config.SharedCapacityBytes = s.scale << 20
 		}
+		s.addQuotas(&config)
 		h := s.addHost(config, disks...)
+		h.segmentBytes = s.scale << 16
 		h.peers, h.uploads = hosts > 1, uploads
 		h.chaos = chaos.Options{Spell: pick(k, s.stall/100, s.stall/100, s.stall/10, s.stall*6/5), Rarity: pick(k, 1, 1, 2, 8), Damage: pick(k, 1, 2, 4, 8)}
 		if s.oneIn(3) {
@@ -100,6 +104,7 @@ func (s *storm) rage() {
 			working = append(working, s.fork(c.process, func() { s.work(c) }), s.fork(c.process, func() { s.work(c) }))
 		}
 	}
+	tending = append(tending, s.fork(s.script, s.eraseTenants))
 	s.sleep(8 * s.stall)
 	s.calm = true
 	for _, h := range s.hosts {
@@ -131,6 +136,7 @@ func (s *storm) rage() {
 	for _, done := range working {
 		s.join(done)
 	}
+	s.checkErased()
 }
 
 // boot starts an owner, as often as it takes.
@@ -184,7 +190,7 @@ func (s *storm) tryService(c *client) (err error) {
 func (s *storm) checkErasure(h *host) {
 	namespace := proto.Namespace{9}
 	s.in(h.run.process, func() {
-		if err := h.run.witness.forget(proto.Erasure{Stem: namespace.Stem()}); err != nil {
+		if err := h.run.witness.forget(proto.Erasure{Selection: proto.Selection{Stems: []proto.Stem{namespace.Stem()}}, Reach: proto.OwnTiers}); err != nil {
 			s.failf("erasing on %s: %v", h.name, err)
 		}
 	})

@@ -77,7 +77,7 @@ func TestStorms(t *testing.T) {
 	for _, kind := range slices.Sorted(maps.Keys(byKind)) {
 		t.Logf("%9d %s", byKind[kind], kind)
 	}
-	if kinds := len(faults) + len(chaos.Odds) + 3; *seedsFlag >= 16 && !t.Failed() && len(byKind) < kinds {
+	if kinds := len(faults) + len(chaos.Odds) + 5; *seedsFlag >= 16 && !t.Failed() && len(byKind) < kinds {
 		t.Errorf("only %d of %d kinds of fault have struck", len(byKind), kinds)
 	}
 }

@@ -13,6 +13,7 @@ const longestPart = 44 << 10
 // A prompt is a chain of chunks.
 type prompt struct {
 	namespace, split byte
+	tenant           proto.Tenant
 	ranks            uint8
 	name, chunks     int
 	partBytes        int64
@@ -20,7 +21,7 @@ type prompt struct {
 }
 
 func (p prompt) shelf() proto.Shelf {
-	return proto.Shelf{Namespace: proto.Namespace{0: p.namespace, 15: p.split}, Ranks: p.ranks}
+	return proto.Shelf{Namespace: proto.Namespace{0: p.namespace, 15: p.split}, Ranks: p.ranks, Tenant: p.tenant}
 }
 
 // inSplit returns the same chunks of the same identity, as an engine of another shape stores them.
@@ -58,6 +59,7 @@ func (p prompt) parts() (parts []proto.Request) {
 func (s *storm) anyPrompt() prompt {
 	name := min(s.random.IntN(48), s.random.IntN(48))
 	p := prompt{namespace: byte(name % 3), name: name, chunks: 1 + s.random.IntN(6), partBytes: 1 + s.scale*int64(name*7919%longestPart), tokens: uint32(name)}
+	p.tenant = proto.Tenant{byte(name % 7 % 5)}
 	return p.inSplit(pick[byte](s.kernel, 0, 0, 0, 0, 1, 2))
 }
 
@@ -85,7 +87,10 @@ func (s *storm) work(c *client) {
 	for c.sleep(s.upTo(s.stall / 10)); !s.calm; c.sleep(s.upTo(s.stall / 10)) {
 		p := s.anyPrompt()
 		q, j := p.query(), job{parts: p.parts(), wait: s.oneIn(2), patience: 3 * s.stall, form: s.anyForm}
-		switch s.random.IntN(16) {
+		if p.tenant == fleeting {
+			j.ttl = time.Second + s.upTo(s.stall)
+		}
+		switch s.random.IntN(19) {
 		case 0:
 			_ = c.flush() // The faults may fail it.
 		case 1:
@@ -103,6 +108,10 @@ func (s *storm) work(c *client) {
 			// A client that is broken in other ways.
 			j.store, j.form, j.slander = s.oneIn(2), s.badForm, true
 			c.do(j)
+		case 5, 6:
+			s.steer(c, p)
+		case 7:
+			s.seekErased(c)
 		default:
 			splits := []prompt{p}
 			if s.oneIn(2) {
@@ -110,6 +119,9 @@ func (s *storm) work(c *client) {
 			}
 			q = among(splits...)
 			q.HoldFor, q.UntilLoaded, q.Peek, q.Local = 4*s.stall, s.oneIn(4), s.oneIn(8), s.oneIn(8)
+			if s.oneIn(3) {
+				q.Priority, q.PriorityFor = pick(s.kernel, proto.Low, proto.Normal, proto.High, proto.Waiting), 1+s.upTo(4*s.stall)
+			}
 			answer, release, _ := c.ask(q) // What fails is a miss.
 			c.do(job{parts: partsFound(answer, splits), patience: j.patience})
 			release()
@@ -129,9 +141,10 @@ func (s *storm) observe(h *host) {
 		r.soon(0, func() { r.witness.look(s.anyPrompt(), s.stall) })
 		if s.oneIn(40) {
 			// The faults may fail it.
-			r.Go(func() {
-				_ = r.witness.forget(proto.Erasure{Stem: s.anyPrompt().shelf().Namespace.Stem(), Everything: s.oneIn(3)})
-			})
+			p := s.anyPrompt()
+			what := pick(s.kernel, p.identity(), proto.Erasure{Selection: proto.Selection{Tenant: &p.tenant}}, proto.Erasure{Everything: true}, proto.Erasure{Expired: true})
+			what.Reach = pick(s.kernel, proto.Everywhere, proto.OwnTiers, proto.OneDirectory)
+			r.Go(func() { _ = r.witness.forget(what) })
 		}
 	}
 }

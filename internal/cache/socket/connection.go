@@ -91,7 +91,13 @@ func (c *connection) handle(ctx context.Context, call uint64, message Message) e
 		records, err := c.client.Records(ctx, m.Stem)
 		c.answer(call, (*Records)(&records), err)
 	case *Forget:
-		c.later(call, func() { c.forget(ctx, call, proto.Erasure(*m)) })
+		report(c, call, func() (proto.Erased, error) { return c.forget(ctx, proto.Erasure(*m)) })
+	case *GetStatus:
+		report(c, call, func() (proto.Status, error) { return c.client.Status(ctx) })
+	case *Pin:
+		report(c, call, func() (proto.Tally, error) { return c.client.Pin(ctx, proto.Pinning(*m)) })
+	case *Prefetch:
+		report(c, call, func() (proto.Tally, error) { return c.client.Prefetch(ctx, proto.Target(*m)) })
 	case *Ping:
 		c.reply(call, nil)
 	default:
@@ -142,12 +148,6 @@ func (c *connection) lookup(ctx context.Context, call uint64, m *Lookup, mayWait
 		countUse()
 	}
 	return true
-}
-
-func (c *connection) forget(ctx context.Context, call uint64, what proto.Erasure) {
-	chunks, err := c.owner.Forget(ctx, what)
-	c.log.Info("removing chunks on request", "identity", what.Stem, "everything", what.Everything, "from_ram", chunks, "complete", err == nil)
-	c.answer(call, &Forgotten{RAMChunks: chunks}, err)
 }
 
 func (c *connection) notify(event proto.Event) {

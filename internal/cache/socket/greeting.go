@@ -46,7 +46,7 @@ func Greet(conn *net.UnixConn, f Frame, descriptors []int) error {
 // ReadGreeting reads the other side's first frame, after which that side waits.
 // The files are the caller's to close, also when there is an error.
 func ReadGreeting(conn *net.UnixConn) (Frame, []*os.File, error) {
-	data, rights := make([]byte, maxGreetingBytes), make([]byte, unix.CmsgSpace(4*arena.MaxSegments))
+	data, rights := make([]byte, maxGreetingBytes), make([]byte, unix.CmsgSpace(4*(arena.MaxSegments+listenerFiles)))
 	n, rightsBytes, _, _, err := conn.ReadMsgUnix(data, rights)
 	if err != nil {
 		return Frame{}, nil, err

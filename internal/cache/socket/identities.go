@@ -35,12 +35,3 @@ func (s *Session) Identities(ctx context.Context, directory uint64) ([]proto.Ide
 	}
 	return answer.List, nil
 }
-
-// Forget has the server drop chunks and their files, and returns how many were in its arena.
-func (s *Session) Forget(ctx context.Context, what proto.Erasure) (ramChunks int64, err error) {
-	answer, err := await[*Forgotten](ctx, s, s.start((*Forget)(&what)))
-	if err != nil {
-		return 0, err
-	}
-	return answer.RAMChunks, nil
-}

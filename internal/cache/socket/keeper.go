@@ -47,7 +47,7 @@ func (k *keeper) run(ctx context.Context) {
 func (k *keeper) tick(ctx context.Context) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.file == nil {
+	if k.file == nil || k.paused {
 		return
 	}
 	if isAt(k.path, k.file) {

@@ -34,6 +34,8 @@ type Listener struct {
 	socket *net.UnixListener
 	// file is the one that socket is bound to, and nil once that is closed.
 	file *os.File
+	// paused is set while new clients are left waiting for a successor.
+	paused bool
 }
 
 var errTaken = errors.New("another server is running")
@@ -41,6 +43,19 @@ var errTaken = errors.New("another server is running")
 // Listen takes over path, where a dead server may have left its socket.
 // group is a name or a number, and may be empty.
 func Listen(ctx context.Context, path, group string) (*Listener, error) {
+	l, err := newListener(path, group)
+	if err != nil {
+		return nil, err
+	}
+	if err := l.claim(ctx); err != nil {
+		l.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+// newListener returns one that has no socket yet.
+func newListener(path, group string) (*Listener, error) {
 	if err := CheckPath(path); err != nil {
 		return nil, proto.Invalidf("%v", err)
 	}
@@ -55,14 +70,7 @@ func Listen(ctx context.Context, path, group string) (*Listener, error) {
 	if l.folder, err = os.Stat(filepath.Dir(path)); err == nil {
 		l.folderOrLink, err = os.Lstat(filepath.Dir(path))
 	}
-	if err == nil {
-		err = l.claim(ctx)
-	}
-	if err != nil {
-		l.Close()
-		return nil, err
-	}
-	return l, nil
+	return l, err
 }
 
 // claim takes the lock, and puts a new socket at the path.

@@ -38,10 +38,15 @@ var newMessage = [...]func() Message{
 	16: func() Message { return new(GetIdentities) },
 	17: func() Message { return new(Identities) },
 	18: func() Message { return new(Forget) },
-	19: func() Message { return new(Forgotten) },
+	19: func() Message { return new(Report) },
 	20: func() Message { return new(Announce) },
 	21: func() Message { return new(GetRecords) },
 	22: func() Message { return new(Records) },
+	23: func() Message { return new(GetStatus) },
+	24: func() Message { return new(Pin) },
+	25: func() Message { return new(Prefetch) },
+	26: func() Message { return new(Replace) },
+	27: func() Message { return new(Bequest) },
 }
 
 // Hello opens a session with the range of versions that the client speaks. It comes with
@@ -50,13 +55,17 @@ var newMessage = [...]func() Message{
 type Hello struct{ Oldest, Newest uint32 }
 
 func (m *Hello) code(c *codec) uint8 {
+	codeMagic(c)
+	number(c, 4, &m.Oldest)
+	number(c, 4, &m.Newest)
+	return 1
+}
+
+func codeMagic(c *codec) {
 	got := []byte(magic)
 	if c.raw(got); string(got) != magic {
 		c.failf("it does not begin as Telpher's protocol does")
 	}
-	number(c, 4, &m.Oldest)
-	number(c, 4, &m.Newest)
-	return 1
 }
 
 // Reply answers a call that has no other answer, or that failed.
@@ -79,14 +88,17 @@ func (m *Welcome) code(c *codec) uint8 {
 	number(c, 8, &m.Caps.RAMBytes)
 	number(c, 8, &m.Caps.DiskBytes)
 	c.flag(&m.Caps.WritesBehind)
-	g := &m.Geometry
+	codeGeometry(c, &m.Geometry)
+	return 3
+}
+
+func codeGeometry(c *codec, g *arena.Geometry) {
 	number(c, 8, &g.Bytes)
 	number(c, 8, &g.SegmentBytes)
 	list(c, &g.Nodes, 4, arena.MaxSegments, func(c *codec, node *int) { number(c, 4, node) })
 	if g.Bytes < 1 || g.SegmentBytes < 1 || (g.Bytes-1)/g.SegmentBytes+1 != int64(len(g.Nodes)) {
 		c.failf("an arena of %d bytes in %d segments of %d", g.Bytes, len(g.Nodes), g.SegmentBytes)
 	}
-	return 3
 }
 
 // Lookup is a call, answered by Answer.
@@ -103,6 +115,8 @@ func (m *Lookup) code(c *codec) uint8 {
 	number(c, 8, &m.Hold)
 	number(c, 8, &m.HoldFor)
 	c.flag(&m.UntilLoaded)
+	number(c, 1, &m.Priority)
+	number(c, 8, &m.PriorityFor)
 	return 4
 }
 
@@ -116,6 +130,7 @@ func (m *Answer) code(c *codec) uint8 {
 	for tier := proto.RAM; tier < proto.Tiers; tier++ {
 		c.float(&m.Rates[tier])
 	}
+	number(c, 1, &m.Miss)
 	return 5
 }
 
@@ -136,6 +151,9 @@ func (m *Begin) code(c *codec) uint8 {
 	number(c, 8, &m.Node)
 	number(c, 8, &m.Job)
 	c.text(&m.Label, proto.MaxLabelBytes)
+	number(c, 8, &m.Submitted)
+	number(c, 8, &m.TTL)
+	number(c, 8, &m.Saves)
 	list(c, &m.Requests, 1, proto.MaxBatch, func(c *codec, r *proto.Request) {
 		number(c, 8, &r.Lease)
 		codeShelf(c, &r.Part.Shelf)
@@ -242,24 +260,6 @@ func (m *Identities) code(c *codec) uint8 {
 	return 17
 }
 
-// Forget is a call, answered by Forgotten once the chunks and their files are gone.
-type Forget proto.Erasure
-
-func (m *Forget) code(c *codec) uint8 {
-	c.raw(m.Stem[:])
-	c.flag(&m.Everything)
-	number(c, 8, &m.Directory)
-	return 18
-}
-
-// Forgotten tells how many of them were in the arena.
-type Forgotten struct{ RAMChunks int64 }
-
-func (m *Forgotten) code(c *codec) uint8 {
-	number(c, 8, &m.RAMChunks)
-	return 19
-}
-
 // Announce is a call that opens a record.
 type Announce proto.Record
 
@@ -303,12 +303,13 @@ func codeShelves(c *codec, shelves *[]proto.Shelf) {
 	list(c, shelves, shelfBytes, proto.MaxGroups, codeShelf)
 }
 
-const shelfBytes = len(proto.Namespace{}) + 2
+const shelfBytes = len(proto.Namespace{}) + 2 + len(proto.Tenant{})
 
 func codeShelf(c *codec, s *proto.Shelf) {
 	c.raw(s.Namespace[:])
 	number(c, 1, &s.Group)
 	number(c, 1, &s.Ranks)
+	c.raw(s.Tenant[:])
 }
 
 func codeForm(c *codec, f *proto.Form) {

@@ -18,15 +18,19 @@ import (
 )
 
 var (
-	shelf = proto.Shelf{Namespace: proto.Namespace{0xaa}, Group: 2, Ranks: 3}
+	shelf = proto.Shelf{Namespace: proto.Namespace{0xaa}, Group: 2, Ranks: 3, Tenant: proto.Tenant{0xcc}}
 	key   = proto.Key{0xbb}
 
 	namespaceHex = "aa" + strings.Repeat("00", 15)
-	shelfHex     = namespaceHex + " 02 03 "
-	keyHex       = "bb" + strings.Repeat("00", 31) + " "
-	record       = proto.Record{Digest: shelf.Namespace, Label: "m", Fields: []proto.Field{{Name: "a", Value: "bc"}}, Split: "s"}
-	fieldsHex    = " 01000000 01000000 61 02000000 6263 "
-	recordHex    = namespaceHex + "01000000 6d" + fieldsHex + "01000000 73"
+	shelfHex     = namespaceHex + " 02 03 " + tenantHex
+	tenantHex    = "cc" + strings.Repeat("00", 15) + " "
+	// targetHex has a query of one key, and a selection of all.
+	target    = Prefetch{Query: proto.Query{Keys: []proto.Key{key}}}
+	targetHex = "00000000 00000000 01000000" + keyHex + "00000000 00 00 00" + strings.Repeat("00", 26) + "00000000 00000000 00 "
+	keyHex    = "bb" + strings.Repeat("00", 31) + " "
+	record    = proto.Record{Digest: shelf.Namespace, Label: "m", Fields: []proto.Field{{Name: "a", Value: "bc"}}, Split: "s"}
+	fieldsHex = " 01000000 01000000 61 02000000 6263 "
+	recordHex = namespaceHex + "01000000 6d" + fieldsHex + "01000000 73"
 )
 
 // golden has the body of every message in version 2, worked out from docs/formats.md.
@@ -45,20 +49,20 @@ var golden = []struct {
 	{
 		4, &Lookup{
 			Shelves: []proto.Shelf{shelf}, Others: [][]proto.Shelf{{shelf, shelf}}, Keys: []proto.Key{key},
-			Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6, UntilLoaded: true,
+			Label: "m", Each: true, Local: true, Hold: 5, HoldFor: 6, UntilLoaded: true, Priority: proto.High, PriorityFor: 7,
 		},
-		"01000000" + shelfHex + "01000000 02000000" + shelfHex + shelfHex + "01000000" + keyHex + "01000000 6d 01 00 01 0500000000000000 0600000000000000 01",
+		"01000000" + shelfHex + "01000000 02000000" + shelfHex + shelfHex + "01000000" + keyHex + "01000000 6d 01 00 01 0500000000000000 0600000000000000 01 03 0700000000000000",
 	},
 	{
-		5, &Answer{Tiers: []proto.Tier{1, 5, 0}, Choices: []uint8{0, 2, 0}, RecordsVersion: 7, Rates: [proto.Tiers]float64{proto.RAM: 2, proto.S3: 4}},
-		"03000000 010500 03000000 000200 0700000000000000 0000000000000040 0000000000000000 0000000000000000 0000000000000000 0000000000001040",
+		5, &Answer{Tiers: []proto.Tier{1, 5, 0}, Choices: []uint8{0, 2, 0}, RecordsVersion: 7, Rates: [proto.Tiers]float64{proto.RAM: 2, proto.S3: 4}, Miss: proto.WasExpired},
+		"03000000 010500 03000000 000200 0700000000000000 0000000000000040 0000000000000000 0000000000000000 0000000000000000 0000000000001040 03",
 	},
 	{6, &Release{5}, "0500000000000000"},
 	{
-		7, &Begin{Store: true, Node: -1, Job: 7, Label: "m", Requests: []proto.Request{
+		7, &Begin{Store: true, Node: -1, Job: 7, Label: "m", Submitted: 1, TTL: 2, Saves: 3, Requests: []proto.Request{
 			{Lease: 8, Part: proto.Part{Shelf: shelf, Key: key, Rank: 1}, Parent: key, Bytes: 256, Tokens: 3},
 		}},
-		"01 00 ffffffffffffffff 0700000000000000 01000000 6d 01000000 0800000000000000" + shelfHex + keyHex + "01" + keyHex + "0001000000000000 03000000",
+		"01 00 ffffffffffffffff 0700000000000000 01000000 6d 0100000000000000 0200000000000000 0300000000000000 01000000 0800000000000000" + shelfHex + keyHex + "01" + keyHex + "0001000000000000 03000000",
 	},
 	{
 		8, &Grant{Lease: 8, Tier: proto.Disk, Extents: []arena.Extent{{Offset: 4096, Size: 8192}}, Form: proto.Form{Codec: 1, Tokens: 3, Bytes: 4097}, Read: proto.Timing{IO: 1, Checksum: 2}},
@@ -76,18 +80,26 @@ var golden = []struct {
 		17, &Identities{[]proto.Identity{{Digest: shelf.Namespace, Label: "m", Fields: record.Fields, Splits: 2, Open: true, Chunks: 3, RAMBytes: 4, DiskBytes: 5}}},
 		"01000000" + namespaceHex + "01000000 6d" + fieldsHex + "0200000000000000 01 0300000000000000 0400000000000000 0500000000000000",
 	},
-	{18, &Forget{Stem: proto.Stem{7: 1}, Everything: true, Directory: 9}, "0000000000000001 01 0900000000000000"},
-	{19, &Forgotten{3}, "0300000000000000"},
+	{
+		18, &Forget{Selection: proto.Selection{Stems: []proto.Stem{{7: 1}}, Model: "m", Tenant: &shelf.Tenant}, Everything: true, Reach: proto.OneDirectory, Directory: 9},
+		"01000000 0000000000000001 01000000 6d 01" + tenantHex + "01 00 02 0900000000000000",
+	},
+	{19, &Report{JSON: "{}"}, "02000000 7b7d 00000000"},
 	{20, (*Announce)(&record), recordHex},
 	{21, &GetRecords{proto.Stem{7: 1}}, "0000000000000001"},
 	{22, &Records{Version: 7, List: []proto.Record{record}}, "0700000000000000 01000000" + recordHex},
+	{23, &GetStatus{}, ""},
+	{24, &Pin{Target: proto.Target(target), For: 5}, targetHex + "0500000000000000"},
+	{25, &target, targetHex},
+	{26, &Replace{}, "54454c504845520a"},
+	{27, &Bequest{arena.Geometry{Bytes: 3, SegmentBytes: 4, Nodes: []int{1}}}, "0300000000000000 0400000000000000 01000000 01000000"},
 }
 
 // frame returns the bytes of a frame of epoch 17 and call 34.
 func frame(t testing.TB, number byte, bodyHex string) []byte {
 	t.Helper()
 	bodyHex = strings.ReplaceAll(bodyHex, " ", "")
-	b, err := hex.DecodeString(fmt.Sprintf("%02x000000%02x11000000000000002200000000000000%s", len(bodyHex)/2, number, bodyHex))
+	b, err := hex.DecodeString(fmt.Sprintf("%02x%02x0000%02x11000000000000002200000000000000%s", len(bodyHex)/2%256, len(bodyHex)/512, number, bodyHex))
 	if err != nil {
 		t.Fatal(err)
 	}

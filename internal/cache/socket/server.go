@@ -31,12 +31,22 @@ type server struct {
 	owner    *owner.Owner
 	log      *slog.Logger
 	epoch    uint64
+	// successor has room for the one that is accepted, and is nil if none may be. stop ends the serving.
+	successor chan *Successor
+	stop      context.CancelFunc
 }
 
 // Serve serves clients until ctx ends, and then disconnects them. The caller closes the owner and the listener.
 func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
-	s := &server{listener: l, owner: o, log: log, epoch: rand.Uint64() | 1}
-	defer context.AfterFunc(ctx, l.withdraw)()
+	(&server{listener: l, owner: o, log: log}).run(ctx)
+}
+
+func (s *server) run(life context.Context) {
+	l, log := s.listener, s.log
+	defer context.AfterFunc(life, l.withdraw)()
+	ctx, stop := context.WithCancel(life)
+	defer stop()
+	s.epoch, s.stop = rand.Uint64()|1, stop
 	var running sync.WaitGroup
 	defer running.Wait()
 	keeping, stopKeeping := context.WithCancel(ctx)
@@ -44,7 +54,7 @@ func Serve(ctx context.Context, l *Listener, o *owner.Owner, log *slog.Logger) {
 	running.Go(func() { (&keeper{Listener: l, log: log}).run(keeping) })
 	for {
 		conn, err := l.accept()
-		if errors.Is(err, net.ErrClosed) {
+		if errors.Is(err, net.ErrClosed) || errors.Is(err, os.ErrDeadlineExceeded) {
 			return
 		} else if err != nil {
 			log.Warn("cannot accept a client: each takes four open files (ulimit -n)", "error", err)
@@ -84,11 +94,17 @@ func refuse(conn *net.UnixConn, reason error) {
 }
 
 func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	spare := context.AfterFunc(ctx, func() { conn.Close() })
+	defer spare()
 	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // Fails only on a closed connection, as the read then does.
 	greeting, files, err := ReadGreeting(conn)
 	defer CloseAll(files)
+	if _, replaces := greeting.Message.(*Replace); replaces && spare() {
+		if err = s.giveWay(ctx, conn); err == nil {
+			return
+		}
+	}
+	defer conn.Close()
 	if err == nil {
 		// Clients that come at once are all accepted before their descriptors arrive.
 		err = room(s.listener.clients.Load()-1, 0)

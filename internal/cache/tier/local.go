@@ -3,6 +3,7 @@ package tier
 import (
 	"context"
 
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
@@ -12,6 +13,7 @@ import (
 type Local interface {
 	Tier
 	Preparer
+	Walker
 	// Its records count as overhead, from when they are listed or written until they are removed.
 	Recorder
 	// Scan lists the stored parts, and removes what an earlier owner left unfinished.
@@ -20,6 +22,10 @@ type Local interface {
 	Remove(part proto.Part, diskBytes int64) error
 	// RemoveRecord deletes a record, which need not be there.
 	RemoveRecord(name proto.RecordName) error
+	// ReadPins returns the list that WritePins has left, if any. Its file counts as overhead.
+	ReadPins() ([]format.Pin, error)
+	// WritePins replaces the list, whole or not at all, and so that it outlasts a power cut.
+	WritePins(encoded []byte) error
 	// Tend checks that the tier is still this owner's, and tries failed removals again.
 	Tend(progress func()) error
 	// Space describes its file system.
@@ -38,4 +44,6 @@ type Stored struct {
 	Part proto.Part
 	// Bytes is the file's length, and Modified its time in Unix nanoseconds.
 	Bytes, Modified int64
+	// Expiry is its header's. Only Scan sets it.
+	Expiry int64
 }

@@ -102,6 +102,8 @@ type Query struct {
 	Keys    []proto.Key
 	// Each looks at every key, where the default stops at the first miss.
 	Each bool
+	// Expiring says that parts may have an expiry, so that the headers of what is found are worth reading.
+	Expiring bool
 }
 
 // Memory is a part's place in the arena: its data, padded to whole pages.

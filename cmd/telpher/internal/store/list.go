@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"encoding/hex"
 	"math"
 	"slices"
 	"sync"
@@ -128,13 +127,13 @@ func partOf(h *format.Header) Part {
 	if h.Format1 {
 		p.Format = 1
 	}
-	if h.Tenant != [16]byte{} {
-		p.Tenant = hex.EncodeToString(h.Tenant[:])
+	if tenant := h.Part.Shelf.Tenant; tenant != (proto.Tenant{}) {
+		p.Tenant = tenant.String()
 	}
-	if h.Expiry != 0 {
+	if h.Form.Expiry != 0 {
 		// JSON has only the years from 0 to 9999.
 		const latest = 253402300799
-		p.Expiry = new(time.Unix(min(max(h.Expiry, 0), latest), 0).UTC())
+		p.Expiry = new(time.Unix(min(max(h.Form.Expiry, 0), latest), 0).UTC())
 	}
 	return p
 }

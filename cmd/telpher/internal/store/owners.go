@@ -76,32 +76,36 @@ func (o *Owners) leavef(format string, args ...any) {
 }
 
 // forget has the server drop chunks, and notes in r what that did and what remains.
-func (o *Owners) forget(ctx context.Context, r *Removal, erasures ...proto.Erasure) {
+func (o *Owners) forget(ctx context.Context, r *Removal, what proto.Erasure) {
 	defer func() { r.Remains = append(r.Remains, o.Unreached...) }()
 	if o.server == nil {
 		return
 	}
-	for _, what := range erasures {
-		what.Directory = o.token
-		chunks, err := o.server.Forget(ctx, what)
-		if r.RemovedRAMChunks += int(chunks); err != nil {
-			o.leavef("the server at %s has not removed them all: %v", o.socket, err)
-		}
+	what.Directory = o.token
+	erased, err := o.server.Forget(ctx, what)
+	if r.RemovedRAMChunks += int(erased.RAMChunks); err != nil {
+		o.leavef("the server at %s has not removed them all: %v", o.socket, err)
+	}
+	for _, place := range erased.Unreached {
+		o.leavef("the server at %s has not reached %s", o.socket, place)
+	}
+	if what.Reach != proto.OneDirectory {
+		return
 	}
 	stats, err := o.server.Stats(ctx)
 	if err != nil {
 		o.leavef("the server at %s has not told its other tiers: %v", o.socket, err)
 	}
-	if erasures[0].Everything && stats.Dirs > 1 && stats.Chunks > 0 {
-		o.leavef("the server has %d chunks in its other directories: run this on each", stats.Chunks)
+	if stats.Dirs > 1 && stats.Chunks > 0 {
+		o.leavef("the server has %d chunks in its other directories: `telpher forget --all` reaches those", stats.Chunks)
 	}
 	if stats.Backend(proto.Shared).Enabled && o.token != 0 {
-		o.leavef("the server also has a shared directory, from which it may load them again: run this on that too")
+		o.leavef("the server also has a shared directory, from which it may load them again: `telpher forget --all` reaches that")
 	}
 	if stats.Backend(proto.Peer).Enabled {
-		o.leavef("the server also has peers, from which it may load them again: run this on each")
+		o.leavef("the server also has peers, from which it may load them again: `telpher forget --all` reaches those")
 	}
 	if stats.Backend(proto.S3).Enabled {
-		o.leavef("the server also has a bucket, from which it may load them again: remove the objects there whose names begin with the first 16 digits of each identity")
+		o.leavef("the server also has a bucket, from which it may load them again: `telpher forget --all` reaches that")
 	}
 }

@@ -37,29 +37,28 @@ func (s *Store) newRemoval() *Removal {
 	return &Removal{Chunks: sum.Chunks, Bytes: sum.Bytes, ForeignBytes: sum.ForeignBytes, Kept: []string{}, Remains: []string{}}
 }
 
-// Remove removes the chunks and records of one or more identities, from the owners too.
+// Remove removes the chunks and records of one or more identities, and has their server forget them in all its tiers.
 func (s *Store) Remove(ctx context.Context, owners *Owners, identities ...Identity) (*Removal, error) {
 	var entries []entry
 	var stems []proto.Stem
-	var erasures []proto.Erasure
 	for _, id := range identities {
-		entries, stems, erasures = append(entries, id.entries...), append(stems, id.stem), append(erasures, proto.Erasure{Stem: id.stem})
+		entries, stems = append(entries, id.entries...), append(stems, id.stem)
 	}
-	return s.erase(ctx, owners, entries, stems, erasures...)
+	return s.erase(ctx, owners, entries, stems, proto.Erasure{Selection: proto.Selection{Stems: stems}})
 }
 
-// Empty removes every chunk, from the owners too.
+// Empty removes every chunk, from its server's RAM too.
 func (s *Store) Empty(ctx context.Context, owners *Owners) (*Removal, error) {
-	return s.erase(ctx, owners, s.entries, s.recordStems(), proto.Erasure{Everything: true})
+	return s.erase(ctx, owners, s.entries, s.recordStems(), proto.Erasure{Everything: true, Reach: proto.OneDirectory})
 }
 
 // erase goes to the server first, which would otherwise write a file again when its chunk next hits.
-func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, stems []proto.Stem, erasures ...proto.Erasure) (*Removal, error) {
+func (s *Store) erase(ctx context.Context, owners *Owners, entries []entry, stems []proto.Stem, what proto.Erasure) (*Removal, error) {
 	if err := s.readHeaders(ctx, entries); err != nil {
 		return nil, err
 	}
 	r := s.newRemoval()
-	owners.forget(ctx, r, erasures...)
+	owners.forget(ctx, r, what)
 	err := s.remove(ctx, entries, r)
 	if err == nil {
 		err = s.removeRecords(stems, r)

@@ -134,7 +134,7 @@ func (s *Store) measureRest(ctx context.Context, accounts []uint32) error {
 		info, _ := vfs.OS{}.Stat(path) // What has gone takes no space.
 		account := parent == s.folder.AccountsPath() && slices.ContainsFunc(accounts, func(id uint32) bool { return path == s.folder.AccountPath(id) })
 		unfinished := filepath.Dir(parent) == root && format.IsTemp(found.Name()) || parent == root && format.IsRecordTemp(found.Name())
-		if path == top || folder || account || unfinished || path == s.folder.NotePath() || path == s.folder.HolderPath() {
+		if path == top || folder || account || unfinished || slices.Contains([]string{s.folder.NotePath(), s.folder.HolderPath(), s.folder.PinsPath(), s.folder.MarkPath()}, path) {
 			s.overheadBytes += info.DiskBytes
 		} else {
 			s.foreignBytes += info.DiskBytes

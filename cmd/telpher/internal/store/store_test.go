@@ -268,7 +268,7 @@ func TestCodedPartsAreListedAndDecoded(t *testing.T) {
 		return proto.Part{Shelf: shelf(1, 2), Key: proto.Key{key}, Rank: rank}
 	}
 	d.addPart(format.Header{Part: part(1, 0), PlainBytes: plainBytes, Format1: true}, plain)
-	d.addPart(format.Header{Part: part(1, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: number, Tokens: 100}, Tenant: [16]byte{0xab}, Expiry: 1 << 62}, coded)
+	d.addPart(format.Header{Part: part(1, 1), PlainBytes: plainBytes, Form: proto.Form{Codec: number, Tokens: 100, Expiry: 1 << 62}}, coded)
 
 	s := d.open()
 	id, stored := testutil.Must(s.Measure(t.Context()))(t)[0], plainBytes+proto.RoundUp(int64(len(coded)))
@@ -277,7 +277,7 @@ func TestCodedPartsAreListedAndDecoded(t *testing.T) {
 		t.Errorf("the identity has %+v, and its chunk %+v", id.Sizes, chunk.Sizes)
 	}
 	testutil.Equal(t, "parts", string(testutil.Must(json.Marshal(chunk.Parts))(t)),
-		`[{"rank":0,"format":1,"codec":0},{"rank":1,"format":2,"codec":1,"tokens":100,"tenant":"ab000000000000000000000000000000","expiry":"9999-12-31T23:59:59Z"}]`)
+		`[{"rank":0,"format":1,"codec":0},{"rank":1,"format":2,"codec":1,"tokens":100,"expiry":"9999-12-31T23:59:59Z"}]`)
 
 	// Their checksums are right.
 	d.addPart(format.Header{Part: part(2, 0), PlainBytes: plainBytes, Form: proto.Form{Codec: number}}, coded[:len(coded)-16])

@@ -27,6 +27,7 @@ var cases = []struct {
 	{"Forms", forms},
 	{"Format1", format1},
 	{"Expiry", expiry},
+	{"Walk", walk},
 	{"Discard", discard},
 	{"Records", records},
 	{"Ranks", ranks},
@@ -58,7 +59,7 @@ func roundTrips(r *trial) {
 func forms(r *trial) {
 	for i, size := range []int64{1, 4096, 512 << 10, 1<<20 - 4096, 1<<20 - 1, 1 << 20, 1<<20 + 1, 2 << 20, large - 1, large} {
 		h := header(r.part(byte(1+i)), large)
-		h.Form, h.Tenant = proto.Form{Codec: uint8(1 + i), Tokens: uint32(256 + i), Bytes: size}, [16]byte{7}
+		h.Form, h.Part.Shelf.Tenant = proto.Form{Codec: uint8(1 + i), Tokens: uint32(256 + i), Bytes: size}, proto.Tenant{7}
 		r.check(r.tryPlant(h))
 		r.check(r.readInto(r.Context(), r.place(large), h))
 	}
@@ -78,11 +79,48 @@ func expiry(r *trial) {
 		r.Skip("the tier keeps no headers")
 	}
 	past, future := header(r.part(1), small), header(r.part(2), small)
-	past.Expiry, future.Expiry = time.Now().Unix()-1, time.Now().Unix()+3600
+	past.Form.Expiry, future.Form.Expiry = time.Now().Unix()-1, time.Now().Unix()+3600
 	r.check(errors.Join(r.tryPlant(past), r.tryPlant(future)))
+	found, err := r.tier.Find(r.Context(), tier.Query{Shelves: r.plain(), Keys: []proto.Key{{1}, {2}}, Each: true, Expiring: true})
+	if r.check(err); !slices.Equal(found, []bool{false, true}) {
+		r.Errorf("of a part that has expired and one that has not, it finds %v", found)
+	}
 	r.wantError(r.read(r.Context(), r.part(1), small), proto.ErrNotFound)
 	r.plant(r.part(1), small)
-	r.check(errors.Join(r.read(r.Context(), r.part(1), small), r.read(r.Context(), r.part(2), small)))
+	r.check(errors.Join(r.read(r.Context(), r.part(1), small), r.readInto(r.Context(), r.place(small), future)))
+}
+
+// walk has two tenants with the same keys, and erases one.
+func walk(r *trial) {
+	walker, ok := r.tier.(tier.Walker)
+	if !ok {
+		r.Skip("the tier is no Walker")
+	}
+	own := r.part(1)
+	own.Shelf.Tenant = proto.Tenant{7}
+	r.plant(r.part(1), small)
+	r.wantFound("0", true, []proto.Shelf{own.Shelf}, 1)
+	r.plant(own, large)
+	if h, err := walker.Describe(r.Context(), own); err != nil || h.PlainBytes != large || h.Part != own {
+		r.Fatalf("it is described as %+v, %v", h, err)
+	}
+	stems := []proto.Stem{r.namespace.Stem()}
+	covered := func(of proto.Selection) (all []tier.Stored) {
+		r.check(walker.Walk(r.Context(), of, func() {}, func(files []tier.Stored) error {
+			all = append(all, slices.DeleteFunc(files, func(file tier.Stored) bool { return !of.Covers(file.Part.Shelf) })...)
+			return nil
+		}))
+		return all
+	}
+	theirs := covered(proto.Selection{Stems: stems, Tenant: &own.Shelf.Tenant})
+	if both := covered(proto.Selection{Stems: stems}); len(both) != 2 || len(theirs) != 1 || theirs[0].Part != own {
+		r.Fatalf("a walk shows %v, and for one tenant %v", both, theirs)
+	}
+	r.check(errors.Join(walker.Erase(r.Context(), theirs[0]), walker.Erase(r.Context(), theirs[0]), walker.Settle(func() {})))
+	r.wantFound("0", true, []proto.Shelf{own.Shelf}, 1)
+	r.wantFound("1", true, r.plain(), 1)
+	_, err := walker.Describe(r.Context(), own)
+	r.wantError(err, proto.ErrNotFound)
 }
 
 func discard(r *trial) {

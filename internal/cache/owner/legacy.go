@@ -1,0 +1,265 @@
+package owner
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/policy"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
+)
+
+const (
+	// An owner that is being replaced gives the granted leases this long to end, and its writes after that.
+	drainTime, flushTime = 200 * time.Millisecond, 100 * time.Millisecond
+	drainPoll            = time.Millisecond
+	// copiers is how many extents are copied at once.
+	copiers = 8
+)
+
+// A Legacy is what an owner leaves to its successor. All but the arena may pass between releases, by the names of its fields.
+type Legacy struct {
+	// Arena is the holder's to release.
+	Arena *arena.Arena
+	Estate
+}
+
+// An Estate describes what lies in an arena.
+type Estate struct {
+	// Busy lists the segments that a client or stuck I/O may still touch. The successor only reads from them.
+	Busy []int
+	// Chunks has the least valuable first.
+	Chunks  []Heirloom
+	Labels  map[proto.Stem]string
+	Records []proto.Record
+	Pins    []format.Pin
+}
+
+// An Heirloom is a chunk in the arena.
+type Heirloom struct {
+	Shelf proto.Shelf
+	Key   proto.Key
+	Parts []HeirloomPart
+}
+
+// An HeirloomPart is one of its ranks.
+type HeirloomPart struct {
+	Rank       uint8
+	Form       proto.Form
+	PlainBytes int64
+	Extents    []arena.Extent
+	// Unwritten has a bit for each proto.Tier that is still to get it.
+	Unwritten uint8
+}
+
+func (h *Heirloom) bytes() (total int64) {
+	for _, part := range h.Parts {
+		total += proto.RoundUp(part.Form.Bytes)
+	}
+	return total
+}
+
+// Freeze grants no more leases, and waits a moment for the granted ones to end. Nothing undoes it.
+func (o *Owner) Freeze(ctx context.Context) {
+	o.mu.Lock()
+	defer o.unlock()
+	o.frozen = true
+	ctx, cancel := o.scheduler.WithTimeout(ctx, drainTime)
+	defer cancel()
+	leased := func() bool {
+		return slices.ContainsFunc(slices.Collect(o.clients.all.All), func(c *Client) bool { return c.party.granted.Parts > 0 && !c.abandoned })
+	}
+	for leased() && ctx.Err() == nil {
+		o.outside(func() { _ = sched.Sleep(ctx, o.scheduler, drainPoll) }) // ctx tells.
+	}
+}
+
+// Bequeath is Close for an owner that is frozen, and whose clients have been disconnected. The writes that it gives up are the successor's.
+func (o *Owner) Bequeath(ctx context.Context) *Legacy {
+	o.arena.Retain()
+	ctx, cancel := o.scheduler.WithTimeout(ctx, flushTime)
+	defer cancel()
+	if err := o.Close(ctx); err != nil {
+		o.config.Log.Debug("closing for a successor", "error", err)
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	legacy := &Legacy{Arena: o.arena, Estate: Estate{Labels: map[proto.Stem]string{}, Pins: o.pins.list()}}
+	for _, id := range o.identities.sorted() {
+		legacy.Labels[id.namespace.Stem()] = id.name()
+		for _, r := range id.records {
+			legacy.Records = append(legacy.Records, *r.Record)
+		}
+	}
+	// Whatever is allocated and is no idle part may be in use, whoever has it.
+	inUse := o.ram.space.UsedBytes()
+	add := func(e *entry) {
+		e.handles[inRAM], e.flags = policy.None, e.flags&^(aside<<inRAM)
+		if h := o.heirloom(e, inUse); len(h.Parts) > 0 {
+			legacy.Chunks = append(legacy.Chunks, h)
+		}
+	}
+	mayGo := func(ref uint32) bool { return !o.index.at(ref).is(pinned | favoured) }
+	for ref, ok := o.ram.policy.Evict(mayGo); ok; ref, ok = o.ram.policy.Evict(mayGo) {
+		add(o.index.at(ref))
+	}
+	for e := range o.index.all {
+		if o.ram.knows(e) {
+			add(e)
+		}
+	}
+	for segment, bytes := range inUse {
+		if bytes > 0 {
+			legacy.Busy = append(legacy.Busy, segment)
+		}
+	}
+	return legacy
+}
+
+// heirloom describes an entry, and takes its idle parts off each segment's bytes in use.
+func (o *Owner) heirloom(e *entry, inUse []int64) Heirloom {
+	h := Heirloom{Shelf: e.shelf.Value(), Key: e.key}
+	for r := e.residents; r != nil; r = r.next {
+		for _, extent := range r.extents() {
+			if segment, _ := o.arena.Locate(extent); r.pins == 0 {
+				inUse[segment] -= extent.Size
+			}
+		}
+		if !r.loadable() {
+			continue
+		}
+		part := HeirloomPart{Rank: r.rank, Form: o.formOf(e, r), PlainBytes: r.plainBytes, Extents: r.extents()}
+		if !e.hasFile(r.rank) {
+			part.Unwritten = 1 << proto.Disk
+		}
+		for _, w := range o.tiers.writers {
+			if r.owed&w.bit != 0 || r.writeBy(w) != nil {
+				part.Unwritten |= 1 << w.label
+			}
+		}
+		h.Parts = append(h.Parts, part)
+	}
+	return h
+}
+
+// check refuses a legacy that would break the books.
+func (l *Legacy) check() error {
+	var extents []arena.Extent
+	seen, sound := make(map[proto.Part]bool, len(l.Chunks)), true
+	for _, h := range l.Chunks {
+		for _, part := range h.Parts {
+			name, left := proto.Part{Shelf: h.Shelf, Key: h.Key, Rank: part.Rank}, proto.RoundUp(part.Form.Bytes)
+			for _, extent := range part.Extents {
+				extents, left = append(extents, extent), left-extent.Size
+			}
+			sound = sound && left == 0 && part.Form.Holds(part.PlainBytes) && h.Shelf.Valid() && part.Rank < h.Shelf.Ranks && !seen[name]
+			seen[name] = true
+		}
+	}
+	for _, r := range l.Records {
+		sound = sound && r.Check() == nil
+	}
+	if !sound || !arena.NewAllocator(l.Arena.Geometry).Occupy(extents) {
+		return errors.New("the running server's account of its RAM does not add up")
+	}
+	return nil
+}
+
+// Inherit takes in as many of the predecessor's chunks as fit, the most valuable first, and starts serving. From then on that
+// legacy is no longer true. Until then, nothing has been written to the arena. It returns how many chunks it has taken.
+func (o *Owner) Inherit() (kept int) {
+	o.mu.Lock()
+	defer o.unlock()
+	legacy := o.config.Predecessor
+	chunks := o.rehouse(legacy, o.survivors(legacy))
+	for i := range chunks {
+		o.adoptHeirloom(&chunks[i], legacy.Labels[chunks[i].Shelf.Namespace.Stem()])
+		if i%sweepBatch == sweepBatch-1 {
+			o.outside(func() {})
+		}
+	}
+	for _, r := range legacy.Records {
+		o.identities.learn(r)
+	}
+	o.pins.restore(legacy.Pins)
+	o.config.Predecessor, o.frozen = nil, false
+	o.warm() // Any earlier, it would keep the clients waiting.
+	return len(chunks)
+}
+
+func (o *Owner) survivors(legacy *Legacy) (chunks []Heirloom) {
+	left, taken := o.config.RAMBytes, map[proto.Tenant]int64{}
+	for _, h := range slices.Backward(legacy.Chunks) {
+		tag, bytes := h.Shelf.Tenant, h.bytes()
+		if quota, _ := o.tenants.quota(tag); bytes <= left && (quota.RAMBytes == 0 || taken[tag]+bytes <= quota.RAMBytes) {
+			h.Parts = slices.Clone(h.Parts)
+			chunks, left, taken[tag] = append(chunks, h), left-bytes, taken[tag]+bytes
+		}
+	}
+	slices.Reverse(chunks)
+	return chunks
+}
+
+// rehouse leaves the extents that are in shared segments where they are, and copies the others.
+func (o *Owner) rehouse(legacy *Legacy, chunks []Heirloom) []Heirloom {
+	stays := func(e arena.Extent) bool {
+		segment, _ := legacy.Arena.Locate(e)
+		return o.config.sharedSegments[segment]
+	}
+	var staying []arena.Extent
+	for _, h := range chunks {
+		for _, part := range h.Parts {
+			staying = append(staying, slices.DeleteFunc(slices.Clone(part.Extents), func(e arena.Extent) bool { return !stays(e) })...)
+		}
+	}
+	assert(o.ram.space.Occupy(staying), "a legacy has been checked")
+	var copies [][2][]byte
+	for _, h := range chunks {
+		for i, part := range h.Parts {
+			var extents []arena.Extent
+			for _, from := range part.Extents {
+				if stays(from) {
+					extents = append(extents, from)
+					continue
+				}
+				data := legacy.Arena.Slice(from)
+				for _, to := range o.ram.space.Allocate(arena.Need{Bytes: from.Size}) {
+					extents, copies, data = append(extents, to), append(copies, [2][]byte{o.arena.Slice(to), data}), data[to.Size:]
+				}
+			}
+			h.Parts[i].Extents = extents
+		}
+	}
+	o.outside(func() {
+		_ = sched.Each(o.scheduler, len(copies), copiers, func(i int) error { copy(copies[i][0], copies[i][1]); return nil }) // None fails.
+	})
+	return chunks
+}
+
+func (o *Owner) adoptHeirloom(h *Heirloom, label string) {
+	s := o.index.shelf(h.Shelf)
+	e, unwritten := o.obtain(&s, &h.Key), false
+	for _, part := range h.Parts {
+		r := &resident{next: e.residents, bytes: part.Form.Bytes, plainBytes: part.PlainBytes, tokens: part.Form.Tokens, rank: part.Rank, codec: part.Form.Codec}
+		r.setExtents(part.Extents)
+		e.residents, e.inRAM, o.ram.savedBytes = r, e.inRAM|1<<r.rank, o.ram.savedBytes+r.savedBytes()
+		o.identities.count(e, label, holdings{parts: 1, ramBytes: r.size()})
+		o.expiries.limit(e, shortest(part.Form.Expiry, o.expiries.after(o.tenants.of(e).TTL)))
+		for _, w := range o.tiers.writers {
+			if lacks := part.Unwritten>>w.label&1 != 0; lacks {
+				if unwritten = true; !w.local() {
+					r.owed |= w.bit
+				}
+			}
+		}
+	}
+	// The policy hears of its parent at its first lookup, as after a scan.
+	if o.ram.enrol(e, &s, new(proto.Key)); unwritten {
+		o.rewrite(e, &s, origin{client: o.clients.own, label: label})
+	}
+	o.settle(e)
+}

@@ -1,0 +1,56 @@
+package peers
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+func TestANewHostWarmsFromAPeerAndErasesThere(t *testing.T) {
+	const parts = 600 // More than a page of a listing.
+	lender, tenant := newHost(t, options(nobody(t)), t.TempDir()), proto.TenantOf("alice")
+	data, other := newData()[:5000], newPart()
+	var last proto.Part
+	for i := range parts {
+		last = newPart()
+		last.Shelf.Tenant = tenant
+		if lender.store(last, data); i == parts/2 {
+			lender.flood()
+		}
+	}
+	lender.store(other, data)
+	testutil.Check(t, lender.client.Flush(t.Context()))
+
+	link := newRelay(t, lender.hostPort())
+	newcomer, theirs := newHost(t, options(link.Addr().String())), proto.Selection{Tenant: &tenant}
+	testutil.Equal(t, "warmed", testutil.Must(newcomer.client.Prefetch(t.Context(), proto.Target{Selection: theirs}))(t).Chunks, parts)
+	newcomer.wantLoad(last, data, proto.RAM)
+
+	restore := link.outage()
+	erased := testutil.Must(newcomer.client.Forget(t.Context(), proto.Erasure{Selection: theirs}))(t)
+	testutil.WantWords(t, strings.Join(erased.Unreached, ""), link.Addr().String())
+	restore()
+	erased = testutil.Must(newcomer.client.Forget(t.Context(), proto.Erasure{Selection: theirs}))(t)
+	testutil.Equal(t, "the second try", fmt.Sprint(erased.Chunks, erased.Peers, erased.Unreached), fmt.Sprint(parts, 1, []string{}))
+	testutil.WantError(t, testutil.ErrOf(lender.load(last, data)), proto.ErrNotFound)
+	lender.wantLoad(other, data, proto.RAM)
+	// The bar has ended.
+	lender.store(last, data)
+}
+
+func TestABarEndsWhenItsHostStopsAsking(t *testing.T) {
+	opts := options(nobody(t))
+	opts.tuning.beat, opts.tuning.silence = 10*time.Millisecond, 50*time.Millisecond
+	h, part := newHost(t, opts), newPart()
+	h.store(part, []byte{1})
+	question := &message{Verb: verbForget, Node: h.id + 1, Loan: 1, Selection: selectionOut(proto.Selection{})}
+	h.workOnErrand(question)()
+	testutil.Eventually(t, "the erasure", func() bool { return h.owner.Stats().Chunks == 0 })
+	testutil.Eventually(t, "a store", func() bool { return testutil.ErrOf(h.lease(true, part, 1, proto.Form{}, func([][]byte) {})) == nil })
+	question.Verb, question.Selection = verbLift, nil
+	testutil.WantWords(t, h.workOnErrand(question)().Error, "lost touch")
+}
