@@ -16,7 +16,10 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/kvcache"
 )
 
 func TestGoldenCommandLine(t *testing.T) {
@@ -56,6 +59,8 @@ func describeCommand(command *kong.Node) (lines []string) {
 func TestGoldenReports(t *testing.T) {
 	dir, trace := t.TempDir(), filepath.Join(t.TempDir(), "trace")
 	testutil.Check(t, os.WriteFile(trace, []byte(`{"hash_ids": [1, 2]}`), 0o600))
+	server := "--server=" + servertest.Start(t, owner.Config{RAMBytes: 16 << 20}).Socket
+	runForJSON(t, new(replay.Report), "replay", trace, "--model=tiny", "--device=host", server)
 	var lines []string
 	for _, report := range []struct {
 		name     string
@@ -65,6 +70,10 @@ func TestGoldenReports(t *testing.T) {
 		{"devices", nil, new(deviceList)},
 		{"plan", []string{trace, "--chunks=1"}, new(plan.Report)},
 		{"replay", []string{trace, "--model=tiny", "--device=host", "--ram=16MiB", "--dir", dir}, new(replay.Report)},
+		{"status", []string{server}, new(kvcache.Status)},
+		{"pin", []string{server, "--all", "--for=1h"}, new(kvcache.Tally)},
+		{"prefetch", []string{server, "--all"}, new(kvcache.Tally)},
+		{"forget", []string{server, "--all"}, new(kvcache.Erased)},
 		{"store stat", []string{dir}, new(store.Summary)},
 		{"store ls", []string{dir}, new(identityList)},
 		{"store verify", []string{dir}, new(store.Verdict)},

@@ -29,12 +29,16 @@ type commandLine struct {
 	JSON    bool             `help:"Print the report as one JSON document."`
 	Version kong.VersionFlag `help:"Print the release's number."`
 
-	Devices devicesCommand `cmd:"" help:"List the devices that Telpher can use."`
-	Replay  replayCommand  `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`
-	Plan    planCommand    `cmd:"" help:"Count the hits that caches of several sizes would get on a trace."`
-	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
-	Store   storeCommand   `cmd:"" help:"Inspect, verify and prune a cache's directory."`
-	Bench   benchCommand   `cmd:"" help:"Measure Telpher beside this machine's limits."`
+	Devices  devicesCommand  `cmd:"" help:"List the devices that Telpher can use."`
+	Replay   replayCommand   `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`
+	Plan     planCommand     `cmd:"" help:"Count the hits that caches of several sizes would get on a trace."`
+	Serve    serveCommand    `cmd:"" help:"Run one cache for all processes of this host."`
+	Status   statusCommand   `cmd:"" help:"Show a running cache's tiers, models and tenants."`
+	Forget   forgetCommand   `cmd:"" help:"Erase a tenant, a model or everything from a running cache, in all its tiers."`
+	Pin      pinCommand      `cmd:"" help:"Keep chunks on this host for a time, across restarts."`
+	Prefetch prefetchCommand `cmd:"" help:"Bring chunks into a running cache's RAM, from any tier."`
+	Store    storeCommand    `cmd:"" help:"Inspect, verify and prune a cache's directory."`
+	Bench    benchCommand    `cmd:"" help:"Measure Telpher beside this machine's limits."`
 }
 
 func main() { os.Exit(run(os.Args[1:])) }

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"path/filepath"
 	"time"
@@ -26,6 +27,9 @@ type serveCommand struct {
 	DirectIO        bool          `env:"TELPHER_DIRECT_IO" name:"direct-io" help:"Bypass the page cache."`
 	Threads         int           `env:"TELPHER_THREADS" default:"16" nonzero:"" help:"Reads, and writes, that each directory runs at once."`
 	Policy          string        `env:"TELPHER_POLICY" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
+	Quota           []string      `env:"TELPHER_QUOTA" sep:";" placeholder:"tenant=NAME,ram=SIZE,disk=SIZE,ttl=TIME,label=TEXT" help:"Limits of one tenant, or without tenant= of each that has none. Give it once for each; in the environment, separate them with semicolons."`
+	TTL             time.Duration `env:"TELPHER_TTL" name:"ttl" nonzero:"" placeholder:"TIME" help:"How long a chunk lives after its store, such as 24h. Default: until it is evicted."`
+	Replace         bool          `env:"TELPHER_REPLACE" help:"Take over from the server on this socket, with its clients and what it has in RAM. If this one cannot start, that one goes on."`
 	Metrics         string        `env:"TELPHER_METRICS" placeholder:"ADDR" help:"Address such as 127.0.0.1:9400 for /metrics, /healthz and /readyz."`
 	ShutdownTimeout time.Duration `env:"TELPHER_SHUTDOWN_TIMEOUT" default:"25s" help:"How long to go on writing pending chunks after SIGTERM."`
 
@@ -55,43 +59,101 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	config.Backends = append(config.Backends, group...)
-	var watcher *monitor.Monitor
-	if c.Metrics != "" {
-		if watcher, err = monitor.Start(ctx, c.Metrics, log); err != nil {
+	if config.Quotas, config.DefaultQuota, err = readQuotas(c.Quota); err != nil {
+		return err
+	}
+	s := &serving{serveCommand: c, config: config, log: log}
+	defer s.closeMonitor()
+	if err := s.start(ctx); err != nil {
+		return err
+	}
+	defer s.listener.Close()
+	return s.run(ctx)
+}
+
+// A serving is a server's life.
+type serving struct {
+	*serveCommand
+	config   owner.Config
+	log      *slog.Logger
+	listener *socket.Listener
+	// watcher is nil without --metrics.
+	watcher *monitor.Monitor
+	cache   *owner.Owner
+}
+
+func (s *serving) start(ctx context.Context) (err error) {
+	if s.Replace {
+		if err := s.takeOver(ctx); !errors.Is(err, socket.ErrNoServer) {
 			return err
 		}
-		defer watcher.Close()
-		config.Observe = watcher.Observe
+		s.log.Info("there is no server to replace", "socket", s.Socket)
 	}
-	listener, err := socket.Listen(ctx, c.Socket, c.Group)
-	if err != nil {
+	if err := s.startMonitor(ctx); err != nil {
+		return err
+	} else if s.listener, err = socket.Listen(ctx, s.Socket, s.Group); err != nil {
 		return err
 	}
-	defer listener.Close()
-	if folder := listener.ClosedFolder(); folder != "" {
-		log.Warn("the group cannot enter a folder on the way to the socket: chmod a+x it", "folder", folder, "group", c.Group)
+	if err = s.open(ctx, nil); err != nil {
+		s.listener.Close()
 	}
-	cache, err := owner.Open(ctx, config)
-	if err != nil {
-		return err
-	}
-	if watcher != nil {
-		watcher.Watch(ctx, cache.Stats, listener.Reachable, listener.Room, cache.Ready)
-	}
+	return err
+}
 
-	caps := cache.Caps()
-	log.Info("serving", "socket", c.Socket, "ram", byteSize(caps.RAMBytes), "capacity", byteSize(caps.DiskBytes), "dirs", config.Dirs)
-	socket.Serve(ctx, listener, cache, log)
-	log.Info("stopping", "unwritten", byteSize(cache.Stats().UnwrittenBytes))
-	deadline, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.ShutdownTimeout)
+func (s *serving) startMonitor(ctx context.Context) (err error) {
+	if s.Metrics != "" && s.watcher == nil {
+		s.watcher, err = monitor.Start(ctx, s.Metrics, s.log)
+	}
+	return err
+}
+
+func (s *serving) closeMonitor() {
+	if s.watcher != nil {
+		s.watcher.Close()
+		s.watcher = nil
+	}
+}
+
+// open opens the owner. predecessor may be nil.
+func (s *serving) open(ctx context.Context, predecessor *owner.Legacy) (err error) {
+	config := s.config
+	if config.Predecessor = predecessor; s.watcher != nil {
+		config.Observe = s.watcher.Observe
+	}
+	s.cache, err = owner.Open(ctx, config)
+	return err
+}
+
+// run serves until ctx ends, or a successor has taken over.
+func (s *serving) run(ctx context.Context) error {
+	if folder := s.listener.ClosedFolder(); folder != "" {
+		s.log.Warn("the group cannot enter a folder on the way to the socket: chmod a+x it", "folder", folder, "group", s.Group)
+	}
+	for {
+		if s.watcher != nil {
+			s.watcher.WatchTenants(s.cache.Status)
+			s.watcher.Watch(ctx, s.cache.Stats, s.listener.Reachable, s.listener.Room, s.cache.Ready)
+		}
+		caps := s.cache.Caps()
+		s.log.Info("serving", "socket", s.Socket, "ram", byteSize(caps.RAMBytes), "capacity", byteSize(caps.DiskBytes), "dirs", s.config.Dirs)
+		successor := socket.ServeUntilReplaced(ctx, s.listener, s.cache, s.log)
+		if successor == nil {
+			break
+		} else if goesOn, err := s.giveWay(ctx, successor); !goesOn {
+			return err
+		}
+	}
+	s.log.Info("stopping", "unwritten", byteSize(s.cache.Stats().UnwrittenBytes))
+	deadline, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.ShutdownTimeout)
 	defer cancel()
-	return cache.Close(deadline)
+	return s.cache.Close(deadline)
 }
 
 func (c *serveCommand) ownerConfig() owner.Config {
 	config := owner.Config{
 		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
 		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy, SharedDir: c.SharedDir, SharedCapacityBytes: int64(c.SharedCapacity),
+		TTL: c.TTL, Version: version,
 	}
 	if c.MinFree != nil {
 		config.MinFreeBytes = cmp.Or(int64(*c.MinFree), -1)

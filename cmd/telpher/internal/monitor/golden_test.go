@@ -17,6 +17,11 @@ func TestGoldenMetrics(t *testing.T) {
 	var stats proto.Stats
 	stats.Peer.Enabled, stats.Shared.Enabled, stats.S3.Enabled = true, true, true
 	m.Watch(t.Context(), func() proto.Stats { return stats })
+	cache := testutil.Must(owner.Open(t.Context(), owner.Config{RAMBytes: 1 << 20, Dirs: []string{t.TempDir()}, Quotas: map[proto.Tenant]proto.Quota{
+		proto.TenantOf("a salt"): {RAMBytes: 1 << 19, DiskBytes: 1 << 20, Label: "LABEL"},
+	}}))(t)
+	defer cache.Close(t.Context())
+	m.WatchTenants(cache.Status)
 	for _, stage := range []owner.Stage{
 		owner.StageLookup, owner.StageLoadWait, owner.StageLoadMove, owner.StageStoreWait, owner.StageStoreMove,
 		owner.StageWriteQueue, owner.StageRead, owner.StageWrite, owner.StageChecksum,

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/hex"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+// ServerFlag is that of the commands which steer a running server.
+type ServerFlag struct {
+	Server string `env:"TELPHER_SOCKET" path:"file" placeholder:"SOCKET" help:"The server's socket. Default: that of the one server which this user's engines have started."`
+}
+
+// socket returns the one to use.
+func (f ServerFlag) socket(ctx context.Context) (string, error) {
+	if f.Server != "" {
+		return filepath.Abs(f.Server)
+	}
+	folder := fmt.Sprintf("/tmp/telpher-%d", os.Getuid())
+	found, _ := filepath.Glob(folder + "/*.sock") // Fails only for a bad pattern.
+	found = slices.DeleteFunc(found, func(path string) bool {
+		if !isOwn(folder) {
+			return true
+		}
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
+		if err == nil {
+			conn.Close()
+		}
+		return err != nil
+	})
+	switch len(found) {
+	case 0:
+		return "", fmt.Errorf("no server runs in %s, where engines start theirs: give another's socket as --server", folder)
+	case 1:
+		return found[0], nil
+	}
+	return "", usagef("several servers run, so give one as --server: %s", strings.Join(found, ", "))
+}
+
+// isOwn keeps another user from standing in for this one's server.
+func isOwn(folder string) bool {
+	info, err := os.Lstat(folder)
+	return err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Getuid()
+}
+
+// use runs work on a connection to the server.
+func (f ServerFlag) use(ctx context.Context, work func(*kvcache.Cache) error) error {
+	path, err := f.socket(ctx)
+	if err != nil {
+		return err
+	}
+	// As a URL, since the path has been expanded already.
+	cache, err := kvcache.Open(ctx, kvcache.Options{Server: (&url.URL{Scheme: "file", Path: path}).String(), Logger: slog.New(slog.DiscardHandler)})
+	if err != nil {
+		return err
+	}
+	ended, end := context.WithCancel(ctx)
+	end()
+	defer cache.Close(ended) // It has stored nothing, so it need not wait for others' writes.
+	return work(cache)
+}
+
+// SelectionFlags name chunks by whose they are.
+type SelectionFlags struct {
+	Tenant   string   `placeholder:"NAME" help:"Only this tenant's: its name or cache salt, - to read that from standard input, tag:DIGITS as status shows it, or tag:none."`
+	Model    string   `placeholder:"NAME" help:"Only this model's, as status shows it."`
+	Identity []string `placeholder:"DIGEST" help:"Only this identity's, as status or store ls shows it."`
+	All      bool     `help:"Everything."`
+}
+
+// selection refuses one that names nothing, unless something else has narrowed it.
+func (f SelectionFlags) selection(narrowed bool) (of kvcache.Selection, err error) {
+	switch narrowed = narrowed || f.Tenant != "" || f.Model != "" || len(f.Identity) > 0; {
+	case narrowed && f.All:
+		return of, usagef("--all cannot be narrowed: leave it out, or the others")
+	case !narrowed && !f.All:
+		return of, usagef("say which chunks: --tenant, --model, --identity or --all")
+	}
+	if of = (kvcache.Selection{Model: f.Model, Identities: f.Identity}); f.Tenant != "" {
+		of.Tenant = new(kvcache.Tenant)
+		*of.Tenant, err = readSecretTenant(f.Tenant)
+	}
+	return of, err
+}
+
+// KeyedFlags may name the chunks' keys too.
+type KeyedFlags struct {
+	ServerFlag
+	SelectionFlags
+	Keys string `path:"file" placeholder:"FILE" help:"Only these chunks: a key of 64 hexadecimal digits on each line."`
+}
+
+func (f KeyedFlags) selection() (kvcache.Selection, error) {
+	of, err := f.SelectionFlags.selection(f.Keys != "")
+	if err == nil && f.Keys != "" {
+		of.Keys, err = readKeys(f.Keys)
+	}
+	return of, err
+}
+
+func readKeys(path string) (keys []kvcache.Key, err error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, usageError{err}
+	}
+	defer file.Close()
+	lines := bufio.NewScanner(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
+	for number := 1; lines.Scan(); number++ {
+		text := strings.TrimSpace(lines.Text())
+		switch b, err := hex.DecodeString(text); {
+		case text == "":
+		case err != nil || len(b) != len(kvcache.Key{}):
+			return nil, usagef("%s, line %d: want a key of 64 hexadecimal digits", path, number)
+		case len(keys) == proto.MaxLookupKeys:
+			return nil, usagef("%s has more than %d keys", path, proto.MaxLookupKeys)
+		default:
+			keys = append(keys, kvcache.Key(b))
+		}
+	}
+	if err := lines.Err(); err != nil {
+		return nil, usagef("%s: %w", path, err)
+	} else if len(keys) == 0 {
+		return nil, usagef("%s has no key", path)
+	}
+	return keys, nil
+}
