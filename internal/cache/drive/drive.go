@@ -20,6 +20,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
@@ -45,6 +46,7 @@ type Options struct {
 	// Threads is how many reads run at once.
 	Threads  int
 	DirectIO bool
+	Keys     *seal.Keys
 	Log      *slog.Logger
 	// Beat is the time between the signs of life that stand in for a lock on a network file system.
 	Beat time.Duration
@@ -90,7 +92,7 @@ var _ tier.Local = (*Drive)(nil)
 func New(dir string, o Options) *Drive {
 	plain, scheduler := cmp.Or[vfs.FS](o.FS, vfs.OS{}), cmp.Or[sched.Scheduler](o.Scheduler, sched.Real{})
 	d := &Drive{
-		Folder: NewFolder(plain, dir), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note,
+		Folder: NewFolder(plain, dir).WithKeys(o.Keys), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note,
 		readers: &readers{scheduler: scheduler, threads: max(o.Threads, 1)}, probes: sched.Tokens(maxProbes), strays: map[string]int64{},
 		records: map[proto.RecordName]int64{},
 	}
@@ -148,6 +150,9 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 		return err
 	}
 	d.tie.Store(&place)
+	if err := d.admitKeys(ctx, progress); err != nil {
+		return err
+	}
 	if err := d.leaveNote(); err != nil && !vfs.IsFull(err) {
 		return err
 	}

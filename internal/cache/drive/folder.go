@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
@@ -31,6 +32,7 @@ type Folder struct {
 	root   string
 	// trust, if set, says whose files may be read.
 	trust *trust
+	keys  *seal.Keys
 }
 
 // NewFolder returns the folder within dir, which need not exist.

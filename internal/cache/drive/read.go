@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/crc32c"
@@ -46,6 +47,9 @@ func (d *Drive) Read(ctx context.Context, p proto.Part, plainBytes int64, into t
 // Serves reports whether a part has a file whose header Read would accept.
 func (d *Drive) Serves(p proto.Part, plainBytes int64) bool {
 	header, err := d.guarded().Header(p)
+	if err == nil {
+		_, err = d.keys.Open(header)
+	}
 	return err == nil && header.Serves(plainBytes, d.scheduler.Now()) == nil
 }
 
@@ -62,6 +66,7 @@ type reading struct {
 
 	file         vfs.File
 	header       *format.Header
+	cipher       *seal.Cipher
 	io, checksum atomic.Int64
 }
 
@@ -74,20 +79,27 @@ func (r *reading) step(i int) (more int) {
 	if i == 0 {
 		return r.open()
 	}
-	offset, size := r.header.Piece(i - 1)
-	var stage []byte
-	if stagedReads && r.flags&unix.O_DIRECT == 0 {
-		pooled := stages.Get().(*[stageBytes]byte)
-		defer stages.Put(pooled)
-		stage = pooled[:]
-	}
-	timing, err := readPiece(r.scheduler, r.file, r.header, i-1, r.into.Window(offset, size), stage)
+	timing, err := r.piece(i - 1)
 	r.io.Add(int64(timing.IO))
 	r.checksum.Add(int64(timing.Checksum))
 	if err != nil {
 		r.fail(pathError("read", r.folder.Path(r.part), err))
 	}
 	return 0
+}
+
+func (r *reading) piece(i int) (proto.Timing, error) {
+	buffers := r.into.Window(r.header.Piece(i))
+	if r.cipher != nil {
+		return readEncrypted(r.scheduler, r.file, r.header, r.cipher, i, buffers)
+	}
+	var stage []byte
+	if stagedReads && r.flags&unix.O_DIRECT == 0 {
+		pooled := stages.Get().(*[stageBytes]byte)
+		defer stages.Put(pooled)
+		stage = pooled[:]
+	}
+	return readPiece(r.scheduler, r.file, r.header, i, buffers, stage)
 }
 
 func (r *reading) open() (pieces int) {
@@ -99,7 +111,8 @@ func (r *reading) open() (pieces int) {
 		r.fail(err)
 		return 0
 	}
-	if err := cmp.Or(r.header.Serves(r.plainBytes, began), r.into.CheckRoom(r.header.Form)); err != nil {
+	r.cipher, err = r.folder.keys.Open(r.header)
+	if err := cmp.Or(err, r.header.Serves(r.plainBytes, began), r.into.CheckRoom(r.header.Form)); err != nil {
 		r.fail(pathError("read", r.folder.Path(r.part), err))
 		return 0
 	}
@@ -119,12 +132,8 @@ func readPiece(clock sched.Scheduler, file vfs.File, header *format.Header, piec
 				into = stage[:min(len(stage), len(b))]
 			}
 			began := clock.Now()
-			n, err := vfs.ReadFull(file, into, offset)
-			if err != nil {
+			if err := readAll(file, into, offset); err != nil {
 				return timing, err
-			}
-			if offset += int64(n); n < len(into) {
-				return timing, fmt.Errorf("%w: the file ends after %d bytes", proto.ErrCorrupt, offset)
 			}
 			read := clock.Now()
 			if stage != nil {
@@ -132,12 +141,36 @@ func readPiece(clock sched.Scheduler, file vfs.File, header *format.Header, piec
 			} else {
 				sum = crc32c.Update(sum, into)
 			}
-			b = b[n:]
+			b, offset = b[len(into):], offset+int64(len(into))
 			timing.IO += read.Sub(began)
 			timing.Checksum += clock.Now().Sub(read)
 		}
 	}
 	return timing, header.CheckPiece(piece, sum)
+}
+
+// readEncrypted is readPiece for an encrypted file. The tag shows all that the checksum would.
+func readEncrypted(clock sched.Scheduler, file vfs.File, header *format.Header, cipher *seal.Cipher, piece int, buffers [][]byte) (timing proto.Timing, err error) {
+	err = seal.WithStage(header, func(stage []byte) error {
+		offset, size := header.Piece(piece)
+		began := clock.Now()
+		if err := readAll(file, stage[:size], header.DataOffset()+offset); err != nil {
+			return err
+		}
+		read := clock.Now()
+		err := cipher.Decrypt(piece, stage[:size], buffers)
+		timing = proto.Timing{IO: read.Sub(began), Checksum: clock.Now().Sub(read)}
+		return err
+	})
+	return timing, err
+}
+
+func readAll(file vfs.File, b []byte, offset int64) error {
+	n, err := vfs.ReadFull(file, b, offset)
+	if err == nil && n < len(b) {
+		return fmt.Errorf("%w: the file ends after %d bytes", proto.ErrCorrupt, offset+int64(n))
+	}
+	return err
 }
 
 // open opens a part's file and checks its header against its name and length.
@@ -200,33 +233,4 @@ func (f Folder) Header(p proto.Part) (*format.Header, error) {
 		return nil, err
 	}
 	return header, file.Close()
-}
-
-// Verify reads all of a part's file and checks it. If the part is coded, it passes the stored bytes to decode. It grows *buffer as needed.
-func (f Folder) Verify(p proto.Part, buffer *[]byte, decode func(codec uint8, stored []byte, plainBytes int64) error) error {
-	file, header, err := f.open(p, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	coded := header.Form.Codec != 0
-	room := min(header.PieceBytes, proto.RoundUp(header.Form.Bytes))
-	if coded {
-		room = proto.RoundUp(header.Form.Bytes)
-	}
-	if int64(len(*buffer)) < room {
-		*buffer = make([]byte, room)
-	}
-	for piece := range header.Pieces() {
-		offset, size := header.Piece(piece)
-		if _, err := readPiece(sched.Real{}, file, header, piece, [][]byte{(*buffer)[offset%room:][:size]}, nil); err != nil {
-			return pathError("read", f.Path(p), err)
-		}
-	}
-	if coded {
-		if err := decode(header.Form.Codec, (*buffer)[:header.Form.Bytes], header.PlainBytes); err != nil {
-			return pathError("read", f.Path(p), fmt.Errorf("%w: %w", proto.ErrCorrupt, err))
-		}
-	}
-	return nil
 }

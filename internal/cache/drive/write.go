@@ -11,6 +11,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/crc32c"
@@ -20,9 +21,7 @@ import (
 //
 // Nothing is synced: a file that a power cut tears fails its checksum, and is a miss.
 func (d *Drive) Write(ctx context.Context, header format.Header, from tier.Memory) error {
-	header.PieceBytes = format.PieceBytes
-	header.Sums = make([]uint32, header.Pieces())
-	path, diskBytes := d.Path(header.Part), format.DiskBytes(header.FileBytes())
+	path, diskBytes := d.Path(header.Part), format.DiskBytes(format.FileBytes(header.Form, header.PlainBytes))
 	w := writing{Drive: d, ctx: ctx, header: &header, from: from}
 	began := d.scheduler.Now()
 	from.Progress()
@@ -85,19 +84,43 @@ func (d *Drive) create(path string, flags int, fill func(vfs.File) error) (made 
 }
 
 func (w *writing) fill(file vfs.File) error {
+	cipher := w.keys.Begin(w.header)
 	if len(w.header.Sums) > 1 {
 		// One allocation costs less than one for each page. Where it fails, so may the writes, or nothing is lost.
 		_ = file.Allocate(w.header.FileBytes())
 	}
-	clear(w.header.Sums)
+	var err error
+	if cipher == nil {
+		err = w.writePlain(file)
+	} else {
+		err = seal.WithStage(w.header, func(stage []byte) error { return w.writeEncrypted(file, cipher, stage) })
+	}
+	if err != nil {
+		return err
+	}
+	w.from.Progress()
+	header := headerBuffer(w.header.DataOffset())
+	defer recycle(header)
+	return vfs.WriteFull(file, w.header.EncodeInto(header), 0)
+}
+
+// pause comes before each write of data.
+func (w *writing) pause() error {
+	began := w.scheduler.Now()
+	w.readers.giveWay()
+	w.paused += w.scheduler.Now().Sub(began)
+	if err := context.Cause(w.ctx); err != nil {
+		return err
+	}
+	w.from.Progress()
+	return nil
+}
+
+func (w *writing) writePlain(file vfs.File) error {
 	for at, end := int64(0), proto.RoundUp(w.header.Form.Bytes); at < end; {
-		began := w.scheduler.Now()
-		w.readers.giveWay()
-		w.paused += w.scheduler.Now().Sub(began)
-		if err := context.Cause(w.ctx); err != nil {
+		if err := w.pause(); err != nil {
 			return err
 		}
-		w.from.Progress()
 		// Writes end on round offsets of the file, not of the data, so that the page cache can use its largest pages.
 		size := min(format.PieceBytes-(w.header.DataOffset()+at)%format.PieceBytes, end-at)
 		if err := w.writeRange(file, at, size); err != nil {
@@ -105,10 +128,7 @@ func (w *writing) fill(file vfs.File) error {
 		}
 		at += size
 	}
-	w.from.Progress()
-	header := headerBuffer(w.header.DataOffset())
-	defer recycle(header)
-	return vfs.WriteFull(file, w.header.EncodeInto(header), 0)
+	return nil
 }
 
 // writeRange checksums after writing, when the kernel's copy has brought the data into the CPU's cache.
@@ -125,5 +145,30 @@ func (w *writing) writeRange(file vfs.File, at, size int64) error {
 		}
 		w.checksum += w.scheduler.Now().Sub(began)
 	}
+	return nil
+}
+
+// writeEncrypted is writePlain through a stage, in which the end of each piece waits for the next, so that writes still end on round offsets.
+func (w *writing) writeEncrypted(file vfs.File, cipher *seal.Cipher, stage []byte) error {
+	at, waiting := w.header.DataOffset(), 0
+	for piece := range w.header.Pieces() {
+		if err := w.pause(); err != nil {
+			return err
+		}
+		began := w.scheduler.Now()
+		encrypted := cipher.Encrypt(piece, stage[waiting:], w.from.Window(w.header.Piece(piece)))
+		w.header.Sums[piece] = crc32c.Update(0, encrypted)
+		w.checksum += w.scheduler.Now().Sub(began)
+		ready := stage[:waiting+len(encrypted)]
+		if waiting = 0; piece < w.header.Pieces()-1 {
+			waiting = int((at + int64(len(ready))) % format.PieceBytes)
+		}
+		if err := vfs.WriteFull(file, ready[:len(ready)-waiting], at); err != nil {
+			return err
+		}
+		at += int64(len(ready) - waiting)
+		copy(stage, ready[len(ready)-waiting:])
+	}
+	w.keys.Finish(cipher)
 	return nil
 }

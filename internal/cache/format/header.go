@@ -42,6 +42,7 @@ const (
 	atTenant     = 400
 	atTokens     = 416
 	atCodec      = 420
+	atCipher     = 421
 	atSums       = 512
 )
 
@@ -73,6 +74,10 @@ type Header struct {
 	PieceBytes int64
 	// Sums has a CRC32C for each piece of the data, the padding to a whole page included.
 	Sums []uint32
+	// Encrypted says that the data is. The checksums are then of the encrypted bytes, and Tags has each piece's tag.
+	Encrypted bool
+	Envelope  Envelope
+	Tags      []byte
 }
 
 // Pieces returns how many checksums the data needs.
@@ -86,8 +91,14 @@ func (h *Header) Piece(i int) (offset, size int64) {
 
 // DataOffset returns the header's own length. It does not depend on the form, so a reader knows it beforehand.
 func (h *Header) DataOffset() int64 {
-	return proto.RoundUp(int64(h.sumsOffset()) + 4*((h.PlainBytes+h.PieceBytes-1)/h.PieceBytes))
+	perPiece := int64(4)
+	if h.Encrypted {
+		perPiece += TagBytes
+	}
+	return proto.RoundUp(int64(h.sumsOffset()) + perPiece*h.mostPieces())
 }
+
+func (h *Header) mostPieces() int64 { return (h.PlainBytes + h.PieceBytes - 1) / h.PieceBytes }
 
 func (h *Header) sumsOffset() int {
 	if h.Format1 {
@@ -122,6 +133,9 @@ func (h *Header) EncodeInto(b []byte) []byte {
 		little.PutUint32(b[atTokens:], h.Form.Tokens)
 		b[atCodec] = h.Form.Codec
 	}
+	if h.Encrypted {
+		h.encodeSeal(b)
+	}
 	for i, sum := range h.Sums {
 		little.PutUint32(b[h.sumsOffset()+4*i:], sum)
 	}
@@ -147,7 +161,7 @@ func HeaderBytes(start []byte) (int64, error) {
 		return 0, corruptf("format version 0")
 	}
 	size := int64(little.Uint32(start[atHeaderBytes:]))
-	if size == 0 || size%proto.PageBytes != 0 || size > proto.RoundUp(atSums+4*proto.MaxPartBytes/minPieceBytes) {
+	if size == 0 || size%proto.PageBytes != 0 || size > proto.RoundUp(atSums+(4+TagBytes)*proto.MaxPartBytes/minPieceBytes) {
 		return 0, corruptf("a header of %d bytes", size)
 	}
 	return size, nil
@@ -179,11 +193,16 @@ func Decode(b []byte) (*Header, error) {
 		PieceBytes: int64(little.Uint32(b[atPieceBytes:])),
 	}
 	if h.PlainBytes = h.Form.Bytes; !h.Format1 {
-		h.Form.Codec, h.PlainBytes = b[atCodec], int64(little.Uint64(b[atPlainBytes:]))
+		h.Form.Codec, h.Encrypted, h.PlainBytes = b[atCodec], b[atCipher] != 0, int64(little.Uint64(b[atPlainBytes:]))
 		h.Form.Tokens, h.Tenant, h.Expiry = little.Uint32(b[atTokens:]), [16]byte(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
 	}
 	if err := h.check(size); err != nil {
 		return nil, err
+	}
+	if h.Encrypted {
+		if err := h.decodeSeal(b); err != nil {
+			return nil, err
+		}
 	}
 	h.Sums = make([]uint32, h.Pieces())
 	for i := range h.Sums {
