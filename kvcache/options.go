@@ -43,6 +43,9 @@ type Options struct {
 	WriteBytesPerDay int64
 	// DirectIO bypasses the page cache, where the file system allows it.
 	DirectIO bool
+	// KeyFile has the keys that encrypt the chunks in Dirs, SharedDir and S3, one on each line. The first
+	// encrypts and any decrypts. Open refuses a tier whose chunks need another, and changes nothing there.
+	KeyFile string
 	// Threads is how many reads, and how many writes, each directory runs at once. The default is 16.
 	Threads int
 	// Policy names the eviction policy: "adaptive", the default, or "lru".
@@ -104,6 +107,9 @@ func (o *Options) expandPaths() (err error) {
 	if o.SharedDir != "" {
 		expand(&o.SharedDir, "shared directory", userpath.ExpandDir)
 	}
+	if o.KeyFile != "" {
+		expand(&o.KeyFile, "key file", userpath.Expand)
+	}
 	if o.Server != "" {
 		expand(&o.Server, "socket", userpath.Expand)
 	}
@@ -118,6 +124,7 @@ func (o *Options) ownerConfig() owner.Config {
 		MinFreeBytes:        o.MinFreeBytes,
 		WriteBytesPerDay:    o.WriteBytesPerDay,
 		DirectIO:            o.DirectIO,
+		KeyFile:             o.KeyFile,
 		Threads:             o.Threads,
 		Policy:              o.Policy,
 		SharedDir:           o.SharedDir,

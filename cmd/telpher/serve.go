@@ -24,6 +24,7 @@ type serveCommand struct {
 	MinFree         *byteSize     `env:"TELPHER_MIN_FREE" placeholder:"SIZE" help:"Space to keep free on each file system. Default: 1GiB, or 5% if that is less."`
 	WriteBudget     byteSize      `env:"TELPHER_WRITE_BUDGET" nonzero:"" placeholder:"SIZE" help:"Bytes a day to write at most. Chunks beyond that stay in RAM only."`
 	DirectIO        bool          `env:"TELPHER_DIRECT_IO" name:"direct-io" help:"Bypass the page cache."`
+	KeyFile         string        `env:"TELPHER_KEY_FILE" path:"file" placeholder:"FILE" help:"Encrypt the chunks in directories and the bucket. Each line is a key from 'openssl rand -hex 32': the first encrypts, and any decrypts."`
 	Threads         int           `env:"TELPHER_THREADS" default:"16" nonzero:"" help:"Reads, and writes, that each directory runs at once."`
 	Policy          string        `env:"TELPHER_POLICY" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
 	Metrics         string        `env:"TELPHER_METRICS" placeholder:"ADDR" help:"Address such as 127.0.0.1:9400 for /metrics, /healthz and /readyz."`
@@ -90,7 +91,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 
 func (c *serveCommand) ownerConfig() owner.Config {
 	config := owner.Config{
-		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
+		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), KeyFile: c.KeyFile, WriteBytesPerDay: int64(c.WriteBudget),
 		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy, SharedDir: c.SharedDir, SharedCapacityBytes: int64(c.SharedCapacity),
 	}
 	if c.MinFree != nil {

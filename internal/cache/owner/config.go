@@ -12,6 +12,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
@@ -52,6 +53,7 @@ type Config struct {
 	MinFreeBytes        int64
 	WriteBytesPerDay    int64
 	DirectIO            bool
+	KeyFile             string
 	Threads             int
 	Policy              string
 	SharedDir           string
@@ -73,6 +75,7 @@ type Config struct {
 	// plugins are the backends, in the order in which loads try them.
 	plugins  []tier.Plugin
 	policies [rankings]policy.Policy
+	keys     *seal.Keys
 }
 
 // retryPause is how long a tier that has failed is left alone.
@@ -91,7 +94,7 @@ func (c *Config) writers() int {
 
 func (c *Config) newDrive(path string, token uint64) tier.Local {
 	return drive.New(path, drive.Options{
-		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Log: c.Log,
+		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Keys: c.keys, Log: c.Log,
 		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket},
 	})
 }
@@ -115,7 +118,7 @@ func (c *Config) complete() error {
 	case c.CapacityBytes != 0 && c.CapacityBytes < minCapacityBytes*int64(len(c.Dirs)):
 		return proto.Invalidf("a capacity of %s: each directory needs at least %s", units.Size(c.CapacityBytes), units.Size(minCapacityBytes))
 	}
-	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins()); err != nil {
+	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins(), c.completeKeys()); err != nil {
 		return err
 	}
 	for i := range c.policies {
@@ -145,6 +148,11 @@ func (c *Config) completeShared() error {
 		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
 	}))
 	return nil
+}
+
+func (c *Config) completeKeys() (err error) {
+	c.keys, err = seal.Load(c.KeyFile)
+	return err
 }
 
 func (c *Config) completePlugins() error {

@@ -90,7 +90,7 @@ func (s *tiers) open(ctx context.Context) error {
 	if err := o.disk.open(ctx); err != nil {
 		return err
 	}
-	env := tier.Env{Arena: o.arena, Log: o.config.Log, Scheduler: o.scheduler, Connect: func() proto.Session { return o.ConnectGuest() }}
+	env := tier.Env{Arena: o.arena, Log: o.config.Log, Keys: o.config.keys, Scheduler: o.scheduler, Connect: func() proto.Session { return o.ConnectGuest() }}
 	for _, plugin := range o.config.plugins {
 		var opened tier.Tier
 		var err error

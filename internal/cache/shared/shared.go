@@ -20,6 +20,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
@@ -82,7 +83,7 @@ func Backend(o Options) tier.Backend {
 
 func newDirectory(o Options, env tier.Env) *directory {
 	d := &directory{Options: o, log: env.Log, scheduler: env.Scheduler, running: inFlight{door: sched.Tokens(1)}, turn: sched.Tokens(1)}
-	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Log: env.Log, Sharer: d.id})
+	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Keys: env.Keys, Log: env.Log, Sharer: d.id})
 	d.life, d.end = context.WithCancel(context.Background())
 	return d
 }
@@ -127,8 +128,8 @@ func (d *directory) Read(ctx context.Context, part proto.Part, plainBytes int64,
 	if errors.Is(err, unix.ESTALE) {
 		form, err = d.drive.Read(ctx, part, plainBytes, into)
 	}
-	// Write leaves a file that is there, and hits keep it from eviction, so one that cannot be read has to go.
-	if errors.Is(err, proto.ErrCorrupt) || errors.Is(err, format.ErrExpired) || errors.Is(err, unix.EIO) && d.isThere(part) {
+	// Write leaves a file that is there, and hits keep it from eviction, so one that cannot be read has to go. One that needs another key, Write replaces.
+	if errors.Is(err, proto.ErrCorrupt) && !seal.NeedsKey(err) || errors.Is(err, format.ErrExpired) || errors.Is(err, unix.EIO) && d.isThere(part) {
 		d.Discard(ctx, part)
 	}
 	return form, err

@@ -11,11 +11,13 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/keytest"
 )
 
 // A mount is the real file system, which can fail, or hold up reads of data.
@@ -57,7 +59,7 @@ func TestSuiteOnAPlainDirectory(t *testing.T) {
 	t.Parallel()
 	runSuite(t, func(dir string, system vfs.FS) tier.Backend {
 		return tier.NewBackend(tier.Plugin{Open: func(_ context.Context, env tier.Env) (tier.Tier, error) {
-			d := drive.New(dir, drive.Options{FS: system, Threads: 4, Log: env.Log})
+			d := drive.New(dir, drive.Options{FS: system, Threads: 4, Keys: env.Keys, Log: env.Log})
 			return d, d.Prepare(context.Background(), func() {})
 		}})
 	})
@@ -71,11 +73,17 @@ func TestSuiteOnASharedDirectory(t *testing.T) {
 }
 
 func runSuite(t *testing.T, backend func(dir string, system vfs.FS) tier.Backend) {
+	t.Run("as it is", func(t *testing.T) { runSuiteWith(t, nil, backend) })
+	t.Run("encrypted", func(t *testing.T) { runSuiteWith(t, keytest.Keys(t, "a"), backend) })
+}
+
+func runSuiteWith(t *testing.T, keys *seal.Keys, backend func(dir string, system vfs.FS) tier.Backend) {
 	tiertest.Run(t, func(t *testing.T) tiertest.Rig {
 		m, dir := new(mount), t.TempDir()
 		path := drive.NewFolder(m, dir).Path
 		return tiertest.Rig{
 			Backend: backend(dir, m),
+			Keys:    keys,
 			Damage: func(p proto.Part) {
 				data := testutil.Must(os.ReadFile(path(p)))(t)
 				data[len(data)-proto.PageBytes]++

@@ -7,6 +7,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 )
 
 // ServingDivisor sets the share of the arena that the sessions of Env.Connect may pin between them.
@@ -37,6 +38,8 @@ type Env struct {
 	// Arena holds every Memory. Segment i is Arena.Slice(Arena.Segment(i)).
 	Arena *arena.Arena
 	Log   *slog.Logger
+	// Keys are for a tier that keeps parts at rest.
+	Keys *seal.Keys
 	// Scheduler is for a tier that a simulation is to run.
 	Scheduler sched.Scheduler
 	// Connect starts a session for serving other hosts, which the tier has to close.

@@ -17,6 +17,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -28,10 +29,12 @@ const (
 	paint = 0xA5
 )
 
-// A Rig is an empty tier, and the ways to act on what lies behind it. All but Plant are required.
+// A Rig is an empty tier, and the ways to act on what lies behind it. All but Keys and Plant are required.
 type Rig struct {
 	// Backend is opened and closed by the suite.
 	Backend tier.Backend
+	// Keys are lent to it.
+	Keys *seal.Keys
 	// Plant puts a part behind a read-only tier. Others get theirs through Write.
 	// A test plants 32 MiB at most. Plant may be called from several goroutines.
 	Plant func(header format.Header, data []byte)
@@ -77,7 +80,7 @@ func open(t *testing.T, rig Rig) *trial {
 		r.namespace[i] = byte(rand.Uint32())
 	}
 	r.tier, err = plugin.Open(t.Context(), tier.Env{
-		Arena: r.arena, Scheduler: sched.Real{}, Log: slog.New(slog.DiscardHandler), Connect: func() proto.Session { return host.ConnectGuest() },
+		Arena: r.arena, Keys: rig.Keys, Scheduler: sched.Real{}, Log: slog.New(slog.DiscardHandler), Connect: func() proto.Session { return host.ConnectGuest() },
 	})
 	r.check(err)
 	t.Cleanup(func() { r.check(errors.Join(r.tier.Close(), r.tier.Close())) })
