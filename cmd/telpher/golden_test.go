@@ -17,6 +17,7 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/keytest"
 )
 
 func TestGoldenCommandLine(t *testing.T) {
@@ -68,6 +69,7 @@ func TestGoldenReports(t *testing.T) {
 		{"store stat", []string{dir}, new(store.Summary)},
 		{"store ls", []string{dir}, new(identityList)},
 		{"store verify", []string{dir}, new(store.Verdict)},
+		{"store rekey", []string{t.TempDir(), "--key-file", keytest.File(t, "a")}, new(store.Rekeying)},
 		{"store trim", []string{dir, "--capacity=1GB"}, new(store.Removal)},
 		{"store ls IDENTITY", []string{dir, ""}, new(chunkList)},
 		{"store rm", []string{dir, ""}, new(store.Removal)},

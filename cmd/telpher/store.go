@@ -8,6 +8,7 @@ import (
 	"strconv"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 )
 
 type storeCommand struct {
@@ -15,6 +16,7 @@ type storeCommand struct {
 	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
 	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums, and decode it."`
 	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
+	Rekey  storeRekeyCommand  `cmd:"" help:"Put encrypted files under the first key of a key file, so that its others can go."`
 	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, however they are split, from a running server's RAM too."`
 }
 
@@ -60,12 +62,17 @@ func (c *storeStatCommand) Run(ctx context.Context, out *output) error {
 
 type storeVerifyCommand struct {
 	StoreDir
-	Remove bool `help:"Remove the damaged files."`
+	Remove  bool   `help:"Remove the damaged files."`
+	KeyFile string `env:"TELPHER_KEY_FILE" path:"file" placeholder:"FILE" help:"Keys with which to authenticate and decode encrypted files too. Without them, only their checksums are checked."`
 }
 
 func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
+	keys, err := seal.Load(c.KeyFile)
+	if err != nil {
+		return err
+	}
 	var verdict store.Verdict
-	if err := c.use(ctx, func(s *store.Store) (err error) { verdict, err = s.Verify(ctx); return err }); err != nil {
+	if err := c.use(ctx, func(s *store.Store) (err error) { s.UseKeys(keys); verdict, err = s.Verify(ctx); return err }); err != nil {
 		return err
 	}
 	var failure error
@@ -76,6 +83,8 @@ func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
 		failure = fmt.Errorf("damaged chunks: %d", verdict.Corrupt)
 	} else if failure == nil && verdict.CorruptRecords > 0 {
 		failure = fmt.Errorf("damaged records: %d", verdict.CorruptRecords)
+	} else if failure == nil && keys != nil && len(verdict.Unopened) > 0 {
+		failure = fmt.Errorf("%s lacks the key of some files: %s", c.KeyFile, byKey(verdict.Unopened))
 	}
 	return cmp.Or(out.report(verdict, func(w io.Writer) {
 		for _, damage := range verdict.Damaged {
@@ -86,6 +95,9 @@ func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
 			fmt.Fprintf(w, "%s %s: %s\n", fate, asText(damage.Path), damage.Reason)
 		}
 		fmt.Fprintf(w, "Chunks read: %d. Damaged: %d.\n", verdict.Chunks, verdict.Corrupt)
+		if len(verdict.Unopened) > 0 {
+			fmt.Fprintf(w, "Only the checksums were checked of files whose key is not in a --key-file: %s.\n", byKey(verdict.Unopened))
+		}
 	}), failure)
 }
 

@@ -16,12 +16,13 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
-const MiB = 1 << 20
+const MiB, pieceBytes = 1 << 20, format.PieceBytes
 
 var (
 	// smallSizes give small objects several ranges, upload parts and pages.
@@ -40,6 +41,7 @@ type site struct {
 	folder s3test.Folder
 	proxy  *s3test.Proxy
 	opts   Options
+	keys   *seal.Keys
 	// store is open on opts, with smallSizes.
 	store *store
 }
@@ -54,7 +56,7 @@ func newSite(t *testing.T) *site {
 }
 
 func (s *site) open(opts Options, log io.Writer) (*store, error) {
-	opened, err := open(s.Context(), opts, smallSizes, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug})))
+	opened, err := open(s.Context(), opts, smallSizes, tier.Env{Keys: s.keys, Log: slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))})
 	if err != nil {
 		return nil, err
 	}

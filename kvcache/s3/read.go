@@ -16,6 +16,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/internal/s3client"
@@ -29,13 +30,14 @@ var (
 )
 
 func (s *store) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (_ proto.Form, err error) {
-	longest := format.Header{Part: part, Form: proto.Form{Bytes: plainBytes}, PlainBytes: plainBytes, PieceBytes: pieceBytes}
+	longest := format.Header{Part: part, Form: proto.Form{Bytes: plainBytes}, PlainBytes: plainBytes}
+	longest.Lay(s.keys.Encrypts())
 	for range s3client.Attempts {
 		r := &reading{store: s, name: s.object(part), longest: longest, into: into}
 		if err = r.run(ctx); err == nil {
 			return r.header.Form, nil
 		} else if errors.Is(err, errOtherLayout) {
-			longest.PieceBytes, longest.Format1 = r.header.PieceBytes, r.header.Format1
+			longest.PieceBytes, longest.Format1, longest.Encrypted = r.header.PieceBytes, r.header.Format1, r.header.Encrypted
 		} else if !errors.Is(err, errReplaced) && !errors.Is(err, errBroken) {
 			break
 		}
@@ -44,8 +46,8 @@ func (s *store) Read(ctx context.Context, part proto.Part, plainBytes int64, int
 	case isMissing(err):
 		return proto.Form{}, fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
 	case errors.Is(err, proto.ErrCorrupt) || errors.Is(err, format.ErrExpired):
-		// A later release can still read its own objects.
-		if !errors.Is(err, format.ErrNewer) {
+		// A later release can still read its own objects, and so can a host that has their key.
+		if !errors.Is(err, format.ErrNewer) && !seal.NeedsKey(err) {
 			s.Discard(ctx, part)
 		}
 		return proto.Form{}, fmt.Errorf("%s: %s: %w", s.client, format.Name(part), err)
@@ -72,6 +74,7 @@ type reading struct {
 	into    tier.Memory
 
 	header *format.Header
+	cipher *seal.Cipher
 	sums   []uint32
 	// objectBytes is 0 until a range has learnt it. Those beyond it that have yet to start are not asked for.
 	objectBytes atomic.Int64
@@ -81,11 +84,11 @@ func (r *reading) run(ctx context.Context) error {
 	pieces, step := r.longest.Pieces(), int(max(1, r.rangeBytes/r.longest.PieceBytes))
 	r.sums = make([]uint32, pieces)
 	versions := make([]version, (pieces+step-1)/step)
-	group, ctx := errgroup.WithContext(ctx)
-	unstarted := r.ranges.admit(ctx, len(versions), r.into.Progress, func(i int) {
+	group, ranging := errgroup.WithContext(ctx)
+	unstarted := r.ranges.admit(ranging, len(versions), r.into.Progress, func(i int) {
 		group.Go(func() (err error) {
 			defer r.ranges.leave()
-			versions[i], err = r.readRange(ctx, i*step, min(pieces, (i+1)*step))
+			versions[i], err = r.readRange(ranging, i*step, min(pieces, (i+1)*step))
 			return err
 		})
 	})
@@ -100,6 +103,9 @@ func (r *reading) run(ctx context.Context) error {
 		if err := r.header.CheckPiece(i, sum); err != nil {
 			return err
 		}
+	}
+	if r.cipher != nil {
+		return r.decrypt(ctx)
 	}
 	return nil
 }
@@ -181,7 +187,8 @@ func (r *reading) readHeader(body io.Reader, bodyBytes, objectBytes int64) (err 
 	if r.header, err = format.Decode(start); err != nil {
 		return err
 	}
-	if err := cmp.Or(r.header.Describes(r.longest.Part, objectBytes), r.header.Serves(r.longest.PlainBytes, time.Now())); err != nil {
+	r.cipher, err = r.keys.Open(r.header)
+	if err := cmp.Or(r.header.Describes(r.longest.Part, objectBytes), err, r.header.Serves(r.longest.PlainBytes, time.Now())); err != nil {
 		return err
 	}
 	if r.header.PieceBytes != r.longest.PieceBytes || r.header.DataOffset() != r.longest.DataOffset() {

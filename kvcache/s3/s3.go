@@ -9,12 +9,14 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/minio/minio-go/v7"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/s3client"
 	"github.com/telpher-io/telpher/kvcache"
@@ -23,7 +25,6 @@ import (
 const (
 	maxConnections = 256
 	probeTimeout   = 5 * time.Second
-	pieceBytes     = 512 << 10
 )
 
 // Options name a bucket and the way to it. Only URL is required.
@@ -53,14 +54,14 @@ type sizes struct {
 // New returns the tier, for the Backends of [kvcache.Options].
 //
 // [kvcache.Open] then fails if an option is malformed, or if the server refuses the bucket or the
-// credentials. If the server cannot be reached in 5 seconds, it logs why and goes on without it for now.
+// credentials, or if its chunks need another key. If the server cannot be reached in 5 seconds, it logs why and goes on without it for now.
 func New(opts Options) kvcache.Backend {
 	return newBackend(opts, sizes{rangeBytes: s3client.RangeBytes, uploadBytes: 64 << 20, pageKeys: 1000})
 }
 
 func newBackend(opts Options, sizes sizes) tier.Backend {
 	return tier.NewBackend(tier.Plugin{Kind: proto.S3, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
-		return open(ctx, opts, sizes, env.Log)
+		return open(ctx, opts, sizes, env)
 	}})
 }
 
@@ -75,9 +76,11 @@ type store struct {
 	life      context.Context
 	end       context.CancelFunc
 	undeleted sync.Once
+	keys      *seal.Keys
+	keysFit   atomic.Bool
 }
 
-func open(ctx context.Context, opts Options, sizes sizes, log *slog.Logger) (tier.Tier, error) {
+func open(ctx context.Context, opts Options, sizes sizes, env tier.Env) (tier.Tier, error) {
 	if opts.Connections < 0 || opts.Connections > maxConnections {
 		return nil, proto.Invalidf("%d connections to S3: want 1 to %d", opts.Connections, maxConnections)
 	}
@@ -89,7 +92,7 @@ func open(ctx context.Context, opts Options, sizes sizes, log *slog.Logger) (tie
 		return nil, proto.Invalidf("%v", err)
 	}
 	s := &store{
-		sizes: sizes, client: client, log: log,
+		sizes: sizes, client: client, log: env.Log, keys: env.Keys,
 		ranges: newTurnstile(cmp.Or(opts.Connections, s3client.Connections)), questions: make(chan struct{}, maxQuestions),
 	}
 	s.life, s.end = context.WithCancel(context.Background())
@@ -99,12 +102,16 @@ func open(ctx context.Context, opts Options, sizes sizes, log *slog.Logger) (tie
 	return s, nil
 }
 
-// probe lists the folder of no chunk, which tries the bucket and the credentials.
+// probe lists the folder of no chunk, which tries the bucket and the credentials, and then tries the keys.
 func (s *store) probe(ctx context.Context) error {
 	bounded, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	err := s.client.List(bounded, s.folder(proto.Namespace{}, proto.Key{}), 1, func(string, int64) {})
 	if err == nil {
+		// Whatever else keeps the keys from being tried, the first write tries them again.
+		if err := s.Prepare(bounded, nil); tier.IsOutage(err) {
+			return err
+		}
 		return nil
 	}
 	explained := s.client.Explain(bounded, "listing", err)

@@ -20,6 +20,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier/tiertest"
 	"github.com/telpher-io/telpher/internal/s3client"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/keytest"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
@@ -35,6 +36,13 @@ func TestSuite(t *testing.T) {
 			tiertest.Run(t, func(t *testing.T) tiertest.Rig { return newSite(t).rig(backend) })
 		})
 	}
+	t.Run("encrypted", func(t *testing.T) {
+		tiertest.Run(t, func(t *testing.T) tiertest.Rig {
+			rig := newSite(t).rig(func(opts Options) tier.Backend { return newBackend(opts, smallSizes) })
+			rig.Keys = keytest.Keys(t, "a")
+			return rig
+		})
+	})
 }
 
 func (s *site) rig(backend func(Options) tier.Backend) tiertest.Rig {

@@ -137,6 +137,7 @@ class Options(Sized):
         ("shared_capacity_bytes", c_int64),
         ("s3_url", c_char_p),
         ("no_compression", c_int64),
+        ("key_file", c_char_p),
     )
 
 

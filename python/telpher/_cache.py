@@ -44,6 +44,7 @@ class Cache:
         shared_dir: a directory that the caches of several hosts use at once, as on NFS.
         shared_capacity_bytes: its cap for all of them together, which is required with it.
         s3: a bucket behind the other tiers, as s3://bucket/prefix. The usual AWS_* variables say how to reach it.
+        key_file: has the keys that encrypt the chunks in those three, one on each line. The first encrypts.
         server: the socket of a `telpher serve`. The options above are then the server's to set.
         server_may_be_down: opens even while the server cannot be reached, and connects when it can.
         compression: False makes this cache's stores keep the plain bytes. Its loads still take either kind.
@@ -64,6 +65,7 @@ class Cache:
         shared_dir: StrPath | None = None,
         shared_capacity_bytes: int = 0,
         s3: str | None = None,
+        key_file: StrPath | None = None,
         server: StrPath | None = None,
         server_may_be_down: bool = False,
         compression: bool = True,
@@ -83,6 +85,7 @@ class Cache:
             shared_dir=_optional("shared_dir", shared_dir),
             shared_capacity_bytes=shared_capacity_bytes,
             s3_url=_optional("s3", s3),
+            key_file=_optional("key_file", key_file),
             server=_optional("server", server),
             server_may_be_down=server_may_be_down,
             no_compression=not compression,

@@ -240,6 +240,19 @@ def test_a_bad_argument_is_named(ram_cache, call, message):
         call(ram_cache)
 
 
+def test_an_encrypted_directory_needs_its_key(tmp_path):
+    key_file, options = tmp_path / "keys", {"ram_bytes": RAM_BYTES, "dirs": tmp_path / "kv", "min_free_bytes": -1}
+    key_file.write_text("a1" * 32)
+    with telpher.Cache(**options, key_file=key_file) as cache:
+        attach(cache, random_pages())[1].store(chunks(range(4)), wait=True).wait()
+    with pytest.raises(telpher.InvalidError, match="no key file"):
+        telpher.Cache(**options)
+    with telpher.Cache(**options, key_file=key_file) as cache:
+        pages = np.zeros_like(random_pages())
+        assert attach(cache, pages)[1].load(chunks(range(4))).wait() == [Result(None, Tier.DISK)]
+        assert np.array_equal(pages[:4], random_pages()[:4])
+
+
 def test_a_directory_that_two_caches_share(tmp_path):
     options = {"ram_bytes": RAM_BYTES, "shared_dir": tmp_path, "shared_capacity_bytes": 1 << 30, "min_free_bytes": -1}
     with telpher.Cache(**options) as first, telpher.Cache(**options) as second:

@@ -121,12 +121,16 @@ type Part struct {
 	Tokens uint32     `json:"tokens,omitempty"`
 	Tenant string     `json:"tenant,omitempty"`
 	Expiry *time.Time `json:"expiry,omitempty"`
+	KeyID  string     `json:"key_id,omitempty"`
 }
 
 func partOf(h *format.Header) Part {
 	p := Part{Rank: int(h.Part.Rank), Format: format.Version, Codec: int(h.Form.Codec), Tokens: h.Form.Tokens}
 	if h.Format1 {
 		p.Format = 1
+	}
+	if h.Encrypted {
+		p.KeyID = h.Envelope.KeyID.String()
 	}
 	if h.Tenant != [16]byte{} {
 		p.Tenant = hex.EncodeToString(h.Tenant[:])

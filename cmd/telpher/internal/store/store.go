@@ -1,5 +1,5 @@
 // Package store inspects and prunes a cache's directory. It holds no lock and makes
-// no file, so an owner may be using the directory: any file can vanish at any time.
+// no file but a key's mark, so an owner may be using the directory: any file can vanish at any time.
 package store
 
 import (
@@ -20,6 +20,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 )
@@ -105,6 +106,9 @@ func Open(ctx context.Context, dir string, progress Progress) (*Store, error) {
 	}
 	return s, nil
 }
+
+// UseKeys lets Verify authenticate and decode what is encrypted.
+func (s *Store) UseKeys(keys *seal.Keys) { s.folder = s.folder.WithKeys(keys) }
 
 func (s *Store) recordStems() []proto.Stem {
 	return slices.SortedFunc(maps.Keys(s.records), func(a, b proto.Stem) int { return slices.Compare(a[:], b[:]) })

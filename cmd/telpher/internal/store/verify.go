@@ -13,6 +13,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/slabs"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
@@ -29,6 +30,8 @@ type Verdict struct {
 	// CorruptRecords are among the Damaged too.
 	CorruptRecords int      `json:"corrupt_records"`
 	Damaged        []Damage `json:"damaged"`
+	// Unopened counts, for each key that was not given, the files of which only the checksums are known to be right.
+	Unopened map[string]int `json:"unopened"`
 }
 
 // A Damage is one file that a cache would refuse.
@@ -48,14 +51,19 @@ func damageOf(path string, err error) Damage {
 
 // Verify checks every file against its checksums, and decodes those that are coded.
 func (s *Store) Verify(ctx context.Context) (Verdict, error) {
-	verdict := Verdict{Damaged: []Damage{}}
+	verdict := Verdict{Damaged: []Damage{}, Unopened: map[string]int{}}
 	var mu sync.Mutex
 	room := semaphore.NewWeighted(maxVerifyingBytes)
 	err := s.each(ctx, "verifying", s.entries, func(e *entry, buffer *[]byte) error {
 		var damaged []Damage
 		whole := e.whole()
 		for _, file := range e.files {
+			var lacking *seal.KeyError
 			switch err := s.verifyFile(ctx, room, file, buffer); {
+			case errors.As(err, &lacking):
+				mu.Lock()
+				verdict.Unopened[lacking.Needed.String()]++
+				mu.Unlock()
 			case vfs.IsGone(err):
 				whole = false
 			case isDamage(err):
