@@ -43,13 +43,9 @@ type plainSamples struct {
 
 func (s *suite) bufferedFiles() error {
 	warm := s.Quick
-	return s.inFiles(s.workloads, false, func(r *rig, dir string) error {
-		// One pass has the system find its page cache, and is not counted.
-		if !warm {
-			warm = true
-			if err := steps(r.reset, func() error { return r.cachePass(new(fileSamples), dir, false) }); err != nil {
-				return err
-			}
+	return s.inFiles(s.workloads, "buffered", kvcache.Options{}, func(r *rig, dir string) error {
+		if err := r.warmUp(&warm, dir); err != nil {
+			return err
 		}
 		ours, plain, err := s.passes(s.rounds(4, 1), dir, 0)
 		if err != nil {
@@ -67,13 +63,22 @@ func (s *suite) bufferedFiles() error {
 	})
 }
 
+// warmUp has the system find its page cache, with one pass that is not counted.
+func (r *rig) warmUp(warm *bool, dir string) error {
+	if *warm {
+		return nil
+	}
+	*warm = true
+	return steps(r.reset, func() error { return r.cachePass(new(fileSamples), dir, false) })
+}
+
 func (s *suite) directFiles() error {
 	// A quarter of the prompt keeps a disk busy for long enough.
 	var quarters []workload
 	for _, w := range s.workloads {
 		quarters = append(quarters, w.share(4))
 	}
-	err := s.inFiles(quarters, true, func(r *rig, dir string) error {
+	err := s.inFiles(quarters, "direct", kvcache.Options{DirectIO: true}, func(r *rig, dir string) error {
 		ours, plain, err := s.passes(s.rounds(1, 1), dir, unix.O_DIRECT)
 		if err != nil {
 			return err
@@ -100,13 +105,13 @@ func (s *suite) directFiles() error {
 }
 
 // inFiles runs each workload on a cache with a directory, behind an arena for two of the largest prompt.
-func (s *suite) inFiles(list []workload, direct bool, run func(r *rig, dir string) error) error {
-	dir, size := filepath.Join(s.Dir, fmt.Sprint("files-", direct)), largest(list).bytes()
+func (s *suite) inFiles(list []workload, name string, opts kvcache.Options, run func(r *rig, dir string) error) error {
+	dir, size := filepath.Join(s.Dir, "files-"+name), largest(list).bytes()
 	if err := needSpace(s.Dir, 4*size); err != nil {
 		return err
 	}
 	// The cache still counts the files that are removed after each pass, and is not to spend time evicting them.
-	opts := kvcache.Options{RAMBytes: 2 * size, Dirs: []string{dir}, CapacityBytes: 1 << 50, DirectIO: direct}
+	opts.RAMBytes, opts.Dirs, opts.CapacityBytes = 2*size, []string{dir}, 1<<50
 	return s.eachWorkload(list, opts, func(r *rig) error { return run(r, dir) })
 }
 

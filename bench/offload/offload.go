@@ -50,6 +50,7 @@ var sections = []section{
 	{"layers", inRAM(4, (*suite).layers), 5, 2, true},
 	{"recut", inRAM(4, (*suite).recut), 5, 2, true},
 	{"files", (*suite).bufferedFiles, 3, 2, true},
+	{"encrypted", (*suite).encryptedFiles, 3, 2, true},
 	{"direct", (*suite).directFiles, 1, 1, true},
 	{"start", (*suite).start, 0, 0, false},
 	{"memory", (*suite).memory, 1, 0, false},
