@@ -149,10 +149,10 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 	if err := d.CheckClaim(); err != nil {
 		return err
 	}
-	d.tie.Store(&place)
 	if err := d.admitKeys(ctx, progress); err != nil {
 		return err
 	}
+	d.tie.Store(&place)
 	if err := d.leaveNote(); err != nil && !vfs.IsFull(err) {
 		return err
 	}

@@ -22,23 +22,23 @@ func (f Folder) WithKeys(keys *seal.Keys) Folder {
 	return f
 }
 
-// MarkPath returns the place of the empty file which says that the folder may have parts under a key.
-func (f Folder) MarkPath(id format.KeyID) string { return f.root + "/" + format.MarkName(id) }
+// KeyMarkPath returns the place of the empty file which says that the folder may have parts under a key.
+func (f Folder) KeyMarkPath(id format.KeyID) string { return f.root + "/" + format.KeyMarkName(id) }
 
-// Marks returns the keys that have such a file.
-func (f Folder) Marks() (ids []format.KeyID, err error) {
+// KeyMarks returns the keys that have such a file.
+func (f Folder) KeyMarks() (ids []format.KeyID, err error) {
 	names, err := f.system.List(f.root)
 	for _, name := range names {
-		if id, ok := format.ParseMarkName(name); ok {
+		if id, ok := format.ParseKeyMarkName(name); ok {
 			ids = append(ids, id)
 		}
 	}
 	return ids, unlessGone(err)
 }
 
-// Mark records that parts may get the current key from now on.
-func (f Folder) Mark() error {
-	marks, err := f.Marks()
+// MarkKey records that parts may get the current key from now on.
+func (f Folder) MarkKey() error {
+	marks, err := f.KeyMarks()
 	if err != nil || len(marks) == 0 && !f.keys.Encrypts() {
 		return err
 	}
@@ -48,7 +48,7 @@ func (f Folder) Mark() error {
 	}
 	for _, id := range wanted {
 		if !slices.Contains(marks, id) {
-			err = cmp.Or(err, vfs.WriteFile(f.system, f.MarkPath(id), unix.O_CREAT, nil))
+			err = cmp.Or(err, vfs.WriteFile(f.system, f.KeyMarkPath(id), unix.O_CREAT, nil))
 		}
 	}
 	return err
@@ -57,7 +57,7 @@ func (f Folder) Mark() error {
 // CheckKeys returns an error that wraps a *seal.KeyError if a part needs a key that the folder lacks. Otherwise it returns the marks
 // of such keys, which are of no more use. It reads headers only if there is such a mark, or when encryption is first turned on.
 func (f Folder) CheckKeys(ctx context.Context, s sched.Scheduler, progress func()) (unused []format.KeyID, err error) {
-	marks, err := f.Marks()
+	marks, err := f.KeyMarks()
 	unused = slices.DeleteFunc(slices.Clone(marks), func(id format.KeyID) bool { return f.keys.Check(id) == nil })
 	if err != nil || len(unused) == 0 && (len(marks) > 0 || f.keys.Check(format.KeyID{}) == nil) {
 		return nil, err
@@ -87,11 +87,11 @@ func (d *Drive) admitKeys(ctx context.Context, progress func()) error {
 	} else if err != nil {
 		return err
 	}
-	if err := cmp.Or(d.CheckClaim(), d.Mark()); err != nil {
+	if err := cmp.Or(d.CheckClaim(), d.MarkKey()); err != nil {
 		return err
 	}
 	for _, id := range unused {
-		_ = d.system.Remove(d.MarkPath(id)) // Failing that, the next start reads the headers again.
+		_ = d.system.Remove(d.KeyMarkPath(id)) // Failing that, the next start reads the headers again.
 	}
 	return nil
 }

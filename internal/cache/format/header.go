@@ -193,9 +193,10 @@ func Decode(b []byte) (*Header, error) {
 		PieceBytes: int64(little.Uint32(b[atPieceBytes:])),
 	}
 	if h.PlainBytes = h.Form.Bytes; !h.Format1 {
-		h.Form.Codec, h.Encrypted, h.PlainBytes = b[atCodec], b[atCipher] != 0, int64(little.Uint64(b[atPlainBytes:]))
+		h.Form.Codec, h.PlainBytes = b[atCodec], int64(little.Uint64(b[atPlainBytes:]))
 		h.Form.Tokens, h.Tenant, h.Expiry = little.Uint32(b[atTokens:]), [16]byte(b[atTenant:]), int64(little.Uint64(b[atExpiry:]))
 	}
+	h.Encrypted = !h.Format1 && b[atCipher] != 0
 	if err := h.check(size); err != nil {
 		return nil, err
 	}

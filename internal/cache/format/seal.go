@@ -81,11 +81,11 @@ func (h *Header) decodeSeal(b []byte) error {
 
 const markSuffix = ".key"
 
-// MarkName returns the name of the empty file which says that a directory may have parts under a key.
-func MarkName(id KeyID) string { return id.String() + markSuffix }
+// KeyMarkName returns the name of the empty file which says that a directory may have parts under a key.
+func KeyMarkName(id KeyID) string { return id.String() + markSuffix }
 
-// ParseMarkName is the inverse of MarkName. It accepts no other spelling.
-func ParseMarkName(name string) (id KeyID, ok bool) {
+// ParseKeyMarkName is the inverse of KeyMarkName. It accepts no other spelling.
+func ParseKeyMarkName(name string) (id KeyID, ok bool) {
 	decodeHex(id[:], name[:max(0, len(name)-len(markSuffix))])
-	return id, MarkName(id) == name
+	return id, KeyMarkName(id) == name
 }

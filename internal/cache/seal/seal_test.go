@@ -82,7 +82,7 @@ func TestPrintingKeysShowsNoSecret(t *testing.T) {
 // encrypt returns a part's file.
 func encrypt(keys *seal.Keys, plain []byte) ([]byte, *seal.Cipher) {
 	size := int64(len(plain))
-	header := &format.Header{Part: proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}, Form: proto.Form{Bytes: size}, PlainBytes: size, Tenant: [16]byte{7}, Expiry: 1 << 40}
+	header := &format.Header{Part: proto.Part{Shelf: proto.Shelf{Ranks: 1}, Key: proto.Key{1}}, Form: proto.Form{Bytes: size}, PlainBytes: size}
 	c := keys.Begin(header)
 	var data []byte
 	for i := range header.Pieces() {
@@ -125,16 +125,15 @@ func TestTheFormatIsAsDocumented(t *testing.T) {
 func TestEveryFieldOfAHeaderIsReadableAndAuthenticated(t *testing.T) {
 	keys := keytest.Keys(t, "a")
 	file, _ := encrypt(keys, make([]byte, proto.PageBytes))
-	sound := testutil.Must(format.Decode(file))(t)
-	if sound.Tenant != [16]byte{7} || sound.Expiry != 1<<40 {
-		t.Errorf("without a key, the header is %+v", sound)
-	}
-	testutil.Must(keys.Open(sound))(t)
+	testutil.Must(keys.Open(testutil.Must(format.Decode(file))(t)))(t)
 	for at := range 600 {
 		altered := slices.Clone(file[:4096])
 		altered[at] ^= 1
 		binary.LittleEndian.PutUint32(altered[16:], checksum(altered[:16], altered[20:]))
 		header, err := format.Decode(altered)
+		if expiryOrTenant := at >= 392 && at < 416; expiryOrTenant && (err != nil || !bytes.Equal(header.Encode(), altered)) {
+			t.Errorf("byte %d cannot be read without the key: %v", at, err)
+		}
 		if err == nil {
 			_, err = keys.Open(header)
 		}

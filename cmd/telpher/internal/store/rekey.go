@@ -31,13 +31,13 @@ func (s *Store) Rekey(ctx context.Context, keys *seal.Keys, remove bool) (*Rekey
 		return nil, err
 	}
 	// A cache marks its first key when it starts, and would drop the files of a key that it lacks.
-	if marks, err := folder.Marks(); err != nil {
+	if marks, err := folder.KeyMarks(); err != nil {
 		return nil, err
 	} else if s.InUse() && !slices.Contains(marks, keys.Current()) {
 		return nil, fmt.Errorf("a cache is using the directory, and not with key %v: restart it with this key file first", keys.Current())
 	}
 	var mu sync.Mutex
-	mark := sync.OnceValue(folder.Mark)
+	mark := sync.OnceValue(folder.MarkKey)
 	return r, s.each(ctx, "changing keys", s.entries, func(e *entry, _ *[]byte) error {
 		for _, file := range e.files {
 			was, err := folder.Rekey(file.Part, mark)
