@@ -32,6 +32,7 @@ type commandLine struct {
 	Devices devicesCommand `cmd:"" help:"List the devices that Telpher can use."`
 	Replay  replayCommand  `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`
 	Plan    planCommand    `cmd:"" help:"Count the hits that caches of several sizes would get on a trace."`
+	Run     runCommand     `cmd:"" help:"Run an engine with a cache behind it: telpher run --dir DIR -- vllm serve MODEL."`
 	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
 	Store   storeCommand   `cmd:"" help:"Inspect, verify and prune a cache's directory."`
 	Bench   benchCommand   `cmd:"" help:"Measure Telpher beside this machine's limits."`
@@ -44,7 +45,7 @@ func newParser(line *commandLine) *kong.Kong {
 		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
 		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
 		kong.Vars{"paths": transferbench.PathNames(), "memories": transferbench.MemoryNames},
-		kong.PostBuild(readStrictly), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+		kong.PostBuild(readStrictly), kong.PostBuild(relaxSocket), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 }
 
 func run(args []string) int {
@@ -61,6 +62,8 @@ func run(args []string) int {
 	context.AfterFunc(ctx, stop)
 	if err = execute(ctx, command, &output{json: line.JSON, stdout: os.Stdout}); err == nil {
 		return 0
+	} else if status, silent := errors.AsType[exitStatus](err); silent {
+		return int(status)
 	}
 	fmt.Fprintf(os.Stderr, "telpher: %v\n", err)
 	if errors.As(err, new(usageError)) || errors.Is(err, device.ErrInvalid) {

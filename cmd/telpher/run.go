@@ -1,0 +1,157 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
+	"github.com/telpher-io/telpher/internal/logging"
+)
+
+// exitNotFound is a shell's status for a command that cannot be run.
+const exitNotFound = 127
+
+type runCommand struct {
+	Serve   serveCommand `embed:""`
+	Server  string       `path:"file" placeholder:"SOCKET" help:"Use a server that is run elsewhere, and start none."`
+	Command []string     `arg:"" help:"After --, the engine's command, such as: vllm serve MODEL."`
+}
+
+// An exitStatus ends the program without a further word.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+// relaxSocket makes --socket optional in the commands that borrow the flags of serve.
+func relaxSocket(parser *kong.Kong) error {
+	for _, command := range parser.Model.Children {
+		for _, flag := range command.Flags {
+			if help, borrows := socketHelp[command.Name]; borrows && flag.Name == "socket" {
+				flag.Required, flag.Help = false, help
+			}
+		}
+	}
+	return nil
+}
+
+var socketHelp = map[string]string{
+	"run": "Unix socket for the server. Default: one in /tmp/telpher-$UID, which runs with the same flags share.",
+}
+
+func (c *runCommand) Run(ctx context.Context, parsed *kong.Context) error {
+	signals := launch.Signals()
+	log, err := logging.FromEnv(slog.LevelInfo)
+	if err != nil {
+		return usageError{err}
+	}
+	engine, err := launch.Recognize(c.Command)
+	if err != nil {
+		return usageError{err}
+	}
+	server, err := c.server(parsed, log)
+	if err != nil {
+		return err
+	}
+	command, err := engine.Connect(c.Command, server.Socket)
+	if err != nil {
+		return usageError{err}
+	}
+	if _, err := exec.LookPath(command[0]); err != nil {
+		fmt.Fprintf(os.Stderr, "telpher: %v\n", err)
+		return exitStatus(exitNotFound)
+	}
+	if c.Server == "" {
+		defer server.Stop(signals)
+		var failure launch.Failure
+		if err := server.Start(ctx); ctx.Err() != nil {
+			return exitStatus(launch.SignalStatus(endingSignal(signals)))
+		} else if errors.As(err, &failure) {
+			return exitStatus(max(failure.Status, exitFailed))
+		} else if err != nil {
+			return err
+		}
+		// ctx ends with a signal to stop, after which a server's end is no fault.
+		keeping, stop := context.WithCancel(ctx)
+		var keeper sync.WaitGroup
+		keeper.Go(func() { server.Keep(keeping) })
+		defer keeper.Wait()
+		defer stop()
+	}
+	status, err := launch.Run(command, signals)
+	if err == nil && status != 0 {
+		return exitStatus(status)
+	}
+	return err
+}
+
+func endingSignal(signals <-chan os.Signal) syscall.Signal {
+	for len(signals) > 0 {
+		if <-signals == syscall.SIGINT {
+			return syscall.SIGINT
+		}
+	}
+	return syscall.SIGTERM
+}
+
+// server describes the one that the flags ask for.
+func (c *runCommand) server(parsed *kong.Context, log *slog.Logger) (_ *launch.Server, err error) {
+	end := slices.Index(parsed.Args, "--")
+	if end < 0 || len(parsed.Args)-end-1 != len(c.Command) {
+		return nil, usagef("put -- before the engine's command, and only flags of serve before that")
+	}
+	for _, step := range parsed.Path {
+		if c.Server != "" && step.Flag != nil && step.Flag.Name != "server" {
+			return nil, usagef("with --server, that server's own flags hold: leave out --%s", step.Flag.Name)
+		}
+	}
+	s := &launch.Server{Args: slices.Clone(parsed.Args[:end]), ShutdownTimeout: c.Serve.ShutdownTimeout, Log: log}
+	s.Args[slices.Index(s.Args, "run")] = "serve"
+	if named := cmp.Or(c.Server, c.Serve.Socket); named != "" {
+		s.Socket, err = filepath.Abs(named)
+		return s, err
+	}
+	s.Socket, err = c.Serve.defaultSocket()
+	s.Args, s.Shareable = append(s.Args, "--socket", s.Socket), true
+	return s, err
+}
+
+// defaultSocket is named after all the settings, so that no engine gets a server with other sizes or keys than it has asked for.
+func (c serveCommand) defaultSocket() (string, error) {
+	c.Dir = slices.Clone(c.Dir)
+	paths := []*string{&c.SharedDir, &c.KeyFile}
+	for i := range c.Dir {
+		paths = append(paths, &c.Dir[i])
+	}
+	for _, path := range paths {
+		if absolute, err := filepath.Abs(*path); err == nil && *path != "" {
+			*path = absolute
+		}
+	}
+	settings, err := json.Marshal([]any{version, c})
+	if err != nil {
+		return "", err
+	}
+	// Not TMPDIR: engines that were launched differently still have to meet.
+	folder := fmt.Sprintf("/tmp/telpher-%d", os.Getuid())
+	if err := os.Mkdir(folder, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+		return "", fmt.Errorf("%w: give --socket", err)
+	}
+	if info, err := os.Lstat(folder); err != nil || !info.IsDir() || info.Mode()&0o077 != 0 || int(info.Sys().(*syscall.Stat_t).Uid) != os.Getuid() {
+		return "", fmt.Errorf("%s is not this user's private directory: remove it, or give --socket", folder)
+	}
+	return fmt.Sprintf("%s/%.8x.sock", folder, sha256.Sum256(settings)), nil
+}
