@@ -25,7 +25,10 @@ func (f Folder) WithKeys(keys *seal.Keys) Folder {
 // KeyMarkPath returns the place of the empty file which says that the folder may have parts under a key.
 func (f Folder) KeyMarkPath(id format.KeyID) string { return f.root + "/" + format.KeyMarkName(id) }
 
-// KeyMarks returns the keys that have such a file.
+// keyedPath is that of an empty file which comes before any mark, so that an owner without keys lists nothing when it opens.
+func (f Folder) keyedPath() string { return f.root + "/keyed" }
+
+// KeyMarks returns the keys that have a mark.
 func (f Folder) KeyMarks() (ids []format.KeyID, err error) {
 	names, err := f.system.List(f.root)
 	for _, name := range names {
@@ -43,8 +46,12 @@ func (f Folder) MarkKey() error {
 		return err
 	}
 	wanted := []format.KeyID{f.keys.Current()}
-	if len(marks) == 0 && f.keys.Check(format.KeyID{}) == nil {
-		wanted = []format.KeyID{{}, f.keys.Current()} // A folder without marks has unencrypted parts.
+	if len(marks) == 0 {
+		if err = vfs.WriteFile(f.system, f.keyedPath(), unix.O_CREAT, nil); err != nil {
+			return err
+		} else if f.keys.Check(format.KeyID{}) == nil {
+			wanted = []format.KeyID{{}, f.keys.Current()} // A folder without marks has unencrypted parts.
+		}
 	}
 	for _, id := range wanted {
 		if !slices.Contains(marks, id) {
@@ -80,6 +87,9 @@ func (f Folder) CheckKeys(ctx context.Context, s sched.Scheduler, progress func(
 
 // admitKeys refuses the directory while it has parts that cannot be read, since using it would evict them.
 func (d *Drive) admitKeys(ctx context.Context, progress func()) error {
+	if _, err := d.system.Stat(d.keyedPath()); d.keys == nil && vfs.IsGone(err) {
+		return nil
+	}
 	unused, err := d.guarded().CheckKeys(ctx, d.scheduler, progress)
 	if seal.NeedsKey(err) {
 		// Only the text: it is the key that is wrong, and no chunk.
