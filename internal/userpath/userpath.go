@@ -69,6 +69,16 @@ func ExpandDir(text string) (string, error) {
 	return path, err
 }
 
+// URL returns a text that Expand and ExpandDir take for a path, whatever is in it. For "" it returns "".
+func URL(path string) string {
+	if path == "" {
+		return ""
+	} else if absolute, err := filepath.Abs(path); err == nil {
+		path = absolute
+	}
+	return "file://" + strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(path))
+}
+
 // SplitList cuts text at its colons, but for those of URLs.
 func SplitList(text string) (paths []string) {
 	for more := true; more; {

@@ -89,6 +89,19 @@ func (d *Drive) makePrivateFolders(progress func()) error {
 	return nil
 }
 
+// CheckTrust refuses what Prepare would of the folders that are there, and makes none.
+func (d *Drive) CheckTrust(shared bool) (err error) {
+	t := ownTrust()
+	if !shared {
+		err = d.checkFolder(t, d.dir)
+	}
+	err = cmp.Or(err, unlessGone(d.checkFolder(t, d.root)))
+	for shard := 0; shard < format.Shards && err == nil; shard++ {
+		err = unlessGone(d.checkFolder(t, d.shardPath(shard)))
+	}
+	return err
+}
+
 func (d *Drive) checkFolder(t *trust, path string) error {
 	info, err := d.system.Stat(path + "/.") // The dot follows a link.
 	if err != nil || t.doubt(info) == "" {
