@@ -12,7 +12,7 @@ import (
 // Any other under internal is a helper, which is as high as the highest package that it imports.
 var floors = map[string]int{
 	"device": 1, "internal/gpu": 1, "pool": 2, "buffer": 3, "transfer": 4,
-	"kvcache": 5, "internal/cache": 5, "bench": 6, "cmd": 6, "examples": 6, "api": 6,
+	"kvcache": 5, "internal/cache": 5, "bench": 6, "doctor": 6, "deploy": 6, "cmd": 6, "examples": 6, "api": 6,
 }
 
 // home returns the entry of floors that a package is under, or "" for a helper.

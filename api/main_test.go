@@ -24,7 +24,7 @@ func TestMain(m *testing.M) {
 // load returns packages of the module, without their tests.
 func load(t *testing.T, mode packages.LoadMode, patterns ...string) []*packages.Package {
 	// Another process reads the sources, so go test would not know that a cached result is out of date.
-	for _, folder := range []string{"bench", "buffer", "cmd", "device", "internal", "kvcache", "pool", "transfer"} {
+	for _, folder := range []string{"bench", "buffer", "cmd", "device", "doctor", "internal", "kvcache", "pool", "transfer"} {
 		testutil.Check(t, filepath.WalkDir("../"+folder, func(_ string, _ fs.DirEntry, err error) error { return err }))
 	}
 	testutil.Must(os.ReadDir(".."))(t)

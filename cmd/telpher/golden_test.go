@@ -16,6 +16,7 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
+	"github.com/telpher-io/telpher/doctor"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/keytest"
 )
@@ -57,6 +58,8 @@ func describeCommand(command *kong.Node) (lines []string) {
 func TestGoldenReports(t *testing.T) {
 	dir, trace := t.TempDir(), filepath.Join(t.TempDir(), "trace")
 	testutil.Check(t, os.WriteFile(trace, []byte(`{"hash_ids": [1, 2]}`), 0o600))
+	noEngine := filepath.Join(t.TempDir(), "python")
+	testutil.Check(t, os.WriteFile(noEngine, []byte("#!/bin/sh\necho {}"), 0o700))
 	var lines []string
 	for _, report := range []struct {
 		name     string
@@ -64,6 +67,7 @@ func TestGoldenReports(t *testing.T) {
 		document any
 	}{
 		{"devices", nil, new(deviceList)},
+		{"doctor", []string{"--device=host", "--python", noEngine}, new(doctor.Report)},
 		{"plan", []string{trace, "--chunks=1"}, new(plan.Report)},
 		{"replay", []string{trace, "--model=tiny", "--device=host", "--ram=16MiB", "--dir", dir}, new(replay.Report)},
 		{"store stat", []string{dir}, new(store.Summary)},

@@ -14,10 +14,10 @@ import (
 	"github.com/telpher-io/telpher/bench/offload"
 	"github.com/telpher-io/telpher/bench/transferbench"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/release"
 )
 
-// version is that of pyproject.toml.
-const version = "0.1.0"
+const version = release.Version
 
 // Exit statuses, beside 0.
 const (
@@ -35,6 +35,7 @@ type commandLine struct {
 	Run     runCommand     `cmd:"" help:"Run an engine with a cache behind it: telpher run --dir DIR -- vllm serve MODEL."`
 	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
 	Store   storeCommand   `cmd:"" help:"Inspect, verify and prune a cache's directory."`
+	Doctor  doctorCommand  `cmd:"" help:"Check this host for the flags of serve, and give a remedy for each fault."`
 	Bench   benchCommand   `cmd:"" help:"Measure Telpher beside this machine's limits."`
 }
 

@@ -39,6 +39,14 @@ type peerFlags struct {
 
 // peerBackends returns the tier of peers, if any were named.
 func (f *peerFlags) peerBackends() ([]kvcache.Backend, error) {
+	opts, err := f.peerOptions()
+	if opts == nil {
+		return nil, err
+	}
+	return []kvcache.Backend{peers.New(*opts)}, nil
+}
+
+func (f *peerFlags) peerOptions() (*peers.Options, error) {
 	secret := strings.TrimSpace(secretIn(peerSecretVariable))
 	switch {
 	case len(f.Etcd) == 0 && f.EtcdUser+f.EtcdCA+f.EtcdCert+f.EtcdKey != "":
@@ -66,5 +74,5 @@ func (f *peerFlags) peerBackends() ([]kvcache.Backend, error) {
 			Endpoints: f.Etcd, Prefix: f.EtcdPrefix, TLS: config, Username: f.EtcdUser, Password: secretIn(etcdPasswordVariable),
 		}
 	}
-	return []kvcache.Backend{peers.New(opts)}, nil
+	return &opts, nil
 }

@@ -49,7 +49,8 @@ func relaxSocket(parser *kong.Kong) error {
 }
 
 var socketHelp = map[string]string{
-	"run": "Unix socket for the server. Default: one in /tmp/telpher-$UID, which runs with the same flags share.",
+	"run":    "Unix socket for the server. Default: one in /tmp/telpher-$UID, which runs with the same flags share.",
+	"doctor": "Socket of a running server to ask.",
 }
 
 func (c *runCommand) Run(ctx context.Context, parsed *kong.Context) error {

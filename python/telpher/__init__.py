@@ -7,6 +7,7 @@ telpher.transfer moves tensors between processes. docs/python.md is the manual.
 
 from . import transfer
 from ._cache import Cache
+from ._doctor import Check, doctor
 from ._enums import EventKind, Tier
 from ._errors import (
     CancelledError,
@@ -39,6 +40,7 @@ __all__ = [
     "NO_KEY",
     "Cache",
     "CancelledError",
+    "Check",
     "Chunk",
     "ClosedError",
     "CorruptError",
@@ -70,6 +72,7 @@ __all__ = [
     "UnreachableError",
     "Worker",
     "command_path",
+    "doctor",
     "next_key",
     "page_bytes",
     "transfer",

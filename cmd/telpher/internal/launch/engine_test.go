@@ -21,7 +21,7 @@ func connect(line string) (string, error) {
 func TestCommandsOfVLLM(t *testing.T) {
 	config := func(extra, role string) string {
 		return ` --kv-transfer-config {"kv_connector":"TelpherConnector","kv_connector_extra_config":{` + extra +
-			`"server":"file:///run/$x.sock"},"kv_connector_module_path":"telpher.vllm","kv_load_failure_policy":"recompute","kv_role":"` + role + `"}`
+			`"server":"file:///run/%24x.sock"},"kv_connector_module_path":"telpher.vllm","kv_load_failure_policy":"recompute","kv_role":"` + role + `"}`
 	}
 	for _, line := range []string{"vllm serve m -tp 2", "/opt/venv/bin/vllm serve sglang", "numactl -N 0 python3 -m vllm.entrypoints.openai.api_server --model=m"} {
 		testutil.Equal(t, line, testutil.Must(connect(line))(t), line+config("", "kv_both"))

@@ -4,8 +4,9 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
-	"net/url"
 	"strings"
+
+	"github.com/telpher-io/telpher/internal/userpath"
 )
 
 const transferFlag = "--kv-transfer-config"
@@ -86,6 +87,6 @@ func (o object) connect(socket string) error {
 		}
 	}
 	// As a URL, no character of the path can be taken for a mistake.
-	o["server"] = (&url.URL{Scheme: "file", Path: socket}).String()
+	o["server"] = userpath.URL(socket)
 	return nil
 }
