@@ -1,0 +1,2 @@
+// Package deploy has only tests, which give each file here to the tool that reads it.
+package deploy
