@@ -108,6 +108,7 @@ func TestEngines(t *testing.T) {
 	}
 	want(t, environment(), healthy(), "engines", true, "no engine")
 	want(t, environment("vllm", "0.36.0+cpu", "telpher", release.Version), healthy(), "engines", true, "vllm 0.36.0+cpu")
+	want(t, environment("sglang", "0.5.23.post1", "telpher", release.Version), healthy(), "engines", true, "sglang 0.5.23.post1")
 	want(t, environment("vllm", "0.36.0"), healthy(), "engines", false, "telpher is missing")
 	want(t, environment("vllm", "0.36.0", "telpher", "0.0.1"), healthy(), "engines", false, "telpher is 0.0.1")
 	want(t, environment("vllm", "0.9.1", "telpher", release.Version), healthy(), "engines", false, "untried with vllm 0.9.1", "0.36.0")

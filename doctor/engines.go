@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -17,7 +18,10 @@ import (
 var engines = []struct {
 	name  string
 	tried []string
-}{{"vllm", []string{"0.35.0", "0.36.0"}}}
+}{{"vllm", []string{"0.35.0", "0.36.0"}}, {"sglang", []string{"0.5.23"}}}
+
+// build matches what follows a release's number, such as +cpu.
+var build = regexp.MustCompile(`(\+|\.post).*`)
 
 // versionsScript imports no engine, which would take a minute, and nothing from the working directory.
 const versionsScript = `
@@ -48,7 +52,7 @@ func (e *examination) checkEngines(ctx context.Context) Check {
 	var found []string
 	for _, engine := range engines {
 		version, installed := versions[engine.name]
-		if number, _, _ := strings.Cut(version, "+"); installed && !slices.Contains(engine.tried, number) {
+		if installed && !slices.Contains(engine.tried, build.ReplaceAllString(version, "")) {
 			return fail("Install "+engine.name+" "+strings.Join(engine.tried, " or ")+", or a Telpher that supports this one.", "Telpher is untried with %s %s", engine.name, version)
 		} else if installed {
 			found = append(found, engine.name+" "+version)

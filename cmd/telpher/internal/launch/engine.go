@@ -5,7 +5,6 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 )
 
@@ -17,7 +16,7 @@ type Engine struct {
 	name string
 }
 
-var engines = []Engine{{connectVLLM, "vllm"}}
+var engines = []Engine{{connectVLLM, "vllm"}, {connectSGLang, "sglang"}}
 
 // Recognize finds the engine in a command, which may begin with others that pass their arguments on, such as numactl or python -m.
 func Recognize(command []string) (Engine, error) {
@@ -28,7 +27,7 @@ func Recognize(command []string) (Engine, error) {
 			}
 		}
 	}
-	return Engine{}, errors.New("the command after -- has to be `vllm serve MODEL ...`, and not within a shell's quotes or a script")
+	return Engine{}, errors.New("the command after -- has to be `vllm serve MODEL ...` or `python -m sglang.launch_server ...`, and not within a shell's quotes or a script")
 }
 
 // A flag is one that was taken from a command. Its name has dashes for underscores, up to a dot.
@@ -57,7 +56,7 @@ func takeFlags(command []string, wanted func(name string) bool) (rest []string, 
 }
 
 // checkConfigFile refuses a setting in the engine's --config, which a flag would override without a word.
-func checkConfigFile(command []string, settings ...string) error {
+func checkConfigFile(command []string, setting string) error {
 	_, files, err := takeFlags(command, func(name string) bool { return name == "--config" })
 	for _, file := range files {
 		// The engine reports a file that cannot be read, and has to get a pipe unread.
@@ -67,7 +66,7 @@ func checkConfigFile(command []string, settings ...string) error {
 		text, _ := os.ReadFile(file.value)
 		for line := range strings.Lines(string(text)) {
 			name, _, _ := strings.Cut(line, ":")
-			if name = strings.ReplaceAll(strings.Trim(name, "\uFEFF \t\"'{"), "_", "-"); slices.Contains(settings, name) {
+			if name = strings.ReplaceAll(strings.Trim(name, "\uFEFF \t\"'{"), "_", "-"); name == setting {
 				return errors.New(file.value + " sets " + name + ": give that on the command line, where Telpher's settings can be added to it")
 			}
 		}

@@ -35,10 +35,21 @@ func TestCommandsOfVLLM(t *testing.T) {
 	}
 }
 
+func TestCommandsOfSGLang(t *testing.T) {
+	const flags = ` --enable-unified-cache-external-linker --unified-cache-external-linker-backend dynamic --unified-cache-external-linker-config ` +
+		`{"linker":"TelpherLinker","linker_extra_config":{"server":"file:///run/%24x.sock"},"linker_module_path":"telpher.sglang"}`
+	for _, line := range []string{"python3 -m sglang.launch_server --model-path vllm", "sglang serve --model-path m"} {
+		testutil.Equal(t, line, testutil.Must(connect(line))(t), line+flags)
+	}
+	own := `sglang serve --unified-cache-external-linker-backend=dynamic --unified-cache-external-linker-config {"linker_extra_config":{"chunk_tokens":64}}`
+	testutil.Equal(t, own, testutil.Must(connect(own))(t), "sglang serve"+strings.Replace(flags, `{"server"`, `{"chunk_tokens":64,"server"`, 1))
+}
+
 func TestCommandsThatCannotBeConnected(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "vllm.yaml")
 	testutil.Check(t, os.WriteFile(file, []byte("port: 1\r\nkv_transfer_config:\r\n  kv_role: kv_both\r\n"), 0o600))
 	for line, words := range map[string]string{
+		"sglang serve --unified-cache-external-linker-backend mori": "another cache",
 		"./start.sh vllm.yaml":                                                 "vllm serve MODEL",
 		"vllm serve m --kv-transfer-config":                                    "lacks its value",
 		"vllm serve m --kv-transfer-config {kv_role:1}":                        "no JSON object",
