@@ -35,9 +35,11 @@ def directory(checkout):
 
 
 def wheel(checkout):
-    # `build` makes the wheel from a source archive, so that is tested too.
-    run(sys.executable, "-m", "build", "--no-isolation", checkout, timeout=BUILD_SECONDS)
-    (built,) = checkout.glob(f"dist/telpher-*-py3-none-linux_{os.uname().machine}.whl")
+    # The script makes the wheel from a source archive, so that is tested too.
+    machine = os.uname().machine
+    environment = os.environ | {"TELPHER_WHEEL_MACHINES": machine}
+    run(checkout / "scripts/build-wheels", "v7.1.0-rc.1", env=environment, timeout=BUILD_SECONDS)
+    (built,) = checkout.glob(f"dist/telpher-7.1.0rc1-py3-none-*manylinux_2_17_{machine}*.whl")
     return built
 
 
@@ -63,6 +65,8 @@ def test_install(checkout, tmp_path, source):
     assert Path(command).is_relative_to(venv.resolve())
     assert (Path(command).parents[1] / "py.typed").exists()
     assert Path(command).with_name("telpher.h").exists()
+    version = run("python", "-c", "import importlib.metadata as m; print(m.version('telpher'))", **bare).stdout
+    assert run("telpher", "--version", **bare).stdout == f"telpher {version}"
     devices = json.loads(run("telpher", "devices", "--json", **bare).stdout)["devices"]
     assert "host" in [device["driver"] for device in devices]
     assert subprocess.run(["telpher", "--no-such-flag"], capture_output=True, **bare).returncode == 2
