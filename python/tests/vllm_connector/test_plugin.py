@@ -1,6 +1,6 @@
 import os
+import re
 import sys
-import tomllib
 
 from support import ROOT, run
 
@@ -19,9 +19,8 @@ assert found is sys.modules["telpher.vllm"].TelpherConnector
 
 def test_vllm_finds_the_connector_without_its_module_path(tmp_path):
     # As pip writes it, so that the checkout need not be installed.
-    group = "vllm.general_plugins"
-    entries = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][group]
+    entry = re.search(r'entry-points."(vllm.*)"]\n(.*) = "(.*)"', (ROOT / "pyproject.toml").read_text())
     (info := tmp_path / "telpher-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: telpher\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[{group}]\ntelpher = {entries['telpher']}\n")
+    (info / "entry_points.txt").write_text(entry.expand(r"[\1]\n\2 = \3\n"))
     run(sys.executable, "-c", USE, env=os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'python'}"}, timeout=300)
