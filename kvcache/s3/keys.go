@@ -2,7 +2,6 @@ package s3
 
 import (
 	"context"
-	"encoding/hex"
 	"io"
 	"path"
 	"runtime"
@@ -17,8 +16,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-// The keys are tried on one object in each of so many namespaces: the newest of so many that are listed.
-const sampledNamespaces, listedObjects = 32, 100
+// The keys are tried on one object in each of so many folders: the newest of so many that are listed.
+const sampledFolders, listedObjects = 32, 100
 
 // Prepare implements tier.Preparer. It refuses keys that fit no sampled object, before anything can be overwritten.
 // A bucket is too large to read every header, and a marker would fall to the lifecycle rule.
@@ -27,10 +26,10 @@ func (s *store) Prepare(ctx context.Context, _ func()) error {
 		return nil
 	}
 	var misfit error
-	namespaces, err := s.sampleNamespaces(ctx)
-	for i := 0; i < len(namespaces) && err == nil; i++ {
+	folders, err := s.sampleFolders(ctx)
+	for i := 0; i < len(folders) && err == nil; i++ {
 		var header *format.Header
-		if header, err = s.sampleHeader(ctx, namespaces[i]); header != nil {
+		if header, err = s.sampleHeader(ctx, folders[i]); header != nil {
 			if misfit = s.keys.Check(header.Envelope.KeyID); misfit == nil {
 				break
 			}
@@ -60,10 +59,9 @@ func (s *store) listSome(ctx context.Context, prefix string, recursive bool, vis
 	return ctx.Err() // The library ends a cancelled listing as if it were complete.
 }
 
-func (s *store) sampleNamespaces(ctx context.Context) (folders []string, err error) {
+func (s *store) sampleFolders(ctx context.Context) (folders []string, err error) {
 	err = s.listSome(ctx, s.client.Prefix, false, func(object minio.ObjectInfo) {
-		name, err := hex.DecodeString(path.Base(object.Key))
-		if err == nil && len(name) == len(proto.Namespace{}) && strings.HasSuffix(object.Key, "/") && len(folders) < sampledNamespaces {
+		if strings.HasSuffix(object.Key, "/") && !strings.HasSuffix(object.Key, ".records/") && len(folders) < sampledFolders {
 			folders = append(folders, object.Key)
 		}
 	})

@@ -74,8 +74,10 @@ func TestPathsThatAreNoKeyFile(t *testing.T) {
 
 func TestPrintingKeysShowsNoSecret(t *testing.T) {
 	keys := keytest.Keys(t, "a")
-	if shown := fmt.Sprintf("%x %#[1]v %[1]d", any(*keys)); strings.Contains(shown, digits[:8]) || strings.Contains(shown, fmt.Sprint(secret[:4])[1:12]) {
-		t.Error(shown)
+	for _, verb := range []string{"%x", "%+v", "%s"} {
+		if shown := fmt.Sprintf(verb, keys); strings.Contains(shown, fmt.Sprintf(verb, secret[:8])[1:8]) {
+			t.Error(shown)
+		}
 	}
 }
 
