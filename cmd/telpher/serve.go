@@ -9,6 +9,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
 	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/logging"
 )
@@ -46,6 +47,9 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	config := c.ownerConfig()
 	config.Log = log
 	if config.Socket, err = filepath.Abs(c.Socket); err != nil {
+		return err
+	}
+	if config.Keys, err = seal.Load(c.KeyFile); err != nil {
 		return err
 	}
 	if config.Backends, err = c.s3Backends(c.S3); err != nil {
@@ -91,7 +95,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 
 func (c *serveCommand) ownerConfig() owner.Config {
 	config := owner.Config{
-		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), KeyFile: c.KeyFile, WriteBytesPerDay: int64(c.WriteBudget),
+		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
 		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy, SharedDir: c.SharedDir, SharedCapacityBytes: int64(c.SharedCapacity),
 	}
 	if c.MinFree != nil {

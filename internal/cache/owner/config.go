@@ -69,13 +69,14 @@ type Config struct {
 	Scheduler sched.Scheduler
 	FS        vfs.FS
 	Arena     *arena.Arena
+	// Keys replace those of KeyFile, which may have changed by the time that a server opens its owner again.
+	Keys *seal.Keys
 	// Stall is how long one step of I/O may take before it counts as stuck.
 	Stall time.Duration
 
 	// plugins are the backends, in the order in which loads try them.
 	plugins  []tier.Plugin
 	policies [rankings]policy.Policy
-	keys     *seal.Keys
 }
 
 // retryPause is how long a tier that has failed is left alone.
@@ -94,7 +95,7 @@ func (c *Config) writers() int {
 
 func (c *Config) newDrive(path string, token uint64) tier.Local {
 	return drive.New(path, drive.Options{
-		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Keys: c.keys, Log: c.Log,
+		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Keys: c.Keys, Log: c.Log,
 		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket},
 	})
 }
@@ -151,7 +152,9 @@ func (c *Config) completeShared() error {
 }
 
 func (c *Config) completeKeys() (err error) {
-	c.keys, err = seal.Load(c.KeyFile)
+	if c.Keys == nil {
+		c.Keys, err = seal.Load(c.KeyFile)
+	}
 	return err
 }
 

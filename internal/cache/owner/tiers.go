@@ -90,8 +90,9 @@ func (s *tiers) open(ctx context.Context) error {
 	if err := o.disk.open(ctx); err != nil {
 		return err
 	}
-	env := tier.Env{Arena: o.arena, Log: o.config.Log, Keys: o.config.keys, Scheduler: o.scheduler, Connect: func() proto.Session { return o.ConnectGuest() }}
+	env := tier.Env{Arena: o.arena, Log: o.config.Log, Scheduler: o.scheduler, Connect: func() proto.Session { return o.ConnectGuest() }}
 	for _, plugin := range o.config.plugins {
+		env.Keys = o.config.Keys
 		var opened tier.Tier
 		var err error
 		name := fmt.Sprintf("the %v tier", plugin.Kind)
