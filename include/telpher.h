@@ -166,8 +166,8 @@ typedef struct {
     const char *shared_dir;        /* a directory that several hosts use at once; not with a server */
     int64_t shared_capacity_bytes; /* for all of them together; required with it */
     const char *s3_url;            /* s3://bucket/prefix, reached as the AWS_ variables say; not with a server */
-    int64_t no_compression;        /* this cache's stores keep the plain bytes; with a server too */
     const char *key_file;          /* its keys encrypt dirs, shared_dir and the bucket; not with a server */
+    int64_t no_compression;        /* this cache's stores keep the plain bytes; with a server too */
 } telpher_options;
 
 /* A set of tensors that share their block ids. An opaque one sets the fields up to replicated, and a described one the others. */

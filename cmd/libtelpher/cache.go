@@ -52,10 +52,10 @@ func readOptions(o *C.telpher_options) (kvcache.Options, error) {
 	return kvcache.Options{
 		RAMBytes: int64(o.ram_bytes), Dirs: dirs, CapacityBytes: int64(o.capacity_bytes),
 		MinFreeBytes: int64(o.min_free_bytes), WriteBytesPerDay: int64(o.write_bytes_per_day),
-		DirectIO: o.direct_io != 0, Threads: int(o.threads), Policy: C.GoString(o.policy),
+		DirectIO: o.direct_io != 0, Threads: int(o.threads), Policy: C.GoString(o.policy), KeyFile: C.GoString(o.key_file),
 		Server: C.GoString(o.server), ServerMayBeDown: o.server_may_be_down != 0, Timeout: time.Duration(o.timeout_ns),
 		SharedDir: C.GoString(o.shared_dir), SharedCapacityBytes: int64(o.shared_capacity_bytes), Backends: backends,
-		NoCompression: o.no_compression != 0, KeyFile: C.GoString(o.key_file),
+		NoCompression: o.no_compression != 0,
 	}, err
 }
 

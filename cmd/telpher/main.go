@@ -29,13 +29,14 @@ type commandLine struct {
 	JSON    bool             `help:"Print the report as one JSON document."`
 	Version kong.VersionFlag `help:"Print the release's number."`
 
+	Run    runCommand    `cmd:"" help:"Run an engine with a cache behind it: telpher run --dir DIR -- vllm serve MODEL."`
+	Doctor doctorCommand `cmd:"" help:"Check this host for the flags of serve, and give a remedy for each fault."`
+
 	Devices devicesCommand `cmd:"" help:"List the devices that Telpher can use."`
 	Replay  replayCommand  `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`
 	Plan    planCommand    `cmd:"" help:"Count the hits that caches of several sizes would get on a trace."`
-	Run     runCommand     `cmd:"" help:"Run an engine with a cache behind it: telpher run --dir DIR -- vllm serve MODEL."`
 	Serve   serveCommand   `cmd:"" help:"Run one cache for all processes of this host."`
 	Store   storeCommand   `cmd:"" help:"Inspect, verify and prune a cache's directory."`
-	Doctor  doctorCommand  `cmd:"" help:"Check this host for the flags of serve, and give a remedy for each fault."`
 	Bench   benchCommand   `cmd:"" help:"Measure Telpher beside this machine's limits."`
 }
 

@@ -15,8 +15,8 @@ type storeCommand struct {
 	Stat   storeStatCommand   `cmd:"" help:"Count a directory's chunks and their disk space."`
 	Ls     storeListCommand   `cmd:"" help:"List a directory's identities, or the chunks of one."`
 	Verify storeVerifyCommand `cmd:"" help:"Check every file against its checksums, and decode it."`
-	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
 	Rekey  storeRekeyCommand  `cmd:"" help:"Put encrypted files under the first key of a key file, so that its others can go."`
+	Trim   storeTrimCommand   `cmd:"" help:"Remove the oldest chunks until the directory fits a capacity."`
 	Rm     storeRemoveCommand `cmd:"" help:"Remove the chunks of one identity, however they are split, from a running server's RAM too."`
 }
 
@@ -79,11 +79,13 @@ func (c *storeVerifyCommand) Run(ctx context.Context, out *output) error {
 	if c.Remove {
 		failure = verdict.RemoveDamaged()
 	}
-	if failure == nil && verdict.Corrupt > 0 {
+	switch {
+	case failure != nil:
+	case verdict.Corrupt > 0:
 		failure = fmt.Errorf("damaged chunks: %d", verdict.Corrupt)
-	} else if failure == nil && verdict.CorruptRecords > 0 {
+	case verdict.CorruptRecords > 0:
 		failure = fmt.Errorf("damaged records: %d", verdict.CorruptRecords)
-	} else if failure == nil && keys != nil && len(verdict.Unopened) > 0 {
+	case keys != nil && len(verdict.Unopened) > 0:
 		failure = fmt.Errorf("%s lacks the key of some files: %s", c.KeyFile, byKey(verdict.Unopened))
 	}
 	return cmp.Or(out.report(verdict, func(w io.Writer) {

@@ -136,8 +136,8 @@ class Options(Sized):
         ("shared_dir", c_char_p),
         ("shared_capacity_bytes", c_int64),
         ("s3_url", c_char_p),
-        ("no_compression", c_int64),
         ("key_file", c_char_p),
+        ("no_compression", c_int64),
     )
 
 

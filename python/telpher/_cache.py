@@ -41,10 +41,10 @@ class Cache:
         direct_io: bypasses the page cache, where the file system allows it.
         threads: how many reads, and how many writes, each directory runs at once: 16.
         policy: "adaptive" or "lru".
+        key_file: has the keys that encrypt the chunks in dirs, shared_dir and s3, one on each line.
         shared_dir: a directory that the caches of several hosts use at once, as on NFS.
         shared_capacity_bytes: its cap for all of them together, which is required with it.
         s3: a bucket behind the other tiers, as s3://bucket/prefix. The usual AWS_* variables say how to reach it.
-        key_file: has the keys that encrypt the chunks in those three, one on each line. The first encrypts.
         server: the socket of a `telpher serve`. The options above are then the server's to set.
         server_may_be_down: opens even while the server cannot be reached, and connects when it can.
         compression: False makes this cache's stores keep the plain bytes. Its loads still take either kind.
@@ -62,10 +62,10 @@ class Cache:
         direct_io: bool = False,
         threads: int = 0,
         policy: str | None = None,
+        key_file: StrPath | None = None,
         shared_dir: StrPath | None = None,
         shared_capacity_bytes: int = 0,
         s3: str | None = None,
-        key_file: StrPath | None = None,
         server: StrPath | None = None,
         server_may_be_down: bool = False,
         compression: bool = True,
@@ -82,10 +82,10 @@ class Cache:
             direct_io=direct_io,
             threads=threads,
             policy=_abi.text("policy", policy or ""),
+            key_file=_optional("key_file", key_file),
             shared_dir=_optional("shared_dir", shared_dir),
             shared_capacity_bytes=shared_capacity_bytes,
             s3_url=_optional("s3", s3),
-            key_file=_optional("key_file", key_file),
             server=_optional("server", server),
             server_may_be_down=server_may_be_down,
             no_compression=not compression,

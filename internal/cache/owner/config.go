@@ -109,6 +109,9 @@ func (c *Config) complete() error {
 	if c.Observe == nil {
 		c.Observe = func(Stage, time.Duration) {}
 	}
+	if err := c.completeKeys(); err != nil {
+		return err
+	}
 	switch {
 	case c.Threads < 1 || c.Threads > maxThreads:
 		return proto.Invalidf("%d threads: want 1 to %d", c.Threads, maxThreads)
@@ -119,7 +122,7 @@ func (c *Config) complete() error {
 	case c.CapacityBytes != 0 && c.CapacityBytes < minCapacityBytes*int64(len(c.Dirs)):
 		return proto.Invalidf("a capacity of %s: each directory needs at least %s", units.Size(c.CapacityBytes), units.Size(minCapacityBytes))
 	}
-	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins(), c.completeKeys()); err != nil {
+	if err := cmp.Or(c.completeDirs(), c.completeShared(), c.completePlugins()); err != nil {
 		return err
 	}
 	for i := range c.policies {

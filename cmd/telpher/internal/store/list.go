@@ -126,11 +126,11 @@ type Part struct {
 
 func partOf(h *format.Header) Part {
 	p := Part{Rank: int(h.Part.Rank), Format: format.Version, Codec: int(h.Form.Codec), Tokens: h.Form.Tokens}
-	if h.Format1 {
-		p.Format = 1
-	}
 	if h.Encrypted {
 		p.KeyID = h.Envelope.KeyID.String()
+	}
+	if h.Format1 {
+		p.Format = 1
 	}
 	if h.Tenant != [16]byte{} {
 		p.Tenant = hex.EncodeToString(h.Tenant[:])
