@@ -19,6 +19,8 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/logging"
 )
 
@@ -81,6 +83,7 @@ func (c *runCommand) Run(ctx context.Context, parsed *kong.Context) error {
 		if err := server.Start(ctx); ctx.Err() != nil {
 			return exitStatus(launch.SignalStatus(endingSignal(signals)))
 		} else if errors.As(err, &failure) {
+			c.Serve.nameHolders()
 			return exitStatus(max(failure.Status, exitFailed))
 		} else if err != nil {
 			return err
@@ -97,6 +100,16 @@ func (c *runCommand) Run(ctx context.Context, parsed *kong.Context) error {
 		return exitStatus(status)
 	}
 	return err
+}
+
+// nameHolders tells of the servers that have the directories, such as one that an engine has started and left.
+func (c *serveCommand) nameHolders() {
+	for _, dir := range c.Dir {
+		folder := drive.NewFolder(vfs.OS{}, dir)
+		if note, err := folder.ReadNote(); err == nil && folder.HasOwner() {
+			fmt.Fprintf(os.Stderr, "telpher: another server has %s: stop it, or use it with `telpher run --server %s -- ...`\n", asText(dir), asText(note.Socket))
+		}
+	}
 }
 
 func endingSignal(signals <-chan os.Signal) syscall.Signal {
