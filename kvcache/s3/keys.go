@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/s3client"
 )
 
 // The keys are tried on one object in each of so many folders: the newest of so many that are listed.
@@ -33,6 +34,8 @@ func (s *store) Prepare(ctx context.Context, _ func()) error {
 			if misfit = s.keys.Check(header.Envelope.KeyID); misfit == nil {
 				break
 			}
+		} else if err != nil && s3client.IsMistake(err) {
+			err = nil // The folder may be somebody else's, or the object archived.
 		}
 	}
 	if err != nil {

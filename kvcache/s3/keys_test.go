@@ -2,8 +2,11 @@ package s3
 
 import (
 	"io"
+	"net/http"
+	"strings"
 	"testing"
 
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -26,4 +29,18 @@ func TestAWrongKeyOverwritesNothingInABucketThatWasDownAtTheStart(t *testing.T) 
 
 	s.store = right
 	testutil.Check(t, s.read(partOf(1), data))
+}
+
+func TestAnObjectThatMayNotBeReadStopsNoWrite(t *testing.T) {
+	s, data := newSite(t), random(1, MiB)
+	testutil.Check(t, s.write(partOf(1), data))
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if strings.HasSuffix(r.URL.Path, format.Name(partOf(1))) {
+			w.WriteHeader(http.StatusForbidden)
+		} else {
+			server.ServeHTTP(w, r)
+		}
+	})
+	s.store = testutil.Must(s.open(s.opts, io.Discard))(t)
+	testutil.Check(t, s.write(partOf(2), data))
 }
