@@ -16,9 +16,11 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/plan"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/replay"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/store"
+	"github.com/telpher-io/telpher/doctor"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/keytest"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -59,6 +61,8 @@ func describeCommand(command *kong.Node) (lines []string) {
 func TestGoldenReports(t *testing.T) {
 	dir, trace := t.TempDir(), filepath.Join(t.TempDir(), "trace")
 	testutil.Check(t, os.WriteFile(trace, []byte(`{"hash_ids": [1, 2]}`), 0o600))
+	noEngine := filepath.Join(t.TempDir(), "python")
+	testutil.Check(t, os.WriteFile(noEngine, []byte("#!/bin/sh\necho {}"), 0o700))
 	server := "--server=" + servertest.Start(t, owner.Config{RAMBytes: 16 << 20}).Socket
 	runForJSON(t, new(replay.Report), "replay", trace, "--model=tiny", "--device=host", server)
 	var lines []string
@@ -68,6 +72,7 @@ func TestGoldenReports(t *testing.T) {
 		document any
 	}{
 		{"devices", nil, new(deviceList)},
+		{"doctor", []string{"--device=host", "--python", noEngine}, new(doctor.Report)},
 		{"plan", []string{trace, "--chunks=1"}, new(plan.Report)},
 		{"replay", []string{trace, "--model=tiny", "--device=host", "--ram=16MiB", "--dir", dir}, new(replay.Report)},
 		{"status", []string{server}, new(kvcache.Status)},
@@ -77,6 +82,7 @@ func TestGoldenReports(t *testing.T) {
 		{"store stat", []string{dir}, new(store.Summary)},
 		{"store ls", []string{dir}, new(identityList)},
 		{"store verify", []string{dir}, new(store.Verdict)},
+		{"store rekey", []string{t.TempDir(), "--key-file", keytest.File(t, "a")}, new(store.Rekeying)},
 		{"store trim", []string{dir, "--capacity=1GB"}, new(store.Removal)},
 		{"store ls IDENTITY", []string{dir, ""}, new(chunkList)},
 		{"store rm", []string{dir, ""}, new(store.Removal)},

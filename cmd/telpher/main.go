@@ -14,10 +14,10 @@ import (
 	"github.com/telpher-io/telpher/bench/offload"
 	"github.com/telpher-io/telpher/bench/transferbench"
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/release"
 )
 
-// version is that of pyproject.toml.
-const version = "0.1.0"
+const version = release.Version
 
 // Exit statuses, beside 0.
 const (
@@ -28,6 +28,9 @@ const (
 type commandLine struct {
 	JSON    bool             `help:"Print the report as one JSON document."`
 	Version kong.VersionFlag `help:"Print the release's number."`
+
+	Run    runCommand    `cmd:"" help:"Run an engine with a cache behind it: telpher run --dir DIR -- vllm serve MODEL."`
+	Doctor doctorCommand `cmd:"" help:"Check this host for the flags of serve, and give a remedy for each fault."`
 
 	Devices  devicesCommand  `cmd:"" help:"List the devices that Telpher can use."`
 	Replay   replayCommand   `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`
@@ -48,7 +51,7 @@ func newParser(line *commandLine) *kong.Kong {
 		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
 		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
 		kong.Vars{"paths": transferbench.PathNames(), "memories": transferbench.MemoryNames},
-		kong.PostBuild(readStrictly), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+		kong.PostBuild(readStrictly), kong.PostBuild(relaxSocket), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 }
 
 func run(args []string) int {
@@ -65,6 +68,8 @@ func run(args []string) int {
 	context.AfterFunc(ctx, stop)
 	if err = execute(ctx, command, &output{json: line.JSON, stdout: os.Stdout}); err == nil {
 		return 0
+	} else if status, silent := errors.AsType[exitStatus](err); silent {
+		return int(status)
 	}
 	fmt.Fprintf(os.Stderr, "telpher: %v\n", err)
 	if errors.As(err, new(usageError)) || errors.Is(err, device.ErrInvalid) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
 	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/logging"
 )
@@ -25,6 +26,7 @@ type serveCommand struct {
 	MinFree         *byteSize     `env:"TELPHER_MIN_FREE" placeholder:"SIZE" help:"Space to keep free on each file system. Default: 1GiB, or 5% if that is less."`
 	WriteBudget     byteSize      `env:"TELPHER_WRITE_BUDGET" nonzero:"" placeholder:"SIZE" help:"Bytes a day to write at most. Chunks beyond that stay in RAM only."`
 	DirectIO        bool          `env:"TELPHER_DIRECT_IO" name:"direct-io" help:"Bypass the page cache."`
+	KeyFile         string        `env:"TELPHER_KEY_FILE" path:"file" placeholder:"FILE" help:"Encrypt the chunks in directories and the bucket. Each line is a key from 'openssl rand -hex 32': the first encrypts, and any decrypts."`
 	Threads         int           `env:"TELPHER_THREADS" default:"16" nonzero:"" help:"Reads, and writes, that each directory runs at once."`
 	Policy          string        `env:"TELPHER_POLICY" placeholder:"NAME" help:"Eviction policy: adaptive, the default, or lru."`
 	Quota           []string      `env:"TELPHER_QUOTA" sep:";" placeholder:"tenant=NAME,ram=SIZE,disk=SIZE,ttl=TIME,label=TEXT" help:"Limits of one tenant, or without tenant= of each that has none. Give it once for each; in the environment, separate them with semicolons."`
@@ -49,6 +51,9 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	config := c.ownerConfig()
 	config.Log = log
 	if config.Socket, err = filepath.Abs(c.Socket); err != nil {
+		return err
+	}
+	if config.Keys, err = seal.Load(c.KeyFile); err != nil {
 		return err
 	}
 	if config.Backends, err = c.s3Backends(c.S3); err != nil {

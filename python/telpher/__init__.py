@@ -7,6 +7,7 @@ telpher.transfer moves tensors between processes. docs/python.md is the manual.
 
 from . import transfer
 from ._cache import Cache
+from ._doctor import Check, doctor
 from ._enums import EventKind, Miss, Priority, Tier
 from ._errors import (
     CancelledError,
@@ -42,6 +43,7 @@ __all__ = [
     "NO_TENANT",
     "Cache",
     "CancelledError",
+    "Check",
     "Chunk",
     "ClosedError",
     "CorruptError",
@@ -79,6 +81,7 @@ __all__ = [
     "UnreachableError",
     "Worker",
     "command_path",
+    "doctor",
     "next_key",
     "page_bytes",
     "tenant_of",

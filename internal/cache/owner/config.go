@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/shared"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
@@ -54,6 +55,7 @@ type Config struct {
 	MinFreeBytes        int64
 	WriteBytesPerDay    int64
 	DirectIO            bool
+	KeyFile             string
 	Threads             int
 	Policy              string
 	SharedDir           string
@@ -76,6 +78,8 @@ type Config struct {
 	Scheduler sched.Scheduler
 	FS        vfs.FS
 	Arena     *arena.Arena
+	// Keys replace those of KeyFile, which may have changed by the time that a server opens its owner again.
+	Keys *seal.Keys
 	// Stall is how long one step of I/O may take before it counts as stuck.
 	Stall time.Duration
 
@@ -106,7 +110,7 @@ func (c *Config) writers() int {
 
 func (c *Config) newDrive(path string, token uint64) tier.Local {
 	return drive.New(path, drive.Options{
-		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Log: c.Log,
+		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Keys: c.Keys, Log: c.Log,
 		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket},
 	})
 }
@@ -119,6 +123,9 @@ func (c *Config) complete() error {
 	c.Scheduler, c.FS = cmp.Or[sched.Scheduler](c.Scheduler, sched.Real{}), cmp.Or[vfs.FS](c.FS, vfs.OS{})
 	if c.Observe == nil {
 		c.Observe = func(Stage, time.Duration) {}
+	}
+	if err := c.completeKeys(); err != nil {
+		return err
 	}
 	switch {
 	case c.Threads < 1 || c.Threads > maxThreads:
@@ -183,6 +190,13 @@ func (c *Config) completeShared() error {
 		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
 	}))
 	return nil
+}
+
+func (c *Config) completeKeys() (err error) {
+	if c.Keys == nil {
+		c.Keys, err = seal.Load(c.KeyFile)
+	}
+	return err
 }
 
 func (c *Config) completePlugins() error {
