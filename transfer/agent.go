@@ -31,6 +31,7 @@ type Agent struct {
 	// transports are ordered best first. The last is TCP, which can carry anything.
 	transports []transport.Transport
 	inbox      *inbox
+	fence      fence
 	// life ends when Close has given up on the peers that still have regions mapped.
 	life    context.Context
 	end     context.CancelCauseFunc
@@ -57,7 +58,7 @@ func NewAgent(opts Options) (*Agent, error) {
 	}
 	opts.Secret = "" // so that printing the agent cannot show it
 	a := &Agent{
-		options: opts, engine: memory.NewEngine(opts.Logger), inbox: newInbox(),
+		options: opts, engine: memory.NewEngine(opts.Logger), inbox: newInbox(), fence: fence{strays: map[incarnation][]stray{}},
 		regions: map[uint64]*Region{}, leaving: map[*Region]struct{}{}, endpoints: map[*Endpoint]struct{}{},
 	}
 	a.life, a.end = context.WithCancelCause(context.Background())

@@ -14,8 +14,8 @@ type binding struct {
 	session *session
 	remotes []*remoteRegion
 	plans   []transport.Plan
-	// mapped says that this process does some of the copying.
-	mapped bool
+	// mapped says that this process does some of the copying, and served that the peer does.
+	mapped, served bool
 	// users is set on the binding that a prepared list keeps.
 	users   *use.Count
 	closing sync.Once
@@ -97,7 +97,9 @@ func (r *Request) bindOwn(pieces []transport.Piece, wait bool) (*binding, error)
 	if err != nil {
 		return nil, err
 	}
-	return &binding{session: s, remotes: r.remotes, plans: []transport.Plan{plan}, mapped: list.Remotes[0].Mapped() != nil}, nil
+	b := &binding{session: s, remotes: r.remotes}
+	b.add(plan, list)
+	return b, nil
 }
 
 // bind plans a copy of pieces of the regions that the request has entered.
@@ -117,7 +119,7 @@ func (r *Request) bind(pieces []transport.Piece, reused, wait bool) (*binding, e
 			b.closePlans()
 			return nil, err
 		}
-		b.plans, b.mapped = append(b.plans, plan), b.mapped || lists[path].Remotes[0].Mapped() != nil
+		b.add(plan, &lists[path].List)
 	}
 	if reused {
 		b.users = use.New()
@@ -128,9 +130,17 @@ func (r *Request) bind(pieces []transport.Piece, reused, wait bool) (*binding, e
 	return b, nil
 }
 
+func (b *binding) add(plan transport.Plan, list *transport.List) {
+	mapped := list.Remotes[0].Mapped() != nil
+	b.plans, b.mapped, b.served = append(b.plans, plan), b.mapped || mapped, b.served || !mapped
+}
+
 // start moves the binding's bytes for a request, which has entered it if it is kept.
 func (b *binding) start(r *Request, direction transport.Direction) {
 	done := func(err error) {
+		if err != nil && r.writes && b.served {
+			b.session.endpoint.agent.fence.note(b.session)
+		}
 		if b.users == nil {
 			b.closePlans()
 		} else {

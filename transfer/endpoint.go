@@ -111,6 +111,21 @@ func (e *Endpoint) connected(ctx context.Context, wait bool) (*session, error) {
 }
 
 func (e *Endpoint) dial(ctx context.Context) (*session, error) {
+	s := newSession(e)
+	if lost := e.session.Load(); lost != nil {
+		s.replaced = lost.conn.Token()
+	}
+	conn, err := e.replace(ctx, s.replaced, s.serve)
+	if err != nil {
+		return nil, err
+	}
+	s.start(conn)
+	e.session.Store(s)
+	return s, nil
+}
+
+// replace makes a connection to the peer, which first ends the lost one, if there is any.
+func (e *Endpoint) replace(ctx context.Context, lost control.Token, handler control.Handler) (*control.Conn, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, e.agent.options.Silence, errSilent)
 	defer cancel()
 	hostPort := e.address.hostPort
@@ -118,18 +133,9 @@ func (e *Endpoint) dial(ctx context.Context) (*session, error) {
 		// What an agent advertises need not be reachable from inside.
 		hostPort = e.agent.listener.Addr().String()
 	}
-	s, config := newSession(e), e.agent.control
-	config.Handler = s.serve
-	if lost := e.session.Load(); lost != nil {
-		config.Replaces = lost.conn
-	}
-	conn, err := control.Dial(ctx, hostPort, reveal(e.address.credentials), config)
-	if err != nil {
-		return nil, err
-	}
-	s.start(conn)
-	e.session.Store(s)
-	return s, nil
+	config := e.agent.control
+	config.Handler, config.Replaces = handler, lost
+	return control.Dial(ctx, hostPort, reveal(e.address.credentials), config)
 }
 
 func (e *Endpoint) requests() []*Request {

@@ -89,7 +89,8 @@ func (e *Endpoint) PrepareKernel(ctx context.Context, local, remote, inline []Sp
 		return nil, 0, err
 	}
 	k.anchor = &Request{
-		endpoint: e, verb: prepareKernel, localKeys: lists.local.keys, remoteKeys: lists.remoteKeys, stopTimer: func() {}, done: make(chan struct{}),
+		endpoint: e, verb: prepareKernel, localKeys: lists.local.keys, remoteKeys: lists.remoteKeys, writes: true,
+		stopTimer: func() {}, done: make(chan struct{}),
 	}
 	k.anchor.ctx, k.anchor.cancel = context.WithCancelCause(context.Background())
 	detach := context.AfterFunc(ctx, func() { k.anchor.cancel(context.Cause(ctx)) })

@@ -13,6 +13,40 @@ import (
 type kernelCarrier struct{ anchor *Request }
 
 func (c kernelCarrier) Move(ctx context.Context, direction transport.Direction, pieces []transport.Piece, done func(error)) {
+	if direction == transport.Get {
+		c.move(ctx, direction, pieces, done)
+		return
+	}
+	c.write(ctx, done, func(done func(error)) { c.move(ctx, direction, pieces, done) })
+}
+
+// write calls start once it has passed the fence.
+func (c kernelCarrier) write(ctx context.Context, done func(error), start func(done func(error))) {
+	s := c.anchor.session.Load()
+	if s.passFence(ctx, false) == nil {
+		start(c.noting(done))
+		return
+	}
+	go func() {
+		if err := s.passFence(ctx, true); err != nil {
+			done(err)
+		} else {
+			start(c.noting(done))
+		}
+	}()
+}
+
+// noting tells the fence of a write that fails.
+func (c kernelCarrier) noting(done func(error)) func(error) {
+	return func(err error) {
+		if err != nil {
+			c.anchor.endpoint.agent.fence.note(c.anchor.session.Load())
+		}
+		done(err)
+	}
+}
+
+func (c kernelCarrier) move(ctx context.Context, direction transport.Direction, pieces []transport.Piece, done func(error)) {
 	b, err := c.anchor.bind(pieces, false, false)
 	if err != nil {
 		done(err)
@@ -28,6 +62,10 @@ func (c kernelCarrier) Move(ctx context.Context, direction transport.Direction, 
 }
 
 func (c kernelCarrier) Add(ctx context.Context, signals []ring.Signal, done func(error)) {
+	c.write(ctx, done, func(done func(error)) { c.add(ctx, signals, done) })
+}
+
+func (c kernelCarrier) add(ctx context.Context, signals []ring.Signal, done func(error)) {
 	byPath, err := c.sums(ctx, signals)
 	if err != nil {
 		done(err)
@@ -49,7 +87,7 @@ func (c kernelCarrier) Add(ctx context.Context, signals []ring.Signal, done func
 func (c kernelCarrier) PutAndAdd(ctx context.Context, pieces []transport.Piece, signals []ring.Signal, done func(error)) bool {
 	byPath, err := c.sums(ctx, signals)
 	path := slices.IndexFunc(byPath, func(sums []transport.Sum) bool { return len(sums) == len(signals) })
-	if err != nil || path < 0 {
+	if err != nil || path < 0 || c.anchor.session.Load().passFence(ctx, false) != nil {
 		return false
 	}
 	joiner, joins := c.anchor.session.Load().links[path].(transport.Joiner)
@@ -57,7 +95,7 @@ func (c kernelCarrier) PutAndAdd(ctx context.Context, pieces []transport.Piece, 
 		return false
 	}
 	lists, err := c.anchor.sortByPath(pieces, false)
-	return err == nil && len(lists[path].Pieces) == len(pieces) && joiner.PutAndAdd(ctx, &lists[path].List, byPath[path], done)
+	return err == nil && len(lists[path].Pieces) == len(pieces) && joiner.PutAndAdd(ctx, &lists[path].List, byPath[path], c.noting(done))
 }
 
 // sums gives each signal to the best path for its region.

@@ -37,7 +37,7 @@ func (e *Endpoint) Get(ctx context.Context, local, remote Span, opts PostOptions
 
 func (e *Endpoint) newMove(ctx context.Context, direction transport.Direction, local, remote []Key, opts PostOptions) (*Request, error) {
 	r := e.newRequest(ctx, verbs[direction])
-	r.localKeys, r.remoteKeys, r.after = local, remote, opts.After
+	r.localKeys, r.remoteKeys, r.after, r.writes = local, remote, opts.After, direction == transport.Put
 	if err := checkNotification(opts.Notify); err != nil {
 		return r, err
 	}
@@ -111,7 +111,7 @@ func (e *Endpoint) postAtomic(ctx context.Context, verb string, key Key, offset 
 		return refused(errNoEndpoint)
 	}
 	r := e.newRequest(ctx, verb)
-	r.remoteKeys = []Key{key}
+	r.remoteKeys, r.writes = []Key{key}, true
 	refusal := key.region.CheckAtomic(offset)
 	if key == (Key{}) {
 		refusal = fault.Invalidf("the zero Key")
@@ -125,7 +125,9 @@ func (e *Endpoint) postAtomic(ctx context.Context, verb string, key Key, offset 
 		if err == nil {
 			r.handedOn.Store(remote.Mapped() != nil)
 			s.links[path].Atomic(r.ctx, remote, offset, op, func(old uint64, err error) {
-				r.value = old
+				if r.value = old; err != nil && remote.Mapped() == nil {
+					e.agent.fence.note(s)
+				}
 				r.moved(err)
 			})
 		}

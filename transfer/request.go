@@ -38,6 +38,8 @@ type Request struct {
 	localKeys, remoteKeys []Key
 	notification          []byte
 	after                 *device.Event
+	// writes says that it changes the peer's memory, and so has to pass the fence.
+	writes bool
 	// selection is set for a post by index, and goes back to its pool with the request's end.
 	selection *selection
 	// handedOn says that the work may have gone to a new goroutine, which waits behind the poster until that yields.

@@ -157,6 +157,11 @@ func (r *Request) enter(wait bool) error {
 	if err := r.enterSession(wait); err != nil {
 		return err
 	}
+	if r.writes {
+		if err := r.session.Load().passFence(r.ctx, wait); err != nil {
+			return err
+		}
+	}
 	r.remotes = make([]*remoteRegion, 0, len(r.remoteKeys))
 	for _, key := range r.remoteKeys {
 		region, err := r.session.Load().enterRegion(key)

@@ -26,6 +26,10 @@ var maxKnownRegions = 2 * limit.Regions
 type session struct {
 	endpoint *Endpoint
 	conn     *control.Conn
+	// replaced is the connection that the peer ended before it accepted this one.
+	replaced control.Token
+	// fencing is held by whoever clears the peer's strays.
+	fencing turn
 	// links match the agent's transports.
 	links   []transport.Link
 	users   *use.Count
@@ -58,7 +62,7 @@ type attachment struct {
 }
 
 func newSession(e *Endpoint) *session {
-	return &session{endpoint: e, users: use.New(), regions: map[memory.Description]*remoteRegion{}, kept: map[*binding]struct{}{}}
+	return &session{endpoint: e, fencing: newTurn(), users: use.New(), regions: map[memory.Description]*remoteRegion{}, kept: map[*binding]struct{}{}}
 }
 
 func (s *session) start(conn *control.Conn) {
@@ -198,5 +202,6 @@ func (s *session) close() {
 			_, _ = s.conn.Call(ctx, methodRelease, nil) // A peer that does not hear it finds out by itself.
 		}
 		s.conn.Close()
+		s.endpoint.agent.fence.closed(s)
 	})
 }

@@ -3,6 +3,7 @@ package ucx
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -28,6 +29,8 @@ const (
 	askReady
 	// askInUse has the initiator answer with one byte if it has not given the session up, and otherwise with none.
 	askInUse
+	// askStop has the target destroy the workers of these ids.
+	askStop
 )
 
 // maxAbandoned is how many sessions with operations under way a node remembers having given up.
@@ -79,6 +82,9 @@ func (n *node) Answer(ctx context.Context, peer transport.Peer, question []byte)
 		return n.serve(peer, ids[0], ids[1:])
 	case askReady:
 		return nil, n.ready(ctx, peer, ids[0])
+	case askStop:
+		n.stopSessions(ids)
+		return nil, nil
 	case askInUse:
 		n.mu.Lock()
 		defer n.mu.Unlock()
@@ -98,6 +104,21 @@ func (n *node) beginSession() []uint64 {
 	id := rand.Uint64()
 	n.inUse[id] = true
 	return append([]uint64{id}, n.abandoned...)
+}
+
+// Fence implements transport.Fencer. In a session that has not been given up, a request ends only after its operations.
+func (n *node) Fence(ctx context.Context, peer transport.Peer) error {
+	n.mu.Lock()
+	abandoned := slices.Clone(n.abandoned)
+	n.mu.Unlock()
+	if len(abandoned) == 0 {
+		return nil
+	}
+	// A peer that does not know the transport, or the question, cannot be asked for more.
+	if _, err := n.ask(ctx, peer, askStop, abandoned...); !errors.Is(err, fault.ErrNoPath) && !errors.Is(err, fault.ErrInvalid) {
+		return err
+	}
+	return nil
 }
 
 func (n *node) endSession(id uint64, abandoned bool) {

@@ -107,6 +107,17 @@ func (t *target) stop(s *server) {
 	t.stopLocked(s)
 }
 
+// stopSessions answers askStop.
+func (t *target) stopSessions(ids []uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, s := range t.servers {
+		if slices.Contains(ids, s.session) {
+			t.stopLocked(s)
+		}
+	}
+}
+
 func (t *target) stopLocked(s *server) {
 	if s != nil && t.servers[s.peer] == s {
 		s.unwatch()

@@ -24,7 +24,7 @@ type Conn struct {
 	stream  *Stream
 	config  Config
 	peer    Hello
-	token   token
+	token   Token
 	dialed  *Credentials // nil on the listener's side
 	beat    time.Duration
 	life    context.Context
@@ -41,7 +41,7 @@ type Conn struct {
 	streams map[*Stream]struct{}
 }
 
-func newConn(s *Stream, config Config, peer greeting, t token) *Conn {
+func newConn(s *Stream, config Config, peer greeting, t Token) *Conn {
 	c := &Conn{
 		stream: s, config: config, peer: peer.hello(), token: t,
 		beat:    max(peer.Silence/beatsPerSilence, minInterval),
@@ -75,6 +75,9 @@ func (c *Conn) spawn(f func()) {
 
 // Peer returns what the other side said of itself.
 func (c *Conn) Peer() Hello { return c.peer }
+
+// Token returns the name by which a later connection replaces this one.
+func (c *Conn) Token() Token { return c.token }
 
 // RemoteAddr returns the other side's network address.
 func (c *Conn) RemoteAddr() net.Addr { return c.stream.RemoteAddr() }

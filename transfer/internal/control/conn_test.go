@@ -67,7 +67,7 @@ func TestPeerThatBreaksTheRulesIsDropped(t *testing.T) {
 			<-ctx.Done()
 			return nil, nil
 		}})
-		s, _, err := handshake(t.Context(), l.Addr().String(), l.config.Identity.Credentials, l.config.greeting(token{}))
+		s, _, err := handshake(t.Context(), l.Addr().String(), l.config.Identity.Credentials, l.config.greeting(Token{}))
 		testutil.Check(t, err)
 		testutil.OrPanic(s.Write(message{kind: kindCall}.appendTo(nil)))
 		conn := <-accepted
@@ -95,7 +95,7 @@ func TestAnswerOutrunsClose(t *testing.T) {
 
 func FuzzGreeting(f *testing.F) {
 	var greeted, refused bytes.Buffer
-	_ = writeGreeting(&greeted, Config{Hello: Hello{Name: "agent", Cleartext: true}, Silence: time.Second}.greeting(token{1}))
+	_ = writeGreeting(&greeted, Config{Hello: Hello{Name: "agent", Cleartext: true}, Silence: time.Second}.greeting(Token{1}))
 	_ = writeRefusal(&refused, fault.ErrDenied)
 	for _, seed := range []string{greeted.String(), greeted.String()[:30], refused.String(), "TLPH\x01\x00\x00\xff\xff", "TLPH\x01\x00\x00\x01\x00x"} {
 		f.Add([]byte(seed))

@@ -50,7 +50,7 @@ type Config struct {
 	Handler Handler
 	// Replaces, when dialing, is a connection that this side has lost. The listener ends it before it
 	// answers, so that what is left in its sockets cannot land on top of the new one's bytes.
-	Replaces *Conn
+	Replaces Token
 	// Stream serves a stream that the peer has opened, on a goroutine of its own. The stream is closed when it returns.
 	Stream func(conn *Conn, stream net.Conn)
 }

@@ -17,10 +17,8 @@ func Dial(ctx context.Context, hostPort string, to Credentials, c Config) (*Conn
 	if err != nil {
 		return nil, err
 	}
-	g := c.greeting(token{})
-	if c.Replaces != nil {
-		g.Replaces, c.Replaces = c.Replaces.token, nil // or each connection would keep all earlier ones
-	}
+	g := c.greeting(Token{})
+	g.Replaces = c.Replaces
 	s, answer, err := handshake(ctx, hostPort, to, g)
 	if err != nil {
 		return nil, err

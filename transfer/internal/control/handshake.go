@@ -23,8 +23,8 @@ type envelope struct {
 
 var magic = [4]byte{'T', 'L', 'P', 'H'}
 
-// A token names a control connection to its streams. The zero token asks for a new connection.
-type token [16]byte
+// A Token names a control connection to its streams. The zero Token asks for a new connection.
+type Token [16]byte
 
 // A greeting is the client's first message, and without the secret the server's answer.
 type greeting struct {
@@ -34,8 +34,8 @@ type greeting struct {
 
 type greetingHead struct {
 	Secret      [32]byte
-	Token       token
-	Replaces    token
+	Token       Token
+	Replaces    Token
 	Incarnation [16]byte
 	Silence     time.Duration
 	// Offers has a bit for each thing that takes both sides. Bits that a release does not know are ignored.
@@ -45,7 +45,7 @@ type greetingHead struct {
 
 const offersCleartext = 1 << 0
 
-func (c Config) greeting(t token) greeting {
+func (c Config) greeting(t Token) greeting {
 	head := greetingHead{Token: t, Incarnation: c.Hello.Incarnation, Silence: c.Silence, NameBytes: uint8(len(c.Hello.Name))}
 	if c.Hello.Cleartext {
 		head.Offers |= offersCleartext

@@ -34,7 +34,7 @@ type Listener struct {
 	strangers []net.Conn // not yet authenticated, oldest first
 	// progressed is when a stranger last authenticated, or came when there was none.
 	progressed time.Time
-	conns      map[token]*Conn
+	conns      map[Token]*Conn
 }
 
 // Listen listens on a TCP address.
@@ -56,7 +56,7 @@ func Listen(address string, c Config) (*Listener, error) {
 }
 
 func serve(socket net.Listener, c Config) *Listener {
-	l := &Listener{socket: socket, config: c, tls: c.Identity.serverTLS(), conns: map[token]*Conn{}}
+	l := &Listener{socket: socket, config: c, tls: c.Identity.serverTLS(), conns: map[Token]*Conn{}}
 	l.running.Go(l.accept)
 	return l
 }
@@ -145,7 +145,7 @@ func (l *Listener) receive(socket net.Conn) {
 	l.mu.Unlock()
 	switch {
 	case err != nil:
-	case g.Token == token{}:
+	case g.Token == Token{}:
 		err = l.serveConn(s, g)
 	default:
 		err = l.serveStream(s, g)
@@ -162,7 +162,7 @@ func (l *Listener) serveConn(s *Stream, g greeting) error {
 	if old := l.find(g.Replaces); old != nil {
 		old.Close()
 	}
-	var t token
+	var t Token
 	rand.Read(t[:])
 	conn := newConn(s, l.config, g, t)
 	if err := l.enroll(conn); err != nil {
@@ -182,7 +182,7 @@ func (l *Listener) serveConn(s *Stream, g greeting) error {
 	return nil
 }
 
-func (l *Listener) find(t token) *Conn {
+func (l *Listener) find(t Token) *Conn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.conns[t]

@@ -74,7 +74,7 @@ func TestOnlyTwoConsentsGiveCleartext(t *testing.T) {
 func TestStreamsAreBoundAndBounded(t *testing.T) {
 	l := listen(t, Config{Stream: echoStream})
 	conn := dial(t, l, Config{})
-	_, _, err := handshake(t.Context(), l.Addr().String(), *conn.dialed, conn.config.greeting(token{1}))
+	_, _, err := handshake(t.Context(), l.Addr().String(), *conn.dialed, conn.config.greeting(Token{1}))
 	testutil.WantError(t, err, fault.ErrUnreachable, "connection has ended")
 	for range MaxStreams {
 		testutil.OrPanic(conn.OpenStream(t.Context()))
@@ -87,7 +87,7 @@ func TestConnectionsAreBounded(t *testing.T) {
 	l := listen(t, Config{})
 	l.mu.Lock()
 	for i := range maxConns {
-		l.conns[token{1, byte(i), byte(i >> 8)}] = nil
+		l.conns[Token{1, byte(i), byte(i >> 8)}] = nil
 	}
 	l.mu.Unlock()
 	_, err := Dial(t.Context(), l.Addr().String(), l.config.Identity.Credentials, Config{})
@@ -126,7 +126,7 @@ func TestACrowdOfTruePeersIsLetIn(t *testing.T) {
 		l.progressed = time.Now().Add(time.Hour)
 		l.mu.Unlock()
 	}
-	g := l.config.greeting(token{})
+	g := l.config.greeting(Token{})
 	g.Secret = l.config.Identity.Secret
 	for _, i := range []int{0, maxStrangers} {
 		s := tls.Client(sockets[i], l.config.Identity.clientTLS())

@@ -9,7 +9,7 @@ import (
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
-// A Carrier moves bytes for the proxy. Its methods keep the promises of transport.Plan.Start, and none of their slices.
+// A Carrier moves bytes for the proxy. Its methods keep the promises of transport.Plan.Start, and none of their slices past done.
 type Carrier interface {
 	Move(ctx context.Context, direction transport.Direction, pieces []transport.Piece, done func(error))
 	Add(ctx context.Context, signals []Signal, done func(error))

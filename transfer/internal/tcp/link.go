@@ -37,6 +37,8 @@ type link struct {
 	// are answered, or they could land on top of a later request's bytes.
 	orphans     int
 	orphanTimer *time.Timer
+	// orphansGone closes with the last orphan's end.
+	orphansGone chan struct{}
 
 	// unlock acts on these.
 	woken uint64 // a bit for each stream that needs a writer
@@ -178,6 +180,7 @@ func (l *link) retire(n *initiatorStream, f frame, err error) {
 	if r.frames--; r.frames == 0 && r.orphan {
 		if l.orphans--; l.orphans == 0 {
 			l.orphanTimer.Stop()
+			close(l.orphansGone)
 		}
 	}
 	if err != nil {
@@ -195,10 +198,28 @@ func (l *link) fail(r *request, err error) {
 	if r.orphan = r.op != opGet && r.frames > 0; r.orphan {
 		if l.orphans++; l.orphans == 1 {
 			limit := l.transport.orphanTime
+			l.orphansGone = make(chan struct{})
 			l.orphanTimer = time.AfterFunc(limit, func() { l.breakOff(fmt.Errorf("a stream has not answered for %v", limit)) })
 		}
 	}
 	l.settle(r)
+}
+
+// Settle implements transport.Settler.
+func (l *link) Settle(ctx context.Context) error {
+	l.mu.Lock()
+	gone := l.orphansGone
+	l.mu.Unlock()
+	if gone != nil {
+		select {
+		case <-gone:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.broken
 }
 
 func (l *link) failQueued(err error) {

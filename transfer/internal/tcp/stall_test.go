@@ -254,7 +254,7 @@ func TestPutOfALostConnectionCannotOverwriteTheNextOnes(t *testing.T) {
 	lost.Close()
 	testutil.WantError(t, receive(t, done), fault.ErrClosed, "")
 
-	initiator.config.Replaces = lost.peer.(*control.Conn)
+	initiator.config.Replaces = lost.peer.(*control.Conn).Token()
 	move(t, initiator.connect(t, address), transport.Put, whole(initiator.host(filled('2', 8)), region))
 	relay.Up.Resume()
 	receive(t, served)

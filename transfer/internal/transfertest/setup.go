@@ -124,6 +124,7 @@ var cases = []testCase{
 	{"ends in flight", endsInFlight, SameAgent, true},
 	{"churn", churn, SameAgent, false},
 	{"a stopped target", stoppedTarget, OtherProcess, false},
+	{"a failed put", failedPutsAreFenced, OtherProcess, false},
 	{"a silent target", silentTarget, OtherProcess, false},
 	{"a killed target", killedTarget, OtherProcess, false},
 	{"a stopped initiator", stoppedInitiator, OtherProcess, false},

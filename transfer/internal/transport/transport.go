@@ -109,6 +109,18 @@ type Registrar interface {
 	Register(ctx context.Context, locals []*memory.Area) error
 }
 
+// A Settler is a Link whose failed writes may still be on the connection's streams.
+type Settler interface {
+	// Settle returns nil once none that had failed before the call can land. After an error, only the connection's end at the target proves that.
+	Settle(ctx context.Context) error
+}
+
+// A Fencer is a Transport whose failed writes may land even after their connection has ended.
+type Fencer interface {
+	// Fence returns nil once none to this peer, over any connection, that had failed before the call can land.
+	Fence(ctx context.Context, peer Peer) error
+}
+
 // A Remote is a peer's area.
 type Remote interface {
 	// Mapped returns the area itself if it is in this process's address space, and otherwise nil.
