@@ -1,11 +1,13 @@
 import array
 import mmap
 import os
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from conftest import missing
 from peer import Peer, noise
 from support import PATIENCE
 
@@ -205,3 +207,17 @@ def test_ucx():
         assert endpoint.route(region, key).path == "ucx"
         endpoint.get(region, key).wait(PATIENCE)
         assert bytes(region.memory()) == noise(1 << 20).tobytes()
+
+
+def test_another_user_gets_no_more_than_a_regions_access_unasked(agent, peer):
+    if os.geteuid() != 0:
+        missing("root", "only root can run a peer as another user")
+    peer("__import__('os').setuid(12345)")
+    local, chosen = agent.register(b"12345678"), agent.connect(peer.address)
+    for access, path in {"read-only": "shm", "read-write": "shm", "write-only": "tcp"}.items():
+        key = peer("(region := agent.alloc(8, access)).key", access=access)
+        route = chosen.route(local, key)
+        assert (route.path, "another user" in route.reason) == (path, path == "tcp")
+        assert agent.connect(peer.address, path="shm").route(local, key).path == "shm"
+    chosen.put(local, key).wait()
+    assert peer("bytes(region.memory())") == b"12345678"

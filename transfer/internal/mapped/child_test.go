@@ -6,6 +6,7 @@ import (
 	"log"
 	"os"
 	"os/exec"
+	"syscall"
 	"testing"
 
 	"github.com/telpher-io/telpher/device"
@@ -26,6 +27,8 @@ type child struct {
 type order struct {
 	Offer           offer
 	AllocationBytes int64
+	// User, unless 0, is who the child becomes first.
+	User int
 }
 
 func startChild(t testing.TB) *child {
@@ -44,7 +47,7 @@ func (c *child) ask(o order) (answer offer) {
 }
 
 func (c *child) offer(path int, size, allocationBytes int64) offer {
-	return c.ask(order{offer{Path: path, Description: memory.Description{Size: size}}, allocationBytes})
+	return c.ask(order{offer{Path: path, Description: memory.Description{Size: size}}, allocationBytes, 0})
 }
 
 // childTB lets the child use the tests' helpers. It cleans nothing up.
@@ -63,6 +66,9 @@ func obey() {
 		var o order
 		if orders.Decode(&o) != nil {
 			return
+		}
+		if o.User != 0 {
+			testutil.Check(a, syscall.Setuid(o.User))
 		}
 		answer := o.Offer
 		switch size := o.Offer.Size; {

@@ -21,7 +21,8 @@ const maxParcelBytes = 256
 var goodbye = []byte{1}
 
 // collect fetches a ticket's parcel. The caller has to call giveBack once it has nothing of it mapped.
-func collect(ctx context.Context, ticket []byte) (p parcel, giveBack func(), err error) {
+// excess, unless empty, says how the parcel gives more than its region. Then it is fetched only from the same user, who has all that anyway.
+func collect(ctx context.Context, ticket []byte, excess string) (p parcel, giveBack func(), err error) {
 	const size = len(secret{})
 	if len(ticket) != 3*size {
 		return p, nil, fault.Errorf(fault.ErrNoPath, "a ticket of %d bytes, from a peer of another version", len(ticket))
@@ -38,6 +39,10 @@ func collect(ctx context.Context, ticket []byte) (p parcel, giveBack func(), err
 	if err != nil {
 		return p, nil, fault.Errorf(fault.ErrNoPath, "%v", err)
 	}
+	if excess != "" && !isSameUser(conn) {
+		conn.Close()
+		return p, nil, fault.Errorf(fault.ErrNoPath, "the peer is another user, and %s: demand the path if that is fine", excess)
+	}
 	giveBack = func() {
 		_, _ = conn.Write(goodbye) // the desk may be gone
 		conn.Close()
@@ -51,6 +56,16 @@ func collect(ctx context.Context, ticket []byte) (p parcel, giveBack func(), err
 		return p, nil, context.Cause(ctx)
 	}
 	return p, nil, fault.Errorf(fault.ErrNoPath, "the peer did not hand the region over: %v", err)
+}
+
+func isSameUser(conn *net.UnixConn) (same bool) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+			same = err == nil && int(peer.Uid) == os.Geteuid()
+		})
+	}
+	return same
 }
 
 func (s slip) redeem(conn *net.UnixConn) (p parcel, err error) {

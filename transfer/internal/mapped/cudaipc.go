@@ -44,8 +44,15 @@ func (c *cudaIPC) Grant(_ context.Context, _ transport.Peer, area *memory.Area) 
 	return c.desk.deposit(parcel{body: body})
 }
 
+// DemandedLink implements transport.Wary.
+func (c *cudaIPC) DemandedLink(transport.Peer) transport.Link { return demandedLink{link{c}, c.attach} }
+
 func (c *cudaIPC) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
-	got, giveBack, err := collect(ctx, ticket)
+	return c.attach(ctx, area, ticket, "CUDA IPC opens the whole allocation around a region, for reading and writing")
+}
+
+func (c *cudaIPC) attach(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error) {
+	got, giveBack, err := collect(ctx, ticket, excess)
 	if err != nil {
 		return nil, err
 	}

@@ -103,6 +103,20 @@ func TestAReadOnlyRegionCannotBeMadeWritable(t *testing.T) {
 	testutil.WantError(t, err, fault.ErrNoPath, "permission denied")
 }
 
+// Both paths have the same desk, so this needs no GPU.
+func TestCUDAIPCIsNotPickedForAnotherUser(t *testing.T) {
+	if os.Geteuid() != 0 {
+		testutil.Need(t, "root", errors.New("only root can run a peer as another user"))
+	}
+	a := newAgent(t)
+	for user, reason := range map[int]string{0: "opening the peer's GPU memory", 12345: "another user"} {
+		o := startChild(t).ask(order{Offer: offer{Path: byShm, Description: memory.Description{Size: 4096}}, User: user})
+		o.Path = byIPC
+		_, err := a.tryAttach(o)
+		testutil.WantError(t, err, fault.ErrNoPath, reason)
+	}
+}
+
 func TestWrongTicketsSayWhy(t *testing.T) {
 	a := newAgent(t)
 	area := a.area("shared", 4096)

@@ -42,6 +42,16 @@ type attacher interface {
 
 func (link) Close() {}
 
+// A demandedLink attaches the areas of other users too.
+type demandedLink struct {
+	link
+	attach func(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error)
+}
+
+func (l demandedLink) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
+	return l.attach(ctx, area, ticket, "")
+}
+
 // A remote is a peer's area in this address space.
 type remote struct {
 	area  *memory.Area

@@ -46,8 +46,18 @@ func descriptorFor(area *memory.Area) (*os.File, error) {
 	return os.NewFile(uintptr(fd), area.Shared.Name()), nil
 }
 
-func (*shm) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
-	got, giveBack, err := collect(ctx, ticket)
+// DemandedLink implements transport.Wary.
+func (s *shm) DemandedLink(transport.Peer) transport.Link { return demandedLink{link{s}, s.attach} }
+
+func (s *shm) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
+	if area.Access&memory.Read == 0 {
+		return s.attach(ctx, area, ticket, "a mapping of a write-only region can be read")
+	}
+	return s.attach(ctx, area, ticket, "")
+}
+
+func (*shm) attach(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error) {
+	got, giveBack, err := collect(ctx, ticket, excess)
 	if err != nil {
 		return nil, err
 	}

@@ -52,6 +52,12 @@ type Transport interface {
 	Close() error
 }
 
+// A Wary Transport refuses, unless it is demanded, what would give this process more than a region's bytes and access.
+type Wary interface {
+	// DemandedLink is Link for an endpoint that has demanded the path.
+	DemandedLink(peer Peer) Link
+}
+
 // Checked is a Transport whose target checks every operation, and which so needs no grants.
 // Its links get a nil ticket.
 type Checked interface {
