@@ -58,14 +58,12 @@ func TestBadRegions(t *testing.T) {
 	directory := testutil.Must(os.Open(t.TempDir()))(t)
 	defer directory.Close()
 	for _, err := range []error{
-		testutil.ErrOf(agent.RegisterBytes(nil, transfer.ReadOnly)),
 		testutil.ErrOf(agent.RegisterBytes(make([]byte, 1), 4)),
 		testutil.ErrOf(agent.Register(device.Memory{}, transfer.ReadOnly)),
 		testutil.ErrOf(agent.Alloc(ctx, -1, transfer.ReadOnly)),
 		testutil.ErrOf(agent.AllocOn(ctx, nil, device.Local, 1, transfer.ReadOnly)),
 		testutil.ErrOf(agent.RegisterFile(nil, transfer.ReadOnly)),
 		testutil.ErrOf(agent.RegisterFile(directory, transfer.ReadOnly)),
-		testutil.ErrOf(agent.RegisterFile(open("", os.O_RDWR), transfer.ReadOnly)),
 		testutil.ErrOf(agent.RegisterFile(open("x", os.O_RDONLY), transfer.WriteOnly)),
 		testutil.ErrOf(agent.RegisterFile(open("x", os.O_WRONLY), transfer.ReadOnly)),
 		testutil.ErrOf(agent.RegisterFile(open("x", os.O_RDWR|os.O_APPEND), transfer.WriteOnly)),

@@ -101,7 +101,7 @@ func cutDescription(b []byte) (d memory.Description, rest []byte, err error) {
 	d = memory.Description{
 		ID: binary.LittleEndian.Uint64(b), Size: int64(binary.LittleEndian.Uint64(b[8:])), Kind: memory.Kind(b[16]), Access: memory.Access(b[17]),
 	}
-	if d.Size < 1 || d.Size > maxBytes || d.Kind > memory.File || Access(d.Access) > ReadWrite {
+	if d.Size < 0 || d.Size > maxBytes || d.Kind > memory.File || Access(d.Access) > ReadWrite {
 		return d, nil, fault.Invalidf("the key is of no possible region: %d bytes, %s, %s", d.Size, d.Kind, Access(d.Access))
 	}
 	return d, b[descriptionBytes:], nil

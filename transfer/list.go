@@ -63,7 +63,11 @@ func (e *Endpoint) Prepare(ctx context.Context, local, remote []Span) (*List, er
 // attachAll sets up the paths that posts by index are likely to take.
 func (r *Request) attachAll() error {
 	for i := 0; i < len(r.remotes) && len(r.locals) > 0; i++ {
-		if _, _, err := r.session.Load().route(r.ctx, r.locals[i%len(r.locals)], r.remotes[i], true); err != nil {
+		local := r.locals[i%len(r.locals)]
+		if local.Size == 0 || r.remotes[i].Size == 0 {
+			continue
+		}
+		if _, _, err := r.session.Load().route(r.ctx, local, r.remotes[i], true); err != nil {
 			return err
 		}
 	}

@@ -71,8 +71,6 @@ func (a *Agent) RegisterFile(file *os.File, access Access) (*Region, error) {
 		return nil, fault.Invalidf("register %q: %v", file.Name(), err)
 	case !info.Mode().IsRegular():
 		return nil, fault.Invalidf("register %q: it is not a regular file", file.Name())
-	case info.Size() == 0:
-		return nil, fault.Invalidf("register %q: it is empty; Truncate it to the length that transfers need", file.Name())
 	case flags&(unix.O_APPEND|unix.O_DIRECT) != 0:
 		return nil, fault.Invalidf("register %q: O_APPEND and O_DIRECT do not allow writes at every offset", file.Name())
 	case access&WriteOnly != 0 && mode == unix.O_RDONLY, access&ReadOnly != 0 && mode == unix.O_WRONLY:
@@ -101,6 +99,9 @@ func (a *Agent) alloc(ctx context.Context, dev *device.Device, kind device.Kind,
 	if err := checkRegion(size, access); err != nil {
 		return nil, err
 	}
+	if size == 0 {
+		return a.RegisterBytes(nil, access)
+	}
 	ctx, cancel := a.bounded(ctx)
 	defer cancel()
 	found, backing, free, err := a.engine.Alloc(ctx, dev, kind, size)
@@ -115,8 +116,8 @@ func (a *Agent) alloc(ctx context.Context, dev *device.Device, kind device.Kind,
 }
 
 func checkRegion(size int64, access Access) error {
-	if size < 1 || size > maxBytes {
-		return fault.Invalidf("a region of %d bytes: want 1 to %d", size, int64(maxBytes))
+	if size < 0 || size > maxBytes {
+		return fault.Invalidf("a region of %d bytes: want 0 to %d", size, int64(maxBytes))
 	}
 	if access > ReadWrite {
 		return fault.Invalidf("a region for %s", access)
@@ -130,6 +131,10 @@ func (a *Agent) add(kind memory.Kind, backing memory.Backing, size int64, access
 	}
 	if err := checkRegion(size, access); err != nil {
 		return nil, err
+	}
+	if size == 0 {
+		// No driver has to cope with nothing.
+		kind, backing = memory.Host, memory.Backing{Bytes: []byte{}}
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -68,6 +68,8 @@ func (r *region) open(m *C.telpher_memory) (err error) {
 	dev, err := r.agent.devices.open("the memory", m.device)
 	switch size := int64(m.bytes); {
 	case err != nil:
+	case size == 0:
+		r.Region, err = r.agent.RegisterBytes(nil, access)
 	case m.source == C.TELPHER_MEMORY_BORROWED:
 		err = r.borrow(dev, uintptr(m.address), size, access)
 	case isGPU(dev):

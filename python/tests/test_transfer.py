@@ -221,3 +221,14 @@ def test_another_user_gets_no_more_than_a_regions_access_unasked(agent, peer):
         assert agent.connect(peer.address, path="shm").route(local, key).path == "shm"
     chosen.put(local, key).wait()
     assert peer("bytes(region.memory())") == b"12345678"
+
+
+def test_regions_of_no_bytes(agent, peer):
+    endpoint, key = agent.connect(peer.address), peer.offer(noise(0))
+    allocated = agent.alloc(0)
+    assert bytes(allocated.memory()) == b""
+    for region in allocated, agent.register(b""), agent.register(np.zeros((4, 0))):
+        with region:
+            assert region.size == transfer.Key(str(region.key)).size == 0
+            endpoint.put(region, key, notify=b"nothing").wait()
+            assert peer("agent.receive(60)").data == b"nothing"

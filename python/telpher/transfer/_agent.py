@@ -100,9 +100,9 @@ class Agent:
         the current stream, whose work may still use memory that PyTorch has just handed out again.
         """
         memory, rights = memory_of("the tensor", tensor), _access(access)
-        if not (size := memory.dense_bytes(0)) or 0 in memory.shape:
-            advice = "is empty" if 0 in memory.shape else "is not dense: register its base, and use pages or span_of"
-            raise InvalidError(f"{memory.describe('the tensor')}, so it {advice}")
+        if (size := 0 if 0 in memory.shape else memory.dense_bytes(0)) is None:
+            advice = "register its base, and use pages or span_of"
+            raise InvalidError(f"{memory.describe('the tensor')}, so it is not dense: {advice}")
         if rights & _abi.ACCESS_WRITE_ONLY and not memory.writable:
             raise InvalidError(f"the tensor is read-only, and access is {access!r}")
         if memory.device != "host":

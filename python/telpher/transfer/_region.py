@@ -33,7 +33,7 @@ class Region(Spannable):
             memory = memory_of("the region", self._allocated)
         # Without the alias, which only the closer may keep.
         self._memory = memory and memory._replace(alias=None)
-        self._gpu = memory and gpu_of(memory.device)
+        self._gpu = gpu_of(memory.device) if memory and raw.bytes else None
         self._writable = memory is None or memory.writable
 
     @property
@@ -85,12 +85,13 @@ class Region(Spannable):
         """Returns the bytes of a region from Agent.alloc. They stay valid for as long as anything refers to them."""
         if self._allocated is None:
             raise InvalidError("the region is not from Agent.alloc, or is closed")
-        return memoryview(self._allocated).cast("B")
+        return memoryview(self._allocated).cast("B") if self.size else memoryview(bytearray())
 
     def tensor(self, dtype: Any = None) -> Any:
         """Is memory as a PyTorch tensor of one dimension, by default of uint8."""
         torch = importlib.import_module("torch")
-        return torch.frombuffer(self.memory(), dtype=dtype or torch.uint8)
+        memory, dtype = self.memory(), dtype or torch.uint8
+        return torch.frombuffer(memory, dtype=dtype) if memory else torch.empty(0, dtype=dtype)
 
     def close(self, timeout: float | None = None) -> None:
         """Makes the key stale, cancels the requests that use it, and returns once nothing can touch the memory.
@@ -116,6 +117,8 @@ class Region(Spannable):
 
 def _map_again(address: int, size: int) -> ctypes.Array[ctypes.c_uint8]:
     """Returns a second mapping of shared memory. The library ends its own with the region, whatever views remain."""
+    if size == 0:
+        return (ctypes.c_uint8 * 0)()
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mremap.restype = ctypes.c_ssize_t
     length = ctypes.c_size_t(-(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
