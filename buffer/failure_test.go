@@ -141,7 +141,7 @@ func TestBadInput(t *testing.T) {
 			rect(square, layout(0, 0, 0, math.MaxInt64, 0)),
 		},
 		buffer.ErrPitch:   {rect(square, layout(32, 0, 0, 1, 0)), rect(square, layout(32, 0, 0, 4, 7)), rect(square, layout(32, 0, 0, -4, 0))},
-		buffer.ErrPattern: {fill(b, 0, 4, nil), fill(b, 0, 6, four), fill(r.holding(q, noise(129)), 0, 129, noise(129))},
+		buffer.ErrPattern: {fill(b, 0, 4, nil), fill(b, 0, 6, four), fill(r.holding(q, noise(4097)), 0, 4097, noise(4097))},
 		buffer.ErrOverlap: {
 			testutil.ErrOf(q.Copy(ctx, b, 15, readOnly, 0, 8, async)), rect(square, layout(9, 0, 0, 8, 0)),
 			create(4, buffer.Options{Alias: memory[4:]}), testutil.ErrOf(q.Read(ctx, memory[1:5], alias, 0, async)),

@@ -6,10 +6,11 @@ import (
 	"slices"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 )
 
 const (
-	maxPatternBytes = 128
+	maxPatternBytes = gpu.MaxPatternBytes
 	lengthyBytes    = 1 << 20
 )
 
@@ -107,7 +108,7 @@ func (u *use) memory() device.Memory {
 	return memory
 }
 
-// Fill repeats a pattern of 1 to 128 bytes, a whole number of times, over size
+// Fill repeats a pattern of 1 to 4,096 bytes, a whole number of times, over size
 // bytes of dst. The pattern is the caller's again on return.
 func (q *Queue) Fill(ctx context.Context, dst *Buffer, offset, size int64, pattern []byte, order Order) (*Event, error) {
 	area, err := checkSpan(offset, size, dst.Size())

@@ -199,6 +199,9 @@ func (s *script) read() {
 
 func (s *script) fill() {
 	pattern, repeats := s.bytes(1+s.Int64N(9)), 1+s.IntN(30)
+	if repeats == 1 {
+		pattern = s.bytes(256)
+	}
 	v := s.part(int64(len(pattern)*repeats), 0)
 	if s.try(when(s.lent(v, true), buffer.ErrMapped), func(q *station, order buffer.Order) (*buffer.Event, error) {
 		return q.Fill(s.ctx, v.Buffer, 0, v.Size(), pattern, order)

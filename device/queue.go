@@ -51,7 +51,7 @@ func innerList(list []Memory) []gpu.Memory {
 	return unsafe.Slice((*gpu.Memory)(unsafe.SliceData(list)), len(list))
 }
 
-// Fill repeats a pattern of 1 to 128 bytes over dst, a whole number of times.
+// Fill repeats a pattern of 1 to 4,096 bytes over dst, a whole number of times.
 func (q *Queue) Fill(dst Memory, pattern []byte) error {
 	return q.inner().Fill(gpu.Memory(dst), pattern)
 }

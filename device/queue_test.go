@@ -66,6 +66,7 @@ func TestFillRepeatsAnyPattern(t *testing.T) {
 			m := holding(t, q, kind, want)
 			for _, c := range []struct{ offset, pattern, count int }{
 				{0, 3, 300001}, {1, 1, 99}, {4, 4, 1000}, {1, 4, 900}, {2, 2, 70}, {64, 128, 5000}, {8, 12, 1}, {3, 127, 9},
+				{0, 256, 1000}, {5, 1023, 70}, {4096, 4096, 200},
 			} {
 				pattern := noise(c.pattern)
 				copy(want[c.offset:], bytes.Repeat(pattern, c.count))
@@ -86,7 +87,7 @@ func TestQueueMistakesChangeNothing(t *testing.T) {
 			"sizes": q.Copy(at(0, 8), at(8, 9)), "overlap": q.Copy(at(0, 8), at(7, 8)),
 			"counts":      q.CopyBatch([]device.Memory{m}, nil),
 			"second pair": q.CopyBatch([]device.Memory{at(0, 8), at(8, 8)}, []device.Memory{at(16, 8), at(24, 7)}),
-			"no pattern":  q.Fill(m, nil), "long pattern": q.Fill(m, noise(129)), "ragged pattern": q.Fill(m, noise(4)),
+			"no pattern":  q.Fill(m, nil), "long pattern": q.Fill(holding(t, q, device.Local, noise(4097)), noise(4097)), "ragged pattern": q.Fill(m, noise(4)),
 			"short write": q.Write(t.Context(), m, noise(3)), "long read": q.Read(t.Context(), noise(259), m),
 			"no stream": testutil.ErrOf(dev.WrapQueue(12345)), "per-thread stream": testutil.ErrOf(dev.WrapQueue(2)),
 		})

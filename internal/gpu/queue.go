@@ -7,7 +7,8 @@ import (
 	"sync/atomic"
 )
 
-const maxPatternBytes = 128
+// MaxPatternBytes bounds a fill's pattern.
+const MaxPatternBytes = 4096
 
 // QueueOptions is device.QueueOptions.
 type QueueOptions struct{ HighPriority bool }
@@ -97,9 +98,9 @@ func (q *Queue) checkSized(m Memory, size int64) error {
 
 // Fill is device.Queue.Fill.
 func (q *Queue) Fill(dst Memory, pattern []byte) error {
-	if len(pattern) == 0 || len(pattern) > maxPatternBytes || dst.size%int64(len(pattern)) != 0 {
+	if len(pattern) == 0 || len(pattern) > MaxPatternBytes || dst.size%int64(len(pattern)) != 0 {
 		return Invalidf("fill %d bytes with a pattern of %d: it must have 1 to %d bytes and divide the size",
-			dst.size, len(pattern), maxPatternBytes)
+			dst.size, len(pattern), MaxPatternBytes)
 	}
 	return q.use(dst, dst.size, func() error { return q.native.Fill(dst, pattern) })
 }

@@ -17,6 +17,8 @@ const (
 	// openclSeedBytes is about how much of a fill is written from the host, where
 	// the driver cannot fill.
 	openclSeedBytes = 64 << 10
+	// openclPatternBytes is the longest pattern that OpenCL takes.
+	openclPatternBytes = 128
 	// openclMaxCommands bounds the commands that a driver holds for one queue.
 	openclMaxCommands = 1024
 )
@@ -130,7 +132,7 @@ func (q *openclQueue) Fill(dst gpu.Memory, pattern []byte) error {
 // openclFill doubles a seed where the pattern or its place is not one that OpenCL takes.
 func openclFill(on cl.Queue, dst openclSpan, pattern []byte) error {
 	period := int64(len(pattern))
-	if bits.OnesCount64(uint64(period)) == 1 && dst.offset%period == 0 {
+	if period <= openclPatternBytes && bits.OnesCount64(uint64(period)) == 1 && dst.offset%period == 0 {
 		return on.Fill(dst.buffer, dst.offset, dst.size, pattern)
 	}
 	seed := bytes.Repeat(pattern, int(min(dst.size, openclSeedBytes)/period))
