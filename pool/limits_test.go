@@ -29,6 +29,12 @@ func TestOutOfMemorySaysHowThingsStand(t *testing.T) {
 	})
 }
 
+func TestOutOfMemoryNamesTheRounding(t *testing.T) {
+	r := newRig(t, devicetest.Open(t, "host"), device.Local, pool.Options{LimitBytes: 699_050})
+	testutil.WantError(t, testutil.ErrOf(r.Alloc(t.Context(), 699_050, nil)), device.ErrOutOfMemory, "counts as 699,136 bytes", "multiple of 256")
+	r.free(r.alloc(698_880, nil))
+}
+
 func TestAFullUpstreamGetsIdleSegmentsBackAndIsAskedForLess(t *testing.T) {
 	each(t, func(t *testing.T, dev *device.Device) {
 		r := newRig(t, dev, device.Local, pool.Options{})

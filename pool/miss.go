@@ -171,7 +171,11 @@ func (p *Pool) outOfMemory(r *request) error {
 	if r.refusal != nil {
 		return fmt.Errorf("pool: %s: %w", state, r.refusal)
 	}
-	return fmt.Errorf("pool: %s: %w at the limit of %s", state, device.ErrOutOfMemory, bytesText(p.opts.LimitBytes))
+	limit := bytesText(p.opts.LimitBytes)
+	if left := p.opts.LimitBytes - p.stats.UsedBytes; r.asked <= left && left < r.size {
+		limit += fmt.Sprintf(", since the block counts as %s: sizes are rounded up to a multiple of %d", bytesText(r.size), alignment)
+	}
+	return fmt.Errorf("pool: %s: %w at the limit of %s", state, device.ErrOutOfMemory, limit)
 }
 
 // bytesText is exact, since rounded sizes can seem to add up when they do not.
