@@ -256,3 +256,30 @@ def test_passing_keys_on_does_not_rule_out_a_fork(agent):
     sent = pickle.dumps((agent.address, region.ranges([3, 1], 1))).hex()
     done = run_python(source, sent, PYTHONWARNINGS="ignore::DeprecationWarning")
     assert (done.stdout.split(), done.stderr) == (["b'db'"] + ["refused"] * 4, "")
+
+
+def test_a_forked_child_keeps_no_port_and_no_mapping(agent):
+    source = """
+        import os, sys, telpher
+        agent = telpher.transfer.Agent(listen="127.0.0.1:0")
+        local, viewed = agent.alloc(8), agent.alloc(8).memory()
+        viewed[0] = 7
+        endpoint, tcp = agent.connect(sys.argv[1]), agent.connect(sys.argv[1], path="tcp")
+        assert endpoint.route(local, key := telpher.transfer.Key(sys.argv[2])).path == "shm"
+        tcp.get(local, key).wait()
+        if os.fork() == 0:
+            links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            kept = [link for link in links if "socket:" in link or "memfd:" in link]
+            mapped = open("/proc/self/maps").read().count("telpher-region")
+            print(str(agent.address).removeprefix("telpher://"), len(kept), mapped, viewed[0], flush=True)
+        sys.stdin.read()
+    """
+    region = agent.alloc(8, "read-write")
+    command = [sys.executable, "-Wignore", "-c", textwrap.dedent(source), agent.address.reveal(), str(region.key)]
+    with subprocess.Popen(command, text=True, stdin=PIPE, stdout=PIPE, stderr=PIPE) as parent:
+        listen, *inherited = parent.stdout.readline().split()
+        parent.kill()
+        parent.wait()
+        assert inherited == ["0", "1", "7"], "descriptors, mappings, and a byte of the view"
+        region.close(timeout=PATIENCE)
+        transfer.Agent(listen=listen).close()

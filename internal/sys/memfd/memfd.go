@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 )
 
 // Create returns size bytes whose size is sealed, since one process could otherwise shrink them and crash the others.
@@ -17,6 +19,7 @@ func Create(name string, size int64) (*os.File, error) {
 		return nil, err
 	}
 	file := os.NewFile(uintptr(fd), name)
+	nofork.Mark(file)
 	// The mode keeps another user who is given a read-only descriptor from reopening it to write.
 	if err = errors.Join(file.Truncate(size), file.Chmod(0o400)); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
@@ -27,8 +30,9 @@ func Create(name string, size int64) (*os.File, error) {
 	return file, nil
 }
 
-// Map maps the first size bytes of a memfd, unless they could vanish.
+// Map maps the first size bytes of a memfd, unless they could vanish. A forked child inherits neither the mapping nor the descriptor.
 func Map(file *os.File, size int64, writable bool) ([]byte, error) {
+	nofork.Mark(file)
 	info, err := file.Stat()
 	if err != nil {
 		return nil, err
@@ -46,5 +50,6 @@ func Map(file *os.File, size int64, writable bool) ([]byte, error) {
 		return nil, fmt.Errorf("mmap: %w", err)
 	}
 	_ = unix.Madvise(b, unix.MADV_HUGEPAGE) // only a hint
+	_ = unix.Madvise(b, unix.MADV_DONTFORK) // fails only for a range that is not mapped
 	return b, nil
 }

@@ -4,17 +4,20 @@ import ctypes
 import importlib
 import mmap
 import os
-import weakref
 from typing import Any
 
 from .. import _abi
 from .._errors import Error, InvalidError
-from .._lifetime import RegionCloser
+from .._library import library
+from .._lifetime import RegionCloser, when_dropped
 from .._tensors import Strided, gpu_of, pages_in
 from ._arrays import memory_of, offsets, runs
 from ._span import Key, Span, Spannable
 
 _MREMAP_MAYMOVE = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mremap.restype = ctypes.c_ssize_t
 
 
 class Region(Spannable):
@@ -85,7 +88,12 @@ class Region(Spannable):
         """Returns the bytes of a region from Agent.alloc. They stay valid for as long as anything refers to them."""
         if self._allocated is None:
             raise InvalidError("the region is not from Agent.alloc, or is closed")
-        return memoryview(self._allocated).cast("B") if self.size else memoryview(bytearray())
+        if not self.size:
+            return memoryview(bytearray())
+        library()  # A forked child may lack the mapping.
+        # The caller's views are the caller's in a forked child too, where they would otherwise crash it.
+        _libc.madvise(self._allocated, ctypes.c_size_t(self.size), mmap.MADV_DOFORK)
+        return memoryview(self._allocated).cast("B")
 
     def tensor(self, dtype: Any = None) -> Any:
         """Is memory as a PyTorch tensor of one dimension, by default of uint8."""
@@ -119,12 +127,10 @@ def _map_again(address: int, size: int) -> ctypes.Array[ctypes.c_uint8]:
     """Returns a second mapping of shared memory. The library ends its own with the region, whatever views remain."""
     if size == 0:
         return (ctypes.c_uint8 * 0)()
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mremap.restype = ctypes.c_ssize_t
     length = ctypes.c_size_t(-(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
-    mapped = libc.mremap(ctypes.c_void_p(address), ctypes.c_size_t(0), length, _MREMAP_MAYMOVE)
+    mapped = _libc.mremap(ctypes.c_void_p(address), ctypes.c_size_t(0), length, _MREMAP_MAYMOVE)
     if mapped == -1:
         raise Error(f"mapping {size} bytes of shared memory: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_uint8 * size).from_address(mapped)
-    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(mapped), length).atexit = False
+    when_dropped(memory, _libc.munmap, ctypes.c_void_p(mapped), length)
     return memory

@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
@@ -56,6 +57,7 @@ func Listen(address string, c Config) (*Listener, error) {
 }
 
 func serve(socket net.Listener, c Config) *Listener {
+	nofork.Mark(socket)
 	l := &Listener{socket: socket, config: c, tls: c.Identity.serverTLS(), conns: map[Token]*Conn{}}
 	l.running.Go(l.accept)
 	return l

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/telpher-io/telpher/internal/sys/fdlimit"
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
@@ -29,6 +30,7 @@ func (c *carrier) Read(p []byte) (int, error)  { return c.via.Read(p) }
 func (c *carrier) Write(p []byte) (int, error) { return c.via.Write(p) }
 
 func newStream(socket net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) *Stream {
+	nofork.Mark(socket)
 	under := &carrier{Conn: socket, via: socket}
 	return &Stream{Conn: side(under, config), carrier: under}
 }

@@ -11,13 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/sys/fdlimit"
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
 const maxParcelBytes = 256
 
-// goodbye tells a desk that its peer has unmapped and lives on. Closing alone would
-// not, and would do nothing while a forked child has the socket too.
+// goodbye tells a desk that its peer has unmapped and lives on. Closing alone would not.
 var goodbye = []byte{1}
 
 // collect fetches a ticket's parcel. The caller has to call giveBack once it has nothing of it mapped.
@@ -39,7 +39,7 @@ func collect(ctx context.Context, ticket []byte, excess string) (p parcel, giveB
 	if err != nil {
 		return p, nil, fault.Errorf(fault.ErrNoPath, "%v", err)
 	}
-	if excess != "" && !isSameUser(conn) {
+	if nofork.Mark(conn); excess != "" && !isSameUser(conn) {
 		conn.Close()
 		return p, nil, fault.Errorf(fault.ErrNoPath, "the peer is another user, and %s: demand the path if that is fine", excess)
 	}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/sys/fdlimit"
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
@@ -103,6 +104,7 @@ func (d *desk) open() (err error) {
 	if d.listener, err = net.ListenUnix(address.Net, address); err != nil {
 		return err
 	}
+	nofork.Mark(d.listener)
 	d.waiting = map[secret]*deposit{}
 	d.closing, d.stop = context.WithCancel(context.Background())
 	d.running.Go(d.accept)
@@ -130,6 +132,7 @@ func (d *desk) accept() {
 }
 
 func (d *desk) serve(conn *net.UnixConn, strangers <-chan struct{}) {
+	nofork.Mark(conn)
 	defer conn.Close()
 	defer context.AfterFunc(d.closing, func() { conn.Close() })()
 	var token secret

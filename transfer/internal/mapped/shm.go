@@ -71,8 +71,6 @@ func (*shm) attach(ctx context.Context, area memory.Description, ticket []byte, 
 		giveBack()
 		return nil, fault.Errorf(fault.ErrNoPath, "mapping the peer's region: %v", err)
 	}
-	// A forked child could write to the region after this process has given it back.
-	_ = unix.Madvise(b, unix.MADV_DONTFORK)
 	return &remote{area: memory.NewArea(area, memory.Backing{Bytes: b}), unmap: func() {
 		_ = unix.Munmap(b) // fails only for a range that is not mapped
 		giveBack()
