@@ -192,3 +192,19 @@ def test_changes_to_the_environment_are_seen(make):
                 print("later" in str(error))
     """
     assert run_python(source, TELPHER_LOG="first").stdout == "True\nNone\n"
+
+
+def test_a_forked_child_keeps_no_arena_no_connection_and_no_lock(tmp_path, ram_server):
+    source = """
+        own = telpher.Cache(ram_bytes=RAM_BYTES, dirs=sys.argv[1])
+        client = telpher.Cache(server=sys.argv[2])
+        attach(client, random_pages())[1].store(chunks(range(8))).wait()
+        if os.fork() == 0:
+            links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            print([link for link in links if "socket:" in link or "memfd:" in link or link == sys.argv[1]])
+            print(open("/proc/self/maps").read().count("telpher-arena"))
+            sys.exit()
+        assert os.wait()[1] == 0
+    """
+    done = run_python(source, tmp_path, ram_server.socket, PYTHONWARNINGS="ignore::DeprecationWarning")
+    assert done.stdout.split() == ["[]", "0"]

@@ -12,6 +12,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 )
 
 // Dial opens a session and maps the server's arena. If a later attempt may
@@ -28,6 +29,7 @@ func Dial(ctx context.Context, path string) (proto.Session, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("%w: %w", proto.ErrUnavailable, err)
 	}
+	nofork.Mark(conn)
 	s := &Session{
 		path: path, conn: conn.(*net.UnixConn), done: make(chan struct{}),
 		calls: map[uint64]chan<- Message{}, deliveries: map[uint64]func(proto.Grant){},

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 )
 
 // OS is the machine's FS.
@@ -113,6 +115,7 @@ func (OS) LockDir(dir string, exclusive bool) (unlock func(), err error) {
 	if err != nil {
 		return nil, err
 	}
+	nofork.Mark(folder)
 	how := unix.LOCK_SH
 	if exclusive {
 		how = unix.LOCK_EX
