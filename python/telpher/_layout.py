@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _abi
 from ._errors import InvalidError
+from ._fixed import fixed
 from ._identity import DescribedGroup, Identity
 from ._tensors import Strided, Tensors, pages_in, writable
 
@@ -43,7 +44,7 @@ class Layout:
         return self._tensors[0].device
 
     def _add(self, name: str, given: Any) -> Strided:
-        self._tensors.append(tensor := writable(name, given))
+        self._tensors.append(tensor := fixed(writable(name, given)))
         if tensor.device != self.device:
             raise InvalidError(f"{name} is on {tensor.device}, and the first tensor on {self.device}")
         return tensor

@@ -1,4 +1,5 @@
 import re
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -117,3 +118,34 @@ def test_import_needs_no_other_package_and_loads_no_library():
         print({"numpy", "torch"} & set(sys.modules), "libtelpher" in Path("/proc/self/maps").read_text())
     """
     assert run_python(source).stdout == "set() False\n"
+
+
+@pytest.fixture(params=["attached", "registered"])
+def lend(request, ram_cache, agent):
+    return agent.register if request.param == "registered" else lambda tensor: attach(ram_cache, tensor)[1]
+
+
+def test_a_lent_tensor_cannot_be_resized_until_its_last_user_has_closed(need, device, lend):
+    tensor = need("torch").ones(16, 64, device=device)
+    address, first, second = tensor.data_ptr(), lend(tensor), lend(tensor[8:])
+    for user in first, second:
+        for resize in lambda: tensor[:].resize_(1 << 20), lambda: tensor.untyped_storage().resize_(0):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                resize()
+        assert tensor.data_ptr() == address
+        user.close()
+    assert tensor.resize_(1 << 20)[:1024].eq(1).all()
+
+
+@pytest.mark.parametrize("given", [lambda tensor: tensor, lambda tensor: tensor.numpy()[8:]], ids=["itself", "array"])
+def test_a_lent_tensor_is_not_moved_to_shared_memory(need, lend, given):
+    tensor = need("torch").ones(16, 64)
+    address = tensor.data_ptr()
+    with lend(given(tensor)):
+        for share in tensor.share_memory_, lambda: ForkingPickler.dumps(tensor):
+            with pytest.raises(telpher.InvalidError, match="registered or attached"):
+                share()
+        assert tensor.data_ptr() == address
+    address = tensor.share_memory_().data_ptr()
+    with lend(tensor):
+        assert tensor.untyped_storage().share_memory_().data_ptr() == address

@@ -1,7 +1,6 @@
 import array
 import mmap
 import os
-import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from .. import _abi
 from .._errors import InvalidError
+from .._fixed import fixed
 from .._library import interruptibly, library, slices
 from .._lifetime import root_closer
 from .._tensors import Strided
@@ -99,7 +100,7 @@ class Agent:
         `access` lets peers read it, write it or both. The agent's own requests need none. On a GPU, this waits for
         the current stream, whose work may still use memory that PyTorch has just handed out again.
         """
-        memory, rights = memory_of("the tensor", tensor), _access(access)
+        memory, rights = fixed(memory_of("the tensor", tensor)), _access(access)
         if (size := 0 if 0 in memory.shape else memory.dense_bytes(0)) is None:
             advice = "register its base, and use pages or span_of"
             raise InvalidError(f"{memory.describe('the tensor')}, so it is not dense: {advice}")
