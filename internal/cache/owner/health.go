@@ -63,7 +63,7 @@ func (t *openTier) judge(term context.Context, err error) {
 		limit = maxDirFailures
 	}
 	switch {
-	case term.Err() != nil || vfs.IsShortage(err) || vfs.IsFull(err):
+	case term.Err() != nil || vfs.IsShortage(err) || vfs.IsFull(err) || tier.IsBusy(err):
 	case err == nil || errors.Is(err, proto.ErrNotFound) || errors.Is(err, proto.ErrCorrupt):
 		t.failures = 0
 	default:

@@ -29,6 +29,16 @@ func (o outage) Unwrap() error { return o.error }
 // IsOutage reports whether err wraps an Outage.
 func IsOutage(err error) bool { return errors.As(err, new(outage)) }
 
+// Busy marks an error as that of a tier which works, but has asked for less. The owner does not hold it against the tier.
+func Busy(err error) error { return busy{err} }
+
+type busy struct{ error }
+
+func (b busy) Unwrap() error { return b.error }
+
+// IsBusy reports whether err wraps a Busy.
+func IsBusy(err error) bool { return errors.As(err, new(busy)) }
+
 // IsFault reports whether err is a broken drive's or mount's, and not a user's mistake.
 func IsFault(err error) bool {
 	faults := []error{unix.EIO, unix.EROFS, unix.ENXIO, unix.ENODEV, unix.ESTALE, unix.ENOTCONN, unix.EUCLEAN, context.DeadlineExceeded}
