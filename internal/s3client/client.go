@@ -35,6 +35,7 @@ type Client struct {
 	location
 	chain     *chain
 	transport *transport
+	heads     throttle
 }
 
 // New sends no request.
@@ -44,7 +45,7 @@ func New(config Config) (*Client, error) {
 		return nil, err
 	}
 	secure := where.endpoint.Scheme == "https"
-	c := &Client{location: where, chain: &chain{sources: func() []source { return sources(config, os.Getenv) }}}
+	c := &Client{location: where, heads: throttle{window: firstWindow}, chain: &chain{sources: func() []source { return sources(config, os.Getenv) }}}
 	if c.transport, err = newTransport(secure); err != nil {
 		return nil, err
 	}

@@ -40,6 +40,10 @@ func locate(c Config, getenv func(string) string) (l location, err error) {
 		return l, fmt.Errorf("the S3 endpoint: %w", err)
 	}
 	l.region = strings.TrimSpace(cmp.Or(c.Region, getenv("AWS_REGION"), getenv("AWS_DEFAULT_REGION")))
+	if s3utils.IsS3ExpressBucket(l.Bucket) && s3utils.IsAmazonEndpoint(*l.endpoint) && !s3utils.IsAmazonExpressRegionalEndpoint(*l.endpoint) {
+		return l, fmt.Errorf("%q is a directory bucket (S3 Express), which %s does not serve: give the endpoint s3express-control.%s.amazonaws.com, or use a general purpose bucket",
+			l.Bucket, l.endpoint.Host, cmp.Or(l.region, "REGION"))
+	}
 	return l, nil
 }
 

@@ -1,6 +1,7 @@
 package s3client
 
 import (
+	"context"
 	"crypto/x509"
 	"fmt"
 	"io"
@@ -57,6 +58,9 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		t.failure.Store("status " + response.Status)
 	default:
 		t.failure.Store("")
+	}
+	if stop, ok := request.Context().Value(onThrottle{}).(context.CancelCauseFunc); ok && err == nil && isThrottling(response.StatusCode) {
+		stop(ErrThrottled)
 	}
 	return response, err
 }

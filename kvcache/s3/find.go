@@ -2,19 +2,15 @@ package s3
 
 import (
 	"context"
-	"path"
 	"slices"
 	"time"
 
-	"github.com/minio/minio-go/v7"
-
-	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 const (
-	// maxAhead bounds the requests of one Find, and maxQuestions those of all.
+	// maxAhead bounds the keys that one Find asks for at once, and maxQuestions those of all.
 	maxAhead     = 64
 	maxQuestions = 256
 	// lingering lets the requests beyond a miss finish, since cancelling one costs its connection.
@@ -58,7 +54,7 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 			pending = append(pending, s.ask(asking, slices.Clone(q.Shelves), q.Keys[next]))
 		case a := <-oldest:
 			if a.err != nil {
-				return found, s.client.Explain(ctx, "looking up", a.err)
+				return found, s.explain(ctx, "looking up", a.err)
 			}
 			if !a.whole && !q.Each {
 				return found, nil
@@ -67,7 +63,7 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 		}
 	}
 	if len(found) < len(q.Keys) {
-		return found, s.client.Explain(ctx, "looking up", ctx.Err())
+		return found, s.explain(ctx, "looking up", ctx.Err())
 	}
 	return found, nil
 }
@@ -81,33 +77,4 @@ func (s *store) ask(ctx context.Context, shelves []proto.Shelf, key proto.Key) c
 		reply <- answer{whole, err}
 	}()
 	return reply
-}
-
-func (s *store) isWhole(ctx context.Context, shelves []proto.Shelf, key proto.Key) (bool, error) {
-	if len(shelves) == 1 && shelves[0].Ranks == 1 {
-		// A HEAD is quicker and cheaper than a listing.
-		_, err := s.client.StatObject(ctx, s.client.Bucket, s.object(proto.Part{Shelf: shelves[0], Key: key}), minio.StatObjectOptions{})
-		if isMissing(err) {
-			return false, nil
-		}
-		return err == nil, err
-	}
-	listed, ranks := map[proto.Namespace]bool{}, map[proto.Shelf]uint64{}
-	for _, shelf := range shelves {
-		if !listed[shelf.Namespace] {
-			listed[shelf.Namespace] = true
-			err := s.client.List(ctx, s.folder(shelf.Namespace, key), s.pageKeys, func(name string, _ int64) {
-				if part, ok := format.ParseName(path.Base(name)); ok && s.object(part) == name {
-					ranks[part.Shelf] |= 1 << part.Rank
-				}
-			})
-			if err != nil {
-				return false, err
-			}
-		}
-		if ranks[shelf] != shelf.AllRanks() {
-			return false, nil
-		}
-	}
-	return true, nil
 }

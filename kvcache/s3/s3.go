@@ -70,7 +70,7 @@ type store struct {
 	client *s3client.Client
 	log    *slog.Logger
 	ranges *turnstile
-	// questions has a token for each lookup request. Those may outlast their Find, but not life.
+	// questions has a token for each key that is asked for. Those may outlast their Find, but not life.
 	questions chan struct{}
 	life      context.Context
 	end       context.CancelFunc

@@ -201,30 +201,6 @@ func TestRequestsOfALookup(t *testing.T) {
 	}
 }
 
-func TestRanksAreListedInPages(t *testing.T) {
-	s, part := newSite(t), partOf(1)
-	part.Shelf.Ranks = 7
-	q := tier.Query{Shelves: []proto.Shelf{part.Shelf}, Keys: []proto.Key{part.Key}}
-	// The last rank is there under another key, and in a folder further down.
-	part.Rank = 6
-	folder := s.store.folder(part.Shelf.Namespace, part.Key)
-	s.upload(folder+"old/"+format.Name(part), []byte("junk"))
-	s.upload(folder+format.Name(proto.Part{Shelf: part.Shelf, Key: proto.Key{2}, Rank: 6}), []byte("junk"))
-	for part.Rank = range 7 {
-		if found := testutil.Must(s.store.Find(t.Context(), q))(t); len(found) != 0 {
-			t.Fatalf("found a chunk with %d of its 7 ranks", part.Rank)
-		}
-		testutil.Check(t, s.write(part, random(0, proto.PageBytes)))
-	}
-	for pageKeys, pages := range map[int]int64{2: 5, 1000: 1} {
-		s.store.pageKeys = pageKeys
-		requests := s.count()
-		if found := testutil.Must(s.store.Find(t.Context(), q))(t); len(found) != 1 || requests.Load() != pages {
-			t.Errorf("found %v with %d requests, want a hit with %d", found, requests.Load(), pages)
-		}
-	}
-}
-
 func TestRetriesAreBounded(t *testing.T) {
 	broken := func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		server.ServeHTTP(&halfway{ResponseWriter: w, reached: func() { panic(http.ErrAbortHandler) }}, r)

@@ -1,0 +1,151 @@
+package s3
+
+import (
+	"fmt"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/kvcache"
+)
+
+func slowDown(w http.ResponseWriter) {
+	w.WriteHeader(http.StatusServiceUnavailable)
+	fmt.Fprint(w, "<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>")
+}
+
+// refuse answers the chosen requests with SlowDown, and counts them.
+func (s *site) refuse(chosen func(*http.Request) bool) *atomic.Int64 {
+	refusals := new(atomic.Int64)
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if chosen(r) {
+			refusals.Add(1)
+			slowDown(w)
+		} else {
+			server.ServeHTTP(w, r)
+		}
+	})
+	return refusals
+}
+
+func TestAThrottledBurstOfLookupsLeavesTheTierUp(t *testing.T) {
+	const lookups = 256
+	s := newSite(t)
+	h := s.newHost(nil)
+	refusals := s.refuse(func(r *http.Request) bool { return r.Method == http.MethodHead })
+	var burst sync.WaitGroup
+	for i := range lookups {
+		burst.Go(func() {
+			match, err := h.namespace.Lookup(t.Context(), []kvcache.Key{{0xff, byte(i)}}, kvcache.LookupOptions{})
+			if err != nil || match.Prefix != 0 {
+				t.Errorf("a throttled lookup gave %v and %v", match, err)
+			}
+		})
+	}
+	burst.Wait()
+	if stats := h.stats(); stats.Down || stats.FailedLookups == 0 || refusals.Load() > lookups/2 {
+		t.Fatalf("after %d requests, the tier has %+v", refusals.Load(), stats)
+	}
+	testutil.Check(t, h.compute(h.chunks))
+	s.count()
+	s.newHost(nil).awaitHits(promptChunks, kvcache.S3)
+}
+
+func TestLookupsFitAServerThatTakesFewRequestsAtOnce(t *testing.T) {
+	s, q := newSite(t), query(100)
+	for _, key := range q.Keys {
+		testutil.Check(t, s.write(partOf(key[0]), random(0, proto.PageBytes)))
+	}
+	var running, refusals atomic.Int64
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		defer running.Add(-1)
+		if running.Add(1) > 8 {
+			refusals.Add(1)
+			slowDown(w)
+			return
+		}
+		time.Sleep(time.Millisecond)
+		server.ServeHTTP(w, r)
+	})
+	hitsAll := func() bool { found, _ := s.store.Find(t.Context(), q); return len(found) == len(q.Keys) }
+	testutil.Eventually(t, "a whole hit", hitsAll)
+	refusals.Store(0)
+	testutil.Eventually(t, "another", hitsAll)
+	if refusals.Load() > 20 {
+		t.Errorf("it has not slowed down: %d more requests were refused", refusals.Load())
+	}
+}
+
+func TestThrottledLoadsLeaveTheTierUp(t *testing.T) {
+	s := newSite(t)
+	first, second := s.newHost(nil), s.newHost(nil)
+	testutil.Check(t, first.compute(first.chunks))
+	second.awaitHits(promptChunks, kvcache.S3)
+	s.refuse(func(r *http.Request) bool { return r.Method == http.MethodGet })
+	second.chunks = second.chunks[:4]
+	_, err := second.load()
+	wantError(t, err, nil, "SlowDown")
+	testutil.Equal(t, "the tier is down", second.stats().Down, false)
+}
+
+func TestAListingGoesOnPastThrottledAndEmptyPages(t *testing.T) {
+	s, digest := newSite(t), proto.Namespace{0xab}
+	for split := range 7 {
+		r := proto.Record{Digest: digest, Split: fmt.Sprint(split)}
+		s.upload(s.store.recordObject(r.Name()), format.EncodeRecord(&r))
+	}
+	var requests atomic.Int64
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		switch requests.Add(1) {
+		case 2:
+			slowDown(w)
+		case 4:
+			// Amazon sends such pages where many objects have been removed.
+			fmt.Fprintf(w, "<ListBucketResult><IsTruncated>true</IsTruncated><NextContinuationToken>%s</NextContinuationToken></ListBucketResult>",
+				r.URL.Query().Get("continuation-token"))
+		default:
+			server.ServeHTTP(w, r)
+		}
+	})
+	testutil.Equal(t, "records", len(testutil.Must(s.store.ListRecords(t.Context(), new(digest.Stem())))(t)), 7)
+	testutil.Equal(t, "requests", requests.Load(), 4+2)
+
+	s.refuse(func(r *http.Request) bool { return r.URL.Query().Has("continuation-token") })
+	wantError(t, testutil.ErrOf(s.store.ListRecords(t.Context(), new(digest.Stem()))), nil, "SlowDown")
+}
+
+func TestALookupOfSeveralPartsListsNothing(t *testing.T) {
+	s := newSite(t)
+	q := tier.Query{Shelves: []proto.Shelf{partOf(1).Shelf, partOf(1).Shelf}, Keys: []proto.Key{{1}}}
+	q.Shelves[0].Ranks, q.Shelves[1].Ranks, q.Shelves[1].Group = 4, 2, 1
+	var heads atomic.Int64
+	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.Method == http.MethodHead {
+			heads.Add(1)
+		} else if r.Method == http.MethodGet {
+			t.Errorf("a lookup asked for %s", r.URL)
+		}
+		server.ServeHTTP(w, r)
+	})
+	find := func(hits int, requests int64) {
+		t.Helper()
+		heads.Store(0)
+		testutil.Equal(t, "hits", len(testutil.Must(s.store.Find(t.Context(), q))(t)), hits)
+		testutil.Equal(t, "requests", heads.Load(), requests)
+	}
+	requests := int64(1)
+	for _, shelf := range q.Shelves {
+		for rank := range shelf.Ranks {
+			find(0, requests)
+			testutil.Check(t, s.write(proto.Part{Shelf: shelf, Key: q.Keys[0], Rank: rank}, random(0, proto.PageBytes)))
+			requests = 6
+		}
+	}
+	find(1, 6)
+}
