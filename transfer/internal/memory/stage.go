@@ -90,6 +90,9 @@ func (s *Stage) Gather(spans []Span, done func(error)) { s.start(spanmover.ToHos
 // Scatter is Gather's opposite. The bytes are visible when done is called.
 func (s *Stage) Scatter(spans []Span, done func(error)) { s.start(spanmover.ToDevice, spans, done) }
 
+// Scarce reports whether fewer than half of the stages of its kind are free.
+func (s *Stage) Scarce() bool { return 2*len(s.shelf.free) < cap(s.shelf.free) }
+
 // Release gives the stage back, once.
 func (s *Stage) Release() { s.shelf.free <- s }
 

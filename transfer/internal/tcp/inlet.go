@@ -120,7 +120,7 @@ func (in *inlet) land(ctx context.Context, spans []memory.Span, size int64, h ho
 	switch staged := firstStaged(spans); {
 	case staged == nil && !crumbs(spans, size):
 		in.vectors = appendVectors(in.vectors[:0], spans)
-		landed, err := in.fill(in.vectors, size, in.patience())
+		landed, err := in.fill(in.vectors, size, in.transport.deadline(nil))
 		if clear(in.vectors); errors.Is(err, memory.ErrFault) {
 			// A copy that faults takes nothing from the stream.
 			h.release()
@@ -141,7 +141,7 @@ func (in *inlet) land(ctx context.Context, spans []memory.Span, size int64, h ho
 		stage.Release()
 	}
 	buffer := in.spare(size)
-	if got, err := in.fillBytes(buffer, in.patience()); errors.Is(err, errStalled) {
+	if got, err := in.fillBytes(buffer, in.transport.deadline(nil)); errors.Is(err, errStalled) {
 		return in.landLate(ctx, spans, buffer, got, h)
 	} else if err != nil {
 		return nil, err
@@ -149,10 +149,8 @@ func (in *inlet) land(ctx context.Context, spans []memory.Span, size int64, h ho
 	return shuttle(ctx, in.transport.env.Engine, buffer, spans, scatter), nil
 }
 
-func (in *inlet) patience() time.Time { return time.Now().Add(in.transport.patience) }
-
 func (in *inlet) landThrough(ctx context.Context, stage *memory.Stage, spans []memory.Span, size int64, h holder) (failed, broken error) {
-	got, err := in.fillBytes(stage.Bytes()[:size], in.patience())
+	got, err := in.fillBytes(stage.Bytes()[:size], in.transport.deadline(stage))
 	if errors.Is(err, errStalled) {
 		buffer := in.spare(size)
 		copy(buffer, stage.Bytes()[:got])

@@ -88,7 +88,7 @@ func (o *outlet) keepRest() (err error) {
 // flush sends the batch. It calls release as soon as it needs no borrowed memory, which is soon whatever the peer does.
 func (o *outlet) flush(release func()) error {
 	if o.borrows() {
-		err := o.send(time.Now().Add(o.transport.patience))
+		err := o.send(o.transport.deadline(o.stage))
 		stalled := errors.Is(err, errStalled)
 		if stalled {
 			err = o.keepRest()

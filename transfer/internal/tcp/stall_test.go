@@ -26,9 +26,12 @@ type stallRig struct {
 // stallBytes is more than the sockets on the way can swallow, so that a sender stalls in mid-frame too.
 const stallBytes = 12 * mib
 
-func newStallRig(t *testing.T, streams int, cleartext bool) *stallRig {
+func newStallRig(t *testing.T, streams int, cleartext bool, tune ...func(target *side)) *stallRig {
 	r := &stallRig{initiator: newSide(t, streams, cleartext), target: newSide(t, streams, cleartext)}
 	r.initiator.windowBytes = 2 * stallBytes
+	for _, change := range tune {
+		change(r.target)
+	}
 	r.Relay = testutil.NewRelay(t, r.target.listen(t))
 	r.link, r.word = r.initiator.connect(t, r.Address), r.target.host(make([]byte, 8))
 	r.add(t, 0)
@@ -166,7 +169,8 @@ func TestUnansweredAtomicEndsTheConnectionAndIsNotRepeated(t *testing.T) {
 
 func TestStalledPeersGiveStagesBack(t *testing.T) {
 	for _, direction := range []transport.Direction{transport.Put, transport.Get} {
-		r := newStallRig(t, 1, true)
+		// The last stage has to come back without the usual wait.
+		r := newStallRig(t, 1, true, func(target *side) { target.patience = time.Hour })
 		file := r.target.area(t, memory.File, filled('f', stallBytes))
 		hoardStages(t, r.target, file)
 		stalled := r.carrying(direction).StallAfter(100 * kib)

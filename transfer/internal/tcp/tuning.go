@@ -3,6 +3,8 @@ package tcp
 import (
 	"runtime"
 	"time"
+
+	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 
 type tuning struct {
@@ -13,7 +15,8 @@ type tuning struct {
 	windowBytes int64
 	maxRequests int
 	// patience is how long a frame may hold memory while it waits for the peer.
-	patience time.Duration
+	// While stages are scarce, one that holds a stage gets only scarcePatience, so slow peers leave the others half of them.
+	patience, scarcePatience time.Duration
 	// orphanTime is how long the frames of a failed write may stay unanswered.
 	orphanTime time.Duration
 	// A stream closes after between one and two idleTimes without a frame.
@@ -36,6 +39,7 @@ func defaultTuning() tuning {
 		windowBytes:    4 << 20,
 		maxRequests:    1 << 20,
 		patience:       20 * time.Millisecond,
+		scarcePatience: time.Millisecond,
 		orphanTime:     30 * time.Second,
 		idleTime:       15 * time.Second,
 		spin:           500 * time.Microsecond,
@@ -46,6 +50,14 @@ func defaultTuning() tuning {
 		t.lockSpin = 50 * time.Microsecond
 	}
 	return t
+}
+
+// deadline returns when a frame has to let go of its memory, and of its stage if it has one.
+func (t *tuning) deadline(stage *memory.Stage) time.Time {
+	if stage != nil && stage.Scarce() {
+		return time.Now().Add(t.scarcePatience)
+	}
+	return time.Now().Add(t.patience)
 }
 
 // stripe returns the size of a request's frames: even, and no smaller than it takes to spread the whole backlog.
