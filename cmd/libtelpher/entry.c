@@ -167,6 +167,10 @@ telpher_status telpher_get(telpher_handle endpoint_or_list, const telpher_post *
     ENTER(telpherGet(endpoint_or_list, (telpher_post *)post, job));
 }
 
+__attribute__((visibility("hidden"))) telpher_status move_for_python(telpher_handle on, telpher_post *post, int get, telpher_handle *job) {
+    ENTER(telpherMove(on, post, get, job));
+}
+
 telpher_status telpher_fetch_add(telpher_handle endpoint, const char *key, int64_t offset, uint64_t delta,
                                  int64_t timeout_ns, telpher_handle *job) {
     ENTER(telpherFetchAdd(endpoint, (char *)key, offset, delta, timeout_ns, job));

@@ -7,7 +7,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/kvcache"
@@ -54,6 +58,9 @@ func finished(handle C.telpher_handle, timeout C.int64_t) (*job, error) {
 	if err != nil {
 		return nil, err
 	}
+	if timeout != 0 && j.request != nil {
+		timeout = j.spin(timeout)
+	}
 	if timeout != 0 && !j.ended() {
 		ctx, cancel := within(timeout)
 		defer cancel()
@@ -66,6 +73,31 @@ func finished(handle C.telpher_handle, timeout C.int64_t) (*job, error) {
 		return nil, errPending
 	}
 	return j, nil
+}
+
+// spinTime is how long a wait for a transfer polls, since waking a thread takes about as long as a small one does.
+const spinTime = 100 * time.Microsecond
+
+// Polling may take a quarter of the cores.
+var (
+	maxSpinners = int32(runtime.GOMAXPROCS(0) / 4)
+	spinners    atomic.Int32
+)
+
+// spin returns what is left of the timeout. Unlike Request.Wait it never yields to a goroutine, which would put the caller's thread to sleep.
+func (j *job) spin(timeout C.int64_t) C.int64_t {
+	defer spinners.Add(-1)
+	if spinners.Add(1) > maxSpinners || timeout > 0 && time.Duration(timeout) <= spinTime {
+		return timeout
+	}
+	began := time.Now()
+	for !j.ended() && time.Since(began) < spinTime {
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	}
+	if timeout < 0 {
+		return timeout
+	}
+	return max(timeout-C.int64_t(time.Since(began)), 0)
 }
 
 func (j *job) ended() bool {

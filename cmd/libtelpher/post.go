@@ -29,15 +29,30 @@ func telpherGet(handle C.telpher_handle, p *C.telpher_post, out *C.telpher_handl
 	return post(handle, p, true, out)
 }
 
-func post(handle C.telpher_handle, p *C.telpher_post, get bool, out *C.telpher_handle) C.telpher_status {
-	return create(out, func() (object, error) {
-		target, handleErr := find[poster](handle, "endpoint or list")
-		postErr := checkSize("post", p)
-		if err := cmp.Or(handleErr, postErr); err != nil {
-			return nil, err
+// telpherMove is a put or a get for the Python package. One that has already succeeded gets the handle 0, which spares a poll and a free.
+//
+//export telpherMove
+func telpherMove(handle C.telpher_handle, p *C.telpher_post, get C.int, out *C.telpher_handle) C.telpher_status {
+	return serve(func() error {
+		j, err := startPost(handle, p, get != 0)
+		if *out = 0; err == nil && (!j.ended() || j.request.Wait(context.Background()) != nil) {
+			*out = register(j)
 		}
-		return target.post(p, get)
+		return err
 	})
+}
+
+func post(handle C.telpher_handle, p *C.telpher_post, get bool, out *C.telpher_handle) C.telpher_status {
+	return create(out, func() (object, error) { return startPost(handle, p, get) })
+}
+
+func startPost(handle C.telpher_handle, p *C.telpher_post, get bool) (*job, error) {
+	target, handleErr := find[poster](handle, "endpoint or list")
+	postErr := checkSize("post", p)
+	if err := cmp.Or(handleErr, postErr); err != nil {
+		return nil, err
+	}
+	return target.post(p, get)
 }
 
 func (e *endpoint) post(p *C.telpher_post, get bool) (*job, error) {

@@ -1,4 +1,4 @@
-// The Python package's way to telpher_store and telpher_load, and no part of the C ABI.
+// The Python package's way to stores, loads, puts and gets, and no part of the C ABI.
 // Packing a request in Python and passing it through ctypes takes much longer.
 
 #include <stdlib.h>
@@ -151,4 +151,25 @@ PyObject *telpherPythonSubmit(void) {
              (group = PyUnicode_InternFromString("group")) && (blocks = PyUnicode_InternFromString("blocks")) &&
              (first_block = PyUnicode_InternFromString("first_block")) && (rows = PyUnicode_InternFromString("rows"));
     return ok ? PyCFunction_NewEx(&method, NULL, NULL) : NULL;
+}
+
+telpher_status move_for_python(telpher_handle on, telpher_post *post, int get, telpher_handle *job);
+
+// move(endpoint or list, get, a packed telpher_post) returns the job's handle, 0 if it has already succeeded, or a negative status.
+static PyObject *move(PyObject *self, PyObject *arguments) {
+    PyObject *packed = PyTuple_GetItem(arguments, 2);
+    char *post;
+    ssize_t size;
+    if (!packed || PyBytes_AsStringAndSize(packed, &post, &size)) return NULL;
+    long on = PyLong_AsLong(PyTuple_GetItem(arguments, 0)), get = PyLong_AsLong(PyTuple_GetItem(arguments, 1));
+    if (PyErr_Occurred() || (size != sizeof(telpher_post) && !PyErr_BadArgument())) return NULL;
+    telpher_handle job;
+    telpher_status status = move_for_python(on, (telpher_post *)post, get, &job);
+    return PyLong_FromLong(status < 0 ? status : (long)job);
+}
+
+// Returns move as a Python function. The caller holds the GIL.
+PyObject *telpherPythonMove(void) {
+    static PyMethodDef method = {"move", move, METH_VARARGS, NULL};
+    return PyCFunction_NewEx(&method, NULL, NULL);
 }

@@ -36,6 +36,8 @@ class Library:
 
     submit: Callable[[int, bool, bool, bool, bool, int, tuple[object, ...]], int]
     """Packs chunks and calls store or load: see cmd/libtelpher/python.c."""
+    move: Callable[[int, bool, bytes], int]
+    """Starts a put or a get, likewise."""
 
     def __init__(self, path: Path) -> None:
         with_gil, without_gil = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
@@ -43,8 +45,8 @@ class Library:
             raise Error(f"{path} has ABI version {version}, and this package {_abi.ABI_VERSION}: install it again")
         self._message = with_gil.telpher_error_message
         self._message.restype = ctypes.c_char_p
-        with_gil.telpherPythonSubmit.restype = ctypes.py_object
-        self.submit = with_gil.telpherPythonSubmit()
+        with_gil.telpherPythonSubmit.restype = with_gil.telpherPythonMove.restype = ctypes.py_object
+        self.submit, self.move = with_gil.telpherPythonSubmit(), with_gil.telpherPythonMove()
         for dll, functions in (with_gil, _abi.NEVER_WAIT), (without_gil, _abi.MAY_WAIT):
             for name, arguments in functions.items():
                 function = dll["telpher_" + name]

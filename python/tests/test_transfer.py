@@ -231,3 +231,15 @@ def test_regions_of_no_bytes(agent, peer):
             assert region.size == transfer.Key(str(region.key)).size == 0
             endpoint.put(region, key, notify=b"nothing").wait()
             assert peer("agent.receive(60)").data == b"nothing"
+
+
+def test_a_copy_that_ends_within_its_post_takes_no_handle(agent, peer):
+    data, key = np.zeros(8, np.uint8), peer.offer(noise(8), shared=True)
+    region, endpoint = agent.register(data), agent.connect(peer.address)
+    whole = endpoint.prepare(region, key)
+    before = endpoint.flush()._handle
+    requests = [whole.get(), endpoint.get(region, key), whole.put(timeout=PATIENCE)]
+    assert endpoint.flush()._handle == before + 1
+    assert np.array_equal(data, noise(8))
+    assert len(set(requests)) == 3
+    assert {(request.cancel(), request.poll(), request.wait()) for request in requests} == {(None, True, None)}

@@ -76,12 +76,11 @@ class Endpoint:
         if len(here) != 1 or len(there) != 1 or here[0]._listed or there[0]._listed:
             # Dropping the list closes it, which leaves the request alone.
             return self.prepare(here, there)._post(get, None, None, notify, timeout, stream)
-        lib, region = library(), self._region(here[0])
+        region = self._region(here[0])
         if get and not region._writable:
             raise InvalidError(f"a get into {region!r}, which is read-only")
         sides = here[0]._address, there[0]._address, 0, 0, 0, 0
-        job = post(lib.get if get else lib.put, self._handle, sides, region._gpu, notify, timeout, stream)
-        return Request(job, (self, region, there[0]._region))
+        return post(self._handle, get, sides, region._gpu, notify, timeout, stream, (self, region, there[0]._region))
 
     def _region(self, span: Span) -> Region:
         if not isinstance(region := span._region or self._regions.get(span._key), Region):

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import InvalidError
-from .._library import library
 from .._lifetime import free, when_dropped
 from ._arrays import int64s
 from ._region import Region
-from ._request import Request, post
+from ._request import WHOLE, Request, post
 from ._span import pointer
-
-_WHOLE = 0, 0, 0, 0, 0, 0
 
 
 class List:
@@ -57,14 +54,12 @@ class List:
     ) -> Request[None]:
         if get and self._read_only:
             raise InvalidError(f"a get into {self._read_only}, which is read-only")
-        sides = _WHOLE
+        sides = WHOLE
         if local is not None or remote is not None:
             here = None if local is None else int64s("local", local)
             there = None if remote is None else int64s("remote", remote)
             sides = 0, 0, pointer(here), len(here or b"") // 8, pointer(there), len(there or b"") // 8
-        lib, needed = library(), self._needed
-        job = post(lib.get if get else lib.put, self._handle, sides, self._gpu, notify, timeout, stream)
-        return Request(job, needed)
+        return post(self._handle, get, sides, self._gpu, notify, timeout, stream, self._needed)
 
     def close(self) -> None:
         """Releases what the list keeps, on a GPU too. Requests that were posted go on. Later calls do nothing."""

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from .. import _abi
@@ -11,6 +10,10 @@ from .._lifetime import JobHandle
 from .._tensors import raw_stream
 
 T = TypeVar("T")
+
+# The sides of a post that takes all of a list.
+WHOLE = 0, 0, 0, 0, 0, 0
+_WHOLE_POST = _abi.POST.pack(_abi.POST.size, *WHOLE, 0, 0, 0, 0, 0)
 
 
 class Request(JobHandle, Generic[T]):
@@ -54,26 +57,53 @@ class Request(JobHandle, Generic[T]):
         return True
 
 
+class _Succeeded(Request[None]):
+    """A request that had succeeded when its post returned, and so has no handle."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        pass
+
+    def __del__(self, exiting: object = None) -> None:
+        pass
+
+    def poll(self) -> bool:
+        return True
+
+    def wait(self, timeout: float | None = None) -> None:
+        pass
+
+    def cancel(self) -> None:
+        pass
+
+
 def flush(owner: object, handle: int) -> Request[None]:
     lib = library()
     return Request(lib.create(lib.flush, handle), owner)
 
 
 def post(
-    start: Callable[..., int],
     handle: int,
+    get: bool,
     sides: tuple[int, ...],
     gpu: int | None,
     notify: Any,
     timeout: float | None,
     stream: Any,
-) -> int:
-    """Starts a put or a get, and returns its job. `sides` has the fields of telpher_post that say what moves."""
-    notification = None if notify is None else message(notify)
-    carried = (0, 0) if notification is None else (_abi.address(notification), len(notification))
-    following = (0, 1) if stream is False else (raw_stream(gpu, stream), 0)
-    packed = _abi.POST.pack(_abi.POST.size, *sides, *carried, _abi.limit("timeout", timeout), *following)
-    return library().create(start, handle, packed)
+    needed: object,
+) -> Request[None]:
+    """Starts a put or a get. `sides` has the fields of telpher_post that say what moves."""
+    if notify is None and timeout is None and gpu is None and stream is None:
+        packed = _WHOLE_POST if sides is WHOLE else _abi.POST.pack(_abi.POST.size, *sides, 0, 0, 0, 0, 0)
+    else:
+        notification = None if notify is None else message(notify)
+        carried = (0, 0) if notification is None else (_abi.address(notification), len(notification))
+        following = (0, 1) if stream is False else (raw_stream(gpu, stream), 0)
+        packed = _abi.POST.pack(_abi.POST.size, *sides, *carried, _abi.limit("timeout", timeout), *following)
+    if (job := (lib := library()).move(handle, get, packed)) < 0:
+        raise lib.error(job)
+    return Request(job, needed) if job else _Succeeded()
 
 
 def message(data: Any) -> bytes:
