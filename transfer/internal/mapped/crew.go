@@ -10,8 +10,11 @@ import (
 )
 
 const (
-	crewHelpers  = 3
-	crewShares   = 8
+	// A lone copy wakes firstHelpers. The others join in while copies follow each other, since a few cores cannot fill the memory's bus.
+	firstHelpers = 3
+	crewHelpers  = 11
+	crewShares   = 24
+	pageBytes    = 4 << 10
 	minCrewBytes = 512 << 10
 )
 
@@ -21,6 +24,14 @@ type crew struct {
 	helpers int
 	latest  atomic.Pointer[chore]
 	awake   [crewHelpers]atomic.Bool
+}
+
+// crewSize leaves a quarter of the cores to the rest of the program, and all to it where none can poll.
+func crewSize() int {
+	if memory.SpareCores == 0 {
+		return 0
+	}
+	return min(runtime.GOMAXPROCS(0)*3/4-1, crewHelpers)
 }
 
 // A chore is a copy whose shares go to whoever claims them.
@@ -37,14 +48,18 @@ func (c *crew) copy(l *list, direction transport.Direction) error {
 	if c.helpers == 0 || l.bytes < minCrewBytes {
 		return l.copyOnCPU(share{bytes: l.bytes}, direction)
 	}
-	job, shares := &chore{list: l, direction: direction}, l.cut((l.bytes+crewShares-1)/crewShares)
+	job, shares := &chore{list: l, direction: direction}, l.cut((l.bytes/crewShares/pageBytes+1)*pageBytes)
 	for i := range job.shares {
 		job.shares[i], _ = shares.next()
 	}
 	c.latest.Store(job)
 	defer c.latest.CompareAndSwap(job, nil)
-	for i := range c.helpers {
-		if c.awake[i].CompareAndSwap(false, true) {
+	helpers := c.helpers
+	if !c.awake[0].Load() {
+		helpers = min(helpers, firstHelpers, max(memory.SpareCores, 1))
+	}
+	for i := range helpers {
+		if !c.awake[i].Load() && c.awake[i].CompareAndSwap(false, true) {
 			go c.help(i)
 		}
 	}
@@ -68,7 +83,7 @@ func (c *crew) help(helper int) {
 func (c *chore) work(first int) {
 	for n := range crewShares {
 		i := (first + n) % crewShares
-		if c.claimed.Or(1<<i)&(1<<i) == 0 {
+		if c.claimed.Load()&(1<<i) == 0 && c.claimed.Or(1<<i)&(1<<i) == 0 {
 			c.errs[i] = c.copyOnCPU(c.shares[i], c.direction)
 			c.finished.Add(1)
 		}

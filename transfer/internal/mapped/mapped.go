@@ -13,7 +13,7 @@ import (
 // New returns the process, shm and cuda-ipc transports, in that order. They take nothing until they are used.
 func New(env transport.Env) ([]transport.Transport, error) {
 	c := &copier{engine: env.Engine, fileTurns: make(chan struct{}, maxFileCalls)}
-	c.crew.helpers = min(memory.SpareCores, crewHelpers)
+	c.crew.helpers = crewSize()
 	return []transport.Transport{
 		&process{base: base{copier: c}},
 		&shm{base: base{copier: c}},
