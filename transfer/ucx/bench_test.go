@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/transfer"
@@ -39,5 +40,34 @@ func BenchmarkRequests(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+// BenchmarkScatteredPages moves 16 MiB at once, and as pages that lie apart on both sides.
+func BenchmarkScatteredPages(b *testing.B) {
+	const page, count = 4 << 10, 4 << 10
+	for _, verb := range []string{"put", "get"} {
+		b.Run(verb, func(b *testing.B) {
+			r, target := withTargetProcess(b)
+			post, source := r.Put, r.local.Bytes()
+			if verb == "get" {
+				post, source = r.Get, target.memory
+			}
+			timed := func(local, remote transfer.Span) time.Duration {
+				rand.Read(source[:page])
+				began := time.Now()
+				testutil.Check(b, post(context.Background(), local, remote, transfer.PostOptions{}).Wait(context.Background()))
+				took := time.Since(began)
+				testutil.WantBytes(b, r.local.Bytes()[:page], target.memory[:page])
+				return took
+			}
+			var whole, scattered time.Duration
+			for b.Loop() {
+				whole += timed(r.local.Span(0, page*count), r.key.Span(0, page*count))
+				scattered += timed(r.local.Span(0, page).Strided(count, 2*page), r.key.Span(0, page).Strided(count, 3*page))
+			}
+			b.ReportMetric(float64(b.N*page*count)/float64(scattered), "GB/s")
+			b.ReportMetric(float64(whole)/float64(scattered), "of-contiguous")
+		})
 	}
 }

@@ -146,7 +146,7 @@ func (d *driver) postTurns() (posted bool, err error) {
 }
 
 func (d *driver) hasRoom() bool {
-	return len(d.session.flights) < maxFlights && d.session.bytesInFlight < maxBytesInFlight
+	return len(d.session.flights) < maxFlights && d.session.bytesInFlight < maxBytesInFlight && len(d.session.packs) < maxPacks
 }
 
 func (d *driver) postTurn(r *request) error {

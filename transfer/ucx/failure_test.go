@@ -134,7 +134,7 @@ func startInitiator(t *testing.T, kind string, target *agent, region *transfer.R
 func TestATargetOutlivesKilledInitiators(t *testing.T) {
 	target := newAgent(t, transfer.Options{})
 	region := target.region(t, 0)
-	for _, kind := range []string{"get", "put", "small-gets", "small-puts"} {
+	for _, kind := range []string{"get", "put", "small-gets", "small-puts", "packed-gets", "packed-puts"} {
 		for round := range 3 {
 			initiator := startInitiator(t, kind, target, region)
 			time.Sleep(time.Duration(5+10*round) * time.Millisecond)
@@ -213,12 +213,12 @@ func TestAPutWaitsForItsBytesToArrive(t *testing.T) {
 }
 
 func TestAFailedPutDoesNotOverwriteALaterOne(t *testing.T) {
-	for _, connection := range []string{"the same", "another"} {
+	for _, connection := range []string{"the same", "another", "tcp"} {
 		t.Run(connection, func(t *testing.T) {
 			s := newStall(t)
 			s.leavePutBehind(t)
-			if connection == "another" {
-				s.Endpoint = testutil.Must(s.initiator.Connect(t.Context(), s.address, transfer.EndpointOptions{Path: transfer.UCX}))(t)
+			if path, other := map[string]transfer.Path{"another": transfer.UCX, "tcp": transfer.TCP}[connection]; other {
+				s.Endpoint = testutil.Must(s.initiator.Connect(t.Context(), s.address, transfer.EndpointOptions{Path: path}))(t)
 			}
 			fillWith(s.local.Bytes()[:4096], 2)
 			testutil.Check(t, s.put(t.Context(), 0, 4096).Wait(t.Context()))
@@ -241,9 +241,10 @@ func TestALongListStaysOutOfUCXsHands(t *testing.T) {
 	s := newStall(t)
 	const count = 100_000
 	fillWith(s.memory, 1)
+	driver := s.initiator.link.driver
+	driver.post(func() { driver.session.packedBytes = 0 })
 	get := s.Get(t.Context(), s.local.Span(0, 8*count), s.key.Span(0, 8).Strided(count, 16), transfer.PostOptions{})
 	flights := make(chan int)
-	driver := s.initiator.link.driver
 	for n := 0; n < maxFlights; n = <-flights {
 		driver.post(func() { flights <- len(driver.session.flights) })
 	}

@@ -25,6 +25,7 @@ func (n *node) Link(peer transport.Peer) transport.Link { return &link{node: n, 
 // A remote is a ticket that UCX has been seen to accept.
 type remote struct {
 	ticketHeader
+	region    uint64
 	packedKey []byte
 	driver    *driver
 }
@@ -35,7 +36,7 @@ func (r *remote) Close() { r.driver.post(func() { r.driver.forget(r) }) }
 
 // Attach connects, so that a peer that UCX cannot reach is given another path.
 func (l *link) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
-	r := &remote{}
+	r := &remote{region: area.ID}
 	headerBytes, err := binary.Decode(ticket, binary.LittleEndian, &r.ticketHeader)
 	switch {
 	case err != nil || headerBytes == len(ticket):

@@ -41,7 +41,14 @@ func TestMain(m *testing.M) {
 
 // play is the other process. It prints one line when it is ready, and ends with its standard input.
 func play(role []string) error {
-	agent, err := transfer.NewAgent(transfer.Options{Transports: []transfer.Transport{New(Options{})}})
+	plugin := transport.Plug(func(env transport.Env) (transport.Transport, error) {
+		opened, err := open(env, Options{})
+		if err == nil && strings.HasPrefix(role[0], "small-") {
+			opened.(*node).packedBytes = 0
+		}
+		return opened, err
+	})
+	agent, err := transfer.NewAgent(transfer.Options{Transports: []transfer.Transport{plugin}})
 	if err != nil {
 		return err
 	}
@@ -87,7 +94,7 @@ func hammer(agent *transfer.Agent, local *transfer.Region, role []string) error 
 		"small-gets": func() *transfer.Request {
 			return endpoint.Get(ctx, scattered(local.Key()), scattered(key), transfer.PostOptions{})
 		},
-	}[role[0]]
+	}[strings.Replace(role[0], "packed-", "small-", 1)]
 	if err := post().Wait(ctx); err != nil {
 		return err
 	}

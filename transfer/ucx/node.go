@@ -25,7 +25,7 @@ const (
 	// askOpen has the target destroy the link's last worker, and those of any further ids,
 	// and answer with a new one's address.
 	askOpen byte = iota
-	// askReady tells the target that the workers are connected, before the first operation.
+	// askReady tells the target that the workers are connected, before the first operation. It answers with a byte if it takes packs.
 	askReady
 	// askInUse has the initiator answer with one byte if it has not given the session up, and otherwise with none.
 	askInUse
@@ -41,6 +41,8 @@ type node struct {
 	env     transport.Env
 	context *ucp.Context
 	*target
+	// packedBytes is fixed but for tests.
+	packedBytes int64
 
 	mu        sync.Mutex
 	inUse     map[uint64]bool
@@ -48,7 +50,7 @@ type node struct {
 }
 
 func newNode(env transport.Env, context *ucp.Context) *node {
-	n := &node{env: env, context: context, inUse: map[uint64]bool{}}
+	n := &node{env: env, context: context, packedBytes: maxPackedBytes, inUse: map[uint64]bool{}}
 	n.target = newTarget(n)
 	return n
 }
@@ -81,7 +83,7 @@ func (n *node) Answer(ctx context.Context, peer transport.Peer, question []byte)
 	case askOpen:
 		return n.serve(peer, ids[0], ids[1:])
 	case askReady:
-		return nil, n.ready(ctx, peer, ids[0])
+		return []byte{1}, n.ready(ctx, peer, ids[0])
 	case askStop:
 		n.stopSessions(ids)
 		return nil, nil

@@ -31,7 +31,7 @@ type request struct {
 	// started says that the present session has had some of its operations.
 	started  bool
 	finished bool
-	// cutShort is why some of its operations will never be posted.
+	// cutShort is why some of its operations will never be posted, or have been refused.
 	cutShort error
 	// drainBy is when its session is given up, if its context has ended.
 	drainBy time.Time
@@ -42,6 +42,9 @@ func (r *request) allPosted() bool { return r.piece == len(r.list.Pieces) }
 
 // post hands the next operation to UCX.
 func (r *request) post(s *session, locals registrations) (f flight, err error) {
+	if pieces := r.packable(s.packedBytes); len(pieces) > 1 {
+		return r.postPack(s, pieces)
+	}
 	piece := &r.list.Pieces[r.piece]
 	near, far := locals[r.list.Locals[piece.Local]].memory, r.list.Remotes[piece.Remote].(*remote)
 	key, err := s.keyOf(far)

@@ -3,6 +3,7 @@ package ucx
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"time"
 
 	"github.com/telpher-io/telpher/transfer/internal/fault"
@@ -23,11 +24,18 @@ type session struct {
 	// flights are the operations in UCX's hands, oldest first.
 	flights       []flight
 	bytesInFlight int64
+	// packedBytes is the longest piece that is packed, or 0 if the target takes no packs.
+	packedBytes int64
+	// packs are those without an answer, by number.
+	packs    map[uint32]*pack
+	lastPack uint32
 }
 
 // A flight is one operation, and the requests that are complete once it and all before it are.
 type flight struct {
 	operation ucp.Request
+	// pack, unless nil, has to be answered too.
+	pack      *pack
 	bytes     int64
 	completes []*request
 }
@@ -36,15 +44,17 @@ type flight struct {
 // An error that wraps fault.ErrNoPath says that UCX cannot connect agents that are otherwise well.
 func (n *node) connect(ctx context.Context, peer transport.Peer) (*session, error) {
 	ids := n.beginSession()
-	s := &session{node: n, id: ids[0], keys: map[*remote]ucp.Key{}}
+	s := &session{node: n, id: ids[0], keys: map[*remote]ucp.Key{}, packs: map[uint32]*pack{}}
 	address, err := n.ask(ctx, peer, askOpen, ids...)
 	if err == nil {
 		if err = s.shakeHands(ctx, address); err != nil {
 			err = fault.Errorf(fault.ErrNoPath, "UCX cannot connect to the peer: %v", err)
 		}
 		// Asking also after a failure tells a peer that UCX cannot reach from one that has died.
-		if _, lost := n.ask(ctx, peer, askReady, s.id); lost != nil {
+		if offer, lost := n.ask(ctx, peer, askReady, s.id); lost != nil {
 			err = lost
+		} else if len(offer) > 0 {
+			s.packedBytes = n.packedBytes
 		}
 	}
 	if err != nil {
@@ -59,6 +69,9 @@ func (s *session) shakeHands(ctx context.Context, address []byte) (err error) {
 		return fault.Invalidf("its address is empty")
 	}
 	if s.worker, err = s.node.context.NewWorker(); err != nil {
+		return err
+	}
+	if err = s.worker.Handle(s.takeAnswer); err != nil {
 		return err
 	}
 	if s.endpoint, err = s.worker.Connect(address); err != nil {
@@ -125,6 +138,12 @@ func (s *session) land() (f flight, landed bool, err error) {
 	if done, err := f.operation.Done(); !done || err != nil {
 		return f, false, err
 	}
+	if f.pack != nil {
+		if !f.pack.answered {
+			return f, false, nil
+		}
+		packBuffers.Put(f.pack.buffer)
+	}
 	f.operation.Free()
 	s.flights[0] = flight{}
 	s.flights = s.flights[1:]
@@ -150,4 +169,5 @@ func (s *session) close(midway bool) {
 	if s.worker != nil {
 		s.worker.Close()
 	}
+	runtime.KeepAlive(s) // Its flights have the packs, which UCX may have read until now.
 }

@@ -31,15 +31,27 @@ func newTarget(n *node) *target {
 // A server is the target's end of a session.
 type server struct {
 	*loop
+	unpacker
 	session uint64
 	peer    transport.Peer
 	worker  *ucp.Worker
 	unwatch func() bool
 }
 
-func (s *server) step() bool                  { return s.worker.Progress() }
+func (s *server) step() bool {
+	defer s.reap()
+	return s.worker.Progress()
+}
+
 func (s *server) awaits() (*ucp.Worker, bool) { return s.worker, false }
-func (s *server) finish()                     { s.worker.Close() }
+
+func (s *server) finish() {
+	for _, unsent := range s.sending {
+		unsent.operation.Free()
+	}
+	s.worker.Close()
+	s.sending = nil
+}
 
 // serve answers askOpen.
 func (t *target) serve(peer transport.Peer, session uint64, abandoned []uint64) ([]byte, error) {
@@ -56,7 +68,7 @@ func (t *target) serve(peer transport.Peer, session uint64, abandoned []uint64) 
 	case len(t.servers) >= maxServers:
 		return nil, fault.Errorf(fault.ErrNoPath, "the peer already serves %d others through UCX", maxServers)
 	}
-	s := &server{session: session, peer: peer}
+	s := &server{session: session, peer: peer, unpacker: unpacker{area: t.node.env.Area}}
 	address, err := s.start(t.node.context)
 	if err != nil {
 		return nil, fault.Errorf(fault.ErrNoPath, "the peer cannot start a UCX worker: %v", err)
@@ -70,7 +82,10 @@ func (s *server) start(context *ucp.Context) (address []byte, err error) {
 	if s.worker, err = context.NewWorker(); err != nil {
 		return nil, err
 	}
-	if address, err = s.worker.Address(); err == nil {
+	if err = s.worker.Handle(s.takePack); err == nil {
+		address, err = s.worker.Address()
+	}
+	if err == nil {
 		s.loop, err = newLoop()
 	}
 	if err != nil {

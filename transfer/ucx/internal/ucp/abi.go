@@ -9,6 +9,7 @@ const (
 	paramWorkersShared = 1 << 5
 	featureRMA         = 1 << 1
 	featureWakeup      = 1 << 4
+	featureMessages    = 1 << 6
 )
 
 type contextParams struct {
@@ -95,4 +96,30 @@ type requestParams struct {
 	memoryType        MemoryType
 	_                 uintptr
 	memh              uintptr
+}
+
+const (
+	handlerID       = 1 << 0
+	handlerFlags    = 1 << 1
+	handlerCallback = 1 << 2
+	handlerArgument = 1 << 3
+	wholeMessage    = 1 << 0
+	sendReply       = 1 << 0
+	sendEager       = 1 << 1
+)
+
+type handlerParams struct {
+	fieldMask uint64
+	id, flags uint32
+	cb, arg   uintptr
+}
+
+const (
+	receivedReplyEndpoint = 1 << 0
+	receivedRendezvous    = 1 << 17
+)
+
+type receiveParams struct {
+	recvAttr uint64
+	replyEp  uintptr
 }

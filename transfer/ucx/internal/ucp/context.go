@@ -57,7 +57,7 @@ func NewContext(settings map[string]string) (*Context, error) {
 	c := &Context{}
 	params := &contextParams{
 		fieldMask: paramFeatures | paramRequestInit | paramWorkersShared,
-		features:  featureRMA | featureWakeup, requestInit: clearRequest(), mtWorkersShared: 1,
+		features:  featureRMA | featureWakeup | featureMessages, requestInit: clearRequest(), mtWorkersShared: 1,
 	}
 	err := ucpInitVersion.try(oldestMajor, oldestMinor, uintptr(unsafe.Pointer(params)), config, uintptr(unsafe.Pointer(&c.handle)))
 	if err != nil {

@@ -32,11 +32,17 @@ var constants = map[string]int64{
 	"UCP_EP_CLOSE_FLAG_FORCE": closeForce, "offsetof(ucp_err_handler_t, arg)": 8,
 
 	"UCP_OP_ATTR_FIELD_FLAGS": opFlags, "UCP_OP_ATTR_FIELD_MEMORY_TYPE": opMemoryType, "UCP_OP_ATTR_FIELD_MEMH": opMemh,
+
+	"UCP_FEATURE_AM": featureMessages, "UCP_AM_FLAG_WHOLE_MSG": wholeMessage, "UCP_AM_SEND_FLAG_REPLY": sendReply, "UCP_AM_SEND_FLAG_EAGER": sendEager,
+	"UCP_AM_HANDLER_PARAM_FIELD_ID": handlerID, "UCP_AM_HANDLER_PARAM_FIELD_FLAGS": handlerFlags,
+	"UCP_AM_HANDLER_PARAM_FIELD_CB": handlerCallback, "UCP_AM_HANDLER_PARAM_FIELD_ARG": handlerArgument,
+	"UCP_AM_RECV_ATTR_FIELD_REPLY_EP": receivedReplyEndpoint, "UCP_AM_RECV_ATTR_FLAG_RNDV": receivedRendezvous,
 }
 
 var structs = map[string]any{
 	"ucp_params_t": contextParams{}, "ucp_context_attr_t": contextAttr{}, "ucp_mem_map_params_t": mapParams{},
 	"ucp_worker_params_t": workerParams{}, "ucp_ep_params_t": endpointParams{}, "ucp_request_param_t": requestParams{},
+	"ucp_am_handler_param_t": handlerParams{}, "ucp_am_recv_param_t": receiveParams{},
 }
 
 // The headers are the compiler's own, or those beside the library that TELPHER_UCX_LIBRARY names.

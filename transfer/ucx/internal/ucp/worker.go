@@ -68,4 +68,7 @@ func (w *Worker) Flush() (Request, error) {
 }
 
 // Close destroys the worker, which then touches no memory. Its keys and endpoint are closed first.
-func (w *Worker) Close() { ucpWorkerDestroy.call(w.handle) }
+func (w *Worker) Close() {
+	handlers.Delete(w.handle)
+	ucpWorkerDestroy.call(w.handle)
+}
