@@ -38,9 +38,10 @@ func (c kernelCarrier) write(ctx context.Context, done func(error), start func(d
 
 // noting tells the fence of a write that fails.
 func (c kernelCarrier) noting(done func(error)) func(error) {
+	s := c.anchor.session.Load()
 	return func(err error) {
 		if err != nil {
-			c.anchor.endpoint.agent.fence.note(c.anchor.session.Load())
+			s.endpoint.agent.fence.note(s)
 		}
 		done(err)
 	}

@@ -70,7 +70,7 @@ func TestLookupsFitAServerThatTakesFewRequestsAtOnce(t *testing.T) {
 			slowDown(w)
 			return
 		}
-		time.Sleep(time.Millisecond)
+		time.Sleep(10 * time.Millisecond)
 		server.ServeHTTP(w, r)
 	})
 	hitsAll := func() bool { found, _ := s.store.Find(t.Context(), q); return len(found) == len(q.Keys) }

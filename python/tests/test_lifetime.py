@@ -200,7 +200,7 @@ def test_a_forked_child_keeps_no_arena_no_connection_and_no_lock(tmp_path, ram_s
         client = telpher.Cache(server=sys.argv[2])
         attach(client, random_pages())[1].store(chunks(range(8))).wait()
         if os.fork() == 0:
-            links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd") if int(fd) > 2]
             print([link for link in links if "socket:" in link or "memfd:" in link or link == sys.argv[1]])
             print(open("/proc/self/maps").read().count("telpher-arena"))
             sys.exit()

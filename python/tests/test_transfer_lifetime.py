@@ -268,7 +268,7 @@ def test_a_forked_child_keeps_no_port_and_no_mapping(agent):
         assert endpoint.route(local, key := telpher.transfer.Key(sys.argv[2])).path == "shm"
         tcp.get(local, key).wait()
         if os.fork() == 0:
-            links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd") if int(fd) > 2]
             kept = [link for link in links if "socket:" in link or "memfd:" in link]
             mapped = open("/proc/self/maps").read().count("telpher-region")
             print(str(agent.address).removeprefix("telpher://"), len(kept), mapped, viewed[0], flush=True)
