@@ -26,6 +26,10 @@ var maxKnownRegions = 2 * limit.Regions
 type session struct {
 	endpoint *Endpoint
 	conn     *control.Conn
+	// replaced is the connection that the peer ended before it accepted this one.
+	replaced control.Token
+	// fencing is held by whoever clears the peer's strays.
+	fencing turn
 	// links match the agent's transports.
 	links   []transport.Link
 	users   *use.Count
@@ -58,13 +62,17 @@ type attachment struct {
 }
 
 func newSession(e *Endpoint) *session {
-	return &session{endpoint: e, users: use.New(), regions: map[memory.Description]*remoteRegion{}, kept: map[*binding]struct{}{}}
+	return &session{endpoint: e, fencing: newTurn(), users: use.New(), regions: map[memory.Description]*remoteRegion{}, kept: map[*binding]struct{}{}}
 }
 
 func (s *session) start(conn *control.Conn) {
 	s.conn = conn
-	for _, t := range s.endpoint.agent.transports {
-		s.links = append(s.links, t.Link(conn))
+	for path, t := range s.endpoint.agent.transports {
+		link := t.Link
+		if wary, ok := t.(transport.Wary); ok && slices.Equal(s.endpoint.dataPaths, []int{path}) {
+			link = wary.DemandedLink
+		}
+		s.links = append(s.links, link(conn))
 	}
 	s.endpoint.sessions.Go(func() {
 		<-conn.Life().Done()
@@ -198,5 +206,6 @@ func (s *session) close() {
 			_, _ = s.conn.Call(ctx, methodRelease, nil) // A peer that does not hear it finds out by itself.
 		}
 		s.conn.Close()
+		s.endpoint.agent.fence.closed(s)
 	})
 }

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from conftest import missing
 from peer import Peer, noise
 from support import PATIENCE
 
@@ -205,3 +206,40 @@ def test_ucx():
         assert endpoint.route(region, key).path == "ucx"
         endpoint.get(region, key).wait(PATIENCE)
         assert bytes(region.memory()) == noise(1 << 20).tobytes()
+
+
+def test_another_user_gets_no_more_than_a_regions_access_unasked(agent, peer):
+    if os.geteuid() != 0:
+        missing("root", "only root can run a peer as another user")
+    peer("__import__('os').setuid(12345)")
+    local, chosen = agent.register(b"12345678"), agent.connect(peer.address)
+    for access, path in {"read-only": "shm", "read-write": "shm", "write-only": "tcp"}.items():
+        key = peer("(region := agent.alloc(8, access)).key", access=access)
+        route = chosen.route(local, key)
+        assert (route.path, "another user" in route.reason) == (path, path == "tcp")
+        assert agent.connect(peer.address, path="shm").route(local, key).path == "shm"
+    chosen.put(local, key).wait()
+    assert peer("bytes(region.memory())") == b"12345678"
+
+
+def test_regions_of_no_bytes(agent, peer):
+    endpoint, key = agent.connect(peer.address), peer.offer(noise(0))
+    allocated = agent.alloc(0)
+    assert bytes(allocated.memory()) == b""
+    for region in allocated, agent.register(b""), agent.register(np.zeros((4, 0))):
+        with region:
+            assert region.size == transfer.Key(str(region.key)).size == 0
+            endpoint.put(region, key, notify=b"nothing").wait()
+            assert peer("agent.receive(60)").data == b"nothing"
+
+
+def test_a_copy_that_ends_within_its_post_takes_no_handle(agent, peer):
+    data, key = np.zeros(8, np.uint8), peer.offer(noise(8), shared=True)
+    region, endpoint = agent.register(data), agent.connect(peer.address)
+    whole = endpoint.prepare(region, key)
+    before = endpoint.flush()._handle
+    requests = [whole.get(), endpoint.get(region, key), whole.put(timeout=PATIENCE)]
+    assert endpoint.flush()._handle == before + 1
+    assert np.array_equal(data, noise(8))
+    assert len(set(requests)) == 3
+    assert {(request.cancel(), request.poll(), request.wait()) for request in requests} == {(None, True, None)}

@@ -3,6 +3,7 @@ package ucx
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -24,10 +25,12 @@ const (
 	// askOpen has the target destroy the link's last worker, and those of any further ids,
 	// and answer with a new one's address.
 	askOpen byte = iota
-	// askReady tells the target that the workers are connected, before the first operation.
+	// askReady tells the target that the workers are connected, before the first operation. It answers with a byte if it takes packs.
 	askReady
 	// askInUse has the initiator answer with one byte if it has not given the session up, and otherwise with none.
 	askInUse
+	// askStop has the target destroy the workers of these ids.
+	askStop
 )
 
 // maxAbandoned is how many sessions with operations under way a node remembers having given up.
@@ -38,6 +41,8 @@ type node struct {
 	env     transport.Env
 	context *ucp.Context
 	*target
+	// packedBytes is fixed but for tests.
+	packedBytes int64
 
 	mu        sync.Mutex
 	inUse     map[uint64]bool
@@ -45,7 +50,7 @@ type node struct {
 }
 
 func newNode(env transport.Env, context *ucp.Context) *node {
-	n := &node{env: env, context: context, inUse: map[uint64]bool{}}
+	n := &node{env: env, context: context, packedBytes: maxPackedBytes, inUse: map[uint64]bool{}}
 	n.target = newTarget(n)
 	return n
 }
@@ -78,7 +83,10 @@ func (n *node) Answer(ctx context.Context, peer transport.Peer, question []byte)
 	case askOpen:
 		return n.serve(peer, ids[0], ids[1:])
 	case askReady:
-		return nil, n.ready(ctx, peer, ids[0])
+		return []byte{1}, n.ready(ctx, peer, ids[0])
+	case askStop:
+		n.stopSessions(ids)
+		return nil, nil
 	case askInUse:
 		n.mu.Lock()
 		defer n.mu.Unlock()
@@ -98,6 +106,21 @@ func (n *node) beginSession() []uint64 {
 	id := rand.Uint64()
 	n.inUse[id] = true
 	return append([]uint64{id}, n.abandoned...)
+}
+
+// Fence implements transport.Fencer. In a session that has not been given up, a request ends only after its operations.
+func (n *node) Fence(ctx context.Context, peer transport.Peer) error {
+	n.mu.Lock()
+	abandoned := slices.Clone(n.abandoned)
+	n.mu.Unlock()
+	if len(abandoned) == 0 {
+		return nil
+	}
+	// A peer that does not know the transport, or the question, cannot be asked for more.
+	if _, err := n.ask(ctx, peer, askStop, abandoned...); !errors.Is(err, fault.ErrNoPath) && !errors.Is(err, fault.ErrInvalid) {
+		return err
+	}
+	return nil
 }
 
 func (n *node) endSession(id uint64, abandoned bool) {

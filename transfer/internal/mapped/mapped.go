@@ -13,7 +13,7 @@ import (
 // New returns the process, shm and cuda-ipc transports, in that order. They take nothing until they are used.
 func New(env transport.Env) ([]transport.Transport, error) {
 	c := &copier{engine: env.Engine, fileTurns: make(chan struct{}, maxFileCalls)}
-	c.crew.helpers = min(memory.SpareCores, crewHelpers)
+	c.crew.helpers = crewSize()
 	return []transport.Transport{
 		&process{base: base{copier: c}},
 		&shm{base: base{copier: c}},
@@ -41,6 +41,16 @@ type attacher interface {
 }
 
 func (link) Close() {}
+
+// A demandedLink attaches the areas of other users too.
+type demandedLink struct {
+	link
+	attach func(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error)
+}
+
+func (l demandedLink) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
+	return l.attach(ctx, area, ticket, "")
+}
 
 // A remote is a peer's area in this address space.
 type remote struct {

@@ -52,6 +52,12 @@ type Transport interface {
 	Close() error
 }
 
+// A Wary Transport refuses, unless it is demanded, what would give this process more than a region's bytes and access.
+type Wary interface {
+	// DemandedLink is Link for an endpoint that has demanded the path.
+	DemandedLink(peer Peer) Link
+}
+
 // Checked is a Transport whose target checks every operation, and which so needs no grants.
 // Its links get a nil ticket.
 type Checked interface {
@@ -107,6 +113,18 @@ type Joiner interface {
 type Registrar interface {
 	// Register does that now, for as long as each area lives. The link has an attached Remote.
 	Register(ctx context.Context, locals []*memory.Area) error
+}
+
+// A Settler is a Link whose failed writes may still be on the connection's streams.
+type Settler interface {
+	// Settle returns nil once none that had failed before the call can land. After an error, only the connection's end at the target proves that.
+	Settle(ctx context.Context) error
+}
+
+// A Fencer is a Transport whose failed writes may land even after their connection has ended.
+type Fencer interface {
+	// Fence returns nil once none to this peer, over any connection, that had failed before the call can land.
+	Fence(ctx context.Context, peer Peer) error
 }
 
 // A Remote is a peer's area.
