@@ -44,7 +44,7 @@ class Admission:
 
     def add(self, add: Callable[..., Any], adder: Any, request: Any, **options: object) -> Any:
         """SGLang has just matched the request with its tree."""
-        if self._retries.is_void(request) or self._loads.is_loading(request):
+        if self._retries.is_void(request) or self._loads.is_loading(request) or self._lacks_seat(adder):
             return self._pass_over(request)
         if (progress := self._link.begin(request)) and not self._offer(progress, request, adder):
             return self._pass_over(request)
@@ -58,6 +58,15 @@ class Admission:
             progress.hit = None
             self._tries.pop(request, None)
         return result
+
+    def _lacks_seat(self, adder: Any) -> bool:
+        """A request that loads has a seat, by which SGLang sizes its pool of states, but SGLang does not count it."""
+        if not self._loads:
+            return False
+        admitted, running = adder.can_run_list, adder.running_batch
+        held = sum(request.kv.holds_kv for request in admitted)
+        seats = self._link.scheduler.get_num_allocatable_reqs(len(running.reqs), None, running, held)
+        return bool(len(self._loads) + len(admitted) >= seats)
 
     def _pass_over(self, request: Any) -> Any:
         # With priorities SGLang may have preempted others for it, which must not get its place. To give back what its

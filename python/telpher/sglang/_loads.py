@@ -38,8 +38,9 @@ class Loads:
         self._within: list[_Load] = []
         self._admitted: Any = None
 
-    def __bool__(self) -> bool:
-        return bool(self._before)
+    def __len__(self) -> int:
+        """Counts those before their step."""
+        return len(self._before)
 
     def is_loading(self, request: Any) -> bool:
         return request in self._before

@@ -25,6 +25,16 @@ def test_hits(start, models, options):
     assert engine.hit([*text, 3]) == 0
 
 
+def test_more_hits_than_there_are_states(start, models):
+    engine = start(models("recurrent"), max_mamba_cache_size=24, chunked_prefill_size=128)
+    texts = [prompt(70, seed) for seed in range(30)]
+    for text in texts:
+        engine.ask(text, 1)
+    engine.flush()
+    engine.send(*[request(text, 1) for text in texts])
+    assert [answer.cached for answer in engine.answers()] == [64] * len(texts)
+
+
 def test_states_that_end_anywhere_are_refused(start, models):
     with pytest.raises(RuntimeError, match="without --mamba-radix-cache-strategy extra_buffer"):
         start(models("recurrent"), mamba_radix_cache_strategy="no_buffer", disable_overlap_schedule=True)
