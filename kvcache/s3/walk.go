@@ -72,7 +72,7 @@ func (s *store) Describe(ctx context.Context, part proto.Part) (*format.Header, 
 	if isMissing(err) {
 		return nil, fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
 	} else if err != nil {
-		return nil, s.client.Explain(ctx, "reading "+format.Name(part), err)
+		return nil, s.explain(ctx, "reading "+format.Name(part), err)
 	}
 	header, err := format.Decode(start)
 	if err != nil {
