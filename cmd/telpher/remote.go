@@ -88,6 +88,8 @@ func (f SelectionFlags) selection(narrowed bool) (of kvcache.Selection, err erro
 	switch narrowed = narrowed || f.Tenant != "" || f.Model != "" || len(f.Identity) > 0; {
 	case narrowed && f.All:
 		return of, usagef("--all cannot be narrowed: leave it out, or the others")
+	case f.Model != "" && len(f.Identity) > 0:
+		return of, usagef("--model takes all of that model's identities, whatever --identity names: give one of the two")
 	case !narrowed && !f.All:
 		return of, usagef("say which chunks: --tenant, --model, --identity or --all")
 	}

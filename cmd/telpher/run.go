@@ -132,6 +132,9 @@ func (c *runCommand) server(parsed *kong.Context, log *slog.Logger) (_ *launch.S
 			return nil, usagef("with --server, that server's own flags hold: leave out --%s", step.Flag.Name)
 		}
 	}
+	if info, err := os.Stat(c.Serve.KeyFile); err == nil && !info.Mode().IsRegular() {
+		return nil, usagef("--key-file has to be a regular file here, since a server that is restarted reads it again")
+	}
 	s := &launch.Server{Args: slices.Clone(parsed.Args[:end]), ShutdownTimeout: c.Serve.ShutdownTimeout, Log: log}
 	s.Args[slices.Index(s.Args, "run")] = "serve"
 	if named := cmp.Or(c.Server, c.Serve.Socket); named != "" {

@@ -80,6 +80,9 @@ func split(value *kong.Value, text string, typed bool) []string {
 	switch {
 	case !typed && slices.Contains(value.Tag.Envs, dirsVariable):
 		return userpath.SplitList(text)
+	case !typed && value.Tag.Sep == ';':
+		// The parser's refusal of a blank item would quote the whole variable, with its tenants' salts.
+		return slices.DeleteFunc(kong.SplitEscaped(text, ';'), func(item string) bool { return strings.TrimSpace(item) == "" })
 	case value.IsSlice() && text != "":
 		return kong.SplitEscaped(text, value.Tag.Sep)
 	}
