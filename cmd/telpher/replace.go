@@ -43,7 +43,15 @@ func (s *serving) takeOver(ctx context.Context) error {
 // giveWay hands over to a successor. If that fails, this server becomes its own successor, and goes on.
 func (s *serving) giveWay(ctx context.Context, successor *socket.Successor) (goesOn bool, err error) {
 	s.closeMonitor()
-	legacy := s.cache.Bequeath(ctx)
+	retired := s.cache
+	legacy := retired.Bequeath(ctx)
+	defer func() {
+		if goesOn {
+			go retired.Withdraw() // Clients are waiting.
+		} else {
+			retired.Withdraw()
+		}
+	}()
 	defer legacy.Arena.Release()
 	if err = successor.Bequeath(ctx, legacy); err == nil {
 		s.log.Info("replaced", "chunks_in_ram", len(legacy.Chunks))

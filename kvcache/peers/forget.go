@@ -14,6 +14,7 @@ import (
 
 var (
 	_ tier.Spreader = (*node)(nil)
+	_ tier.Member   = (*node)(nil)
 
 	errNoErrand = errors.New("it has lost touch with this host, or restarted, before all hosts were done")
 )
@@ -24,7 +25,7 @@ type errand struct {
 	lift   context.CancelFunc
 	// reported closes once report is set, and ended once the bar has.
 	reported, ended chan struct{}
-	report          proto.Erased
+	report          tier.Erased
 }
 
 // workOnErrand is workFor for verbForget and verbLift.
@@ -48,7 +49,7 @@ func (n *node) workOnErrand(question *message) func() *message {
 		}
 		select {
 		case <-e.reported:
-			return &message{Erased: &erased{Chunks: e.report.Chunks, Bytes: e.report.Bytes, Format1Chunks: e.report.Format1Chunks, Unreached: e.report.Unreached}}
+			return &message{Erased: &erased{Chunks: e.report.Chunks, Bytes: e.report.Bytes, Format1Chunks: e.report.Format1Chunks, Unreached: e.report.Unreached}, Sharers: e.report.Sharers}
 		case <-time.After(min(n.beat, n.silence) / 2):
 			return &message{}
 		}
@@ -65,7 +66,7 @@ func (n *node) startErrand(name loanName, of proto.Selection, patience time.Dura
 	n.lender.errands.Store(name, e)
 	n.background.Go(func() {
 		defer close(e.ended)
-		n.env.Host.Erase(ctx, proto.Erasure{Selection: of, Everything: !of.ByIdentity() && of.Tenant == nil}, func(report proto.Erased) {
+		n.env.Host.Erase(ctx, proto.Erasure{Selection: of, Everything: !of.ByIdentity() && of.Tenant == nil}, func(report tier.Erased) {
 			n.log.Info("forgot chunks for a peer", "chunks", report.Chunks, "unreached", len(report.Unreached))
 			e.report = report
 			close(e.reported)
@@ -78,12 +79,12 @@ func (n *node) startErrand(name loanName, of proto.Selection, patience time.Dura
 }
 
 // Spread implements tier.Spreader. It asks the members that are down too, since they may be back.
-func (n *node) Spread(ctx context.Context, what proto.Erasure, progress func()) (all proto.Erased) {
+func (n *node) Spread(ctx context.Context, what proto.Erasure, progress func()) (all tier.Erased) {
 	if n.Stale() {
 		all.Leavef("peers that this host has not heard of, since it is out of touch with etcd")
 	}
 	peers, number := slices.Concat(n.roster.others(false), n.roster.others(true)), n.lastID.Add(1)
-	reports, failures := make([]*erased, len(peers)), make([]error, len(peers))
+	reports, failures := make([]*message, len(peers)), make([]error, len(peers))
 	var erasing, asking sync.WaitGroup
 	everyone := make(chan struct{})
 	erasing.Add(len(peers))
@@ -99,8 +100,10 @@ func (n *node) Spread(ctx context.Context, what proto.Erasure, progress func()) 
 	close(everyone)
 	asking.Wait()
 	for i, p := range peers {
-		if r := reports[i]; r != nil {
+		if reports[i] != nil {
+			r := reports[i].Erased
 			theirs := proto.Erased{Chunks: r.Chunks, Bytes: r.Bytes, Format1Chunks: r.Format1Chunks, Peers: 1}
+			all.Sharers = append(all.Sharers, reports[i].Sharers...)
 			for _, place := range r.Unreached {
 				theirs.Leavef("%s", printable(place))
 			}
@@ -114,7 +117,7 @@ func (n *node) Spread(ctx context.Context, what proto.Erasure, progress func()) 
 }
 
 // seeThrough has one peer erase, calls done when it has, and keeps its bar up until everyone has.
-func (n *node) seeThrough(ctx context.Context, p *peer, question message, progress, done func(), everyone <-chan struct{}) (report *erased, err error) {
+func (n *node) seeThrough(ctx context.Context, p *peer, question message, progress, done func(), everyone <-chan struct{}) (report *message, err error) {
 	for ; ; question.Selection = nil {
 		bounded, cancel := within(ctx, n.silence)
 		answer, err := n.ask(bounded, p, question)
@@ -124,7 +127,7 @@ func (n *node) seeThrough(ctx context.Context, p *peer, question message, progre
 		if progress(); answer.Erased == nil {
 			continue
 		}
-		report = answer.Erased
+		report = answer
 		done()
 		select {
 		case <-everyone:

@@ -86,6 +86,8 @@ type message struct {
 	// Cursor is where a page begins, and in the answer the next, which is 0 after the last.
 	Cursor uint32 `cbor:"26,keyasint,omitempty"`
 	Label  string `cbor:"27,keyasint,omitempty"`
+	// Sharers comes with Erased, and has the host's number in its shared directory.
+	Sharers []uint32 `cbor:"28,keyasint,omitempty"`
 }
 
 // A selection is a proto.Selection.

@@ -84,6 +84,8 @@ type node struct {
 	end        context.CancelFunc
 	background sync.WaitGroup
 	closing    sync.Once
+	// staying has Close leave the node in etcd.
+	staying atomic.Bool
 	// spawning orders the end of life against goroutines that start.
 	spawning sync.RWMutex
 
@@ -174,15 +176,25 @@ func (n *node) spawn(work func()) (started bool) {
 	return started
 }
 
+// Stay implements tier.Member. The lease is renewed meanwhile, however long a successor takes.
+func (n *node) Stay() (withdraw func()) {
+	n.staying.Store(true)
+	return n.withdraw
+}
+
+func (n *node) withdraw() {
+	if err := n.group.Close(context.Background()); err != nil {
+		n.log.Warn("this host stays in etcd until its lease expires", "error", err)
+	}
+}
+
 // Close implements tier.Tier.
 func (n *node) Close() (err error) {
 	n.closing.Do(func() {
 		// At the same time as the agent, since each may have to outwait a host that is silent.
-		n.spawn(func() {
-			if failure := n.group.Close(context.Background()); failure != nil {
-				n.log.Warn("this host stays in etcd until its lease expires", "error", failure)
-			}
-		})
+		if !n.staying.Load() {
+			n.spawn(n.withdraw)
+		}
 		n.spawning.Lock()
 		n.end()
 		n.spawning.Unlock()

@@ -6,8 +6,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/etcdtest"
+	"github.com/telpher-io/telpher/transfer/etcd"
 )
 
 func TestANewHostWarmsFromAPeerAndErasesThere(t *testing.T) {
@@ -53,4 +56,30 @@ func TestABarEndsWhenItsHostStopsAsking(t *testing.T) {
 	testutil.Eventually(t, "a store", func() bool { return testutil.ErrOf(h.lease(true, part, 1, proto.Form{}, func([][]byte) {})) == nil })
 	question.Verb, question.Selection = verbLift, nil
 	testutil.WantWords(t, h.workOnErrand(question)().Error, "lost touch")
+}
+
+func (h *host) unreached() string {
+	return strings.Join(testutil.Must(h.client.Forget(h.Context(), proto.Erasure{Everything: true}))(h).Unreached, "\n")
+}
+
+func TestAHostThatIsBeingReplacedStaysInEtcd(t *testing.T) {
+	opts := options()
+	opts.Etcd = &etcd.Options{Endpoints: []string{etcdtest.Start(t, etcdtest.Options{}).Endpoint}}
+	replaced := newHost(t, opts)
+	replaced.owner.Freeze(t.Context())
+	replaced.owner.Bequeath(t.Context()).Arena.Release()
+	defer replaced.owner.Withdraw()
+	asker := newHost(t, opts)
+	testutil.WantWords(t, asker.unreached(), replaced.hostPort())
+	replaced.owner.Withdraw()
+	asker.awaitMembers(0, 0)
+}
+
+func TestOnlyAPeerOfTheSameSharedDirectoryAnswersForItsHost(t *testing.T) {
+	ours, theirs := owner.Config{SharedDir: t.TempDir(), SharedCapacityBytes: 1 << 30}, owner.Config{SharedDir: t.TempDir(), SharedCapacityBytes: 1 << 30}
+	sharer, outsider := newHostWith(t, options(nobody(t)), ours), newHostWith(t, options(nobody(t)), theirs)
+	asker := newHostWith(t, options(sharer.hostPort(), outsider.hostPort()), ours)
+	testutil.Equal(t, "places left", asker.unreached(), "")
+	newHostWith(t, options(nobody(t)), ours)
+	testutil.WantWords(t, asker.unreached(), "share the directory (1)")
 }

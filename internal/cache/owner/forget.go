@@ -39,6 +39,8 @@ type erasure struct {
 	// emptied are the directories whose files go.
 	emptied []*directory
 	report  proto.Erased
+	// sharers has the numbers in the shared directory of the peers that have erased.
+	sharers []uint32
 	// end is never while it runs.
 	end moment
 }
@@ -187,22 +189,32 @@ func (f *erasure) spread(ctx context.Context) {
 	for _, t := range f.owner.tiers.all {
 		if spreader, spreads := t.Tier.(tier.Spreader); spreads {
 			err := f.owner.attempt(ctx, nil, func(op *operation) error {
-				var theirs proto.Erased
+				var theirs tier.Erased
 				what := proto.Erasure{Selection: f.Selection, Everything: f.Everything, Reach: proto.OwnTiers}
 				f.owner.outside(func() { theirs = spreader.Spread(op.ctx, what, op.progress) })
-				f.report.Add("", theirs)
+				f.report.Add("", theirs.Erased)
+				f.sharers = theirs.Sharers
 				return context.Cause(op.ctx)
 			})
 			if err != nil {
 				f.leave(t, err)
 			}
-		} else if group, shared := t.Tier.(tier.Group); shared && t.level.label == proto.Shared {
-			if known, _ := group.Members(); int64(known-1) > f.report.Peers {
-				f.report.Leavef("other hosts that share the directory (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host",
-					int64(known-1)-f.report.Peers)
+		} else if _, shared := t.Tier.(tier.Sharer); shared && t.state != down {
+			if err := f.owner.attempt(ctx, t, func(op *operation) error { return f.leaveSharers(op, t) }); err != nil {
+				f.leave(t, err)
 			}
 		}
 	}
+}
+
+// leaveSharers reports the other hosts of a shared directory that have not erased as peers.
+func (f *erasure) leaveSharers(op *operation, t *openTier) error {
+	var others []uint32
+	err := op.call(func() (err error) { others, err = t.Tier.(tier.Sharer).Others(op.ctx, op.progress); return err })
+	if others = slices.DeleteFunc(others, func(number uint32) bool { return slices.Contains(f.sharers, number) }); len(others) > 0 {
+		f.report.Leavef("other hosts that share the directory (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host", len(others))
+	}
+	return err
 }
 
 // eraseIndexed goes through the index a batch at a time.

@@ -16,17 +16,23 @@ const browseBatch = 1 << 16
 type host struct{ *Owner }
 
 // Erase implements tier.Host.
-func (h host) Erase(ctx context.Context, what proto.Erasure, report func(proto.Erased)) {
+func (h host) Erase(ctx context.Context, what proto.Erasure, report func(tier.Erased)) {
 	what.Reach, what.Directory, what.Expired = proto.OwnTiers, 0, false
 	reported := false
 	erased, err := h.forget(ctx, what, func(erased proto.Erased) {
 		reported = true
-		report(erased)
+		whole := tier.Erased{Erased: erased}
+		for _, t := range h.tiers.all {
+			if sharer, shared := t.Tier.(tier.Sharer); shared {
+				whole.Sharers = []uint32{sharer.Number()}
+			}
+		}
+		report(whole)
 		_ = h.scheduler.Await(ctx, h.life.Done()) // Either ends the bar.
 	})
 	if !reported {
 		erased.Leavef("%v", err)
-		report(erased)
+		report(tier.Erased{Erased: erased})
 	}
 }
 

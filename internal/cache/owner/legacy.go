@@ -11,6 +11,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 const (
@@ -79,7 +80,13 @@ func (o *Owner) Freeze(ctx context.Context) {
 }
 
 // Bequeath is Close for an owner that is frozen, and whose clients have been disconnected. The writes that it gives up are the successor's.
+// Other hosts go on knowing of this one until Withdraw, so that an erasure meanwhile lists it as not reached.
 func (o *Owner) Bequeath(ctx context.Context) *Legacy {
+	for _, t := range o.tiers.all {
+		if member, listed := t.Tier.(tier.Member); listed {
+			o.withdrawals = append(o.withdrawals, member.Stay())
+		}
+	}
 	o.arena.Retain()
 	ctx, cancel := o.scheduler.WithTimeout(ctx, flushTime)
 	defer cancel()
@@ -118,6 +125,17 @@ func (o *Owner) Bequeath(ctx context.Context) *Legacy {
 		}
 	}
 	return legacy
+}
+
+// Withdraw follows Bequeath, once a successor has taken this owner's place among the hosts, or none will. It needs no mutex.
+func (o *Owner) Withdraw() {
+	var tasks sched.Group
+	for _, withdraw := range o.withdrawals {
+		tasks.Go(o.scheduler, withdraw)
+	}
+	ctx, cancel := o.scheduler.WithTimeout(context.Background(), o.config.Stall)
+	defer cancel()
+	_ = tasks.Wait(ctx, o.scheduler) // Failing that, the others find it dead.
 }
 
 // heirloom describes an entry, and takes its idle parts off each segment's bytes in use.

@@ -34,6 +34,8 @@ type Owner struct {
 	end     context.CancelCauseFunc
 	tasks   sched.Group
 	closing sync.Once
+	// withdrawals are what Bequeath leaves to Withdraw.
+	withdrawals []func()
 
 	mu         sync.Mutex
 	index      index

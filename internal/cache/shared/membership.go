@@ -187,13 +187,18 @@ func (d *directory) giveWay() error {
 	return errors.Join(errCrowded, err)
 }
 
-func (d *directory) leave() error {
+// closeBooks returns nil if the owner has not joined.
+func (d *directory) closeBooks() *books {
 	d.mu.Lock()
-	b := d.books
-	if b != nil {
-		b.own.closed, b.credit = true, 0
+	defer d.mu.Unlock()
+	if d.books != nil {
+		d.books.own.closed, d.books.credit = true, 0
 	}
-	d.mu.Unlock()
+	return d.books
+}
+
+func (d *directory) leave() error {
+	b := d.closeBooks()
 	if b == nil || tier.IsOutage(d.drive.CheckClaim()) {
 		return nil
 	}

@@ -61,6 +61,8 @@ type directory struct {
 	// steps counts the progress of whatever writes may be waiting for.
 	steps     atomic.Int64
 	evictions atomic.Int64
+	// staying has Close leave the account open.
+	staying atomic.Bool
 
 	// mu guards what follows, and is never held across I/O.
 	mu sync.Mutex
@@ -195,7 +197,10 @@ func (d *directory) Close() (err error) {
 		d.end()
 		d.mu.Unlock()
 		_ = d.background.Wait(context.Background(), d.scheduler) // That context never ends.
-		err = errors.Join(d.inTurn(context.Background(), func() {}, d.leave), d.drive.Close())
+		if !d.staying.Load() {
+			err = d.inTurn(context.Background(), func() {}, d.leave)
+		}
+		err = errors.Join(err, d.drive.Close())
 	})
 	return err
 }

@@ -1,14 +1,20 @@
 package shared
 
 import (
+	"cmp"
 	"context"
+	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-var _ tier.Walker = (*directory)(nil)
+var _ interface {
+	tier.Walker
+	tier.Member
+	tier.Sharer
+} = (*directory)(nil)
 
 // Walk implements tier.Browser.
 func (d *directory) Walk(ctx context.Context, of proto.Selection, progress func(), visit func([]tier.Stored) error) error {
@@ -31,4 +37,39 @@ func (d *directory) Settle(progress func()) error {
 	d.startCensus()
 	d.mu.Unlock()
 	return d.drive.Settle(progress)
+}
+
+// Stay implements tier.Member. The drive has closed by the time of the withdrawal, which only writes to the account that is there.
+func (d *directory) Stay() (withdraw func()) {
+	d.staying.Store(true)
+	return func() {
+		// Failing that, it is removed as a dead owner's.
+		_ = d.inTurn(context.Background(), func() {}, func() error {
+			if b := d.closeBooks(); b != nil {
+				return d.publish(b, 0, 0)
+			}
+			return nil
+		})
+	}
+}
+
+// Number implements tier.Sharer.
+func (d *directory) Number() uint32 { return d.id() }
+
+// Others implements tier.Sharer. It looks twice: between one listing and its reads, a successor may join and its predecessor close.
+func (d *directory) Others(ctx context.Context, progress func()) (open []uint32, err error) {
+	look := func() error {
+		b, err := d.exchange(0)
+		if err != nil {
+			return err
+		}
+		for id, m := range b.others {
+			if !m.closed && !slices.Contains(open, id) {
+				open = append(open, id)
+			}
+		}
+		return nil
+	}
+	err = d.inTurn(ctx, progress, func() error { return cmp.Or(look(), look()) })
+	return open, err
 }

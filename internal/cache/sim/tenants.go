@@ -11,6 +11,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/sched"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // fleeting is the tenant whose stores have a time to live.
@@ -117,7 +118,7 @@ func (s *storm) checkErased() {
 }
 
 // Spread implements tier.Spreader, one host after the other.
-func (p *peers) Spread(ctx context.Context, what proto.Erasure, progress func()) (all proto.Erased) {
+func (p *peers) Spread(ctx context.Context, what proto.Erasure, progress func()) (all tier.Erased) {
 	others := p.others()
 	if len(others) < len(p.run.host.hosts)-1 {
 		all.Leavef("a peer is down")
@@ -126,13 +127,13 @@ func (p *peers) Spread(ctx context.Context, what proto.Erasure, progress func())
 		// These belong to the peer's process.
 		var bar context.Context
 		var lift context.CancelFunc
-		report, err := call(ctx, c, func() (report proto.Erased, err error) {
+		report, err := call(ctx, c, func() (report tier.Erased, err error) {
 			bar, lift = c.run.WithTimeout(context.Background(), 4*cmp.Or(c.run.host.config.Stall, 10*time.Second))
 			reported := make(chan struct{})
 			c.run.Go(func() {
 				c.run.witness.erasures++
 				defer func() { c.run.witness.erasures-- }()
-				c.run.lender.Erase(bar, what, func(erased proto.Erased) {
+				c.run.lender.Erase(bar, what, func(erased tier.Erased) {
 					report = erased
 					close(reported)
 				})
@@ -145,7 +146,8 @@ func (p *peers) Spread(ctx context.Context, what proto.Erasure, progress func())
 			continue
 		}
 		report.Peers = 1
-		all.Add("a peer: ", report)
+		all.Add("a peer: ", report.Erased)
+		all.Sharers = append(all.Sharers, report.Sharers...)
 		defer func() {
 			_, err := call(ctx, c, func() (struct{}, error) {
 				lapsed := context.Cause(bar)

@@ -168,6 +168,26 @@ func TestAnErasureListsWhatItHasNotReached(t *testing.T) {
 	}
 }
 
+func TestAnErasureListsAHostThatIsBeingReplaced(t *testing.T) {
+	play(t, func(s scene) {
+		config := owner.Config{SharedCapacityBytes: 16 * MiB}
+		a, b := s.open(config), s.open(config)
+		b.keep(chunks(1, 2).of(alice))
+		old := b.run
+		b.run = nil
+		old.hangUp()
+		s.in(old.process, func() {
+			old.owner.Freeze(context.Background())
+			old.owner.Bequeath(context.Background()).Arena.Release()
+		})
+		s.sleep(2 * stall)
+		testutil.WantWords(t, strings.Join(a.erase(byTenant(alice)).Unreached, ""), "share the directory (1)")
+		s.in(old.process, old.owner.Withdraw)
+		old.die()
+		testutil.Equal(t, "places left once it has withdrawn", len(a.erase(byTenant(alice)).Unreached), 0)
+	})
+}
+
 func TestAnErasureReachesStoresUnderWay(t *testing.T) {
 	play(t, func(s scene) {
 		a, p := s.open(owner.Config{}, newDisk()), chunks(1, 40).of(alice)

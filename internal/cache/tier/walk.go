@@ -28,14 +28,35 @@ type Walker interface {
 // A Spreader is a Tier of other owners, which erase for themselves.
 type Spreader interface {
 	// Spread has each carry an erasure out as Host.Erase does, and returns once all have at the same time, or have failed.
-	Spread(ctx context.Context, what proto.Erasure, progress func()) proto.Erased
+	Spread(ctx context.Context, what proto.Erasure, progress func()) Erased
+}
+
+// An Erased is the report of other hosts.
+type Erased struct {
+	proto.Erased
+	// Sharers has the number of each of them that has a Sharer.
+	Sharers []uint32
+}
+
+// A Member is a Tier through which other hosts know of this one, so that their erasures cannot pass it over.
+type Member interface {
+	// Stay has Close leave this host listed, until withdraw is called. It must not block.
+	Stay() (withdraw func())
+}
+
+// A Sharer is a Tier whose owners each have a number.
+type Sharer interface {
+	// Number returns this owner's, or 0. It must not block.
+	Number() uint32
+	// Others returns those of the others that have not closed, as they are now.
+	Others(ctx context.Context, progress func()) ([]uint32, error)
 }
 
 // A Host is an owner as other hosts see it.
 type Host interface {
 	// Erase carries an erasure out in the owner's own tiers, and reports it. The chunks stay barred, and it does
 	// not return, until ctx ends: they could otherwise come back from a host that has yet to erase them.
-	Erase(ctx context.Context, what proto.Erasure, report func(proto.Erased))
+	Erase(ctx context.Context, what proto.Erasure, report func(Erased))
 	// Browse returns up to so many of the parts in the arena and the directories that a selection covers,
 	// from a place on, and the place of the next, which is 0 at either end. Those in the arena count as the newer.
 	Browse(of proto.Selection, from uint32, most int) (parts []Stored, next uint32)
