@@ -215,6 +215,26 @@ func TestAModelIsErasedWhereOnlyHeadersNameIt(t *testing.T) {
 	})
 }
 
+func TestAModelIsErasedByAnyOfItsNames(t *testing.T) {
+	for _, name := range []string{"in the record", "first label", "second label"} {
+		t.Run(name, func(t *testing.T) {
+			play(t, func(s scene) {
+				config := owner.Config{SharedCapacityBytes: 16 * MiB}
+				a, b, first, second := s.open(config), s.open(config), chunks(1, 20), chunks(2, 1)
+				record := first.record()
+				record.Fields = []proto.Field{{Name: "model", Value: "in the record"}}
+				s.in(a.run.process, func() { testutil.Check(t, a.run.owner.Connect().Announce(context.Background(), record)) })
+				testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: first.parts(), label: "first label"})))
+				testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: second.parts(), label: "second label"})))
+				testutil.Check(t, a.flush())
+				a.stop()
+				testutil.Equal(t, "chunks of another model", b.erase(proto.Erasure{Selection: proto.Selection{Model: "another"}}).Chunks, 0)
+				testutil.Equal(t, "chunks", b.erase(proto.Erasure{Selection: proto.Selection{Model: name}}).Chunks, 21)
+			})
+		})
+	}
+}
+
 func TestATimeToLive(t *testing.T) {
 	play(t, func(s scene) {
 		a, b := s.everyTier(owner.Config{Quotas: map[proto.Tenant]proto.Quota{bob: {TTL: 2 * time.Minute}}})
