@@ -32,7 +32,7 @@ type Auditor struct {
 type sums struct {
 	entries, chunks, watches, pending         int
 	known, aside                              [rankings]int
-	pinnedBytes                               int64
+	pinnedBytes, unfiledBytes                 int64
 	favours                                   int
 	savedBytes                                int64
 	usedBytes, keptBytes, detachedBytes       int64

@@ -42,6 +42,7 @@ func (a *Auditor) ofTenant(e *entry, own holdings) {
 	a.expect(e.is(pinned) == a.pins.has(e) && e.is(favoured) == (a.favours.byEntry[e] != nil), "an entry is wrong about its pin or its favour")
 	if a.sums.favours += count(e.is(favoured)); e.is(pinned) {
 		a.sums.pinnedBytes += a.pins.sizeOf(e)
+		a.sums.unfiledBytes += a.pins.byName[pinName{e.shelf, e.key}].unfiled
 	}
 	if expiry := int64(a.expiries.unix.get(e.ref)); expiry != 0 {
 		a.expect(a.expiries.due <= expiry && a.expiries.earliest[e.ref/slabEntries] <= expiry, "an entry would outlive its expiry")
@@ -69,6 +70,7 @@ func (a *Auditor) tenantBooks() {
 		a.expect(account.DiskBytes == 0 || account.diskBytes <= account.DiskBytes || account.place.Queued(), "a tenant is over its quota of disk")
 	}
 	balance(a, "pinned bytes", a.pins.bytes, a.sums.pinnedBytes)
+	balance(a, "pinned bytes without a file", a.pins.unfiled, a.sums.unfiledBytes)
 	balance(a, "favours", len(a.favours.byEntry), a.sums.favours)
 	a.expect(len(a.pins.byName) == a.pins.order.Len() && len(a.pins.byName) <= proto.MaxPins, "the pins are miscounted")
 }

@@ -247,6 +247,7 @@ func (d *directory) trim(op *operation) {
 	}
 	d.mendRecords(op)
 	d.savePins()
+	k.owner.pins.fileAll()
 	k.trimQuotas(op)
 	for {
 		space, err := d.readSpace(op)

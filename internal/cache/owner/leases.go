@@ -88,10 +88,8 @@ func (s *leases) mayPin(l *lease, reading bool) bool {
 		share := arenaBytes / tier.ServingDivisor
 		return own+l.size() <= share && (!reading || p.awaited.Bytes+l.size() <= share/2)
 	}
-	left := arenaBytes - (s.chargedBytes - own)
-	if pins := &s.owner.pins; pins.place == inRAM {
-		left -= pins.bytes
-	}
+	pinnedBytes, _ := s.owner.pins.ramBytes(l.shelf.Tenant)
+	left := arenaBytes - (s.chargedBytes - own) - pinnedBytes
 	for _, w := range s.owner.tiers.writers {
 		left -= w.unwritten.Used().Bytes - w.reserved.Used().Bytes
 	}

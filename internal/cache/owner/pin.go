@@ -26,6 +26,9 @@ type pins struct {
 	// bytes is the size of the pinned chunks that are here.
 	bytes    int64
 	byTenant map[proto.Tenant]fair.Amount
+	// unfiled is what they keep in the arena until a directory has it.
+	unfiled         int64
+	unfiledByTenant map[proto.Tenant]int64
 	// version changes with the list, other than by the passing of time.
 	version uint64
 }
@@ -38,13 +41,14 @@ type pinName struct {
 type pin struct {
 	pinName
 	until, bytes int64
+	unfiled      int64
 	place        fair.Place[*pin]
 }
 
 func newPins(o *Owner) pins {
 	s := pins{alarm: newAlarm(o, func(now int64) { o.pins.expire(now) }), byName: map[pinName]*pin{}, byTenant: map[proto.Tenant]fair.Amount{}}
 	if len(o.config.Dirs) > 0 {
-		s.place = onDisk
+		s.place, s.unfiledByTenant = onDisk, map[proto.Tenant]int64{}
 	}
 	return s
 }
@@ -109,8 +113,15 @@ func (s *pins) review(e *entry) {
 		e.flags &^= pinned
 		s.unlist(p)
 		s.version++
+		return
 	} else if growth != 0 {
 		s.count(p, 0, growth)
+	}
+	if s.countUnfiled(p, 0); s.place == onDisk && e.lacksFile() {
+		all, own := s.ramBytes(e.shelf.Value().Tenant)
+		if bytes, quota := e.ramBytes(), s.owner.tenants.of(e).RAMBytes; all+bytes <= s.owner.config.RAMBytes/pinsDivisor && (quota == 0 || own+bytes <= quota/2) {
+			s.countUnfiled(p, bytes)
+		}
 	}
 }
 
@@ -129,7 +140,7 @@ func (s *pins) add(name pinName, until int64) {
 	}
 	if e := s.find(name); e != nil {
 		e.flags |= pinned
-		s.owner.settle(e)
+		s.file(e)
 	}
 }
 
@@ -153,6 +164,7 @@ func (s *pins) list() []format.Pin {
 
 func (s *pins) unlist(p *pin) {
 	s.count(p, -1, -p.bytes)
+	s.countUnfiled(p, 0)
 	p.place.Leave()
 	delete(s.byName, p.pinName)
 }
@@ -201,10 +213,13 @@ func (c *Client) Pin(ctx context.Context, p proto.Pinning) (tally proto.Tally, e
 	}
 	if p.Selection = o.resolveKnown(p.Selection); p.For == 0 {
 		tally = o.pins.remove(targeted(&p.Target))
-	} else if tally, err = o.pins.addAll(c.namesOf(&p.Target), o.unixAfter(p.For)); err != nil {
+		return tally, o.disk.awaitPins(ctx)
+	}
+	names := c.namesOf(&p.Target)
+	if tally, err = o.pins.addAll(names, o.unixAfter(p.For)); err != nil {
 		return tally, err
 	}
-	return tally, o.disk.awaitPins(ctx)
+	return tally, cmp.Or(o.pins.awaitKept(ctx, names), o.disk.awaitPins(ctx))
 }
 
 // targeted returns the test for a target's pins.

@@ -109,10 +109,8 @@ func (s *tenants) mayLease(l *lease, reading bool) bool {
 		return true
 	}
 	own := a.leased.UsedBy(l.party)
-	left := a.RAMBytes - (a.leased.Used().Bytes - own.Bytes)
-	if pins := &s.owner.pins; pins.place == inRAM {
-		left -= pins.byTenant[a.tag].Bytes
-	}
+	_, pinnedBytes := s.owner.pins.ramBytes(a.tag)
+	left := a.RAMBytes - (a.leased.Used().Bytes - own.Bytes) - pinnedBytes
 	// A slow read must not keep a hit waiting.
 	return own.Parts == 0 || own.Bytes+l.size() <= left/2 || !reading && l.party.granted.Parts == 0
 }

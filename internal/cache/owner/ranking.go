@@ -51,7 +51,7 @@ func (k *ranking) within(e *entry) *ranking {
 
 // keeps reports whether an entry has to stay.
 func (k *ranking) keeps(e *entry) bool {
-	if e.is(pinned) && k.place == k.owner.pins.place {
+	if k.owner.pins.keep(e, k.place) {
 		return true
 	} else if k.place == onDisk {
 		return e.holds > 0 || e.fileUsers > 0

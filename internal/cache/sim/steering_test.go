@@ -65,6 +65,27 @@ func TestAPinOutlastsFloodsAndCrashes(t *testing.T) {
 	})
 }
 
+func TestAPinKeepsAChunkWhoseWriteHasFailed(t *testing.T) {
+	play(t, func(s scene) {
+		disk := newDisk()
+		a, hot, beyond := s.open(owner.Config{RAMBytes: 16 * chunkBytes}, disk), chunks(1, 3), chunks(2, 3)
+		a.fail(unix.ENOSPC, calls(vfs.OpRename, ".kv"))
+		a.store(hot)
+		a.store(beyond)
+		testutil.WantError(t, a.flush(), unix.ENOSPC)
+		testutil.Equal(t, "pinned", a.pin(hot, time.Hour).Chunks, 3)
+		testutil.WantError(t, testutil.ErrOf(a.tryPin(beyond, time.Hour)), proto.ErrLimit, "2 of the pinned chunks may be lost")
+		for n := range 16 {
+			a.store(chunks(100+n, 4))
+			s.sleep(time.Second)
+		}
+		testutil.Equal(t, "after a flood", a.tiers(hot)+a.tiers(beyond), "rrrrnn")
+		a.mend()
+		a.soon(stall, "their files", func() bool { return len(chunkFiles(disk)) == 4 })
+		a.reopen().load(hot, proto.Disk)
+	})
+}
+
 func TestPinsStayWithinTheirShare(t *testing.T) {
 	play(t, func(s scene) {
 		a := s.open(owner.Config{RAMBytes: 32 * chunkBytes, Quotas: map[proto.Tenant]proto.Quota{bob: {RAMBytes: 6 * chunkBytes}}})
