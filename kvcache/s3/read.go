@@ -35,6 +35,7 @@ func (s *store) Read(ctx context.Context, part proto.Part, plainBytes int64, int
 	for range s3client.Attempts {
 		r := &reading{store: s, name: s.object(part), longest: longest, into: into}
 		if err = r.run(ctx); err == nil {
+			r.header.Form.Expiry = r.expiry
 			return r.header.Form, nil
 		} else if errors.Is(err, errOtherLayout) {
 			longest.PieceBytes, longest.Format1, longest.Encrypted = r.header.PieceBytes, r.header.Format1, r.header.Encrypted
@@ -76,6 +77,8 @@ type reading struct {
 	header *format.Header
 	cipher *seal.Cipher
 	sums   []uint32
+	// expiry is the header's, or what the time to live leaves of it.
+	expiry int64
 	// objectBytes is 0 until a range has learnt it. Those beyond it that have yet to start are not asked for.
 	objectBytes atomic.Int64
 }
@@ -114,6 +117,13 @@ func (r *reading) run(ctx context.Context) error {
 type version struct {
 	etag  string
 	bytes int64
+	// modified is in Unix seconds.
+	modified int64
+}
+
+// expiryOf applies the time to live to an object that was written with a longer one, or none.
+func (s *store) expiryOf(header *format.Header, v version) int64 {
+	return s.ttl.Limit(header.Part, header.Form.Expiry, time.Unix(v.modified, 0))
 }
 
 // readRange reads what there is of the pieces from first to before end, and the header with the very first.
@@ -134,7 +144,7 @@ func (r *reading) readRange(ctx context.Context, first, end int) (version, error
 	defer body.Close()
 	r.objectBytes.CompareAndSwap(0, v.bytes)
 	if first == 0 {
-		err = r.readHeader(body, min(to, v.bytes), v.bytes)
+		err = r.readHeader(body, min(to, v.bytes), v)
 	} else if v.bytes > r.longest.FileBytes() || v.bytes%proto.PageBytes != 0 {
 		return v, nil
 	}
@@ -159,7 +169,7 @@ func (r *reading) get(ctx context.Context, from, to int64) (io.ReadCloser, versi
 	if err != nil {
 		return nil, version{}, err
 	}
-	v := version{info.ETag, info.Size}
+	v := version{info.ETag, info.Size, info.LastModified.Unix()}
 	var first, last int64
 	answered := headers.Get("Content-Range")
 	if answered != "" {
@@ -172,7 +182,7 @@ func (r *reading) get(ctx context.Context, from, to int64) (io.ReadCloser, versi
 	return body, v, nil
 }
 
-func (r *reading) readHeader(body io.Reader, bodyBytes, objectBytes int64) (err error) {
+func (r *reading) readHeader(body io.Reader, bodyBytes int64, v version) (err error) {
 	start := make([]byte, min(proto.PageBytes, bodyBytes))
 	if err := r.fill(body, start); err != nil {
 		return err
@@ -188,8 +198,11 @@ func (r *reading) readHeader(body io.Reader, bodyBytes, objectBytes int64) (err 
 		return err
 	}
 	r.cipher, err = r.keys.Open(r.header)
-	if err := cmp.Or(r.header.Describes(r.longest.Part, objectBytes), err, r.header.Serves(r.longest.PlainBytes, time.Now())); err != nil {
+	if err := cmp.Or(r.header.Describes(r.longest.Part, v.bytes), err, r.header.Serves(r.longest.PlainBytes, time.Now())); err != nil {
 		return err
+	}
+	if r.expiry = r.expiryOf(r.header, v); r.expiry != 0 && time.Now().Unix() >= r.expiry {
+		return format.ErrExpired
 	}
 	if r.header.PieceBytes != r.longest.PieceBytes || r.header.DataOffset() != r.longest.DataOffset() {
 		return errOtherLayout

@@ -79,6 +79,7 @@ type store struct {
 	undeleted sync.Once
 	keys      *seal.Keys
 	keysFit   atomic.Bool
+	ttl       tier.TTL
 }
 
 func open(ctx context.Context, opts Options, sizes sizes, env tier.Env) (tier.Tier, error) {
@@ -93,7 +94,7 @@ func open(ctx context.Context, opts Options, sizes sizes, env tier.Env) (tier.Ti
 		return nil, proto.Invalidf("%v", err)
 	}
 	s := &store{
-		sizes: sizes, client: client, log: env.Log, keys: env.Keys,
+		sizes: sizes, client: client, log: env.Log, keys: env.Keys, ttl: env.TTL,
 		ranges: newTurnstile(cmp.Or(opts.Connections, s3client.Connections)), questions: make(chan struct{}, maxQuestions),
 	}
 	s.life, s.end = context.WithCancel(context.Background())

@@ -65,9 +65,9 @@ func (s *store) Walk(ctx context.Context, of proto.Selection, progress func(), v
 
 // Describe implements tier.Browser.
 func (s *store) Describe(ctx context.Context, part proto.Part) (*format.Header, error) {
-	start, objectBytes, err := s.readStart(ctx, part, proto.PageBytes)
+	start, v, err := s.readStart(ctx, part, proto.PageBytes)
 	if size, _ := format.HeaderBytes(start); err == nil && size > proto.PageBytes {
-		start, objectBytes, err = s.readStart(ctx, part, size)
+		start, v, err = s.readStart(ctx, part, size)
 	}
 	if isMissing(err) {
 		return nil, fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
@@ -78,17 +78,18 @@ func (s *store) Describe(ctx context.Context, part proto.Part) (*format.Header, 
 	if err != nil {
 		return nil, err
 	}
-	return header, header.Describes(part, objectBytes)
+	header.Form.Expiry = s.expiryOf(header, v)
+	return header, header.Describes(part, v.bytes)
 }
 
-func (s *store) readStart(ctx context.Context, part proto.Part, size int64) (start []byte, objectBytes int64, err error) {
+func (s *store) readStart(ctx context.Context, part proto.Part, size int64) (start []byte, v version, err error) {
 	body, v, err := (&reading{store: s, name: s.object(part)}).get(ctx, 0, size)
 	if err != nil {
-		return nil, 0, err
+		return nil, v, err
 	}
 	defer body.Close()
 	start, err = io.ReadAll(io.LimitReader(body, size))
-	return start, v.bytes, err
+	return start, v, err
 }
 
 // isAlive reads the header of each shelf's first rank. One that is damaged is left to the load, which removes it.

@@ -53,6 +53,8 @@ type Options struct {
 	Beat time.Duration
 	// Sharer, if set, says that other owners use the directory too, and returns this one's number.
 	Sharer func() uint32
+	// TTL is for a directory whose files' times do not tell their age. Where it applies, a part without an expiry is a miss.
+	TTL tier.TTL
 	// Note is left in the directory if it has a socket.
 	Note Note
 }
@@ -69,6 +71,7 @@ type Drive struct {
 	probes    chan struct{}
 	sharer    func() uint32
 	note      Note
+	ttl       tier.TTL
 
 	tie         atomic.Pointer[tie]
 	claimed     atomic.Pointer[claimed]
@@ -95,7 +98,7 @@ var _ tier.Local = (*Drive)(nil)
 func New(dir string, o Options) *Drive {
 	plain, scheduler := cmp.Or[vfs.FS](o.FS, vfs.OS{}), cmp.Or[sched.Scheduler](o.Scheduler, sched.Real{})
 	d := &Drive{
-		Folder: NewFolder(plain, dir).WithKeys(o.Keys), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note,
+		Folder: NewFolder(plain, dir).WithKeys(o.Keys), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note, ttl: o.TTL,
 		readers: &readers{scheduler: scheduler, threads: max(o.Threads, 1)}, probes: sched.Tokens(maxProbes), strays: map[string]int64{},
 		records: map[proto.RecordName]int64{},
 	}

@@ -40,7 +40,12 @@ func (d *Drive) markFor(header *format.Header) error {
 // hasExpired leaves a header that cannot be read to the load.
 func (d *Drive) hasExpired(part proto.Part) bool {
 	header, err := d.Header(part)
-	return err == nil && header.Expired(d.scheduler.Now())
+	return err == nil && (header.Expired(d.scheduler.Now()) || d.lacksExpiry(part, header.Form))
+}
+
+// lacksExpiry reports whether a part has to have one, and has none. Hosts without a time to live can still use it.
+func (d *Drive) lacksExpiry(part proto.Part, form proto.Form) bool {
+	return form.Expiry == 0 && d.ttl.Applies(part)
 }
 
 // readExpiries completes a scan's files, and takes the mark away if none of them needs it.

@@ -40,6 +40,8 @@ func (d *Drive) Read(ctx context.Context, p proto.Part, plainBytes int64, into t
 	})
 	if errors.Is(err, fs.ErrNotExist) {
 		err = cmp.Or(d.checkMiss(), fmt.Errorf("%w: %w", proto.ErrNotFound, err))
+	} else if err == nil && d.lacksExpiry(p, form) {
+		return proto.Form{}, fmt.Errorf("%w: %s was written without a time to live", proto.ErrNotFound, d.Path(p))
 	}
 	return form, err
 }
@@ -50,7 +52,7 @@ func (d *Drive) Serves(p proto.Part, plainBytes int64) bool {
 	if err == nil {
 		_, err = d.keys.Open(header)
 	}
-	return err == nil && header.Serves(plainBytes, d.scheduler.Now()) == nil
+	return err == nil && header.Serves(plainBytes, d.scheduler.Now()) == nil && !d.lacksExpiry(p, header.Form)
 }
 
 // A reading is one file being read by several threads, a piece at a time.

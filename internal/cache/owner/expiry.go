@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
@@ -73,6 +74,14 @@ func (x *expiries) limitByFile(e *entry, file tier.Stored) {
 	if x.limit(e, file.Expiry); x.owner.tenants.of(e).TTL > 0 {
 		x.limit(e, time.Unix(0, file.Modified).Add(x.owner.tenants.of(e).TTL).Unix()+1)
 	}
+}
+
+// hasExpired is for a part in a backend. One without an expiry is at least as old as its file's time. It needs no mutex.
+func (o *Owner) hasExpired(header *format.Header, file tier.Stored) bool {
+	if header.Form.Expiry == 0 {
+		header.Form.Expiry = tier.TTL(o.tenants.ttl).Limit(file.Part, 0, time.Unix(0, file.Modified))
+	}
+	return header.Expired(o.scheduler.Now())
 }
 
 func (x *expiries) clear(e *entry) {

@@ -78,6 +78,12 @@ func (s *tenants) quota(tag proto.Tenant) (q proto.Quota, named bool) {
 	return q, named
 }
 
+// ttl is a tier.TTL. It needs no mutex.
+func (s *tenants) ttl(tag proto.Tenant) time.Duration {
+	q, _ := s.quota(tag)
+	return q.TTL
+}
+
 // add returns a tenant's account, which may be new.
 func (s *tenants) add(tag proto.Tenant) *account {
 	if a := s.byTag[tag]; a != nil {

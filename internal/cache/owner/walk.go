@@ -68,7 +68,7 @@ func (f *erasure) walk(op *operation, t *openTier) error {
 	walker := t.Tier.(tier.Walker)
 	err := t.walk(op, f.Selection, func(file tier.Stored) error {
 		if f.Expired {
-			if header, err := t.describe(op, file.Part); header == nil || !header.Expired(f.owner.scheduler.Now()) {
+			if header, err := t.describe(op, file.Part); header == nil || !f.owner.hasExpired(header, file) {
 				return err
 			}
 		}

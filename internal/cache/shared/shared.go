@@ -85,7 +85,7 @@ func Backend(o Options) tier.Backend {
 
 func newDirectory(o Options, env tier.Env) *directory {
 	d := &directory{Options: o, log: env.Log, scheduler: env.Scheduler, running: inFlight{door: sched.Tokens(1)}, turn: sched.Tokens(1)}
-	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Keys: env.Keys, Log: env.Log, Sharer: d.id})
+	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Keys: env.Keys, Log: env.Log, Sharer: d.id, TTL: env.TTL})
 	d.life, d.end = context.WithCancel(context.Background())
 	return d
 }

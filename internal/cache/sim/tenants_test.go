@@ -264,6 +264,23 @@ func TestATimeToLive(t *testing.T) {
 	})
 }
 
+func TestATimeToLiveReachesWhatTheSharedDirectoryHadBefore(t *testing.T) {
+	play(t, func(s scene) {
+		config := owner.Config{SharedCapacityBytes: 16 * MiB}
+		a, renewed, idle := s.open(config), chunks(1, 2), chunks(2, 2)
+		a.keep(renewed)
+		a.keep(idle)
+		a.config.TTL = time.Minute
+		testutil.Equal(t, "lookups", a.reopen().tiers(renewed), "nn")
+		testutil.WantError(t, firstError(a.try(job{parts: idle.parts()})), proto.ErrNotFound)
+		a.keep(renewed)
+		a.reopen().load(renewed, proto.Shared)
+		testutil.Equal(t, "erased before their time", a.erase(proto.Erasure{Expired: true}).Chunks, 0)
+		s.sleep(2 * time.Minute)
+		testutil.Equal(t, "erased after it", a.erase(proto.Erasure{Expired: true}).Chunks, 4)
+	})
+}
+
 func TestWhyALookupMisses(t *testing.T) {
 	play(t, func(s scene) {
 		a := s.open(owner.Config{RAMBytes: 8 * chunkBytes, Quotas: map[proto.Tenant]proto.Quota{bob: {RAMBytes: KiB}}})

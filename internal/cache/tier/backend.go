@@ -3,6 +3,7 @@ package tier
 import (
 	"context"
 	"log/slog"
+	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -40,6 +41,8 @@ type Env struct {
 	Log   *slog.Logger
 	// Keys are for a tier that keeps parts at rest.
 	Keys *seal.Keys
+	// TTL is for such a tier too, which may have parts from before it was set.
+	TTL TTL
 	// Scheduler is for a tier that a simulation is to run.
 	Scheduler sched.Scheduler
 	// Connect starts a session for serving other hosts, which the tier has to close.
@@ -53,4 +56,22 @@ type Env struct {
 	Connect func() proto.Session
 	// Host is the rest of what the owner does for other hosts.
 	Host Host
+}
+
+// A TTL gives each tenant's time to live, or 0. nil gives none.
+type TTL func(proto.Tenant) time.Duration
+
+// Applies reports whether a part has to expire.
+func (t TTL) Applies(part proto.Part) bool { return t != nil && t(part.Shelf.Tenant) > 0 }
+
+// Limit returns a part's expiry, which is 0 for none, given the one that it was written with and when that was.
+func (t TTL) Limit(part proto.Part, expiry int64, written time.Time) int64 {
+	if !t.Applies(part) {
+		return expiry
+	}
+	latest := written.Add(t(part.Shelf.Tenant)).Unix() + 1
+	if expiry == 0 {
+		return latest
+	}
+	return min(expiry, latest)
 }

@@ -1,0 +1,22 @@
+package s3
+
+import (
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/format"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+func TestATimeToLiveCountsFromAnOlderObjectsWrite(t *testing.T) {
+	s, part, data := newSite(t), partOf(1), random(1, proto.PageBytes)
+	testutil.Check(t, s.write(part, data))
+	ttl, q := time.Hour, query(1)
+	s.store.ttl, q.Expiring = func(proto.Tenant) time.Duration { return ttl }, true
+	form := testutil.Must(s.store.Read(t.Context(), part, proto.PageBytes, memory(make([]byte, len(data)))))(t)
+	testutil.Equal(t, "the time left", time.Until(time.Unix(form.Expiry, 0)).Round(10*time.Minute), ttl)
+	ttl = time.Second
+	testutil.Eventually(t, "a miss", func() bool { return len(testutil.Must(s.store.Find(t.Context(), q))(t)) == 0 })
+	wantError(t, s.read(part, data), format.ErrExpired)
+}
