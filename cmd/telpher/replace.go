@@ -63,6 +63,8 @@ func (s *serving) giveWay(ctx context.Context, successor *socket.Successor) (goe
 
 // resume keeps trying, since a successor that hangs may still have the directories. It gives up only when ctx ends.
 func (s *serving) resume(ctx context.Context, legacy *owner.Legacy) bool {
+	// The default capacity would be measured without a directory that is down now.
+	s.config.Resuming, s.config.CapacityBytes = true, s.cache.Caps().DiskBytes
 	for tries, reported := 0, ""; ctx.Err() == nil; tries++ {
 		err := s.startMonitor(ctx)
 		// Serving matters more than the metrics.

@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -89,4 +91,27 @@ func TestClientsGoOnThroughReplacements(t *testing.T) {
 	startServing(t, command)
 	e.wantHits(int64(command.RAM), began)
 	testutil.Check(t, <-first)
+}
+
+func TestAServerWithBrokenDirectoriesGoesOnAfterItsSuccessorFails(t *testing.T) {
+	top := filepath.Join(t.TempDir(), "mount")
+	command := serveCommand{Socket: servertest.SocketPath(t), RAM: 16 << 20, Dir: []string{top + "/own"}, SharedDir: top + "/shared", SharedCapacity: 64 << 20}
+	testutil.Check(t, os.Mkdir(top, 0o700))
+	startServing(t, command)
+	testutil.Eventually(t, "the server", func() bool {
+		return ServerFlag{command.Socket}.use(t.Context(), func(*kvcache.Cache) error { return nil }) == nil
+	})
+	e := startEngine(t, command.Socket, 2, 1<<20)
+	testutil.Check(t, e.cache.Flush(t.Context()))
+	before := testutil.Must(e.cache.Stats(t.Context()))(t)
+	testutil.Check(t, os.Rename(top, top+".gone"))
+	testutil.Check(t, os.WriteFile(top, nil, 0o600))
+
+	failing := testutil.Must(socket.TakeOver(t.Context(), command.Socket, ""))(t)
+	failing.Abort(context.Canceled)
+	failing.Legacy.Arena.Release()
+	e.wantHits(int64(command.RAM), time.Now())
+	after := testutil.Must(e.cache.Stats(t.Context()))(t)
+	testutil.Equal(t, "directories down", after.DirsDown, 1)
+	testutil.Equal(t, "the capacity", after.DiskCapacityBytes, before.DiskCapacityBytes)
 }

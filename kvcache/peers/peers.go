@@ -77,8 +77,10 @@ type node struct {
 	// id tells a node that it has asked itself, and address is where its answers go.
 	id      uint64
 	address []byte
-	group   *etcd.Group
-	static  []transfer.Address
+	// join is nil without etcd, and group also while a node that resumes is refused.
+	join   func(context.Context) error
+	group  atomic.Pointer[etcd.Group]
+	static []transfer.Address
 
 	life       context.Context
 	end        context.CancelFunc
@@ -137,7 +139,14 @@ func (n *node) start(ctx context.Context, opts Options) (err error) {
 		options.Logger = cmp.Or(options.Logger, n.log)
 		// By default a restart at the same host and port replaces the earlier run at once.
 		name := cmp.Or(opts.Agent.Name, strings.TrimPrefix(n.agent.Address().String(), "telpher://"))
-		if n.group, err = etcd.Join(ctx, options, name, n.agent.Address()); err != nil {
+		n.join = func(ctx context.Context) error {
+			group, err := etcd.Join(ctx, options, name, n.agent.Address())
+			n.group.Store(group)
+			return err
+		}
+		if err := n.join(ctx); n.env.Resuming && errors.Is(err, etcd.ErrRefused) {
+			n.log.Warn("out of the etcd group, for now", "error", err)
+		} else if err != nil {
 			return err
 		}
 	}
@@ -183,7 +192,7 @@ func (n *node) Stay() (withdraw func()) {
 }
 
 func (n *node) withdraw() {
-	if err := n.group.Close(context.Background()); err != nil {
+	if err := n.group.Load().Close(context.Background()); err != nil {
 		n.log.Warn("this host stays in etcd until its lease expires", "error", err)
 	}
 }
@@ -199,7 +208,9 @@ func (n *node) Close() (err error) {
 		n.end()
 		n.spawning.Unlock()
 		err = n.agent.Close(context.Background())
-		n.background.Wait()
+		if n.background.Wait(); !n.staying.Load() {
+			n.withdraw() // It may have joined only just now.
+		}
 		n.lender.guest.Close()
 	})
 	return err

@@ -128,13 +128,13 @@ func (n *node) Members() (known, down int) {
 }
 
 // Stale implements tier.Group.
-func (n *node) Stale() bool { return n.group != nil && n.group.Err() != nil }
+func (n *node) Stale() bool { return n.join != nil && n.group.Load().Err() != nil }
 
 // readMembers connects to new members ahead of the first lookup. The channel closes when they may have changed again.
 func (n *node) readMembers() (changed <-chan struct{}) {
 	addresses := slices.Clone(n.static)
-	if n.group != nil {
-		members, next := n.group.Members()
+	if group := n.group.Load(); group != nil {
+		members, next := group.Members()
 		for _, member := range members {
 			addresses = append(addresses, member.Address)
 		}
@@ -159,6 +159,9 @@ func (n *node) tend(changed <-chan struct{}) {
 		case <-changed:
 			changed = n.readMembers()
 		case <-ticker.C:
+			if n.join != nil && n.group.Load() == nil && n.join(n.life) == nil {
+				changed = n.readMembers()
+			}
 			for _, p := range n.roster.others(true) {
 				n.probe(p)
 			}

@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -82,4 +84,16 @@ func TestOnlyAPeerOfTheSameSharedDirectoryAnswersForItsHost(t *testing.T) {
 	testutil.Equal(t, "places left", asker.unreached(), "")
 	newHostWith(t, options(nobody(t)), ours)
 	testutil.WantWords(t, asker.unreached(), "share the directory (1)")
+}
+
+func TestAHostThatResumesJoinsEtcdOnceItMay(t *testing.T) {
+	server, opts := etcdtest.Start(t, etcdtest.Options{}), options()
+	server.RequireUser("agent", "a password", "/ours/")
+	opts.Etcd = &etcd.Options{Endpoints: []string{server.Endpoint}, Prefix: "/ours/", Username: "agent", Password: "another"}
+	h := newHostWith(t, opts, owner.Config{Resuming: true})
+	testutil.WantWords(t, h.unreached(), "out of touch with etcd")
+	root := testutil.Must(clientv3.New(clientv3.Config{Endpoints: opts.Etcd.Endpoints, Username: "root", Password: "a password"}))(t)
+	defer root.Close()
+	testutil.Must(root.UserChangePassword(t.Context(), "agent", "another"))(t)
+	testutil.Eventually(t, "the joining", func() bool { return !h.Stale() })
 }

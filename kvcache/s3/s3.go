@@ -98,7 +98,9 @@ func open(ctx context.Context, opts Options, sizes sizes, env tier.Env) (tier.Ti
 		ranges: newTurnstile(cmp.Or(opts.Connections, s3client.Connections)), questions: make(chan struct{}, maxQuestions),
 	}
 	s.life, s.end = context.WithCancel(context.Background())
-	if err := s.probe(ctx); err != nil {
+	if err := s.probe(ctx); err != nil && env.Resuming && ctx.Err() == nil {
+		s.log.Warn("S3 refuses, and gives misses until that is mended", "error", err)
+	} else if err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil

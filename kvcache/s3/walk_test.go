@@ -1,11 +1,13 @@
 package s3
 
 import (
+	"log/slog"
 	"testing"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -19,4 +21,12 @@ func TestATimeToLiveCountsFromAnOlderObjectsWrite(t *testing.T) {
 	ttl = time.Second
 	testutil.Eventually(t, "a miss", func() bool { return len(testutil.Must(s.store.Find(t.Context(), q))(t)) == 0 })
 	wantError(t, s.read(part, data), format.ErrExpired)
+}
+
+func TestABucketThatRefusesStopsOnlyAFirstStart(t *testing.T) {
+	s, env := newSite(t), tier.Env{Log: slog.New(slog.DiscardHandler)}
+	s.opts.SecretAccessKey = "revoked"
+	wantError(t, testutil.ErrOf(open(t.Context(), s.opts, smallSizes, env)), nil)
+	env.Resuming = true
+	testutil.Check(t, testutil.Must(open(t.Context(), s.opts, smallSizes, env))(t).Close())
 }

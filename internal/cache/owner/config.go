@@ -71,7 +71,9 @@ type Config struct {
 	Version string
 	// Predecessor, if set, leaves its arena's chunks to this owner, which serves nothing until Inherit.
 	Predecessor *Legacy
-	Log         *slog.Logger
+	// Resuming says that these settings have served already. A tier that a first start would refuse as a mistake is then only down.
+	Resuming bool
+	Log      *slog.Logger
 	// Observe is told how long each stage took. It must not block.
 	Observe func(Stage, time.Duration)
 	// Scheduler, FS and Arena replace the machine's. The owner takes the arena over, and its size for RAMBytes.

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
@@ -103,7 +104,9 @@ func (k *disk) prepare(ctx context.Context) (failures []error, err error) {
 	var halves int64
 	counted := map[uint64]bool{}
 	for i, d := range k.dirs {
-		if failure := failures[i]; failure != nil && !tier.IsFault(failure) {
+		// A directory that is in use is still the failed successor's, which may have the arena too.
+		survived := o.config.Resuming && !errors.Is(failures[i], drive.ErrInUse)
+		if failure := failures[i]; failure != nil && !tier.IsFault(failure) && !survived {
 			return nil, fmt.Errorf("%s: %w", d.name, failure)
 		} else if failure != nil {
 			err = errors.Join(err, fmt.Errorf("%s: %w", d.name, failure))
@@ -112,7 +115,7 @@ func (k *disk) prepare(ctx context.Context) (failures []error, err error) {
 			halves += spaces[i].TotalBytes / 2
 		}
 	}
-	if len(counted) == 0 {
+	if len(counted) == 0 && !o.config.Resuming {
 		return nil, err
 	}
 	o.config.CapacityBytes = cmp.Or(o.config.CapacityBytes, max(halves, minCapacityBytes))

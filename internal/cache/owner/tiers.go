@@ -92,7 +92,7 @@ func (s *tiers) open(ctx context.Context) error {
 	}
 	env := tier.Env{Host: host{o}, Arena: o.arena, Log: o.config.Log, Scheduler: o.scheduler, Connect: func() proto.Session { return o.ConnectGuest() }}
 	for _, plugin := range o.config.plugins {
-		env.Keys, env.TTL = o.config.Keys, o.tenants.ttl
+		env.Keys, env.TTL, env.Resuming = o.config.Keys, o.tenants.ttl, o.config.Resuming
 		var opened tier.Tier
 		var err error
 		name := fmt.Sprintf("the %v tier", plugin.Kind)

@@ -76,7 +76,7 @@ type directory struct {
 func Backend(o Options) tier.Backend {
 	return tier.NewBackend(tier.Plugin{Kind: proto.Shared, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
 		d := newDirectory(o, env)
-		if err := d.start(ctx); err != nil {
+		if err := d.start(ctx, env.Resuming); err != nil {
 			return nil, fmt.Errorf("directory %s: %w", o.Dir, err)
 		}
 		return d, nil
@@ -91,7 +91,7 @@ func newDirectory(o Options, env tier.Env) *directory {
 }
 
 // start fails for a mistake, but not for a mount that is down: that is joined when it is back.
-func (d *directory) start(ctx context.Context) error {
+func (d *directory) start(ctx context.Context, resuming bool) error {
 	var outcome error
 	joined := make(chan struct{})
 	d.background.Go(d.scheduler, func() {
@@ -106,7 +106,7 @@ func (d *directory) start(ctx context.Context) error {
 		d.scheduler.Go(func() { d.Close() }) // It may have to outwait the mount.
 		return context.Cause(ctx)
 	}
-	if tier.IsFault(err) || vfs.IsFull(err) {
+	if tier.IsFault(err) || vfs.IsFull(err) || resuming && err != nil {
 		d.log.Error("the shared directory does not work yet", "dir", d.Dir, "error", err)
 	} else if err != nil {
 		return errors.Join(err, d.Close())

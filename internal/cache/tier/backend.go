@@ -54,6 +54,8 @@ type Env struct {
 	// and are refused if only a peer or a hold's end could make room. Their lookups and loads stay out of
 	// the figures for hits, but a lookup without Peek counts as a use against eviction.
 	Connect func() proto.Session
+	// Resuming says that the options have served already, so that a refusal is an outage and no mistake in them.
+	Resuming bool
 	// Host is the rest of what the owner does for other hosts.
 	Host Host
 }
