@@ -23,7 +23,13 @@ func (s *store) prefixes(of proto.Selection) (all []string) {
 	if of.Tenant != nil {
 		top = s.tenantFolder(*of.Tenant)
 	}
-	if !of.ByIdentity() {
+	if !of.ByIdentity() && of.Tenant != nil && *of.Tenant == (proto.Tenant{}) {
+		// A namespace begins with a digit, and the tenants' folder does not.
+		for _, digit := range "0123456789abcdef" {
+			all = append(all, top+string(digit))
+		}
+		return all
+	} else if !of.ByIdentity() {
 		return []string{top}
 	}
 	listed := map[proto.Stem]bool{}

@@ -30,3 +30,20 @@ func TestABucketThatRefusesStopsOnlyAFirstStart(t *testing.T) {
 	env.Resuming = true
 	testutil.Check(t, testutil.Must(open(t.Context(), s.opts, smallSizes, env))(t).Close())
 }
+
+func TestAWalkOfNoTenantListsNoTenantsChunks(t *testing.T) {
+	s, theirs := newSite(t), partOf(1)
+	theirs.Shelf.Tenant = proto.TenantOf("alice")
+	for _, first := range []byte{0x07, 0x9a, 0xf0} {
+		part := partOf(1)
+		part.Shelf.Namespace[0] = first
+		testutil.Check(t, s.write(part, random(1, proto.PageBytes)))
+	}
+	testutil.Check(t, s.write(theirs, random(1, proto.PageBytes)))
+	listed := 0
+	testutil.Check(t, s.store.Walk(t.Context(), proto.Selection{Tenant: new(proto.Tenant)}, func() {}, func(page []tier.Stored) error {
+		listed += len(page)
+		return nil
+	}))
+	testutil.Equal(t, "objects listed", listed, 3)
+}

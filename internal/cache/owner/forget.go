@@ -135,7 +135,24 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	if err := o.erasures.begin(f); err != nil {
 		return err
 	}
-	defer o.erasures.finish(f)
+	if f.erase(ctx); linger == nil {
+		o.erasures.finish(f) // Counting needs no bar. A peer's lasts until the other hosts are done.
+	} else {
+		defer o.erasures.finish(f)
+	}
+	if f.Tenant != nil && *f.Tenant != (proto.Tenant{}) {
+		// The host that was asked counts for the tiers that all share.
+		f.inEachTier(ctx, func(t *openTier) bool { return t.state != down && f.reaches(t) && (t.dir != nil || linger == nil) }, f.countFormat1)
+	}
+	if report := f.report; linger != nil && ctx.Err() == nil && o.life.Err() == nil {
+		report.Unreached = slices.Clone(report.Unreached)
+		o.outside(func() { linger(report) })
+	}
+	return nil
+}
+
+func (f *erasure) erase(ctx context.Context) {
+	o := f.owner
 	f.voidStores()
 	if err := o.attempt(ctx, nil, f.eraseIndexed); err != nil {
 		f.report.Leavef("this host's RAM and directories: %v", err)
@@ -148,15 +165,6 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	if f.Reach == proto.Everywhere {
 		f.spread(ctx)
 	}
-	if f.Tenant != nil && *f.Tenant != (proto.Tenant{}) {
-		// The host that was asked counts for the tiers that all share.
-		f.inEachTier(ctx, func(t *openTier) bool { return t.state != down && f.reaches(t) && (t.dir != nil || linger == nil) }, f.countFormat1)
-	}
-	if report := f.report; linger != nil && ctx.Err() == nil && o.life.Err() == nil {
-		report.Unreached = slices.Clone(report.Unreached)
-		o.outside(func() { linger(report) })
-	}
-	return nil
 }
 
 func (f *erasure) reaches(t *openTier) bool {

@@ -188,6 +188,19 @@ func TestAnErasureListsAHostThatIsBeingReplaced(t *testing.T) {
 	})
 }
 
+func TestATenantIsServedWhileFormat1IsCounted(t *testing.T) {
+	play(t, func(s scene) {
+		a := s.open(owner.Config{SharedCapacityBytes: 16 * MiB})
+		a.keep(chunks(1, 1))
+		blocked, release := a.block(calls(vfs.OpRead, ".kv"))
+		done := s.fork(a.run.process, func() { testutil.Must(a.run.owner.Forget(context.Background(), byTenant(alice)))(t) })
+		a.soon(time.Second, "the count", func() bool { return *blocked > 0 })
+		a.store(chunks(2, 1).of(alice))
+		release()
+		s.join(done)
+	})
+}
+
 func TestAnErasureReachesStoresUnderWay(t *testing.T) {
 	play(t, func(s scene) {
 		a, p := s.open(owner.Config{}, newDisk()), chunks(1, 40).of(alice)
