@@ -28,11 +28,13 @@ func (u *unpacker) takePack(message []byte, from ucp.Sender) {
 	if len(message) < packHeadBytes || from == 0 {
 		return
 	}
+	afterReceiving()
 	buffer := packBuffers.Get().(*packBuffer)
 	reply, err := u.carryOut(message, append(append(buffer[:0], message[:4]...), 0))
 	if err != nil {
 		reply = append(append(buffer[:4], 1), fault.Encode(err)...)
 	}
+	beforeSending()
 	// An answer that cannot be sent has lost its connection, which the initiator notices.
 	operation, _ := from.Answer(reply)
 	u.sending = append(u.sending, answer{operation, buffer})

@@ -1,0 +1,6 @@
+//go:build !race
+
+package ucx
+
+func afterReceiving() {}
+func beforeSending()  {}
