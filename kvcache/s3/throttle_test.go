@@ -126,9 +126,10 @@ func TestALookupOfSeveralPartsListsNothing(t *testing.T) {
 	q.Shelves[0].Ranks, q.Shelves[1].Ranks, q.Shelves[1].Group = 4, 2, 1
 	var heads atomic.Int64
 	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-		if r.Method == http.MethodHead {
+		switch r.Method {
+		case http.MethodHead:
 			heads.Add(1)
-		} else if r.Method == http.MethodGet {
+		case http.MethodGet:
 			t.Errorf("a lookup asked for %s", r.URL)
 		}
 		server.ServeHTTP(w, r)
