@@ -22,7 +22,8 @@ const standIn = `#!/bin/sh
 for name in HUP INT QUIT USR1; do trap "echo $name" $name; done
 trap 'exit 42' TERM
 echo $$ "$@"
-while :; do sleep 0.02; done
+# For a command in the foreground the shell uses vfork, in which it cannot be stopped.
+while :; do sleep 0.02 & wait; done
 `
 
 type launched struct {
@@ -39,7 +40,7 @@ func launchEngine(t *testing.T, flags ...string) *launched {
 	l.Stderr, l.lines = t.Output(), bufio.NewScanner(testutil.Must(l.StdoutPipe())(t))
 	testutil.Check(t, l.Start())
 	t.Cleanup(func() {
-		_ = l.Process.Signal(syscall.SIGTERM)
+		_, _ = l.Process.Signal(syscall.SIGCONT), l.Process.Signal(syscall.SIGTERM)
 		_ = l.Wait()
 	})
 	told := regexp.MustCompile(`^(\d+) serve a model --kv-transfer-config .*"server":"file://([^"]+)"`).FindStringSubmatch(l.line())
