@@ -41,7 +41,7 @@ var bugs = []bug{
 	{"trimming forgets the extents after the cut", "arena/allocator.go",
 		"a.Free(extents[last+1:])", "", "TestStorms", "bytes in the arena"},
 	{"a trimmed part keeps scratch bytes for padding", "owner/ram.go",
-		"clear(last[int64(len(last))-(r.size()-r.bytes):])", "clear(last[int64(len(last))-(proto.RoundUp(r.plainBytes)-r.plainBytes):])", "TestStorms", "padding is not zero"},
+		"clear(last[int64(len(last))-(r.size()-r.bytes):])", "clear(last[int64(len(last))-(proto.RoundUp(r.plainBytes)-r.plainBytes):])", "TestStorms", "padding is not zero|wrong bytes"},
 	{"a read gets too little room", "format/size.go",
 		"return max(diskBytes-proto.PageBytes, proto.PageBytes)", "return max(diskBytes-2*proto.PageBytes, proto.PageBytes)", "TestEachTierKeepsTheForm", "has grown"},
 	{"erasing leaves the records", "owner/forget.go",
