@@ -9,7 +9,9 @@ from .finder import Hit
 from .progress import Source
 
 # While a store is this late, no other starts, so that a stuck server cannot take the engine's blocks away.
-_LATE_SECONDS = 2
+LATE_SECONDS = 2
+# A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
+_PATIENCE_SECONDS = 2
 # A load waits for missing chunks for the first of these and a second for so many tokens, but never beyond the last.
 _LEAST_WAIT_SECONDS, _TOKENS_PER_WAIT_SECOND, _MOST_WAIT_SECONDS = 2, 8192, 10
 
@@ -138,10 +140,14 @@ class Jobs:
 
     def is_late(self) -> bool:
         oldest = next(iter(self._pins), None)
-        return oldest is not None and self._now() - self._running[oldest].began > _LATE_SECONDS
+        return oldest is not None and self._now() - self._running[oldest].began > LATE_SECONDS
 
     def pins(self) -> Iterator[Pins]:
         return iter(self._pins.values())
+
+
+def patience_seconds(load_bytes: int) -> float:
+    return _PATIENCE_SECONDS + load_bytes / 1e9
 
 
 def wait_seconds(tokens: int) -> float:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from .. import CancelledError, Chunk, Error, Job
+from .. import CancelledError, Chunk, Error, Job, Result
 from .arrivals import Arrival
 from .log import logger
 
@@ -15,6 +15,10 @@ def submit(start: Callable[[list[Chunk]], Job], chunks: list[Chunk]) -> Job | No
     except Error as error:
         logger.warning("Telpher could not start a job: %s", error)
         return None
+
+
+def errors_by_place(results: Sequence[Result]) -> dict[int, Error]:
+    return {place: result.error for place, result in enumerate(results) if result.error}
 
 
 def log_failures(errors: dict[int, Error]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..connector.jobs import Running
+from ..connector.jobs import Running, patience_seconds
 from ..connector.progress import Progress
 from ..connector.running import end, log_failures
 from ..connector.ways import Way
@@ -15,9 +15,6 @@ from ._retries import Retries
 from ._streams import computing
 from ._tasks import State, Task, agree
 from ._tree import Graft, tables_of
-
-# A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
-_PATIENCE_SECONDS = 2
 
 
 @dataclass
@@ -93,7 +90,7 @@ class Loads:
             return None
         chunks = [source.chunk for source in sources]
         running = Running(0, sources, link.ranks.count, link.ranks.now(), request_id=request.rid, hit=hit)
-        running.patience = _PATIENCE_SECONDS + link.finder.bytes_of(chunks) / 1e9
+        running.patience = patience_seconds(link.finder.bytes_of(chunks))
         running.holds = link.finder.hold(chunks) if graft and link.rank == 0 else []
         task = Task(running, link.keys.epoch)
         with computing(link.scheduler):

@@ -5,17 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..connector.jobs import Running
+from ..connector.jobs import LATE_SECONDS, Running
 from ..connector.log import warn_once
 from ..connector.progress import Progress, Source
 from ..connector.running import end
 from ._link import Link
 from ._tasks import State, Task, agree
 from ._tree import Branch, Pinned
-
-# While a store is this late, no other starts, so that a stuck server cannot take SGLang's slots away.
-# A drain waits as long, and then cancels.
-_LATE_SECONDS = 2
 
 
 @dataclass
@@ -73,7 +69,7 @@ class Stores:
 
     def _is_late(self) -> bool:
         oldest = next((store for store in self._stores if store.has_started), None)
-        return oldest is not None and self._link.ranks.now() - oldest.task.running.began > _LATE_SECONDS
+        return oldest is not None and self._link.ranks.now() - oldest.task.running.began > LATE_SECONDS
 
     def advance(self, wait: bool = False) -> None:
         """With wait, it waits for the checks, but not for the jobs."""
@@ -114,7 +110,7 @@ class Stores:
                 warn_once("Telpher dropped a store with %s, and only counts further ones", kind)
 
     def drain(self) -> None:
-        """Returns once no slot is pinned."""
+        """Returns once no slot is pinned. It cancels the stores that become late."""
         self.advance(wait=True)
-        end([store.task.job for store in self._stores if store.task.job], _LATE_SECONDS)
+        end([store.task.job for store in self._stores if store.task.job], LATE_SECONDS)
         self.advance()

@@ -7,7 +7,7 @@ from enum import IntEnum
 from .. import Chunk, Error, Job
 from ..connector.jobs import Running
 from ..connector.lockstep import Schedulers
-from ..connector.running import submit
+from ..connector.running import errors_by_place, submit
 from ..connector.witness import Look
 
 
@@ -43,8 +43,7 @@ class Task:
         return State.FAILED if self.errors() else State.GOOD
 
     def errors(self) -> dict[int, Error]:
-        results = (self.job and self.job.poll()) or ()
-        return {place: result.error for place, result in enumerate(results) if result.error}
+        return errors_by_place((self.job and self.job.poll()) or ())
 
 
 def agree(ranks: Schedulers, own: Sequence[State]) -> list[State]:

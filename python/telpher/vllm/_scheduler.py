@@ -18,7 +18,7 @@ from .. import Identity, IdentityStats, Tier
 from ..connector.candidates import Candidates, Check
 from ..connector.finder import Finder, Found
 from ..connector.geometry import Geometry
-from ..connector.jobs import Jobs, Running
+from ..connector.jobs import Jobs, Running, patience_seconds
 from ..connector.metrics import amounts_of
 from ..connector.offers import Offer, Offers
 from ..connector.pace import Pace
@@ -47,9 +47,6 @@ from ._speed import PrefillMeter
 from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake, shares_experts
 from ._tables import tables_of
-
-# A step gives a load up after this, and a second more for each gigabyte, since only a stuck server takes so long.
-_PATIENCE_SECONDS = 2
 
 _SOURCES = {
     Tier.RAM: CacheHitSource.HOST,
@@ -203,7 +200,7 @@ class SchedulerSide:
         if tokens:
             sources = progress.to_load(hit, tables_of(blocks), self._finder) if tokens == hit.end - hit.start else []
             chunks = [source.chunk for source in sources]
-            patience = None if progress.way is Way.BEFORE else _PATIENCE_SECONDS + self._finder.bytes_of(chunks) / 1e9
+            patience = None if progress.way is Way.BEFORE else patience_seconds(self._finder.bytes_of(chunks))
             if hit.is_old:
                 sources, holds = self._migration.redirect(progress, sources)
             else:

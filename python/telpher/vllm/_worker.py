@@ -18,7 +18,7 @@ from ..connector.geometry import Geometry
 from ..connector.hooks import intercept
 from ..connector.jobs import Load, Store
 from ..connector.pulse import Pulse
-from ..connector.running import end, log_failures, submit
+from ..connector.running import end, errors_by_place, log_failures, submit
 from ..connector.server import connect, disconnect
 from ..connector.settings import Settings
 from ..connector.split import Split, is_described
@@ -269,7 +269,7 @@ class WorkerSide:
             if (results := started.job.poll() if started.job else []) is None:
                 continue
             del jobs[number]
-            errors = {place: result.error for place, result in enumerate(results) if result.error}
+            errors = errors_by_place(results)
             self._report.ended[number] = 1
             if errors or started.could_not_start() or started.spoiled:
                 self._report.failed.add(number)

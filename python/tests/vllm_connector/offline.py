@@ -17,7 +17,6 @@ from vllm.config import CUDAGraphMode
 
 from telpher.connector import jobs
 from telpher.connector.ways import Timetable, Way
-from telpher.vllm import _scheduler
 
 from .engine import transfer_config
 from .late import make_late, make_punctual
@@ -38,7 +37,7 @@ PROMPTS = 8
 def start(kind, folder, socket, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     # A step that compiles a kernel must not cost a store.
-    jobs._LATE_SECONDS = _scheduler._PATIENCE_SECONDS = 60
+    jobs.LATE_SECONDS = jobs._PATIENCE_SECONDS = 60
     name, fields = MODELS[kind]
     save_model(folder, kind=name, **fields)
     transfer = transfer_config({"server": socket, "prefill_tokens_per_second": 1})

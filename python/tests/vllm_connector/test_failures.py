@@ -77,7 +77,7 @@ def test_serving_while_the_server_is_down_and_after(start, server):
 
 
 def test_a_stuck_server_takes_one_lookup_and_few_blocks(start, server, monkeypatch):
-    monkeypatch.setattr("telpher.connector.jobs._LATE_SECONDS", 0)
+    monkeypatch.setattr("telpher.connector.jobs.LATE_SECONDS", 0)
     engine = start(blocks=40)
     server.pause()
     for seed in range(8):

@@ -209,7 +209,7 @@ def test_a_step_that_is_lost_with_its_load(late, server, way):
 
 @WAYS
 def test_a_stuck_server_holds_a_step_up_only_briefly(start, server, force, monkeypatch, warnings, way):
-    monkeypatch.setattr("telpher.vllm._scheduler._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("telpher.connector.jobs._PATIENCE_SECONDS", 0.05)
     start().ask(prompt(200))
     force(way)
     engine = start()

@@ -83,7 +83,7 @@ def test_blocks_that_another_connector_keeps(start):
 
 
 def test_a_stuck_server_does_not_hold_up_a_pause(start, server, monkeypatch):
-    monkeypatch.setattr("telpher.connector.jobs._LATE_SECONDS", 0)
+    monkeypatch.setattr("telpher.connector.jobs.LATE_SECONDS", 0)
     engine = start()
     engine.add(prompt(200))
     engine.step(before_workers=server.pause)
