@@ -277,14 +277,15 @@ func (s *pins) addAll(names []pinName, until int64) (tally proto.Tally, err erro
 		}
 		seen[name] = true
 		e, tag := s.find(name), name.shelf.Value().Tenant
-		if bytes := s.sizeOf(e); s.byName[name] == nil {
+		bytes := s.sizeOf(e)
+		if s.byName[name] == nil {
 			own := more[tag].Plus(bytes)
 			more[tag], total = own, total.Plus(bytes)
 			err = cmp.Or(err, s.admit(tag, own, fair.Amount{Parts: total.Parts - own.Parts, Bytes: total.Bytes - own.Bytes}))
 		}
 		if err != nil {
 			return proto.Tally{}, err
-		} else if tally.Bytes += s.sizeOf(e); e != nil && e.is(whole) {
+		} else if tally.Bytes += bytes; e != nil && e.is(whole) {
 			tally.Chunks++
 		} else {
 			tally.Absent++

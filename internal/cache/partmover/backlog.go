@@ -36,6 +36,13 @@ func (h byUrgency) Less(i, j int) bool {
 	return cmp.Or(cmp.Compare(a.turn(), b.turn()), cmp.Compare(a.layer(), b.layer()), cmp.Compare(a.arrival, b.arrival)) < 0
 }
 
+func (h *byUrgency) Pop() any {
+	last := len(*h) - 1
+	m := (*h)[last]
+	(*h)[last], *h = nil, (*h)[:last]
+	return m
+}
+
 // Loads by layer have a turn each, in the order of their starts, so that the first ends as soon as it would alone.
 // Those that a queue waits for share the first turn, since it needs each layer of all of them.
 const (
@@ -63,13 +70,6 @@ func (l *backlog) hurry(p *Progress) {
 	p.turn = awaitedTurn
 	heap.Init(&l.waiting)
 	l.changed.Signal()
-}
-
-func (h *byUrgency) Pop() any {
-	last := len(*h) - 1
-	m := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	return m
 }
 
 // add takes all of the moves or none.
