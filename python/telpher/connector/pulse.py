@@ -3,8 +3,9 @@
 import math
 import threading
 import time
+from contextlib import suppress
 
-from .. import Cache, Error
+from .. import Cache, DeadlineError, Error
 
 _ASK_SECONDS = 0.25
 _STUCK_SECONDS = 2
@@ -15,25 +16,27 @@ class Pulse:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        # When the last question ended, which is never while one is open.
-        self._ended = -math.inf
-        self._silent_since = math.inf
+        # When the open question began, and when the last one ended, which is never while one is open.
+        self._began, self._ended = math.inf, -math.inf
 
     def has_stopped(self) -> bool:
         """Never waits. It asks the server anew only when it is called, which is while jobs run."""
         now = time.monotonic()
-        if (idle := now - self._ended) > _ASK_SECONDS:
-            self._ended = math.inf
-            # An old silence says nothing about now.
-            self._silent_since = now if idle > _STUCK_SECONDS else min(now, self._silent_since)
+        if now - self._ended > _ASK_SECONDS:
+            self._began, self._ended = now, math.inf
             threading.Thread(target=self._ask, name="telpher-pulse", daemon=True).start()
-        return now - self._silent_since > _STUCK_SECONDS
+        return now - self._began > _STUCK_SECONDS
 
     def _ask(self) -> None:
+        """Ends with an answer or with the connection, whose loss fails its jobs and says nothing of the next one."""
+        with suppress(Error):
+            while not self._is_answered():
+                pass
+        self._began, self._ended = math.inf, time.monotonic()
+
+    def _is_answered(self) -> bool:
         try:
             self._cache.stats()
-            self._silent_since = math.inf
-        except Error:
-            return
-        finally:
-            self._ended = time.monotonic()
+        except DeadlineError:
+            return False
+        return True
