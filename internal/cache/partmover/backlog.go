@@ -19,6 +19,7 @@ type backlog struct {
 	changed  sync.Cond
 	waiting  byUrgency
 	arrivals uint64
+	turns    uint64
 	closed   bool
 
 	free                        []*batch
@@ -46,22 +47,27 @@ func (h *byUrgency) Pop() any {
 // Loads by layer have a turn each, in the order of their starts, so that the first ends as soon as it would alone.
 // Those that a queue waits for share the first turn, since it needs each layer of all of them.
 const (
-	awaitedTurn   = 0
-	unlayeredTurn = math.MaxUint64
+	awaitedTurn = 0
+	storesTurn  = math.MaxUint64
+	// An ordinary load lets so many later ones by layer go first, so that a steady stream of those cannot starve it.
+	mostOvertakers = 16
 )
 
 func (m *move) turn() uint64 {
 	if m.progress == nil {
-		return unlayeredTurn
+		return storesTurn
 	}
 	return m.progress.turn
 }
 
-func (l *backlog) nextTurn() uint64 {
+func (l *backlog) nextTurn(byLayer bool) uint64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.arrivals++
-	return l.arrivals
+	if !byLayer {
+		return l.turns + mostOvertakers
+	}
+	l.turns++
+	return l.turns
 }
 
 func (l *backlog) hurry(p *Progress) {

@@ -35,9 +35,10 @@ type mark struct {
 // NewProgress expects a number of parts, each of which has to be loaded or skipped.
 // Their layers are all below layers. Unless byLayer, they count as one.
 func (m *Mover) NewProgress(parts, layers int, byLayer bool) *Progress {
-	p := &Progress{byLayer: byLayer, layers: 1, turn: unlayeredTurn, hurry: func() {}}
-	if backlog := &m.loads.backlog; byLayer {
-		p.layers, p.turn, p.hurry = layers, backlog.nextTurn(), sync.OnceFunc(func() { backlog.hurry(p) })
+	backlog := &m.loads.backlog
+	p := &Progress{byLayer: byLayer, layers: 1, turn: backlog.nextTurn(byLayer), hurry: func() {}}
+	if byLayer {
+		p.layers, p.hurry = layers, sync.OnceFunc(func() { backlog.hurry(p) })
 	}
 	p.at = make([]int, p.layers+1)
 	p.at[0] = parts
