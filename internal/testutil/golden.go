@@ -22,6 +22,17 @@ func Golden(t testing.TB, name string, lines []string) {
 	}
 }
 
+// GoldenPage is Golden for the whole text of a page of docs/reference.
+func GoldenPage(t testing.TB, name, text string) {
+	t.Helper()
+	path, text := inAPI(t, "../docs/reference/"+name), "<!-- Made from the code by scripts/update-goldens. -->\n"+text
+	if UpdatingGoldens() {
+		Check(t, os.WriteFile(path, []byte(text), 0o644))
+	} else if string(Must(os.ReadFile(path))(t)) != text {
+		t.Errorf("docs/reference/%s is out of date: run scripts/update-goldens", name)
+	}
+}
+
 // Pinned is Golden for a sample of a documented protocol, which nothing rewrites.
 func Pinned(t testing.TB, name string, lines []string) {
 	t.Helper()

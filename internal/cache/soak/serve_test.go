@@ -128,21 +128,12 @@ func TestMetrics(t *testing.T) {
 		status, _ := s.get(t, path)
 		testutil.Check(t, want(status == wanted, "%s has status %d", path, status))
 	}
-
-	manual, err := os.ReadFile("../../../docs/operations.md")
-	testutil.Check(t, err)
-	_, text := s.get(t, "/metrics")
-	help := serve(t, nil, "--help")
-	help.wait(t)
-	for _, name := range regexp.MustCompile(`TYPE (telpher_\w+)|\$(TELPHER_\w+)`).FindAllStringSubmatch(text+help.stdout.String(), -1) {
-		testutil.Check(t, want(strings.Contains(string(manual), "`"+name[1]+name[2]+"`"), "docs/operations.md lacks %s", name[0]))
-	}
 }
 
 // The digest in the manual was worked out from the manual's own rules.
 func TestDocumentedDigest(t *testing.T) {
 	m := model{kvcache.Identity{Model: "m", Groups: []kvcache.Group{{PageBytes: []int64{4096}}}}, 0}
 	digest := open(t.Context(), t, kvcache.Options{RAMBytes: 1 << 20}, "host", m).namespace.String()
-	manual := string(testutil.Must(os.ReadFile("../../../docs/formats.md"))(t))
-	testutil.Check(t, want(strings.Contains(manual, digest), "docs/formats.md lacks the digest %s", digest))
+	manual := string(testutil.Must(os.ReadFile("../../../docs/reference/formats.md"))(t))
+	testutil.Check(t, want(strings.Contains(manual, digest), "docs/reference/formats.md lacks the digest %s", digest))
 }

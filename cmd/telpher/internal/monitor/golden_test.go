@@ -3,6 +3,8 @@ package monitor
 import (
 	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
 	"strings"
 	"testing"
 
@@ -29,17 +31,46 @@ func TestGoldenMetrics(t *testing.T) {
 		m.Observe(stage, 0)
 	}
 	var lines []string
+	page := metricsIntroduction
 	for _, family := range testutil.Must(m.registry.Gather())(t) {
 		if !strings.HasPrefix(family.GetName(), "telpher_") {
 			continue
 		}
+		labels := map[string][]string{}
 		for _, metric := range family.GetMetric() {
 			line := family.GetName()
 			for _, label := range metric.GetLabel() {
+				labels[label.GetName()] = append(labels[label.GetName()], label.GetValue())
 				line += fmt.Sprintf(" %s=%s", label.GetName(), label.GetValue())
 			}
 			lines = append(lines, line+" "+strings.ToLower(family.GetType().String()))
 		}
+		if family.GetHelp() == "" {
+			t.Errorf("%s has no help", family.GetName())
+		}
+		page += fmt.Sprintf("| `%s` | %s | %s |\n", family.GetName(), describeLabels(labels), family.GetHelp())
 	}
 	testutil.Golden(t, "metrics.txt", lines)
+	testutil.GoldenPage(t, "metrics.md", page)
+}
+
+const metricsIntroduction = `# The server's metrics
+
+With its flag --metrics, a server has these beside Prometheus's usual ones. The engines have [their own](connector.md#metrics).
+A part is one rank's share of a chunk. Sizes are of compressed bytes, unless they are called plain. A tenant is shown by its quota's label, or else its tag.
+
+| metric | labels | meaning |
+|---|---|---|
+`
+
+func describeLabels(labels map[string][]string) string {
+	var all []string
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		if values := slices.Compact(slices.Sorted(slices.Values(labels[name]))); name == "tenant" {
+			all = append(all, "`tenant`")
+		} else {
+			all = append(all, fmt.Sprintf("`%s`: %s", name, strings.Join(values, ", ")))
+		}
+	}
+	return strings.Join(all, "; ")
 }

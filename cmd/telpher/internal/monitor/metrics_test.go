@@ -3,8 +3,6 @@ package monitor
 import (
 	"fmt"
 	"maps"
-	"os"
-	"strings"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -47,17 +45,5 @@ func TestMetricsOfEachTier(t *testing.T) {
 	}
 	if !maps.Equal(figures, want) {
 		t.Errorf("got %v, want %v", figures, want)
-	}
-}
-
-func TestEveryMetricIsDocumented(t *testing.T) {
-	manual := string(testutil.Must(os.ReadFile("../../../../docs/operations.md"))(t))
-	for _, f := range samples(proto.Stats{Shared: proto.TierStats{Enabled: true}}) {
-		if proto.MetricHelp[f.name] == "" {
-			t.Errorf("proto.MetricHelp lacks %s", f.name)
-		}
-		if !strings.Contains(manual, "`telpher_"+f.name+"`") {
-			t.Errorf("docs/operations.md lacks telpher_%s", f.name)
-		}
 	}
 }
