@@ -40,7 +40,7 @@ type tuning struct {
 var onGPU = tuning{
 	slabBytes: slabs.CutBytes, threads: 256, directBytes: 1 << 20,
 	slots: 2, loadBytes: 60 << 20, storeBytes: 65 << 20, depth: 3, pieceBytes: 16 << 20,
-	batchBytes: 64 << 20, batchSlabs: 2048, batchPages: 1 << 14, batchCopies: 2048,
+	batchBytes: 64 << 20, batchSlabs: 2048, batchPages: 1 << 16, batchCopies: 2048,
 	aheadBatches: 48, aheadCopies: 8192, waveCopyBytes: 768 << 10, waveBytes: 8 << 20,
 }
 
