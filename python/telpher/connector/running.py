@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from .. import CancelledError, Chunk, Error, Job, Result
 from .arrivals import Arrival
-from .log import logger
+from .log import logger, warn_once
 
 
 def submit(start: Callable[[list[Chunk]], Job], chunks: list[Chunk]) -> Job | None:
@@ -24,6 +24,12 @@ def errors_by_place(results: Sequence[Result]) -> dict[int, Error]:
 def log_failures(errors: dict[int, Error]) -> None:
     if causes := [error for error in errors.values() if not isinstance(error, CancelledError)]:
         logger.warning("Telpher could not load %d chunks, which are recomputed: %s", len(causes), causes[0])
+
+
+def log_drops(errors: dict[int, Error]) -> None:
+    for kind in {type(error).__name__ for error in errors.values()}:
+        # While the server is down, every store would say so.
+        warn_once("Telpher dropped a store with %s, and only counts further ones", kind)
 
 
 def end(jobs: Sequence[Job | Arrival], seconds: float) -> None:

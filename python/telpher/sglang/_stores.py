@@ -8,7 +8,7 @@ from typing import Any
 from ..connector.jobs import LATE_SECONDS, Running
 from ..connector.log import warn_once
 from ..connector.progress import Progress, Source
-from ..connector.running import end
+from ..connector.running import end, log_drops
 from ._link import Link
 from ._tasks import State, Task, agree
 from ._tree import Branch, Pinned
@@ -105,9 +105,7 @@ class Stores:
         if store.has_started:
             task.running.failed = state is State.FAILED
             link.count(task.running)
-            for kind in {type(error).__name__ for error in task.errors().values()}:
-                # While the server is down, every request would say so.
-                warn_once("Telpher dropped a store with %s, and only counts further ones", kind)
+            log_drops(task.errors())
 
     def drain(self) -> None:
         """Returns once no slot is pinned. It cancels the stores that become late."""

@@ -18,7 +18,7 @@ from ..connector.geometry import Geometry
 from ..connector.hooks import intercept
 from ..connector.jobs import Load, Store
 from ..connector.pulse import Pulse
-from ..connector.running import end, errors_by_place, log_failures, submit
+from ..connector.running import end, errors_by_place, log_drops, log_failures, submit
 from ..connector.server import connect, disconnect
 from ..connector.settings import Settings
 from ..connector.split import Split, is_described
@@ -244,9 +244,7 @@ class WorkerSide:
         for _, errors in self._collect(self._overlapped):
             log_failures(errors)
         for _, errors in self._collect(self._stores):
-            for kind in {type(error).__name__ for error in errors.values()}:
-                # While the server is down, every step would say so.
-                logger.warning_once("Telpher dropped a store with %s, and only counts further ones", kind)
+            log_drops(errors)
         report, self._report = self._report, Report()
         return report
 
