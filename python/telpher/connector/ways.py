@@ -1,8 +1,8 @@
-"""Picks the way to load a hit that costs an engine least, from how long its steps take."""
+"""Times an engine's steps, to know what recomputing a hit would cost, and which way to load it costs least."""
 
 import statistics
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from enum import Enum
 from time import monotonic
 from typing import NamedTuple
@@ -47,7 +47,8 @@ class Timetable:
         layers: int,
         overtakes: bool,
         most_tokens: int,
-        tokens_per_second: Callable[[], float | None],
+        chunk_tokens: int,
+        given_speed: float | None,
         graph_tokens: int = 0,
     ) -> None:
         """A load arrives in so many layers. If it overtakes, it need not wait for the steps that are under way.
@@ -58,9 +59,11 @@ class Timetable:
         self._layers = layers
         self._overtakes = overtakes
         self._most_tokens = most_tokens
-        self._tokens_per_second = tokens_per_second
+        self._chunk_tokens = chunk_tokens
+        self._given_speed = given_speed
         self._short_steps: deque[float] = deque(maxlen=9)
         self._token_seconds: deque[float] = deque(maxlen=9)
+        self._rough_speeds: deque[float] = deque(maxlen=9)
         self._under_way: dict[Hashable, _Step] = {}
         self._last_output = 0.0
 
@@ -79,7 +82,18 @@ class Timetable:
             self._short_steps.append(now - began)
         elif step.arrival <= began and step.tokens >= _LONG_STEP_TOKENS:
             self._token_seconds.append((now - began) / step.tokens)
+        if step.arrival <= step.scheduled and step.tokens >= self._chunk_tokens:
+            # It counts the wait behind earlier steps too, and so never makes recomputing look better than it is.
+            self._rough_speeds.append(step.tokens / (now - step.scheduled))
         self._last_output = now
+
+    def tokens_per_second(self) -> float | None:
+        """Returns the speed of recomputing, unless no step has computed a chunk's worth yet."""
+        return self._given_speed or self._measured_speed() or _median(self._rough_speeds)
+
+    def _measured_speed(self) -> float | None:
+        seconds = _median(self._token_seconds)
+        return seconds and 1 / seconds
 
     def plan(self, seconds: float | None, queued_until: float, tokens: int, batch: Batch) -> tuple[Way, float]:
         """Returns the way for a load that takes so long, if that is known, and when it should end.
@@ -118,7 +132,9 @@ class Timetable:
 
     def _seconds(self, tokens: int) -> float:
         """What has not been measured yet counts as no time, and so hides no load."""
-        least = statistics.median(self._short_steps) if self._short_steps else 0
-        # The engine's figure counts the wait behind earlier steps too, and would promise to hide twice as much.
-        speed = 1 / statistics.median(self._token_seconds) if self._token_seconds else self._tokens_per_second()
-        return least + (min(tokens, self._most_tokens) / speed if speed else 0)
+        speed = self._measured_speed() or self.tokens_per_second()
+        return (_median(self._short_steps) or 0) + (min(tokens, self._most_tokens) / speed if speed else 0)
+
+
+def _median(values: deque[float]) -> float | None:
+    return statistics.median(values) if values else None

@@ -13,8 +13,7 @@ from ..connector.finder import Found
 from ..connector.offers import Offer, Offers
 from ..connector.progress import Progress
 from ..connector.searches import Searches
-from ..connector.ways import Way
-from ._clock import Clock
+from ..connector.ways import Batch, Timetable, Way
 from ._keys import KeyChain
 from ._link import Link
 from ._loads import Loads
@@ -25,11 +24,11 @@ _MOST_LOADS_IN_A_ROW = 3
 
 
 class Admission:
-    def __init__(self, link: Link, loads: Loads, retries: Retries, clock: Clock) -> None:
+    def __init__(self, link: Link, loads: Loads, retries: Retries, timetable: Timetable) -> None:
         self._link = link
         self._loads = loads
         self._retries = retries
-        self._clock = clock
+        self._timetable = timetable
         self._searches = Searches(link.finder)
         self._offers = Offers(link.finder, link.shorts, link.geometry)
         # Another host may have to fetch its share from a slow tier, and SGLang copies a state before it calls any hook.
@@ -106,10 +105,18 @@ class Admission:
         if not (may_overlap and (size := link.finder.bytes_in_ram(offer.offered, hit))):
             return offer, Way.BEFORE, 0
         rate, left = offer.offered.rates.get(Tier.RAM), len(request.full_untruncated_fill_ids) - hit.end
-        return offer, *self._clock.plan(size / rate if rate else None, self._loads.queued_until(), left, adder)
+        seconds = size / rate if rate else None
+        way, arrival = self._timetable.plan(seconds, self._loads.queued_until(), left, self._others(adder))
+        # SGLang can put a load under no step but the one that admits its request.
+        return offer, Way.WITHIN if way is Way.WITHIN else Way.BEFORE, arrival
+
+    def _others(self, adder: Any) -> Batch:
+        decoders = len(adder.running_batch.reqs) if adder.running_batch else 0
+        admitted = sum(request.extend_len for request in adder.can_run_list)
+        return Batch(decoders + len(self._link.scheduler.waiting_queue) - 1, decoders + admitted)
 
     def _best(self, progress: Progress, found: Found, start: int, most: int) -> Offer:
-        link, chain, speed = self._link, progress.chain, self._clock.tokens_per_second()
+        link, chain, speed = self._link, progress.chain, self._timetable.tokens_per_second()
         assert isinstance(chain, KeyChain)
         while True:
             # Each host loads only its own share.

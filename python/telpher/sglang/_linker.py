@@ -9,9 +9,9 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 
 from ..connector.hooks import intercept, required_caller
 from ..connector.settings import read_settings
+from ..connector.ways import Timetable
 from ._admission import Admission
 from ._calls import Calls
-from ._clock import Clock
 from ._gate import Gate
 from ._identity import has_stock_backends
 from ._link import Link
@@ -41,10 +41,13 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         layers = {layer for pool in link.pools for layer in pool.layers}
         gate.watch(layers, has_stock_backends(scheduler.tp_worker.model_runner))
         speed = self._settings.prefill_tokens_per_second
-        self._clock = Clock(scheduler, len(layers) if gate.trusts_hooks else 1, link.geometry.chunk_tokens, speed)
+        waves = len(layers) if gate.trusts_hooks else 1
+        most_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
+        # A step under way may still write to the slots that SGLang hands out, so no load overtakes it.
+        self._timetable = Timetable(waves, False, most_tokens, link.geometry.chunk_tokens, speed)
         self._retries = Retries(scheduler)
         self._loads, self._stores = Loads(link, gate, self._retries), Stores(link)
-        self._admission = Admission(link, self._loads, self._retries, self._clock)
+        self._admission = Admission(link, self._loads, self._retries, self._timetable)
         self._calls = Calls(link, self._loads, self._stores)
         self._hook(scheduler, link.tree)
         end_start()
@@ -91,12 +94,13 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         return update(batch)
 
     def _begin_step(self, run: Callable[..., object], batch: Any, *rest: object) -> object:
-        self._clock.begin_step(batch, self._loads.step_arrival())
+        tokens = batch.extend_num_tokens if batch.forward_mode.is_extend() else len(batch.reqs)
+        self._timetable.begin_step(self._scheduler.forward_ct + 1, tokens, self._loads.step_arrival())
         return run(batch, *rest)
 
     def _end_step(self, process: Callable[[Any, object], None], batch: Any, result: object) -> None:
         process(batch, result)
-        self._clock.end_step(batch)
+        self._timetable.end_step(batch.forward_iter)
         self._retries.end_step(batch.reqs)
 
     def _sleep(self, sleep: Callable[[], None]) -> None:

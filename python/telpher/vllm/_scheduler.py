@@ -43,7 +43,6 @@ from ._migration import Migration
 from ._overlaps import Overlaps
 from ._pins import Pins
 from ._provenance import Provenance
-from ._speed import PrefillMeter
 from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake, shares_experts
 from ._tables import tables_of
@@ -93,7 +92,6 @@ class SchedulerSide:
         # A load that ends inside a block would leave there what vLLM has counted on it to overwrite.
         self._zeroes_before_loads = cache.needs_kv_cache_zeroing
         self._to_zero: list[tuple[int, int]] = []
-        self._meter = PrefillMeter()
         self._requests: dict[str, Progress] = {}
         self._checked_epoch = 0
         self.pace = Pace()
@@ -107,7 +105,9 @@ class SchedulerSide:
         self._may_overlap = is_alone and may_overlap(config, cache, self._hosts)
         most_tokens = engine.scheduler.max_num_scheduled_tokens
         graph_tokens = config.compilation_config.max_cudagraph_capture_size or 0
-        self._overlaps = Overlaps(engine, Timetable(layers, self._overtakes, most_tokens, self._speed, graph_tokens))
+        speed = settings.prefill_tokens_per_second
+        self._timetable = Timetable(layers, self._overtakes, most_tokens, geometry.chunk_tokens, speed, graph_tokens)
+        self._overlaps = Overlaps(engine, self._timetable)
         self.counts = Counts()
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
@@ -163,7 +163,7 @@ class SchedulerSide:
 
     def _speed(self) -> float | None:
         """Is one host's part of the speed, since each loads only its own share."""
-        speed = self._settings.prefill_tokens_per_second or self._meter.tokens_per_second()
+        speed = self._timetable.tokens_per_second()
         return speed and speed / self._hosts
 
     def _find(self, progress: Progress, anywhere: bool) -> Found | None:
@@ -228,7 +228,6 @@ class SchedulerSide:
         return dict(tokens)
 
     def orders(self, step: SchedulerOutput) -> Orders:
-        self._meter.check()
         self._searches.end_step()
         self._migration.end_step()
         self.provenance.follow(step)
@@ -238,8 +237,6 @@ class SchedulerSide:
         if orders.awaited:
             # Only then does vLLM call the workers' connectors before the forward pass.
             step.has_sync_kv_loads = True
-        else:
-            self._time_prefill(step)
         orders.to_zero, self._to_zero = [*self._to_zero, *blocks_to_zero(step, self._requests, self._manager)], []
         finished = finished_by(step, self._requests, self._config, self._manager) if self._may_store() else ()
         sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
@@ -284,11 +281,6 @@ class SchedulerSide:
         self.counts.add(weight_checks=1)
         return check
 
-    def _time_prefill(self, step: SchedulerOutput) -> None:
-        for request_id, tokens in step.num_scheduled_tokens.items():
-            if tokens >= self._geometry.chunk_tokens and (progress := self._requests.get(request_id)):
-                self._meter.follow(progress.request, tokens, step.total_num_scheduled_tokens)
-
     def accept(self, step: SchedulerOutput, output: ModelRunnerOutput) -> bool:
         """Takes a step whose output vLLM is about to use. Returns False if vLLM has dropped earlier ones."""
         self._overlaps.end_step(step)
@@ -304,7 +296,6 @@ class SchedulerSide:
         return is_next
 
     def hear(self, report: Report) -> None:
-        self._meter.check()
         for read in report.adapter_reads:
             self.keys.adapters.note(read)
         if self.keys.epoch in report.changed_epochs:
@@ -397,7 +388,6 @@ class SchedulerSide:
         return ticket
 
     def _give_up(self, request_id: str) -> None:
-        self._meter.check()
         self._searches.forget(request_id)
         self._migration.forget(request_id)
         self._requests.pop(request_id, None)

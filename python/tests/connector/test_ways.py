@@ -21,7 +21,7 @@ def clock(monkeypatch):
 
 def decoding(clock, layers=32, overtakes=True, under_way=True):
     """An engine whose steps take 7 ms, and 30 µs for each token, and which has just begun one."""
-    table = Timetable(layers, overtakes, 8192, lambda: 1 / 30e-6)
+    table = Timetable(layers, overtakes, 8192, 256, 1 / 30e-6)
     for step in range(3):
         table.begin_step(step, 8, 0)
         clock.now += 7 * MS
@@ -105,7 +105,33 @@ def test_a_long_step_is_timed_from_the_end_of_the_one_before(clock):
     [(256, Batch(4, 259), False), (128, Batch(4, 259), True), (510, Batch(4, 4), True), (600, Batch(4, 259), True)],
 )
 def test_two_short_prompts_take_a_step_each_if_one_for_both_had_no_graph(clock, tokens, batch, joins):
-    assert Timetable(32, True, 8192, lambda: None, graph_tokens=512).may_join(clock.now, tokens, batch) == joins
+    assert Timetable(32, True, 8192, 256, None, graph_tokens=512).may_join(clock.now, tokens, batch) == joins
+
+
+def test_the_speed_of_recomputing(clock):
+    table = Timetable(32, True, 8192, 256, None)
+
+    def speed_after(*steps, arrival=0):
+        """Takes the tokens and milliseconds of steps that are all scheduled at once."""
+        for name, (tokens, _) in enumerate(steps):
+            table.begin_step(name, tokens, arrival)
+        for name, (_, milliseconds) in enumerate(steps):
+            clock.now += milliseconds * MS
+            table.end_step(name)
+        return table.tokens_per_second()
+
+    assert speed_after((255, 7)) is None
+    assert speed_after((2048, 80), arrival=clock.now + 70 * MS) is None, "it waited for a load"
+    assert speed_after((8, 9), (300, 1)) == pytest.approx(30_000), "the first output was taken late"
+    assert speed_after((4000, 100), (4000, 100)) == pytest.approx(40_000)
+
+
+def test_a_given_speed_decides_what_is_recomputed_but_not_the_way(clock):
+    table = Timetable(32, True, 8192, 256, 1)
+    table.begin_step(0, 8192, 0)
+    clock.now += 200 * MS
+    table.end_step(0)
+    assert (table.tokens_per_second(), table.plan(28 * MS, 0, 8, DECODERS)[0]) == (1, Way.JOINING)
 
 
 def test_a_lost_step_is_forgotten(clock):

@@ -1,5 +1,7 @@
 """A failed load is recomputed, and vLLM goes on serving whatever happens to the server."""
 
+import itertools
+
 import pytest
 from servers import chunk_files, damage, stats
 from support import eventually
@@ -101,8 +103,8 @@ def test_no_load_from_a_tier_slower_than_recomputing(start):
 def test_the_speed_of_recomputing_is_measured(start, monkeypatch, step_seconds, loaded):
     start().ask(prompt(200))
     start().ask(prompt(200))
-    clock = iter(step * step_seconds for step in range(100))
-    monkeypatch.setattr("telpher.vllm._speed.monotonic", lambda: next(clock))
+    clock = itertools.count(0, step_seconds)
+    monkeypatch.setattr("telpher.connector.ways.monotonic", lambda: next(clock))
     engine = start(settings={"prefill_tokens_per_second": None})
     engine.ask(prompt(200, seed=1))
     assert engine.ask(prompt(200)) == loaded
