@@ -16,6 +16,7 @@ from ._gate import Gate
 from ._identity import has_stock_backends
 from ._link import Link
 from ._loads import Loads
+from ._reserve import release
 from ._retries import Retries
 from ._stores import Stores
 from ._support import check_engine
@@ -37,6 +38,7 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
 
     def _join(self, end_start: Callable[[], None]) -> None:
         scheduler, gate = self._scheduler, self.layer_done_counter
+        release(scheduler)
         self._link = link = Link(scheduler, self._arguments, self._settings)
         layers = {layer for pool in link.pools for layer in pool.layers}
         gate.watch(layers, has_stock_backends(scheduler.tp_worker.model_runner))
@@ -80,8 +82,8 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         self._loads.advance()
         self._stores.advance()
 
-    def _release_request(self, release: Callable[[str], None], request_id: str) -> None:
-        release(request_id)
+    def _release_request(self, forget: Callable[[str], None], request_id: str) -> None:
+        forget(request_id)
         self._loads.cancel(request_id)
         self._admission.forget(request_id)
 

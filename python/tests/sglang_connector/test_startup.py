@@ -77,6 +77,37 @@ def test_the_started_server_outlives_its_engine(start, cache_dir):
     assert stats(started_socket(cache_dir)).ram_hits == 3
 
 
+def plug_in_as_on_a_gpu():
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    from telpher import _sglang_plugin
+    from telpher.connector.hooks import intercept
+    from telpher.sglang import _reserve
+
+    def reserve(reserve, scheduler, config):
+        worker = scheduler.tp_worker
+        device, worker.device = worker.device, worker.device.replace("cpu", "meta")
+        reserve(scheduler, config)
+        worker.device = device
+
+    def size_pools(size, scheduler):
+        scheduler.kept_bytes = scheduler.telpher_reserve.numel()
+        size(scheduler)
+
+    intercept(_reserve, "reserve", reserve)
+    intercept(Scheduler, "init_target_memory_pool", size_pools)
+    # The checkout need not be installed.
+    _sglang_plugin.register()
+    HookRegistry.apply_hooks()
+
+
+def test_memory_is_kept_from_the_pools_until_the_linker_needs_it(start, server):
+    engine = start(prepare=plug_in_as_on_a_gpu)
+    kept, is_held = engine.inside(lambda own: (own.kept_bytes, hasattr(own, "telpher_reserve")))
+    assert (kept, is_held) == ((320 << 20) + stats(server.socket).ram_capacity_bytes // 480, False)
+
+
 def test_every_listed_argument_is_sglangs(plain):
     from fnmatch import filter as matching
 
