@@ -33,7 +33,7 @@ class Gate:
     def set_consumer(self, index: int) -> None:
         """Is of no use, since an embedding model's steps leave it out."""
 
-    def open(self, loads: Sequence[tuple[Job, float]], look: Look) -> None:
+    def open(self, loads: Sequence[tuple[Job, float]], look: Look | None) -> None:
         """Is for before the forward pass, whose stream will follow the current one."""
         self._loads, self._unheard = loads, set(self._cached if loads else ())
         self._look = look

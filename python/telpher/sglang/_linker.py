@@ -43,7 +43,8 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         layers = {layer for pool in link.pools for layer in pool.layers}
         gate.watch(layers, has_stock_backends(scheduler.tp_worker.model_runner))
         speed = self._settings.prefill_tokens_per_second
-        waves = len(layers) if gate.trusts_hooks else 1
+        is_one_graph = self._arguments["cuda_graph_config"]["prefill"]["backend"] == "full"
+        waves = len(layers) if gate.trusts_hooks and not is_one_graph else 1
         most_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
         # A step under way may still write to the slots that SGLang hands out, so no load overtakes it.
         self._timetable = Timetable(waves, False, most_tokens, link.geometry.chunk_tokens, speed)
@@ -68,6 +69,7 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         intercept(type(scheduler.output_streamer), "stream_output", self._retries.hide)
         intercept(scheduler, "_request_dispatcher", self._calls.dispatch)
         intercept(scheduler, "update_running_batch", self._decode)
+        intercept(scheduler, "is_disable_overlap_for_batch", self._sends_tokens_first)
         intercept(scheduler, "run_batch", self._begin_step)
         intercept(scheduler, "process_batch_result", self._end_step)
         intercept(scheduler, "maybe_sleep_on_idle", self._sleep)
@@ -95,9 +97,14 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
             self._loads.cancel_all()
         return update(batch)
 
+    def _sends_tokens_first(self, sends: Callable[..., object], batch: Any, last_batch: Any) -> bool:
+        """The last step's tokens must not wait for this one's loads, which follow that step and then keep the host."""
+        return bool(sends(batch, last_batch) or (last_batch and self._loads.are_in_step()))
+
     def _begin_step(self, run: Callable[..., object], batch: Any, *rest: object) -> object:
         tokens = batch.extend_num_tokens if batch.forward_mode.is_extend() else len(batch.reqs)
         self._timetable.begin_step(self._scheduler.forward_ct + 1, tokens, self._loads.step_arrival())
+        self._loads.begin_step()
         return run(batch, *rest)
 
     def _end_step(self, process: Callable[[Any, object], None], batch: Any, result: object) -> None:
@@ -118,7 +125,8 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         return self._loads.cancel(rid)
 
     def start_layer_wise_loading(self) -> int:
-        return self._loads.begin_step()
+        self._loads.check_weights()
+        return 0 if self._loads.are_in_step() else -1
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
         """SGLang would abort all the step's loading requests if it heard of a failure."""

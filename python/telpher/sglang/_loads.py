@@ -52,6 +52,10 @@ class Loads:
     def queued_until(self) -> float:
         return max((load.progress.arrival for load in (*self._before.values(), *self._within)), default=0)
 
+    def are_in_step(self) -> bool:
+        """Says whether the step that is being scheduled has any."""
+        return bool(self._within)
+
     def step_arrival(self) -> float:
         """Returns when the loads of the step that is being scheduled should end, or 0."""
         return max((load.progress.arrival for load in self._within), default=0)
@@ -98,16 +102,15 @@ class Loads:
         progress.loaded = range(hit.start, hit.end)
         return _Load(request, progress, task, graft)
 
-    def begin_step(self) -> int:
-        """Returns a negative number if the step has no loads."""
-        if not self._within:
-            return -1
-        look = self._link.look()
+    def check_weights(self) -> None:
+        """Is for when the step has all its loads, which share one check."""
+        look = self._link.look() if self._within else None
         for load in self._within:
             load.task.look = look
-        tasks = [load.task for load in self._within]
-        self._gate.open([(task.job, task.running.patience or 0) for task in tasks if task.job], look)
-        return 0
+
+    def begin_step(self) -> None:
+        if tasks := [load.task for load in self._within]:
+            self._gate.open([(task.job, task.running.patience or 0) for task in tasks if task.job], tasks[0].look)
 
     def end_step(self) -> None:
         """The step has been launched, and nothing may rest on it until its loads are known to have succeeded."""

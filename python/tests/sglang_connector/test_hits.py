@@ -2,8 +2,11 @@
 
 import pytest
 from servers import stats
+from support import PATIENCE
 
-from .engine import prompt, request
+from telpher.connector.hooks import intercept
+
+from .engine import ON_GPU, prompt, request
 
 WAYS = ["within", "before"]
 
@@ -98,6 +101,45 @@ def test_the_prompts_log_probabilities_limit_a_hit(start):
     engine.ask(prompt(200))
     engine.flush()
     assert engine.hit(prompt(200), logprob_start_len=140) == 128
+
+
+def note_unsent_steps(scheduler):
+    """Lets the hit in only beside a step that decodes, and counts the results that wait while the host does."""
+    from telpher.connector import searches
+
+    def add(add, adder, request, **options):
+        last = scheduler.last_batch
+        is_early = request.rid == "hit" and not (last and last.forward_mode.is_decode())
+        return scheduler.telpher._admission._pass_over(request) if is_early else add(adder, request, **options)
+
+    def wait(wait, layer):
+        if scheduler.telpher._loads.are_in_step():
+            scheduler.unsent.add(len(scheduler.result_queue))
+        wait(layer)
+
+    scheduler.unsent, searches._STEP_SECONDS = set(), PATIENCE
+    intercept(scheduler.get_prefill_adder_class(), "add_one_req", add)
+    intercept(scheduler.telpher.layer_done_counter, "wait_until", wait)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_load_within_a_step_holds_no_tokens_of_the_last_step_back(start, is_mixed):
+    engine = start(enable_mixed_chunk=is_mixed)
+    engine.force("within")
+    right, other = engine.ask(prompt(200)), engine.recompute(prompt(10, 1))
+    engine.flush()
+    engine.inside(note_unsent_steps)
+    # It ends with the result that is taken early, when it already has its place in a mixed step.
+    stopping = {"temperature": 0, "max_new_tokens": 9, "stop_token_ids": other.tokens[1:2]}
+    # SGLang mixes no steps that return log-probabilities.
+    hit = request(prompt(200), rid="hit", return_logprob=False)
+    engine.send(hit, request(prompt(10, 1), sampling_params=stopping, return_logprob=False))
+    answer, stopped = (output["output_ids"] for output in engine.end())
+    assert stopped == other.tokens[:2]
+    if not ON_GPU:
+        assert answer == right.tokens
+    engine.settle()
+    assert (engine.inside(lambda own: own.unsent), engine.counts["loads_within_step"]) == ({0}, 1)
 
 
 @pytest.mark.parametrize("way", [*WAYS, None])
