@@ -22,7 +22,7 @@ _PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "python/tests"), os.environ.get("PYTHONPATH")]))
 _PROCESSES.set_forkserver_preload([f"{__package__}.inside"])
 _DEVICE = (
-    {"dtype": "bfloat16", "mem_fraction_static": 0.1, "cuda_graph_max_bs_decode": 8}
+    {"dtype": "bfloat16", "cuda_graph_max_bs_decode": 8}
     if ON_GPU
     else {"dtype": "float32", "device": "cpu", "attention_backend": "torch_native"}
 )
@@ -93,6 +93,8 @@ def _spoil_slots(scheduler):
 
 class Engine:
     def __init__(self, model, settings, folder, variables=(), prepare=lambda: None, **arguments):
+        if ON_GPU and arguments.get("tp_size", 1) > torch.cuda.device_count():
+            pytest.skip("each rank needs a GPU")
         folder.mkdir()
         self._log = folder / "log"
         self._log.touch()

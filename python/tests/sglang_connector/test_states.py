@@ -37,4 +37,9 @@ def test_more_hits_than_there_are_states(start, models):
 
 def test_states_that_end_anywhere_are_refused(start, models):
     with pytest.raises(RuntimeError, match="without --mamba-radix-cache-strategy extra_buffer"):
-        start(models("recurrent"), mamba_radix_cache_strategy="no_buffer", disable_overlap_schedule=True)
+        start(
+            models("recurrent"),
+            max_mamba_cache_size=24,
+            mamba_radix_cache_strategy="no_buffer",
+            disable_overlap_schedule=True,
+        )
