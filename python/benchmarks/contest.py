@@ -61,13 +61,13 @@ class Contender(ProcessPoolExecutor):
 
 def measure(module: str, rivals: list[str], options: argparse.Namespace, socket: Path, results: Results) -> None:
     on_device, own_offload, *others = rivals
-    names = on_device, TELPHER, own_offload, *others
+    names = [name for name in (on_device, TELPHER, own_offload, *others) if name not in options.without]
     with ExitStack() as stack:
         contenders = {name: stack.enter_context(Contender(module)) for name in names}
         room, *_ = [answer.result() for answer in [each.call("device_gib") for each in contenders.values()]]
         if room is None:
-            del contenders[own_offload]
-        needed_gib = len(names) * _ENGINE_GIB + options.ram_gib + (len(names) - 1) * options.device_gib
+            contenders.pop(own_offload, None)
+        needed_gib = sum(_ENGINE_GIB + (options.ram_gib if name == on_device else options.device_gib) for name in names)
         if not options.model and room and room > needed_gib:
             compete(contenders, options, socket, results)
         else:
@@ -139,12 +139,13 @@ def parser_of(description: str) -> argparse.ArgumentParser:
 
 def main(parser: argparse.ArgumentParser, module: str, own_offload: str, *others: str) -> None:
     """own_offload names the engine's own, which needs a GPU. others are further set-ups, with an offload's device."""
+    results, rivals = Results(), [ON_DEVICE, own_offload, *others]
+    parser.add_argument("--without", nargs="+", choices=rivals, default=(), help="leaves these engines out")
     options = parser.parse_args()
     if options.tokens <= 0 or options.tokens % 256:
         parser.error("--tokens has to be a positive multiple of 256")
     if options.rounds <= 0:
         parser.error("--rounds has to be positive")
-    results, rivals = Results(), [ON_DEVICE, own_offload, *others]
     with telpher_server(options.ram_gib) as socket:
         try:
             measure(module, rivals, options, socket, results)
