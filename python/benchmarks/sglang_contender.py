@@ -29,13 +29,18 @@ def start(options: argparse.Namespace, folder: str, name: str, socket: Path) -> 
     if not options.model:
         config_of(FULL).save_pretrained(folder)
     model = options.model or folder
-    kv_gib = options.ram_gib if name == ON_DEVICE else options.device_gib
+    # SGLang wants a few tokens to spare.
+    context = options.tokens * 9 // 8 + 16
+    room = int((options.ram_gib if name == ON_DEVICE else options.device_gib) * 2**30 / token_bytes(model))
     arguments: dict[str, Any] = {
-        # SGLang wants a few tokens to spare.
-        "context_length": options.tokens * 9 // 8 + 16,
-        "max_total_tokens": int(kv_gib * 2**30 / token_bytes(model)),
+        "context_length": context,
+        "max_total_tokens": min(room, 2 * context) if name == NO_CACHE else room,
+        # Beside a cache of fixed size, this says only how much has to stay free. Other engines start meanwhile.
+        "mem_fraction_static": 0.98,
         "page_size": options.page_size,
         "disable_cuda_graph": options.eager,
+        # No workload has more requests, and graphs take long to capture.
+        "cuda_graph_max_bs_decode": 16,
         "disable_radix_cache": name == NO_CACHE,
     }
     if current_platform.is_cpu():

@@ -14,6 +14,9 @@ from sglang.srt.model_loader import loader
 from transformers import AutoConfig
 from workloads import Reply
 
+from telpher.connector.split import is_described
+from telpher.sglang import _identity
+
 _UNSTORED = "unstored-"
 
 
@@ -22,7 +25,10 @@ def get_ready(scheduler: Scheduler, tokens: int) -> None:
     if scheduler.max_total_num_tokens <= tokens - scheduler.page_size:
         raise RuntimeError(f"the device has room for {scheduler.max_total_num_tokens} tokens, and not {tokens}")
     if linker := scheduler.tree_cache.linker:
-        linker.cache_linker._link.worker.wait_ready()
+        link = linker.cache_linker._link
+        link.worker.wait_ready()
+        form = "by heads" if is_described(link.split.whole) else "whole"
+        print(f"Telpher moves pages of {scheduler.page_size} tokens {form}", flush=True)
 
 
 def evict_and_wipe(scheduler: Scheduler) -> None:
@@ -47,6 +53,8 @@ def _run_scheduler(*arguments: Any, **options: Any) -> None:
     Scheduler._add_request_to_queue = enqueue_marked
     Scheduler.get_ready, Scheduler.evict_and_wipe = get_ready, evict_and_wipe
     loader.initialize_dummy_weights = randomize
+    # A model from files has its pages moved by heads, if they are large enough, and so must this one.
+    _identity.BY_RANK_LOADERS = ()
     run_scheduler_process(*arguments, **options)
 
 

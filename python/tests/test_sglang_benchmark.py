@@ -23,7 +23,8 @@ BENCHMARK = """
 def test_hits_are_exact_and_every_engine_has_its_figures(need):
     need("sglang")
     arguments = "--tokens=512", "--ram-gib=1", "--device-gib=0.01", "--rounds=1", "--only=first_token"
-    shown = run_python(BENCHMARK, *arguments, **ON_A_CPU).stdout
+    shown = run_python(BENCHMARK, *arguments, "--page-size=16", **ON_A_CPU).stdout
+    assert "Telpher moves pages of 16 tokens by heads" in shown
     _, ratios = shown.split("Telpher, over")
     assert re.search(r"^a miss, ms +[\d.]+ +[\d.]+$", ratios, re.MULTILINE)
     assert re.search(r"^a hit and 64 new tokens, ms +[\d.]+ *$", ratios, re.MULTILINE)

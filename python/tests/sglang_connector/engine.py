@@ -22,7 +22,7 @@ _PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "python/tests"), os.environ.get("PYTHONPATH")]))
 _PROCESSES.set_forkserver_preload([f"{__package__}.inside"])
 _DEVICE = (
-    {"dtype": "bfloat16", "cuda_graph_max_bs_decode": 8}
+    {"dtype": "bfloat16", "cuda_graph_max_bs_decode": 8, "cuda_graph_max_bs_prefill": 512}
     if ON_GPU
     else {"dtype": "float32", "device": "cpu", "attention_backend": "torch_native"}
 )
