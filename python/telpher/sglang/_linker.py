@@ -99,7 +99,9 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
 
     def _sends_tokens_first(self, sends: Callable[..., object], batch: Any, last_batch: Any) -> bool:
         """The last step's tokens must not wait for this one's loads, which follow that step and then keep the host."""
-        return bool(sends(batch, last_batch) or (last_batch and self._loads.are_in_step()))
+        # A request that ended now would still be in a mixed step, without its windows, and write to the tree's slots.
+        is_early = last_batch and self._loads.are_in_step() and not batch.forward_mode.is_mixed()
+        return bool(sends(batch, last_batch) or is_early)
 
     def _begin_step(self, run: Callable[..., object], batch: Any, *rest: object) -> object:
         tokens = batch.extend_num_tokens if batch.forward_mode.is_extend() else len(batch.reqs)

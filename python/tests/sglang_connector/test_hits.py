@@ -122,14 +122,14 @@ def note_unsent_steps(scheduler):
     intercept(scheduler.telpher.layer_done_counter, "wait_until", wait)
 
 
-@pytest.mark.parametrize("is_mixed", [False, True])
-def test_a_load_within_a_step_holds_no_tokens_of_the_last_step_back(start, is_mixed):
+@pytest.mark.parametrize(("is_mixed", "unsent"), [(False, 0), (True, 1)])
+def test_the_last_steps_tokens_go_before_a_load_unless_steps_are_mixed(start, is_mixed, unsent):
     engine = start(enable_mixed_chunk=is_mixed)
     engine.force("within")
     right, other = engine.ask(prompt(200)), engine.recompute(prompt(10, 1))
     engine.flush()
     engine.inside(note_unsent_steps)
-    # It ends with the result that is taken early, when it already has its place in a mixed step.
+    # It ends with the last step, when the hit's has been scheduled.
     stopping = {"temperature": 0, "max_new_tokens": 9, "stop_token_ids": other.tokens[1:2]}
     # SGLang mixes no steps that return log-probabilities.
     hit = request(prompt(200), rid="hit", return_logprob=False)
@@ -139,7 +139,7 @@ def test_a_load_within_a_step_holds_no_tokens_of_the_last_step_back(start, is_mi
     if not ON_GPU:
         assert answer == right.tokens
     engine.settle()
-    assert (engine.inside(lambda own: own.unsent), engine.counts["loads_within_step"]) == ({0}, 1)
+    assert (engine.inside(lambda own: own.unsent), engine.counts["loads_within_step"]) == ({unsent}, 1)
 
 
 @pytest.mark.parametrize("way", [*WAYS, None])
