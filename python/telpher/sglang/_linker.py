@@ -9,13 +9,14 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 
 from ..connector.hooks import intercept, required_caller
 from ..connector.settings import read_settings
+from ..connector.ways import Timetable
 from ._admission import Admission
 from ._calls import Calls
-from ._clock import Clock
 from ._gate import Gate
 from ._identity import has_stock_backends
 from ._link import Link
 from ._loads import Loads
+from ._reserve import release
 from ._retries import Retries
 from ._stores import Stores
 from ._support import check_engine
@@ -37,14 +38,19 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
 
     def _join(self, end_start: Callable[[], None]) -> None:
         scheduler, gate = self._scheduler, self.layer_done_counter
+        release(scheduler)
         self._link = link = Link(scheduler, self._arguments, self._settings)
         layers = {layer for pool in link.pools for layer in pool.layers}
         gate.watch(layers, has_stock_backends(scheduler.tp_worker.model_runner))
         speed = self._settings.prefill_tokens_per_second
-        self._clock = Clock(scheduler, len(layers) if gate.trusts_hooks else 1, link.geometry.chunk_tokens, speed)
+        is_one_graph = self._arguments["cuda_graph_config"]["prefill"]["backend"] == "full"
+        waves = len(layers) if gate.trusts_hooks and not is_one_graph else 1
+        most_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
+        # A step under way may still write to the slots that SGLang hands out, so no load overtakes it.
+        self._timetable = Timetable(waves, False, most_tokens, link.geometry.chunk_tokens, speed)
         self._retries = Retries(scheduler)
         self._loads, self._stores = Loads(link, gate, self._retries), Stores(link)
-        self._admission = Admission(link, self._loads, self._retries, self._clock)
+        self._admission = Admission(link, self._loads, self._retries, self._timetable)
         self._calls = Calls(link, self._loads, self._stores)
         self._hook(scheduler, link.tree)
         end_start()
@@ -63,6 +69,7 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         intercept(type(scheduler.output_streamer), "stream_output", self._retries.hide)
         intercept(scheduler, "_request_dispatcher", self._calls.dispatch)
         intercept(scheduler, "update_running_batch", self._decode)
+        intercept(scheduler, "is_disable_overlap_for_batch", self._sends_tokens_first)
         intercept(scheduler, "run_batch", self._begin_step)
         intercept(scheduler, "process_batch_result", self._end_step)
         intercept(scheduler, "maybe_sleep_on_idle", self._sleep)
@@ -77,8 +84,8 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         self._loads.advance()
         self._stores.advance()
 
-    def _release_request(self, release: Callable[[str], None], request_id: str) -> None:
-        release(request_id)
+    def _release_request(self, forget: Callable[[str], None], request_id: str) -> None:
+        forget(request_id)
         self._loads.cancel(request_id)
         self._admission.forget(request_id)
 
@@ -90,13 +97,21 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
             self._loads.cancel_all()
         return update(batch)
 
+    def _sends_tokens_first(self, sends: Callable[..., object], batch: Any, last_batch: Any) -> bool:
+        """The last step's tokens must not wait for this one's loads, which follow that step and then keep the host."""
+        # A request that ended now would still be in a mixed step, without its windows, and write to the tree's slots.
+        is_early = last_batch and self._loads.are_in_step() and not batch.forward_mode.is_mixed()
+        return bool(sends(batch, last_batch) or is_early)
+
     def _begin_step(self, run: Callable[..., object], batch: Any, *rest: object) -> object:
-        self._clock.begin_step(batch, self._loads.step_arrival())
+        tokens = batch.extend_num_tokens if batch.forward_mode.is_extend() else len(batch.reqs)
+        self._timetable.begin_step(self._scheduler.forward_ct + 1, tokens, self._loads.step_arrival())
+        self._loads.begin_step()
         return run(batch, *rest)
 
     def _end_step(self, process: Callable[[Any, object], None], batch: Any, result: object) -> None:
         process(batch, result)
-        self._clock.end_step(batch)
+        self._timetable.end_step(batch.forward_iter)
         self._retries.end_step(batch.reqs)
 
     def _sleep(self, sleep: Callable[[], None]) -> None:
@@ -112,7 +127,8 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         return self._loads.cancel(rid)
 
     def start_layer_wise_loading(self) -> int:
-        return self._loads.begin_step()
+        self._loads.check_weights()
+        return 0 if self._loads.are_in_step() else -1
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
         """SGLang would abort all the step's loading requests if it heard of a failure."""
