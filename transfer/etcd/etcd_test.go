@@ -130,6 +130,21 @@ func TestJoinAndLeave(t *testing.T) {
 	s.await(first, nil, c)
 }
 
+func TestARestartAtTheSameAddressShows(t *testing.T) {
+	s := newSite(t, etcdtest.Options{})
+	s.opts.TTL = time.Hour
+	b := s.member("b", 2)
+	crash(s.join(b))
+	watcher := s.join(s.member("a", 1))
+	_, changed := watcher.Members()
+	first := watcher.Instance(b.Name)
+	s.join(b)
+	<-changed
+	if second := watcher.Instance(b.Name); first == "" || second == "" || second == first || watcher.Instance("c") != "" {
+		t.Errorf("the instances are %q and %q", first, second)
+	}
+}
+
 func TestDeadAgentExpires(t *testing.T) {
 	s := newSite(t, etcdtest.Options{})
 	a, b := s.member("a", 1), s.member("b", 2)

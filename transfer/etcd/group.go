@@ -10,6 +10,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"maps"
+	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -52,6 +54,8 @@ type Group struct {
 
 	mu      sync.Mutex
 	members []Member
+	// keys has the key of each name.
+	keys    map[string]string
 	err     error
 	changed chan struct{}
 }
@@ -99,7 +103,7 @@ func Join(ctx context.Context, opts Options, name string, address transfer.Addre
 }
 
 // Members returns the other agents in the order of their names, and a channel that
-// closes when they or [Group.Err] next change. While etcd is away, they are the last known.
+// closes when they, their instances or [Group.Err] next change. While etcd is away, they are the last known.
 // After Close there are none, and the channel is nil.
 func (g *Group) Members() (members []Member, changed <-chan struct{}) {
 	if g.zero() {
@@ -108,6 +112,17 @@ func (g *Group) Members() (members []Member, changed <-chan struct{}) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return slices.Clone(g.members), g.changed
+}
+
+// Instance returns text that is new for each Join under a name, or "" if the group has no such name. It shows a restart that kept its address.
+func (g *Group) Instance(name string) string {
+	if g.zero() {
+		return ""
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	_, instance := path.Split(g.keys[name])
+	return instance
 }
 
 // Err returns nil while this agent is published and the members are current. Otherwise
@@ -133,7 +148,7 @@ func (g *Group) Close(ctx context.Context) (err error) {
 		<-g.stopped
 		g.mu.Lock()
 		close(g.changed)
-		g.members, g.err, g.changed = nil, errLeft, nil
+		g.members, g.keys, g.err, g.changed = nil, nil, errLeft, nil
 		g.mu.Unlock()
 		if err = g.withdraw(ctx); err != nil {
 			err = fmt.Errorf("withdrawing %q: %w", g.name, g.explain(err))
@@ -144,19 +159,19 @@ func (g *Group) Close(ctx context.Context) (err error) {
 
 // show makes the roster and the state of the session visible.
 func (g *Group) show(err error) {
-	members, holder := g.roster.members(g.name)
-	if err == nil && holder != g.key {
+	members, keys := g.roster.members(g.name)
+	if holder := keys[g.name]; err == nil && holder != g.key {
 		err = fmt.Errorf("%w %q: its key is %q", ErrNameTaken, g.name, holder)
 	}
 	g.mu.Lock()
 	before := g.err
 	// The wording of a failure varies from one attempt to the next, its kind does not.
 	sameState := errors.Is(errors.Unwrap(err), errors.Unwrap(before))
-	if !sameState || !slices.Equal(members, g.members) {
+	if !sameState || !slices.Equal(members, g.members) || !maps.Equal(keys, g.keys) {
 		close(g.changed)
 		g.changed = make(chan struct{})
 	}
-	g.members, g.err = members, err
+	g.members, g.keys, g.err = members, keys, err
 	g.mu.Unlock()
 
 	switch {

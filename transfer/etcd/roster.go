@@ -63,19 +63,19 @@ func (r *roster) dropUnconfirmed() {
 	maps.DeleteFunc(r.entries, func(_ string, e entry) bool { return e.created == 0 })
 }
 
-// members returns the newest entry under each name but self, and the key of the newest under self.
-func (r *roster) members(self string) (members []Member, holder string) {
-	newest := make(map[string]string, len(r.entries))
+// members returns the newest entry under each name but self, and the key of the newest under every name.
+func (r *roster) members(self string) (members []Member, newest map[string]string) {
+	newest = make(map[string]string, len(r.entries))
 	for key, e := range r.entries {
 		rival, taken := newest[e.Name]
 		if !taken || cmp.Or(cmp.Compare(e.created, r.entries[rival].created), cmp.Compare(key, rival)) > 0 {
 			newest[e.Name] = key
 		}
 	}
-	holder = newest[self]
-	delete(newest, self)
 	for _, name := range slices.Sorted(maps.Keys(newest)) {
-		members = append(members, r.entries[newest[name]].Member)
+		if name != self {
+			members = append(members, r.entries[newest[name]].Member)
+		}
 	}
-	return members, holder
+	return members, newest
 }
