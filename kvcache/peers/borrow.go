@@ -35,7 +35,7 @@ func (n *node) Read(ctx context.Context, part proto.Part, plainBytes int64, into
 	var tried []*peer
 	for p := n.holders.recall(holding{part.Shelf.Namespace, part.Key}); len(tried) < maxLenders; p = nil {
 		if p == nil || p.down.Load() {
-			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, tried)
+			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, false, tried)
 			if err != nil || holders[0] == nil {
 				return proto.Form{}, cmp.Or(err, failure)
 			}
@@ -85,7 +85,10 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	}
 	var sums []uint32
 	if err == nil {
-		sums, err = n.fetch(ctx, p, place, plainBytes, into)
+		err = n.through(ctx, p, func(l link) (err error) {
+			sums, err = n.fetch(ctx, l, place, plainBytes, into)
+			return err
+		})
 	}
 	if err != nil {
 		n.spawn(func() { _, _ = n.giveBack(n.life, p, loan, 0) }) // Otherwise it expires.
@@ -126,7 +129,7 @@ func (n *node) giveBack(ctx context.Context, p *peer, loan uint64, readBytes int
 }
 
 // fetch gets a part piece by piece, and checksums each while it is still in the CPU's cache.
-func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes int64, into tier.Memory) ([]uint32, error) {
+func (n *node) fetch(ctx context.Context, from link, place *message, plainBytes int64, into tier.Memory) ([]uint32, error) {
 	remote, err := place.spans(plainBytes)
 	if err != nil {
 		return nil, err
@@ -137,13 +140,13 @@ func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes in
 		local[i] = n.segments[segment].Span(offset, e.Size)
 	}
 	pieces := cut(local, remote, place.Bytes)
-	sums, endpoint := make([]uint32, len(pieces)), p.endpoint.Load()
+	sums := make([]uint32, len(pieces))
 	group, ctx := errgroup.WithContext(ctx)
 	var taken atomic.Int64
 	for range min(piecesInFlight, len(pieces)) {
 		group.Go(func() error {
 			for i := taken.Add(1) - 1; i < int64(len(pieces)); i = taken.Add(1) - 1 {
-				if err := get(ctx, endpoint, pieces[i]); err != nil {
+				if err := from.get(ctx, pieces[i]); err != nil {
 					return err
 				}
 				into.Progress()
@@ -174,16 +177,4 @@ func cut(local, remote []transfer.Span, size int64) [][]run {
 		l.Offset, l.Size, r.Offset, r.Size, at = l.Offset+length, l.Size-length, r.Offset+length, r.Size-length, at+length
 	}
 	return pieces
-}
-
-func get(ctx context.Context, endpoint *transfer.Endpoint, runs []run) (err error) {
-	requests := make([]*transfer.Request, len(runs))
-	for i, r := range runs {
-		requests[i] = endpoint.Get(ctx, r.local, r.remote, transfer.PostOptions{})
-	}
-	for _, request := range requests {
-		<-request.Done()
-		err = cmp.Or(err, request.Wait(ctx))
-	}
-	return err
 }

@@ -19,6 +19,7 @@ var _ tier.Browser = (*node)(nil)
 
 // Walk implements tier.Browser. A peer that fails is passed over, as in a lookup.
 func (n *node) Walk(ctx context.Context, of proto.Selection, progress func(), visit func([]tier.Stored) error) error {
+	n.checkAll(ctx, progress)
 	for _, p := range n.roster.others(false) {
 		for cursor, more := uint32(0), true; more; {
 			bounded, cancel := within(ctx, n.silence)
@@ -68,7 +69,7 @@ func (n *node) Describe(ctx context.Context, part proto.Part) (*format.Header, e
 	question := message{Verb: verbDescribe, Shelves: shelvesOut(part.Shelf), Tenant: tenantOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank}
 	for _, p := range []*peer{n.holders.recall(holding{part.Shelf.Namespace, part.Key}), nil} {
 		if p == nil || p.down.Load() {
-			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, question.Keys, nil)
+			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, question.Keys, false, nil)
 			if err != nil || holders[0] == nil {
 				break
 			}

@@ -43,7 +43,7 @@ func (n *node) ask(ctx context.Context, p *peer, question message) (*message, er
 	case <-n.life.Done():
 		return nil, transfer.ErrClosed
 	case <-ctx.Done():
-		return nil, fmt.Errorf("%w from %s, which has to reach this host at %s: %w", errUnanswered, p.address, n.agent.Address(), context.Cause(ctx))
+		return nil, fmt.Errorf("%w from %s, which has to reach this host at %s: %w", errUnanswered, p.address, n.network.Address(), context.Cause(ctx))
 	}
 }
 
@@ -61,28 +61,60 @@ func (n *node) send(ctx context.Context, p *peer, m message) error {
 	if err != nil {
 		return err
 	}
-	e, err := n.connect(ctx, p)
-	if err != nil {
-		return err
+	return n.through(ctx, p, func(l link) error { return l.notify(ctx, data) })
+}
+
+// askPromptly is for a question of a lookup. It returns nil for a peer that refuses, or that takes too long and so is down.
+func (n *node) askPromptly(p *peer, question message) *message {
+	ctx, cancel := within(n.life, n.patience)
+	defer cancel()
+	answer, err := n.ask(ctx, p, question)
+	if err == nil {
+		return answer
+	} else if !errors.As(err, new(refusedError)) {
+		n.markDown(p, err)
 	}
-	// Not Wait, whose polling would cost a core in a lookup of many peers.
-	request := e.Notify(ctx, data)
-	<-request.Done()
-	return request.Wait(ctx)
+	return nil
+}
+
+// askEach puts its question to each peer that is up, and returns the answers that come in time.
+func (n *node) askEach(questions map[*peer]message, limit time.Duration) map[*peer]*message {
+	replies, awaited := make(chan reply, len(questions)), 0
+	for p, question := range questions {
+		if !p.down.Load() && n.spawn(func() { replies <- reply{from: p, answer: n.askPromptly(p, question)} }) {
+			awaited++
+		}
+	}
+	answers, overdue := map[*peer]*message{}, time.After(limit)
+	for range awaited {
+		select {
+		case r := <-replies:
+			if r.answer != nil {
+				answers[r.from] = r.answer
+			}
+		case <-overdue:
+			return answers
+		}
+	}
+	return answers
 }
 
 // receive hands on what peers send, and never waits for any of them.
 func (n *node) receive() {
 	var warned time.Time
 	for ignored := 0; n.life.Err() == nil; {
-		notification, err := n.agent.Receive(n.life)
+		notification, err := n.network.Receive(n.life)
 		if err != nil {
 			return
 		}
 		m, err := decode(notification.Data)
-		if err == nil && m.Verb != verbAnswer {
+		switch {
+		case err != nil:
+		case m.Verb == verbNotify:
+			n.hearNotices(m)
+		case m.Verb != verbAnswer:
 			err = n.serve(m)
-		} else if err == nil {
+		default:
 			if answered, waiting := n.questions.waiting.LoadAndDelete(m.ID); waiting {
 				answered.(chan *message) <- m
 			}

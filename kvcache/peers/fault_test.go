@@ -23,7 +23,7 @@ func TestHostsWithFullArenasBorrowFromEachOther(t *testing.T) {
 	for i, h := range hosts {
 		h.store(parts[i], data)
 		h.flood()
-		h.roster.setMembers([]transfer.Address{hosts[1-i].agent.Address()})
+		h.placement.Store(&placement{direct: h.roster.setMembers([]transfer.Address{hosts[1-i].network.Address()})})
 		reading.Add(1)
 		h.beforeRead = func() { reading.Done(); reading.Wait() }
 	}

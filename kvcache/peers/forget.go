@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
@@ -83,17 +84,25 @@ func (n *node) Spread(ctx context.Context, what proto.Erasure, progress func()) 
 	if n.Stale() {
 		all.Leavef("peers that this host has not heard of, since it is out of touch with etcd")
 	}
+	if n.placement.Load().overfull {
+		all.Leavef("the peers beyond the limit of %d", maxMembers)
+	}
 	peers, number := slices.Concat(n.roster.others(false), n.roster.others(true)), n.lastID.Add(1)
 	reports, failures := make([]*message, len(peers)), make([]error, len(peers))
 	var erasing, asking sync.WaitGroup
 	everyone := make(chan struct{})
 	erasing.Add(len(peers))
+	dialing := sched.Tokens(maxDialing)
 	for i, p := range peers {
 		asking.Go(func() {
 			done := sync.OnceFunc(erasing.Done)
 			defer done()
+			<-dialing
+			heard := sync.OnceFunc(func() { dialing <- struct{}{} })
+			defer progress()
+			defer heard()
 			question := message{Verb: verbForget, Loan: number, Selection: selectionOut(what.Selection)}
-			reports[i], failures[i] = n.seeThrough(ctx, p, question, progress, done, everyone)
+			reports[i], failures[i] = n.seeThrough(ctx, p, question, func() { heard(); progress() }, done, everyone)
 		})
 	}
 	erasing.Wait()

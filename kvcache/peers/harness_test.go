@@ -94,7 +94,9 @@ func newHostWith(t *testing.T, opts Options, config owner.Config) *host {
 
 func (h *host) stop() { testutil.Check(h, h.owner.Close(context.Background())) }
 
-func (h *host) hostPort() string { return strings.TrimPrefix(h.agent.Address().String(), "telpher://") }
+func (h *host) hostPort() string {
+	return strings.TrimPrefix(h.network.Address().String(), "telpher://")
+}
 
 // lease runs use on a part's bytes in the arena.
 func (h *host) lease(store bool, part proto.Part, size int64, form proto.Form, use func([][]byte)) (proto.Tier, error) {

@@ -74,6 +74,8 @@ func (n *node) workFor(from *peer, question *message) func() *message {
 	switch question.Verb {
 	case verbFind:
 		return func() *message { return n.lookUp(question) }
+	case verbLocate:
+		return func() *message { return n.answerLocate(question) }
 	case verbRecords:
 		return func() *message { return n.answerRecords(question) }
 	case verbForget, verbLift:
@@ -176,7 +178,7 @@ func (n *node) describe(g proto.Grant) (*message, error) {
 	place := &message{Codec: g.Form.Codec, Tokens: g.Form.Tokens, Bytes: g.Form.Bytes, Expiry: g.Form.Expiry, Segments: map[int]transfer.Key{}}
 	for _, e := range g.Extents {
 		segment, offset := n.env.Arena.Locate(e)
-		place.Segments[segment] = n.segments[segment].Key()
+		place.Segments[segment] = n.segments[segment]
 		place.Extents = append(place.Extents, extent{Segment: segment, Page: uint32(offset / proto.PageBytes), Pages: uint32(e.Size / proto.PageBytes)})
 	}
 	return place, nil

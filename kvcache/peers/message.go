@@ -20,6 +20,7 @@ const (
 	maxFindKeys     = 1024
 	maxExtents      = 4096
 	maxErrorBytes   = 1024
+	maxNotices      = 2048
 	// pieceBytes is what one checksum covers.
 	pieceBytes = 2 << 20
 )
@@ -46,6 +47,10 @@ const (
 	verbBrowse
 	// verbDescribe asks for a part's plain size.
 	verbDescribe
+	// verbLocate asks the keepers of chunks who has them.
+	verbLocate
+	// verbNotify tells the keepers of chunks who has got them or lost them. It has no answer.
+	verbNotify
 )
 
 // A message is a question or an answer, in CBOR. Unknown fields are skipped.
@@ -88,6 +93,27 @@ type message struct {
 	Label  string `cbor:"27,keyasint,omitempty"`
 	// Sharers comes with Erased, and has the host's number in its shared directory.
 	Sharers []uint32 `cbor:"28,keyasint,omitempty"`
+
+	// Relay has the receiver pass a question on to the members of its zone that it concerns.
+	Relay     bool       `cbor:"29,keyasint,omitempty"`
+	Chunks    []chunkID  `cbor:"30,keyasint,omitempty"`
+	Locations []location `cbor:"31,keyasint,omitempty"`
+	Notices   []notice   `cbor:"32,keyasint,omitempty"`
+}
+
+// A location is a keeper's answer about one chunk. Unless it is Sure, the chunk may have holders that the keeper has yet to hear of.
+type location struct {
+	_       struct{} `cbor:",toarray"`
+	Holders []hostID
+	Sure    bool
+}
+
+// A notice says that a host has a chunk, or no longer.
+type notice struct {
+	_      struct{} `cbor:",toarray"`
+	Chunk  chunkID
+	Holder hostID
+	Gone   bool
 }
 
 // A selection is a proto.Selection.

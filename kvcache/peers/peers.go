@@ -1,5 +1,5 @@
-// Package peers is a cache tier made of other hosts' caches. On a local miss an owner asks its peers,
-// and reads the chunk straight from the arena of one that has it. It serves them in the same way.
+// Package peers is a cache tier made of other hosts' caches. On a local miss an owner finds out which peer has the chunk,
+// and reads it straight from that peer's arena. It serves them in the same way.
 //
 // Every peer can read the whole arena of every other, so a group is one trust domain.
 package peers
@@ -22,8 +22,13 @@ import (
 	"github.com/telpher-io/telpher/transfer/etcd"
 )
 
-// maxPeers bounds the peers that one owner asks.
-const maxPeers = 1024
+const (
+	// maxStatic bounds the static list, and maxMembers a group in etcd.
+	maxStatic  = 1024
+	maxMembers = 2048
+	// defaultFew is the size of group up to which asking everyone takes no more messages than keeping locations does.
+	defaultFew = 8
+)
 
 // defaultAgentSilence lets Close give up on a peer that has the arena mapped before the owner gives up on Close.
 const defaultAgentSilence = 5 * time.Second
@@ -37,6 +42,7 @@ type Options struct {
 	// Etcd, if set, is where the group's members find each other.
 	Etcd *etcd.Options
 	// Static has the host and port of up to 1,024 peers that share Agent.Secret. This owner may be among them.
+	// Each lookup that misses asks them all, so a large group needs Etcd.
 	Static []string
 
 	// tuning is for tests.
@@ -53,6 +59,17 @@ type tuning struct {
 	silence time.Duration
 	// stall is how long a loan may bring no bytes. It is shorter than the owner's own limit, which would blame all peers for one.
 	stall time.Duration
+	// few is the largest group, with this node, in which a lookup asks everyone.
+	few int
+	// network and membership, if set, stand in for the agent and for etcd.
+	network    network
+	membership membership
+}
+
+// A membership is an etcd.Group.
+type membership interface {
+	Members() (members []etcd.Member, changed <-chan struct{})
+	Instance(name string) string
 }
 
 // New returns the tier, for [kvcache.Options.Backends]. Nothing happens until the cache is opened.
@@ -69,11 +86,13 @@ func New(opts Options) kvcache.Backend {
 // A node is one owner's place in the group.
 type node struct {
 	tuning
-	env   tier.Env
-	log   *slog.Logger
-	agent *transfer.Agent
+	env tier.Env
+	log *slog.Logger
 	// segments are the arena's.
-	segments []*transfer.Region
+	segments []transfer.Key
+	// name is this node's in etcd, and self its hash.
+	name string
+	self hostID
 	// id tells a node that it has asked itself, and address is where its answers go.
 	id      uint64
 	address []byte
@@ -92,9 +111,14 @@ type node struct {
 	spawning sync.RWMutex
 
 	roster    roster
+	links     links
 	questions questions
 	holders   holders
 	lender    lender
+	// placement is replaced whenever the members change.
+	placement atomic.Pointer[placement]
+	locations locations
+	publisher publisher
 	// lastID numbers questions. It starts anywhere, so that an answer to an earlier run matches none.
 	lastID atomic.Uint64
 	// announcements counts those of this owner's clients.
@@ -105,15 +129,24 @@ func open(ctx context.Context, opts Options, env tier.Env) (_ *node, err error) 
 	n := &node{tuning: opts.tuning, env: env, log: env.Log, id: rand.Uint64()}
 	n.patience, n.beat = cmp.Or(n.patience, 250*time.Millisecond), cmp.Or(n.beat, time.Second)
 	n.silence, n.stall = cmp.Or(n.silence, 2*time.Second), cmp.Or(n.stall, 8*time.Second)
+	n.few = cmp.Or(n.few, defaultFew)
+	n.placement.Store(new(placement))
 	n.lastID.Store(rand.Uint64())
 	if n.static, err = opts.staticAddresses(); err != nil {
 		return nil, err
 	}
-	opts.Agent.Logger = cmp.Or(opts.Agent.Logger, env.Log)
-	opts.Agent.Silence = cmp.Or(opts.Agent.Silence, defaultAgentSilence)
-	if n.agent, err = transfer.NewAgent(opts.Agent); err != nil {
-		return nil, err
+	if n.network == nil {
+		opts.Agent.Logger = cmp.Or(opts.Agent.Logger, env.Log)
+		opts.Agent.Silence = cmp.Or(opts.Agent.Silence, defaultAgentSilence)
+		agent, err := transfer.NewAgent(opts.Agent)
+		if err != nil {
+			return nil, err
+		}
+		n.network = agentNetwork{agent, n.path}
 	}
+	// By default a restart at the same host and port replaces the earlier run at once.
+	n.name = cmp.Or(opts.Agent.Name, strings.TrimPrefix(n.network.Address().String(), "telpher://"))
+	n.self = hostIDOf(n.name)
 	n.life, n.end = context.WithCancel(context.Background())
 	n.lender.guest = env.Connect()
 	if err := n.start(ctx, opts); err != nil {
@@ -124,23 +157,21 @@ func open(ctx context.Context, opts Options, env tier.Env) (_ *node, err error) 
 
 func (n *node) start(ctx context.Context, opts Options) (err error) {
 	for i := range n.env.Arena.Nodes {
-		segment, err := n.agent.RegisterBytes(n.env.Arena.Slice(n.env.Arena.Segment(i)), transfer.ReadOnly)
+		segment, err := n.network.expose(n.env.Arena.Slice(n.env.Arena.Segment(i)))
 		if err != nil {
 			return err
 		}
 		n.segments = append(n.segments, segment)
 	}
-	if n.address, err = n.agent.Address().MarshalText(); err != nil {
+	if n.address, err = n.network.Address().MarshalText(); err != nil {
 		return err
 	}
 	n.background.Go(n.receive)
 	if opts.Etcd != nil {
 		options := *opts.Etcd
 		options.Logger = cmp.Or(options.Logger, n.log)
-		// By default a restart at the same host and port replaces the earlier run at once.
-		name := cmp.Or(opts.Agent.Name, strings.TrimPrefix(n.agent.Address().String(), "telpher://"))
 		n.join = func(ctx context.Context) error {
-			group, err := etcd.Join(ctx, options, name, n.agent.Address())
+			group, err := etcd.Join(ctx, options, n.name, n.network.Address())
 			n.group.Store(group)
 			return err
 		}
@@ -152,16 +183,22 @@ func (n *node) start(ctx context.Context, opts Options) (err error) {
 	}
 	changed := n.readMembers()
 	n.background.Go(func() { n.tend(changed) })
-	n.log.Info("serving peers", "address", n.agent.Address())
+	if opts.Etcd != nil || n.membership != nil {
+		if err := n.lender.guest.Subscribe(ctx, n.publishEvent); err != nil {
+			return err
+		}
+		n.background.Go(n.republish)
+	}
+	n.log.Info("serving peers", "address", n.network.Address())
 	return nil
 }
 
 func (o *Options) staticAddresses() (addresses []transfer.Address, err error) {
 	switch {
-	case o.Etcd == nil && len(o.Static) == 0:
+	case o.Etcd == nil && len(o.Static) == 0 && o.tuning.membership == nil:
 		return nil, proto.Invalidf("neither etcd nor a static list says who the peers are")
-	case len(o.Static) > maxPeers:
-		return nil, proto.Invalidf("a static list of %d: the limit is %d", len(o.Static), maxPeers)
+	case len(o.Static) > maxStatic:
+		return nil, proto.Invalidf("a static list of %d: the limit is %d", len(o.Static), maxStatic)
 	case len(o.Static) > 0 && o.Agent.Secret == "":
 		return nil, proto.Invalidf("a static list needs a secret that all its peers share")
 	}
@@ -207,7 +244,7 @@ func (n *node) Close() (err error) {
 		n.spawning.Lock()
 		n.end()
 		n.spawning.Unlock()
-		err = n.agent.Close(context.Background())
+		err = n.network.Close(context.Background())
 		if n.background.Wait(); !n.staying.Load() {
 			n.withdraw() // It may have joined only just now.
 		}

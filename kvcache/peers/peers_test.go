@@ -206,7 +206,7 @@ func TestMistakesInTheOptions(t *testing.T) {
 		"needs a secret":    {Static: []string{"127.0.0.1:7400"}},
 		"at least 16":       {Static: []string{"127.0.0.1:7400"}, Agent: transfer.Options{Secret: "short"}},
 		`"no-port"`:         options("no-port"),
-		"the limit is 1024": options(make([]string, maxPeers+1)...),
+		"the limit is 1024": options(make([]string, maxStatic+1)...),
 	} {
 		_, err := kvcache.Open(t.Context(), kvcache.Options{RAMBytes: 1 << 20, Backends: []kvcache.Backend{New(opts)}})
 		testutil.WantError(t, err, kvcache.ErrInvalid, mention)
@@ -218,11 +218,13 @@ func TestMessageSizes(t *testing.T) {
 	h := newHost(t, options(nobody(t)))
 	loan := message{Segments: map[int]transfer.Key{}, Extents: slices.Repeat([]extent{{Segment: 127, Page: 1 << 30, Pages: 1 << 22}}, maxExtents)}
 	for i := range 128 {
-		loan.Segments[i] = h.segments[0].Key()
+		loan.Segments[i] = h.segments[0]
 	}
 	for _, m := range []message{
 		loan,
 		{ReplyTo: make([]byte, 400), Keys: make([]proto.Key, maxFindKeys), Shelves: slices.Repeat([]shelf{{Group: 255, Ranks: 64}}, proto.MaxGroups)},
+		{Notices: slices.Repeat([]notice{{Chunk: 1 << 63, Holder: 1 << 63}}, maxNotices)},
+		{Locations: slices.Repeat([]location{{Holders: slices.Repeat([]hostID{1 << 63}, maxLeads)}}, maxFindKeys)},
 		{Sums: slices.Repeat([]uint32{1 << 31}, proto.MaxPartBytes/pieceBytes)},
 	} {
 		if size := len(testutil.Must(h.encode(m))(t)); size > transfer.MaxNotificationBytes-32 {
@@ -257,7 +259,7 @@ func TestJunkQuestionsAreSurvived(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), longEnough)
 	defer cancel()
 	for range 50 {
-		testutil.Check(t, testutil.Must(asker.connect(ctx, p))(t).Notify(ctx, []byte("junk")).Wait(ctx))
+		testutil.Check(t, asker.through(ctx, p, func(l link) error { return l.notify(ctx, []byte("junk")) }))
 	}
 	for _, m := range []message{
 		{Verb: 99}, {Verb: verbBorrow}, {Verb: verbRenew}, {Verb: verbFind, Keys: []proto.Key{{1}}},

@@ -10,9 +10,11 @@ import (
 	"github.com/telpher-io/telpher/transfer"
 )
 
+const someKey = "ASe3hr6NyIMFjcFNXp_BwqoUOsy0N-_ufQAQAAAAAAAAAAGG_sAw"
+
 func TestMessagesAreAsDocumented(t *testing.T) {
 	shelves, keys := shelvesOut(proto.Shelf{Namespace: proto.Namespace{1}, Group: 2, Ranks: 4}), []proto.Key{{5}}
-	segment := testutil.Must(transfer.ParseKey("ASe3hr6NyIMFjcFNXp_BwqoUOsy0N-_ufQAQAAAAAAAAAAGG_sAw"))(t)
+	segment := testutil.Must(transfer.ParseKey(someKey))(t)
 	back := []byte("an address")
 	lines := []string{fmt.Sprintf("a page has %d bytes, and a checksum covers %d", proto.PageBytes, pieceBytes)}
 	for name, m := range map[string]message{
@@ -31,6 +33,9 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 		"browsed":   {Verb: verbAnswer, ID: 9, Parts: []listed{{Shelf: shelves[0], Tenant: proto.Tenant{3}, Key: keys[0], Rank: 1, InRAM: true}}, Cursor: 5},
 		"describe":  {Verb: verbDescribe, ID: 10, ReplyTo: back, Shelves: shelves, Tenant: &proto.Tenant{3}, Keys: keys, Rank: 3},
 		"described": {Verb: verbAnswer, ID: 10, Bytes: 5000, Label: "m"},
+		"locate":    {Verb: verbLocate, ID: 11, ReplyTo: back, Relay: true, Chunks: []chunkID{chunkIDOf(shelves[0].of(proto.Tenant{3}), keys[0])}},
+		"located":   {Verb: verbAnswer, ID: 11, Locations: []location{{Holders: []hostID{hostIDOf("gpu-1:7400")}, Sure: true}}},
+		"notify":    {Verb: verbNotify, Relay: true, Notices: []notice{{Chunk: 1, Holder: 2, Gone: true}}},
 		"refused":   {Verb: verbAnswer, ID: 5, Error: "no", Damaged: true},
 	} {
 		m.Version, m.Node = 2, 9
@@ -39,6 +44,14 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 			t.Errorf("%s reads as %+v", name, got)
 		}
 		lines = append(lines, fmt.Sprintf("%s %x", name, encoded))
+	}
+	var group layout
+	for i := range 40 {
+		group.add(hostIDOf(fmt.Sprintf("gpu-%d:7400", i)))
+	}
+	for c := range chunkID(4) {
+		c *= 1e18
+		lines = append(lines, fmt.Sprintf("keeper of %x among gpu-0:7400 to gpu-39:7400 is %x", c, group.keeperIn(group.zoneOf(c), c)))
 	}
 	for field := range reflect.TypeFor[message]().Fields() {
 		lines = append(lines, fmt.Sprintf("field %s is %s", field.Tag.Get("cbor"), field.Type.Kind()))

@@ -11,6 +11,7 @@ import (
 )
 
 // repairBeats is the time between exchanges that nothing has called for. They reach a peer that has restarted unseen, and keep this node known to it.
+// One through the zones costs a message for each member, so a larger group takes a beat for each instead.
 const repairBeats = 30
 
 // An exchange is the state of telling one peer the records of the described identities that are open here, and hearing its own.
@@ -35,7 +36,7 @@ func (n *node) Exchange(ctx context.Context) {
 	// A round that is under way may have begun before the announcement.
 	for range 2 {
 		var rounds []<-chan struct{}
-		for _, p := range n.roster.everyone() {
+		for _, p := range n.partners() {
 			if ended := n.startExchange(p); ended != nil {
 				rounds = append(rounds, ended)
 			}
@@ -95,7 +96,7 @@ func (n *node) exchangeOne(p *peer, of proto.Stem) error {
 		if err != nil || round == 0 && (unknown == nil || !unknown.Described()) {
 			return err
 		}
-		question := message{Verb: verbRecords, Stem: of[:], Names: append(own, heard...)}
+		question := message{Verb: verbRecords, Stem: of[:], Names: append(own, heard...), Relay: slices.Contains(n.placement.Load().contacts(), p)}
 		if unknown != nil && round > 0 {
 			question.Record, theirs = format.EncodeRecord(unknown), append(theirs, nameOut(unknown.Name()))
 		}
@@ -153,5 +154,26 @@ func (n *node) answerRecords(question *message) *message {
 	if unknown != nil {
 		answer.Record = format.EncodeRecord(unknown)
 	}
+	if question.Relay {
+		n.addZonesRecords(question, answer)
+	}
 	return answer
+}
+
+// addZonesRecords passes a question on to the rest of this node's zone, so that to the asker the zone is like one peer that has all their records.
+func (n *node) addZonesRecords(question, answer *message) {
+	questions := map[*peer]message{}
+	for _, p := range n.placement.Load().zoneMates() {
+		questions[p] = message{Verb: verbRecords, Stem: question.Stem, Names: question.Names, Record: question.Record}
+	}
+	for _, theirs := range n.askEach(questions, n.patience) {
+		for _, name := range theirs.Names {
+			if len(answer.Names) < 2*proto.MaxSplits && !slices.Contains(answer.Names, name) {
+				answer.Names = append(answer.Names, name)
+			}
+		}
+		if answer.Record == nil {
+			answer.Record = theirs.Record
+		}
+	}
 }

@@ -79,7 +79,7 @@ func TestABadRecordFromAPeerIsIgnored(t *testing.T) {
 	asker, lender, _, _, _ := pair(t, func(*Options) {})
 	sound, other := format.EncodeRecord(&proto.Record{Split: "s"}), proto.Stem{1}
 	send := func(stem, record []byte) error {
-		_, err := asker.ask(t.Context(), asker.roster.everyone()[0], message{Verb: verbRecords, Stem: stem, Record: record})
+		_, err := asker.ask(t.Context(), asker.roster.others(false)[0], message{Verb: verbRecords, Stem: stem, Record: record})
 		return err
 	}
 	testutil.WantWords(t, fmt.Sprint(send([]byte{0}, sound)), "a stem of 1 bytes")

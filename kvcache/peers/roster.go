@@ -1,8 +1,7 @@
 package peers
 
 import (
-	"context"
-	"fmt"
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -14,27 +13,26 @@ import (
 
 const (
 	// maxKnown bounds the members together with the strangers that ask: peers that etcd has not reported yet, or that the static list names otherwise.
-	maxKnown = 4 * maxPeers
-	// strangerTime is how long the connection to a stranger outlasts its last question.
+	maxKnown = 2 * maxMembers
+	// strangerTime is how long a stranger is remembered after its last question.
 	strangerTime = time.Minute
 )
 
 // A peer is another node, or this one under a name in the static list.
 type peer struct {
 	address transfer.Address
-	// down peers are only probed. itself is set once the peer has turned out to be this node.
-	down, itself, probing atomic.Bool
+	// down peers are only probed, and proven ones have answered a probe since. itself is set once the peer has turned out to be this node.
+	down, proven, itself, probing atomic.Bool
+	// failedProbes counts those in a row.
+	failedProbes atomic.Uint32
 	// reported has a bit for each kind of cause that the log has given since the peer went down.
 	reported atomic.Uint32
 	// unanswerable keeps the log to one line while answers to the peer fail.
 	unanswerable atomic.Bool
 
 	exchange exchange
-
-	// connecting is held while endpoint is made or closed.
-	connecting chan struct{}
-	endpoint   atomic.Pointer[transfer.Endpoint]
-	dropped    bool
+	// outbox has the notices that the peer is to keep.
+	outbox outbox
 
 	// These are the roster's.
 	member   bool
@@ -53,7 +51,7 @@ func (r *roster) obtain(address transfer.Address) *peer {
 		r.known = map[transfer.Address]*peer{}
 	}
 	if r.known[address] == nil {
-		r.known[address] = &peer{address: address, connecting: make(chan struct{}, 1)}
+		r.known[address] = &peer{address: address}
 	}
 	return r.known[address]
 }
@@ -70,23 +68,21 @@ func (r *roster) asker(address transfer.Address) *peer {
 	return p
 }
 
-// setMembers returns those that are new.
-func (r *roster) setMembers(addresses []transfer.Address) (added []*peer) {
+// setMembers returns the peer of each address.
+func (r *roster) setMembers(addresses []transfer.Address) (peers []*peer) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	members := map[*peer]bool{}
+	for _, p := range r.members {
+		p.member = false
+	}
+	r.members = nil
 	for _, address := range addresses {
 		p := r.obtain(address)
-		if !p.member && !members[p] {
-			added = append(added, p)
+		if peers = append(peers, p); !p.member {
+			p.member, r.members = true, append(r.members, p)
 		}
-		members[p] = true
 	}
-	for _, p := range r.known {
-		p.member = members[p]
-	}
-	r.members = slices.Collect(maps.Keys(members))
-	return added
+	return peers
 }
 
 // others returns the members but this node, that are down or that are not.
@@ -101,24 +97,28 @@ func (r *roster) others(down bool) (peers []*peer) {
 	return peers
 }
 
-// everyone returns the members and the strangers, which may have this node in a static list without being in its own.
-func (r *roster) everyone() []*peer {
+// strangers returns the peers that ask without being members. They may have this node in a static list without being in its own.
+func (r *roster) strangers() (peers []*peer) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.Collect(maps.Values(r.known))
-}
-
-// expel forgets the strangers that have gone quiet, and returns them.
-func (r *roster) expel() (gone []*peer) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for address, p := range r.known {
-		if !p.member && time.Since(p.lastSeen) > strangerTime {
-			delete(r.known, address)
-			gone = append(gone, p)
+	if len(r.known) == len(r.members) {
+		return nil
+	}
+	for _, p := range r.known {
+		if !p.member {
+			peers = append(peers, p)
 		}
 	}
-	return gone
+	return peers
+}
+
+// expel forgets the strangers that have gone quiet.
+func (r *roster) expel() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.known) > len(r.members) {
+		maps.DeleteFunc(r.known, func(_ transfer.Address, p *peer) bool { return !p.member && time.Since(p.lastSeen) > strangerTime })
+	}
 }
 
 // Members implements tier.Group.
@@ -130,27 +130,50 @@ func (n *node) Members() (known, down int) {
 // Stale implements tier.Group.
 func (n *node) Stale() bool { return n.join != nil && n.group.Load().Err() != nil }
 
-// readMembers connects to new members ahead of the first lookup. The channel closes when they may have changed again.
+// readMembers connects to new partners ahead of the first lookup. The channel closes when the members may have changed again.
 func (n *node) readMembers() (changed <-chan struct{}) {
+	group := cmp.Or[membership](n.membership, n.group.Load())
+	listed, changed := group.Members()
+	overfull := len(listed) >= maxMembers
+	if overfull {
+		n.log.Error("there are too many peers, and the rest are not asked: split the group", "peers", len(listed)+1, "limit", maxMembers)
+		listed = listed[:maxMembers-1]
+	}
 	addresses := slices.Clone(n.static)
-	if group := n.group.Load(); group != nil {
-		members, next := group.Members()
-		for _, member := range members {
-			addresses = append(addresses, member.Address)
+	for _, m := range listed {
+		addresses = append(addresses, m.Address)
+	}
+	peers := n.roster.setMembers(addresses)
+	members := make([]member, len(listed))
+	for i, m := range listed {
+		members[i] = member{hostIDOf(m.Name), group.Instance(m.Name), peers[len(n.static)+i]}
+	}
+	before := n.placement.Load()
+	after := before.next(n.self, peers[:len(n.static)], members, n.few, n.settledBefore())
+	after.overfull = overfull
+	n.placement.Store(after)
+	for _, m := range members {
+		if earlier, known := before.members[m.id]; known && earlier.instance != m.instance {
+			m.peer.proven.Store(false)
+			if m.peer.exchange.lapse(); m.peer.down.Load() {
+				n.probe(m.peer)
+			}
 		}
-		changed = next
 	}
-	if len(addresses) > maxPeers {
-		n.log.Error("there are too many peers, and the rest are not asked: split the group", "peers", len(addresses), "limit", maxPeers)
-		addresses = addresses[:maxPeers]
-	}
-	for _, p := range n.roster.setMembers(addresses) {
-		n.probe(p)
+	for _, p := range after.partners() {
+		if !p.proven.Load() && !p.down.Load() {
+			n.probe(p)
+		}
 	}
 	return changed
 }
 
-// tend follows the membership, tries the peers that are down, and tells those that have missed an announcement.
+// partners returns the peers that this node exchanges records with.
+func (n *node) partners() []*peer {
+	return append(n.placement.Load().partners(), n.roster.strangers()...)
+}
+
+// tend follows the membership, and does what is due at each beat.
 func (n *node) tend(changed <-chan struct{}) {
 	ticker := time.NewTicker(n.beat)
 	defer ticker.Stop()
@@ -162,50 +185,29 @@ func (n *node) tend(changed <-chan struct{}) {
 			if n.join != nil && n.group.Load() == nil && n.join(n.life) == nil {
 				changed = n.readMembers()
 			}
-			for _, p := range n.roster.others(true) {
-				n.probe(p)
-			}
 			beats++
-			for _, p := range n.roster.everyone() {
-				if beats%repairBeats == 0 {
-					p.exchange.lapse()
-				}
-				n.startExchange(p)
-			}
-			for _, p := range n.roster.expel() {
-				n.background.Go(p.disconnect)
-			}
+			n.tendPeers(beats)
 		case <-n.life.Done():
 			return
 		}
 	}
 }
 
-// connect returns the peer's endpoint, which reconnects by itself.
-func (n *node) connect(ctx context.Context, p *peer) (*transfer.Endpoint, error) {
-	if e := p.endpoint.Load(); e != nil {
-		return e, nil
+// tendPeers tries the peers that are down, and tells those that have missed an announcement or a notice.
+func (n *node) tendPeers(beats int) {
+	place := n.placement.Load()
+	for _, p := range n.roster.others(true) {
+		if p.failedProbes.Load() < eagerBeats || beats%eagerBeats == 0 || slices.Contains(place.direct, p) {
+			n.probe(p)
+		}
 	}
-	select {
-	case p.connecting <- struct{}{}:
-		defer func() { <-p.connecting }()
-	case <-ctx.Done():
-		return nil, fmt.Errorf("connect to %s: %w", p.address, context.Cause(ctx))
+	n.roster.expel()
+	for _, p := range n.partners() {
+		if beats%max(repairBeats, len(place.members)) == 0 {
+			p.exchange.lapse()
+		}
+		n.startExchange(p)
 	}
-	if e := p.endpoint.Load(); e != nil {
-		return e, nil
-	} else if p.dropped {
-		return nil, fmt.Errorf("%s has left the group", p.address)
-	}
-	e, err := n.agent.Connect(ctx, p.address, transfer.EndpointOptions{Path: n.path})
-	p.endpoint.Store(e)
-	return e, err
-}
-
-func (p *peer) disconnect() {
-	p.connecting <- struct{}{}
-	defer func() { <-p.connecting }()
-	if p.dropped = true; p.endpoint.Load() != nil {
-		p.endpoint.Load().Close()
-	}
+	n.flushAll(beats%goneBeats == 0)
+	n.closeIdleLinks(place.direct)
 }

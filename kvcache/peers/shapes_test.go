@@ -16,7 +16,7 @@ import (
 func openCache(t *testing.T, static ...string) (cache *kvcache.Cache, hostPort string) {
 	backend := tier.NewBackend(tier.Plugin{Kind: proto.Peer, ReadOnly: true, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
 		n := testutil.Must(open(ctx, options(static...), env))(t)
-		hostPort = strings.TrimPrefix(n.agent.Address().String(), "telpher://")
+		hostPort = strings.TrimPrefix(n.network.Address().String(), "telpher://")
 		return n, nil
 	}})
 	cache = testutil.Must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: 4 << 20, Backends: []kvcache.Backend{backend}, Logger: slog.New(slog.DiscardHandler)}))(t)
