@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
@@ -136,8 +137,7 @@ func (n *node) fetch(ctx context.Context, from link, place *message, plainBytes 
 	}
 	local := make([]transfer.Span, len(into.Extents))
 	for i, e := range into.Extents {
-		segment, offset := n.env.Arena.Locate(e)
-		local[i] = n.segments[segment].Span(offset, e.Size)
+		local[i] = n.spanOf(e)
 	}
 	pieces := cut(local, remote, place.Bytes)
 	sums := make([]uint32, len(pieces))
@@ -156,6 +156,11 @@ func (n *node) fetch(ctx context.Context, from link, place *message, plainBytes 
 		})
 	}
 	return sums, group.Wait()
+}
+
+func (n *node) spanOf(e arena.Extent) transfer.Span {
+	segment, offset := n.env.Arena.Locate(e)
+	return n.segments[segment].Span(offset, e.Size)
 }
 
 // A run is contiguous in both arenas.

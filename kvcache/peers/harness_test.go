@@ -43,7 +43,7 @@ func options(static ...string) Options {
 }
 
 // nobody is a port that refuses, for a host that only lends.
-func nobody(t *testing.T) string {
+func nobody(t testing.TB) string {
 	r := newRelay(t, "")
 	r.down.Store(true)
 	return r.Addr().String()
@@ -189,7 +189,7 @@ type relay struct {
 	conns   sync.Map
 }
 
-func newRelay(t *testing.T, to string) *relay {
+func newRelay(t testing.TB, to string) *relay {
 	r := &relay{Listener: testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)}
 	t.Cleanup(func() { r.Close(); r.outage() })
 	go func() {
