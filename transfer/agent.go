@@ -63,7 +63,7 @@ func NewAgent(opts Options) (*Agent, error) {
 	}
 	a.life, a.end = context.WithCancelCause(context.Background())
 	a.control = control.Config{
-		Identity: identity, Hello: control.Hello{Name: opts.Name, Cleartext: opts.Cleartext}, Log: opts.Logger, Silence: opts.Silence,
+		Identity: identity, Hello: control.Hello{Name: opts.Name, Cleartext: opts.Cleartext, CheckGets: opts.CheckGets}, Log: opts.Logger, Silence: opts.Silence,
 	}
 	rand.Read(a.control.Hello.Incarnation[:])
 	if err := a.start(); err != nil {

@@ -18,6 +18,8 @@ var (
 	ErrNoPath = fault.ErrNoPath
 	// ErrLimit says that one of the package's limits, here or at the peer, is reached. It is kvcache.ErrLimit.
 	ErrLimit = fault.ErrLimit
+	// ErrAltered says that a get's bytes are not those that were asked for. Only [Options.CheckGets] finds that out.
+	ErrAltered = fault.ErrAltered
 )
 
 // MaxNotificationBytes bounds one notification.

@@ -38,6 +38,9 @@ type Options struct {
 	Secret string
 	// Cleartext sends data over TCP without TLS to and from peers that have chosen it too. They still have to authenticate.
 	Cleartext bool
+	// CheckGets has each get in cleartext carry checksums, and fail with [ErrAltered] if they do not match. Its source must not
+	// change meanwhile. Two agents of which only one has chosen it stay under TLS.
+	CheckGets bool
 	// Streams is how many TCP streams an endpoint spreads its data over, up to 64. The default is 8.
 	Streams int
 	// Transports are tried after the paths within a host, and before TCP.

@@ -96,6 +96,17 @@ func TestDataIsInClearOnlyIfBothChooseIt(t *testing.T) {
 	}
 }
 
+func TestAnAgentThatChecksGetsTakesNoneUncheckedInClear(t *testing.T) {
+	for _, c := range []struct{ initiator, target bool }{{true, false}, {false, true}, {true, true}} {
+		initiator := newAgent(t, transfer.Options{Cleartext: true, CheckGets: c.initiator})
+		target := newAgent(t, transfer.Options{Cleartext: true, CheckGets: c.target})
+		relay, data := transfertest.NewRelay(t, target.Address()), []byte(rand.Text())
+		local, remote := register(t, initiator, make([]byte, len(data))), register(t, target, data)
+		testutil.Check(t, connect(t, initiator, relay.Address, transfer.TCP).Get(t.Context(), local, remote, transfer.PostOptions{}).Wait(t.Context()))
+		testutil.Equal(t, fmt.Sprintf("in clear with %+v", c), relay.Saw(data), c.initiator && c.target)
+	}
+}
+
 func TestTheSecretIsNeverShown(t *testing.T) {
 	ctx, chosen := t.Context(), rand.Text()
 	out := testutil.Must(os.Create(filepath.Join(t.TempDir(), "shown")))(t)

@@ -33,6 +33,8 @@ type Hello struct {
 	Incarnation [16]byte
 	// Cleartext offers streams without TLS. It takes both sides.
 	Cleartext bool
+	// CheckGets limits that offer to streams whose gets carry checksums.
+	CheckGets bool
 }
 
 // A Handler answers a call. Handlers run concurrently, may keep request, and get conn.Life() as ctx.

@@ -43,18 +43,24 @@ type greetingHead struct {
 	NameBytes uint8
 }
 
-const offersCleartext = 1 << 0
+const (
+	offersCleartext = 1 << iota
+	offersCheckedCleartext
+)
 
 func (c Config) greeting(t Token) greeting {
 	head := greetingHead{Token: t, Incarnation: c.Hello.Incarnation, Silence: c.Silence, NameBytes: uint8(len(c.Hello.Name))}
-	if c.Hello.Cleartext {
+	if c.Hello.Cleartext && c.Hello.CheckGets {
+		head.Offers |= offersCheckedCleartext
+	} else if c.Hello.Cleartext {
 		head.Offers |= offersCleartext
 	}
 	return greeting{head, c.Hello.Name}
 }
 
 func (g greeting) hello() Hello {
-	return Hello{Name: fault.Printable(g.name), Incarnation: g.Incarnation, Cleartext: g.Offers&offersCleartext != 0}
+	checked := g.Offers&offersCheckedCleartext != 0
+	return Hello{Name: fault.Printable(g.name), Incarnation: g.Incarnation, Cleartext: checked || g.Offers&offersCleartext != 0, CheckGets: checked}
 }
 
 func writeGreeting(w io.Writer, g greeting) error {

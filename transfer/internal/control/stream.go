@@ -42,6 +42,9 @@ func (s *Stream) Socket() *net.TCPConn { return s.carrier.Conn.(*net.TCPConn) }
 // Encrypted reports whether the stream is under TLS.
 func (s *Stream) Encrypted() bool { return s.Conn != s.carrier.Conn }
 
+// ChecksGets reports whether the stream's gets carry checksums.
+func (s *Stream) ChecksGets() bool { return !s.Encrypted() && s.owner.peer.CheckGets }
+
 // Reroute makes TLS read and write its records through via, for a user who buffers
 // or polls the socket. It is called before the stream is used.
 func (s *Stream) Reroute(via io.ReadWriter) { s.carrier.via = via }
@@ -89,7 +92,9 @@ func (c *Conn) OpenStream(ctx context.Context) (net.Conn, error) {
 	return s, nil
 }
 
-func (c *Conn) cleartext() bool { return c.config.Hello.Cleartext && c.peer.Cleartext }
+func (c *Conn) cleartext() bool {
+	return c.config.Hello.Cleartext && c.peer.Cleartext && c.config.Hello.CheckGets == c.peer.CheckGets
+}
 
 // adopt ties a stream to the connection's life.
 func (c *Conn) adopt(s *Stream) error {

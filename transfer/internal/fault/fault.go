@@ -21,6 +21,7 @@ var (
 	ErrUnreachable = errors.New("peer unreachable")
 	ErrNoPath      = errors.New("path unavailable")
 	ErrLimit       = limit.Err
+	ErrAltered     = errors.New("bytes changed on the way")
 )
 
 // MaxEncodedBytes bounds what Encode returns.

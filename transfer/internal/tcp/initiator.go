@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/telpher-io/telpher/internal/crc32c"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
@@ -172,7 +173,10 @@ func (n *initiatorStream) encode() {
 
 func (n *initiatorStream) encodeFrame(f *frame) error {
 	start := len(n.out.own)
-	if n.out.own = f.appendTo(n.out.own); !f.op.puts() {
+	if n.out.own = f.appendTo(n.out.own); f.op == opGet && n.stream.ChecksGets() {
+		f.piecesSum = crc32c.Update(0, n.out.own[start+headBytes:])
+	}
+	if !f.op.puts() {
 		return nil
 	}
 	n.sources = f.appendLocals(n.sources[:0])
@@ -218,13 +222,10 @@ func (n *initiatorStream) readBody(reply head) (failed, broken error) {
 	if err := reply.checkReplyTo(f.head); err != nil {
 		return nil, err
 	}
-	if reply.op == opDone && f.op == opGet {
-		if err := n.hold(); err != nil {
-			return err, n.in.discard(f.size)
-		}
-		n.destinations = f.appendLocals(n.destinations[:0])
-		defer clear(n.destinations)
-		return n.in.land(f.request.ctx, n.destinations, f.size, n)
+	if got := reply.op == opDone && f.op == opGet; got && n.stream.ChecksGets() {
+		return n.landChecked()
+	} else if got {
+		return n.land()
 	}
 	body, err := n.in.next(reply.size)
 	switch {
@@ -236,6 +237,16 @@ func (n *initiatorStream) readBody(reply head) (failed, broken error) {
 		f.request.old = order.Uint64(body)
 	}
 	return nil, nil
+}
+
+func (n *initiatorStream) land() (failed, broken error) {
+	f := &n.current
+	if err := n.hold(); err != nil {
+		return err, n.in.discard(f.size)
+	}
+	n.destinations = f.appendLocals(n.destinations[:0])
+	defer clear(n.destinations)
+	return n.in.land(f.request.ctx, n.destinations, f.size, n)
 }
 
 func (n *initiatorStream) hold() error {

@@ -43,6 +43,7 @@ type inlet struct {
 	lookahead
 	vectors [][]byte
 	scratch []byte
+	check   checker
 }
 
 // A holder is the right to touch a frame's registered memory.
@@ -73,8 +74,9 @@ func (in *inlet) fill(vectors [][]byte, size int64, deadline time.Time) (got int
 			in.filled(n)
 			continue
 		default:
-			n, err = in.read(vectors)
+			n, err = in.read(in.check.sip(vectors))
 		}
+		in.check.pass(vectors, n)
 		got, vectors = got+int64(n), advance(vectors, n)
 	}
 	if got == size && errors.Is(err, errStalled) {

@@ -23,6 +23,8 @@ type outlet struct {
 	stage   *memory.Stage
 	probed  byte // keeps probe's reads from being compiled away
 
+	check checker
+
 	started bool
 	unsent  [][]byte
 	records [][]byte // sealed and unsent
@@ -79,6 +81,9 @@ func (o *outlet) probe(spans []memory.Span) (err error) {
 // keepRest replaces what is unsent with a private copy.
 func (o *outlet) keepRest() (err error) {
 	defer memory.CatchFault(&err, debug.SetPanicOnFault(true))
+	if o.check.left > 0 {
+		o.appendChecksum()
+	}
 	if len(o.unsent) > 0 {
 		o.unsent = [][]byte{bytes.Join(o.unsent, nil)}
 	}
@@ -127,6 +132,11 @@ func (o *outlet) send(deadline time.Time) error {
 }
 
 func (o *outlet) write(deadline time.Time) (err error) {
+	if o.check.left > 0 {
+		if err := o.drainChecked(deadline); err != nil {
+			return err
+		}
+	}
 	if o.sealer == nil {
 		return o.drain(&o.unsent, deadline)
 	}

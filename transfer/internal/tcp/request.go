@@ -55,6 +55,8 @@ type frame struct {
 	head
 	request *request
 	from    cursor
+	// piecesSum is the checksum of a checked get's pieces, as they were sent.
+	piecesSum uint32
 }
 
 // cut takes the next frame.

@@ -75,7 +75,7 @@ func (s *server) serveFrame() error {
 	case opPutAndAdd:
 		refused, err = s.putAndAdd(h, sums, refused)
 	case opGet:
-		refused = s.get(h, refused)
+		refused = s.get(h, pieces, refused)
 	default:
 		refused, err = s.atomic(h, refused)
 	}
@@ -175,13 +175,18 @@ func (s *server) put(h head, refused error) (failed, broken error) {
 	return failed, broken
 }
 
-func (s *server) get(h head, refused error) error {
+func (s *server) get(h head, pieces []byte, refused error) error {
 	if refused != nil {
 		return refused
 	}
 	start := len(s.out.own)
 	s.out.own = head{op: opDone, size: h.size}.appendTo(s.out.own)
-	err := s.out.load(s.life, s.spans, h.size)
+	var err error
+	if s.stream.ChecksGets() {
+		err = s.out.loadChecked(s.life, s.spans, h.size, pieces)
+	} else {
+		err = s.out.load(s.life, s.spans, h.size)
+	}
 	if err != nil {
 		s.out.own = s.out.own[:start]
 	}
