@@ -18,7 +18,7 @@ import (
 	"github.com/telpher-io/telpher/transfer"
 )
 
-// BenchmarkReadBesideGets takes turns at reading parts from a peer in cleartext, and at plain gets of the same memory over the same link.
+// BenchmarkReadBesideGets takes turns at reading parts from a peer in cleartext, and at plain gets of the same memory.
 // It has no device, so it shows what loans and checksums cost. On a busy machine, go by the processor time.
 func BenchmarkReadBesideGets(b *testing.B) {
 	const parts, size = 16, 32 << 20
@@ -36,6 +36,14 @@ func BenchmarkReadBesideGets(b *testing.B) {
 	}
 	lender, client := start(4*parts*size, nobody(b))
 	asker, _ := start(parts*size, strings.TrimPrefix(lender.network.Address().String(), "telpher://"))
+	var plain [2]agentNetwork
+	for i := range plain {
+		plain[i] = agentNetwork{testutil.Must(transfer.NewAgent(transfer.Options{Cleartext: true}))(b), transfer.TCP}
+		defer plain[i].Close(b.Context())
+	}
+	whole := func(end int, memory []byte) transfer.Span {
+		return testutil.Must(plain[end].expose(memory))(b).Span(0, size)
+	}
 	var stored [parts]proto.Part
 	var reads [parts]tier.Memory
 	var gets [parts][]run
@@ -48,14 +56,12 @@ func BenchmarkReadBesideGets(b *testing.B) {
 		rand.Read(client.Arena().Slice(extent))
 		testutil.Check(b, client.End(b.Context(), []proto.Ending{{Lease: request.Lease, Moved: true}}))
 		reads[i] = tier.Memory{Extents: []arena.Extent{into}, Buffers: [][]byte{asker.env.Arena.Slice(into)}, Progress: func() {}}
-		gets[i] = []run{{asker.spanOf(into), lender.spanOf(extent)}}
+		gets[i] = []run{{whole(0, reads[i].Buffers[0]), whole(1, client.Arena().Slice(extent))}}
 	}
-	endpoint := testutil.Must(asker.network.(agentNetwork).Connect(b.Context(), lender.network.Address(), transfer.EndpointOptions{Path: transfer.TCP}))(b)
+	from := testutil.Must(plain[0].dial(b.Context(), plain[1].Address()))(b)
 	ways := [2]func(int) error{
 		func(i int) error { return testutil.ErrOf(asker.Read(b.Context(), stored[i], size, reads[i])) },
-		func(i int) error {
-			return await(b.Context(), endpoint.Get(b.Context(), gets[i][0].local, gets[i][0].remote, transfer.PostOptions{}))
-		},
+		func(i int) error { return from.get(b.Context(), gets[i]) },
 	}
 	var wall, busy [2]time.Duration
 	for b.Loop() {

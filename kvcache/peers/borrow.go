@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
@@ -22,10 +21,13 @@ const (
 	// maxLenders bounds the peers that one read tries.
 	maxLenders = 3
 	// piecesInFlight is how many pieces of one part travel at once.
-	piecesInFlight = 4
+	piecesInFlight = 8
 )
 
-var errStalled = errors.New("a loan has brought no bytes for too long: the peer's disk or link is slow, or it has too many borrowers")
+var (
+	errAltered = fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
+	errStalled = errors.New("a loan has brought no bytes for too long: the peer's disk or link is slow, or it has too many borrowers")
+)
 
 // Write implements tier.Tier. Peers fetch what they want, and nothing is pushed to them.
 func (*node) Write(context.Context, format.Header, tier.Memory) error { return tier.ErrReadOnly }
@@ -79,17 +81,18 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	}
 
 	place, err := n.ask(ctx, p, message{
-		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Tenant: tenantOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: plainBytes,
+		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Tenant: tenantOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank,
+		Bytes: plainBytes, Summed: n.summing,
 	})
 	if errors.As(err, new(refusedError)) {
 		return proto.Form{}, err
 	}
 	var sums []uint32
 	if err == nil {
-		err = n.through(ctx, p, func(l link) (err error) {
-			sums, err = n.fetch(ctx, l, place, plainBytes, into)
-			return err
-		})
+		sums, err = n.fetch(ctx, p, place, plainBytes, into)
+	}
+	if errors.Is(err, transfer.ErrAltered) {
+		err = errAltered
 	}
 	if err != nil {
 		n.spawn(func() { _, _ = n.giveBack(n.life, p, loan, 0) }) // Otherwise it expires.
@@ -98,7 +101,7 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	// A renewal that crosses the loan's end fails, and must not fail the read.
 	want, err := n.giveBack(caller, p, loan, place.Bytes)
 	if err == nil && !slices.Equal(sums, want.Sums) {
-		err = fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
+		err = errAltered
 	}
 	if err != nil {
 		return proto.Form{}, err
@@ -129,18 +132,33 @@ func (n *node) giveBack(ctx context.Context, p *peer, loan uint64, readBytes int
 	return n.ask(ctx, p, message{Verb: verbReturn, Loan: loan, Bytes: readBytes})
 }
 
-// fetch gets a part piece by piece, and checksums each while it is still in the CPU's cache.
-func (n *node) fetch(ctx context.Context, from link, place *message, plainBytes int64, into tier.Memory) ([]uint32, error) {
+// fetch gets a part that has been lent, and returns its checksums if this node compares any.
+func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes int64, into tier.Memory) (sums []uint32, err error) {
 	remote, err := place.spans(plainBytes)
 	if err != nil {
 		return nil, err
 	}
 	local := make([]transfer.Span, len(into.Extents))
 	for i, e := range into.Extents {
-		local[i] = n.spanOf(e)
+		segment, offset := n.env.Arena.Locate(e)
+		local[i] = n.segments[segment].Span(offset, e.Size)
 	}
 	pieces := cut(local, remote, place.Bytes)
-	sums := make([]uint32, len(pieces))
+	if n.summing {
+		sums = make([]uint32, len(pieces))
+	}
+	return sums, n.inLane(ctx, p, &into, place.Bytes, func(progress func()) error {
+		return n.through(ctx, p, func(from link) error {
+			return getAll(ctx, from, pieces, func(i int64) {
+				if progress(); n.summing { // Now it is still in the CPU's cache.
+					sums[i] = into.Sum(i*pieceBytes, min(pieceBytes, place.Bytes-i*pieceBytes))
+				}
+			})
+		})
+	})
+}
+
+func getAll(ctx context.Context, from link, pieces [][]run, arrived func(piece int64)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	var taken atomic.Int64
 	for range min(piecesInFlight, len(pieces)) {
@@ -149,18 +167,12 @@ func (n *node) fetch(ctx context.Context, from link, place *message, plainBytes 
 				if err := from.get(ctx, pieces[i]); err != nil {
 					return err
 				}
-				into.Progress()
-				sums[i] = into.Sum(i*pieceBytes, min(pieceBytes, place.Bytes-i*pieceBytes))
+				arrived(i)
 			}
 			return nil
 		})
 	}
-	return sums, group.Wait()
-}
-
-func (n *node) spanOf(e arena.Extent) transfer.Span {
-	segment, offset := n.env.Arena.Locate(e)
-	return n.segments[segment].Span(offset, e.Size)
+	return group.Wait()
 }
 
 // A run is contiguous in both arenas.

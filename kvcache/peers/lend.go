@@ -150,10 +150,11 @@ func (n *node) lend(to *peer, question *message, l *loan) *message {
 			}
 			// The checksums are worked out while the peer reads.
 			n.background.Go(func() { n.answer(to, question.ID, place) })
-			form = g.Form
-			sums = checksums(tier.Memory{Buffers: n.env.Arena.Slices(g.Extents)}, form.Bytes)
+			if form = g.Form; question.Summed {
+				sums = checksums(tier.Memory{Buffers: n.env.Arena.Slices(g.Extents)}, form.Bytes)
+			}
 		case last := <-l.returned:
-			ending.Moved = sums != nil && last.Bytes == form.Bytes
+			ending.Moved = form.Bytes > 0 && last.Bytes == form.Bytes
 			end()
 			n.answer(to, last.ID, &message{Sums: sums})
 			return nil

@@ -35,7 +35,7 @@ const (
 	// verbBorrow asks where a part lies in the peer's arena, and to keep it there. Its ID names the loan.
 	verbBorrow
 	verbRenew
-	// verbReturn ends a loan, and asks for the part's checksums. Its success proves that the part never moved.
+	// verbReturn ends a loan, and asks for the part's checksums, if it has any. Its success proves that the part never moved.
 	verbReturn
 	// verbRecords names the records that the asker has of an identity, as its answer does the peer's. Each may carry one.
 	verbRecords
@@ -99,6 +99,8 @@ type message struct {
 	Chunks    []chunkID  `cbor:"30,keyasint,omitempty"`
 	Locations []location `cbor:"31,keyasint,omitempty"`
 	Notices   []notice   `cbor:"32,keyasint,omitempty"`
+	// Summed has a lender work out the Sums of a loan.
+	Summed bool `cbor:"33,keyasint,omitempty"`
 }
 
 // A location is a keeper's answer about one chunk. Unless it is Sure, the chunk may have holders that the keeper has yet to hear of.

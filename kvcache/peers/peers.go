@@ -37,7 +37,7 @@ const defaultAgentSilence = 5 * time.Second
 type Options struct {
 	// Agent configures this owner's end of the transfers. Its zero value listens on loopback, which only
 	// peers on this host can reach. Peers connect to each other both ways, at their advertised addresses.
-	// Its Silence defaults to 5 seconds here.
+	// Its Silence defaults to 5 seconds here, and CheckGets is always set.
 	Agent transfer.Options
 	// Etcd, if set, is where the group's members find each other.
 	Etcd *etcd.Options
@@ -90,6 +90,8 @@ type node struct {
 	log *slog.Logger
 	// segments are the arena's.
 	segments []transfer.Key
+	// summing has this node compare checksums with its lenders, since its gets may take a path that has none. TCP has its own, or TLS.
+	summing bool
 	// name is this node's in etcd, and self its hash.
 	name string
 	self hostID
@@ -112,6 +114,7 @@ type node struct {
 
 	roster    roster
 	links     links
+	lanes     lanes
 	questions questions
 	holders   holders
 	lender    lender
@@ -129,6 +132,7 @@ func open(ctx context.Context, opts Options, env tier.Env) (_ *node, err error) 
 	n := &node{tuning: opts.tuning, env: env, log: env.Log, id: rand.Uint64()}
 	n.patience, n.beat = cmp.Or(n.patience, 250*time.Millisecond), cmp.Or(n.beat, time.Second)
 	n.silence, n.stall = cmp.Or(n.silence, 2*time.Second), cmp.Or(n.stall, 8*time.Second)
+	n.summing = len(opts.Agent.Transports) > 0
 	n.few = cmp.Or(n.few, defaultFew)
 	n.placement.Store(new(placement))
 	n.lastID.Store(rand.Uint64())
@@ -136,6 +140,7 @@ func open(ctx context.Context, opts Options, env tier.Env) (_ *node, err error) 
 		return nil, err
 	}
 	if n.network == nil {
+		opts.Agent.CheckGets = true
 		opts.Agent.Logger = cmp.Or(opts.Agent.Logger, env.Log)
 		opts.Agent.Silence = cmp.Or(opts.Agent.Silence, defaultAgentSilence)
 		agent, err := transfer.NewAgent(opts.Agent)

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -85,9 +86,36 @@ func TestBytesSpoiltOnTheWayAreRefused(t *testing.T) {
 	testutil.WantError(t, err, proto.ErrCorrupt, "changed on the way")
 	asker.wantLoad(part, data, proto.Peer)
 	asker.wantLoad(part, data, proto.RAM)
-	if served := lender.owner.Stats().ServedBytes; served != 2*partBytes {
-		t.Errorf("the lender served %d bytes, want %d", served, 2*partBytes)
+	if served := lender.owner.Stats().ServedBytes; served != partBytes {
+		t.Errorf("the lender served %d bytes, want %d", served, partBytes)
 	}
+}
+
+// A spoiler is a path without checksums of its own, which changes a byte of each get.
+type spoiler struct {
+	link
+	spoil func()
+}
+
+func (s spoiler) get(ctx context.Context, runs []run) error {
+	defer s.spoil()
+	return s.link.get(ctx, runs)
+}
+
+func TestBytesSpoiltOnAnotherPathAreRefused(t *testing.T) {
+	asker, lender, _, _, data := pair(t, func(*Options) {})
+	asker.summing, data = true, data[:100]
+	sound, spoilt := newPart(), newPart()
+	lender.store(sound, data)
+	lender.store(spoilt, data)
+	asker.wantLoad(sound, data, proto.Peer)
+	p, into := asker.roster.others(false)[0], arena.Extent{Offset: ramBytes / 2, Size: proto.PageBytes}
+	memory, c := asker.env.Arena.Slice(into), asker.links.take(p)
+	c.dialing <- struct{}{}
+	c.link = spoiler{c.link, func() { memory[0]++ }}
+	<-c.dialing
+	_, err := asker.node.Read(t.Context(), spoilt, 100, tier.Memory{Extents: []arena.Extent{into}, Buffers: [][]byte{memory}, Progress: func() {}})
+	testutil.WantError(t, err, proto.ErrCorrupt, "changed on the way")
 }
 
 // The read outlasts several terms of its loan, while the lender evicts all that it can.
@@ -198,6 +226,30 @@ func TestMembersFromEtcd(t *testing.T) {
 	testutil.Eventually(t, "the figures to show that etcd is down", stale)
 	server.Restart()
 	testutil.Eventually(t, "the figures to show that etcd is back", func() bool { return !stale() })
+}
+
+// With a secret, a host that restarts has the address that it had, and only etcd's key shows that its locations are lost.
+func TestLocationsInARealGroup(t *testing.T) {
+	opts := options()
+	opts.Etcd, opts.tuning.few = &etcd.Options{Endpoints: []string{etcdtest.Start(t, etcdtest.Options{}).Endpoint}}, 1
+	opts.tuning.beat = 100 * time.Millisecond
+	lender, asker, third := newHost(t, opts), newHost(t, opts), newHost(t, opts)
+	var parts []proto.Part
+	for i := range 100 {
+		parts = append(parts, newPart())
+		lender.store(parts[i], parts[i].Key[:])
+	}
+	allFound := func() bool {
+		return !slices.ContainsFunc(parts, func(p proto.Part) bool { return len(testutil.Must(asker.Find(t.Context(), query(p)))(t)) == 0 })
+	}
+	asker.awaitMembers(2, 0)
+	testutil.Eventually(t, "all to be found", allFound)
+	opts.Agent.Listen = third.hostPort()
+	withdraw := third.Stay()
+	defer withdraw()
+	third.stop()
+	newHost(t, opts)
+	testutil.Eventually(t, "all to be found after the restart", allFound)
 }
 
 func TestMistakesInTheOptions(t *testing.T) {
