@@ -187,6 +187,24 @@ func TestPrefetchAndErasureReachEveryHost(t *testing.T) {
 	})
 }
 
+func TestLinksBeyondTheLimitCloseSoon(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n, peers := &node{tuning: tuning{beat: time.Second}}, make([]peer, 2*maxLinks)
+		for i := range peers {
+			if c := n.links.take(&peers[i]); i > 0 {
+				n.links.release(c)
+			}
+			time.Sleep(time.Millisecond)
+		}
+		time.Sleep(crowdedBeats * n.beat)
+		n.closeIdleLinks([]*peer{&peers[1]})
+		testutil.Equal(t, "links", len(n.links.open), maxLinks)
+		for i, kept := range map[int]bool{0: true, 1: true, 2: false, len(peers) - 1: true} {
+			testutil.Equal(t, fmt.Sprint("whether link ", i, " is kept"), n.links.open[&peers[i]] != nil, kept)
+		}
+	})
+}
+
 func TestAKeepersTableIsBounded(t *testing.T) {
 	var table locations
 	for h := range hostID(2 * maxHolders) {
