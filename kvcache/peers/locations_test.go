@@ -125,7 +125,9 @@ func TestEachKeyIsFoundForItself(t *testing.T) {
 			want[i] = proto.Peer
 		}
 		time.Sleep(time.Second)
-		testutil.Equal(w, "tiers", fmt.Sprint(w.machines[0].lookUp(true, keys...)), fmt.Sprint(want))
+		if got := w.machines[0].lookUp(true, keys...); !slices.Equal(got, want) {
+			w.Errorf("the tiers are %v", got)
+		}
 	})
 }
 

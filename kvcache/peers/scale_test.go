@@ -117,8 +117,8 @@ func replayInGroups(t *testing.T, prompts [][]proto.Key, gap time.Duration, size
 			t.Run(fmt.Sprintf("%d/%s", hosts, []string{"steady", "restarting"}[i]), func(t *testing.T) {
 				o := replay{hosts: hosts, restarting: i == 1, gap: gap, prompts: prompts}.run(t)
 				// Asking everyone takes 18 messages in the smallest group.
-				if o.share() < least || o.perLookup(o.lookups) > 16 || o.possible < len(prompts) {
-					t.Errorf("want %v of asking everyone, with 16 messages at most", least)
+				if o.share() < least || o.perLookup(o.lookups) > 10 || o.possible < len(prompts) {
+					t.Errorf("want %v of asking everyone, with 10 messages at most", least)
 				}
 			})
 		}

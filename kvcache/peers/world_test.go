@@ -117,7 +117,7 @@ func (w *world) start(hosts ...int) {
 
 func (m *machine) boot() {
 	backend := tier.NewBackend(tier.Plugin{Kind: proto.Peer, ReadOnly: true, Open: func(ctx context.Context, env tier.Env) (_ tier.Tier, err error) {
-		m.node, err = open(ctx, Options{tuning: tuning{few: m.world.few, network: port{m}, membership: port{m}}}, env)
+		m.node, err = open(ctx, Options{tuning: tuning{few: m.few, network: port{m}, membership: port{m}}}, env)
 		return m.node, err
 	}})
 	config := owner.Config{Arena: arena.OnHeap(int64(m.hostChunks) * proto.PageBytes), Policy: "lru", Backends: []tier.Backend{backend}}
