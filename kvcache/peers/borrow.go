@@ -21,7 +21,7 @@ const (
 	// maxLenders bounds the peers that one read tries.
 	maxLenders = 3
 	// piecesInFlight is how many pieces of one part travel at once.
-	piecesInFlight = 8
+	piecesInFlight = 16
 )
 
 var (
