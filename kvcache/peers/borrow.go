@@ -21,10 +21,13 @@ const (
 	// maxLenders bounds the peers that one read tries.
 	maxLenders = 3
 	// piecesInFlight is how many pieces of one part travel at once.
-	piecesInFlight = 4
+	piecesInFlight = 16
 )
 
-var errStalled = errors.New("a loan has brought no bytes for too long: the peer's disk or link is slow, or it has too many borrowers")
+var (
+	errAltered = fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
+	errStalled = errors.New("a loan has brought no bytes for too long: the peer's disk or link is slow, or it has too many borrowers")
+)
 
 // Write implements tier.Tier. Peers fetch what they want, and nothing is pushed to them.
 func (*node) Write(context.Context, format.Header, tier.Memory) error { return tier.ErrReadOnly }
@@ -35,7 +38,7 @@ func (n *node) Read(ctx context.Context, part proto.Part, plainBytes int64, into
 	var tried []*peer
 	for p := n.holders.recall(holding{part.Shelf.Namespace, part.Key}); len(tried) < maxLenders; p = nil {
 		if p == nil || p.down.Load() {
-			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, tried)
+			holders, err := n.search(ctx, []proto.Shelf{part.Shelf}, []proto.Key{part.Key}, false, tried)
 			if err != nil || holders[0] == nil {
 				return proto.Form{}, cmp.Or(err, failure)
 			}
@@ -78,7 +81,8 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	}
 
 	place, err := n.ask(ctx, p, message{
-		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Tenant: tenantOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank, Bytes: plainBytes,
+		Verb: verbBorrow, ID: loan, Shelves: shelvesOut(part.Shelf), Tenant: tenantOut(part.Shelf), Keys: []proto.Key{part.Key}, Rank: part.Rank,
+		Bytes: plainBytes, Summed: n.summing,
 	})
 	if errors.As(err, new(refusedError)) {
 		return proto.Form{}, err
@@ -87,6 +91,9 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	if err == nil {
 		sums, err = n.fetch(ctx, p, place, plainBytes, into)
 	}
+	if errors.Is(err, transfer.ErrAltered) {
+		err = errAltered
+	}
 	if err != nil {
 		n.spawn(func() { _, _ = n.giveBack(n.life, p, loan, 0) }) // Otherwise it expires.
 		return proto.Form{}, cmp.Or(context.Cause(ctx), err)
@@ -94,7 +101,7 @@ func (n *node) borrow(caller context.Context, p *peer, part proto.Part, plainByt
 	// A renewal that crosses the loan's end fails, and must not fail the read.
 	want, err := n.giveBack(caller, p, loan, place.Bytes)
 	if err == nil && !slices.Equal(sums, want.Sums) {
-		err = fmt.Errorf("%w: it changed on the way", proto.ErrCorrupt)
+		err = errAltered
 	}
 	if err != nil {
 		return proto.Form{}, err
@@ -125,8 +132,8 @@ func (n *node) giveBack(ctx context.Context, p *peer, loan uint64, readBytes int
 	return n.ask(ctx, p, message{Verb: verbReturn, Loan: loan, Bytes: readBytes})
 }
 
-// fetch gets a part piece by piece, and checksums each while it is still in the CPU's cache.
-func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes int64, into tier.Memory) ([]uint32, error) {
+// fetch gets a part that has been lent, and returns its checksums if this node compares any.
+func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes int64, into tier.Memory) (sums []uint32, err error) {
 	remote, err := place.spans(plainBytes)
 	if err != nil {
 		return nil, err
@@ -137,22 +144,35 @@ func (n *node) fetch(ctx context.Context, p *peer, place *message, plainBytes in
 		local[i] = n.segments[segment].Span(offset, e.Size)
 	}
 	pieces := cut(local, remote, place.Bytes)
-	sums, endpoint := make([]uint32, len(pieces)), p.endpoint.Load()
+	if n.summing {
+		sums = make([]uint32, len(pieces))
+	}
+	return sums, n.inLane(ctx, p, &into, place.Bytes, func(progress func()) error {
+		return n.through(ctx, p, func(from link) error {
+			return getAll(ctx, from, pieces, func(i int64) {
+				if progress(); n.summing { // Now it is still in the CPU's cache.
+					sums[i] = into.Sum(i*pieceBytes, min(pieceBytes, place.Bytes-i*pieceBytes))
+				}
+			})
+		})
+	})
+}
+
+func getAll(ctx context.Context, from link, pieces [][]run, arrived func(piece int64)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	var taken atomic.Int64
 	for range min(piecesInFlight, len(pieces)) {
 		group.Go(func() error {
 			for i := taken.Add(1) - 1; i < int64(len(pieces)); i = taken.Add(1) - 1 {
-				if err := get(ctx, endpoint, pieces[i]); err != nil {
+				if err := from.get(ctx, pieces[i]); err != nil {
 					return err
 				}
-				into.Progress()
-				sums[i] = into.Sum(i*pieceBytes, min(pieceBytes, place.Bytes-i*pieceBytes))
+				arrived(i)
 			}
 			return nil
 		})
 	}
-	return sums, group.Wait()
+	return group.Wait()
 }
 
 // A run is contiguous in both arenas.
@@ -174,16 +194,4 @@ func cut(local, remote []transfer.Span, size int64) [][]run {
 		l.Offset, l.Size, r.Offset, r.Size, at = l.Offset+length, l.Size-length, r.Offset+length, r.Size-length, at+length
 	}
 	return pieces
-}
-
-func get(ctx context.Context, endpoint *transfer.Endpoint, runs []run) (err error) {
-	requests := make([]*transfer.Request, len(runs))
-	for i, r := range runs {
-		requests[i] = endpoint.Get(ctx, r.local, r.remote, transfer.PostOptions{})
-	}
-	for _, request := range requests {
-		<-request.Done()
-		err = cmp.Or(err, request.Wait(ctx))
-	}
-	return err
 }

@@ -43,7 +43,7 @@ func options(static ...string) Options {
 }
 
 // nobody is a port that refuses, for a host that only lends.
-func nobody(t *testing.T) string {
+func nobody(t testing.TB) string {
 	r := newRelay(t, "")
 	r.down.Store(true)
 	return r.Addr().String()
@@ -94,7 +94,9 @@ func newHostWith(t *testing.T, opts Options, config owner.Config) *host {
 
 func (h *host) stop() { testutil.Check(h, h.owner.Close(context.Background())) }
 
-func (h *host) hostPort() string { return strings.TrimPrefix(h.agent.Address().String(), "telpher://") }
+func (h *host) hostPort() string {
+	return strings.TrimPrefix(h.network.Address().String(), "telpher://")
+}
 
 // lease runs use on a part's bytes in the arena.
 func (h *host) lease(store bool, part proto.Part, size int64, form proto.Form, use func([][]byte)) (proto.Tier, error) {
@@ -187,7 +189,7 @@ type relay struct {
 	conns   sync.Map
 }
 
-func newRelay(t *testing.T, to string) *relay {
+func newRelay(t testing.TB, to string) *relay {
 	r := &relay{Listener: testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)}
 	t.Cleanup(func() { r.Close(); r.outage() })
 	go func() {

@@ -74,6 +74,8 @@ func (n *node) workFor(from *peer, question *message) func() *message {
 	switch question.Verb {
 	case verbFind:
 		return func() *message { return n.lookUp(question) }
+	case verbLocate:
+		return func() *message { return n.answerLocate(question) }
 	case verbRecords:
 		return func() *message { return n.answerRecords(question) }
 	case verbForget, verbLift:
@@ -148,10 +150,11 @@ func (n *node) lend(to *peer, question *message, l *loan) *message {
 			}
 			// The checksums are worked out while the peer reads.
 			n.background.Go(func() { n.answer(to, question.ID, place) })
-			form = g.Form
-			sums = checksums(tier.Memory{Buffers: n.env.Arena.Slices(g.Extents)}, form.Bytes)
+			if form = g.Form; question.Summed {
+				sums = checksums(tier.Memory{Buffers: n.env.Arena.Slices(g.Extents)}, form.Bytes)
+			}
 		case last := <-l.returned:
-			ending.Moved = sums != nil && last.Bytes == form.Bytes
+			ending.Moved = form.Bytes > 0 && last.Bytes == form.Bytes
 			end()
 			n.answer(to, last.ID, &message{Sums: sums})
 			return nil
@@ -176,7 +179,7 @@ func (n *node) describe(g proto.Grant) (*message, error) {
 	place := &message{Codec: g.Form.Codec, Tokens: g.Form.Tokens, Bytes: g.Form.Bytes, Expiry: g.Form.Expiry, Segments: map[int]transfer.Key{}}
 	for _, e := range g.Extents {
 		segment, offset := n.env.Arena.Locate(e)
-		place.Segments[segment] = n.segments[segment].Key()
+		place.Segments[segment] = n.segments[segment]
 		place.Extents = append(place.Extents, extent{Segment: segment, Page: uint32(offset / proto.PageBytes), Pages: uint32(e.Size / proto.PageBytes)})
 	}
 	return place, nil
