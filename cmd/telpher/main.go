@@ -31,6 +31,7 @@ type commandLine struct {
 
 	Run    runCommand    `cmd:"" help:"Run an engine with a cache behind it: telpher run --dir DIR -- vllm serve MODEL."`
 	Doctor doctorCommand `cmd:"" help:"Check this host for the flags of serve, and give a remedy for each fault."`
+	Ensure ensureCommand `cmd:"" hidden:"" help:"Start a server for a connector, unless one runs."`
 
 	Devices  devicesCommand  `cmd:"" help:"List the devices that Telpher can use."`
 	Replay   replayCommand   `cmd:"" help:"Drive real bytes through the cache for each request of a trace, and check them."`

@@ -12,11 +12,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -31,12 +31,7 @@ func (f ServerFlag) socket(ctx context.Context) (string, error) {
 	if f.Server != "" {
 		return filepath.Abs(f.Server)
 	}
-	folder := fmt.Sprintf("/tmp/telpher-%d", os.Getuid())
-	found, _ := filepath.Glob(folder + "/*.sock") // Fails only for a bad pattern.
-	found = slices.DeleteFunc(found, func(path string) bool {
-		if !isOwn(folder) {
-			return true
-		}
+	found := slices.DeleteFunc(launch.Sockets(), func(path string) bool {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
 		if err == nil {
 			conn.Close()
@@ -45,17 +40,11 @@ func (f ServerFlag) socket(ctx context.Context) (string, error) {
 	})
 	switch len(found) {
 	case 0:
-		return "", fmt.Errorf("no server runs in %s, where engines start theirs: give another's socket as --server", folder)
+		return "", fmt.Errorf("no server runs in %s, where engines start theirs: give another's socket as --server", launch.Home())
 	case 1:
 		return found[0], nil
 	}
 	return "", usagef("several servers run, so give one as --server: %s", strings.Join(found, ", "))
-}
-
-// isOwn keeps another user from standing in for this one's server.
-func isOwn(folder string) bool {
-	info, err := os.Lstat(folder)
-	return err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Getuid()
 }
 
 // use runs work on a connection to the server.

@@ -3,11 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
 	"os/exec"
@@ -51,7 +48,7 @@ func relaxSocket(parser *kong.Kong) error {
 }
 
 var socketHelp = map[string]string{
-	"run":    "Unix socket for the server. Default: one in /tmp/telpher-$UID, which runs with the same flags share.",
+	"run":    "Unix socket for the server. Default: one in /tmp/telpher-$UID, which engines with the same directories share.",
 	"doctor": "Socket of a running server to ask.",
 }
 
@@ -102,7 +99,7 @@ func (c *runCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	return err
 }
 
-// nameHolders tells of the servers that have the directories, such as one that an engine has started and left.
+// nameHolders tells of the servers that have the directories.
 func (c *serveCommand) nameHolders() {
 	for _, dir := range c.Dir {
 		folder := drive.NewFolder(vfs.OS{}, dir)
@@ -135,40 +132,13 @@ func (c *runCommand) server(parsed *kong.Context, log *slog.Logger) (_ *launch.S
 	if info, err := os.Stat(c.Serve.KeyFile); err == nil && !info.Mode().IsRegular() {
 		return nil, usagef("--key-file has to be a regular file here, since a server that is restarted reads it again")
 	}
-	s := &launch.Server{Args: slices.Clone(parsed.Args[:end]), ShutdownTimeout: c.Serve.ShutdownTimeout, Log: log}
-	s.Args[slices.Index(s.Args, "run")] = "serve"
-	if named := cmp.Or(c.Server, c.Serve.Socket); named != "" {
+	s := &launch.Server{ShutdownTimeout: c.Serve.ShutdownTimeout, Log: log}
+	if s.Settings, err = launch.OwnSettings(parsed.Flags(), parsed.Args[:end]); err != nil {
+		return nil, err
+	} else if named := cmp.Or(c.Server, c.Serve.Socket); named != "" {
 		s.Socket, err = filepath.Abs(named)
 		return s, err
 	}
-	s.Socket, err = c.Serve.defaultSocket()
-	s.Args, s.Shareable = append(s.Args, "--socket", s.Socket), true
-	return s, err
-}
-
-// defaultSocket is named after all the settings, so that no engine gets a server with other sizes or keys than it has asked for.
-func (c serveCommand) defaultSocket() (string, error) {
-	c.Dir = slices.Clone(c.Dir)
-	paths := []*string{&c.SharedDir, &c.KeyFile}
-	for i := range c.Dir {
-		paths = append(paths, &c.Dir[i])
-	}
-	for _, path := range paths {
-		if absolute, err := filepath.Abs(*path); err == nil && *path != "" {
-			*path = absolute
-		}
-	}
-	settings, err := json.Marshal([]any{version, c})
-	if err != nil {
-		return "", err
-	}
-	// Not TMPDIR: engines that were launched differently still have to meet.
-	folder := fmt.Sprintf("/tmp/telpher-%d", os.Getuid())
-	if err := os.Mkdir(folder, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		return "", fmt.Errorf("%w: give --socket", err)
-	}
-	if info, err := os.Lstat(folder); err != nil || !info.IsDir() || info.Mode()&0o077 != 0 || int(info.Sys().(*syscall.Stat_t).Uid) != os.Getuid() {
-		return "", fmt.Errorf("%s is not this user's private directory: remove it, or give --socket", folder)
-	}
-	return fmt.Sprintf("%s/%.8x.sock", folder, sha256.Sum256(settings)), nil
+	s.Socket, s.Shareable = s.Settings.DefaultSocket(), true
+	return s, nil
 }

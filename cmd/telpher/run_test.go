@@ -3,12 +3,14 @@ package main
 import (
 	"bufio"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"regexp"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -31,13 +33,31 @@ type launched struct {
 	lines  *bufio.Scanner
 	engine int
 	socket string
+	log    lockedText
+}
+
+type lockedText struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (l *lockedText) Write(b []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(b)
+}
+
+func (l *lockedText) has(text string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return strings.Contains(l.text.String(), text)
 }
 
 func launchEngine(t *testing.T, flags ...string) *launched {
 	engine := filepath.Join(t.TempDir(), "vllm")
 	testutil.Check(t, os.WriteFile(engine, []byte(standIn), 0o600))
 	l := &launched{Cmd: exec.Command("telpher", append(append([]string{"run"}, flags...), "--", "sh", engine, "serve", "a model")...)}
-	l.Stderr, l.lines = t.Output(), bufio.NewScanner(testutil.Must(l.StdoutPipe())(t))
+	l.Stderr, l.lines = io.MultiWriter(t.Output(), &l.log), bufio.NewScanner(testutil.Must(l.StdoutPipe())(t))
 	testutil.Check(t, l.Start())
 	t.Cleanup(func() {
 		_, _ = l.Process.Signal(syscall.SIGCONT), l.Process.Signal(syscall.SIGTERM)
@@ -49,7 +69,11 @@ func launchEngine(t *testing.T, flags ...string) *launched {
 	}
 	testutil.Must(fmt.Sscan(told[1], &l.engine))(t)
 	l.socket = told[2]
-	t.Cleanup(func() { os.Remove(l.socket + ".lock") })
+	t.Cleanup(func() {
+		for _, suffix := range []string{".sock.lock", ".start", ".users"} {
+			os.Remove(strings.TrimSuffix(l.socket, ".sock") + suffix)
+		}
+	})
 	return l
 }
 
@@ -109,6 +133,28 @@ func TestRunRestartsItsServer(t *testing.T) {
 	testutil.Eventually(t, "another server", func() bool { now := l.server(); return now != 0 && now != first })
 	testutil.Check(t, syscall.Kill(l.engine, syscall.SIGKILL))
 	testutil.Equal(t, "status", l.status(), 128+9)
+}
+
+func TestRunRestartsASuccessorAsItWas(t *testing.T) {
+	l := launchEngine(t, "--ram=1MiB", "--dir", t.TempDir())
+	successor := exec.Command("telpher", "serve", "--replace", "--socket", l.socket, "--ram", "2MiB")
+	testutil.Check(t, successor.Start())
+	testutil.Eventually(t, "run to know of it", func() bool { return l.log.has(fmt.Sprint("pid=", successor.Process.Pid, " socket")) })
+	testutil.Check(t, successor.Process.Kill())
+	_ = successor.Wait()
+	testutil.Eventually(t, "another server", func() bool { return l.server() != 0 })
+	session := testutil.Must(socket.Dial(t.Context(), l.socket))(t)
+	defer session.Close()
+	testutil.Equal(t, "its RAM", session.Caps().RAMBytes, 2<<20)
+}
+
+func TestRunsWithOtherDirectoriesBothStart(t *testing.T) {
+	dir := t.TempDir()
+	first := launchEngine(t, "--ram=1MiB", "--dir", dir)
+	server := first.server()
+	second := launchEngine(t, "--ram=1MiB", "--dir", dir, "--dir", t.TempDir())
+	testutil.Eventually(t, "a warning", func() bool { return second.log.has("goes without the directory " + dir) })
+	testutil.Equal(t, "the first's server", first.server(), server)
 }
 
 func TestAKilledRunLeavesNothingInTheWay(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/seal"
@@ -73,6 +74,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	defer s.listener.Close()
+	defer launch.KeepPID(ctx, config.Socket, s.listener.Reachable)()
 	return s.run(ctx)
 }
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 from support import eventually
 
@@ -76,14 +77,22 @@ def started_socket(folder):
     return socket_path(read_settings({"dir": folder.as_uri()}, 1))
 
 
-def stop_started(folder):
-    """Stops the server that the connector started for a directory, as the manual says to."""
-    from telpher.connector.server import _is_running
+def has_ended(pid):
+    with suppress(OSError):
+        return not Path(f"/proc/{pid}/cmdline").read_bytes()
+    return True
 
-    socket = started_socket(folder)
+
+def stop_at(socket):
+    """Stops a server that an engine has started, as the manual says to."""
     if socket.exists():
         pid = int(socket.with_suffix(".pid").read_text())
-        os.kill(pid, signal.SIGTERM)
-        eventually(lambda: not _is_running(pid))
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+        eventually(lambda: has_ended(pid))
     for path in socket.parent.glob(f"{socket.stem}.*"):
-        path.unlink()
+        path.unlink(missing_ok=True)
+
+
+def stop_started(folder):
+    stop_at(started_socket(folder))

@@ -34,14 +34,19 @@ func (f Folder) ReadNote() (note Note, err error) {
 	return note, nil
 }
 
-// HasOwner reports whether a process on this host has the directory to itself, or one on another host may have.
-func (f Folder) HasOwner() bool {
+// IsLocked reports whether a process on this host has the directory to itself.
+func (f Folder) IsLocked() bool {
 	unlock, err := f.system.LockDir(f.root, false)
 	if err == nil {
 		unlock()
 	}
+	return errors.Is(err, vfs.ErrLocked)
+}
+
+// HasOwner is IsLocked, but also true if a process on another host may have the directory.
+func (f Folder) HasOwner() bool {
 	_, unheld := f.system.Stat(f.HolderPath())
-	return errors.Is(err, vfs.ErrLocked) || unheld == nil
+	return f.IsLocked() || unheld == nil
 }
 
 // leaveNote replaces an earlier owner's note with this one's, if it has one.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"math"
 	"net"
 	"os"
 	"strings"
@@ -247,6 +248,10 @@ func (t *Takeover) Commit() error {
 		return fmt.Errorf("the old server has not given way: %w", err)
 	}
 	t.conn.Close()
+	// From now on, the kernel names this process to those who connect.
+	if raw, err := l.socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.Listen(int(fd), math.MaxInt32) }) // Failing that, it serves all the same.
+	}
 	_ = os.Chmod(l.path, mode) // It fails only if the socket has been removed, and the keeper then makes a new one.
 	return nil
 }

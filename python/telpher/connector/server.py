@@ -1,12 +1,14 @@
-"""Finds the host's `telpher serve` for some directories, and starts it if there is none."""
+"""Finds the host's `telpher serve` for some directories, starts it if there is none, and keeps it running."""
 
-import fcntl
 import hashlib
+import json
+import logging
 import os
-import stat
 import subprocess
 import threading
 import time
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +18,11 @@ from .. import Cache, Error, UnavailableError, command_path
 from .log import logger, warn_once
 from .settings import Settings
 
-_START_SECONDS = 60
 _LOOKOUT_SECONDS = 10
+# A server that keeps failing is started again after a pause that doubles from the first of these to the second.
+_LEAST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
+# One that was told to stop may be part of a host, a container or a unit that is stopping, with the engine.
+_STOPPED_SECONDS = 30.0
 
 
 def socket_path(settings: Settings) -> Path:
@@ -43,11 +48,20 @@ class Place(NamedTuple):
 
 
 def connect(settings: Settings) -> Cache:
-    return Cache(server=socket_path(settings).as_uri(), server_may_be_down=True, compression=settings.compression)
+    """Where this process has called ensure_server, the server is kept running until disconnect."""
+    socket = socket_path(settings)
+    cache = Cache(server=socket.as_uri(), server_may_be_down=True, compression=settings.compression)
+    if settings.server is None and socket in _ensured:
+        _keepers[cache] = closed = threading.Event()
+        weakref.finalize(cache, closed.set)
+        threading.Thread(target=_keep, args=(socket, closed), name="telpher-keeper", daemon=True).start()
+    return cache
 
 
 def disconnect(cache: Cache) -> None:
     """A slow or lost server must not fail the engine's shutdown."""
+    if closed := _keepers.pop(cache, None):
+        closed.set()
     try:
         cache.close()
     except Error as error:
@@ -84,69 +98,88 @@ class Lookout:
         self._closed.set()
 
 
+class _Server(NamedTuple):
+    """How a server was started, and its process if that can be seen."""
+
+    program: str
+    flags: list[str]
+    variables: dict[str, str]
+    folder: str
+    process: psutil.Process | None = None
+
+    def ensure(self, *flags: str) -> "_Server":
+        """Returns the one that runs afterwards, which may be another's."""
+        program = self.program if os.access(self.program, os.X_OK) else command_path()
+        done = subprocess.run(
+            [program, "ensure", *self.flags, *flags],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            env=self.variables,
+            cwd=self.folder if os.access(self.folder, os.X_OK) else "/",
+        )
+        if done.returncode:
+            raise UnavailableError(f"Telpher's server did not start: {done.stderr.strip().removeprefix('telpher: ')}")
+        *lines, pid = done.stdout.splitlines()
+        for record in map(json.loads, lines):
+            logger.log(logging.INFO if record["level"] == "INFO" else logging.WARNING, "%s", record["msg"])
+        for line in done.stderr.splitlines():
+            warn_once("Telpher's server says: %s", line.removeprefix("telpher: warning: "))
+        with suppress(psutil.Error, ValueError):
+            process = psutil.Process(int(pid))
+            its_flags = process.cmdline()[1:]
+            its_flags.remove("serve")
+            return _Server(process.exe(), its_flags, process.environ(), process.cwd(), process)
+        return self._replace(process=None)
+
+    def is_running(self) -> bool:
+        with suppress(psutil.Error):
+            # A container's first process may never collect it.
+            return bool(self.process and self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE)
+        return False
+
+
+_ensured: dict[Path, _Server] = {}
+_keepers: weakref.WeakKeyDictionary[Cache, threading.Event] = weakref.WeakKeyDictionary()
+
+
 def ensure_server(settings: Settings) -> None:
-    """Returns once a server answers. It outlives the engine, and so does its RAM tier."""
+    """Returns once a server answers, or it has warned of what is in the way. Only its own settings make it raise.
+
+    The server outlives the engine, and so does its RAM tier.
+    """
     socket = socket_path(settings)
     if not settings.dir and os.environ.get("TELPHER_DIR"):
         warn_once("Telpher's connector does not read TELPHER_DIR, and uses no directory without its 'dir'")
-    _make_private(socket.parent)
-    with socket.with_suffix(".start").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if _answers(socket):
-            logger.info("Telpher is using the server at %s, with the sizes that it was started with", socket)
+    values = [("socket", socket), ("ram", settings.ram), ("capacity", settings.capacity), ("threads", settings.threads)]
+    values += [("dir", folder.as_uri()) for folder in settings.dir] + [("s3", settings.s3)]
+    flags = [f"--{name}={value}" for name, value in values if value is not None]
+    variables = {name: value for name, value in os.environ.items() if name != "TELPHER_DIR"}
+    _ensured[socket] = _Server(str(command_path()), flags, variables, os.curdir).ensure()
+    log, pid = socket.with_suffix(".log"), socket.with_suffix(".pid")
+    logger.info("Telpher's server logs to %s. To stop it after the engines: kill $(cat %s)", log, pid)
+
+
+def _keep(socket: Path, closed: threading.Event) -> None:
+    """Starts a server whenever there is none, as the last one was: that may have taken over from this engine's."""
+    server, pause = _ensured[socket], _LEAST_PAUSE
+    while True:
+        began = time.monotonic()
+        while server.is_running():
+            if closed.wait(_LEAST_PAUSE):
+                return
+        pause = min(2 * pause, _LONGEST_PAUSE) if time.monotonic() - began < 2 * pause else 0
+        # A server that is told to stop removes its socket, and a crash or a successor leaves it.
+        if server.process and not socket.exists():
+            logger.warning("Telpher's server at %s has stopped, and is started again in %d s", socket, _STOPPED_SECONDS)
+            deadline = time.monotonic() + _STOPPED_SECONDS
+            while time.monotonic() < deadline and not socket.exists() and not closed.wait(_LEAST_PAUSE):
+                pass
+        if closed.wait(pause):
             return
-        _start(settings, socket)
-    logger.info("Telpher started a server at %s. To stop it: kill $(cat %s)", socket, socket.with_suffix(".pid"))
-
-
-def _make_private(folder: Path) -> None:
-    folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not this user's private directory: remove it, or set Telpher's 'server'")
-
-
-def _answers(socket: Path) -> bool:
-    try:
-        Cache(server=socket).close()
-    except UnavailableError:
-        return False
-    return True
-
-
-def _start(settings: Settings, socket: Path) -> None:
-    log = socket.with_suffix(".log")
-    deadline = time.monotonic() + _START_SECONDS
-    with log.open("ab") as output:
-        logged = output.tell()
-        # The shell leaves at once, which hides the server from the engine: that kills its descendants.
-        shell = subprocess.run(
-            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *_command(settings, socket)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=output,
-            env={name: value for name, value in os.environ.items() if name != "TELPHER_DIR"},
-            start_new_session=True,
-            check=True,
-        )
-    pid = int(shell.stdout)
-    while not _answers(socket):
-        if not _is_running(pid) or time.monotonic() > deadline:
-            said = log.read_bytes()[logged:].decode(errors="replace").strip()
-            raise UnavailableError(f"`telpher serve` (process {pid}) did not start: {said}")
-        time.sleep(0.02)
-    socket.with_suffix(".pid").write_text(f"{pid}\n")
-
-
-def _command(settings: Settings, socket: Path) -> list[str]:
-    flags = [("socket", socket), ("ram", settings.ram), ("capacity", settings.capacity), ("threads", settings.threads)]
-    flags += [("dir", folder.as_uri()) for folder in settings.dir] + [("s3", settings.s3)]
-    return [str(command_path()), "serve", *(f"--{name}={value}" for name, value in flags if value is not None)]
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        # A container's first process may never collect it.
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
+        pause = max(pause, _LEAST_PAUSE)
+        try:
+            server = _ensured[socket] = server.ensure("--restart")
+        except (Error, OSError) as error:
+            logger.warning("Telpher has no server at %s, and keeps trying: %s", socket, error)
+            server = server._replace(process=None)

@@ -19,9 +19,11 @@ type process struct {
 // SignalStatus is the exit status that stands for a signal.
 func SignalStatus(s syscall.Signal) int { return 128 + int(s) }
 
-// start runs a command, which gets SIGTERM if this process is killed.
-func start(command *exec.Cmd) (*process, error) {
-	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGTERM}
+// start runs a command, which gets SIGTERM if it is tied and this process ends.
+func start(command *exec.Cmd, tied bool) (*process, error) {
+	if command.SysProcAttr = (&syscall.SysProcAttr{Setsid: true}); tied {
+		command.SysProcAttr.Pdeathsig = syscall.SIGTERM
+	}
 	p, started := &process{ended: make(chan struct{})}, make(chan error)
 	go func() {
 		// That signal comes when the thread that started the child ends.
@@ -58,7 +60,7 @@ func Signals() <-chan os.Signal {
 func Run(command []string, signals <-chan os.Signal) (status int, err error) {
 	child := exec.Command(command[0], command[1:]...)
 	child.Stdin, child.Stdout, child.Stderr = os.Stdin, os.Stdout, os.Stderr
-	p, err := start(child)
+	p, err := start(child, true)
 	if err != nil {
 		return 0, err
 	}

@@ -4,133 +4,266 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"os/exec"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/sched"
-	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/release"
 )
 
 const (
 	pollPause = 20 * time.Millisecond
 	// A server that keeps failing is started again after a pause that doubles from the first of these to the second.
-	leastPause, longestPause = 500 * time.Millisecond, 30 * time.Second
+	leastPause, longestPause = 100 * time.Millisecond, 30 * time.Second
 	// stopMargin is what a server may take beyond its time for writing.
 	stopMargin = 15 * time.Second
+	// returnTime is how long a server may take to put its socket back, once all its files have been removed.
+	returnTime = 14 * time.Second
+	// startTime is how long an engine waits for a server that is starting.
+	startTime = time.Minute
 )
 
-// A Server keeps a `telpher serve` running at a socket.
+// A Server sees to it that a `telpher serve` runs at a socket.
 type Server struct {
-	Socket string
-	// Args are those of the command.
-	Args []string
-	// Shareable says that a server which is there already has the same settings.
-	Shareable       bool
+	Socket   string
+	Settings Settings
+	// Shareable says that the socket is for any engine with these directories, so that a server which is there may be used or replaced.
+	Shareable bool
+	// Restarts says that the engine is running, and wants nothing changed in a server that is.
+	Restarts bool
+	// Output is a file for the log of a server that outlives this process. Without one, it shares this one's output and end.
+	Output          string
 	ShutdownTimeout time.Duration
 	Log             *slog.Logger
+	// PID is that of the server which has answered, or 0.
+	PID int
 
 	// child is nil while the server is another's.
 	child *process
+	// use tells others that the server is not idle, though the engine has yet to connect.
+	use *os.File
 }
 
-// A Failure is a server's end before it has answered. It has told the cause itself.
-type Failure struct{ Status int }
-
-func (f Failure) Error() string { return fmt.Sprintf("the server ended with status %d", f.Status) }
-
-func (s *Server) answers(ctx context.Context) bool {
-	session, err := socket.Dial(ctx, s.Socket)
-	if err == nil {
-		session.Close()
-	}
-	return err == nil
+// A Failure is a server's end before it has answered. Without an Output, it has told the cause itself.
+type Failure struct {
+	Status int
+	Said   string
 }
 
-// taken reports whether a server has the socket's lock, as it does from before it answers until it has let its directories go.
-func (s *Server) taken() bool {
-	lock, err := os.Open(s.Socket + ".lock")
-	if err != nil {
-		return false
-	}
-	defer lock.Close()
-	return errors.Is(syscall.Flock(int(lock.Fd()), syscall.LOCK_SH|syscall.LOCK_NB), syscall.EWOULDBLOCK)
+func (f Failure) Error() string {
+	return strings.TrimSuffix(fmt.Sprintf("the server ended with status %d: %s", f.Status, f.Said), ": ")
 }
 
-// Start returns once a server answers. It outwaits one that is stopping. Call Stop afterwards, whatever it returns.
+// An obstacle is no fault of the settings, so the engine starts, and connects when it can.
+type obstacle struct{ error }
+
+// Start returns once a server answers, or something that it has warned of is in the way. Call Stop afterwards, whatever it returns.
 func (s *Server) Start(ctx context.Context) error {
-	for began, lost := time.Now(), 0; ; {
-		switch answers := s.answers(ctx); {
-		case answers && s.child == nil && !s.Shareable:
-			return fmt.Errorf("a server is running at %s already: to use it, give --server in place of --socket and its other flags", s.Socket)
-		case answers && s.child == nil:
-			s.Log.Info("Telpher shares the server of another `telpher run`", "socket", s.Socket)
-			return nil
-		case answers:
-			return nil
-		case s.child != nil && s.child.hasEnded():
-			status := s.child.status
-			// Another that started at the same moment may have won.
-			if s.child, lost = nil, lost+1; !s.taken() || lost > 2 {
-				return Failure{status}
+	if s.Shareable {
+		if err := makeHome(); err != nil {
+			return err
+		}
+		// Engines that start together take turns, but none waits for ever.
+		for began := time.Now(); time.Since(began) < startTime && ctx.Err() == nil; time.Sleep(pollPause) {
+			if turn := lock(beside(s.Socket, ".start"), os.O_CREATE, syscall.LOCK_EX); turn != nil {
+				defer turn.Close()
+				break
 			}
-		case s.child != nil:
-		case !s.taken():
-			if err := s.spawn(); err != nil {
+		}
+	}
+	s.PID = 0
+	err := s.start(ctx)
+	if s.Shareable {
+		s.use.Close()
+		s.use = lock(beside(s.Socket, ".users"), os.O_CREATE, syscall.LOCK_SH)
+	}
+	if errors.As(err, new(obstacle)) {
+		s.Log.Warn(fmt.Sprintf("Telpher caches nothing for now: %v", err))
+		return nil
+	}
+	return err
+}
+
+func (s *Server) start(ctx context.Context) error {
+	stopped := map[int]bool{}
+	stop := func(pid int, why string) {
+		if !stopped[pid] {
+			s.Log.Warn(fmt.Sprintf("Telpher stops the server of %s (process %d), which %s", s.Socket, pid, why))
+			_ = syscall.Kill(pid, syscall.SIGTERM) // Fails only if it has ended.
+		}
+		stopped[pid] = true
+	}
+	for began, lost := time.Now(), 0; ; {
+		switch found := s.look(ctx, s.Socket); {
+		case !found.isAbsent() && !s.Shareable && !s.Restarts:
+			return fmt.Errorf("a server is running at %s already: to use it, give --server in place of --socket and its other flags", s.Socket)
+		case found.problem == nil:
+			return s.join(ctx, found)
+		case found.isOfAnotherRelease() && found.known && !s.Restarts:
+			stop(found.pid, "is of another release")
+		case !found.isAbsent():
+			return obstacle{found.problem}
+		case s.taken():
+		case s.Shareable && len(s.strays()) > 0:
+			if time.Since(began) > returnTime {
+				for _, pid := range s.strays() {
+					stop(pid, "has lost its socket")
+				}
+			}
+		default:
+			// Another that started at the same moment may have won.
+			if err := s.startAfresh(ctx); !errors.As(err, new(Failure)) || !s.taken() || lost == 2 {
 				return err
 			}
-		case time.Since(began) > s.ShutdownTimeout+stopMargin:
-			return fmt.Errorf("the server at %s neither answers nor ends", s.Socket)
+			lost++
 		}
-		if err := sched.Sleep(ctx, sched.Real{}, pollPause); err != nil {
+		if time.Since(began) > s.ShutdownTimeout+stopMargin {
+			return obstacle{fmt.Errorf("the server at %s neither answers nor ends", s.Socket)}
+		} else if err := sched.Sleep(ctx, sched.Real{}, pollPause); err != nil {
 			return err
 		}
 	}
 }
 
-func (s *Server) spawn() error {
-	program, err := os.Executable()
-	if err != nil {
-		return err
+func (s *Server) startAfresh(ctx context.Context) error {
+	wanted := s.withFreeDirs(ctx, s.Settings, nil)
+	err := s.spawn(ctx, wanted)
+	if errors.As(err, new(Failure)) && !s.taken() {
+		if fewer := s.withUnownedDirs(wanted); len(fewer.changes(wanted)) > 0 {
+			err = s.spawn(ctx, fewer)
+		}
 	}
-	command := exec.Command(program, s.Args...)
-	command.Stdout, command.Stderr = os.Stderr, os.Stderr
-	child, err := start(command)
 	if err == nil {
-		s.child = child
+		s.Log.Info(fmt.Sprintf("Telpher has started a server at %s (process %d)", s.Socket, s.PID))
 	}
 	return err
 }
 
-// Keep starts a server whenever the socket has none, until ctx ends. So it leaves one alone that has taken over from its own.
+// join gives a running server this engine's settings. One that other engines use also keeps those that this engine does not name.
+func (s *Server) join(ctx context.Context, found sighting) error {
+	if s.PID = found.pid; found.known && s.Shareable {
+		writePID(s.Socket, found.pid)
+	}
+	var changes []string
+	wanted := s.Settings
+	if found.known && !s.Restarts {
+		if !found.idle {
+			wanted = wanted.over(found.settings)
+		}
+		wanted = s.withFreeDirs(ctx, wanted, &found.settings)
+		if changes = wanted.changes(found.settings); found.idle && found.version != release.Version {
+			changes = append(changes, "release")
+		}
+	}
+	if len(changes) == 0 {
+		if !found.known && !s.Restarts {
+			s.Log.Warn("Telpher cannot see the process of the server at " + s.Socket + ", whose own settings hold")
+		}
+		s.Log.Info(fmt.Sprintf("Telpher is using the server at %s (process %d)", s.Socket, s.PID))
+		return nil
+	}
+	changed := strings.ToLower(strings.NewReplacer("TELPHER_", "", "_", "-").Replace(strings.Join(changes, ", ")))
+	err := s.spawn(ctx, wanted, "--replace")
+	if err == nil {
+		s.Log.Info(fmt.Sprintf("Telpher has replaced the server at %s (process %d now), for a change of: %s", s.Socket, s.PID, changed))
+	} else if errors.As(err, new(Failure)) && !slices.ContainsFunc(safeguards, func(name string) bool {
+		return slices.Contains(changes, name) && wanted.given()[name] != ""
+	}) {
+		s.Log.Warn(fmt.Sprintf("Telpher is using the server at %s as it is, since one with a change of %s has failed: %v", s.Socket, changed, err))
+		return nil
+	}
+	return err
+}
+
+// spawn starts a server, and waits until that very one answers.
+func (s *Server) spawn(ctx context.Context, settings Settings, flags ...string) error {
+	args, environment := settings.command(s.Socket)
+	command := exec.Command(settings.program, append(args, flags...)...)
+	command.Env, command.Dir, command.Stdout, command.Stderr = environment, "/", os.Stderr, os.Stderr
+	said := func() string { return "" }
+	if s.Output != "" {
+		output, err := os.OpenFile(s.Output, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
+		if err != nil {
+			return err
+		}
+		defer output.Close()
+		logged, _ := output.Seek(0, io.SeekEnd)
+		command.Stdout, command.Stderr, said = output, output, func() string { return lastComplaint(io.NewSectionReader(output, logged, 1<<20)) }
+	}
+	child, err := start(command, s.Output == "")
+	if err != nil {
+		return err
+	}
+	s.child = child
+	for began := time.Now(); listenerAt(s.Socket) != child.Pid || s.look(ctx, s.Socket).problem != nil; {
+		if child.hasEnded() {
+			s.child = nil
+			return Failure{child.status, said()}
+		} else if time.Since(began) > startTime {
+			return obstacle{fmt.Errorf("the server at %s (process %d) is still starting", s.Socket, child.Pid)}
+		} else if err := sched.Sleep(ctx, sched.Real{}, pollPause); err != nil {
+			return err
+		}
+	}
+	s.PID = child.Pid
+	return nil
+}
+
+// lastComplaint leaves out the lines of a log, which may be another server's, unless there is nothing else.
+func lastComplaint(log io.Reader) string {
+	text, _ := io.ReadAll(log)
+	if at := strings.LastIndex("\n"+string(text), "\ntelpher: "); at >= 0 {
+		text = text[at+len("telpher: "):]
+		text = []byte(strings.SplitN(string(text), "\ntime=", 2)[0])
+	}
+	return strings.TrimSpace(string(text))
+}
+
+// Keep starts a server whenever the socket has none, until ctx ends. That is as the last one was, which may have taken over from this one's.
 func (s *Server) Keep(ctx context.Context) {
-	for pause, began := leastPause, time.Now(); sched.Sleep(ctx, sched.Real{}, pause) == nil; {
-		if s.child == nil && !s.taken() {
-			s.Log.Warn("Telpher starts a server, since there is none any more", "socket", s.Socket)
-			if err := s.spawn(); err != nil {
-				s.Log.Error("Telpher cannot start its server", "error", err)
-				pause = longestPause
+	s.Restarts = true
+	for pause := leastPause; ; {
+		began := time.Now()
+		s.watch(s.PID)
+		for s.PID != 0 && isRunning(s.PID) || s.PID == 0 && s.taken() && listenerAt(s.Socket) == 0 {
+			if sched.Sleep(ctx, sched.Real{}, leastPause) != nil {
+				return
 			}
-			began = time.Now()
 		}
-		if s.child == nil {
+		if successor := listenerAt(s.Socket); successor != 0 && isRunning(successor) {
+			s.watch(successor)
+			s.Log.Info("Telpher now looks after another server", "pid", successor, "socket", s.Socket)
 			continue
-		} else if (sched.Real{}).Await(ctx, s.child.ended) != nil {
-			return
 		}
-		s.Log.Warn("Telpher's server has ended", "status", s.child.status)
-		if pause = min(2*pause, longestPause); time.Since(began) > pause || s.taken() {
+		s.Log.Warn("Telpher's server has ended, so another is started", "socket", s.Socket)
+		if pause = min(2*pause, longestPause); time.Since(began) > pause {
 			pause = leastPause
 		}
-		s.child = nil
+		if sched.Sleep(ctx, sched.Real{}, pause) != nil {
+			return
+		} else if err := s.Start(ctx); err != nil && ctx.Err() == nil {
+			s.Log.Error("Telpher cannot start its server", "socket", s.Socket, "error", err)
+		}
 	}
+}
+
+// watch notes how a server was started, while that can still be read.
+func (s *Server) watch(pid int) {
+	if settings, known := settingsOf(s.Settings.flags, pid); known {
+		s.Settings = settings
+	}
+	s.PID = pid
 }
 
 // Stop ends the server if it is this one's, and waits while that writes what is pending. A signal to end cuts that short.
 func (s *Server) Stop(signals <-chan os.Signal) {
-	if s.child == nil {
+	if s.use.Close(); s.child == nil {
 		return
 	}
 	// A signal fails only if the process has ended.
