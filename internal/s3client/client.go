@@ -12,6 +12,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 	"github.com/minio/minio-go/v7/pkg/credentials"
+
+	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 const (
@@ -83,8 +85,15 @@ func IsMistake(err error) bool {
 }
 
 // Explain says what failed where, and why, in words that are safe to log.
-// It wraps nothing but the error of ctx, if that has ended.
+// It wraps nothing but the error of ctx, if that has ended. The failure of a server that asks for fewer requests is marked as tier.Busy.
 func (c *Client) Explain(ctx context.Context, action string, err error) error {
+	if c.isBusy(err) {
+		return tier.Busy(c.describe(ctx, action, err))
+	}
+	return c.describe(ctx, action, err)
+}
+
+func (c *Client) describe(ctx context.Context, action string, err error) error {
 	if ctx.Err() != nil {
 		reason := "no answer"
 		if failure, _ := c.transport.failure.Load().(string); failure != "" {

@@ -19,38 +19,50 @@ func isThrottling(status int) bool {
 	return status == http.StatusServiceUnavailable || status == http.StatusTooManyRequests
 }
 
-// Has reports whether an object exists. All calls share one window of requests, which follows what the server takes.
+// Has reports whether an object exists.
 func (c *Client) Has(ctx context.Context, name string) (has bool, err error) {
-	for range Attempts {
-		if err := c.heads.enter(ctx); err != nil {
-			return false, err
+	err = c.Ask(ctx, func(ctx context.Context) error {
+		_, err := c.StatObject(ctx, c.Bucket, name, minio.StatObjectOptions{})
+		if has = err == nil; minio.ToErrorResponse(err).Code == minio.NoSuchKey {
+			return nil
 		}
-		if has, err = c.head(ctx, name); !errors.Is(err, ErrThrottled) {
-			break
-		}
-	}
+		return err
+	})
 	return has, err
 }
 
-func (c *Client) head(ctx context.Context, name string) (bool, error) {
+// Ask makes a request of a lookup, which returns nil for any answer. All share one window, which follows what the server takes.
+func (c *Client) Ask(ctx context.Context, request func(context.Context) error) (err error) {
+	for range Attempts {
+		if err := c.heads.enter(ctx); err != nil {
+			return err
+		}
+		if err = c.askOnce(ctx, request); !errors.Is(err, ErrThrottled) {
+			break
+		}
+	}
+	return err
+}
+
+func (c *Client) askOnce(ctx context.Context, request func(context.Context) error) error {
 	// Cancelling spares the library's back-off, which would outlast a lookup.
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	_, err := c.StatObject(context.WithValue(ctx, onThrottle{}, cancel), c.Bucket, name, minio.StatObjectOptions{})
+	err := request(context.WithValue(ctx, onThrottle{}, cancel))
 	switch {
-	case err == nil || minio.ToErrorResponse(err).Code == minio.NoSuchKey:
+	case err == nil:
 		c.heads.leave(answered)
-		return err == nil, nil
+		return nil
 	case errors.Is(context.Cause(ctx), ErrThrottled):
 		c.heads.leave(refused)
-		return false, ErrThrottled
+		return ErrThrottled
 	}
 	c.heads.leave(abandoned)
-	return false, err
+	return err
 }
 
-// IsBusy reports whether err comes of a server that works, but has asked for fewer requests.
-func (c *Client) IsBusy(err error) bool {
+// isBusy reports whether err comes of a server that works, but has asked for fewer requests.
+func (c *Client) isBusy(err error) bool {
 	if errors.Is(err, ErrThrottled) || errors.Is(err, context.DeadlineExceeded) {
 		return c.heads.strained()
 	}

@@ -54,7 +54,7 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 			pending = append(pending, s.ask(asking, slices.Clone(q.Shelves), q.Keys[next], q.Expiring))
 		case a := <-oldest:
 			if a.err != nil {
-				return found, s.explain(ctx, "looking up", a.err)
+				return found, s.client.Explain(ctx, "looking up", a.err)
 			}
 			if !a.whole && !q.Each {
 				return found, nil
@@ -63,7 +63,7 @@ func (s *store) Find(ctx context.Context, q tier.Query) (found []bool, err error
 		}
 	}
 	if len(found) < len(q.Keys) {
-		return found, s.explain(ctx, "looking up", ctx.Err())
+		return found, s.client.Explain(ctx, "looking up", ctx.Err())
 	}
 	return found, nil
 }

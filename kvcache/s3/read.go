@@ -53,7 +53,7 @@ func (s *store) Read(ctx context.Context, part proto.Part, plainBytes int64, int
 		}
 		return proto.Form{}, fmt.Errorf("%s: %s: %w", s.client, format.Name(part), err)
 	}
-	return proto.Form{}, s.explain(ctx, "reading "+format.Name(part), err)
+	return proto.Form{}, s.client.Explain(ctx, "reading "+format.Name(part), err)
 }
 
 // Discard may take a sound object that has just replaced the damaged one, which costs a miss.

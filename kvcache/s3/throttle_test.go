@@ -3,6 +3,7 @@ package s3
 import (
 	"fmt"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -11,6 +12,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
+	"github.com/telpher-io/telpher/internal/s3client"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -149,4 +151,28 @@ func TestALookupOfSeveralPartsListsNothing(t *testing.T) {
 		}
 	}
 	find(1, 6)
+}
+
+func TestEveryThrottledCallIsBusy(t *testing.T) {
+	s, part, ctx := newSite(t), partOf(1), t.Context()
+	testutil.Check(t, s.write(part, random(0, proto.PageBytes)))
+	refusals := s.refuse(func(r *http.Request) bool { return r.Method != http.MethodHead })
+	q := query(1)
+	q.Expiring = true
+	if _, err := s.store.Find(ctx, q); !tier.IsBusy(err) || !strings.Contains(err.Error(), s3client.ErrThrottled.Error()) {
+		t.Errorf("a lookup that reads the expiry gives %v after %d refusals, and not the throttle's answer", err, refusals.Load())
+	}
+	var calls sync.WaitGroup
+	for name, call := range map[string]func() error{
+		"a listing": func() error { return s.store.Walk(ctx, proto.Selection{}, func() {}, nil) },
+		"a removal": func() error { return s.store.Erase(ctx, tier.Stored{Part: part}) },
+		"a write":   func() error { return s.write(part, random(0, proto.PageBytes)) },
+	} {
+		calls.Go(func() {
+			if err := call(); !tier.IsBusy(err) {
+				t.Errorf("%s gives %v, without the mark", name, err)
+			}
+		})
+	}
+	calls.Wait()
 }

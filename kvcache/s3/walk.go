@@ -78,7 +78,7 @@ func (s *store) Describe(ctx context.Context, part proto.Part) (*format.Header, 
 	if isMissing(err) {
 		return nil, fmt.Errorf("%w: %s has no %s", proto.ErrNotFound, s.client, format.Name(part))
 	} else if err != nil {
-		return nil, s.explain(ctx, "reading "+format.Name(part), err)
+		return nil, s.client.Explain(ctx, "reading "+format.Name(part), err)
 	}
 	header, err := format.Decode(start)
 	if err != nil {
@@ -101,10 +101,15 @@ func (s *store) readStart(ctx context.Context, part proto.Part, size int64) (sta
 // isAlive reads the header of each shelf's first rank. One that is damaged is left to the load, which removes it.
 func (s *store) isAlive(ctx context.Context, shelves []proto.Shelf, key proto.Key) (bool, error) {
 	for _, shelf := range shelves {
-		switch header, err := s.Describe(ctx, proto.Part{Shelf: shelf, Key: key}); {
-		case errors.Is(err, proto.ErrNotFound) || err == nil && header.Expired(time.Now()):
-			return false, nil
-		case err != nil && !errors.Is(err, proto.ErrCorrupt):
+		alive := false
+		err := s.client.Ask(ctx, func(ctx context.Context) error {
+			header, err := s.Describe(ctx, proto.Part{Shelf: shelf, Key: key})
+			if alive = errors.Is(err, proto.ErrCorrupt) || err == nil && !header.Expired(time.Now()); alive || errors.Is(err, proto.ErrNotFound) {
+				return nil
+			}
+			return err
+		})
+		if !alive {
 			return false, err
 		}
 	}

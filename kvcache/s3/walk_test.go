@@ -1,6 +1,7 @@
 package s3
 
 import (
+	"fmt"
 	"log/slog"
 	"testing"
 	"time"
@@ -46,4 +47,16 @@ func TestAWalkOfNoTenantListsNoTenantsChunks(t *testing.T) {
 		return nil
 	}))
 	testutil.Equal(t, "objects listed", listed, 3)
+}
+
+func TestTombstonesAreKeptApartFromChunks(t *testing.T) {
+	s := newSite(t)
+	all, alice := proto.Tombstone{Time: 1}, proto.Tombstone{Plot: proto.Plot{OneTenant: true, Tenant: proto.TenantOf("alice"), OneStem: true, Stem: proto.Stem{7}}, Time: 2}
+	testutil.Check(t, s.store.Bury(t.Context(), []proto.Tombstone{all, alice}, nil, func() {}))
+	testutil.Check(t, s.store.Bury(t.Context(), nil, []proto.Tombstone{all}, func() {}))
+	testutil.Equal(t, "tombstones", fmt.Sprint(testutil.Must(s.store.Tombstones(t.Context()))(t)), fmt.Sprint([]proto.Tombstone{alice}))
+	testutil.Check(t, s.store.Walk(t.Context(), proto.Selection{}, func() {}, func(page []tier.Stored) error {
+		testutil.Equal(t, "chunks", len(page), 0)
+		return nil
+	}))
 }

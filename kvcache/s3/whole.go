@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
-	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
 // isWhole asks for each part, since one listing costs as much as a dozen of those requests.
@@ -38,13 +37,4 @@ func (s *store) isWhole(ctx context.Context, shelves []proto.Shelf, key proto.Ke
 	}
 	err := others.Wait()
 	return !lacking.Load(), err
-}
-
-// explain marks the failures of a server that asks for fewer requests, which must not take the tier down.
-func (s *store) explain(ctx context.Context, action string, err error) error {
-	explained := s.client.Explain(ctx, action, err)
-	if s.client.IsBusy(err) {
-		return tier.Busy(explained)
-	}
-	return explained
 }

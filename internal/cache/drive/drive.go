@@ -57,6 +57,8 @@ type Options struct {
 	TTL tier.TTL
 	// Note is left in the directory if it has a socket.
 	Note Note
+	// Ties may be nil.
+	Ties *Ties
 }
 
 // A Drive reads and writes the parts in one directory. It is safe for concurrent use.
@@ -73,7 +75,8 @@ type Drive struct {
 	note      Note
 	ttl       tier.TTL
 
-	tie         atomic.Pointer[tie]
+	tie         atomic.Pointer[place]
+	ties        *Ties
 	claimed     atomic.Pointer[claimed]
 	holder      holder
 	trusted     atomic.Pointer[trust]
@@ -100,7 +103,7 @@ func New(dir string, o Options) *Drive {
 	d := &Drive{
 		Folder: NewFolder(plain, dir).WithKeys(o.Keys), plain: plain, scheduler: scheduler, log: cmp.Or(o.Log, slog.Default()), sharer: o.Sharer, note: o.Note, ttl: o.TTL,
 		readers: &readers{scheduler: scheduler, threads: max(o.Threads, 1)}, probes: sched.Tokens(maxProbes), strays: map[string]int64{},
-		records: map[proto.RecordName]int64{},
+		records: map[proto.RecordName]int64{}, ties: o.Ties,
 	}
 	if o.Sharer != nil {
 		d.system = Coherent{plain}
@@ -129,7 +132,9 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 	if err != nil {
 		return err
 	}
-	d.tie.CompareAndSwap(nil, &place)
+	if d.tie.Load() == nil {
+		d.tieTo(place)
+	}
 	if err := d.makeFolder(d.dir); err != nil {
 		return err
 	}
@@ -158,7 +163,7 @@ func (d *Drive) Prepare(ctx context.Context, progress func()) (err error) {
 	if err := d.admitKeys(ctx, progress); err != nil {
 		return err
 	}
-	d.tie.Store(&place)
+	d.tieTo(place)
 	if err := d.readMark(); err != nil {
 		return err
 	}

@@ -18,9 +18,8 @@ var ErrAway = tier.Outage(errors.New("its file system is not mounted"))
 
 var errReplaced = tier.Outage(errors.New("its folder has been removed, replaced or mounted afresh"))
 
-// A tie binds a directory to the file system that it was first found on. Without one, an unmounted
-// drive would be made afresh on the file system below, unlocked and outside any cap.
-type tie struct {
+// A place is where a directory is found.
+type place struct {
 	mountPoint string
 	vfs.Volume
 }
@@ -32,11 +31,11 @@ type claimed struct {
 }
 
 // locate finds the file system that the directory is on, or would be made on.
-func (d *Drive) locate() (tie, error) {
+func (d *Drive) locate() (place, error) {
 	for path := d.root; ; path = filepath.Dir(path) {
 		point, top, err := d.mountPoint(path)
 		if !errors.Is(err, fs.ErrNotExist) || path == filepath.Dir(path) {
-			return tie{point, top.Volume}, err
+			return place{point, top.Volume}, err
 		}
 	}
 }
@@ -62,9 +61,12 @@ func (d *Drive) mountPoint(path string) (point string, top vfs.Info, err error) 
 }
 
 // checkMounted returns where the directory is now, or an error that wraps ErrAway.
-func (d *Drive) checkMounted() (tie, error) {
+func (d *Drive) checkMounted() (place, error) {
 	now, err := d.locate()
 	was := d.tie.Load()
+	if was == nil {
+		was = d.ties.inherited(d.dir, now)
+	}
 	switch {
 	case err != nil || was == nil || now.mountPoint == was.mountPoint && now.FileSystem == was.FileSystem:
 	case now.mountPoint == was.mountPoint:

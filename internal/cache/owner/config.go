@@ -89,6 +89,7 @@ type Config struct {
 	plugins []tier.Plugin
 	// sharedSegments says which of its predecessor's the arena has.
 	sharedSegments []bool
+	ties           *drive.Ties
 }
 
 func (c *Config) newPolicy() policy.Policy {
@@ -113,7 +114,7 @@ func (c *Config) writers() int {
 func (c *Config) newDrive(path string, token uint64) tier.Local {
 	return drive.New(path, drive.Options{
 		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Keys: c.Keys, Log: c.Log,
-		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket},
+		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket}, Ties: c.ties,
 	})
 }
 
@@ -125,6 +126,9 @@ func (c *Config) complete() error {
 	c.Scheduler, c.FS = cmp.Or[sched.Scheduler](c.Scheduler, sched.Real{}), cmp.Or[vfs.FS](c.FS, vfs.OS{})
 	if c.Observe == nil {
 		c.Observe = func(Stage, time.Duration) {}
+	}
+	if c.ties = drive.NewTies(nil, false); c.Predecessor != nil {
+		c.ties = drive.NewTies(c.Predecessor.Ties, !c.Resuming)
 	}
 	if err := c.completeKeys(); err != nil {
 		return err
@@ -189,7 +193,7 @@ func (c *Config) completeShared() error {
 		return proto.Invalidf("directory %q is named both as this host's own and as shared", c.SharedDir)
 	}
 	c.Backends = append(slices.Clip(c.Backends), shared.Backend(shared.Options{
-		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
+		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall, Ties: c.ties,
 	}))
 	return nil
 }

@@ -42,11 +42,11 @@ type directory struct {
 	pins    pinFile
 }
 
-// open prepares the directories and starts their scans.
-func (k *disk) open(ctx context.Context) error {
+// open prepares the directories, and returns what keeps each from working. They stay down until start.
+func (k *disk) open(ctx context.Context) (failures []error, err error) {
 	o := k.owner
 	if len(o.config.Dirs) == 0 {
-		return nil
+		return nil, nil
 	}
 	v := o.tiers.addLevel(proto.Disk, "the directory", false)
 	k.writer, k.unmeasured = o.tiers.writers[0], len(o.config.Dirs)
@@ -61,11 +61,17 @@ func (k *disk) open(ctx context.Context) error {
 		d.dir, d.state, d.tending = d, down, 1
 		k.dirs = append(k.dirs, d)
 	}
-	failures, err := k.prepare(ctx)
-	if err != nil {
-		return err
-	}
+	return k.prepare(ctx)
+}
+
+// start starts the scans, once the erasures that any tier knows of have been carried out.
+func (k *disk) start(ctx context.Context, failures []error) error {
+	o := k.owner
+	o.tombstones.hearAll(ctx, func(t *openTier) bool { return t.dir == nil || failures[t.dir.number] == nil })
 	for i, d := range k.dirs {
+		if failures[i] == nil && len(o.tombstones.known) > 0 {
+			failures[i] = o.attempt(ctx, d.openTier, d.catchUp)
+		}
 		d.tending--
 		if d.state, d.assumedBytes = up, o.config.CapacityBytes/int64(len(k.dirs)); failures[i] != nil {
 			d.takeDown(failures[i])
@@ -73,7 +79,7 @@ func (k *disk) open(ctx context.Context) error {
 			d.startScan()
 		}
 	}
-	return nil
+	return context.Cause(ctx)
 }
 
 // prepare sets the default capacity too. A broken drive among good ones must not keep the cache from starting. A mistake must.
@@ -105,7 +111,7 @@ func (k *disk) prepare(ctx context.Context) (failures []error, err error) {
 	counted := map[uint64]bool{}
 	for i, d := range k.dirs {
 		// A directory that is in use is still the failed successor's, which may have the arena too.
-		survived := o.config.Resuming && !errors.Is(failures[i], drive.ErrInUse)
+		survived := o.config.Resuming && !errors.Is(failures[i], drive.ErrInUse) || errors.Is(failures[i], drive.ErrAway)
 		if failure := failures[i]; failure != nil && !tier.IsFault(failure) && !survived {
 			return nil, fmt.Errorf("%s: %w", d.name, failure)
 		} else if failure != nil {

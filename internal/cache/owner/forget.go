@@ -20,7 +20,10 @@ const (
 	maxErasures = 64
 )
 
-var errErasing = errors.New("it has been forgotten on request")
+var (
+	errErasing   = errors.New("it has been forgotten on request")
+	errUncleared = errors.New("another host's erasure could not be carried out in it")
+)
 
 // erasures bar their chunks while they run: lookups miss, and no lease is granted. So nothing comes back from a tier or a host that is erased later.
 type erasures struct {
@@ -43,6 +46,15 @@ type erasure struct {
 	sharers []uint32
 	// end is never while it runs.
 	end moment
+	// plots, unless nil, narrow the selection to those of some tombstones.
+	plots plots
+	// cleared has the tiers that have been walked without a failure.
+	cleared map[*openTier]bool
+}
+
+// Covers is the selection's, within the plots.
+func (f *erasure) Covers(shelf proto.Shelf) bool {
+	return f.Selection.Covers(shelf) && (f.plots == nil || f.plots.covers(shelf))
 }
 
 func (s *erasures) bar(shelf *proto.Shelf) bool {
@@ -135,10 +147,14 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	if err := o.erasures.begin(f); err != nil {
 		return err
 	}
+	made := o.tombstones.make(f.Selection, linger != nil)
+	if f.Reach != proto.OneDirectory {
+		o.tombstones.learn(made) // At once, for a directory that returns meanwhile.
+	}
 	if f.erase(ctx); linger == nil {
-		o.erasures.finish(f) // Counting needs no bar. A peer's lasts until the other hosts are done.
+		f.conclude(ctx, made) // Counting needs no bar. A peer's lasts until the other hosts are done.
 	} else {
-		defer o.erasures.finish(f)
+		defer f.conclude(o.life, made)
 	}
 	if f.Tenant != nil && *f.Tenant != (proto.Tenant{}) {
 		// The host that was asked counts for the tiers that all share.
@@ -151,6 +167,21 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	return nil
 }
 
+// conclude leaves the tombstones, and ends the bar. Only the host that was asked tells the others.
+func (f *erasure) conclude(ctx context.Context, made []proto.Tombstone) {
+	if f.owner.erasures.finish(f); f.Reach != proto.OneDirectory {
+		f.mark(ctx, made)
+	}
+	if f.Reach == proto.Everywhere {
+		f.inEachTier(ctx, func(t *openTier) bool { return t.dir == nil && t.state != down }, func(op *operation, t *openTier) error {
+			if err := t.bury(op, made); err != nil {
+				return fmt.Errorf("hosts that are away will not learn of this: %w", err)
+			}
+			return nil
+		})
+	}
+}
+
 func (f *erasure) erase(ctx context.Context) {
 	o := f.owner
 	f.voidStores()
@@ -161,7 +192,12 @@ func (f *erasure) erase(ctx context.Context) {
 		_ = o.disk.awaitPins(ctx) // A pin that is left brings no chunk back, and the next tick tries again.
 	}
 	// In a directory that finds the files which the index has lost, or could not remove.
-	f.inEachTier(ctx, f.reaches, f.walk)
+	f.cleared = map[*openTier]bool{}
+	f.inEachTier(ctx, f.reaches, func(op *operation, t *openTier) error {
+		err := f.walk(op, t)
+		f.cleared[t] = err == nil
+		return err
+	})
 	if f.Reach == proto.Everywhere {
 		f.spread(ctx)
 	}

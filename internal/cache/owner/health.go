@@ -51,6 +51,9 @@ type health struct {
 	tending int
 	// swept is when a backend was last cleared of what has expired.
 	swept moment
+	// heard is when its tombstones were last obeyed, or 0. hearing is set while that is under way.
+	heard   moment
+	hearing bool
 }
 
 // clogged reports whether stuck operations have used up the tier's budget for them.
@@ -130,6 +133,7 @@ func (t *openTier) tick() {
 	case t.state == up:
 		t.surveyAll()
 		t.sweepExpired()
+		t.hearTombstones()
 	}
 }
 
@@ -158,6 +162,9 @@ func (t *openTier) revive(op *operation) {
 			_, err := t.Find(ctx, tier.Query{Shelves: []proto.Shelf{{Ranks: 1}}, Keys: []proto.Key{{1}}})
 			return cmp.Or(err, context.Cause(ctx))
 		})
+	}
+	if err == nil && t.dir != nil {
+		err = t.dir.catchUp(op) // Last, so that no erasure can begin between this and the scan.
 	}
 	switch inTime := op.finish(); {
 	case op.term.Err() != nil:

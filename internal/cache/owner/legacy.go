@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/policy"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -38,6 +39,10 @@ type Estate struct {
 	Labels  map[proto.Stem]string
 	Records []proto.Record
 	Pins    []format.Pin
+	// Ties keep the successor from taking what lies below a mount point for a directory whose drive is away.
+	Ties map[string]drive.Tie
+	// Tombstones are those that hold for the chunks already.
+	Tombstones []proto.Tombstone
 }
 
 // An Heirloom is a chunk in the arena.
@@ -95,7 +100,7 @@ func (o *Owner) Bequeath(ctx context.Context) *Legacy {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	legacy := &Legacy{Arena: o.arena, Estate: Estate{Labels: map[proto.Stem]string{}, Pins: o.pins.list()}}
+	legacy := &Legacy{Arena: o.arena, Estate: Estate{Labels: map[proto.Stem]string{}, Pins: o.pins.list(), Ties: o.config.ties.All(), Tombstones: o.tombstones.known}}
 	for _, id := range o.identities.sorted() {
 		legacy.Labels[id.namespace.Stem()] = id.name()
 		for _, r := range id.records {
@@ -211,7 +216,11 @@ func (o *Owner) Inherit() (kept int) {
 
 func (o *Owner) survivors(legacy *Legacy) (chunks []Heirloom) {
 	left, taken := o.config.RAMBytes, map[proto.Tenant]int64{}
+	erased := plotsOf(beyond(legacy.Tombstones, o.tombstones.known))
 	for _, h := range slices.Backward(legacy.Chunks) {
+		if len(erased) > 0 && erased.covers(h.Shelf) {
+			continue
+		}
 		tag, bytes := h.Shelf.Tenant, h.bytes()
 		if quota, _ := o.tenants.quota(tag); bytes <= left && (quota.RAMBytes == 0 || taken[tag]+bytes <= quota.RAMBytes) {
 			h.Parts = slices.Clone(h.Parts)

@@ -50,6 +50,7 @@ type Owner struct {
 	tenants    tenants
 	expiries   expiries
 	erasures   erasures
+	tombstones tombstones
 	departures departures
 	pins       pins
 	favours    favours
@@ -78,6 +79,9 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	o.clients.guests.guest, o.frozen = true, config.Predecessor != nil
 	o.tenants.owner, o.erasures = o, erasures{owner: o, floor: math.MinInt64, latest: math.MinInt64}
 	o.departures.owner, o.pins, o.favours, o.expiries = o, newPins(o), newFavours(o), newExpiries(o)
+	if o.tombstones.owner = o; config.Predecessor != nil {
+		o.tombstones.learn(config.Predecessor.Tombstones)
+	}
 	o.tenants.open()
 	o.clients.own = o.connect(&party{own: true})
 

@@ -87,7 +87,8 @@ func (s *tiers) add(v *level, name string, opened tier.Tier) *openTier {
 
 func (s *tiers) open(ctx context.Context) error {
 	o := s.owner
-	if err := o.disk.open(ctx); err != nil {
+	failures, err := o.disk.open(ctx)
+	if err != nil {
 		return err
 	}
 	env := tier.Env{Host: host{o}, Arena: o.arena, Log: o.config.Log, Scheduler: o.scheduler, Connect: func() proto.Session { return o.ConnectGuest() }}
@@ -101,7 +102,7 @@ func (s *tiers) open(ctx context.Context) error {
 		}
 		s.add(s.addLevel(plugin.Kind, name, plugin.ReadOnly), name, opened)
 	}
-	return nil
+	return o.disk.start(ctx, failures)
 }
 
 // close closes the directories or the backends, and waits for all tasks until its patience ends.

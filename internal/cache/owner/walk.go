@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -20,6 +21,8 @@ const (
 	walkers = 16
 	// A walk goes on past so many parts that fail.
 	maxWalkFailures = 64
+	// sampledHeaders is how many of each identity in a tier are read for their label.
+	sampledHeaders = 32
 )
 
 // walk calls visit, outside and on several tasks, for each part of a tier that a selection covers.
@@ -67,7 +70,9 @@ func (f *erasure) walk(op *operation, t *openTier) error {
 	var erased proto.Erased
 	walker := t.Tier.(tier.Walker)
 	err := t.walk(op, f.Selection, func(file tier.Stored) error {
-		if f.Expired {
+		if !f.Covers(file.Part.Shelf) {
+			return nil
+		} else if f.Expired {
 			if header, err := t.describe(op, file.Part); header == nil || !f.owner.hasExpired(header, file) {
 				return err
 			}
@@ -140,12 +145,21 @@ func (o *Owner) resolve(ctx context.Context, of proto.Selection, failed func(*op
 	if of.Model == "" {
 		return of
 	}
-	of = o.resolveKnown(of)
+	whole := true
+	of = o.search(ctx, o.resolveKnown(of), sampledHeaders, func(t *openTier, err error) { whole = false; failed(t, err) })
+	if len(of.Stems) == 0 && whole {
+		of = o.search(ctx, of, math.MaxInt, failed) // A label of the past may be on only a few chunks.
+	}
+	return of
+}
+
+// search reads so many headers of each identity in each tier.
+func (o *Owner) search(ctx context.Context, of proto.Selection, headers int, failed func(*openTier, error)) proto.Selection {
 	for _, t := range o.tiers.all {
 		if _, walks := t.Tier.(tier.Walker); !walks {
 			continue
 		}
-		err, search := t.failure, &modelSearch{tier: t, model: of.Model, stems: slices.Clone(of.Stems), met: map[proto.Stem]bool{}}
+		err, search := t.failure, &modelSearch{tier: t, model: of.Model, stems: slices.Clone(of.Stems), headers: headers, met: map[proto.Stem]int{}}
 		if t.state != down {
 			err = o.attempt(ctx, t, func(op *operation) error {
 				return t.walk(op, proto.Selection{Tenant: of.Tenant}, func(file tier.Stored) error { return search.visit(op, file.Part) })
@@ -163,24 +177,26 @@ func (o *Owner) resolve(ctx context.Context, of proto.Selection, failed func(*op
 
 // A modelSearch finds a model's identities in one tier. It needs only its own mutex.
 type modelSearch struct {
-	tier  *openTier
-	model string
+	tier    *openTier
+	model   string
+	headers int
 
 	mu    sync.Mutex
 	stems []proto.Stem
-	met   map[proto.Stem]bool
+	// met counts the chunks of each.
+	met map[proto.Stem]int
 }
 
-// visit reads an identity's records once, and a header of each of its chunks until one matches: any of them may have another label.
+// visit reads an identity's records once, and its chunks' headers until one matches: any of them may have another label.
 func (s *modelSearch) visit(op *operation, part proto.Part) (err error) {
 	stem, named := part.Shelf.Namespace.Stem(), false
 	s.mu.Lock()
 	found, met := slices.Contains(s.stems, stem), s.met[stem]
-	s.met[stem] = true
-	if s.mu.Unlock(); found || met && part.Rank > 0 {
+	s.met[stem] += count(met == 0 || part.Rank == 0)
+	if s.mu.Unlock(); found || met > 0 && part.Rank > 0 || met >= s.headers {
 		return nil
 	}
-	if !met && s.tier.recorder != nil {
+	if met == 0 && s.tier.recorder != nil {
 		named, err = s.inRecords(op, stem)
 	}
 	if !named {

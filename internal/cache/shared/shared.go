@@ -28,7 +28,7 @@ import (
 // parallelCalls is how many files are looked at, or removed, at once.
 const parallelCalls = 16
 
-// Options configure a shared directory. All but DirectIO are required.
+// Options configure a shared directory. All but DirectIO and Ties are required.
 type Options struct {
 	Dir           string
 	CapacityBytes int64
@@ -37,6 +37,7 @@ type Options struct {
 	DirectIO      bool
 	// Beat is the time between an owner's signs of life, and how long opening waits for the mount.
 	Beat time.Duration
+	Ties *drive.Ties
 }
 
 // A directory is one owner's use of it.
@@ -85,7 +86,7 @@ func Backend(o Options) tier.Backend {
 
 func newDirectory(o Options, env tier.Env) *directory {
 	d := &directory{Options: o, log: env.Log, scheduler: env.Scheduler, running: inFlight{door: sched.Tokens(1)}, turn: sched.Tokens(1)}
-	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Keys: env.Keys, Log: env.Log, Sharer: d.id, TTL: env.TTL})
+	d.drive = drive.New(o.Dir, drive.Options{FS: o.FS, Scheduler: env.Scheduler, Threads: o.Threads, DirectIO: o.DirectIO, Keys: env.Keys, Log: env.Log, Sharer: d.id, TTL: env.TTL, Ties: o.Ties})
 	d.life, d.end = context.WithCancel(context.Background())
 	return d
 }
@@ -106,7 +107,7 @@ func (d *directory) start(ctx context.Context, resuming bool) error {
 		d.scheduler.Go(func() { d.Close() }) // It may have to outwait the mount.
 		return context.Cause(ctx)
 	}
-	if tier.IsFault(err) || vfs.IsFull(err) || resuming && err != nil {
+	if tier.IsFault(err) || vfs.IsFull(err) || errors.Is(err, drive.ErrAway) || resuming && err != nil {
 		d.log.Error("the shared directory does not work yet", "dir", d.Dir, "error", err)
 	} else if err != nil {
 		return errors.Join(err, d.Close())

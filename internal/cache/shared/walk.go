@@ -12,6 +12,7 @@ import (
 
 var _ interface {
 	tier.Walker
+	tier.Graveyard
 	tier.Member
 	tier.Sharer
 } = (*directory)(nil)
@@ -37,6 +38,16 @@ func (d *directory) Settle(progress func()) error {
 	d.startCensus()
 	d.mu.Unlock()
 	return d.drive.Settle(progress)
+}
+
+// Tombstones implements tier.Graveyard.
+func (d *directory) Tombstones(ctx context.Context) ([]proto.Tombstone, error) {
+	return d.drive.Tombstones(ctx)
+}
+
+// Bury implements tier.Graveyard.
+func (d *directory) Bury(ctx context.Context, added, removed []proto.Tombstone, progress func()) error {
+	return d.drive.Bury(ctx, added, removed, progress)
 }
 
 // Stay implements tier.Member. The drive has closed by the time of the withdrawal, which only writes to the account that is there.

@@ -25,6 +25,14 @@ type Walker interface {
 	Settle(progress func()) error
 }
 
+// A Graveyard is a Tier that keeps tombstones.
+type Graveyard interface {
+	// Tombstones returns all, in any order.
+	Tombstones(ctx context.Context) ([]proto.Tombstone, error)
+	// Bury adds some so that they outlast a power cut, and then tries to remove others. It calls progress as Memory has it.
+	Bury(ctx context.Context, added, removed []proto.Tombstone, progress func()) error
+}
+
 // A Spreader is a Tier of other owners, which erase for themselves.
 type Spreader interface {
 	// Spread has each carry an erasure out as Host.Erase does, and returns once all have at the same time, or have failed.

@@ -1,0 +1,40 @@
+package format
+
+import (
+	"encoding/hex"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/telpher-io/telpher/internal/cache/proto"
+)
+
+const tombstoneSuffix = ".erased"
+
+// TombstoneName returns that of an empty file or object, which says all: the time, the tenant and the stem.
+func TombstoneName(t proto.Tombstone) string {
+	tenant, stem := "all", "all"
+	if t.OneTenant {
+		tenant = hex.EncodeToString(t.Tenant[:])
+	}
+	if t.OneStem {
+		stem = t.Stem.String()
+	}
+	return fmt.Sprintf("%d-%s-%s%s", t.Time, tenant, stem, tombstoneSuffix)
+}
+
+// ParseTombstoneName is the inverse of TombstoneName. It accepts no other spelling.
+func ParseTombstoneName(name string) (t proto.Tombstone, ok bool) {
+	words := strings.Split(strings.TrimSuffix(name, tombstoneSuffix), "-")
+	if len(words) != 3 {
+		return t, false
+	}
+	t.Time, _ = strconv.ParseInt(words[0], 10, 63) // The comparison tells.
+	if t.OneTenant = words[1] != "all"; t.OneTenant {
+		decodeHex(t.Tenant[:], words[1])
+	}
+	if t.OneStem = words[2] != "all"; t.OneStem {
+		decodeHex(t.Stem[:], words[2])
+	}
+	return t, TombstoneName(t) == name
+}

@@ -1,0 +1,179 @@
+package owner
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/tier"
+)
+
+// clockSkew is how far a peer's clock may be behind. Beyond that, it erases a second time.
+const clockSkew = time.Second
+
+// tombstones carry erasures to hosts and drives that were away. In a backend, one tells the other hosts. In a directory, it
+// says that the erasure has been carried out there, and so tells the other directories. No clock decides what is erased.
+type tombstones struct {
+	owner *Owner
+	// known are those of the erasures that have at least begun here. Its items never change in place.
+	known []proto.Tombstone
+}
+
+// plots is a set of them, with the time of each one's tombstone.
+type plots map[proto.Plot]int64
+
+func plotsOf(list []proto.Tombstone) plots {
+	set := make(plots, len(list))
+	for _, t := range list {
+		set[t.Plot] = max(set[t.Plot], t.Time)
+	}
+	return set
+}
+
+func (p plots) covers(shelf proto.Shelf) bool {
+	all := proto.PlotsOf(shelf)
+	return slices.ContainsFunc(all[:], func(plot proto.Plot) bool { return p[plot] != 0 })
+}
+
+// beyond returns those of others that are later than all that have has of their plots.
+func beyond(have, others []proto.Tombstone) []proto.Tombstone {
+	latest, _ := proto.Latest(slices.Concat(have, others))
+	times := plotsOf(have)
+	return slices.DeleteFunc(latest, func(t proto.Tombstone) bool { return t.Time <= times[t.Plot] })
+}
+
+func (s *tombstones) learn(list []proto.Tombstone) {
+	s.known, _ = proto.Latest(slices.Concat(s.known, list))
+}
+
+// make returns those of an erasure that begins now. A peer's have to be later than those of the host that has asked it.
+func (s *tombstones) make(of proto.Selection, asPeer bool) (made []proto.Tombstone) {
+	times, now := plotsOf(s.known), s.owner.scheduler.Now().Add(time.Duration(count(asPeer))*clockSkew)
+	for _, plot := range of.Plots() {
+		made = append(made, proto.Tombstone{Plot: plot, Time: max(now.UnixNano(), times[plot]+1)})
+	}
+	return made
+}
+
+func (t *openTier) listTombstones(op *operation) (found []proto.Tombstone, err error) {
+	if graveyard, keeps := t.Tier.(tier.Graveyard); keeps {
+		err = op.call(func() (err error) { found, err = graveyard.Tombstones(op.ctx); return err })
+	}
+	return found, err
+}
+
+// bury adds some to the tier, and removes those that they make needless.
+func (t *openTier) bury(op *operation, list []proto.Tombstone) error {
+	graveyard, keeps := t.Tier.(tier.Graveyard)
+	have, err := t.listTombstones(op)
+	if list = beyond(have, list); !keeps || err != nil || len(list) == 0 {
+		return err
+	}
+	_, needless := proto.Latest(slices.Concat(have, list))
+	return op.call(func() error { return graveyard.Bury(op.ctx, list, needless, op.progress) })
+}
+
+// hearAll comes before any directory is scanned. It does without a backend that is slow to answer, whose next tick tells.
+func (s *tombstones) hearAll(ctx context.Context, working func(*openTier) bool) {
+	o := s.owner
+	var heard []proto.Tombstone
+	for _, t := range o.tiers.all {
+		if sharer, shared := t.Tier.(tier.Sharer); shared && sharer.Number() == 0 {
+			continue // It has been waited for already.
+		} else if _, keeps := t.Tier.(tier.Graveyard); keeps && working(t) {
+			ctx, cancel := o.scheduler.WithTimeout(ctx, o.config.retryPause())
+			_ = o.attempt(ctx, nil, func(op *operation) error {
+				found, err := t.listTombstones(op)
+				if heard = slices.Concat(heard, found); err == nil {
+					t.heard = t.now()
+				}
+				return err
+			})
+			cancel()
+		}
+	}
+	s.learn(heard)
+}
+
+// catchUp carries out the erasures that a directory has missed. It is down meanwhile, so none of its files is in the index.
+func (d *directory) catchUp(op *operation) error {
+	s := &d.owner.tombstones
+	have, err := d.listTombstones(op)
+	// Those that begin meanwhile may have passed it over.
+	for missed := beyond(have, s.known); len(missed) > 0 && err == nil; missed = beyond(have, s.known) {
+		f := &erasure{owner: d.owner, plots: plotsOf(missed)}
+		if err = f.walk(op, d.openTier); err == nil {
+			_ = d.bury(op, missed) // Failing that, the next start erases again, which costs only misses.
+			have = slices.Concat(have, missed)
+		}
+		if f.report.Chunks > 0 {
+			d.owner.config.Log.Info(d.name+" has missed an erasure, which is now carried out", "chunks", f.report.Chunks)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("looking for erasures that it has missed: %w", err)
+	}
+	return nil
+}
+
+// hearTombstones is a backend's part of a tick: it carries out the erasures of other hosts that have not reached this one.
+func (t *openTier) hearTombstones() {
+	o, interval := t.owner, t.owner.config.Stall
+	if t.level.label == proto.S3 {
+		interval *= bucketRarity
+	}
+	if _, keeps := t.Tier.(tier.Graveyard); !keeps || t.hearing || t.heard != 0 && t.now()-t.heard < interval {
+		return
+	}
+	t.hearing = true
+	o.spawn(func() {
+		o.mu.Lock()
+		defer o.unlock()
+		var found []proto.Tombstone
+		err := o.attempt(o.life, nil, func(op *operation) (err error) { found, err = t.listTombstones(op); return err })
+		if err == nil {
+			err = o.tombstones.obey(found)
+		}
+		if t.hearing = false; err == nil {
+			t.heard = t.now()
+		}
+	})
+}
+
+// obey erases for those that are new, from the arena and the directories. One that runs may be the very same, so it goes first.
+func (s *tombstones) obey(found []proto.Tombstone) error {
+	o := s.owner
+	news := beyond(s.known, found)
+	if len(news) == 0 {
+		return nil
+	} else if o.frozen || o.erasures.running > 0 {
+		return proto.ErrUnavailable
+	}
+	f := &erasure{Erasure: proto.Erasure{Reach: proto.OneDirectory}, owner: o, emptied: o.disk.dirs, plots: plotsOf(news)}
+	if err := o.erasures.begin(f); err != nil {
+		return err
+	}
+	s.learn(news)
+	f.erase(o.life)
+	o.erasures.finish(f)
+	f.mark(o.life, news)
+	if f.report.Chunks > 0 {
+		o.config.Log.Info("another host's erasure has been carried out here too", "chunks", f.report.Chunks)
+	}
+	return nil
+}
+
+// mark records an erasure that has ended in each directory that it has cleared. If nobody hears of
+// the others, since no command is waiting, they are taken down, to catch up on their return.
+func (f *erasure) mark(ctx context.Context, list []proto.Tombstone) {
+	for _, d := range f.owner.disk.dirs {
+		if d.state != down && f.cleared[d.openTier] {
+			_ = f.owner.attempt(ctx, d.openTier, func(op *operation) error { return d.bury(op, list) }) // As in catchUp.
+		} else if f.plots != nil {
+			d.takeDown(cmp.Or(context.Cause(ctx), errUncleared))
+		}
+	}
+}

@@ -1,0 +1,151 @@
+package sim
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/telpher-io/telpher/internal/cache/drive"
+	"github.com/telpher-io/telpher/internal/cache/owner"
+	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/testutil"
+)
+
+func TestAReplacementWritesNothingBelowAMountPoint(t *testing.T) {
+	play(t, func(s scene) {
+		a := s.open(owner.Config{CapacityBytes: 16 * MiB, SharedCapacityBytes: 16 * MiB}, newDisk())
+		a.keep(chunks(1, 2))
+		a.bequeath()
+		// The world's checks see to what lies below.
+		a.setAway(a.mounts[0], true)
+		a.setAway(a.mounts[2], true)
+		testutil.WantError(t, a.start(), drive.ErrAway)
+		a.config.Resuming = true
+		testutil.Check(t, a.start())
+		a.store(chunks(2, 2))
+		s.sleep(stall)
+		testutil.Equal(t, "directories down", a.stats().DirsDown, 1)
+		testutil.Equal(t, "changes below", a.root.Usage().Changes, a.below.Changes)
+		a.mend()
+		a.soon(stall/2, "the drive", func() bool { return a.stats().DirsDown+a.stats().DirsIndexing == 0 })
+	})
+}
+
+// twoHosts returns two with a directory each, and one tier in common, which are no peers.
+func (s scene) twoHosts(bucket bool) (a, b site) {
+	config := owner.Config{SharedCapacityBytes: 16 * MiB}
+	if bucket {
+		config.SharedCapacityBytes = 0
+	}
+	a, b = s.site(config, newDisk()), s.site(config, newDisk())
+	a.uploads, b.uploads = bucket, bucket
+	return a.reopen(), b.reopen()
+}
+
+func tombstonesOn(disk *vfs.Disk) int {
+	return len(slices.DeleteFunc(disk.Files(), func(path string) bool { return !strings.HasSuffix(path, ".erased") }))
+}
+
+func TestAnErasureReachesAHostThatWasAway(t *testing.T) {
+	for _, bucket := range []bool{false, true} {
+		play(t, func(s scene) {
+			a, b := s.twoHosts(bucket)
+			gone, kept := chunks(1, 3).of(alice), chunks(1, 3).of(bob)
+			for range 2 {
+				b.keep(gone)
+				b.keep(kept)
+				testutil.Equal(t, "what was stored after the last erasure", b.reopen().tiers(gone), "ddd")
+				b.stop()
+				testutil.Equal(t, "places left", len(a.erase(byTenant(alice)).Unreached), 0)
+				testutil.Check(t, b.start())
+				testutil.Equal(t, "on its return", b.tiers(gone)+b.tiers(kept), "nnnddd")
+				testutil.Equal(t, "files", b.files(alice), 0)
+			}
+			testutil.Equal(t, "tombstones", tombstonesOn(s.shared)+tombstonesOn(s.bucket)+tombstonesOn(b.mounts[2].disk), 2)
+		})
+	}
+}
+
+func TestAnErasureReachesAHostThatSharesOnlyTheBucket(t *testing.T) {
+	for _, replaced := range []bool{false, true} {
+		play(t, func(s scene) {
+			a, b := s.twoHosts(true)
+			gone := chunks(1, 3).of(alice)
+			b.keep(gone)
+			a.erase(byTenant(alice))
+			if replaced {
+				b.bequeath()
+				testutil.Check(t, b.start())
+			} else {
+				s.sleep(time.Minute + stall)
+			}
+			testutil.Equal(t, "its chunks", b.tiers(gone), "nnn")
+			b.keep(gone)
+			s.sleep(2 * time.Minute)
+			testutil.Equal(t, "a later store", b.tiers(gone), "rrr")
+		})
+	}
+}
+
+func TestAPeerDoesNotEraseTwice(t *testing.T) {
+	play(t, func(s scene) {
+		a, b := s.everyTier(owner.Config{})
+		a.erase(proto.Erasure{Everything: true})
+		s.sleep(time.Second / 10)
+		b.keep(chunks(1, 2))
+		s.sleep(2 * time.Minute)
+		testutil.Equal(t, "a later store", b.tiers(chunks(1, 2)), "rr")
+	})
+}
+
+func TestAnErasureReachesADriveThatWasLeftOut(t *testing.T) {
+	play(t, func(s scene) {
+		a, gone := s.open(owner.Config{}, newDisk(), newDisk()), chunks(1, 8).of(alice)
+		a.keep(gone)
+		both := a.config.Dirs
+		a.config.Dirs = both[:1]
+		testutil.Equal(t, "places left", len(a.reopen().erase(byTenant(alice)).Unreached), 0)
+		testutil.Equal(t, "the other drive has some", a.files(alice) > 0, true)
+		a.config.Dirs = both
+		testutil.Equal(t, "with both drives", a.reopen().tiers(gone), "nnnnnnnn")
+	})
+}
+
+func TestADriveThatReturnsCatchesUp(t *testing.T) {
+	play(t, func(s scene) {
+		a, gone := s.open(owner.Config{}, newDisk()), chunks(1, 2).of(alice)
+		a.keep(gone)
+		a.setAway(a.mounts[2], true)
+		s.sleep(stall)
+		a.erase(byTenant(alice))
+		a.mend()
+		a.soon(stall/2, "the drive", func() bool { return a.stats().DirsDown+a.stats().DirsIndexing == 0 })
+		testutil.Equal(t, "its chunks", a.tiers(gone), "nn")
+	})
+}
+
+func TestErasingAModelReadsFewHeadersOfOthers(t *testing.T) {
+	play(t, func(s scene) {
+		a := s.open(owner.Config{}, newDisk())
+		other := prompt{namespace: 1, ranks: 1, name: 1, chunks: 100, partBytes: 4 * KiB}
+		testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: chunks(1, 2).parts(), label: "llama"})))
+		a.keep(other)
+		a.reopen()
+		reads := 0
+		a.intercept = func(_ *process, c *vfs.Call) error {
+			if calls(vfs.OpRead, ".kv")(c) {
+				reads++
+			}
+			return nil
+		}
+		var erased proto.Erased
+		s.in(a.run.process, func() {
+			erased = testutil.Must(a.run.owner.Forget(context.Background(), proto.Erasure{Selection: proto.Selection{Model: "llama"}}))(t)
+		})
+		testutil.Equal(t, "chunks", erased.Chunks, 2)
+		testutil.Equal(t, "no more than a sample is read", reads <= 34, true)
+	})
+}
