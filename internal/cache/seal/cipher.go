@@ -9,6 +9,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/crc32c"
 )
 
 const nonceBytes = 12
@@ -80,16 +81,19 @@ func (c *Cipher) Encrypt(piece int, stage []byte, plain [][]byte) (encrypted []b
 
 // Decrypt checks a piece and fills plain with it. It overwrites the piece, and needs room for a tag in its capacity.
 func (c *Cipher) Decrypt(piece int, encrypted []byte, plain [][]byte) error {
-	into := plain[0]
-	if len(plain) > 1 {
+	// Decrypting within the CPU's cache and then copying past it is faster, and halves what goes to and from memory.
+	into, staged := plain[0], len(plain) > 1 || crc32c.Wide() && &plain[0][0] != &encrypted[0]
+	if staged {
 		into = encrypted
 	}
 	opened, err := c.gcm.Open(into[:0], nonce(piece), append(encrypted, c.header.Tag(piece)...), nil)
 	if err != nil {
 		return fmt.Errorf("%w: piece %d of %d fails its authentication", proto.ErrCorrupt, piece+1, c.header.Pieces())
 	}
-	for i := 0; len(plain) > 1 && i < len(plain); i++ {
-		opened = opened[copy(plain[i], opened):]
+	for i := 0; staged && i < len(plain); i++ {
+		size := min(len(plain[i]), len(opened))
+		crc32c.Copy(0, plain[i], opened[:size])
+		opened = opened[size:]
 	}
 	return nil
 }
