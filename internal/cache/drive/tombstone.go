@@ -3,6 +3,8 @@ package drive
 import (
 	"cmp"
 	"context"
+	"errors"
+	"io/fs"
 
 	"golang.org/x/sys/unix"
 
@@ -15,8 +17,14 @@ func (f Folder) tombstonePath(t proto.Tombstone) string {
 	return f.root + "/" + format.TombstoneName(t)
 }
 
+// erasedPath is that of an empty file which comes before any tombstone, so that an owner of a folder without one lists nothing when it opens.
+func (f Folder) erasedPath() string { return f.root + "/erased" }
+
 // Tombstones implements tier.Graveyard.
 func (d *Drive) Tombstones(context.Context) (found []proto.Tombstone, err error) {
+	if _, err := d.system.Stat(d.erasedPath()); vfs.IsGone(err) {
+		return nil, d.CheckClaim()
+	}
 	names, err := d.system.List(d.root)
 	for _, name := range names {
 		if t, ok := format.ParseTombstoneName(name); ok {
@@ -28,11 +36,15 @@ func (d *Drive) Tombstones(context.Context) (found []proto.Tombstone, err error)
 
 // Bury implements tier.Graveyard.
 func (d *Drive) Bury(ctx context.Context, added, removed []proto.Tombstone, progress func()) error {
+	paths := []string{d.erasedPath()}
 	for _, t := range added {
+		paths = append(paths, d.tombstonePath(t))
+	}
+	for _, path := range paths {
 		progress()
 		if err := cmp.Or(context.Cause(ctx), d.CheckClaim()); err != nil {
 			return err
-		} else if err := vfs.WriteFile(d.system, d.tombstonePath(t), unix.O_CREAT, nil); err != nil {
+		} else if err := vfs.WriteFile(d.system, path, unix.O_CREAT|unix.O_EXCL, nil); err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
 	}
