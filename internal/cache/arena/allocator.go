@@ -52,10 +52,17 @@ func NewAllocator(g Geometry) *Allocator {
 func (a *Allocator) Occupy(extents []Extent) bool {
 	slices.SortFunc(extents, func(x, y Extent) int { return cmp.Compare(x.Offset, y.Offset) })
 	var rest *hole
-	for _, e := range extents {
+	var joined int64
+	for i, e := range extents {
 		if !a.geometry.Contains(e) || (e.Offset|e.Size)%PageBytes != 0 {
 			return false
 		}
+		// Neighbours in one segment are taken as one.
+		if end := e.Offset + e.Size; i+1 < len(extents) && extents[i+1].Offset == end && end%a.geometry.SegmentBytes != 0 {
+			joined += e.Size
+			continue
+		}
+		e, joined = Extent{e.Offset - joined, e.Size + joined}, 0
 		segment, _ := a.geometry.Locate(e)
 		if space := a.spaceOf(a.geometry.Nodes[segment]); slices.Contains(space.unused, segment) {
 			space.unused = slices.DeleteFunc(space.unused, func(other int) bool { return other == segment })

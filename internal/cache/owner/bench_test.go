@@ -1,7 +1,9 @@
 package owner
 
 import (
+	"bytes"
 	"encoding/binary"
+	"encoding/gob"
 	"fmt"
 	"runtime"
 	"testing"
@@ -102,6 +104,32 @@ func BenchmarkLookup(b *testing.B) {
 					b.Fatalf("%d hits: %v", len(answer.Tiers), err)
 				}
 			}
+		})
+	}
+}
+
+// BenchmarkReplace is the owners' work while a replacement keeps clients waiting.
+func BenchmarkReplace(b *testing.B) {
+	for _, chunks := range []int{30_000, 1_000_000} {
+		b.Run(fmt.Sprint("chunks=", chunks), func(b *testing.B) {
+			o := testutil.Must(Open(b.Context(), Config{Arena: arena.OnHeapIn(int64(chunks)*proto.PageBytes, 256<<20)}))(b)
+			storeRange(b, o.Connect(), 0, chunks+chunks/2)
+			for b.Loop() {
+				began := time.Now()
+				o.Freeze(b.Context())
+				old := o.Bequeath(b.Context())
+				b.ReportMetric(float64(time.Since(began).Milliseconds()), "ms-to-bequeath")
+				var wire bytes.Buffer
+				legacy := &Legacy{Arena: old.Arena}
+				testutil.Check(b, gob.NewEncoder(&wire).Encode(&old.Estate))
+				testutil.Check(b, gob.NewDecoder(&wire).Decode(&legacy.Estate))
+				o = testutil.Must(Open(b.Context(), Config{RAMBytes: old.Arena.Bytes, Predecessor: legacy}))(b)
+				began = time.Now()
+				testutil.Equal(b, "chunks", o.Inherit(), chunks)
+				b.ReportMetric(float64(time.Since(began).Milliseconds()), "ms-to-inherit")
+				old.Arena.Release()
+			}
+			testutil.Check(b, o.Close(b.Context()))
 		})
 	}
 }

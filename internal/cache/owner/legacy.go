@@ -3,6 +3,7 @@ package owner
 import (
 	"context"
 	"errors"
+	"math/bits"
 	"slices"
 	"time"
 
@@ -21,6 +22,8 @@ const (
 	drainPoll            = time.Millisecond
 	// copiers is how many extents are copied at once.
 	copiers = 8
+	// heirloomAges is how many ages the inherited chunks are spread over. Each costs the policy as much as a request does.
+	heirloomAges = 4096
 )
 
 // A Legacy is what an owner leaves to its successor. All but the arena may pass between releases, by the names of its fields.
@@ -28,6 +31,8 @@ type Legacy struct {
 	// Arena is the holder's to release.
 	Arena *arena.Arena
 	Estate
+	// extents has those of all chunks in their order in the arena, once it has been checked.
+	extents []arena.Extent
 }
 
 // An Estate describes what lies in an arena.
@@ -35,7 +40,7 @@ type Estate struct {
 	// Busy lists the segments that a client or stuck I/O may still touch. The successor only reads from them.
 	Busy []int
 	// Chunks has the least valuable first.
-	Chunks  []Heirloom
+	Chunks  Heirlooms
 	Labels  map[proto.Stem]string
 	Records []proto.Record
 	Pins    []format.Pin
@@ -109,15 +114,18 @@ func (o *Owner) Bequeath(ctx context.Context) *Legacy {
 	}
 	// Whatever is allocated and is no idle part may be in use, whoever has it.
 	inUse := o.ram.space.UsedBytes()
+	var parts stock[HeirloomPart]
+	legacy.Chunks = make(Heirlooms, 0, o.ram.policy.Len())
 	add := func(e *entry) {
 		e.handles[inRAM], e.flags = policy.None, e.flags&^(aside<<inRAM)
-		if h := o.heirloom(e, inUse); len(h.Parts) > 0 {
+		if h := o.heirloom(e, inUse, &parts); len(h.Parts) > 0 {
 			legacy.Chunks = append(legacy.Chunks, h)
 		}
 	}
-	mayGo := func(ref uint32) bool { return !o.index.at(ref).is(pinned | favoured) }
-	for ref, ok := o.ram.policy.Evict(mayGo); ok; ref, ok = o.ram.policy.Evict(mayGo) {
-		add(o.index.at(ref))
+	for ref := range o.ram.policy.Drain {
+		if e := o.index.at(ref); !e.is(pinned | favoured) {
+			add(e)
+		}
 	}
 	for e := range o.index.all {
 		if o.ram.knows(e) {
@@ -144,8 +152,8 @@ func (o *Owner) Withdraw() {
 }
 
 // heirloom describes an entry, and takes its idle parts off each segment's bytes in use.
-func (o *Owner) heirloom(e *entry, inUse []int64) Heirloom {
-	h := Heirloom{Shelf: e.shelf.Value(), Key: e.key}
+func (o *Owner) heirloom(e *entry, inUse []int64, parts *stock[HeirloomPart]) Heirloom {
+	h := Heirloom{Shelf: e.shelf.Value(), Key: e.key, Parts: parts.take(bits.OnesCount64(e.inRAM))[:0]}
 	for r := e.residents; r != nil; r = r.next {
 		for _, extent := range r.extents() {
 			if segment, _ := o.arena.Locate(extent); r.pins == 0 {
@@ -171,18 +179,25 @@ func (o *Owner) heirloom(e *entry, inUse []int64) Heirloom {
 
 // check refuses a legacy that would break the books.
 func (l *Legacy) check() error {
-	var extents []arena.Extent
-	seen, sound := make(map[proto.Part]bool, len(l.Chunks)), true
-	for _, h := range l.Chunks {
+	extents, names, sound := make([]arena.Extent, 0, len(l.Chunks)), make([]uint64, 0, len(l.Chunks)), true
+	var hasher index
+	var s shelf
+	for i := range l.Chunks {
+		h := &l.Chunks[i]
+		if i == 0 || h.Shelf != s.Shelf {
+			s.Shelf, s.hash = h.Shelf, hasher.hashShelf(h.Shelf)
+		}
 		for _, part := range h.Parts {
-			name, left := proto.Part{Shelf: h.Shelf, Key: h.Key, Rank: part.Rank}, proto.RoundUp(part.Form.Bytes)
+			left := proto.RoundUp(part.Form.Bytes)
 			for _, extent := range part.Extents {
 				extents, left = append(extents, extent), left-extent.Size
 			}
-			sound = sound && left == 0 && part.Form.Holds(part.PlainBytes) && h.Shelf.Valid() && part.Rank < h.Shelf.Ranks && !seen[name]
-			seen[name] = true
+			sound = sound && left == 0 && part.Form.Holds(part.PlainBytes) && h.Shelf.Valid() && part.Rank < h.Shelf.Ranks
+			names = append(names, hasher.hash(&s, &h.Key)+uint64(part.Rank))
 		}
 	}
+	slices.Sort(names)
+	l.extents, sound = extents, sound && len(names) == len(slices.Compact(names))
 	for _, r := range l.Records {
 		sound = sound && r.Check() == nil
 	}
@@ -199,8 +214,13 @@ func (o *Owner) Inherit() (kept int) {
 	defer o.unlock()
 	legacy := o.config.Predecessor
 	chunks := o.rehouse(legacy, o.survivors(legacy))
+	var s shelf
+	var label string
 	for i := range chunks {
-		o.adoptHeirloom(&chunks[i], legacy.Labels[chunks[i].Shelf.Namespace.Stem()])
+		if i == 0 || s.Shelf != chunks[i].Shelf {
+			s, label = o.index.shelf(chunks[i].Shelf), legacy.Labels[chunks[i].Shelf.Namespace.Stem()]
+		}
+		o.adoptHeirloom(&chunks[i], &s, label, i%(len(chunks)/heirloomAges+1) > 0)
 		if i%sweepBatch == sweepBatch-1 {
 			o.outside(func() {})
 		}
@@ -214,21 +234,22 @@ func (o *Owner) Inherit() (kept int) {
 	return len(chunks)
 }
 
-func (o *Owner) survivors(legacy *Legacy) (chunks []Heirloom) {
-	left, taken := o.config.RAMBytes, map[proto.Tenant]int64{}
+// survivors overwrites the legacy's list.
+func (o *Owner) survivors(legacy *Legacy) []Heirloom {
+	left, taken, first := o.config.RAMBytes, map[proto.Tenant]int64{}, len(legacy.Chunks)
 	erased := plotsOf(beyond(legacy.Tombstones, o.tombstones.known))
 	for _, h := range slices.Backward(legacy.Chunks) {
-		if len(erased) > 0 && erased.covers(h.Shelf) {
-			continue
-		}
 		tag, bytes := h.Shelf.Tenant, h.bytes()
-		if quota, _ := o.tenants.quota(tag); bytes <= left && (quota.RAMBytes == 0 || taken[tag]+bytes <= quota.RAMBytes) {
-			h.Parts = slices.Clone(h.Parts)
-			chunks, left, taken[tag] = append(chunks, h), left-bytes, taken[tag]+bytes
+		quota, _ := o.tenants.quota(tag)
+		if bytes > left || quota.RAMBytes > 0 && taken[tag]+bytes > quota.RAMBytes || len(erased) > 0 && erased.covers(h.Shelf) {
+			continue
+		} else if quota.RAMBytes > 0 {
+			taken[tag] += bytes
 		}
+		first, left = first-1, left-bytes
+		legacy.Chunks[first] = h
 	}
-	slices.Reverse(chunks)
-	return chunks
+	return legacy.Chunks[first:]
 }
 
 // rehouse leaves the extents that are in shared segments where they are, and copies the others.
@@ -237,16 +258,23 @@ func (o *Owner) rehouse(legacy *Legacy, chunks []Heirloom) []Heirloom {
 		segment, _ := legacy.Arena.Locate(e)
 		return o.config.sharedSegments[segment]
 	}
-	var staying []arena.Extent
-	for _, h := range chunks {
-		for _, part := range h.Parts {
-			staying = append(staying, slices.DeleteFunc(slices.Clone(part.Extents), func(e arena.Extent) bool { return !stays(e) })...)
+	moves := func(e arena.Extent) bool { return !stays(e) }
+	staying := legacy.extents
+	if len(chunks) < len(legacy.Chunks) {
+		staying = staying[:0]
+		for i := range chunks {
+			for _, part := range chunks[i].Parts {
+				staying = append(staying, part.Extents...)
+			}
 		}
 	}
-	assert(o.ram.space.Occupy(staying), "a legacy has been checked")
+	assert(o.ram.space.Occupy(slices.DeleteFunc(staying, moves)), "a legacy has been checked")
 	var copies [][2][]byte
 	for _, h := range chunks {
 		for i, part := range h.Parts {
+			if !slices.ContainsFunc(part.Extents, moves) {
+				continue
+			}
 			var extents []arena.Extent
 			for _, from := range part.Extents {
 				if stays(from) {
@@ -267,9 +295,9 @@ func (o *Owner) rehouse(legacy *Legacy, chunks []Heirloom) []Heirloom {
 	return chunks
 }
 
-func (o *Owner) adoptHeirloom(h *Heirloom, label string) {
-	s := o.index.shelf(h.Shelf)
-	e, unwritten := o.obtain(&s, &h.Key), false
+// adoptHeirloom takes along as a policy.Chunk has it.
+func (o *Owner) adoptHeirloom(h *Heirloom, s *shelf, label string, along bool) {
+	e, unwritten := o.obtain(s, &h.Key), false
 	for _, part := range h.Parts {
 		r := &resident{next: e.residents, bytes: part.Form.Bytes, plainBytes: part.PlainBytes, tokens: part.Form.Tokens, rank: part.Rank, codec: part.Form.Codec}
 		r.setExtents(part.Extents)
@@ -285,8 +313,8 @@ func (o *Owner) adoptHeirloom(h *Heirloom, label string) {
 		}
 	}
 	// The policy hears of its parent at its first lookup, as after a scan.
-	if o.ram.enrol(e, &s, new(proto.Key)); unwritten {
-		o.rewrite(e, &s, origin{client: o.clients.own, label: label})
+	if o.ram.enrolAlong(e, s, new(proto.Key), along); unwritten {
+		o.rewrite(e, s, origin{client: o.clients.own, label: label})
 	}
 	o.settle(e)
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/sched"
 )
 
-// indexGrace is how long Open waits for the index, so that small directories never need probing.
+// indexGrace is how long Open waits for the index, so that small directories never need probing. A successor's clients are waiting already.
 const indexGrace = 100 * time.Millisecond
 
 // An Owner serves any number of clients.
@@ -87,7 +87,7 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 
 	o.mu.Lock()
 	err := o.tiers.open(ctx)
-	if err == nil && o.disk.unmeasured > 0 {
+	if err == nil && o.disk.unmeasured > 0 && config.Predecessor == nil {
 		measured := o.disk.measured.Next()
 		o.outside(func() { sched.AwaitFor(ctx, o.scheduler, measured, indexGrace) })
 	}

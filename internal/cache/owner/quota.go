@@ -11,10 +11,12 @@ import (
 // A tenant at its quota makes room among its own chunks, in an order of its own. When the whole place is full, its one ranking decides.
 
 const (
-	// The configured policy takes up to a megabyte, so only this many orders of unnamed tenants get it.
-	maxLearning = 64
+	// The configured policy takes up to a megabyte, so only this many orders of unnamed tenants get it, and one more for so much RAM.
+	baseLearning, bytesPerLearning = 64, 128 << 20
 	// maxMoved bounds the chunks that change their policy in one hold of the mutex.
 	maxMoved = 1 << 16
+	// promptChunks of them are taken for one request.
+	promptChunks = 16
 )
 
 var (
@@ -26,19 +28,20 @@ func (s *tenants) newOrder(place int, p policy.Policy) *ranking {
 	return &ranking{owner: s.owner, policy: p, place: place, number: rankings + place}
 }
 
-// promote gives an unnamed tenant the configured policy, if one is left. The first half go to whoever comes, since
+// promote gives an unnamed tenant the configured policy, if one is left. The first few go to whoever comes, since
 // a policy learns best from the start. The rest are for those with a sixteenth of their quota, among many small ones.
 func (s *tenants) promote(a *account, place int) {
 	k := a.orders[place]
 	used, quota := [rankings]int64{a.ramBytes, a.diskBytes}[place], [rankings]int64{a.RAMBytes, a.DiskBytes}[place]
-	if k.settled || a.lasting() || s.learning == maxLearning || s.learning >= maxLearning/2 && used < quota/16 || k.policy.Len() > maxMoved {
+	most := baseLearning + int(s.owner.config.RAMBytes/bytesPerLearning)
+	if k.settled || a.lasting() || k.asideCount > 0 || s.learning == most || s.learning >= baseLearning/2 && used < quota/16 || k.policy.Len() > maxMoved {
 		return
 	}
 	next := s.owner.config.newPolicy()
 	for k.policy.Len() > 0 {
-		ref, _ := k.policy.Evict(func(uint32) bool { return true }) // None is aside yet.
+		ref, _ := k.policy.Evict(func(uint32) bool { return true }) // None is aside.
 		e := s.owner.index.at(ref)
-		*k.handle(e) = next.Add(policy.Chunk{Ref: ref, ID: s.owner.index.hashOf(e)})
+		*k.handle(e) = next.Add(policy.Chunk{Ref: ref, ID: s.owner.index.hashOf(e), Along: next.Len()%promptChunks > 0})
 	}
 	s.rings.Free(k.policy)
 	k.policy, k.settled = next, true
@@ -47,7 +50,6 @@ func (s *tenants) promote(a *account, place int) {
 
 // victim returns the least valuable of the account's entries in a place, or nil.
 func (a *account) victim(place int, wanted func(*entry) bool) *entry {
-	a.orders[place].settled = true
 	return a.orders[place].victim(wanted)
 }
 

@@ -23,7 +23,7 @@ type ranking struct {
 	place, number int
 	// asideCount is how many entries are aside.
 	asideCount int
-	// settled says that a tenant's own order keeps its policy: it has been promoted, or asked for a victim.
+	// settled says that a tenant's own order has been promoted.
 	settled bool
 	// run is scratch space for the handles of one lookup.
 	run []policy.Handle
@@ -71,10 +71,15 @@ func (k *ranking) knows(e *entry) bool { return *k.handle(e) != policy.None }
 
 // enrol tells the policy of an entry, unless it knows it already.
 func (k *ranking) enrol(e *entry, s *shelf, parentKey *proto.Key) {
+	k.enrolAlong(e, s, parentKey, false)
+}
+
+func (k *ranking) enrolAlong(e *entry, s *shelf, parentKey *proto.Key, along bool) {
 	if k.knows(e) {
 		return
 	}
-	newcomer := policy.Chunk{Ref: e.ref, ID: k.owner.index.hash(s, &e.key)}
+	own := k.within(e)
+	newcomer := policy.Chunk{Ref: e.ref, ID: k.owner.index.hash(s, &e.key), Along: along, Apart: own != nil}
 	if *parentKey != (proto.Key{}) {
 		if parent := k.owner.index.find(s, parentKey); parent != nil {
 			newcomer.Parent = *k.handle(parent)
@@ -82,9 +87,9 @@ func (k *ranking) enrol(e *entry, s *shelf, parentKey *proto.Key) {
 		newcomer.Orphan = newcomer.Parent == policy.None && !k.inOtherSplit(s, parentKey)
 	}
 	*k.handle(e) = k.policy.Add(newcomer)
-	if own := k.within(e); own != nil {
+	if own != nil {
 		k.owner.tenants.promote(k.owner.tenants.of(e), k.place)
-		own.enrol(e, s, parentKey)
+		own.enrolAlong(e, s, parentKey, along)
 	}
 }
 

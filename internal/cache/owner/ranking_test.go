@@ -98,3 +98,16 @@ func TestTheCoreTakesNothingFromTheMachine(t *testing.T) {
 		}
 	}
 }
+
+func TestMoreRAMLetsMoreTenantsLearn(t *testing.T) {
+	const tenants = baseLearning + 4
+	o := testutil.Must(Open(t.Context(), Config{Arena: arena.OnHeap(2 * bytesPerLearning), DefaultQuota: proto.Quota{RAMBytes: 2 * proto.PageBytes}}))(t)
+	defer o.Close(t.Context())
+	c := o.Connect()
+	for n := range 4 * tenants {
+		part := proto.Part{Shelf: proto.Shelf{Ranks: 1, Tenant: proto.Tenant{1, byte(n / 4)}}, Key: keyOf(n)}
+		testutil.Check(t, c.Begin(proto.Batch{Store: true, Requests: []proto.Request{{Lease: uint64(n), Part: part, Bytes: proto.PageBytes}}}, func(proto.Grant) {}))
+		testutil.Check(t, c.End(t.Context(), []proto.Ending{{Lease: uint64(n), Moved: true}}))
+	}
+	testutil.Equal(t, "tenants with the configured policy", o.tenants.learning, baseLearning+2)
+}

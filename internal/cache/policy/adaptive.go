@@ -37,10 +37,13 @@ func (a *adaptive) Add(c Chunk) Handle {
 	} else if sameRequest {
 		before = a.tipProfile
 	}
-	if !sameRequest {
+	if !sameRequest && !c.Along {
 		a.tick()
 	}
 	n := node{stamp: a.census.now, tag: max(uint32(c.ID^c.ID>>32), 1), ref: c.Ref, profile: before.child(), orphan: orphan}
+	if c.Apart {
+		n.profile, a.hazards.classes = n.profile|apart, classes
+	}
 	if g, ok := a.history.take(n.tag); ok {
 		n.profile = g.profile().reused()
 		a.countReuse(use{g.stamp(n.stamp), g.profile()}, n.profile, 1, false)
@@ -163,7 +166,7 @@ func (a *adaptive) tick() {
 	case step == 0:
 		a.hazards.pool(appraisalTicks)
 		a.doubt = a.ledger.doubt(appraisalTicks)
-	case step <= classes:
+	case step <= a.hazards.classes:
 		a.hazards.appraise(step-1, a.doubt)
 	}
 }

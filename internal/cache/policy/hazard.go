@@ -1,6 +1,9 @@
 package policy
 
-import "math"
+import (
+	"cmp"
+	"math"
+)
 
 // Ages are learned in bands, two to each doubling.
 const (
@@ -48,8 +51,10 @@ type worth struct{ low, high float32 }
 type hazards struct {
 	seen  [classes][bands]tally
 	worth [classes][bands + 1]worth
-	// pooled is each band over all classes: what a class is taken to be until it shows otherwise.
-	pooled [bands]struct{ rate, eventSize float64 }
+	// pooled is each band over all classes of a bank: what a class is taken to be until it shows otherwise.
+	pooled [classes / bankClasses][bands]struct{ rate, eventSize float64 }
+	// classes is how many are in use.
+	classes int
 	// reach is the number of bands worth appraising: those that chunks have come to, and two more.
 	reach int
 	// event is the latest tally that this tick added to, and by how much.
@@ -60,6 +65,7 @@ type hazards struct {
 }
 
 func (h *hazards) init() {
+	h.classes = bankClasses
 	for class := range h.worth {
 		for band := range bands {
 			h.worth[class][band].high = math.MaxFloat32
@@ -69,7 +75,7 @@ func (h *hazards) init() {
 
 func (h *hazards) waited(age int, c *cohort, ticks float64) {
 	band := bandOf(age)
-	for class, n := range &c.byClass {
+	for class, n := range c.byClass[:h.classes] {
 		h.seen[class][band].waited += float64(n) * ticks
 	}
 }
@@ -92,25 +98,34 @@ func (h *hazards) reused(class uint8, age int, chunks float64) {
 
 // pool sums each band over the classes, and lets the evidence fade by some ticks.
 func (h *hazards) pool(ticks float64) {
+	reach := 0
+	for bank := range h.classes / bankClasses {
+		reach = max(reach, h.poolBank(bank, ticks))
+	}
+	h.reach = cmp.Or(reach, h.reach)
+}
+
+func (h *hazards) poolBank(bank int, ticks float64) (reach int) {
 	const floor = 1e-30 // keeps what has faded clear of slow subnormal numbers
 	rate := 1.0
 	for band := range bands {
 		keep := fade(band, ticks)
 		var all tally
-		for class := range h.seen {
-			t := &h.seen[class][band]
+		for class := range bankClasses {
+			t := &h.seen[bank*bankClasses+class][band]
 			all = tally{all.waited + t.waited, all.reuses + t.reuses, all.variance + t.variance}
 			*t = tally{t.waited*keep + floor, t.reuses*keep + floor, t.variance*keep + floor}
 		}
 		if all.waited >= 1 {
 			rate = (all.reuses + 0.5) / (all.waited + bandTicks(band))
-			h.reach = min(band+3, bands)
+			reach = min(band+3, bands)
 		} else {
 			rate /= math.Sqrt2 // an age not yet seen: twice as old is half as likely, as LRU would have it
 		}
-		h.pooled[band].rate = rate
-		h.pooled[band].eventSize = (all.variance + 1) / (all.reuses + 1)
+		h.pooled[bank][band].rate = rate
+		h.pooled[bank][band].eventSize = (all.variance + 1) / (all.reuses + 1)
 	}
+	return reach
 }
 
 // appraise works out a class's worth at each age, to within doubt standard errors. The worth
@@ -118,14 +133,15 @@ func (h *hazards) pool(ticks float64) {
 // might be kept (its Gittins index), so a chunk whose reuse is yet to peak is valued for that.
 func (h *hazards) appraise(class int, doubt float64) {
 	var hit, wait [bands]float64 // expected of a chunk that enters the band
+	pooled := &h.pooled[class/bankClasses]
 	for band, t := range h.seen[class][:h.reach] {
-		prior := h.pooled[band] // weighs as much as one event
+		prior := pooled[band] // weighs as much as one event
 		rate := (t.reuses + prior.eventSize) / (t.waited + prior.eventSize/prior.rate)
 		hit[band] = -math.Expm1(-rate * bandTicks(band))
 		wait[band] = hit[band] / rate
 	}
 	for band := range h.reach {
-		size := h.pooled[band].eventSize
+		size := pooled[band].eventSize
 		reuses, variance := size, size*size
 		var hits, waits, best, low, high float64
 		for later, alive := band, 1.0; later < h.reach && alive > 1e-3; later++ {

@@ -98,6 +98,14 @@ func (l *lru) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
 	return 0, false
 }
 
+func (l *lru) Drain(yield func(ref uint32) bool) {
+	for more := true; more; {
+		var ref uint32
+		ref, more = l.Evict(func(uint32) bool { return true })
+		more = more && yield(ref)
+	}
+}
+
 func (l *lru) Restore(h Handle) {
 	if l.holds(h) && l.nodes.at(h).aside {
 		l.nodes.at(h).aside = false

@@ -19,6 +19,10 @@ type Chunk struct {
 	// Orphan says that there is a chunk before this one, but not in this tier.
 	// An orphan, and whatever follows it, is the first to go.
 	Orphan bool
+	// Along says that it is of the same request as the last one, though not its child.
+	Along bool
+	// Apart puts it among the chunks that something else evicts too, as a quota does. Their fate is no lesson about the others'.
+	Apart bool
 }
 
 // A Policy orders the chunks of one tier. It knows no capacity: the caller adds
@@ -39,6 +43,8 @@ type Policy interface {
 	Remove(Handle)
 	// Forget is Remove that remembers nothing of the chunk, and so learns nothing from its return.
 	Forget(Handle)
+	// Drain removes and yields those that are not aside, the least valuable first.
+	Drain(yield func(ref uint32) bool)
 	// Len and Inspect are for checking a caller's books.
 	Len() int
 	Inspect(Handle) (ref uint32, aside, known bool)

@@ -2,21 +2,33 @@ package policy
 
 import "math"
 
-// Evict takes an inner chunk only when every leaf has been set aside, and then the nearest to one of them.
 func (a *adaptive) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
-	for {
-		h := a.cheapestLeaf()
-		if exposed := &a.queues[exposedQueue]; h == None && exposed.len > 0 {
-			h = *exposed.at(0)
-		} else if h == None {
-			return 0, false
-		}
+	for h := a.cheapest(); h != None; h = a.cheapest() {
 		if ref := a.nodes.at(h).ref; mayGo(ref) {
 			a.Remove(h)
 			return ref, true
 		}
 		a.setAside(h)
 	}
+	return 0, false
+}
+
+func (a *adaptive) Drain(yield func(ref uint32) bool) {
+	for h := a.cheapest(); h != None; h = a.cheapest() {
+		ref := a.nodes.at(h).ref
+		if a.Forget(h); !yield(ref) {
+			return
+		}
+	}
+}
+
+// cheapest returns an inner chunk only when every leaf has been set aside, and then the nearest to one of them.
+func (a *adaptive) cheapest() Handle {
+	h := a.cheapestLeaf()
+	if exposed := &a.queues[exposedQueue]; h == None && exposed.len > 0 {
+		return *exposed.at(0)
+	}
+	return h
 }
 
 func (a *adaptive) Restore(h Handle) {
@@ -43,7 +55,7 @@ func (a *adaptive) cheapestLeaf() Handle {
 	}
 	oldest := candidate{stamp: math.MaxInt64}
 	cheapest := candidate{worth: worth{high: math.MaxFloat32}}
-	for class := range classes {
+	for class := range a.hazards.classes {
 		if a.queues[class].len == 0 {
 			continue
 		}

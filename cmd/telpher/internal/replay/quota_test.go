@@ -40,13 +40,17 @@ func (g *guest) ask(ids []uint64) {
 
 // hitsAmong has tenants take turns with their requests, in room for so many chunks. After each turn, tenant 9 stores flood new
 // chunks. It asks for those of its last turn again first, since the policy by itself gives up what is never reused.
-func hitsAmong(t testing.TB, config owner.Config, chunks int64, flood int, requests ...[]trace.Request) (hits []int) {
+// A crowd of further tenants has stored a chunk each before all that.
+func hitsAmong(t testing.TB, config owner.Config, chunks int64, flood, crowd int, requests ...[]trace.Request) (hits []int) {
 	config.Arena = arena.OnHeap(chunks * proto.PageBytes)
 	o := testutil.Must(owner.Open(t.Context(), config))(t)
 	defer o.Close(t.Context())
 	guests, flooder := make([]guest, len(requests)), guest{TB: t, client: o.Connect(), tenant: proto.Tenant{9}}
 	for i := range guests {
 		guests[i] = guest{TB: t, client: flooder.client, tenant: proto.Tenant{byte(1 + i)}}
+	}
+	for i := range crowd {
+		(&guest{TB: t, client: flooder.client, tenant: proto.Tenant{0xff, byte(i)}}).ask([]uint64{0})
 	}
 	fresh, next := make([]uint64, flood), uint64(0)
 	for turn := range requests[0] {
@@ -66,11 +70,11 @@ func hitsAmong(t testing.TB, config owner.Config, chunks int64, flood int, reque
 }
 
 // isolation returns the least share that two tenants keep beside a flood, of the hits that each has in a cache of its quota's size.
-func isolation(t testing.TB, config owner.Config, share int64, first, second []trace.Request) (least float64) {
+func isolation(t testing.TB, config owner.Config, share int64, crowd int, first, second []trace.Request) (least float64) {
 	least = 2
-	together := hitsAmong(t, config, 3*share, 100, first, second)
+	together := hitsAmong(t, config, 3*share+int64(crowd), 100, crowd, first, second)
 	for i, requests := range [][]trace.Request{first, second} {
-		least = min(least, float64(together[i])/float64(hitsAmong(t, owner.Config{}, share, 0, requests)[0]))
+		least = min(least, float64(together[i])/float64(hitsAmong(t, owner.Config{}, share, 0, 0, requests)[0]))
 	}
 	return least
 }
@@ -91,10 +95,19 @@ func TestQuotasKeepAFloodFromOthers(t *testing.T) {
 	delete(configs, "only the flood")             // That promises the others nothing against each other.
 	configs["none"] = owner.Config{Policy: "lru"} // The default policy partly sees through this flood.
 	for name, config := range configs {
-		kept := isolation(t, config, share, workload.Agents(1, requests, 8, 100), workload.Documents(2, requests, 100, 40))
+		kept := isolation(t, config, share, 0, workload.Agents(1, requests, 8, 100), workload.Documents(2, requests, 100, 40))
 		if t.Logf("%s: %.3f", name, kept); kept >= 0.95 == (name == "none") {
 			t.Errorf("with quotas for %s, the others keep %.3f of their hits", name, kept)
 		}
+	}
+}
+
+func TestAFloodWithAQuotaTeachesThePolicyNothingAboutOthers(t *testing.T) {
+	const share = 5000
+	requests := conversations(t, 12000)[6000:9000]
+	beside := hitsAmong(t, quotas(share)["only the flood"], 2*share, 100, 0, requests)[0]
+	if alone := hitsAmong(t, owner.Config{}, share, 0, 0, requests)[0]; beside < alone {
+		t.Errorf("%d hits beside the flood, and %d alone in the room that it leaves", beside, alone)
 	}
 }
 
@@ -105,9 +118,14 @@ func BenchmarkIsolation(b *testing.B) {
 		for name, config := range quotas(share) {
 			b.Run(fmt.Sprintf("%d/%s", share, name), func(b *testing.B) {
 				for b.Loop() {
-					b.ReportMetric(isolation(b, config, share, all[:6000], all[6000:]), "kept")
+					b.ReportMetric(isolation(b, config, share, 0, all[:6000], all[6000:]), "kept")
 				}
 			})
 		}
+		b.Run(fmt.Sprintf("%d/default after a crowd", share), func(b *testing.B) {
+			for b.Loop() {
+				b.ReportMetric(isolation(b, quotas(share)["default"], share, 100, all[:6000], all[6000:]), "kept")
+			}
+		})
 	}
 }
