@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -23,8 +24,13 @@ func (c *forgetCommand) Run(ctx context.Context, out *output) error {
 		return err
 	}
 	return c.use(ctx, func(cache *kvcache.Cache) error {
+		if err := c.checkTenant(ctx, cache, of); err != nil {
+			return err
+		}
 		erased, failure := cache.Forget(ctx, kvcache.Erasure{Selection: of, All: c.All && !c.Expired, Expired: c.Expired, ThisHost: c.ThisHost})
-		if failure != nil && len(erased.Unreached) == 0 {
+		if errors.Is(failure, kvcache.ErrInvalid) {
+			return failure
+		} else if failure != nil && len(erased.Unreached) == 0 {
 			return fmt.Errorf("the erasure may not be complete, so repeat it: %w", failure)
 		} else if failure == nil && erased.Chunks == 0 && !c.All && !c.Expired {
 			fmt.Fprintln(os.Stderr, "telpher: no chunk had that name. `telpher status` lists the models and tenants.")

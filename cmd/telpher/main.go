@@ -52,6 +52,7 @@ func newParser(line *commandLine) *kong.Kong {
 		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
 		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
 		kong.Vars{"paths": transferbench.PathNames(), "memories": transferbench.MemoryNames},
+		readWith(readDuration), readWith(readDate),
 		kong.PostBuild(readStrictly), kong.PostBuild(relaxSocket), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"time"
 
 	"github.com/telpher-io/telpher/kvcache"
@@ -13,8 +14,8 @@ import (
 
 type pinCommand struct {
 	KeyedFlags
-	For    time.Duration `nonzero:"" xor:"time" required:"" placeholder:"TIME" help:"How long to keep what this host has of them now, such as 24h."`
-	Until  time.Time     `xor:"time" required:"" placeholder:"DATE" help:"Until when, such as 2030-01-31T18:00:00Z."`
+	For    time.Duration `nonzero:"" xor:"time" required:"" placeholder:"TIME" help:"How long to keep what this host has of them now, such as 24h or 7d."`
+	Until  time.Time     `xor:"time" required:"" placeholder:"DATE" help:"Until when, such as 2030-01-31 in this host's zone, or 2030-01-31T18:00:00Z."`
 	Remove bool          `xor:"time" required:"" help:"End their pins."`
 }
 
@@ -30,6 +31,9 @@ func (c *pinCommand) Run(ctx context.Context, out *output) error {
 		return usagef("that time has passed: --remove ends pins")
 	}
 	return c.use(ctx, func(cache *kvcache.Cache) error {
+		if err := c.checkTenant(ctx, cache, of); err != nil {
+			return err
+		}
 		tally, err := cache.Pin(ctx, of, duration)
 		if err != nil {
 			return err
@@ -50,7 +54,15 @@ func (c *prefetchCommand) Run(ctx context.Context, out *output) error {
 		return err
 	}
 	return c.use(ctx, func(cache *kvcache.Cache) error {
+		if err := c.checkTenant(ctx, cache, of); err != nil {
+			return err
+		}
 		tally, failure := cache.Prefetch(ctx, of)
+		if errors.Is(failure, kvcache.ErrInvalid) {
+			return failure
+		} else if failure == nil && tally == (kvcache.Tally{}) {
+			fmt.Fprintln(os.Stderr, "telpher: no tier has such a chunk. `telpher status` lists the models and tenants.")
+		}
 		return cmp.Or(failure, out.report(tally, func(w io.Writer) {
 			fmt.Fprintf(w, "chunks in RAM\t%d\nsize\t%v\n", tally.Chunks, byteSize(tally.Bytes))
 			if tally.Absent > 0 {

@@ -5,6 +5,8 @@ import (
 	"context"
 	"encoding/hex"
 	"fmt"
+	"io"
+	"io/fs"
 	"log/slog"
 	"net"
 	"net/url"
@@ -23,7 +25,7 @@ import (
 
 // ServerFlag is that of the commands which steer a running server.
 type ServerFlag struct {
-	Server string `env:"TELPHER_SOCKET" path:"file" placeholder:"SOCKET" help:"The server's socket. Default: that of the one server which this user's engines have started."`
+	Server string `env:"TELPHER_SOCKET" aliases:"socket" path:"file" placeholder:"SOCKET" help:"The server's socket. Default: that of the one server which this user's engines have started."`
 }
 
 // socket returns the one to use.
@@ -52,6 +54,9 @@ func (f ServerFlag) use(ctx context.Context, work func(*kvcache.Cache) error) er
 	path, err := f.socket(ctx)
 	if err != nil {
 		return err
+	}
+	if info, err := os.Stat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
+		return usagef("%s is no socket: give the server's, which its log names, or leave --server out", asText(path))
 	}
 	// As a URL, since the path has been expanded already.
 	cache, err := kvcache.Open(ctx, kvcache.Options{Server: (&url.URL{Scheme: "file", Path: path}).String(), Logger: slog.New(slog.DiscardHandler)})
@@ -89,6 +94,23 @@ func (f SelectionFlags) selection(narrowed bool) (of kvcache.Selection, err erro
 	return of, err
 }
 
+// checkTenant refuses a name that is no tenant's here, but is what status shows of one. It would select nothing, and seem to have worked.
+func (f SelectionFlags) checkTenant(ctx context.Context, cache *kvcache.Cache, of kvcache.Selection) error {
+	if of.Tenant == nil || strings.HasPrefix(f.Tenant, tagPrefix) {
+		return nil
+	}
+	status, err := cache.Status(ctx)
+	if err != nil || slices.ContainsFunc(status.Tenants, func(t proto.TenantStatus) bool { return t.Tenant == of.Tenant.String() }) {
+		return err
+	}
+	for _, t := range status.Tenants {
+		if kvcache.TenantOf(t.Tenant) == *of.Tenant || t.Label != "" && kvcache.TenantOf(t.Label) == *of.Tenant {
+			return usagef("--tenant takes a name or a salt, and that is a label or a tag: give %s%s for its tenant, or %[1]s%[3]s if it is a salt too", tagPrefix, t.Tenant, of.Tenant)
+		}
+	}
+	return nil
+}
+
 // KeyedFlags may name the chunks' keys too.
 type KeyedFlags struct {
 	ServerFlag
@@ -104,23 +126,27 @@ func (f KeyedFlags) selection() (kvcache.Selection, error) {
 	return of, err
 }
 
+func asUTF8(text io.Reader) io.Reader {
+	return transform.NewReader(text, unicode.BOMOverride(transform.Nop))
+}
+
 func readKeys(path string) (keys []kvcache.Key, err error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, usageError{err}
 	}
 	defer file.Close()
-	lines := bufio.NewScanner(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
+	lines := bufio.NewScanner(asUTF8(file))
 	for number := 1; lines.Scan(); number++ {
-		text := strings.TrimSpace(lines.Text())
-		switch b, err := hex.DecodeString(text); {
-		case text == "":
-		case err != nil || len(b) != len(kvcache.Key{}):
-			return nil, usagef("%s, line %d: want a key of 64 hexadecimal digits", path, number)
-		case len(keys) == proto.MaxLookupKeys:
-			return nil, usagef("%s has more than %d keys", path, proto.MaxLookupKeys)
-		default:
-			keys = append(keys, kvcache.Key(b))
+		for text := range strings.FieldsSeq(lines.Text()) {
+			switch b, err := hex.DecodeString(text); {
+			case err != nil || len(b) != len(kvcache.Key{}):
+				return nil, usagef("%s, line %d: want a key of 64 hexadecimal digits", path, number)
+			case len(keys) == proto.MaxLookupKeys:
+				return nil, usagef("%s has more than %d keys", path, proto.MaxLookupKeys)
+			default:
+				keys = append(keys, kvcache.Key(b))
+			}
 		}
 	}
 	if err := lines.Err(); err != nil {

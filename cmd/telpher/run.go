@@ -27,7 +27,7 @@ const exitNotFound = 127
 type runCommand struct {
 	Serve   serveCommand `embed:""`
 	Server  string       `path:"file" placeholder:"SOCKET" help:"Use a server that is run elsewhere, and start none."`
-	Command []string     `arg:"" help:"After --, the engine's command, such as: vllm serve MODEL."`
+	Command []string     `arg:"" optional:"" help:"After --, the engine's command, such as: vllm serve MODEL."`
 }
 
 // An exitStatus ends the program without a further word.
@@ -57,6 +57,9 @@ func (c *runCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	log, err := logging.FromEnv(slog.LevelInfo)
 	if err != nil {
 		return usageError{err}
+	}
+	if len(c.Command) == 0 {
+		return usagef("give the engine's command after --, as in: telpher run --dir DIR -- vllm serve MODEL")
 	}
 	engine, err := launch.Recognize(c.Command)
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"io"
 	"os"
 	"strings"
-	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/kvcache"
@@ -31,11 +30,11 @@ func readTenant(text string) (kvcache.Tenant, error) {
 // readSecretTenant also takes - for standard input, since other users can read a command line.
 func readSecretTenant(text string) (kvcache.Tenant, error) {
 	if text == "-" {
-		b, err := io.ReadAll(io.LimitReader(os.Stdin, maxSaltBytes+1))
+		b, err := io.ReadAll(io.LimitReader(asUTF8(os.Stdin), maxSaltBytes+1))
 		if err != nil {
 			return kvcache.Tenant{}, err
 		}
-		if text = strings.TrimRight(strings.TrimPrefix(string(b), "\uFEFF"), "\r\n"); len(b) > maxSaltBytes || strings.Contains(text, "\n") {
+		if text = strings.TrimRight(string(b), "\r\n"); len(b) > maxSaltBytes || strings.ContainsAny(text, "\r\n") {
 			return kvcache.Tenant{}, usagef("--tenant -: want one line on standard input, of %v at most", byteSize(maxSaltBytes))
 		}
 	}
@@ -79,8 +78,8 @@ func readQuota(value string) (tenant *kvcache.Tenant, q kvcache.Quota, err error
 		case "disk":
 			q.DiskBytes, err = readQuotaSize(name, text)
 		case "ttl":
-			if q.TTL, err = time.ParseDuration(text); err != nil || q.TTL == 0 {
-				err = usagef("ttl=%q is not a time such as 90m or 168h", text)
+			if q.TTL, err = readDuration(text); err != nil || q.TTL == 0 {
+				err = usagef("ttl=%q is not a time such as 90m, 24h or 7d", text)
 			}
 		case "label":
 			q.Label = text
