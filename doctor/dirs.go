@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,6 +19,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/sys/mounts"
 	"github.com/telpher-io/telpher/internal/units"
 )
 
@@ -36,11 +36,9 @@ type place struct {
 	shared bool
 	// nearest is the deepest folder of its path that exists, and path the whole without links.
 	nearest, path string
-	mount         mount
+	mount         mounts.Entry
 	space         vfs.Space
 }
-
-type mount struct{ source, point, kind string }
 
 func (e *examination) checkDirs(keysKnown bool) {
 	var places, drives []*place
@@ -80,34 +78,21 @@ func (p *place) locate() (err error) {
 	return err
 }
 
-// mountOf returns the deepest and latest entry that has the path, in a table of fstab's form.
-func (h host) mountOf(table, path string) (found mount) {
-	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`).Replace
-	for line := range strings.Lines(h.read(table)) {
-		if words := strings.Fields(line); len(words) >= 3 && words[0][0] != '#' {
-			m := mount{unescape(words[0]), filepath.Clean(unescape(words[1])), words[2]}
-			if strings.HasPrefix(path+"/", strings.TrimSuffix(m.point, "/")+"/") && len(m.point) >= len(found.point) {
-				found = m
-			}
-		}
-	}
-	return found
-}
-
 func (e *examination) checkMount(p *place) Check {
 	if err := p.locate(); err != nil {
 		return fail("Mend the path or its mount, or let this user enter it.", "%v", err)
 	}
-	p.mount = e.host.mountOf("proc/self/mounts", p.path)
-	detail := fmt.Sprintf("%s at %s, with %s free of %s", p.mount.kind, p.mount.point, units.Size(p.space.FreeBytes), units.Size(p.space.TotalBytes))
-	switch planned := e.host.mountOf("etc/fstab", p.path); {
-	case len(planned.point) > max(len(p.mount.point), 1):
-		return fail("Mount it, or the cache fills the file system below.", "/etc/fstab has a file system at %s, which is not mounted", planned.point)
-	case p.mount.kind == "tmpfs" || p.mount.kind == "ramfs":
+	mounted := e.host.read("proc/self/mounts")
+	p.mount = mounts.Of(mounted, p.path)
+	detail := fmt.Sprintf("%s at %s, with %s free of %s", p.mount.Kind, p.mount.Point, units.Size(p.space.FreeBytes), units.Size(p.space.TotalBytes))
+	switch missing := mounts.Missing(e.host.read("etc/fstab"), mounted, p.path); {
+	case missing != "":
+		return fail("Mount it, or the cache fills the file system below.", "/etc/fstab has a file system at %s, which is not mounted", missing)
+	case p.mount.Kind == "tmpfs" || p.mount.Kind == "ramfs":
 		return fail("Name a directory on a drive, and give that memory to --ram.", "it is in memory: %s", detail)
-	case p.mount.kind == "overlay":
+	case p.mount.Kind == "overlay":
 		return fail("Mount a volume there.", "it is in the container's own layer, and goes with that: %s", detail)
-	case !p.shared && slices.Contains([]string{"nfs", "nfs4", "cifs", "smb3", "lustre", "ceph", "gpfs", "beegfs"}, p.mount.kind):
+	case !p.shared && slices.Contains([]string{"nfs", "nfs4", "cifs", "smb3", "lustre", "ceph", "gpfs", "beegfs"}, p.mount.Kind):
 		return fail("Give it as --shared-dir, which several hosts can use at once.", "it is on the network: %s", detail)
 	}
 	return pass("%s", detail)
@@ -192,8 +177,8 @@ func (e *examination) checkCapacity(drives []*place) Check {
 	var total int64
 	counted := map[string]bool{}
 	for _, p := range drives {
-		if !counted[p.mount.source] {
-			counted[p.mount.source], total = true, total+p.space.TotalBytes
+		if !counted[p.mount.Source] {
+			counted[p.mount.Source], total = true, total+p.space.TotalBytes
 		}
 	}
 	if e.Cache.CapacityBytes > total {

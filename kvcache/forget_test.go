@@ -44,7 +44,7 @@ func TestNoPendingWriteBringsAForgottenChunkBack(t *testing.T) {
 		testutil.Check(s, <-done)
 		s.flush()
 		testutil.Equal(s, "the next lookup", e.tiers(keys), "nnnn")
-		testutil.Equal(s, "files", len(s.usage().Files), 0)
+		testutil.Equal(s, "files but the tombstone and its mark", len(s.usage().Files)-2, 0)
 		testutil.Equal(s, "bytes in RAM", s.stats().RAMBytes, 0)
 	})
 }

@@ -27,7 +27,7 @@ type engine struct {
 	keys      []kvcache.Key
 }
 
-func startEngine(t *testing.T, path string, chunks int, chunkBytes int64) *engine {
+func startEngine(t testing.TB, path string, chunks int, chunkBytes int64) *engine {
 	e := &engine{TB: t}
 	tensor := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, int64(chunks)*chunkBytes))(t)
 	e.cache = testutil.Must(kvcache.Open(t.Context(), kvcache.Options{Server: path, Logger: slog.New(slog.DiscardHandler)}))(t)
@@ -60,7 +60,7 @@ func (e *engine) wantHits(ramBytes int64, since time.Time) {
 	testutil.WantBytes(e, e.blocks, testutil.RandomBytes(1, len(e.blocks)))
 }
 
-func startServing(t *testing.T, command serveCommand) (ended <-chan error) {
+func startServing(t testing.TB, command serveCommand) (ended <-chan error) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(t.Context()))
 	result, done := make(chan error, 1), make(chan struct{})
 	go func() {
@@ -114,4 +114,28 @@ func TestAServerWithBrokenDirectoriesGoesOnAfterItsSuccessorFails(t *testing.T) 
 	after := testutil.Must(e.cache.Stats(t.Context()))(t)
 	testutil.Equal(t, "directories down", after.DirsDown, 1)
 	testutil.Equal(t, "the capacity", after.DiskCapacityBytes, before.DiskCapacityBytes)
+}
+
+// BenchmarkReplace is the time from the start of a successor until a client that looks up every millisecond hits in it.
+func BenchmarkReplace(b *testing.B) {
+	command := serveCommand{Socket: servertest.SocketPath(b), RAM: 2 << 30, Dir: []string{b.TempDir()}, Replace: true}
+	ended := startServing(b, command)
+	testutil.Eventually(b, "the server", func() bool {
+		return ServerFlag{command.Socket}.use(b.Context(), func(*kvcache.Cache) error { return nil }) == nil
+	})
+	e := startEngine(b, command.Socket, 30_000, 4<<10)
+	testutil.Check(b, e.cache.Flush(b.Context()))
+	for b.Loop() {
+		command.Capacity += 1 << 30
+		next := startServing(b, command)
+		for hit := false; !hit; time.Sleep(time.Millisecond) {
+			stats, _ := e.cache.Stats(b.Context()) // It is down for a moment.
+			hit = stats.DiskCapacityBytes == int64(command.Capacity) && testutil.Must(e.namespace.Lookup(b.Context(), e.keys[:1], kvcache.LookupOptions{}))(b).Prefix == 1
+		}
+		b.StopTimer()
+		testutil.Check(b, <-ended)
+		ended = next
+		testutil.Eventually(b, "the index", func() bool { return testutil.Must(e.cache.Stats(b.Context()))(b).DirsIndexing == 0 })
+		b.StartTimer()
+	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/logging"
+	"github.com/telpher-io/telpher/internal/sys/mounts"
 )
 
 type serveCommand struct {
@@ -160,7 +161,7 @@ func (c *serveCommand) ownerConfig() owner.Config {
 	config := owner.Config{
 		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
 		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy, SharedDir: c.SharedDir, SharedCapacityBytes: int64(c.SharedCapacity),
-		TTL: c.TTL, Version: version,
+		TTL: c.TTL, Version: version, MissingMount: mounts.MissingHere,
 	}
 	if c.MinFree != nil {
 		config.MinFreeBytes = cmp.Or(int64(*c.MinFree), -1)

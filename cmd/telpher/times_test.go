@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -12,7 +13,7 @@ func TestTimesAsPeopleWriteThem(t *testing.T) {
 		testutil.Equal(t, text, testutil.Must(readDuration(text))(t), want)
 	}
 	for _, text := range []string{"24", "1d5", "1d-1h", "7 days", "999999d", "d"} {
-		testutil.WantError(t, testutil.ErrOf(readDuration(text)), nil, "such as 90m")
+		testutil.WantWords(t, fmt.Sprint(testutil.ErrOf(readDuration(text))), "such as 90m")
 	}
 	for text, want := range map[string]time.Time{
 		"2030-01-31": time.Date(2030, 1, 31, 0, 0, 0, 0, time.Local), "2030-01-31 18:00": time.Date(2030, 1, 31, 18, 0, 0, 0, time.Local),
@@ -20,5 +21,5 @@ func TestTimesAsPeopleWriteThem(t *testing.T) {
 	} {
 		testutil.Equal(t, text, testutil.Must(readDate(text))(t).Unix(), want.Unix())
 	}
-	testutil.WantError(t, testutil.ErrOf(readDate("01/02/2030")), nil, "such as 2030-01-31")
+	testutil.WantWords(t, fmt.Sprint(testutil.ErrOf(readDate("01/02/2030"))), "such as 2030-01-31")
 }

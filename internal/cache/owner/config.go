@@ -69,6 +69,8 @@ type Config struct {
 	Socket string
 	// Version is the server's release.
 	Version string
+	// MissingMount, if set, returns the point of a file system that a directory is meant to be on, but which is not mounted.
+	MissingMount func(dir string) string
 	// Predecessor, if set, leaves its arena's chunks to this owner, which serves nothing until Inherit.
 	Predecessor *Legacy
 	// Resuming says that these settings have served already. A tier that a first start would refuse as a mistake is then only down.

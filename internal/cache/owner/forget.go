@@ -156,6 +156,9 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	} else {
 		defer f.conclude(o.life, made)
 	}
+	if o.config.MissingMount != nil {
+		f.inEachTier(ctx, func(t *openTier) bool { return t.dir != nil && t.state != down && f.reaches(t) }, f.checkMount)
+	}
 	if f.Tenant != nil && *f.Tenant != (proto.Tenant{}) {
 		// The host that was asked counts for the tiers that all share.
 		f.inEachTier(ctx, func(t *openTier) bool { return t.state != down && f.reaches(t) && (t.dir != nil || linger == nil) }, f.countFormat1)
@@ -201,6 +204,16 @@ func (f *erasure) erase(ctx context.Context) {
 	if f.Reach == proto.Everywhere {
 		f.spread(ctx)
 	}
+}
+
+// checkMount is for a drive that was away at the start, whose place looks like any folder. No tombstone would reach it.
+func (f *erasure) checkMount(op *operation, t *openTier) error {
+	return op.call(func() error {
+		if point := f.owner.config.MissingMount(f.owner.config.Dirs[t.dir.number]); point != "" {
+			return fmt.Errorf("/etc/fstab has a file system at %s, which is not mounted", point)
+		}
+		return nil
+	})
 }
 
 func (f *erasure) reaches(t *openTier) bool {

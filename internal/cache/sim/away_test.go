@@ -11,6 +11,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
+	"github.com/telpher-io/telpher/internal/sys/mounts"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -111,6 +112,14 @@ func TestAnErasureReachesADriveThatWasLeftOut(t *testing.T) {
 		testutil.Equal(t, "the other drive has some", a.files(alice) > 0, true)
 		a.config.Dirs = both
 		testutil.Equal(t, "with both drives", a.reopen().tiers(gone), "nnnnnnnn")
+	})
+}
+
+func TestAnErasureListsADriveThatWasNeverMounted(t *testing.T) {
+	play(t, func(s scene) {
+		missing := func(dir string) string { return mounts.Missing("/dev/a /mnt/0 xfs", "/dev/b / ext4", dir) }
+		a := s.open(owner.Config{MissingMount: missing}, newDisk())
+		testutil.WantWords(t, strings.Join(a.erase(byTenant(alice)).Unreached, ""), "at /mnt/0, which is not mounted")
 	})
 }
 

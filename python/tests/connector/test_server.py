@@ -115,13 +115,12 @@ def kill(engine):
 
 
 def test_a_killed_server_comes_back(start, caplog):
-    caplog.set_level("INFO", "telpher")
     engine = start()
     engine.store()
     for _ in range(2):
         kill(engine)
         eventually(engine.hits)
-    eventually(lambda: caplog.text.count(f"Telpher has started a server at {engine.socket}") == 3)
+    eventually(lambda: caplog.text.count(f"Telpher's server at {engine.socket} had ended") == 2)
 
 
 def test_a_server_comes_back_as_its_successor_was(start, cache_dir):

@@ -139,7 +139,9 @@ func (s *Server) startAfresh(ctx context.Context) error {
 			err = s.spawn(ctx, fewer)
 		}
 	}
-	if err == nil {
+	if err == nil && s.Restarts {
+		s.Log.Warn(fmt.Sprintf("Telpher's server at %s had ended, so another has been started (process %d)", s.Socket, s.PID))
+	} else if err == nil {
 		s.Log.Info(fmt.Sprintf("Telpher has started a server at %s (process %d)", s.Socket, s.PID))
 	}
 	return err
@@ -241,7 +243,6 @@ func (s *Server) Keep(ctx context.Context) {
 			s.Log.Info("Telpher now looks after another server", "pid", successor, "socket", s.Socket)
 			continue
 		}
-		s.Log.Warn("Telpher's server has ended, so another is started", "socket", s.Socket)
 		if pause = min(2*pause, longestPause); time.Since(began) > pause {
 			pause = leastPause
 		}
