@@ -28,11 +28,12 @@ func (c *forgetCommand) Run(ctx context.Context, out *output) error {
 			return err
 		}
 		erased, failure := cache.Forget(ctx, kvcache.Erasure{Selection: of, All: c.All && !c.Expired, Expired: c.Expired, ThisHost: c.ThisHost})
-		if errors.Is(failure, kvcache.ErrInvalid) {
+		switch {
+		case errors.Is(failure, kvcache.ErrInvalid):
 			return failure
-		} else if failure != nil && len(erased.Unreached) == 0 {
+		case failure != nil && len(erased.Unreached) == 0:
 			return fmt.Errorf("the erasure may not be complete, so repeat it: %w", failure)
-		} else if failure == nil && erased.Chunks == 0 && !c.All && !c.Expired {
+		case failure == nil && erased.Chunks == 0 && !c.All && !c.Expired:
 			fmt.Fprintln(os.Stderr, "telpher: no chunk had that name. `telpher status` lists the models and tenants.")
 		}
 		return cmp.Or(failure, out.report(erased, func(w io.Writer) {

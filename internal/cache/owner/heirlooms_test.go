@@ -21,7 +21,7 @@ func TestHeirloomsComeBackWholeOrNotAtAll(t *testing.T) {
 	if !reflect.DeepEqual(decoded, list) {
 		t.Fatalf("got %+v", decoded)
 	}
-	for size := range len(encoded) {
+	for size := range encoded {
 		testutil.Equal(t, fmt.Sprint("the error for ", size, " bytes"), decoded.GobDecode(encoded[:size]), errHeirlooms)
 	}
 }
