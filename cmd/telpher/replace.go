@@ -18,7 +18,7 @@ func (s *serving) takeOver(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer t.Legacy.Arena.Release()
+	defer func() { go t.Legacy.Arena.Release() }() // Clients are waiting.
 	if err = s.startMonitor(ctx); err == nil {
 		err = s.open(ctx, t.Legacy)
 	}

@@ -4,7 +4,9 @@ import (
 	"context"
 	"log/slog"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -60,7 +62,7 @@ func (e *engine) wantHits(ramBytes int64, since time.Time) {
 	testutil.WantBytes(e, e.blocks, testutil.RandomBytes(1, len(e.blocks)))
 }
 
-func startServing(t testing.TB, command serveCommand) (ended <-chan error) {
+func startServing(t *testing.T, command serveCommand) (ended <-chan error) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(t.Context()))
 	result, done := make(chan error, 1), make(chan struct{})
 	go func() {
@@ -116,26 +118,36 @@ func TestAServerWithBrokenDirectoriesGoesOnAfterItsSuccessorFails(t *testing.T) 
 	testutil.Equal(t, "the capacity", after.DiskCapacityBytes, before.DiskCapacityBytes)
 }
 
-// BenchmarkReplace is the time from the start of a successor until a client that looks up every millisecond hits in it.
+// BenchmarkReplace is how long a client that looks up every millisecond goes without hits, with 30,000 chunks in RAM and in files.
 func BenchmarkReplace(b *testing.B) {
-	command := serveCommand{Socket: servertest.SocketPath(b), RAM: 2 << 30, Dir: []string{b.TempDir()}, Replace: true}
-	ended := startServing(b, command)
-	testutil.Eventually(b, "the server", func() bool {
-		return ServerFlag{command.Socket}.use(b.Context(), func(*kvcache.Cache) error { return nil }) == nil
-	})
-	e := startEngine(b, command.Socket, 30_000, 4<<10)
-	testutil.Check(b, e.cache.Flush(b.Context()))
-	for b.Loop() {
-		command.Capacity += 1 << 30
-		next := startServing(b, command)
-		for hit := false; !hit; time.Sleep(time.Millisecond) {
-			stats, _ := e.cache.Stats(b.Context()) // It is down for a moment.
-			hit = stats.DiskCapacityBytes == int64(command.Capacity) && testutil.Must(e.namespace.Lookup(b.Context(), e.keys[:1], kvcache.LookupOptions{}))(b).Prefix == 1
-		}
-		b.StopTimer()
-		testutil.Check(b, <-ended)
-		ended = next
-		testutil.Eventually(b, "the index", func() bool { return testutil.Must(e.cache.Stats(b.Context()))(b).DirsIndexing == 0 })
-		b.StartTimer()
+	path, dir := servertest.SocketPath(b), b.TempDir()
+	serve := func() *exec.Cmd {
+		server := exec.Command("telpher", "serve", "--replace", "--ram=2GiB", "--socket", path, "--dir", dir)
+		testutil.Check(b, server.Start())
+		b.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
+		return server
 	}
+	old := serve()
+	testutil.Eventually(b, "the server", func() bool {
+		return ServerFlag{path}.use(b.Context(), func(*kvcache.Cache) error { return nil }) == nil
+	})
+	e := startEngine(b, path, 30_000, 4<<10)
+	testutil.Check(b, e.cache.Flush(b.Context()))
+	await := func(hits int) time.Time {
+		for testutil.Must(e.namespace.Lookup(b.Context(), e.keys[:1], kvcache.LookupOptions{}))(b).Prefix != hits {
+			time.Sleep(time.Millisecond)
+		}
+		return time.Now()
+	}
+	var gaps []float64
+	for b.Loop() {
+		next := serve()
+		lost := await(0)
+		gaps = append(gaps, await(1).Sub(lost).Seconds())
+		testutil.Check(b, old.Wait())
+		old = next
+		testutil.Eventually(b, "the index", func() bool { return testutil.Must(e.cache.Stats(b.Context()))(b).DirsIndexing == 0 })
+	}
+	b.ReportMetric(slices.Min(gaps), "least-s")
+	b.ReportMetric(slices.Max(gaps), "most-s")
 }

@@ -20,6 +20,8 @@ const (
 	// An owner that is being replaced gives the granted leases this long to end, and its writes after that.
 	drainTime, flushTime = 200 * time.Millisecond, 100 * time.Millisecond
 	drainPoll            = time.Millisecond
+	// reconnectTime is left to the clients before the arena is warmed, which holds up whatever maps memory.
+	reconnectTime = 100 * time.Millisecond
 	// copiers is how many extents are copied at once.
 	copiers = 8
 	// heirloomAges is how many ages the inherited chunks are spread over. Each costs the policy as much as a request does.
@@ -230,7 +232,7 @@ func (o *Owner) Inherit() (kept int) {
 	}
 	o.pins.restore(legacy.Pins)
 	o.config.Predecessor, o.frozen = nil, false
-	o.warm() // Any earlier, it would keep the clients waiting.
+	o.warm(reconnectTime)
 	return len(chunks)
 }
 

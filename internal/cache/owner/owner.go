@@ -96,12 +96,18 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 		return nil, errors.Join(err, o.Close(ctx))
 	}
 	if config.Predecessor == nil {
-		o.warm()
+		o.warm(0)
 	}
 	return o, nil
 }
 
-func (o *Owner) warm() { o.spawn(func() { o.arena.WarmAll(o.life) }) }
+func (o *Owner) warm(delay time.Duration) {
+	o.spawn(func() {
+		if delay == 0 || sched.Sleep(o.life, o.scheduler, delay) == nil {
+			o.arena.WarmAll(o.life)
+		}
+	})
+}
 
 // Caps returns the sizes of the tiers.
 func (o *Owner) Caps() proto.Caps {
