@@ -4,7 +4,9 @@ import (
 	"context"
 	"log/slog"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -27,7 +29,7 @@ type engine struct {
 	keys      []kvcache.Key
 }
 
-func startEngine(t *testing.T, path string, chunks int, chunkBytes int64) *engine {
+func startEngine(t testing.TB, path string, chunks int, chunkBytes int64) *engine {
 	e := &engine{TB: t}
 	tensor := testutil.Must(devicetest.Open(t, "host").Alloc(device.Local, int64(chunks)*chunkBytes))(t)
 	e.cache = testutil.Must(kvcache.Open(t.Context(), kvcache.Options{Server: path, Logger: slog.New(slog.DiscardHandler)}))(t)
@@ -114,4 +116,38 @@ func TestAServerWithBrokenDirectoriesGoesOnAfterItsSuccessorFails(t *testing.T) 
 	after := testutil.Must(e.cache.Stats(t.Context()))(t)
 	testutil.Equal(t, "directories down", after.DirsDown, 1)
 	testutil.Equal(t, "the capacity", after.DiskCapacityBytes, before.DiskCapacityBytes)
+}
+
+// BenchmarkReplace is how long a client that looks up every millisecond goes without hits, with 30,000 chunks in RAM and in files.
+func BenchmarkReplace(b *testing.B) {
+	path, dir := servertest.SocketPath(b), b.TempDir()
+	serve := func() *exec.Cmd {
+		server := exec.Command("telpher", "serve", "--replace", "--ram=2GiB", "--socket", path, "--dir", dir)
+		testutil.Check(b, server.Start())
+		b.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
+		return server
+	}
+	old := serve()
+	testutil.Eventually(b, "the server", func() bool {
+		return ServerFlag{path}.use(b.Context(), func(*kvcache.Cache) error { return nil }) == nil
+	})
+	e := startEngine(b, path, 30_000, 4<<10)
+	testutil.Check(b, e.cache.Flush(b.Context()))
+	await := func(hits int) time.Time {
+		for testutil.Must(e.namespace.Lookup(b.Context(), e.keys[:1], kvcache.LookupOptions{}))(b).Prefix != hits {
+			time.Sleep(time.Millisecond)
+		}
+		return time.Now()
+	}
+	var gaps []float64
+	for b.Loop() {
+		next := serve()
+		lost := await(0)
+		gaps = append(gaps, await(1).Sub(lost).Seconds())
+		testutil.Check(b, old.Wait())
+		old = next
+		testutil.Eventually(b, "the index", func() bool { return testutil.Must(e.cache.Stats(b.Context()))(b).DirsIndexing == 0 })
+	}
+	b.ReportMetric(slices.Min(gaps), "least-s")
+	b.ReportMetric(slices.Max(gaps), "most-s")
 }

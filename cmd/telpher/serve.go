@@ -8,11 +8,13 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
 	"github.com/telpher-io/telpher/cmd/telpher/internal/monitor"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/seal"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/logging"
+	"github.com/telpher-io/telpher/internal/sys/mounts"
 )
 
 type serveCommand struct {
@@ -73,6 +75,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	defer s.listener.Close()
+	defer launch.KeepPID(ctx, config.Socket, s.listener.Reachable)()
 	return s.run(ctx)
 }
 
@@ -158,7 +161,7 @@ func (c *serveCommand) ownerConfig() owner.Config {
 	config := owner.Config{
 		RAMBytes: int64(c.RAM), Dirs: c.Dir, CapacityBytes: int64(c.Capacity), WriteBytesPerDay: int64(c.WriteBudget),
 		DirectIO: c.DirectIO, Threads: c.Threads, Policy: c.Policy, SharedDir: c.SharedDir, SharedCapacityBytes: int64(c.SharedCapacity),
-		TTL: c.TTL, Version: version,
+		TTL: c.TTL, Version: version, MissingMount: mounts.MissingHere,
 	}
 	if c.MinFree != nil {
 		config.MinFreeBytes = cmp.Or(int64(*c.MinFree), -1)

@@ -69,6 +69,8 @@ type Config struct {
 	Socket string
 	// Version is the server's release.
 	Version string
+	// MissingMount, if set, returns the point of a file system that a directory is meant to be on, but which is not mounted.
+	MissingMount func(dir string) string
 	// Predecessor, if set, leaves its arena's chunks to this owner, which serves nothing until Inherit.
 	Predecessor *Legacy
 	// Resuming says that these settings have served already. A tier that a first start would refuse as a mistake is then only down.
@@ -89,6 +91,7 @@ type Config struct {
 	plugins []tier.Plugin
 	// sharedSegments says which of its predecessor's the arena has.
 	sharedSegments []bool
+	ties           *drive.Ties
 }
 
 func (c *Config) newPolicy() policy.Policy {
@@ -113,7 +116,7 @@ func (c *Config) writers() int {
 func (c *Config) newDrive(path string, token uint64) tier.Local {
 	return drive.New(path, drive.Options{
 		FS: c.FS, Scheduler: c.Scheduler, Threads: c.Threads, DirectIO: c.DirectIO, Keys: c.Keys, Log: c.Log,
-		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket},
+		Beat: c.Stall / 10, Note: drive.Note{Token: token, Socket: c.Socket}, Ties: c.ties,
 	})
 }
 
@@ -125,6 +128,9 @@ func (c *Config) complete() error {
 	c.Scheduler, c.FS = cmp.Or[sched.Scheduler](c.Scheduler, sched.Real{}), cmp.Or[vfs.FS](c.FS, vfs.OS{})
 	if c.Observe == nil {
 		c.Observe = func(Stage, time.Duration) {}
+	}
+	if c.ties = drive.NewTies(nil, false); c.Predecessor != nil {
+		c.ties = drive.NewTies(c.Predecessor.Ties, !c.Resuming)
 	}
 	if err := c.completeKeys(); err != nil {
 		return err
@@ -189,7 +195,7 @@ func (c *Config) completeShared() error {
 		return proto.Invalidf("directory %q is named both as this host's own and as shared", c.SharedDir)
 	}
 	c.Backends = append(slices.Clip(c.Backends), shared.Backend(shared.Options{
-		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall,
+		Dir: dir, CapacityBytes: c.SharedCapacityBytes, FS: c.FS, Threads: c.Threads, DirectIO: c.DirectIO, Beat: c.Stall, Ties: c.ties,
 	}))
 	return nil
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/sched"
 )
 
-// indexGrace is how long Open waits for the index, so that small directories never need probing.
+// indexGrace is how long Open waits for the index, so that small directories never need probing. A successor's clients are waiting already.
 const indexGrace = 100 * time.Millisecond
 
 // An Owner serves any number of clients.
@@ -50,6 +50,7 @@ type Owner struct {
 	tenants    tenants
 	expiries   expiries
 	erasures   erasures
+	tombstones tombstones
 	departures departures
 	pins       pins
 	favours    favours
@@ -78,12 +79,15 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 	o.clients.guests.guest, o.frozen = true, config.Predecessor != nil
 	o.tenants.owner, o.erasures = o, erasures{owner: o, floor: math.MinInt64, latest: math.MinInt64}
 	o.departures.owner, o.pins, o.favours, o.expiries = o, newPins(o), newFavours(o), newExpiries(o)
+	if o.tombstones.owner = o; config.Predecessor != nil {
+		o.tombstones.learn(config.Predecessor.Tombstones)
+	}
 	o.tenants.open()
 	o.clients.own = o.connect(&party{own: true})
 
 	o.mu.Lock()
 	err := o.tiers.open(ctx)
-	if err == nil && o.disk.unmeasured > 0 {
+	if err == nil && o.disk.unmeasured > 0 && config.Predecessor == nil {
 		measured := o.disk.measured.Next()
 		o.outside(func() { sched.AwaitFor(ctx, o.scheduler, measured, indexGrace) })
 	}
@@ -92,12 +96,18 @@ func Open(ctx context.Context, config Config) (*Owner, error) {
 		return nil, errors.Join(err, o.Close(ctx))
 	}
 	if config.Predecessor == nil {
-		o.warm()
+		o.warm(0)
 	}
 	return o, nil
 }
 
-func (o *Owner) warm() { o.spawn(func() { o.arena.WarmAll(o.life) }) }
+func (o *Owner) warm(delay time.Duration) {
+	o.spawn(func() {
+		if delay == 0 || sched.Sleep(o.life, o.scheduler, delay) == nil {
+			o.arena.WarmAll(o.life)
+		}
+	})
+}
 
 // Caps returns the sizes of the tiers.
 func (o *Owner) Caps() proto.Caps {
