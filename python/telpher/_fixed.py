@@ -13,14 +13,17 @@ from ._tensors import Strided
 
 # A finalizer may take it on a thread that has it.
 _lock = threading.RLock()
-# How far a c10::StorageImpl is searched for its flag. Each is longer.
-_SEARCHED_BYTES = 80
+# A c10::StorageImpl has its size within this many words, and its flags in the next.
+_SEARCHED_WORDS = 9
+# The sizes of probes, which no count or pointer equals.
+_PROBE_BYTES = 4099, 4101
 
 
 @dataclass
 class _State:
     holders: set[object] = field(default_factory=set)
-    was_resizable: bool = False
+    # None unless the storage was resizable. Then it is how many tensors used it.
+    users: int | None = None
 
 
 class _Hold:
@@ -32,7 +35,9 @@ class _Hold:
             state.holders.add(token := object())
             when_dropped(self, _release, storage, state, token)
             if storage.resizable():
-                state.was_resizable, _resizable(storage).value = True, False
+                users = _users(storage)
+                _set_resizable(storage, False)
+                state.users = users
             for method in _moving_methods(storage):
                 setattr(storage, method, _refuse_sharing)
 
@@ -53,8 +58,10 @@ def _release(storage: Any, state: _State, token: object) -> None:
         state.holders.remove(token)
         if state.holders:
             return
-        if state.was_resizable:
-            state.was_resizable, _resizable(storage).value = False, True
+        users, state.users = state.users, None
+        # A new user on the CPU may be an array from Tensor.numpy, which counts on the same flag.
+        if users is not None and (storage.device.type != "cpu" or _users(storage) <= users):
+            _set_resizable(storage, True)
         for method in "_share_fd_cpu_", "_share_filename_cpu_":
             vars(storage).pop(method, None)
 
@@ -79,24 +86,36 @@ def _refuse_sharing() -> NoReturn:
     )
 
 
-def _resizable(storage: Any) -> ctypes.c_bool:
-    return ctypes.c_bool.from_address(storage._cdata + _resizable_offset())
+def _users(storage: Any) -> int:
+    return int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata))
+
+
+def _set_resizable(storage: Any, resizable: bool) -> None:
+    """Python can clear the flag only on the CPU, by Tensor.numpy, and never set it. So this writes it where it lies."""
+    if (offsets := _layout()) and _size(storage, offsets[0]) == storage.nbytes():
+        flag = ctypes.c_uint8.from_address(storage._cdata + offsets[1])
+        if flag.value == storage.resizable():
+            flag.value = resizable
+            if storage.resizable() == resizable:
+                return
+            flag.value = storage.resizable()
+    version = sys.modules["torch"].__version__
+    raise Error(f"cannot keep the tensors of PyTorch {version} from being resized: pass NumPy arrays")
+
+
+def _size(storage: Any, offset: int) -> int:
+    return ctypes.c_int64.from_address(storage._cdata + offset).value
 
 
 @functools.cache
-def _resizable_offset() -> int:
-    """Python can clear a storage's flag only on the CPU, by Tensor.numpy, and never set it. So find where it lies."""
-    torch = sys.modules["torch"]
-    whole = torch.UntypedStorage(1, device="cpu")
-    part = whole[0:1]  # not resizable
-    yes, no = (ctypes.string_at(storage._cdata, _SEARCHED_BYTES) for storage in (whole, part))
-    # The flags follow the size, which is the last word to be 1 in both. Before it are counts and pointers.
-    one = (1).to_bytes(8, sys.byteorder)
-    sizes = [at for at in range(0, _SEARCHED_BYTES - 8, 8) if yes[at : at + 8] == no[at : at + 8] == one]
-    for at in range(sizes[-1] + 8, sizes[-1] + 16) if sizes else ():
-        if (yes[at], no[at]) == (1, 0):
-            ctypes.c_bool.from_address(whole._cdata + at).value = False
-            if not whole.resizable():
-                return at
-            ctypes.c_bool.from_address(whole._cdata + at).value = True
-    raise Error(f"cannot keep the tensors of PyTorch {torch.__version__} from being resized: pass NumPy arrays")
+def _layout() -> tuple[int, int] | None:
+    """Returns the offsets of a storage's size and of its flag, if probes leave no doubt. It only reads."""
+    wholes = [sys.modules["torch"].UntypedStorage(size, device="cpu") for size in _PROBE_BYTES]
+    probes = [*wholes, *(whole[0 : whole.nbytes() - 1] for whole in wholes)]  # A slice is not resizable.
+    for size in range(0, 8 * _SEARCHED_WORDS, 8):
+        if all(_size(probe, size) == probe.nbytes() for probe in probes):
+            for flag in range(size + 8, size + 16):
+                if [ctypes.string_at(probe._cdata + flag, 1)[0] for probe in probes] == [1, 1, 0, 0]:
+                    return size, flag
+            break
+    return None

@@ -1,3 +1,4 @@
+import operator
 import re
 from multiprocessing.reduction import ForkingPickler
 
@@ -6,6 +7,7 @@ import pytest
 from support import attach, chunks, identity, random_pages, run_python
 
 import telpher
+from telpher import _fixed
 
 SOURCES, TARGETS = [3, 0, 6, 1, 9, 4, 2, 7], [15, 8, 12, 5, 10, 14, 11, 13]
 
@@ -135,6 +137,25 @@ def test_a_lent_tensor_cannot_be_resized_until_its_last_user_has_closed(need, de
         assert tensor.data_ptr() == address
         user.close()
     assert tensor.resize_(1 << 20)[:1024].eq(1).all()
+
+
+def test_an_array_of_a_lent_tensor_keeps_it_in_its_place_afterwards(need, lend):
+    tensor = need("torch").ones(16, 64)
+    with lend(tensor):
+        array = tensor.numpy()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert array.sum() == 1024
+
+
+@pytest.mark.parametrize("shift", [(8, 0), (0, 1), None], ids=["size", "flag", "unknown"])
+def test_a_storage_of_another_layout_is_refused_and_left_as_it_was(need, lend, monkeypatch, shift):
+    tensor = need("torch").ones(16, 64)
+    layout = shift and tuple(map(operator.add, _fixed._layout(), shift))
+    monkeypatch.setattr(_fixed, "_layout", lambda: layout)
+    with pytest.raises(telpher.Error, match="from being resized"):
+        lend(tensor)
+    assert tensor.resize_(2048)[:1024].eq(1).all()
 
 
 @pytest.mark.parametrize("given", [lambda tensor: tensor, lambda tensor: tensor.numpy()[8:]], ids=["itself", "array"])
