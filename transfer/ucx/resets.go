@@ -2,9 +2,7 @@ package ucx
 
 import (
 	"cmp"
-	"fmt"
 	"os"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,29 +20,12 @@ var dropResets = []unix.SockFilter{
 // UCX aborts the process if it cannot send the answer to a get or a small put
 // (ucp_request_try_send, as of 1.22). With resets dropped, the answer waits instead, until the
 // control connection's end or the peer's next session has the worker destroyed.
-//
-// The sockets are those that the worker's epoll descriptor watches, directly or through others.
 func ignoreResets(epoll int) error {
-	watched, err := watchedBy(epoll)
-	if err != nil {
-		return err
+	sockets, err := connections(epoll)
+	for _, fd := range sockets {
+		err = cmp.Or(err, filterSocket(fd))
 	}
-	if len(watched) == 0 {
-		return fmt.Errorf("this kernel does not list what epoll descriptor %d watches", epoll)
-	}
-	for i := 0; i < len(watched); i++ {
-		if protocol, _ := unix.GetsockoptInt(watched[i], unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_TCP {
-			err = filterSocket(watched[i])
-		} else {
-			var inner []int
-			inner, err = watchedBy(watched[i])
-			watched = append(watched, inner...)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return err
 }
 
 func filterSocket(fd int) error {
@@ -54,16 +35,4 @@ func filterSocket(fd int) error {
 		// Once closed, it would otherwise go on sending to the dead.
 		unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}),
 	))
-}
-
-// watchedBy returns nothing for a descriptor that is not an epoll descriptor.
-func watchedBy(fd int) (watched []int, err error) {
-	info, err := os.ReadFile(fmt.Sprintf("/proc/self/fdinfo/%d", fd))
-	for line := range strings.Lines(string(info)) {
-		var inner int
-		if n, _ := fmt.Sscanf(line, "tfd: %d", &inner); n == 1 {
-			watched = append(watched, inner)
-		}
-	}
-	return watched, err
 }

@@ -68,7 +68,7 @@ func (s *session) shakeHands(ctx context.Context, address []byte) (err error) {
 	if len(address) == 0 {
 		return fault.Invalidf("its address is empty")
 	}
-	if s.worker, err = s.node.context.NewWorker(); err != nil {
+	if s.worker, _, err = newWorker(s.node.context); err != nil {
 		return err
 	}
 	if err = s.worker.Handle(s.takeAnswer); err != nil {
@@ -90,6 +90,7 @@ func (s *session) shakeHands(ctx context.Context, address []byte) (err error) {
 			return err
 		}
 		if done, err := flush.Done(); done {
+			_, _ = connections(int(s.worker.Events)) // A socket that is not found only lives as long as a forked child.
 			return err
 		}
 		if !busy {

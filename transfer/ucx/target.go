@@ -79,13 +79,10 @@ func (t *target) serve(peer transport.Peer, session uint64, abandoned []uint64) 
 }
 
 func (s *server) start(context *ucp.Context) (address []byte, err error) {
-	if s.worker, err = context.NewWorker(); err != nil {
+	if s.worker, address, err = newWorker(context); err != nil {
 		return nil, err
 	}
 	if err = s.worker.Handle(s.takePack); err == nil {
-		address, err = s.worker.Address()
-	}
-	if err == nil {
 		s.loop, err = newLoop()
 	}
 	if err != nil {

@@ -17,7 +17,10 @@ const mark = unix.SIGCONT
 func Mark(open any) {
 	if conn, ok := open.(syscall.Conn); ok {
 		if raw, err := conn.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETSIG, int(mark)) })
+			_ = raw.Control(func(fd uintptr) { MarkDescriptor(int(fd)) })
 		}
 	}
 }
+
+// MarkDescriptor is Mark for one that a C library has opened.
+func MarkDescriptor(fd int) { _, _ = unix.FcntlInt(uintptr(fd), unix.F_SETSIG, int(mark)) }
