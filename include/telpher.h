@@ -370,6 +370,8 @@ typedef struct {
     int64_t streams;       /* of TCP, for each endpoint */
     int32_t cleartext;     /* no TLS for data, with peers that choose this too */
     int32_t ucx;           /* load libucp, and prefer it to TCP */
+    /* Other users' processes on this host may map regions on a GPU and write-only ones, which gives them more than the region. */
+    int64_t trust_other_users;
 } telpher_agent_options;
 
 /* What peers may do with a region. Atomic operations need TELPHER_ACCESS_READ_WRITE. */

@@ -38,6 +38,9 @@ type Options struct {
 	Secret string
 	// Cleartext sends data over TCP without TLS to and from peers that have chosen it too. They still have to authenticate.
 	Cleartext bool
+	// TrustOtherUsers lets other users' processes on this host map the regions whose mapping gives more than their bytes and access:
+	// those on a GPU, and write-only ones. Without it they take the next path.
+	TrustOtherUsers bool
 	// Streams is how many TCP streams an endpoint spreads its data over, up to 64. The default is 8.
 	Streams int
 	// Transports are tried after the paths within a host, and before TCP.

@@ -67,12 +67,8 @@ func newSession(e *Endpoint) *session {
 
 func (s *session) start(conn *control.Conn) {
 	s.conn = conn
-	for path, t := range s.endpoint.agent.transports {
-		link := t.Link
-		if wary, ok := t.(transport.Wary); ok && slices.Equal(s.endpoint.dataPaths, []int{path}) {
-			link = wary.DemandedLink
-		}
-		s.links = append(s.links, link(conn))
+	for _, t := range s.endpoint.agent.transports {
+		s.links = append(s.links, t.Link(conn))
 	}
 	s.endpoint.sessions.Go(func() {
 		<-conn.Life().Done()

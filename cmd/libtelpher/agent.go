@@ -59,7 +59,7 @@ func readAgentOptions(o *C.telpher_agent_options) (opts transfer.Options, err er
 	opts.Name, opts.Secret = C.GoString(o.name), C.GoString(o.secret)
 	opts.Listen, opts.Advertise = C.GoString(o.listen), C.GoString(o.advertise)
 	opts.Timeout, opts.Silence = time.Duration(o.timeout_ns), time.Duration(o.silence_ns)
-	opts.Streams, opts.Cleartext = int(o.streams), o.cleartext != 0
+	opts.Streams, opts.Cleartext, opts.TrustOtherUsers = int(o.streams), o.cleartext != 0, o.trust_other_users != 0
 	return opts, nil
 }
 

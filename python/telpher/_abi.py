@@ -293,6 +293,7 @@ class AgentOptions(Sized):
         ("streams", c_int64),
         ("cleartext", c_int32),
         ("ucx", c_int32),
+        ("trust_other_users", c_int64),
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import missing
 from peer import Peer, noise
-from support import PATIENCE
+from support import PATIENCE, run_python
 
 import telpher
 from telpher import transfer
@@ -206,9 +206,23 @@ def test_ucx():
         assert endpoint.route(region, key).path == "ucx"
         endpoint.get(region, key).wait(PATIENCE)
         assert bytes(region.memory()) == noise(1 << 20).tobytes()
+    source = """
+        import socket
+        agent, own = telpher.transfer.Agent(ucx=True), socket.create_server(("127.0.0.1", 0))
+        region = agent.alloc(8, "read-write")
+        with agent.connect(agent.address, path="ucx") as endpoint:
+            endpoint.get(agent.alloc(8), region.key).wait()
+            if os.fork() == 0:
+                ports = {f"socket:[{line.split()[9]}]" for line in open("/proc/self/net/tcp")}
+                links = {fd: os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+                print([int(fd) == own.fileno() for fd in links if os.path.basename(links[fd]) in ports], flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert run_python(source, PYTHONWARNINGS="ignore").stdout == "[True]\n", "a forked child keeps only its own port"
 
 
-def test_another_user_gets_no_more_than_a_regions_access_unasked(agent, peer):
+def test_another_user_gets_no_more_than_a_regions_access(agent, peer):
     if os.geteuid() != 0:
         missing("root", "only root can run a peer as another user")
     peer("__import__('os').setuid(12345)")
@@ -217,9 +231,12 @@ def test_another_user_gets_no_more_than_a_regions_access_unasked(agent, peer):
         key = peer("(region := agent.alloc(8, access)).key", access=access)
         route = chosen.route(local, key)
         assert (route.path, "another user" in route.reason) == (path, path == "tcp")
-        assert agent.connect(peer.address, path="shm").route(local, key).path == "shm"
     chosen.put(local, key).wait()
     assert peer("bytes(region.memory())") == b"12345678"
+    with pytest.raises(telpher.NoPathError, match="another user"):
+        agent.connect(peer.address, path="shm").route(local, key)
+    address = peer("(trusting := type(agent)(trust_other_users=True)).address")
+    assert agent.connect(address).route(local, peer("(region := trusting.alloc(8, 'write-only')).key")).path == "shm"
 
 
 def test_regions_of_no_bytes(agent, peer):

@@ -50,6 +50,8 @@ class Agent:
         secret: at least 16 bytes. The address then survives a restart, and connect can compute it.
         cleartext: sends data without TLS to and from peers that choose this too. They still authenticate.
         ucx: loads libucp, or the one that TELPHER_UCX_LIBRARY names, and prefers it to TCP. It trusts the network.
+        trust_other_users: lets other users' processes on this host map regions on a GPU, and write-only ones.
+            That gives them more than the region.
         streams: how many TCP streams an endpoint spreads its data over.
         timeout: the seconds after which a call or a request fails, unless it has its own: 30.
         silence: the seconds that a peer may show no sign of life before it counts as lost: 10.
@@ -66,6 +68,7 @@ class Agent:
         secret: str | None = None,
         cleartext: bool = False,
         ucx: bool = False,
+        trust_other_users: bool = False,
         streams: int = 0,
         timeout: float | None = None,
         silence: float | None = None,
@@ -80,6 +83,7 @@ class Agent:
             streams=streams,
             cleartext=cleartext,
             ucx=ucx,
+            trust_other_users=trust_other_users,
         )
         self._regions: weakref.WeakValueDictionary[Key, Region] = weakref.WeakValueDictionary()
         # Keeps close from unmapping new memory before its region has mapped it again.

@@ -1,6 +1,7 @@
 package mapped
 
 import (
+	"cmp"
 	"context"
 	"encoding/gob"
 	"log"
@@ -27,7 +28,7 @@ type child struct {
 type order struct {
 	Offer           offer
 	AllocationBytes int64
-	// User, unless 0, is who the child becomes first.
+	// User, unless 0, is who the child becomes before it answers.
 	User int
 }
 
@@ -67,21 +68,23 @@ func obey() {
 		if orders.Decode(&o) != nil {
 			return
 		}
-		if o.User != 0 {
-			testutil.Check(a, syscall.Setuid(o.User))
-		}
 		answer := o.Offer
 		switch size := o.Offer.Size; {
 		case o.Offer.Ticket != nil:
 			a.attach(o.Offer)
 		case o.Offer.Path == byShm:
-			_, answer = a.grant(byShm, a.area("shared", size))
+			area := a.area("shared", size)
+			area.Access = cmp.Or(o.Offer.Access, readWrite)
+			_, answer = a.grant(byShm, area)
 		default:
 			if rest.Size() < size {
 				rest = a.area("cuda/local", o.AllocationBytes).Memory
 			}
 			_, answer = a.grant(byIPC, newArea(memory.Device, memory.Backing{Memory: testutil.Must(rest.Slice(0, size))(a)}, size))
 			rest = testutil.Must(rest.Slice(size, rest.Size()-size))(a)
+		}
+		if o.User != 0 {
+			testutil.Check(a, syscall.Setuid(o.User))
 		}
 		testutil.Check(a, answers.Encode(answer))
 	}

@@ -1,6 +1,7 @@
 package mapped
 
 import (
+	"bytes"
 	"context"
 	"crypto/subtle"
 	"errors"
@@ -20,9 +21,11 @@ const maxParcelBytes = 256
 // goodbye tells a desk that its peer has unmapped and lives on. Closing alone would not.
 var goodbye = []byte{1}
 
+// otherUser is a desk's answer in place of an excessive parcel.
+var otherUser = []byte{2}
+
 // collect fetches a ticket's parcel. The caller has to call giveBack once it has nothing of it mapped.
-// excess, unless empty, says how the parcel gives more than its region. Then it is fetched only from the same user, who has all that anyway.
-func collect(ctx context.Context, ticket []byte, excess string) (p parcel, giveBack func(), err error) {
+func collect(ctx context.Context, ticket []byte) (p parcel, giveBack func(), err error) {
 	const size = len(secret{})
 	if len(ticket) != 3*size {
 		return p, nil, fault.Errorf(fault.ErrNoPath, "a ticket of %d bytes, from a peer of another version", len(ticket))
@@ -39,10 +42,7 @@ func collect(ctx context.Context, ticket []byte, excess string) (p parcel, giveB
 	if err != nil {
 		return p, nil, fault.Errorf(fault.ErrNoPath, "%v", err)
 	}
-	if nofork.Mark(conn); excess != "" && !isSameUser(conn) {
-		conn.Close()
-		return p, nil, fault.Errorf(fault.ErrNoPath, "the peer is another user, and %s: demand the path if that is fine", excess)
-	}
+	nofork.Mark(conn)
 	giveBack = func() {
 		_, _ = conn.Write(goodbye) // the desk may be gone
 		conn.Close()
@@ -56,16 +56,6 @@ func collect(ctx context.Context, ticket []byte, excess string) (p parcel, giveB
 		return p, nil, context.Cause(ctx)
 	}
 	return p, nil, fault.Errorf(fault.ErrNoPath, "the peer did not hand the region over: %v", err)
-}
-
-func isSameUser(conn *net.UnixConn) (same bool) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-			same = err == nil && int(peer.Uid) == os.Geteuid()
-		})
-	}
-	return same
 }
 
 func (s slip) redeem(conn *net.UnixConn) (p parcel, err error) {
@@ -85,6 +75,10 @@ func (s slip) redeem(conn *net.UnixConn) (p parcel, err error) {
 			p.close()
 			p.file = os.NewFile(uintptr(fd), "the peer's region")
 		}
+	}
+	if bytes.Equal(message[:n], otherUser) {
+		p.close()
+		return parcel{}, errors.New("it is another user's, and a mapping would give more than its bytes and access; its agent can choose to trust other users")
 	}
 	if n < len(s.proof) || subtle.ConstantTimeCompare(message[:len(s.proof)], s.proof[:]) == 0 {
 		p.close()

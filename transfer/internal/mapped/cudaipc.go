@@ -41,18 +41,12 @@ func (c *cudaIPC) Grant(_ context.Context, _ transport.Peer, area *memory.Area) 
 		return nil, fault.Errorf(fault.ErrNoPath, "%v", err)
 	}
 	body, _ := binary.Append(nil, binary.LittleEndian, ipc) // its size is fixed
-	return c.desk.deposit(parcel{body: body})
+	// A handle opens the whole allocation around the region, for reading and writing.
+	return c.desk.deposit(parcel{body: body, excessive: true})
 }
-
-// DemandedLink implements transport.Wary.
-func (c *cudaIPC) DemandedLink(transport.Peer) transport.Link { return demandedLink{link{c}, c.attach} }
 
 func (c *cudaIPC) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
-	return c.attach(ctx, area, ticket, "CUDA IPC opens the whole allocation around a region, for reading and writing")
-}
-
-func (c *cudaIPC) attach(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error) {
-	got, giveBack, err := collect(ctx, ticket, excess)
+	got, giveBack, err := collect(ctx, ticket)
 	if err != nil {
 		return nil, err
 	}

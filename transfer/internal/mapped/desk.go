@@ -48,6 +48,8 @@ func deskAddress(name secret) *net.UnixAddr {
 type parcel struct {
 	body []byte
 	file *os.File // may be nil
+	// excessive says that it gives more than the area's bytes and access, and so is for the agent's own user.
+	excessive bool
 }
 
 func (p parcel) close() {
@@ -62,6 +64,8 @@ func (p parcel) close() {
 type desk struct {
 	// awaitsExit is for GPU memory: a dying process's kernels run on until its driver's descriptors have closed too.
 	awaitsExit bool
+	// trustsAll gives excessive parcels to other users too.
+	trustsAll bool
 
 	mu       sync.Mutex
 	name     secret
@@ -143,6 +147,11 @@ func (d *desk) serve(conn *net.UnixConn, strangers <-chan struct{}) {
 	if kept == nil {
 		return
 	}
+	if kept.excessive && !d.trustsAll && !isSameUser(conn) {
+		_, _ = conn.Write(otherUser) // the peer may be gone
+		kept.end()
+		return
+	}
 	_ = conn.SetReadDeadline(time.Time{})
 	if kept.send(conn) == nil {
 		said, _ := conn.Read(make([]byte, len(goodbye)))
@@ -154,6 +163,16 @@ func (d *desk) serve(conn *net.UnixConn, strangers <-chan struct{}) {
 		}
 	}
 	close(kept.returned)
+}
+
+func isSameUser(conn *net.UnixConn) (same bool) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+			same = err == nil && int(peer.Uid) == os.Geteuid()
+		})
+	}
+	return same
 }
 
 // claim takes a deposit off the desk, and returns nil if it is not there.

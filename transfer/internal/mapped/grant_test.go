@@ -103,17 +103,30 @@ func TestAReadOnlyRegionCannotBeMadeWritable(t *testing.T) {
 	testutil.WantError(t, err, fault.ErrNoPath, "permission denied")
 }
 
-// Both paths have the same desk, so this needs no GPU.
-func TestCUDAIPCIsNotPickedForAnotherUser(t *testing.T) {
+// The ticket is redeemed by hand, since the peer's own code must have no say.
+func TestOnlyItsOwnUserGetsMoreThanARegion(t *testing.T) {
 	if os.Geteuid() != 0 {
 		testutil.Need(t, "root", errors.New("only root can run a peer as another user"))
 	}
-	a := newAgent(t)
-	for user, reason := range map[int]string{0: "opening the peer's GPU memory", 12345: "another user"} {
-		o := startChild(t).ask(order{Offer: offer{Path: byShm, Description: memory.Description{Size: 4096}}, User: user})
-		o.Path = byIPC
-		_, err := a.tryAttach(o)
-		testutil.WantError(t, err, fault.ErrNoPath, reason)
+	for name, path := range map[string]int{"write-only": byShm, "cuda": byIPC} {
+		t.Run(name, func(t *testing.T) {
+			if path == byIPC {
+				devicetest.Open(t, "cuda")
+			}
+			for user, given := range map[int]bool{0: true, 12345: false} {
+				wanted := offer{Path: path, Description: memory.Description{Size: 4096, Access: memory.Write}}
+				ticket := startChild(t).ask(order{Offer: wanted, AllocationBytes: 4096, User: user}).Ticket
+				s := slip{secret(ticket), secret(ticket[16:]), secret(ticket[32:])}
+				conn := testutil.Must(net.DialUnix("unixpacket", nil, deskAddress(s.desk)))(t)
+				defer conn.Close()
+				got, err := s.redeem(conn)
+				if got.close(); given {
+					testutil.Check(t, err)
+				} else {
+					testutil.WantFailure(t, err, "another user")
+				}
+			}
+		})
 	}
 }
 

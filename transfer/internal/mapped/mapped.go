@@ -16,8 +16,8 @@ func New(env transport.Env) ([]transport.Transport, error) {
 	c.crew.helpers = crewSize()
 	return []transport.Transport{
 		&process{base: base{copier: c}},
-		&shm{base: base{copier: c}},
-		&cudaIPC{base: base{copier: c}, desk: desk{awaitsExit: true}, closing: make(chan struct{})},
+		&shm{base: base{copier: c}, desk: desk{trustsAll: env.TrustOtherUsers}},
+		&cudaIPC{base: base{copier: c}, desk: desk{awaitsExit: true, trustsAll: env.TrustOtherUsers}, closing: make(chan struct{})},
 	}, nil
 }
 
@@ -41,16 +41,6 @@ type attacher interface {
 }
 
 func (link) Close() {}
-
-// A demandedLink attaches the areas of other users too.
-type demandedLink struct {
-	link
-	attach func(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error)
-}
-
-func (l demandedLink) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
-	return l.attach(ctx, area, ticket, "")
-}
 
 // A remote is a peer's area in this address space.
 type remote struct {

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/sys/memfd"
+	"github.com/telpher-io/telpher/internal/sys/nofork"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
@@ -31,7 +32,9 @@ func (s *shm) Grant(_ context.Context, _ transport.Peer, area *memory.Area) (tra
 	if err != nil {
 		return nil, fault.Errorf(fault.ErrNoPath, "no descriptor for the region: %v", err)
 	}
-	return s.desk.deposit(parcel{file: file})
+	nofork.Mark(file)
+	// No mapping can be written and not read.
+	return s.desk.deposit(parcel{file: file, excessive: area.Access&memory.Read == 0})
 }
 
 // descriptorFor returns a new descriptor that gives no right to write unless the area does.
@@ -46,18 +49,8 @@ func descriptorFor(area *memory.Area) (*os.File, error) {
 	return os.NewFile(uintptr(fd), area.Shared.Name()), nil
 }
 
-// DemandedLink implements transport.Wary.
-func (s *shm) DemandedLink(transport.Peer) transport.Link { return demandedLink{link{s}, s.attach} }
-
-func (s *shm) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
-	if area.Access&memory.Read == 0 {
-		return s.attach(ctx, area, ticket, "a mapping of a write-only region can be read")
-	}
-	return s.attach(ctx, area, ticket, "")
-}
-
-func (*shm) attach(ctx context.Context, area memory.Description, ticket []byte, excess string) (transport.Remote, error) {
-	got, giveBack, err := collect(ctx, ticket, excess)
+func (*shm) Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error) {
+	got, giveBack, err := collect(ctx, ticket)
 	if err != nil {
 		return nil, err
 	}

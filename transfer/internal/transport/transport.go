@@ -28,6 +28,8 @@ type Env struct {
 	Area func(id uint64) *memory.Area
 	// Streams is how many TCP streams an endpoint may open.
 	Streams int
+	// TrustOtherUsers lets processes of any user map what gives more than an area's bytes and access.
+	TrustOtherUsers bool
 	// Loopback says that the agent listens on a loopback address only. Its transports then must not listen on any other.
 	Loopback bool
 	// Ask calls Answer on the peer's transport of that name, over the control connection. Either side may ask.
@@ -50,12 +52,6 @@ type Transport interface {
 	Link(peer Peer) Link
 	// Close is called after every link is closed, and every grant withdrawn or given up.
 	Close() error
-}
-
-// A Wary Transport refuses, unless it is demanded, what would give this process more than a region's bytes and access.
-type Wary interface {
-	// DemandedLink is Link for an endpoint that has demanded the path.
-	DemandedLink(peer Peer) Link
 }
 
 // Checked is a Transport whose target checks every operation, and which so needs no grants.
