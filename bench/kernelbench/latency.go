@@ -45,12 +45,15 @@ func (r *runner) latencies(p path) (relaunch time.Duration, err error) {
 		return 0, err
 	}
 	// Between messages there is time for the last signal's answer to come back, or for the proxy to fall asleep.
-	const brief, long = 200 * time.Microsecond, 20 * time.Millisecond
+	const brief, long, longer = 200 * time.Microsecond, 20 * time.Millisecond, 100 * time.Millisecond
 	err = e.untilSeen("", r.steps/turns, brief, relaunching, e.postFromHost)
 	if err == nil && p.demanded == transfer.InProcess {
 		err = e.untilSeen(", beside the bare driver", r.steps/turns, brief, "end the kernel, call the driver's copy and fill, launch again", e.callTheDriver)
 	} else if err == nil {
 		err = e.untilSeen(", after 20 ms of silence", max(r.steps/turns/50, 1), long, relaunching, e.postFromHost)
+		if err == nil {
+			err = e.untilSeen(", after 100 ms of silence", max(r.steps/turns/125, 1), longer, relaunching, e.postFromHost)
+		}
 	}
 	if err != nil {
 		return 0, err

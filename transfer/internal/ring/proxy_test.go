@@ -259,7 +259,7 @@ func TestCloseWaitsForACallThatIsInside(t *testing.T) {
 func BenchmarkAnIdleProxy(b *testing.B) {
 	_, _, serve := openProxied(b)
 	serve()
-	time.Sleep(2 * napShare * maxNap)
+	time.Sleep(idleNapShare * maxNap)
 	used := func() time.Duration {
 		var usage syscall.Rusage
 		_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // fails only on a bad argument

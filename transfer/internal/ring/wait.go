@@ -19,8 +19,10 @@ const (
 	yieldEvery = 20 * time.Microsecond
 	// A nap is a fixed share of the time waited so far, within bounds.
 	napShare = 64
-	minNap   = 10 * time.Microsecond
-	maxNap   = 4 * time.Millisecond
+	// Half a nap of the idle channels' watcher is added to a command, whose whole trip takes about 100 µs.
+	idleNapShare = 512
+	minNap       = 10 * time.Microsecond
+	maxNap       = 4 * time.Millisecond
 )
 
 // spinners counts the goroutines in spin, which may take a quarter of the cores.
@@ -56,7 +58,7 @@ func waitUntil(stop <-chan struct{}, ready func() bool) bool {
 		case <-stop:
 			return ready()
 		default:
-			nap(time.Since(began))
+			nap(time.Since(began) / napShare)
 		}
 	}
 	return true
@@ -73,8 +75,8 @@ var timers = sync.Pool{New: func() any {
 	return &timer{fd, os.NewFile(uintptr(fd), "timer")}
 }}
 
-func nap(waited time.Duration) {
-	length, t := min(max(waited/napShare, minNap), maxNap), timers.Get().(*timer)
+func nap(wanted time.Duration) {
+	length, t := min(max(wanted, minNap), maxNap), timers.Get().(*timer)
 	if unix.TimerfdSettime(t.fd, 0, &unix.ItimerSpec{Value: unix.NsecToTimespec(int64(length))}, nil) != nil {
 		time.Sleep(length)
 		return
@@ -124,6 +126,6 @@ func watchIdle() {
 		if !watching {
 			return
 		}
-		nap(time.Since(since))
+		nap(time.Since(since) / idleNapShare)
 	}
 }
