@@ -87,7 +87,8 @@ def _refuse_sharing() -> NoReturn:
 
 
 def _users(storage: Any) -> int:
-    return int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata))
+    """Reads the count of references, which follows the pointer to the virtual methods. Not all builds tell it."""
+    return ctypes.c_uint32.from_address(storage._cdata + 8).value
 
 
 def _set_resizable(storage: Any, resizable: bool) -> None:

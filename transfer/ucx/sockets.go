@@ -18,7 +18,7 @@ import (
 
 // newWorker returns a worker and its address. A forked child closes the sockets on which it listens.
 func newWorker(context *ucp.Context) (*ucp.Worker, []byte, error) {
-	before := listeners()
+	before := listening()
 	worker, err := context.NewWorker()
 	if err != nil {
 		return nil, nil, err
@@ -28,7 +28,7 @@ func newWorker(context *ucp.Context) (*ucp.Worker, []byte, error) {
 		worker.Close()
 		return nil, nil, err
 	}
-	for l := range listeners() {
+	for l := range listening() {
 		// Another thread may have begun to listen meanwhile, but the address has only the worker's ports.
 		if !before[l] && bytes.Contains(address, binary.BigEndian.AppendUint16(nil, uint16(l.port))) {
 			nofork.MarkDescriptor(l.fd)
@@ -39,8 +39,8 @@ func newWorker(context *ucp.Context) (*ucp.Worker, []byte, error) {
 
 type listener struct{ fd, port int }
 
-// listeners returns the process's listening TCP sockets.
-func listeners() map[listener]bool {
+// listening returns the process's listening TCP sockets.
+func listening() map[listener]bool {
 	found := map[listener]bool{}
 	entries, _ := os.ReadDir("/proc/self/fd") // Without it, a child cannot find marks either.
 	for _, entry := range entries {
