@@ -438,6 +438,8 @@ typedef struct {
     int64_t timeout_ns; /* for the whole job, with its wait for the stream */
     void *stream;       /* if the local side is on a GPU, as in telpher_request */
     int64_t unordered;
+    /* Those indices are on the local side's GPU. They are read after the stream's work, and stay unchanged until the job is done. */
+    int32_t local_indices_on_gpu, remote_indices_on_gpu;
 } telpher_post;
 
 typedef struct {

@@ -79,7 +79,8 @@ func (a *Agent) start() error {
 	}
 	env := transport.Env{
 		Engine: a.engine, Log: a.options.Logger, Area: a.area, Ask: ask,
-		Streams: a.options.Streams, Loopback: bind.IP.IsLoopback(), TrustOtherUsers: a.options.TrustOtherUsers,
+		Streams: cmp.Or(a.options.Streams, defaultStreams), GPUStreams: cmp.Or(a.options.Streams, defaultGPUStreams),
+		Loopback: bind.IP.IsLoopback(), TrustOtherUsers: a.options.TrustOtherUsers,
 	}
 	if a.transports, err = mapped.New(env); err != nil {
 		return err

@@ -14,6 +14,8 @@ type binding struct {
 	session *session
 	remotes []*remoteRegion
 	plans   []transport.Plan
+	// pages takes the place of plans for a list that is posted by index. It is nil if the path wants pieces.
+	pages transport.PagePlan
 	// mapped says that this process does some of the copying, and served that the peer does.
 	mapped, served bool
 	// users is set on the binding that a prepared list keeps.
@@ -122,12 +124,18 @@ func (r *Request) bind(pieces []transport.Piece, reused, wait bool) (*binding, e
 		b.add(plan, &lists[path].List)
 	}
 	if reused {
-		b.users = use.New()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.kept[b] = struct{}{}
+		b.keep()
 	}
 	return b, nil
+}
+
+// keep makes the binding one that a prepared list keeps.
+func (b *binding) keep() *binding {
+	b.users = use.New()
+	b.session.mu.Lock()
+	defer b.session.mu.Unlock()
+	b.session.kept[b] = struct{}{}
+	return b
 }
 
 func (b *binding) add(plan transport.Plan, list *transport.List) {
@@ -148,7 +156,7 @@ func (b *binding) start(r *Request, direction transport.Direction) {
 		}
 		r.moved(err)
 	}
-	if b.mapped {
+	if b.mapped && !b.expected() {
 		r.handedOn.Store(true)
 	}
 	switch len(b.plans) {
@@ -162,6 +170,11 @@ func (b *binding) start(r *Request, direction transport.Direction) {
 			plan.Start(r.ctx, direction, each)
 		}
 	}
+}
+
+func (b *binding) expected() bool {
+	plan, ok := b.plans[0].(transport.Expectant)
+	return ok && len(b.plans) == 1 && plan.Expected()
 }
 
 // afterAll returns a function whose last of n calls calls done, with the first error.
@@ -182,6 +195,9 @@ func afterAll(n int, done func(error)) func(error) {
 func (b *binding) closePlans() {
 	for _, plan := range b.plans {
 		plan.Close()
+	}
+	if b.pages != nil {
+		b.pages.Close()
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
@@ -17,6 +18,9 @@ var errListClosed = fault.Errorf(ErrClosed, "the list")
 // empty one is nothing. The two sides must come to the same number of bytes. The slices are copied.
 type Selection struct {
 	Local, Remote []int
+	// LocalOn and RemoteOn stand in for Local and Remote: 64-bit indices in a device's memory. They are not copied, but read
+	// once [PostOptions.After] is done. Leave them unchanged until the request ends.
+	LocalOn, RemoteOn device.Memory
 }
 
 // A List is local and remote descriptors that are checked once and posted many times, also at once. Each side
@@ -27,11 +31,13 @@ type List struct {
 	// pieces are the whole list's, unless uneven says why it can only be posted by index.
 	pieces []transport.Piece
 	uneven error
+	// pageBytes is the size of every descriptor if a GPU could expand their indices, and otherwise 0.
+	pageBytes int64
 
-	// whole is the plan of pieces. planning is held by whoever replaces it.
-	whole    atomic.Pointer[binding]
-	planning turn
-	closed   atomic.Bool
+	// whole is the plan of pieces, and pages that of posts by index. planning is held by whoever replaces one.
+	whole, pages atomic.Pointer[binding]
+	planning     turn
+	closed       atomic.Bool
 }
 
 // Prepare checks two lists of spans, merges their neighbours, and sets their paths up. The sides may differ
@@ -42,7 +48,7 @@ func (e *Endpoint) Prepare(ctx context.Context, local, remote []Span) (*List, er
 	if err := cmp.Or(localErr, remoteErr); err != nil {
 		return nil, fmt.Errorf("prepare a list: %w", err)
 	}
-	l := &List{endpoint: e, local: here, remote: there, planning: newTurn()}
+	l := &List{endpoint: e, local: here, remote: there, pageBytes: gpuPageBytes(here, there), planning: newTurn()}
 	l.pieces, l.uneven = everything(here, there).pair()
 	err := e.do(ctx, "prepare a list for", here.keys, there.keys, func(r *Request) error {
 		if l.uneven != nil {
@@ -92,7 +98,8 @@ func (l *List) post(ctx context.Context, direction transport.Direction, chosen S
 	if l.closed.Load() {
 		refusal = errListClosed
 	}
-	if chosen.Local == nil && chosen.Remote == nil {
+	onDevice := chosen.LocalOn != device.Memory{} || chosen.RemoteOn != device.Memory{}
+	if chosen.Local == nil && chosen.Remote == nil && !onDevice {
 		return r.run(cmp.Or(refusal, l.uneven, l.remote.allow(direction)), true, func(wait bool) error {
 			if err := r.enter(wait); err != nil {
 				return err
@@ -107,16 +114,22 @@ func (l *List) post(ctx context.Context, direction transport.Direction, chosen S
 	var invalid error
 	r.selection, invalid = choose(l.local, l.remote, chosen)
 	refusal = cmp.Or(refusal, invalid)
-	quick := refusal == nil && max(r.selection.local.count(), r.selection.remote.count()) <= quickDescriptors
-	return r.run(refusal, quick, func(wait bool) error { return r.move(direction, r.selection, wait) })
+	if refusal != nil || onDevice || max(r.selection.local.count(), r.selection.remote.count()) > quickDescriptors {
+		return r.run(refusal, false, func(bool) error { return l.moveChosen(r, direction) })
+	}
+	return r.run(nil, true, func(wait bool) error { return r.move(direction, r.selection, wait) })
 }
 
-// enterWhole returns the plan of the whole list for a request that has entered its regions, and makes a new one if those have changed.
 func (l *List) enterWhole(r *Request, wait bool) (*binding, error) {
+	return l.enterKept(r, &l.whole, wait, func() (*binding, error) { return r.bind(l.pieces, true, true) })
+}
+
+// enterKept returns a plan that the list keeps to a request that has entered its regions, and binds a new one if those have changed.
+func (l *List) enterKept(r *Request, kept *atomic.Pointer[binding], wait bool, bind func() (*binding, error)) (*binding, error) {
 	enter := func(b *binding) bool {
 		return b != nil && b.session == r.session.Load() && slices.Equal(b.remotes, r.remotes) && b.users.Enter()
 	}
-	if b := l.whole.Load(); enter(b) {
+	if b := kept.Load(); enter(b) {
 		return b, nil
 	} else if !wait {
 		return nil, errWouldWait
@@ -125,22 +138,22 @@ func (l *List) enterWhole(r *Request, wait bool) (*binding, error) {
 		return nil, err
 	}
 	defer l.planning.give()
-	if b := l.whole.Load(); enter(b) {
+	if b := kept.Load(); enter(b) {
 		return b, nil
 	}
-	b, err := r.bind(l.pieces, true, true)
+	b, err := bind()
 	if err != nil {
 		return nil, err
 	}
 	b.users.Enter()
-	if l.keep(b); l.closed.Load() {
-		l.keep(nil)
+	if replace(kept, b); l.closed.Load() {
+		replace(kept, nil)
 	}
 	return b, nil
 }
 
-func (l *List) keep(b *binding) {
-	if old := l.whole.Swap(b); old != nil {
+func replace(kept *atomic.Pointer[binding], b *binding) {
+	if old := kept.Swap(b); old != nil {
 		go old.close()
 	}
 }
@@ -151,6 +164,7 @@ func (l *List) Close() error {
 		return nil
 	}
 	l.closed.Store(true)
-	l.keep(nil)
+	replace(&l.whole, nil)
+	replace(&l.pages, nil)
 	return nil
 }

@@ -14,10 +14,12 @@ import (
 
 const (
 	defaultStreams = 8
-	maxStreams     = 64
-	defaultTimeout = 30 * time.Second
-	defaultSilence = 10 * time.Second
-	maxNameBytes   = 255
+	// A stream waits for the GPU for longer than it works, and takes no core meanwhile.
+	defaultGPUStreams = 24
+	maxStreams        = 64
+	defaultTimeout    = 30 * time.Second
+	defaultSilence    = 10 * time.Second
+	maxNameBytes      = 255
 )
 
 // A Transport is a path from another package, such as transfer/ucx.
@@ -41,7 +43,7 @@ type Options struct {
 	// TrustOtherUsers lets other users' processes on this host map the regions whose mapping gives more than their bytes and access:
 	// those on a GPU, and write-only ones. Without it they take the next path.
 	TrustOtherUsers bool
-	// Streams is how many TCP streams an endpoint spreads its data over, up to 64. The default is 8.
+	// Streams is how many TCP streams an endpoint spreads its data over, up to 64. The default is 8, and 24 for a GPU's memory.
 	Streams int
 	// Transports are tried after the paths within a host, and before TCP.
 	Transports []Transport
@@ -56,7 +58,6 @@ type Options struct {
 func (o *Options) complete() (err error) {
 	o.Name = cmp.Or(o.Name, "agent-"+rand.Text()[:8])
 	o.Listen = cmp.Or(o.Listen, "127.0.0.1:0")
-	o.Streams = cmp.Or(o.Streams, defaultStreams)
 	o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
 	o.Silence = cmp.Or(o.Silence, defaultSilence)
 	switch {
@@ -65,7 +66,7 @@ func (o *Options) complete() (err error) {
 	case strings.Contains(o.Listen+o.Advertise, addressScheme):
 		// Not quoted, since it may hold a secret.
 		return fault.Invalidf("an agent listens on, and advertises, a host and a port, not a whole %s address", addressScheme)
-	case o.Streams < 1 || o.Streams > maxStreams:
+	case o.Streams < 0 || o.Streams > maxStreams:
 		return fault.Invalidf("%d streams: want 1 to %d", o.Streams, maxStreams)
 	case o.Timeout < 0 || o.Silence < 0:
 		return fault.Invalidf("a Timeout of %v and a Silence of %v: neither may be negative", o.Timeout, o.Silence)

@@ -78,8 +78,8 @@ func (r *Request) spin() {
 	if r.ended() {
 		return
 	}
-	defer transport.Pollers.Add(-1)
-	if transport.Pollers.Add(1) > maxPollers {
+	defer memory.Pollers.Add(-1)
+	if memory.Pollers.Add(1) > maxPollers {
 		return
 	}
 	yieldAt := selfishTime

@@ -2,11 +2,15 @@ package transfer
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync"
 
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/gpu"
 	"github.com/telpher-io/telpher/internal/limit"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
+	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
@@ -24,6 +28,8 @@ type picker struct {
 	*side
 	all     bool
 	indices []uint32
+	// on has the indices in their stead, unchecked, until they are fetched.
+	on device.Memory
 }
 
 func everything(local, remote *side) *selection {
@@ -33,34 +39,82 @@ func everything(local, remote *side) *selection {
 // choose checks and copies the indices.
 func choose(local, remote *side, chosen Selection) (*selection, error) {
 	s := selections.Get().(*selection)
-	return s, cmp.Or(s.local.choose(local, chosen.Local), s.remote.choose(remote, chosen.Remote))
+	return s, cmp.Or(s.local.choose(local, chosen.Local, chosen.LocalOn), s.remote.choose(remote, chosen.Remote, chosen.RemoteOn))
+}
+
+func (s *selection) pickers() [2]*picker { return [2]*picker{&s.local, &s.remote} }
+
+// holding calls read while nobody can free the indices that are on a device.
+func (s *selection) holding(read func() error) error {
+	for _, p := range s.pickers() {
+		held := gpu.Memory(p.on)
+		if !held.Enter() {
+			return fault.Errorf(ErrClosed, "the memory of the %s indices", p.name)
+		}
+		defer held.Leave()
+	}
+	return read()
+}
+
+// fetch brings the indices that are on a device to the host, and checks them.
+func (s *selection) fetch(ctx context.Context, engine *memory.Engine) error {
+	return s.holding(func() (err error) {
+		for _, p := range s.pickers() {
+			if p.on != (device.Memory{}) && err == nil {
+				var indices []int
+				if indices, err = engine.ReadIndices(ctx, p.on); err == nil {
+					err = p.choose(p.side, indices, device.Memory{})
+				}
+			}
+		}
+		return err
+	})
 }
 
 func (s *selection) release() {
-	s.local.side, s.remote.side = nil, nil
+	s.local, s.remote = picker{indices: s.local.indices}, picker{indices: s.remote.indices}
 	selections.Put(s)
 }
 
-func (p *picker) choose(from *side, indices []int) error {
-	if len(indices) > limit.Descriptors {
-		return fault.Errorf(ErrLimit, "a selection of %d descriptors, where %d is the most", len(indices), limit.Descriptors)
+const wideIndexBytes = 8
+
+func (p *picker) choose(from *side, indices []int, on device.Memory) error {
+	onDevice := on != device.Memory{}
+	switch count := len(indices) + int(on.Size()/wideIndexBytes); {
+	case onDevice && indices != nil:
+		return fault.Invalidf("the %s side has indices both on the host and on a device", from.name)
+	case on.Size()%wideIndexBytes != 0 || on.Address()%wideIndexBytes != 0:
+		return fault.Invalidf("the %s indices are %d bytes at %#x: want aligned 64-bit integers", from.name, on.Size(), on.Address())
+	case count > limit.Descriptors:
+		return fault.Errorf(ErrLimit, "a selection of %d descriptors, where %d is the most", count, limit.Descriptors)
 	}
-	narrow := slices.Grow(p.indices[:0], len(indices))[:len(indices)]
-	*p = picker{from, indices == nil, narrow}
+	*p = picker{from, indices == nil && !onDevice, slices.Grow(p.indices[:0], len(indices))[:len(indices)], on}
+	if narrow(p.indices, indices, len(from.descriptors)) {
+		return nil
+	}
+	i := slices.IndexFunc(indices, func(index int) bool { return uint(index) >= uint(len(from.descriptors)) })
+	return fault.Invalidf("%s index %d is %d, in a list of %d descriptors", from.name, i, indices[max(i, 0)], len(from.descriptors))
+}
+
+// narrow copies indices, and reports whether all are below end. Beside a GPU this is most of the host's work, so it takes four at a time.
+func narrow(to []uint32, indices []int, end int) bool {
+	last, signs := end-1, 0
+	for ; len(indices) >= 4 && len(to) >= 4; to, indices = to[4:], indices[4:] {
+		a, b, c, d := indices[0], indices[1], indices[2], indices[3]
+		signs |= a | b | c | d | (last - a) | (last - b) | (last - c) | (last - d)
+		to[0], to[1], to[2], to[3] = uint32(a), uint32(b), uint32(c), uint32(d)
+	}
 	for i, index := range indices {
-		if uint(index) >= uint(len(from.descriptors)) {
-			return fault.Invalidf("%s index %d is %d, in a list of %d descriptors", from.name, i, index, len(from.descriptors))
-		}
-		narrow[i] = uint32(index)
+		signs, to[i] = signs|index|(last-index), uint32(index)
 	}
-	return nil
+	return signs >= 0
 }
 
 func (p *picker) count() int {
 	if p.all {
 		return len(p.descriptors)
 	}
-	return len(p.indices)
+	return len(p.indices) + int(p.on.Size()/wideIndexBytes)
 }
 
 func (p *picker) at(i int) *descriptor {

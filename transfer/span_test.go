@@ -26,8 +26,8 @@ func TestNeighboursMergeOnlyWhereBothSidesRunOn(t *testing.T) {
 		"a gap on one side":  {local: []Span{a.Span(0, 8)}, remote: []Span{b.Span(0, 4).Strided(2, 5)}, want: []transport.Piece{piece(0, 0, 4), piece(4, 5, 4)}},
 		"backwards":          {local: []Span{a.Span(4, 4), a.Span(0, 4)}, remote: []Span{b.Span(4, 4), b.Span(0, 4)}, want: []transport.Piece{piece(4, 4, 4), piece(0, 0, 4)}},
 		"nothing but empty":  {local: []Span{a.Span(3, 0)}},
-		"runs of indices":    {pages, pages, Selection{[]int{2, 3, 4, 5}, []int{0, 1, 6, 7}}, []transport.Piece{piece(20, 0, 20), piece(40, 60, 20)}},
-		"one index repeated": {pages, pages, Selection{[]int{2, 2}, []int{0, 1}}, []transport.Piece{piece(20, 0, 10), piece(20, 10, 10)}},
+		"runs of indices":    {pages, pages, Selection{Local: []int{2, 3, 4, 5}, Remote: []int{0, 1, 6, 7}}, []transport.Piece{piece(20, 0, 20), piece(40, 60, 20)}},
+		"one index repeated": {pages, pages, Selection{Local: []int{2, 2}, Remote: []int{0, 1}}, []transport.Piece{piece(20, 0, 10), piece(20, 10, 10)}},
 		"another region": {
 			local: []Span{a.Span(0, 4), b.Span(4, 4), a.Span(8, 4)}, remote: []Span{b.Span(0, 12)},
 			want: []transport.Piece{piece(0, 0, 4), {Local: 1, LocalOffset: 4, RemoteOffset: 4, Size: 4}, piece(8, 8, 4)},

@@ -148,8 +148,16 @@ func (r *rig) poster(sh shape, here, there []int64) (post func(direction, slot i
 		}
 	}
 	var chosen transfer.Selection
-	if sh.byIndex {
+	switch sh.picked {
+	case byIndex:
 		chosen.Local, chosen.Remote = rand.Perm(sh.batch), rand.Perm(sh.batch)
+	case byDeviceIndex:
+		if chosen.LocalOn, err = r.upload(rand.Perm(sh.batch)); err == nil {
+			chosen.RemoteOn, err = r.upload(rand.Perm(sh.batch))
+		}
+		if err != nil {
+			return nil, nil, err
+		}
 	}
 	post = func(direction, slot int) *transfer.Request {
 		if direction == put {
@@ -162,6 +170,19 @@ func (r *rig) poster(sh shape, here, there []int64) (post func(direction, slot i
 			list.Close()
 		}
 	}, nil
+}
+
+// upload returns indices in memory that goes when the device closes.
+func (r *rig) upload(indices []int) (device.Memory, error) {
+	var words []byte
+	for _, index := range indices {
+		words = binary.NativeEndian.AppendUint64(words, uint64(index))
+	}
+	m, err := r.Device.Alloc(device.Local, int64(len(words)))
+	if err == nil {
+		err = r.queue.Write(r.ctx, m, words)
+	}
+	return m, err
 }
 
 // time keeps a request in flight in each slot. A round lasts until its last request has ended.

@@ -50,9 +50,17 @@ type Options struct {
 type shape struct {
 	size            int64
 	batch, inFlight int
-	// byIndex posts a batch as a selection of its list, as a paged cache does.
-	byIndex bool
+	picked          picking
 }
+
+// picking says whether a batch is posted as a selection of its list, as a paged cache does, and where the indices are.
+type picking string
+
+const (
+	whole         picking = ""
+	byIndex       picking = " by index"
+	byDeviceIndex picking = " by index on the device"
+)
 
 func (s shape) bytes() int64 { return s.size * int64(s.batch) }
 
@@ -64,21 +72,18 @@ func (s shape) String() string {
 	if s.batch > 1 {
 		text = fmt.Sprintf("%d scattered × %s", s.batch, text)
 	}
-	if s.byIndex {
-		text += " by index"
-	}
-	return fmt.Sprintf("%s, %d in flight", text, s.inFlight)
+	return fmt.Sprintf("%s%s, %d in flight", text, s.picked, s.inFlight)
 }
 
 func (o *Options) shapes() (shapes []shape) {
 	switch {
 	case o.Sizes != nil || o.Batches != nil || o.InFlight != nil:
 	case o.Quick:
-		return []shape{{8, 1, 1, false}, {1 << 20, 1, 4, false}, {4 << 10, 1000, 1, false}, {4 << 10, 1000, 1, true}}
+		return []shape{{8, 1, 1, whole}, {1 << 20, 1, 4, whole}, {4 << 10, 1000, 1, whole}, {4 << 10, 1000, 1, byIndex}, {4 << 10, 1000, 1, byDeviceIndex}}
 	default:
 		return []shape{
-			{8, 1, 1, false}, {1 << 20, 1, 1, false}, {1 << 20, 1, 16, false}, {64 << 20, 1, 1, false},
-			{4 << 10, 100_000, 1, false}, {4 << 10, 100_000, 1, true},
+			{8, 1, 1, whole}, {1 << 20, 1, 1, whole}, {1 << 20, 1, 16, whole}, {64 << 20, 1, 1, whole},
+			{4 << 10, 100_000, 1, whole}, {4 << 10, 100_000, 1, byIndex}, {4 << 10, 100_000, 1, byDeviceIndex},
 		}
 	}
 	for _, size := range orDefault(o.Sizes, 1<<20) {
@@ -172,6 +177,9 @@ func (s *suite) measurePath(path, memory string) (err error) {
 	}
 	defer func() { err = errors.Join(err, r.close()) }()
 	for _, sh := range s.shapes() {
+		if sh.picked == byDeviceIndex && r.path != transfer.CUDAIPC {
+			continue
+		}
 		figures, err := r.measure(sh)
 		if err != nil {
 			return fmt.Errorf("%s: %w", sh, err)

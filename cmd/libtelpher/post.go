@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/limit"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -88,18 +89,47 @@ func (l *list) post(p *C.telpher_post, get bool) (*job, error) {
 	if p.local != nil || p.remote != nil {
 		return nil, invalidf("a post on a list has spans: post it on an endpoint")
 	}
-	// An int has 64 bits on every platform that the library is built for, and the list copies what it keeps.
-	local, localErr := array("local_indices", (*int)(unsafe.Pointer(p.local_indices)), p.local_count)
-	remote, remoteErr := array("remote_indices", (*int)(unsafe.Pointer(p.remote_indices)), p.remote_count)
+	var chosen transfer.Selection
+	var localErr, remoteErr error
+	chosen.Local, chosen.LocalOn, localErr = l.readIndices("local_indices", p.local_indices, p.local_count, p.local_indices_on_gpu != 0)
+	chosen.Remote, chosen.RemoteOn, remoteErr = l.readIndices("remote_indices", p.remote_indices, p.remote_count, p.remote_indices_on_gpu != 0)
+	// Only the wrappers go, and the zero Memory has none.
+	release := func() { _, _ = chosen.LocalOn.Free(), chosen.RemoteOn.Free() }
 	if err := cmp.Or(localErr, remoteErr); err != nil {
+		release()
 		return nil, err
 	}
-	return l.agent.startMove(p, l.gpu, func(ctx context.Context, opts transfer.PostOptions) *transfer.Request {
+	j, err := l.agent.startMove(p, l.gpu, func(ctx context.Context, opts transfer.PostOptions) *transfer.Request {
 		if get {
-			return l.Get(ctx, transfer.Selection{Local: local, Remote: remote}, opts)
+			return l.Get(ctx, chosen, opts)
 		}
-		return l.Put(ctx, transfer.Selection{Local: local, Remote: remote}, opts)
+		return l.Put(ctx, chosen, opts)
 	})
+	if err != nil {
+		release()
+	} else if chosen.LocalOn.Size()+chosen.RemoteOn.Size() > 0 {
+		go func() {
+			<-j.done
+			release()
+		}()
+	}
+	return j, err
+}
+
+// readIndices returns one side's indices, on the host or in the caller's memory on the list's GPU.
+func (l *list) readIndices(name string, first *C.int64_t, count C.size_t, onGPU bool) (indices []int, on device.Memory, err error) {
+	switch {
+	case !onGPU || first == nil || count == 0:
+		// An int has 64 bits on every platform that the library is built for, and the list copies what it keeps.
+		indices, err = array(name, (*int)(unsafe.Pointer(first)), count)
+	case l.gpu == nil:
+		err = invalidf("%s are on a GPU, and the local side is on none", name)
+	case count > limit.Descriptors:
+		err = tooMany(name, count)
+	default:
+		on, err = l.gpu.WrapMemory(uintptr(unsafe.Pointer(first)), int64(count)*int64(unsafe.Sizeof(*first)))
+	}
+	return indices, on, err
 }
 
 func (a *agent) startMove(p *C.telpher_post, gpu *device.Device, start func(context.Context, transfer.PostOptions) *transfer.Request) (*job, error) {

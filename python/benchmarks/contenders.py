@@ -43,12 +43,15 @@ class Telpher:
         if self.is_initiator:
             self.endpoint, self.key = self.agent.connect(card[0], path=self.path), card[1]
 
-    def mover(self, get: bool, here: np.ndarray, there: np.ndarray, size: int, index_room: int) -> Mover:
+    def mover(self, get: bool, here: np.ndarray, there: np.ndarray, size: int, index_room: int, on_gpu: bool) -> Mover:
         """With index_room, all the descriptors in so many bytes are prepared, and each post picks from them."""
         if index_room:
             sides = (side.span(0, size, count=index_room // size) for side in (self.region, self.key))
             prepared = self.endpoint.prepare(*sides)
-            post = partial(prepared.get if get else prepared.put, here // size, there // size)
+            picks = [side // size for side in (here, there)]
+            if on_gpu:
+                picks = [sys.modules["torch"].asarray(pick, device="cuda") for pick in picks]
+            post = partial(prepared.get if get else prepared.put, *picks)
         else:
             prepared = self.endpoint.prepare(self.region.ranges(here, size), self.key.ranges(there, size))
             post = prepared.get if get else prepared.put
@@ -91,7 +94,8 @@ class Nixl:
         tables = [(name, np.stack([at, np.full_like(at, size), np.zeros_like(at)], axis=1)) for name, at in sides]
         return [self.agent.prep_xfer_dlist(name, table.astype(np.uint64), self.kind) for name, table in tables]
 
-    def mover(self, get: bool, here: np.ndarray, there: np.ndarray, size: int, index_room: int) -> Mover:
+    def mover(self, get: bool, here: np.ndarray, there: np.ndarray, size: int, index_room: int, on_gpu: bool) -> Mover:
+        """It takes indices only on the host, so it is given them there."""
         if cut := len(here) == 1 and self.threads > 0 and size >= 1 << 20:
             # Its threads share descriptors, so each needs one.
             size //= self.threads

@@ -48,7 +48,7 @@ def cases(section: str, quick: bool) -> list[Case]:
         count = 1000 if quick else 100_000
         return [
             Case(f"{op} {count} x 4 KiB{how}", PAGE_BYTES, 1, count)
-            for how in ("", " by index")
+            for how in ("", " by index", " by GPU index")
             for op in ("put", "get")
         ]
     sizes = [(1, 16), (4 if quick else 64, 2)]
@@ -131,8 +131,9 @@ def play(contender: Contender, section: str, options: Any, other: Connection, re
     for case in chosen:
         is_get, here, there = case.name.startswith("get"), case.offsets(1), case.offsets(2)
         if results:
-            index_room = case.room if case.name.endswith("by index") else 0
-            movers = [contender.mover(is_get, *sides, case.size, index_room) for sides in zip(here, there, strict=True)]
+            index_room = case.room if case.name.endswith("index") else 0
+            how = case.size, index_room, "GPU" in case.name
+            movers = [contender.mover(is_get, *sides, *how) for sides in zip(here, there, strict=True)]
             keep_in_flight(movers, options.seconds / 4)
         meet()
         pattern.fill(case, is_source=is_get != is_initiator)
@@ -191,7 +192,7 @@ def main() -> None:
     if "gpu" in options.only or options.nixl:
         __import__("torch")
     line: Callable[..., str] = (
-        "{section:4}{case:30}{in_flight:3} in flight  {contender:24}{gb_per_s:10.3f} GB/s{p50_us:12.1f} µs at p50"
+        "{section:4}{case:32}{in_flight:3} in flight  {contender:24}{gb_per_s:10.3f} GB/s{p50_us:12.1f} µs at p50"
     ).format
     failures = []
     for section in options.only:

@@ -49,7 +49,7 @@ MEMORY_FILE = 2
 # These come in long arrays or with every call, and struct packs them several times faster than ctypes.
 EVENT = struct.Struct("N32sii")
 SPAN = struct.Struct("NPqqqNPP")
-POST = struct.Struct("NPPPNPNPNqPq")
+POST = struct.Struct("NPPPNPNPNqPqii")
 
 
 class Stats(Sized):

@@ -68,6 +68,28 @@ def test_pages_by_index_and_a_view(torch, target, local):
     assert endpoint.fetch_add(target.pages.key, 0, 1).wait() == 0x0101010101010101 * int(order[0])
 
 
+def test_indices_on_the_gpu_follow_their_stream_and_are_the_callers_again(torch, target, local):
+    pages, region, endpoint = local
+    prepared, order = endpoint.prepare(region.pages(), target.pages), torch.randperm(256)
+    wanted, picked = order.cuda(), torch.zeros(256, dtype=torch.int64, device="cuda")
+    for dtype in torch.int64, torch.int32:
+        prepared.get(None, picked.to(dtype)).wait()  # which loads the kernels
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(BUSY_CYCLES)
+        request = prepared.get(None, picked.copy_(wanted))
+        picked.fill_(0)
+    assert not stream.query(), "posting waited for the GPU"
+    request.wait()
+    assert pages[:, -1].tolist() == order.tolist()
+    prepared.put(wanted.int().flip(0)[::2], order[:128]).wait()
+    expected = torch.arange(256).index_copy(0, order[:128], order[order.flip(0)[::2]])
+    assert contents(target) == expected.tolist()
+    wanted[-1] = 256
+    with pytest.raises(telpher.InvalidError, match="remote index 255"):
+        prepared.put(None, wanted).wait()
+    assert contents(target) == expected.tolist()
+
+
 def test_the_route_says_why_and_a_demand_is_kept(agent, target, local):
     _, region, endpoint = local
     demanding = agent.connect(target.address, path="cuda-ipc")

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/transfer/internal/fault"
+	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 	"github.com/telpher-io/telpher/transfer/ucx/internal/ucp"
 )
@@ -186,7 +187,7 @@ func (d *driver) reap() error {
 		if !landed {
 			return err
 		}
-		polled := transport.Pollers.Load() > 0
+		polled := memory.Pollers.Load() > 0
 		for _, r := range f.completes {
 			d.complete(r, r.cutShort)
 		}

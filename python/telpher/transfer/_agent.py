@@ -52,7 +52,7 @@ class Agent:
         ucx: loads libucp, or the one that TELPHER_UCX_LIBRARY names, and prefers it to TCP. It trusts the network.
         trust_other_users: lets other users' processes on this host map regions on a GPU, and write-only ones.
             That gives them more than the region.
-        streams: how many TCP streams an endpoint spreads its data over.
+        streams: how many TCP streams an endpoint spreads its data over: 8, and 24 for a GPU's memory.
         timeout: the seconds after which a call or a request fails, unless it has its own: 30.
         silence: the seconds that a peer may show no sign of life before it counts as lost: 10.
     """

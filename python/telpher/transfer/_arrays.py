@@ -4,10 +4,11 @@ import array
 import ctypes
 import math
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
+from .. import _abi
 from .._errors import InvalidError, LimitError
-from .._tensors import Strided, strided_of
+from .._tensors import Strided, gpu_of, strided_of
 
 MAX_DESCRIPTORS = 1 << 22
 
@@ -45,12 +46,42 @@ def int64s(name: str, values: Any) -> bytes:
             raise InvalidError(f"{name} is not a list of 64-bit integers: {error}") from None
     if found.shape == (0,):
         return b""
-    if len(found.shape) != 1 or "int" not in str(values.dtype):
-        raise InvalidError(f"{name} has shape {found.shape} and type {values.dtype}: want one dimension of integers")
+    _check_integers(name, values)
     if hasattr(values, "astype"):
         return bytes(values.astype("int64", copy=False).tobytes())
     dense = values.cpu().long().contiguous()
     return ctypes.string_at(dense.data_ptr(), 8 * len(dense))
+
+
+def _check_integers(name: str, values: Any) -> None:
+    if len(shape := tuple(values.shape)) != 1 or "int" not in str(values.dtype):
+        raise InvalidError(f"{name} has shape {shape} and type {values.dtype}: want one dimension of integers")
+
+
+class Indices(NamedTuple):
+    """64-bit integers, which stay at their address for as long as the owner lives."""
+
+    owner: Any = None
+    address: int = 0
+    length: int = 0
+    on_gpu: bool = False
+
+
+def indices(name: str, values: Any, gpu: int | None) -> Indices:
+    """Copies as little as it can. A tensor on that GPU stays there, as a copy that the current stream makes."""
+    if values is None:
+        return Indices()
+    if (found := strided_of(name, values)) and found.shape != (0,):
+        _check_integers(name, values)
+        if gpu is not None and gpu_of(found.device) == gpu:
+            torch = sys.modules["torch"]
+            copy = values.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+            return Indices(copy, copy.data_ptr(), len(copy), True)
+        dense = found.device == "host" and found.strides == (8,) and found.address % 8 == 0
+        if dense and str(values.dtype) in ("int64", "torch.int64"):
+            return Indices(found.alias, found.address, found.shape[0])
+    packed = int64s(name, values)
+    return Indices(packed, _abi.address(packed), len(packed) // 8)
 
 
 def runs(view: Strided) -> tuple[int, list[tuple[int, int]]]:

@@ -5,10 +5,9 @@ from typing import Any
 
 from .._errors import InvalidError
 from .._lifetime import free, when_dropped
-from ._arrays import int64s
+from ._arrays import indices
 from ._region import Region
 from ._request import WHOLE, Request, post
-from ._span import pointer
 
 
 class List:
@@ -33,7 +32,7 @@ class List:
         """Copies the local descriptors to the remote ones, and is otherwise like Endpoint.put.
 
         `local` and `remote` pick descriptors by index, in any order. Each is a tensor, an array or a list.
-        None is all of that side. Indices on a GPU are first copied to the host, which waits for the GPU.
+        None is all of that side. Indices on the local side's GPU stay there, unless `stream` is given.
         """
         return self._post(False, local, remote, notify, timeout, stream)
 
@@ -54,12 +53,14 @@ class List:
     ) -> Request[None]:
         if get and self._read_only:
             raise InvalidError(f"a get into {self._read_only}, which is read-only")
-        sides = WHOLE
-        if local is not None or remote is not None:
-            here = None if local is None else int64s("local", local)
-            there = None if remote is None else int64s("remote", remote)
-            sides = 0, 0, pointer(here), len(here or b"") // 8, pointer(there), len(there or b"") // 8
-        return post(self._handle, get, sides, self._gpu, notify, timeout, stream, self._needed)
+        if local is None and remote is None:
+            return post(self._handle, get, WHOLE, self._gpu, notify, timeout, stream, self._needed)
+        # Only a request that follows the current stream is sure to find that stream's indices.
+        gpu = self._gpu if stream is None else None
+        here, there = indices("local", local, gpu), indices("remote", remote, gpu)
+        sides, on_gpu = (0, 0, here.address, here.length, there.address, there.length), (here.on_gpu, there.on_gpu)
+        needed = self._needed, [side.owner for side in (here, there) if side.on_gpu]
+        return post(self._handle, get, sides, self._gpu, notify, timeout, stream, needed, on_gpu)
 
     def close(self) -> None:
         """Releases what the list keeps, on a GPU too. Requests that were posted go on. Later calls do nothing."""

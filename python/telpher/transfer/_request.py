@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 # The sides of a post that takes all of a list.
 WHOLE = 0, 0, 0, 0, 0, 0
-_WHOLE_POST = _abi.POST.pack(_abi.POST.size, *WHOLE, 0, 0, 0, 0, 0)
+_WHOLE_POST = _abi.POST.pack(_abi.POST.size, *WHOLE, 0, 0, 0, 0, 0, 0, 0)
 
 
 class Request(JobHandle, Generic[T]):
@@ -92,15 +92,16 @@ def post(
     timeout: float | None,
     stream: Any,
     needed: object,
+    on_gpu: tuple[bool, bool] = (False, False),
 ) -> Request[None]:
-    """Starts a put or a get. `sides` has the fields of telpher_post that say what moves."""
+    """Starts a put or a get. `sides` has the fields of telpher_post that say what moves, and `on_gpu` its last."""
     if notify is None and timeout is None and gpu is None and stream is None:
-        packed = _WHOLE_POST if sides is WHOLE else _abi.POST.pack(_abi.POST.size, *sides, 0, 0, 0, 0, 0)
+        packed = _WHOLE_POST if sides is WHOLE else _abi.POST.pack(_abi.POST.size, *sides, 0, 0, 0, 0, 0, 0, 0)
     else:
         notification = None if notify is None else message(notify)
         carried = (0, 0) if notification is None else (_abi.address(notification), len(notification))
         following = (0, 1) if stream is False else (raw_stream(gpu, stream), 0)
-        packed = _abi.POST.pack(_abi.POST.size, *sides, *carried, _abi.limit("timeout", timeout), *following)
+        packed = _abi.POST.pack(_abi.POST.size, *sides, *carried, _abi.limit("timeout", timeout), *following, *on_gpu)
     if (job := (lib := library()).move(handle, get, packed)) < 0:
         raise lib.error(job)
     return Request(job, needed) if job else _Succeeded()

@@ -11,11 +11,8 @@ import (
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
-// Queued work cannot be recalled, so a copy goes in steps of a few milliseconds, and checks its context between them.
-const (
-	withinGPUStepBytes = 8 << 30
-	overBusStepBytes   = 256 << 20
-)
+// overBusStepBytes is memory.WithinGPUStepBytes for a copy over the bus.
+const overBusStepBytes = 256 << 20
 
 // byDriver is the part for few or large pieces between memories that one driver knows.
 type byDriver struct {
@@ -42,11 +39,8 @@ func (p *byDriver) run(ctx context.Context, direction transport.Direction) error
 
 func (*byDriver) close() {}
 
-const (
-	// A warp copies a tile. Tiles are minTileBytes long, or longer where a list would have far more than enoughTiles.
-	minTileBytes = 8 << 10
-	enoughTiles  = 1 << 16
-)
+// Tiles are longer than memory.MinTileBytes where a list would have far more than enoughTiles.
+const enoughTiles = 1 << 16
 
 // byKernel is the part for several pieces within one GPU, which go in one launch.
 type byKernel struct {
@@ -68,7 +62,7 @@ func newByKernel(rig *memory.Rig, l *list, reused bool) (part, error) {
 }
 
 func (l *list) tiles(yield func(memory.Tile) bool) {
-	tileBytes := uint64(l.bytes/(enoughTiles*minTileBytes)+1) * minTileBytes
+	tileBytes := uint64(l.bytes/(enoughTiles*memory.MinTileBytes)+1) * memory.MinTileBytes
 	for _, piece := range l.pieces {
 		local := uint64(l.locals[piece.Local].Memory.Address()) + uint64(piece.LocalOffset)
 		remote := uint64(l.remotes[piece.Remote].Memory.Address()) + uint64(piece.RemoteOffset)
@@ -82,10 +76,17 @@ func (l *list) tiles(yield func(memory.Tile) bool) {
 
 // quickOnGPU returns the rig of the GPU that has all of the list, if it is short enough to share a launch with others.
 func (c *copier) quickOnGPU(l *list) *memory.Rig {
-	name := l.locals[0].DeviceName()
+	if l.bytes/memory.MinTileBytes+int64(len(l.pieces)) > memory.ExpressTiles {
+		return nil
+	}
+	return c.rigOfAll(l.locals, l.remotes)
+}
+
+// rigOfAll returns the rig of the GPU that has all the areas, or nil.
+func (c *copier) rigOfAll(locals, remotes []*memory.Area) *memory.Rig {
+	name := locals[0].DeviceName()
 	elsewhere := func(a *memory.Area) bool { return a.DeviceName() != name }
-	if name == "" || l.bytes/minTileBytes+int64(len(l.pieces)) > memory.ExpressTiles ||
-		slices.ContainsFunc(l.locals, elsewhere) || slices.ContainsFunc(l.remotes, elsewhere) {
+	if name == "" || slices.ContainsFunc(locals, elsewhere) || slices.ContainsFunc(remotes, elsewhere) {
 		return nil
 	}
 	if rig, err := c.engine.Rig(name); err == nil && rig.HasKernels() {

@@ -33,6 +33,7 @@ type base struct {
 type link struct{ attacher }
 
 type attacher interface {
+	transport.Indexer
 	Attach(ctx context.Context, area memory.Description, ticket []byte) (transport.Remote, error)
 	Carries(local *memory.Area, remote transport.Remote) error
 	Plan(list *transport.List, reused bool) (transport.Plan, error)

@@ -78,10 +78,7 @@ type part interface {
 }
 
 func (c *copier) Plan(l *transport.List, reused bool) (transport.Plan, error) {
-	p := &plan{copier: c, list: list{locals: l.Locals, remotes: make([]*memory.Area, len(l.Remotes)), pieces: l.Pieces, bytes: l.Bytes}}
-	for i, remote := range l.Remotes {
-		p.remotes[i] = remote.Mapped()
-	}
+	p := &plan{copier: c, list: list{locals: l.Locals, remotes: mappedAreas(l.Remotes), pieces: l.Pieces, bytes: l.Bytes}}
 	var err error
 	if p.inline, p.express = p.quickOnCPU(), c.quickOnGPU(&p.list); p.inline || p.express != nil {
 		err = p.checkOverlaps()
@@ -94,6 +91,17 @@ func (c *copier) Plan(l *transport.List, reused bool) (transport.Plan, error) {
 	}
 	return p, nil
 }
+
+func mappedAreas(remotes []transport.Remote) []*memory.Area {
+	areas := make([]*memory.Area, len(remotes))
+	for i, remote := range remotes {
+		areas[i] = remote.Mapped()
+	}
+	return areas
+}
+
+// Expected implements transport.Expectant.
+func (p *plan) Expected() bool { return p.express != nil && p.express.ExpressAwake() }
 
 func (p *plan) build(reused bool) error {
 	if err := p.checkOverlaps(); err != nil {

@@ -77,7 +77,7 @@ func (c *copier) newPart(r route, l *list, reused bool) (part, error) {
 		// Only a list that repeats itself is longer, and one launch of it could not be cancelled.
 		return newByKernel(rig, l, reused)
 	case oneGPU:
-		return &byDriver{rig, l, withinGPUStepBytes}, nil
+		return &byDriver{rig, l, memory.WithinGPUStepBytes}, nil
 	case onDevices || few || !rig.HasKernels() || l.bytes/int64(len(l.pieces)) >= minDMABytes:
 		return &byDriver{rig, l, overBusStepBytes}, nil
 	}

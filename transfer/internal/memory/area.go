@@ -50,6 +50,9 @@ type Description struct {
 	Access Access
 }
 
+// OnDevice reports whether the area is a device's own memory, or managed by one.
+func (d Description) OnDevice() bool { return d.Kind == Device || d.Kind == Managed }
+
 // CheckRange refuses a range that does not lie within the area.
 func (d Description) CheckRange(offset, size int64) error {
 	if offset < 0 || size < 0 || offset > d.Size || size > d.Size-offset {

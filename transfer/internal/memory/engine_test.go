@@ -22,7 +22,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func newEngine(t *testing.T) *Engine {
+func newEngine(t testing.TB) *Engine {
 	e := NewEngine(nil)
 	t.Cleanup(func() { testutil.Check(t, e.Close()) })
 	return e

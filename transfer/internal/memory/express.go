@@ -26,16 +26,22 @@ const (
 // SpareCores is how many goroutines may poll for work that may not come.
 var SpareCores = max(runtime.GOMAXPROCS(0)/2-1, 0)
 
+// Pollers counts the process's goroutines that poll for a request's end, and so need no waking.
+var Pollers atomic.Int32
+
 // An express runs short copies within a GPU. One goroutine puts all that wait into one
 // launch: threads that each call the driver mostly wait for each other.
 type express struct {
 	rig   *Rig
 	queue *device.Queue
 	table device.Memory // pinned
+	// finished is a pinned word, which the latest launch of one tile sets to launches.
+	finished device.Memory
+	launches uint64
 
 	mu      sync.Mutex
 	waiting []shortCopy
-	awake   bool
+	awake   atomic.Bool // changes under mu
 	arrived atomic.Bool
 	running sync.WaitGroup
 }
@@ -52,11 +58,19 @@ func (r *Rig) openExpress() (err error) {
 		return nil
 	}
 	r.express.rig = r
-	if r.express.queue, err = r.device.NewQueue(device.QueueOptions{HighPriority: true}); err == nil {
-		r.express.table, err = r.device.Alloc(device.Pinned, batchTiles*tileRecordBytes)
+	if r.express.queue, err = r.device.NewQueue(device.QueueOptions{HighPriority: true}); err != nil {
+		return err
 	}
+	if r.express.table, err = r.device.Alloc(device.Pinned, batchTiles*tileRecordBytes); err != nil {
+		return err
+	}
+	r.express.finished, err = r.device.Alloc(device.Pinned, wordBytes)
+	clear(r.express.finished.Bytes())
 	return err
 }
+
+// ExpressAwake reports whether Express would find its goroutine running.
+func (r *Rig) ExpressAwake() bool { return r.express.awake.Load() }
 
 // Express copies up to ExpressTiles. It returns at once, and calls done, which must not block, on another goroutine.
 func (r *Rig) Express(ctx context.Context, tiles iter.Seq[Tile], toLocal bool, done func(error)) {
@@ -65,8 +79,7 @@ func (r *Rig) Express(ctx context.Context, tiles iter.Seq[Tile], toLocal bool, d
 	defer e.mu.Unlock()
 	e.waiting = append(e.waiting, shortCopy{ctx, tiles, toLocal, done})
 	e.arrived.Store(true)
-	if !e.awake {
-		e.awake = true
+	if !e.awake.Swap(true) {
 		e.running.Go(e.run)
 	}
 }
@@ -76,7 +89,7 @@ func (e *express) run() {
 	for {
 		e.mu.Lock()
 		taken, e.waiting = e.waiting, taken[:0]
-		e.awake = len(taken) > 0
+		e.awake.Store(len(taken) > 0)
 		e.arrived.Store(false)
 		e.mu.Unlock()
 		if len(taken) == 0 {
@@ -87,8 +100,11 @@ func (e *express) run() {
 		}
 		clear(taken)
 		if SpareCores > 0 {
-			// Whoever was just woken is next on this thread, and must not wait for the polling.
-			Spin(LingerTime, func() bool { runtime.Gosched(); return e.arrived.Load() })
+			// Whoever was just woken is next on this thread, and must not wait for the polling. But a yield takes as long as a launch.
+			if Pollers.Load() == 0 {
+				runtime.Gosched()
+			}
+			Spin(LingerTime, e.arrived.Load)
 		}
 	}
 }
@@ -111,7 +127,7 @@ func (e *express) copyBatch(copies []shortCopy) (rest []shortCopy) {
 		batch = append(batch, c)
 	}
 	if len(batch) > 0 {
-		err := e.launch(len(tiles))
+		err := e.launch(tiles)
 		for _, c := range batch {
 			c.done(err)
 		}
@@ -119,12 +135,19 @@ func (e *express) copyBatch(copies []shortCopy) (rest []shortCopy) {
 	return copies
 }
 
-func (e *express) launch(count int) error {
-	table, err := e.table.Slice(0, int64(count)*tileRecordBytes)
-	if err == nil {
-		err = e.rig.launch(e.queue, table, false)
+func (e *express) launch(tiles []Tile) (err error) {
+	over := func() bool { idle, _ := e.queue.Idle(); return idle }
+	if len(tiles) == 1 {
+		// The kernel needs no trip over the bus for its table, and the host no call of the driver for its end.
+		e.launches++
+		finished := (*atomic.Uint64)(unsafe.Pointer(&e.finished.Bytes()[0]))
+		over = func() bool { return finished.Load() == e.launches }
+		err = e.queue.Launch(e.rig.copyOne, device.Grid{Blocks: 1, Threads: warpThreads},
+			tiles[0].Remote, tiles[0].Local, uint32(tiles[0].Size), e.finished, e.launches)
+	} else {
+		err = e.rig.launch(e.queue, e.table, len(tiles), false)
 	}
-	if err != nil || Spin(pollTime, func() bool { idle, _ := e.queue.Idle(); return idle }) {
+	if err != nil || Spin(pollTime, over) {
 		return err
 	}
 	return e.queue.Sync(context.Background())

@@ -1,4 +1,4 @@
-#include "../../../internal/gpu/tile.cuh"
+#include "pages.cuh"
 
 // Tile is the Go type Tile.
 struct Tile {
@@ -10,6 +10,14 @@ extern "C" __global__ void copyTiles(const Tile *tiles, u32 count, u32 toLocal) 
   if (warpNumber() >= count) return;
   const Tile tile = tiles[warpNumber()];
   copyTile(toLocal ? tile.local : tile.remote, toLocal ? tile.remote : tile.local, tile.size);
+}
+
+// copyOne is one warp. Once its bytes are visible to all, it tells the host, which thus need not wait for the launch's end.
+extern "C" __global__ void copyOne(u8 *to, const u8 *from, u32 size, volatile u64 *finished, u64 number) {
+  copyTile(to, from, size);
+  asm volatile("membar.sys;" ::: "memory");
+  __syncthreads();
+  if (threadIdx.x == 0) *finished = number;
 }
 
 // The scope is the system, because the host and other GPUs may use the word too.

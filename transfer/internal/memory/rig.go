@@ -38,8 +38,8 @@ type Rig struct {
 	turns chan device.Memory
 
 	// These are nil unless HasKernels.
-	copyTiles, update, addSums *device.Kernel
-	tables                     *pool.Pool
+	copyTiles, copyOne, copyPages, checkIndices, update, addSums *device.Kernel
+	tables                                                       *pool.Pool
 	// passingTable holds a long table for one launch. uploading keeps the two together in the bulk queue.
 	passingTable device.Memory
 	uploading    sync.Mutex
@@ -71,10 +71,10 @@ func (r *Rig) openQueues() (err error) {
 }
 
 func (r *Rig) pin() (err error) {
-	if r.peerStages, err = pinnedShelf(r, peerStages); err != nil {
+	if r.peerStages, err = pinnedShelf(r, peerStages, PeerStageBytes); err != nil {
 		return err
 	}
-	if r.copyStages, err = pinnedShelf(r, CopyStages); err != nil {
+	if r.copyStages, err = pinnedShelf(r, CopyStages, StageBytes); err != nil {
 		return err
 	}
 	notes, err := r.device.Alloc(device.Pinned, maxTurns*noteBytes)
@@ -94,15 +94,28 @@ func (r *Rig) loadKernels() error {
 	if err != nil {
 		return err
 	}
-	var errs [5]error
-	r.copyTiles, errs[0] = module.Kernel("copyTiles")
-	r.update, errs[1] = module.Kernel("update")
-	r.addSums, errs[2] = module.Kernel("addSums")
+	return r.useModule(module)
+}
+
+func (r *Rig) useModule(module *device.Module) (err error) {
+	for name, kernel := range r.kernels() {
+		if *kernel, err = module.Kernel(name); err != nil {
+			return err
+		}
+	}
 	// The pool keeps what it has taken, because giving memory back waits for running kernels.
-	r.tables, errs[3] = pool.New(pool.FromDevice(r.device, device.Local),
-		pool.Options{InitialBytes: StageBytes, LimitBytes: maxTableBytes})
-	r.passingTable, errs[4] = r.device.Alloc(device.Local, StageBytes)
-	return errors.Join(errs[:]...)
+	r.tables, err = pool.New(pool.FromDevice(r.device, device.Local), pool.Options{InitialBytes: StageBytes, LimitBytes: maxTableBytes})
+	if err == nil {
+		r.passingTable, err = r.device.Alloc(device.Local, StageBytes)
+	}
+	return err
+}
+
+func (r *Rig) kernels() map[string]**device.Kernel {
+	return map[string]**device.Kernel{
+		"copyTiles": &r.copyTiles, "copyOne": &r.copyOne, "copyPages": &r.copyPages, "checkIndices": &r.checkIndices,
+		"update": &r.update, "addSums": &r.addSums,
+	}
 }
 
 // Device returns the rig's own handle.

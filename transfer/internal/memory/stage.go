@@ -9,14 +9,16 @@ import (
 )
 
 const (
-	// StageBytes is the size of a stage.
+	// StageBytes is the size of a stage, but for those of a device that serve peers.
 	StageBytes = 4 << 20
+	// PeerStageBytes is the size of those.
+	PeerStageBytes = 1 << 20
 	// CopyStages is how many stages the local copies of one device share.
 	CopyStages = 8
 	// FewSpans is the most that go by copy engine alone, which needs no room on the GPU.
 	FewSpans = 8
 
-	peerStages  = 16 // of each device
+	peerStages  = 64 // of each device
 	plainStages = 32 // for files, made on demand
 )
 
@@ -40,10 +42,14 @@ func plainShelf() *shelf {
 	return s
 }
 
-func pinnedShelf(r *Rig, count int) (*shelf, error) {
+func pinnedShelf(r *Rig, count, size int64) (*shelf, error) {
+	all, err := r.device.Alloc(device.Pinned, count*size)
+	if err != nil {
+		return nil, err
+	}
 	s := &shelf{free: make(chan *Stage, count)}
-	for range count {
-		pinned, err := r.device.Alloc(device.Pinned, StageBytes)
+	for i := range count {
+		pinned, err := all.Slice(i*size, size)
 		if err != nil {
 			return nil, err
 		}
@@ -75,7 +81,7 @@ func (e *Engine) Stage(ctx context.Context, a *Area) (*Stage, error) {
 // Stage waits for a free stage of those that no peer can hold up.
 func (r *Rig) Stage(ctx context.Context) (*Stage, error) { return r.copyStages.take(ctx) }
 
-// Bytes returns the buffer, which is StageBytes long.
+// Bytes returns the buffer, which is at least PeerStageBytes long.
 func (s *Stage) Bytes() []byte { return s.bytes }
 
 // Suits reports whether the stage can take spans of a. Every stage suits files and host memory.
@@ -127,8 +133,8 @@ func (s *Stage) plan(direction spanmover.Direction, spans []Span) error {
 		if span.Area != suited && !s.Suits(span.Area) {
 			return fault.Invalidf("a stage that is not pinned for %s", span.Area.DeviceName())
 		}
-		if span.Size > StageBytes-at {
-			return fault.Invalidf("spans of more than the %d bytes of a stage", StageBytes)
+		if span.Size > int64(len(s.bytes))-at {
+			return fault.Invalidf("spans of more than the %d bytes of a stage", len(s.bytes))
 		}
 		suited, at, crowded = span.Area, at+span.Size, crowded || span.Area.Crowded
 		if !span.Area.onDevice() || span.Size == 0 {

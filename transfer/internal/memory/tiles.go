@@ -19,23 +19,31 @@ const (
 	tileRecordBytes = int64(unsafe.Sizeof(Tile{}))
 	tilesInBlock    = 8
 	warpThreads     = 32
+	blockThreads    = tilesInBlock * warpThreads
+	// MinTileBytes is what a warp copies, unless a list would then have far too many tiles.
+	MinTileBytes = 8 << 10
+	// WithinGPUStepBytes take a few milliseconds. Queued work cannot be recalled, so a context is checked between such steps.
+	WithinGPUStepBytes = 8 << 30
 	// maxTableBytes bounds the tables that stay on a GPU.
 	maxTableBytes = 256 << 20
 )
 
-func (r *Rig) launch(q *device.Queue, table device.Memory, toLocal bool) error {
-	count := int(table.Size() / tileRecordBytes)
-	grid := device.Grid{Blocks: (count + tilesInBlock - 1) / tilesInBlock, Threads: tilesInBlock * warpThreads}
-	return q.Launch(r.copyTiles, grid, table, uint32(count), flag(toLocal))
+// gridOf has a warp for each tile.
+func gridOf(tiles int) device.Grid {
+	return device.Grid{Blocks: (tiles + tilesInBlock - 1) / tilesInBlock, Threads: blockThreads}
 }
 
-// copyStaged uploads the first count tiles of a stage, copies them and waits.
-func (r *Rig) copyStaged(ctx context.Context, stage *Stage, count int, toLocal bool) error {
-	table, err := stage.pinned.Slice(0, int64(count)*tileRecordBytes)
+func (r *Rig) launch(q *device.Queue, table device.Memory, count int, toLocal bool) error {
+	return q.Launch(r.copyTiles, gridOf(count), table, uint32(count), flag(toLocal))
+}
+
+// runStaged uploads the first size bytes of a stage to the passing table, launches what reads them, and waits.
+func (r *Rig) runStaged(ctx context.Context, stage *Stage, size int64, launch func(*device.Queue) error) error {
+	table, err := stage.pinned.Slice(0, size)
 	if err != nil {
 		return err
 	}
-	uploaded, err := r.passingTable.Slice(0, table.Size())
+	uploaded, err := r.passingTable.Slice(0, size)
 	if err != nil {
 		return err
 	}
@@ -45,8 +53,13 @@ func (r *Rig) copyStaged(ctx context.Context, stage *Stage, count int, toLocal b
 		if err := bulk.Copy(uploaded, table); err != nil {
 			return err
 		}
-		return r.launch(bulk, uploaded, toLocal)
+		return launch(bulk)
 	}, nil)
+}
+
+// copyStaged copies the first count tiles of a stage.
+func (r *Rig) copyStaged(ctx context.Context, stage *Stage, count int, toLocal bool) error {
+	return r.runStaged(ctx, stage, int64(count)*tileRecordBytes, func(q *device.Queue) error { return r.launch(q, r.passingTable, count, toLocal) })
 }
 
 func flag(set bool) uint32 {
@@ -81,13 +94,22 @@ func (r *Rig) CopyTiles(ctx context.Context, tiles iter.Seq[Tile], toLocal bool)
 type Table struct {
 	rig   *Rig
 	block pool.Block
+	count int
 	size  int64
 }
 
 // NewTable uploads tiles of size bytes in all. Where there is no room, the error wraps device.ErrOutOfMemory.
 func (r *Rig) NewTable(tiles iter.Seq[Tile], size int64) (*Table, error) {
-	ctx, all := context.Background(), slices.Collect(tiles)
-	records := unsafe.Slice((*byte)(unsafe.Pointer(&all[0])), int64(len(all))*tileRecordBytes)
+	all := slices.Collect(tiles)
+	t, err := r.upload(bytesOf(all))
+	if err == nil {
+		t.count, t.size = len(all), size
+	}
+	return t, err
+}
+
+func (r *Rig) upload(records []byte) (*Table, error) {
+	ctx := context.Background()
 	block, err := r.tables.Alloc(ctx, int64(len(records)), nil)
 	if err != nil {
 		return nil, err
@@ -95,12 +117,14 @@ func (r *Rig) NewTable(tiles iter.Seq[Tile], size int64) (*Table, error) {
 	if err := r.bulk.Write(ctx, block.Memory(), records); err != nil {
 		return nil, errors.Join(err, r.tables.Free(block))
 	}
-	return &Table{rig: r, block: block, size: size}, nil
+	return &Table{rig: r, block: block}, nil
 }
 
 // Copy copies the tiles in one launch, and waits.
 func (t *Table) Copy(ctx context.Context, toLocal bool) error {
-	return t.rig.run(ctx, t.size, func(q *device.Queue, _ device.Memory) error { return t.rig.launch(q, t.block.Memory(), toLocal) }, nil)
+	return t.rig.run(ctx, t.size, func(q *device.Queue, _ device.Memory) error {
+		return t.rig.launch(q, t.block.Memory(), t.count, toLocal)
+	}, nil)
 }
 
 // Close does not wait.

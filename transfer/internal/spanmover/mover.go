@@ -28,7 +28,7 @@ type tuning struct {
 	directBytes int64 // spans of this size and up are not packed
 }
 
-var defaults = tuning{slots: 2, slotBytes: 4 << 20, slotPieces: 1 << 16, directBytes: 1 << 20}
+var defaults = tuning{slots: 2, slotBytes: 8 << 20, slotPieces: 1 << 16, directBytes: 1 << 20}
 
 // New starts a mover on a handle of the caller's own. Its queues and memory go back when that closes, also if New fails.
 func New(dev *device.Device) (*Mover, error) {

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	maxFrameBytes  = 1 << 20
+	maxFrameBytes  = 1 << 20 // which a stage has to hold
 	maxFramePieces = 4096
 
 	headBytes     = 8

@@ -101,7 +101,7 @@ func (s *side) connect(t testing.TB, address string) *link {
 }
 
 func listOf(local *memory.Area, id uint64, pieces ...transport.Piece) *transport.List {
-	list := &transport.List{Locals: []*memory.Area{local}, Remotes: []transport.Remote{&remote{id}}, Pieces: pieces}
+	list := &transport.List{Locals: []*memory.Area{local}, Remotes: []transport.Remote{&remote{id: id}}, Pieces: pieces}
 	for _, p := range pieces {
 		list.Bytes += p.Size
 	}
@@ -138,7 +138,7 @@ func move(t testing.TB, l *link, direction transport.Direction, list *transport.
 
 func update(t testing.TB, l *link, id uint64, offset int64, op memory.Atomic) (old uint64, err error) {
 	done := make(chan error, 1)
-	l.Atomic(t.Context(), &remote{id}, offset, op, func(value uint64, err error) {
+	l.Atomic(t.Context(), &remote{id: id}, offset, op, func(value uint64, err error) {
 		old = value
 		done <- err
 	})

@@ -96,7 +96,7 @@ func (l *link) enqueue(r *request) {
 			r.queue = &l.large
 		}
 		l.bulkBytes += size
-		r.stripe = t.stripe(size, l.bulkBytes, len(l.streams)-l.firstBulk())
+		r.stripe = t.stripe(size, l.bulkBytes, l.streamsFor(r)-l.firstBulk())
 	}
 	if r.op == opPutAndAdd {
 		r.stripe = size // Only within a frame do the sums follow the bytes.
@@ -105,7 +105,14 @@ func (l *link) enqueue(r *request) {
 	l.requests++
 }
 
-func (l *link) firstBulk() int { return min(1, len(l.streams)-1) }
+func (l *link) streamsFor(r *request) int {
+	if r.onGPU {
+		return len(l.streams)
+	}
+	return l.transport.env.Streams
+}
+
+func (l *link) firstBulk() int { return min(1, l.transport.env.Streams-1) }
 
 // unlock deals what can be dealt, and then does what must not be done under the lock.
 // If own needs a writer, that is the caller.
@@ -147,15 +154,16 @@ func (l *link) deal() {
 		l.dealFrame(&l.small, n)
 	}
 	for l.medium.Len()+l.large.Len() > 0 {
-		n := l.choose(l.firstBulk(), len(l.streams))
+		queue := &l.medium
+		if l.medium.Len() == 0 || l.large.Len() > 0 && !l.largeTurn {
+			queue = &l.large
+		}
+		n := l.choose(l.firstBulk(), l.streamsFor(queue.Front().Value.(*request)))
 		if n == nil || n.load >= l.transport.windowBytes {
 			return
 		}
-		if l.largeTurn = l.medium.Len() == 0 || l.large.Len() > 0 && !l.largeTurn; l.largeTurn {
-			l.dealFrame(&l.large, n)
-		} else {
-			l.dealFrame(&l.medium, n)
-		}
+		l.largeTurn = queue == &l.large
+		l.dealFrame(queue, n)
 	}
 }
 

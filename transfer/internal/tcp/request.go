@@ -15,6 +15,7 @@ type request struct {
 	op      opcode
 	list    *transport.List
 	gathers bool // Sending waits for a stage.
+	onGPU   bool // It may take more streams.
 	atomic  memory.Atomic
 	old     uint64
 	sums    int // how many of the last pieces are added to

@@ -154,7 +154,7 @@ func TestUnansweredAtomicEndsTheConnectionAndIsNotRepeated(t *testing.T) {
 	r.initiator.orphanTime = 10 * time.Millisecond
 	ctx, cancel := context.WithCancel(t.Context())
 	stalled, done := r.Down.StallAfter(0), make(chan error, 1)
-	r.link.Atomic(ctx, &remote{r.word.ID}, 0, memory.Atomic{Value: 1}, func(_ uint64, err error) { done <- err })
+	r.link.Atomic(ctx, &remote{id: r.word.ID}, 0, memory.Atomic{Value: 1}, func(_ uint64, err error) { done <- err })
 	receive(t, stalled)
 	cancel()
 	testutil.WantError(t, receive(t, done), context.Canceled, "")

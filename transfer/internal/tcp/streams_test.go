@@ -53,6 +53,21 @@ func TestALinkMakesDoWithTheStreamsThatOpen(t *testing.T) {
 	}
 }
 
+func TestOnlyAGPUsMemoryTakesTheFurtherStreams(t *testing.T) {
+	s := newSide(t, 2, true)
+	s.env.GPUStreams = 4
+	l, local, region := s.connect(t, s.listen(t)), s.host(random(6*mib)), s.host(make([]byte, 6*mib))
+	for _, onGPU := range []bool{false, true} {
+		list := whole(local, region)
+		list.Remotes[0].(*remote).onDevice = onGPU
+		checkMove(t, l, transport.Put, list, []*memory.Area{region})
+		l.mu.Lock()
+		further := l.streams[2] != nil
+		l.mu.Unlock()
+		testutil.Equal(t, "a further stream", further, onGPU)
+	}
+}
+
 func TestIdleStreamsCloseAndOpenAgain(t *testing.T) {
 	for _, nappers := range []int32{0, 4} {
 		s := newSide(t, 3, nappers == 0)

@@ -31,7 +31,7 @@ func TestSumsFollowTheirPut(t *testing.T) {
 		for _, kind := range []memory.Kind{memory.Host, memory.File} {
 			for _, size := range []int{wordBytes, smallPayloadBytes, expressBytes - kib, transport.JoinedBytes} {
 				want, region := random(size), target.host(make([]byte, size))
-				sum := transport.Sum{Remote: &remote{region.ID}, Offset: int64(size - wordBytes), Delta: 1<<40 | 3}
+				sum := transport.Sum{Remote: &remote{id: region.ID}, Offset: int64(size - wordBytes), Delta: 1<<40 | 3}
 				err := putAndAdd(t, l, whole(initiator.area(t, kind, want), region), sum, sum)
 				last := want[sum.Offset:]
 				if binary.NativeEndian.PutUint64(last, binary.NativeEndian.Uint64(last)+2*sum.Delta); err != nil || !bytes.Equal(region.Bytes, want) {
@@ -48,7 +48,7 @@ func TestOnlyWhatFitsAFrameIsJoined(t *testing.T) {
 	pieces := func(count int, size int64) *transport.List {
 		return listOf(local, region.ID, slices.Repeat([]transport.Piece{{RemoteOffset: wordBytes, Size: size}}, count)...)
 	}
-	sums := slices.Repeat([]transport.Sum{{Remote: &remote{region.ID}, Delta: 1}}, memory.MaxSums+1)
+	sums := slices.Repeat([]transport.Sum{{Remote: &remote{id: region.ID}, Delta: 1}}, memory.MaxSums+1)
 	for list, count := range map[*transport.List]int{pieces(1, transport.JoinedBytes+1): 1, pieces(maxFramePieces, 1): 1, pieces(1, 1): len(sums)} {
 		if l.PutAndAdd(t.Context(), list, sums[:count], func(error) {}) {
 			t.Errorf("%d bytes in %d pieces were joined with %d sums", list.Bytes, len(list.Pieces), count)
@@ -71,7 +71,7 @@ func TestNothingIsAddedAfterAFailure(t *testing.T) {
 			testutil.Check(t, file.File.Truncate(0))
 			return file
 		}
-		good := transport.Sum{Remote: &remote{word.ID}, Delta: 1}
+		good := transport.Sum{Remote: &remote{id: word.ID}, Delta: 1}
 		for _, c := range []struct {
 			put  *transport.List
 			sum  transport.Sum
@@ -82,10 +82,10 @@ func TestNothingIsAddedAfterAFailure(t *testing.T) {
 			{whole(local, word), good, fault.ErrInvalid, "outside"},
 			{whole(local, shrunk(target)), good, fault.ErrInvalid, ""},
 			{whole(shrunk(initiator), open), good, fault.ErrInvalid, ""},
-			{whole(local, open), transport.Sum{Remote: &remote{999}}, fault.ErrStale, "no such region"},
-			{whole(local, open), transport.Sum{Remote: &remote{only(memory.Write).ID}}, fault.ErrDenied, "reading"},
-			{whole(local, open), transport.Sum{Remote: &remote{open.ID}, Offset: 4}, fault.ErrInvalid, "multiple of 8"},
-			{whole(local, open), transport.Sum{Remote: &remote{shrunk(target).ID}}, fault.ErrInvalid, "a file"},
+			{whole(local, open), transport.Sum{Remote: &remote{id: 999}}, fault.ErrStale, "no such region"},
+			{whole(local, open), transport.Sum{Remote: &remote{id: only(memory.Write).ID}}, fault.ErrDenied, "reading"},
+			{whole(local, open), transport.Sum{Remote: &remote{id: open.ID}, Offset: 4}, fault.ErrInvalid, "multiple of 8"},
+			{whole(local, open), transport.Sum{Remote: &remote{id: shrunk(target).ID}}, fault.ErrInvalid, "a file"},
 		} {
 			testutil.WantError(t, putAndAdd(t, l, c.put, good, c.sum), c.want, c.text)
 		}
@@ -102,7 +102,7 @@ func TestAWordThatIsNotAlignedInMemoryIsRefusedBeforeAnyByteLands(t *testing.T) 
 	s := newSide(t, 1, true)
 	l, local := s.connect(t, s.listen(t)), s.host(filled('p', 64))
 	open, skewed := s.host(make([]byte, 64)), s.host(make([]byte, 64)[4:])
-	good, bad := transport.Sum{Remote: &remote{open.ID}, Delta: 1}, transport.Sum{Remote: &remote{skewed.ID}, Delta: 1}
+	good, bad := transport.Sum{Remote: &remote{id: open.ID}, Delta: 1}, transport.Sum{Remote: &remote{id: skewed.ID}, Delta: 1}
 	testutil.WantError(t, putAndAdd(t, l, whole(local, open), good, bad), fault.ErrInvalid, "not aligned in memory")
 	wantOnly(t, open, 0)
 	wantOnly(t, skewed, 0)
@@ -116,7 +116,7 @@ func TestAFrameThatStallsAddsNothingAndHoldsNothing(t *testing.T) {
 				r := newStallRig(t, 1, true)
 				local, region := r.initiator.host(filled('p', size)), r.target.area(t, kind, make([]byte, size))
 				stalled, done := r.Up.StallAfter(before+sent), make(chan error, 1)
-				r.link.PutAndAdd(t.Context(), whole(local, region), []transport.Sum{{Remote: &remote{r.word.ID}, Delta: 1}}, func(err error) { done <- err })
+				r.link.PutAndAdd(t.Context(), whole(local, region), []transport.Sum{{Remote: &remote{id: r.word.ID}, Delta: 1}}, func(err error) { done <- err })
 				receive(t, stalled)
 				time.Sleep(2 * r.target.patience)
 				if wantOnly(t, r.word, 0); deregister {

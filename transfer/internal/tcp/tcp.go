@@ -25,6 +25,7 @@ type Transport struct {
 // New returns the transport. It takes nothing until it is used.
 func New(env transport.Env) *Transport {
 	env.Streams = min(max(env.Streams, 1), control.MaxStreams)
+	env.GPUStreams = min(max(env.GPUStreams, env.Streams), control.MaxStreams)
 	return &Transport{env: env, tuning: defaultTuning()}
 }
 
@@ -41,7 +42,7 @@ func (*Transport) Grant(context.Context, transport.Peer, *memory.Area) (transpor
 
 // Link implements transport.Transport.
 func (t *Transport) Link(peer transport.Peer) transport.Link {
-	l := &link{transport: t, peer: peer, mu: eagerMutex{spin: t.lockSpin}, streams: make([]*initiatorStream, t.env.Streams)}
+	l := &link{transport: t, peer: peer, mu: eagerMutex{spin: t.lockSpin}, streams: make([]*initiatorStream, t.env.GPUStreams)}
 	l.life, l.end = context.WithCancel(peer.Life())
 	return l
 }
@@ -52,13 +53,16 @@ func (t *Transport) Close() error {
 	return nil
 }
 
-type remote struct{ id uint64 }
+type remote struct {
+	id       uint64
+	onDevice bool
+}
 
 func (*remote) Mapped() *memory.Area { return nil }
 func (*remote) Close()               {}
 
 func (*link) Attach(_ context.Context, area memory.Description, _ []byte) (transport.Remote, error) {
-	return &remote{area.ID}, nil
+	return &remote{area.ID, area.OnDevice()}, nil
 }
 
 func (*link) Carries(*memory.Area, transport.Remote) error { return nil }
@@ -78,18 +82,22 @@ type plan struct {
 	link   *link
 	list   *transport.List
 	staged bool
+	onGPU  bool
 }
 
 func (l *link) Plan(list *transport.List, _ bool) (transport.Plan, error) {
 	p := &plan{link: l, list: list}
 	for _, area := range list.Locals {
-		p.staged = p.staged || area.Bytes == nil
+		p.staged, p.onGPU = p.staged || area.Bytes == nil, p.onGPU || area.OnDevice()
+	}
+	for _, area := range list.Remotes {
+		p.onGPU = p.onGPU || area.(*remote).onDevice
 	}
 	return p, nil
 }
 
 func (p *plan) Start(ctx context.Context, direction transport.Direction, done func(error)) {
-	r := &request{ctx: ctx, op: opGet, list: p.list, done: done}
+	r := &request{ctx: ctx, op: opGet, list: p.list, onGPU: p.onGPU, done: done}
 	if direction == transport.Put {
 		r.op, r.gathers = opPut, p.staged
 	}

@@ -126,7 +126,7 @@ func TestRefusedFrameLandsNothingAndSparesTheStream(t *testing.T) {
 			{transport.Get, cut.ID, 0, fault.ErrInvalid, ""},
 		} {
 			list := listOf(local, open.ID, transport.Piece{Size: size - 8}, transport.Piece{Remote: 1, RemoteOffset: c.offset, Size: 8})
-			list.Remotes = append(list.Remotes, &remote{c.id})
+			list.Remotes = append(list.Remotes, &remote{id: c.id})
 			testutil.WantError(t, receive(t, start(t.Context(), l, c.direction, list)), c.want, c.text)
 		}
 		_, err := update(t, l, only(memory.Read), 0, memory.Atomic{Value: 1})

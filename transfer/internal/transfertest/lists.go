@@ -1,8 +1,13 @@
 package transfertest
 
 import (
+	"cmp"
+	"encoding/binary"
 	"math/rand/v2"
 
+	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/testutil"
+	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 	"github.com/telpher-io/telpher/transfer"
 )
 
@@ -42,6 +47,66 @@ func lists(r *rig) {
 		r.fails(uneven.Put(r.ctx, bad, quietly).Wait(r.ctx), transfer.ErrInvalid)
 	}
 	m.verify()
+}
+
+// longSelections are those that a GPU expands by itself.
+func longSelections(r *rig) {
+	const locals, remotes, count = 400, 310, 300
+	m, random := newModel(r), rand.New(rand.NewPCG(7, 8))
+	onHost := devicetest.Open(r.T, "host")
+	for _, pageBytes := range []int64{24, 8<<10 + 3} {
+		here, there := m.pair(locals * (pageBytes + 8))
+		other := m.create(r.there, r.setup.Memory, there.Size())
+		local := spans(here.Span(5, pageBytes).Strided(locals, pageBytes+7))
+		remote := spans(there.Span(0, pageBytes).Strided(remotes/2, pageBytes), other.Span(2, pageBytes).Strided(remotes/2, pageBytes+1))
+		list, dev := r.prepare(local, remote), devicetest.Open(r.T, cmp.Or(r.setup.Memory.Driver, "host"))
+		for round, d := range []direction{toRemote, toLocal, toRemote, toLocal, toRemote, toLocal} {
+			source, _ := ends(d, here, there)
+			m.refill(source, 90+round)
+			chosen := transfer.Selection{Local: random.Perm(locals)[:count], Remote: random.Perm(remotes)[:count]}
+			if round >= 4 {
+				chosen = transfer.Selection{Local: random.Perm(locals)[:remotes]}
+			}
+			posted := chosen
+			if round%2 == 1 || round == 2 {
+				posted.Local, posted.LocalOn = nil, r.indicesOn(dev, chosen.Local)
+			}
+			if round == 2 || round == 3 {
+				posted.Remote, posted.RemoteOn = nil, r.indicesOn([]*device.Device{dev, onHost}[round-2], chosen.Remote)
+			}
+			r.check(d.postList(r.ctx, list, posted).Wait(r.ctx))
+			m.apply(d, local, remote, chosen)
+			m.verify()
+		}
+		m.refill(here, 99)
+		good := random.Perm(count)
+		for _, index := range []int{remotes, -1, 1 << 32} {
+			bad := append(good[:count-1:count-1], index)
+			r.fails(list.Put(r.ctx, transfer.Selection{Local: good, Remote: bad}, quietly).Wait(r.ctx), transfer.ErrInvalid)
+			r.fails(list.Put(r.ctx, transfer.Selection{Local: good, RemoteOn: r.indicesOn(dev, bad)}, quietly).Wait(r.ctx), transfer.ErrInvalid)
+		}
+		on := r.indicesOn(dev, good)
+		for _, bad := range []transfer.Selection{
+			{Local: good, LocalOn: on, Remote: good}, {LocalOn: on, Remote: good[1:]}, {LocalOn: testutil.Must(on.Slice(4, 8))(r), Remote: good[:1]},
+		} {
+			r.fails(list.Put(r.ctx, bad, quietly).Wait(r.ctx), transfer.ErrInvalid)
+		}
+		r.check(list.Put(r.ctx, transfer.Selection{LocalOn: testutil.Must(on.Slice(0, 0))(r), Remote: []int{}}, quietly).Wait(r.ctx))
+		r.check(on.Free())
+		r.fails(list.Put(r.ctx, transfer.Selection{LocalOn: on, Remote: good}, quietly).Wait(r.ctx), transfer.ErrClosed)
+		m.verify()
+	}
+}
+
+func (r *rig) indicesOn(dev *device.Device, indices []int) device.Memory {
+	var words []byte
+	for _, index := range indices {
+		words = binary.NativeEndian.AppendUint64(words, uint64(index))
+	}
+	on, queue := testutil.Must(dev.Alloc(device.Local, int64(len(words))))(r), testutil.Must(dev.NewQueue(device.QueueOptions{}))(r)
+	defer queue.Close()
+	r.check(queue.Write(r.ctx, on, words))
+	return on
 }
 
 // mixedList takes whichever path is best for each pair of its regions.

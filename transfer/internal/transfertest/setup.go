@@ -106,6 +106,7 @@ var cases = []testCase{
 	{"forged keys", forgedKeys, SameAgent, true},
 	{"the same address registered again", registeredAgain, SameAgent, false},
 	{"lists", lists, SameAgent, true},
+	{"long selections, and indices on a device", longSelections, SameAgent, true},
 	{"a list across regions and paths", mixedList, SameAgent, false},
 	{"a list posted many times at once", listAtOnce, SameAgent, true},
 	{"a list across a lost connection", listAfterReconnect, SameAgent, false},

@@ -6,8 +6,10 @@ package transport
 
 import (
 	"context"
+	"iter"
 	"log/slog"
 
+	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
 
@@ -26,8 +28,8 @@ type Env struct {
 	Log    *slog.Logger
 	// Area finds a registered area, and returns nil if there is none. The caller still has to Enter it.
 	Area func(id uint64) *memory.Area
-	// Streams is how many TCP streams an endpoint may open.
-	Streams int
+	// Streams is how many TCP streams an endpoint may open, and GPUStreams how many for a request with a GPU's memory on either side.
+	Streams, GPUStreams int
 	// TrustOtherUsers lets processes of any user map what gives more than an area's bytes and access.
 	TrustOtherUsers bool
 	// Loopback says that the agent listens on a loopback address only. Its transports then must not listen on any other.
@@ -103,6 +105,36 @@ type Joiner interface {
 	// PutAndAdd is a put and then an Add, which happens only once the put's bytes are visible.
 	// If the two are too long, it does nothing, not even call done, and returns false.
 	PutAndAdd(ctx context.Context, list *List, sums []Sum, done func(error)) bool
+}
+
+// An Indexer is a Link that can move pages by their indices, without a piece for each. It carries every local area.
+type Indexer interface {
+	// PlanPages returns nil if these need pieces after all. It may wait.
+	PlanPages(pages *Pages) (PagePlan, error)
+}
+
+// Pages are the descriptors of a prepared list that are all of one size. Neither side is empty.
+type Pages struct {
+	Locals  []*memory.Area
+	Remotes []Remote
+	// Local and Remote yield each page's place in Locals or Remotes, and its offset there.
+	Local, Remote iter.Seq2[uint32, int64]
+	Bytes         int64
+}
+
+// A PagePlan is Pages that are ready to move, also many times at once.
+type PagePlan interface {
+	// Reaches reports whether Move can read indices in this memory.
+	Reaches(indices device.Memory) bool
+	// Move is Plan.Start for count pages that the local and the remote side pick, but waits. If it refuses an index, no byte changes.
+	Move(ctx context.Context, direction Direction, sides [2]memory.Indices, count int) error
+	// Close is as a Plan's.
+	Close()
+}
+
+// An Expectant is a Plan that can tell when a running goroutine will take its start over, so that the caller need not make way for a new one.
+type Expectant interface {
+	Expected() bool
 }
 
 // A Registrar is a Link that registers a local area at its first use, which may wait for running kernels.
