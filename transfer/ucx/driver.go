@@ -147,7 +147,7 @@ func (d *driver) postTurns() (posted bool, err error) {
 }
 
 func (d *driver) hasRoom() bool {
-	return len(d.session.flights) < maxFlights && d.session.bytesInFlight < maxBytesInFlight && len(d.session.packs) < maxPacks
+	return len(d.session.flights) < maxFlights && d.session.bytesInFlight < maxBytesInFlight && d.session.hasRoomForPacks()
 }
 
 func (d *driver) postTurn(r *request) error {
@@ -158,7 +158,7 @@ func (d *driver) postTurn(r *request) error {
 	}
 	r.started = true
 	for operations, bytes := 0, int64(0); !r.allPosted(); operations++ {
-		if operations == turnOperations || bytes >= maxOperationBytes {
+		if operations == turnOperations || bytes >= maxOperationBytes || !s.hasRoomForPacks() {
 			d.queue.MoveToBack(r.queued)
 			return nil
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/binary"
 	"runtime/debug"
-	"sync"
 
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
@@ -13,14 +12,16 @@ import (
 )
 
 // An operation costs more than copying a small piece twice. So small pieces of host memory travel
-// many to an active message, a pack, which the target answers. docs/transfer-protocol.md has the layout.
+// many to an active message, in a pack, which the target answers. docs/transfer-protocol.md has the layout.
 const (
 	// maxPackedBytes is the longest piece that is packed.
 	maxPackedBytes = 16 << 10
 	// packBytes leaves room for UCX's headers in one segment.
 	packBytes = 63 << 10
-	// maxPacks is about how many a link has unanswered.
-	maxPacks = 64
+	// putMessages may share a pack, since an answer costs a sixth of a full message.
+	putMessages = 8
+	// maxPacks is how many a link has unanswered. It starts none while UCX has maxUnsent messages, whose bytes would leave the cache.
+	maxPacks, maxUnsent = 32, 4
 
 	packHeadBytes   = 8
 	packPieceBytes  = 20
@@ -29,21 +30,16 @@ const (
 
 var order = binary.LittleEndian
 
-type packBuffer [packBytes]byte
-
-var packBuffers = sync.Pool{New: func() any { return new(packBuffer) }}
-
 // A pack is some pieces of a request, on their way.
 type pack struct {
 	request  *request
 	pieces   []transport.Piece
-	buffer   *packBuffer
 	answered bool
 }
 
-// packable returns as many of the request's next pieces as one pack takes.
-func (r *request) packable(longest int64) []transport.Piece {
-	pieces, room := r.list.Pieces[r.piece:], int64(packBytes-packHeadBytes)
+// packable returns as many of pieces as one message takes.
+func (r *request) packable(pieces []transport.Piece, longest int64) []transport.Piece {
+	room := int64(packBytes - packHeadBytes)
 	for i, piece := range pieces {
 		room -= packPieceBytes + piece.Size
 		if room < 0 || piece.Size > longest || r.list.Locals[piece.Local].Bytes == nil || r.list.Remotes[piece.Remote].(*remote).Type != ucp.Host {
@@ -53,38 +49,57 @@ func (r *request) packable(longest int64) []transport.Piece {
 	return pieces
 }
 
-// postPack sends the request's next pieces.
-func (r *request) postPack(s *session, pieces []transport.Piece) (f flight, err error) {
-	f.pack = &pack{request: r, pieces: pieces, buffer: packBuffers.Get().(*packBuffer)}
-	r.piece += len(pieces)
+// postPack sends the request's next pieces, of which the first fill a message.
+func (r *request) postPack(s *session, first []transport.Piece) (f flight, err error) {
+	messages, start := append(make([][]transport.Piece, 0, putMessages), first), r.piece
+	for r.piece += len(first); r.direction == transport.Put && len(messages) < putMessages; {
+		next := r.packable(r.list.Pieces[r.piece:], s.packedBytes)
+		if len(next) == 0 {
+			break
+		}
+		messages, r.piece = append(messages, next), r.piece+len(next)
+	}
 	s.lastPack++
-	message := order.AppendUint16(order.AppendUint16(order.AppendUint32(f.pack.buffer[:0], s.lastPack), uint16(r.direction)), uint16(len(pieces)))
+	f.pack = &pack{request: r, pieces: r.list.Pieces[start:r.piece]}
+	s.packs[s.lastPack] = f.pack
+	for _, pieces := range messages {
+		buffer := s.sending.buffer()
+		message, size := r.encode(append(order.AppendUint32(buffer[:0], s.lastPack), byte(r.direction), byte(len(messages))), pieces)
+		operation, err := s.endpoint.Send(message)
+		if err != nil {
+			return f, err
+		}
+		s.sending, f.bytes = append(s.sending, outgoing{operation, buffer}), f.bytes+size
+	}
+	return f, nil
+}
+
+// encode appends a count, the pieces and a put's bytes. Where it cannot read those, it leaves all out, and the request fails.
+func (r *request) encode(head []byte, pieces []transport.Piece) (message []byte, size int64) {
+	message = order.AppendUint16(head, uint16(len(pieces)))
 	for _, piece := range pieces {
 		region := r.list.Remotes[piece.Remote].(*remote).region
 		message = order.AppendUint32(order.AppendUint64(order.AppendUint64(message, region), uint64(piece.RemoteOffset)), uint32(piece.Size))
-		f.bytes += piece.Size
+		size += piece.Size
 	}
-	if r.direction == transport.Put {
-		payload := message[len(message):][:f.bytes]
-		if err := f.pack.copyLocals(payload); err != nil {
-			r.cutShort, f.pack.answered = cmp.Or(r.cutShort, err), true
-			return f, nil
-		}
-		message = message[:len(message)+len(payload)]
+	if r.direction == transport.Get {
+		return message, size
 	}
-	s.packs[s.lastPack] = f.pack
-	f.operation, err = s.endpoint.Send(message)
-	return f, err
+	if err := r.copyLocals(pieces, message[len(message):][:size]); err != nil {
+		r.cutShort = cmp.Or(r.cutShort, err)
+		return order.AppendUint16(head, 0), 0
+	}
+	return message[:int64(len(message))+size], size
 }
 
 // copyLocals fills a put's payload, or empties a get's.
-func (p *pack) copyLocals(payload []byte) (err error) {
+func (r *request) copyLocals(pieces []transport.Piece, payload []byte) (err error) {
 	defer memory.CatchFault(&err, debug.SetPanicOnFault(true))
-	for _, piece := range p.pieces {
-		switch local := p.request.list.Locals[piece.Local].Bytes[piece.LocalOffset:][:piece.Size]; {
+	for _, piece := range pieces {
+		switch local := r.list.Locals[piece.Local].Bytes[piece.LocalOffset:][:piece.Size]; {
 		case len(payload) < len(local):
 			return fault.Invalidf("the peer's answer to a pack is cut short")
-		case p.request.direction == transport.Put:
+		case r.direction == transport.Put:
 			copy(payload, local)
 		default:
 			copy(local, payload)
@@ -109,6 +124,6 @@ func (s *session) takeAnswer(answer []byte, _ ucp.Sender) {
 	if r := p.request; refused {
 		r.cutShort = cmp.Or(r.cutShort, fault.Decode(body))
 	} else if r.direction == transport.Get {
-		r.cutShort = cmp.Or(r.cutShort, p.copyLocals(body))
+		r.cutShort = cmp.Or(r.cutShort, r.copyLocals(p.pieces, body))
 	}
 }

@@ -2,6 +2,7 @@ package ucx
 
 import (
 	"bytes"
+	"errors"
 	"testing"
 
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -21,7 +22,28 @@ func TestScatteredPagesShareMessages(t *testing.T) {
 	testutil.WantBytes(t, target.memory[2*page:][:2*page], append(make([]byte, page), r.local.Bytes()[page:][:page]...))
 	driver, packs := r.initiator.link.driver, make(chan uint32)
 	driver.post(func() { packs <- driver.session.lastPack })
-	testutil.Equal(t, "packs", <-packs, 2*count/15)
+	testutil.Equal(t, "packs", <-packs, (count/15+putMessages-1)/putMessages+count/15)
+}
+
+func TestAPackIsAnsweredOnceAllItsMessagesHaveCome(t *testing.T) {
+	u := unpacker{begun: map[uint32]progress{}}
+	for i, step := range []struct {
+		number      uint32
+		messages    byte
+		err, answer error
+		whole       bool
+	}{
+		{1, 3, nil, nil, false}, {2, 2, nil, nil, false}, {1, 3, fault.ErrStale, nil, false}, {3, 1, nil, nil, true},
+		{2, 2, nil, nil, true}, {1, 3, nil, fault.ErrStale, true},
+	} {
+		if whole, err := u.count(step.number, step.messages, step.err); whole != step.whole || !errors.Is(err, step.answer) {
+			t.Errorf("step %d: whole is %v, with %v", i, whole, err)
+		}
+	}
+	for number := range uint32(maxPacks + 1) {
+		whole, _ := u.count(number, 2, nil)
+		testutil.Equal(t, "refused", whole, number == maxPacks)
+	}
 }
 
 func TestATargetRefusesBadPacks(t *testing.T) {

@@ -42,7 +42,7 @@ func (r *request) allPosted() bool { return r.piece == len(r.list.Pieces) }
 
 // post hands the next operation to UCX.
 func (r *request) post(s *session, locals registrations) (f flight, err error) {
-	if pieces := r.packable(s.packedBytes); len(pieces) > 1 {
+	if pieces := r.packable(r.list.Pieces[r.piece:], s.packedBytes); len(pieces) > 1 {
 		return r.postPack(s, pieces)
 	}
 	piece := &r.list.Pieces[r.piece]

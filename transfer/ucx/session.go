@@ -29,6 +29,7 @@ type session struct {
 	// packs are those without an answer, by number.
 	packs    map[uint32]*pack
 	lastPack uint32
+	sending  outbox
 }
 
 // A flight is one operation, and the requests that are complete once it and all before it are.
@@ -130,6 +131,11 @@ func (s *session) launch(f flight) {
 	s.bytesInFlight += f.bytes
 }
 
+func (s *session) hasRoomForPacks() bool {
+	s.sending.reap()
+	return len(s.packs) < maxPacks && len(s.sending) < maxUnsent
+}
+
 // land removes the oldest flight if it is complete.
 func (s *session) land() (f flight, landed bool, err error) {
 	if len(s.flights) == 0 {
@@ -139,11 +145,8 @@ func (s *session) land() (f flight, landed bool, err error) {
 	if done, err := f.operation.Done(); !done || err != nil {
 		return f, false, err
 	}
-	if f.pack != nil {
-		if !f.pack.answered {
-			return f, false, nil
-		}
-		packBuffers.Put(f.pack.buffer)
+	if f.pack != nil && !f.pack.answered {
+		return f, false, nil
 	}
 	f.operation.Free()
 	s.flights[0] = flight{}
@@ -164,11 +167,12 @@ func (s *session) close(midway bool) {
 	for _, f := range s.flights {
 		f.operation.Free()
 	}
+	s.sending.abandon()
 	for _, key := range s.keys {
 		key.Close()
 	}
 	if s.worker != nil {
 		s.worker.Close()
 	}
-	runtime.KeepAlive(s) // Its flights have the packs, which UCX may have read until now.
+	runtime.KeepAlive(s) // Its outbox has the packs, which UCX may have read until now.
 }

@@ -39,16 +39,14 @@ type server struct {
 }
 
 func (s *server) step() bool {
-	defer s.reap()
+	defer s.sending.reap()
 	return s.worker.Progress()
 }
 
 func (s *server) awaits() (*ucp.Worker, bool) { return s.worker, false }
 
 func (s *server) finish() {
-	for _, unsent := range s.sending {
-		unsent.operation.Free()
-	}
+	s.sending.abandon()
 	s.worker.Close()
 	s.sending = nil
 }
@@ -68,7 +66,7 @@ func (t *target) serve(peer transport.Peer, session uint64, abandoned []uint64) 
 	case len(t.servers) >= maxServers:
 		return nil, fault.Errorf(fault.ErrNoPath, "the peer already serves %d others through UCX", maxServers)
 	}
-	s := &server{session: session, peer: peer, unpacker: unpacker{area: t.node.env.Area}}
+	s := &server{session: session, peer: peer, unpacker: unpacker{area: t.node.env.Area, begun: map[uint32]progress{}}}
 	address, err := s.start(t.node.context)
 	if err != nil {
 		return nil, fault.Errorf(fault.ErrNoPath, "the peer cannot start a UCX worker: %v", err)

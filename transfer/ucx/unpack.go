@@ -1,6 +1,7 @@
 package ucx
 
 import (
+	"cmp"
 	"runtime/debug"
 
 	"github.com/telpher-io/telpher/transfer/internal/fault"
@@ -13,14 +14,15 @@ var errMalformedPack = fault.Invalidf("a malformed pack")
 
 // An unpacker is the target's end of a session's packs. It belongs to the server's loop.
 type unpacker struct {
-	area func(id uint64) *memory.Area
-	// sending are the answers that UCX still reads, oldest first.
-	sending []answer
+	area    func(id uint64) *memory.Area
+	sending outbox
+	// begun has the packs of which some messages are still to come, in any order.
+	begun map[uint32]progress
 }
 
-type answer struct {
-	operation ucp.Request
-	buffer    *packBuffer
+type progress struct {
+	messages byte
+	failure  error
 }
 
 // takePack is the target's ucp.Handler.
@@ -29,24 +31,43 @@ func (u *unpacker) takePack(message []byte, from ucp.Sender) {
 		return
 	}
 	afterReceiving()
-	buffer := packBuffers.Get().(*packBuffer)
+	buffer := u.sending.buffer()
 	reply, err := u.carryOut(message, append(append(buffer[:0], message[:4]...), 0))
+	whole, err := u.count(order.Uint32(message), message[5], err)
+	if !whole {
+		packBuffers.Put(buffer)
+		return
+	}
 	if err != nil {
 		reply = append(append(buffer[:4], 1), fault.Encode(err)...)
 	}
 	beforeSending()
 	// An answer that cannot be sent has lost its connection, which the initiator notices.
 	operation, _ := from.Answer(reply)
-	u.sending = append(u.sending, answer{operation, buffer})
+	u.sending = append(u.sending, outgoing{operation, buffer})
+}
+
+// count notes one of a pack's messages. It reports whether an answer is due, and the pack's first failure.
+func (u *unpacker) count(number uint32, messages byte, err error) (whole bool, failure error) {
+	p := u.begun[number]
+	delete(u.begun, number)
+	switch p = (progress{p.messages + 1, cmp.Or(p.failure, err)}); {
+	case p.messages >= messages:
+		return true, p.failure
+	case len(u.begun) == maxPacks:
+		return true, errMalformedPack
+	}
+	u.begun[number] = p
+	return false, nil
 }
 
 // carryOut copies a pack's pieces, and appends those of a get to reply.
 func (u *unpacker) carryOut(message, reply []byte) (_ []byte, err error) {
-	direction, end := order.Uint16(message[4:]), packHeadBytes+int(order.Uint16(message[6:]))*packPieceBytes
-	if direction > uint16(transport.Get) || end > len(message) {
+	direction, end := transport.Direction(message[4]), packHeadBytes+int(order.Uint16(message[6:]))*packPieceBytes
+	if direction > transport.Get || end > len(message) {
 		return nil, errMalformedPack
 	}
-	isPut := direction == uint16(transport.Put)
+	isPut := direction == transport.Put
 	var area *memory.Area
 	defer func() {
 		if area != nil {
@@ -95,18 +116,4 @@ func (u *unpacker) enter(id uint64, isPut bool) (*memory.Area, error) {
 		}
 	}
 	return nil, fault.Errorf(fault.ErrStale, "the peer has deregistered the region")
-}
-
-// reap takes back the buffers of answers that have been sent, or never will be.
-func (u *unpacker) reap() {
-	for len(u.sending) > 0 {
-		oldest := u.sending[0]
-		if done, _ := oldest.operation.Done(); !done {
-			return
-		}
-		oldest.operation.Free()
-		packBuffers.Put(oldest.buffer)
-		u.sending[0] = answer{}
-		u.sending = u.sending[1:]
-	}
 }
