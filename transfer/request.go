@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
-	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
 const (
@@ -18,9 +18,6 @@ const (
 	// So the first comes only when a round trip should be over, and the others seldom.
 	selfishTime, yieldPeriod = 30 * time.Microsecond, 200 * time.Microsecond
 )
-
-// Polling in Wait may take a quarter of the cores.
-var maxPollers = int32(runtime.GOMAXPROCS(0) / 4)
 
 // A Request is an operation in flight. It ends at the latest when the context that it was posted with does,
 // or after [Options.Timeout] if that has no deadline. It needs no release.
@@ -75,13 +72,10 @@ func (r *Request) Wait(ctx context.Context) error {
 }
 
 func (r *Request) spin() {
-	if r.ended() {
+	if r.ended() || !polling.Begin() {
 		return
 	}
-	defer memory.Pollers.Add(-1)
-	if memory.Pollers.Add(1) > maxPollers {
-		return
-	}
+	defer polling.End()
 	yieldAt := selfishTime
 	for began, spun := time.Now(), time.Duration(0); !r.ended() && spun < spinTime; spun = time.Since(began) {
 		if spun > yieldAt || r.handedOn.Load() {
@@ -89,7 +83,7 @@ func (r *Request) spin() {
 			runtime.Gosched()
 		}
 		if spun > selfishTime {
-			transport.YieldCore()
+			polling.YieldCore()
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/limit"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
@@ -44,6 +45,9 @@ func (r *Request) bound() {
 // run posts the request, unless it is refused. start either returns an error or sees to it that moved is called.
 // A quick one is first tried in the caller's goroutine, where it must return errWouldWait instead of waiting.
 func (r *Request) run(refusal error, quick bool, start func(wait bool) error) *Request {
+	if r.notification != nil {
+		polling.Sequels.Add(1)
+	}
 	err := r.admit(true, refusal)
 	if err == nil && quick && !r.heldBack() {
 		err = start(false)
@@ -211,6 +215,9 @@ func (r *Request) finish(err error) {
 	if r.leave(); r.selection != nil {
 		r.selection.release()
 		r.selection = nil
+	}
+	if r.notification != nil {
+		polling.Sequels.Add(-1)
 	}
 	e := r.endpoint
 	if err != nil {

@@ -7,13 +7,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"runtime"
-	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/kvcache"
 	"github.com/telpher-io/telpher/transfer"
 )
@@ -83,23 +80,20 @@ func finished(handle C.telpher_handle, timeout C.int64_t) (*job, error) {
 }
 
 // spinTime is how long a wait for a transfer polls, since waking a thread takes about as long as a small one does.
-const spinTime = 100 * time.Microsecond
-
-// Polling may take a quarter of the cores.
-var (
-	maxSpinners = int32(runtime.GOMAXPROCS(0) / 4)
-	spinners    atomic.Int32
-)
+// It offers its core to other threads only after selfishTime, when a round trip should be over.
+const spinTime, selfishTime = 100 * time.Microsecond, 30 * time.Microsecond
 
 // spin returns what is left of the timeout. Unlike Request.Wait it never yields to a goroutine, which would put the caller's thread to sleep.
 func (j *job) spin(timeout C.int64_t) C.int64_t {
-	defer spinners.Add(-1)
-	if spinners.Add(1) > maxSpinners || timeout > 0 && time.Duration(timeout) <= spinTime {
+	if timeout > 0 && time.Duration(timeout) <= spinTime || !polling.Begin() {
 		return timeout
 	}
+	defer polling.End()
 	began := time.Now()
-	for !j.ended() && time.Since(began) < spinTime {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	for spun := time.Duration(0); !j.ended() && spun < spinTime; spun = time.Since(began) {
+		if spun > selfishTime {
+			polling.YieldCore()
+		}
 	}
 	if timeout < 0 {
 		return timeout

@@ -89,6 +89,9 @@ func (l *list) post(p *C.telpher_post, get bool) (*job, error) {
 	if p.local != nil || p.remote != nil {
 		return nil, invalidf("a post on a list has spans: post it on an endpoint")
 	}
+	if p.local_indices == nil && p.remote_indices == nil && p.local_count|p.remote_count == 0 {
+		return l.start(p, get, transfer.Selection{})
+	}
 	var chosen transfer.Selection
 	var localErr, remoteErr error
 	chosen.Local, chosen.LocalOn, localErr = l.readIndices("local_indices", p.local_indices, p.local_count, p.local_indices_on_gpu != 0)
@@ -99,12 +102,7 @@ func (l *list) post(p *C.telpher_post, get bool) (*job, error) {
 		release()
 		return nil, err
 	}
-	j, err := l.agent.startMove(p, l.gpu, func(ctx context.Context, opts transfer.PostOptions) *transfer.Request {
-		if get {
-			return l.Get(ctx, chosen, opts)
-		}
-		return l.Put(ctx, chosen, opts)
-	})
+	j, err := l.start(p, get, chosen)
 	if err != nil {
 		release()
 	} else if chosen.LocalOn.Size()+chosen.RemoteOn.Size() > 0 {
@@ -114,6 +112,15 @@ func (l *list) post(p *C.telpher_post, get bool) (*job, error) {
 		}()
 	}
 	return j, err
+}
+
+func (l *list) start(p *C.telpher_post, get bool, chosen transfer.Selection) (*job, error) {
+	return l.agent.startMove(p, l.gpu, func(ctx context.Context, opts transfer.PostOptions) *transfer.Request {
+		if get {
+			return l.Get(ctx, chosen, opts)
+		}
+		return l.Put(ctx, chosen, opts)
+	})
 }
 
 // readIndices returns one side's indices, on the host or in the caller's memory on the list's GPU.

@@ -17,6 +17,7 @@ _NATIVE = Path(__file__).resolve().with_name("_native")
 
 # Python runs signal handlers only between calls, so no call waits for longer than this.
 _SLICE_SECONDS = 0.05
+_SLICE_NANOSECONDS = round(_SLICE_SECONDS * 1e9)
 
 
 def command_path() -> Path:
@@ -135,6 +136,8 @@ def wait(job: int, timeout: float | None) -> int:
     """Returns a job's status once it is done, or PENDING after the timeout."""
     lib = library()
     status = lib.job_poll(job)
+    if status == _abi.PENDING and timeout is None:
+        status = lib.job_wait(job, _SLICE_NANOSECONDS)  # which is all that a short job needs, and quicker than slices
     if status == _abi.PENDING:
         for nanoseconds in slices(timeout):
             if (status := lib.job_wait(job, nanoseconds)) != _abi.PENDING:

@@ -6,8 +6,8 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
-	"github.com/telpher-io/telpher/transfer/internal/memory"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 	"github.com/telpher-io/telpher/transfer/ucx/internal/ucp"
 )
@@ -187,7 +187,7 @@ func (d *driver) reap() error {
 		if !landed {
 			return err
 		}
-		polled := memory.Pollers.Load() > 0
+		polled := polling.Anyone()
 		for _, r := range f.completes {
 			d.complete(r, r.cutShort)
 		}

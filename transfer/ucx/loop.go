@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/telpher-io/telpher/transfer/internal/transport"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/ucx/internal/ucp"
 )
 
@@ -103,7 +103,7 @@ func (l *loop) run(t task) {
 		case idleTurns%yieldTurns == 0:
 			runtime.Gosched()
 		default:
-			transport.YieldCore()
+			polling.YieldCore()
 		}
 	}
 	t.finish()

@@ -34,7 +34,9 @@ class Request(JobHandle, Generic[T]):
 
         TimeoutError and KeyboardInterrupt leave the request running, until its own deadline.
         """
-        if not self._ended(wait(self._handle, timeout)):
+        if (status := wait(self._handle, timeout)) == _abi.OK:
+            self._let_go()
+        elif not self._ended(status):
             raise TimeoutError(f"the request is still running after {timeout} s")
         if not self._has_value:
             return cast(T, None)
@@ -78,6 +80,9 @@ class _Succeeded(Request[None]):
         pass
 
 
+_SUCCEEDED = _Succeeded()
+
+
 def flush(owner: object, handle: int) -> Request[None]:
     lib = library()
     return Request(lib.create(lib.flush, handle), owner)
@@ -104,7 +109,7 @@ def post(
         packed = _abi.POST.pack(_abi.POST.size, *sides, *carried, _abi.limit("timeout", timeout), *following, *on_gpu)
     if (job := (lib := library()).move(handle, get, packed)) < 0:
         raise lib.error(job)
-    return Request(job, needed) if job else _Succeeded()
+    return Request(job, needed) if job else _SUCCEEDED
 
 
 def message(data: Any) -> bytes:

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 )
 
 const (
@@ -25,9 +26,6 @@ const (
 
 // SpareCores is how many goroutines may poll for work that may not come.
 var SpareCores = max(runtime.GOMAXPROCS(0)/2-1, 0)
-
-// Pollers counts the process's goroutines that poll for a request's end, and so need no waking.
-var Pollers atomic.Int32
 
 // An express runs short copies within a GPU. One goroutine puts all that wait into one
 // launch: threads that each call the driver mostly wait for each other.
@@ -95,13 +93,14 @@ func (e *express) run() {
 		if len(taken) == 0 {
 			return
 		}
+		var polled bool
 		for left := taken; len(left) > 0; {
-			left = e.copyBatch(left)
+			left, polled = e.copyBatch(left)
 		}
 		clear(taken)
 		if SpareCores > 0 {
 			// Whoever was just woken is next on this thread, and must not wait for the polling. But a yield takes as long as a launch.
-			if Pollers.Load() == 0 {
+			if !polled {
 				runtime.Gosched()
 			}
 			Spin(LingerTime, e.arrived.Load)
@@ -109,8 +108,8 @@ func (e *express) run() {
 	}
 }
 
-// copyBatch finishes as many copies as fit in one launch, and returns the rest.
-func (e *express) copyBatch(copies []shortCopy) (rest []shortCopy) {
+// copyBatch finishes as many copies as fit in one launch, and returns the rest. polled is polling.Anyone at their end.
+func (e *express) copyBatch(copies []shortCopy) (rest []shortCopy, polled bool) {
 	tiles, batch := tilesIn(e.table)[:0], copies[:0]
 	for ; len(copies) > 0 && len(tiles)+ExpressTiles <= batchTiles; copies = copies[1:] {
 		c := copies[0]
@@ -128,11 +127,12 @@ func (e *express) copyBatch(copies []shortCopy) (rest []shortCopy) {
 	}
 	if len(batch) > 0 {
 		err := e.launch(tiles)
+		polled = polling.Anyone()
 		for _, c := range batch {
 			c.done(err)
 		}
 	}
-	return copies
+	return copies, polled
 }
 
 func (e *express) launch(tiles []Tile) (err error) {

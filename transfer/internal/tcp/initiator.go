@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
@@ -208,7 +209,7 @@ func (n *initiatorStream) readReply() error {
 	l.retire(n, n.current, failed)
 	n.releaseLocked()
 	n.current = frame{}
-	n.in.socket.yield = n.in.socket.yield || l.ended != nil
+	n.in.socket.yield = n.in.socket.yield || l.ended != nil && !polling.Anyone()
 	l.unlock(n)
 	return broken
 }

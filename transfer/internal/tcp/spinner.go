@@ -6,11 +6,14 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/transfer/internal/transport"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 )
 
 // spinning counts the process's readers that spin.
 var spinning atomic.Int32
+
+// A yield takes longer than a peek, and delays whatever arrives meanwhile.
+const peeksPerYield = 8
 
 const (
 	spinnerAway = iota
@@ -26,6 +29,9 @@ type spinner struct {
 	state  atomic.Int32
 	// yield says that the reader may have woken a goroutine, which would otherwise wait behind it.
 	yield bool
+	// These keep peek from allocating.
+	look func(fd uintptr)
+	seen bool
 }
 
 // summon reports whether the spinner will run its errand.
@@ -64,17 +70,20 @@ func (s *spinner) spin(vectors [][]byte) (n int, summoned bool, err error) {
 		s.yield = false
 		runtime.Gosched()
 	}
-	for began := time.Now(); errors.Is(err, errStalled) && s.state.Load() == spinnerReady && time.Since(began) < s.tuning.spin; {
+	for began, turn := time.Now(), 1; errors.Is(err, errStalled) && s.state.Load() == spinnerReady && time.Since(began) < s.tuning.spin; turn++ {
 		if s.peek() {
 			n, err = s.try(vectors)
-		} else {
-			transport.YieldCore()
+		} else if turn%peeksPerYield == 0 {
+			polling.YieldCore()
 		}
 	}
 	return n, s.state.Swap(spinnerAway) == spinnerSummoned, err
 }
 
 // peek leaves the socket's lock to the sender, which a read would not.
-func (s *spinner) peek() (ready bool) {
-	return s.raw.Control(func(fd uintptr) { ready = s.ready(fd, 0) }) != nil || ready
+func (s *spinner) peek() bool {
+	if s.look == nil {
+		s.look = func(fd uintptr) { s.seen = s.ready(fd, 0) }
+	}
+	return s.raw.Control(s.look) != nil || s.seen
 }
