@@ -42,7 +42,8 @@ func BenchmarkALoneWord(b *testing.B) {
 	r := gpuRig(b)
 	e := &r.express
 	to, from := testutil.Must(r.passingTable.Slice(0, wordBytes))(b), testutil.Must(r.passingTable.Slice(256, wordBytes))(b)
-	tiles := append(tilesIn(e.table)[:0], Tile{uint64(from.Address()), uint64(to.Address()), wordBytes})
+	tiles := tilesIn(e.table)[:1]
+	tiles[0] = Tile{uint64(from.Address()), uint64(to.Address()), wordBytes}
 	idle := func() (err error) {
 		for over := false; !over && err == nil; {
 			over, err = e.queue.Idle()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -81,7 +82,7 @@ func longSelections(r *rig) {
 		m.refill(here, 99)
 		good := random.Perm(count)
 		for _, index := range []int{remotes, -1, 1 << 32} {
-			bad := append(good[:count-1:count-1], index)
+			bad := slices.Concat(good[1:], []int{index})
 			r.fails(list.Put(r.ctx, transfer.Selection{Local: good, Remote: bad}, quietly).Wait(r.ctx), transfer.ErrInvalid)
 			r.fails(list.Put(r.ctx, transfer.Selection{Local: good, RemoteOn: r.indicesOn(dev, bad)}, quietly).Wait(r.ctx), transfer.ErrInvalid)
 		}
