@@ -77,15 +77,13 @@ func (r *Request) spin() {
 	}
 	defer polling.End()
 	yieldAt := selfishTime
-	for began, spun := time.Now(), time.Duration(0); !r.ended() && spun < spinTime; spun = time.Since(began) {
-		if spun > yieldAt || r.handedOn.Load() {
+	polling.For(spinTime, func(spun time.Duration) bool {
+		if !r.ended() && (spun > yieldAt || r.handedOn.Load()) {
 			yieldAt = spun + yieldPeriod
 			runtime.Gosched()
 		}
-		if spun > selfishTime {
-			polling.YieldCore()
-		}
-	}
+		return r.ended()
+	})
 }
 
 func (r *Request) ended() bool { return isClosed(r.done) }

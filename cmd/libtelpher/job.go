@@ -80,8 +80,7 @@ func finished(handle C.telpher_handle, timeout C.int64_t) (*job, error) {
 }
 
 // spinTime is how long a wait for a transfer polls, since waking a thread takes about as long as a small one does.
-// It offers its core to other threads only after selfishTime, when a round trip should be over.
-const spinTime, selfishTime = 100 * time.Microsecond, 30 * time.Microsecond
+const spinTime = 100 * time.Microsecond
 
 // spin returns what is left of the timeout. Unlike Request.Wait it never yields to a goroutine, which would put the caller's thread to sleep.
 func (j *job) spin(timeout C.int64_t) C.int64_t {
@@ -90,11 +89,7 @@ func (j *job) spin(timeout C.int64_t) C.int64_t {
 	}
 	defer polling.End()
 	began := time.Now()
-	for spun := time.Duration(0); !j.ended() && spun < spinTime; spun = time.Since(began) {
-		if spun > selfishTime {
-			polling.YieldCore()
-		}
-	}
+	polling.For(spinTime, func(time.Duration) bool { return j.ended() })
 	if timeout < 0 {
 		return timeout
 	}

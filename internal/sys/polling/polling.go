@@ -4,6 +4,7 @@ package polling
 import (
 	"runtime"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -34,3 +35,21 @@ func Anyone() bool { return waiters.Load() > 0 && Sequels.Load() == 0 }
 
 // YieldCore belongs in every poll: on a busy machine, the thread that it waits for may be waiting for this core.
 func YieldCore() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// yieldPeriod is several times what a yield takes, which delays whatever happens meanwhile.
+const yieldPeriod = 3 * time.Microsecond
+
+// For polls until over, which gets the time so far, says true, and reports whether that was within limit. It yields the core now and then.
+func For(limit time.Duration, over func(spun time.Duration) bool) bool {
+	var yielded time.Duration
+	for began, spun := time.Now(), time.Duration(0); spun < limit; spun = time.Since(began) {
+		if over(spun) {
+			return true
+		}
+		if spun > yielded+yieldPeriod {
+			YieldCore()
+			yielded = time.Since(began)
+		}
+	}
+	return false
+}

@@ -103,7 +103,7 @@ func (e *express) run() {
 			if !polled {
 				runtime.Gosched()
 			}
-			Spin(LingerTime, e.arrived.Load)
+			polling.For(LingerTime, func(time.Duration) bool { return e.arrived.Load() })
 		}
 	}
 }

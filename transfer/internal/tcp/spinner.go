@@ -12,9 +12,6 @@ import (
 // spinning counts the process's readers that spin.
 var spinning atomic.Int32
 
-// A yield takes longer than a peek, and delays whatever arrives meanwhile.
-const peeksPerYield = 8
-
 const (
 	spinnerAway = iota
 	spinnerReady
@@ -70,13 +67,15 @@ func (s *spinner) spin(vectors [][]byte) (n int, summoned bool, err error) {
 		s.yield = false
 		runtime.Gosched()
 	}
-	for began, turn := time.Now(), 1; errors.Is(err, errStalled) && s.state.Load() == spinnerReady && time.Since(began) < s.tuning.spin; turn++ {
+	polling.For(s.tuning.spin, func(time.Duration) bool {
+		if s.state.Load() != spinnerReady {
+			return true
+		}
 		if s.peek() {
 			n, err = s.try(vectors)
-		} else if turn%peeksPerYield == 0 {
-			polling.YieldCore()
 		}
-	}
+		return !errors.Is(err, errStalled)
+	})
 	return n, s.state.Swap(spinnerAway) == spinnerSummoned, err
 }
 
