@@ -112,7 +112,7 @@ func (l *List) post(ctx context.Context, direction transport.Direction, chosen S
 		})
 	}
 	var invalid error
-	r.selection, invalid = choose(l.local, l.remote, chosen)
+	r.selection, invalid = l.choose(chosen)
 	refusal = cmp.Or(refusal, invalid)
 	if refusal != nil || onDevice || max(r.selection.local.count(), r.selection.remote.count()) > quickDescriptors {
 		return r.run(refusal, false, func(bool) error { return l.moveChosen(r, direction) })

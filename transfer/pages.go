@@ -23,6 +23,17 @@ func gpuPageBytes(local, remote *side) int64 {
 	return size
 }
 
+// choose copies many indices straight to where the GPU fetches them, once it has expanded some of this list's.
+func (l *List) choose(chosen Selection) (*selection, error) {
+	var room *memory.Stage
+	count := len(chosen.Local) + len(chosen.Remote)
+	if b := l.pages.Load(); b != nil && b.pages != nil && count > 2*quickDescriptors && b.users.Enter() {
+		defer b.users.Leave() // The room goes with the agent. Past this call, only a request that is in flight touches it.
+		room = b.pages.Room(count)
+	}
+	return choose(l.local, l.remote, chosen, room)
+}
+
 // moveChosen starts a selection that is long, or has indices on a device. It may wait.
 func (l *List) moveChosen(r *Request, direction transport.Direction) error {
 	chosen := r.selection
@@ -56,7 +67,7 @@ func (l *List) movePages(r *Request, direction transport.Direction) (moved bool,
 		if sides[i].OnGPU = p.on; p.on != (device.Memory{}) {
 			takes = takes && b.pages.Reaches(p.on)
 		} else if !p.all {
-			sides[i].Checked = p.indices
+			sides[i].Checked, sides[i].In = p.indices, r.selection.room
 		}
 	}
 	if takes {

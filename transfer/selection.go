@@ -19,6 +19,9 @@ import (
 type selection struct {
 	local, remote picker
 	pieces        []transport.Piece
+	// The pickers' indices lie in room, or if that is nil in spare.
+	room  *memory.Stage
+	spare []uint32
 }
 
 var selections = sync.Pool{New: func() any { return new(selection) }}
@@ -36,9 +39,18 @@ func everything(local, remote *side) *selection {
 	return &selection{local: picker{side: local, all: true}, remote: picker{side: remote, all: true}}
 }
 
-// choose checks and copies the indices.
-func choose(local, remote *side, chosen Selection) (*selection, error) {
+// choose checks and copies the indices. It takes room over, which may be nil.
+func choose(local, remote *side, chosen Selection, room *memory.Stage) (*selection, error) {
 	s := selections.Get().(*selection)
+	locals, remotes := min(len(chosen.Local), limit.Descriptors), min(len(chosen.Remote), limit.Descriptors)
+	var both []uint32
+	if s.room = room; room != nil {
+		both = room.Indices()
+	} else {
+		s.spare = slices.Grow(s.spare, locals+remotes)
+		both = s.spare
+	}
+	s.local.indices, s.remote.indices = both[:0:locals], both[locals:locals:locals+remotes]
 	return s, cmp.Or(s.local.choose(local, chosen.Local, chosen.LocalOn), s.remote.choose(remote, chosen.Remote, chosen.RemoteOn))
 }
 
@@ -72,7 +84,10 @@ func (s *selection) fetch(ctx context.Context, engine *memory.Engine) error {
 }
 
 func (s *selection) release() {
-	s.local, s.remote = picker{indices: s.local.indices}, picker{indices: s.remote.indices}
+	if s.room != nil {
+		s.room.Release()
+	}
+	s.local, s.remote, s.room = picker{}, picker{}, nil
 	selections.Put(s)
 }
 

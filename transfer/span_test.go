@@ -38,7 +38,7 @@ func TestNeighboursMergeOnlyWhereBothSidesRunOn(t *testing.T) {
 		if localErr != nil || remoteErr != nil {
 			t.Fatal(name, localErr, remoteErr)
 		}
-		if got, err := testutil.Must(choose(local, remote, c.chosen))(t).pair(); err != nil || !slices.Equal(got, c.want) {
+		if got, err := testutil.Must(choose(local, remote, c.chosen, nil))(t).pair(); err != nil || !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v, %v, want %v", name, got, err, c.want)
 		}
 	}

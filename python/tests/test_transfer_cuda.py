@@ -73,7 +73,7 @@ def test_indices_on_the_gpu_follow_their_stream_and_are_the_callers_again(torch,
     prepared, order = endpoint.prepare(region.pages(), target.pages), torch.randperm(256)
     wanted, picked = order.cuda(), torch.zeros(256, dtype=torch.int64, device="cuda")
     for dtype in torch.int64, torch.int32:
-        prepared.get(None, picked.to(dtype)).wait()  # which loads the kernels
+        prepared.get(None, picked.fill_(0).to(dtype)).wait()  # which loads the kernels
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         torch.cuda._sleep(BUSY_CYCLES)
         request = prepared.get(None, picked.copy_(wanted))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"slices"
 	"unsafe"
 
 	"github.com/telpher-io/telpher/device"
@@ -13,13 +14,16 @@ import (
 const (
 	narrowIndexBytes = 4
 	// stepPages is how many pairs of indices a stage holds.
-	stepPages = StageBytes / (2 * narrowIndexBytes)
+	stepPages   = StageBytes / (2 * narrowIndexBytes)
+	indexStages = 2
 )
 
 // Indices pick pages of one side. The zero value picks all, in order.
 type Indices struct {
 	// Checked are within the side.
 	Checked []uint32
+	// In, unless nil, is the stage from Room in which Checked lie.
+	In *Stage
 	// OnGPU has 64-bit indices that nobody has checked.
 	OnGPU device.Memory
 }
@@ -45,13 +49,37 @@ func bytesOf[T any](values []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(values[0])))
 }
 
+// Room returns a stage for count indices, which spares Copy a copy of them, or nil if none is free.
+func (p *Pages) Room(count int) *Stage {
+	if count > StageBytes/narrowIndexBytes {
+		return nil
+	}
+	select {
+	case stage := <-p.table.rig.indexStages.free:
+		return stage
+	default:
+		return nil
+	}
+}
+
+// Indices returns the buffer as room for indices.
+func (s *Stage) Indices() []uint32 {
+	return unsafe.Slice((*uint32)(unsafe.Pointer(&s.bytes[0])), len(s.bytes)/narrowIndexBytes)
+}
+
+// pinnedPart returns the memory of indices that lie in the stage.
+func (s *Stage) pinnedPart(indices []uint32) (device.Memory, error) {
+	offset := uintptr(unsafe.Pointer(&indices[0])) - uintptr(unsafe.Pointer(&s.bytes[0]))
+	return s.pinned.Slice(int64(offset), int64(len(indices))*narrowIndexBytes)
+}
+
 // Copy copies count pages, which each side picks, and waits. If it refuses an index, it copies none.
 func (p *Pages) Copy(ctx context.Context, sides [2]Indices, count int, toLocal bool) error {
 	if err := p.check(ctx, sides, count); err != nil {
 		return err
 	}
 	var stage *Stage
-	if sides[0].Checked != nil || sides[1].Checked != nil {
+	if slices.ContainsFunc(sides[:], func(side Indices) bool { return side.Checked != nil && side.In == nil }) {
 		var err error
 		if stage, err = p.table.rig.Stage(ctx); err != nil {
 			return err
@@ -95,13 +123,21 @@ func (p *Pages) check(ctx context.Context, sides [2]Indices, count int) error {
 func (p *Pages) copyStep(ctx context.Context, stage *Stage, sides [2]Indices, first, count int, toLocal bool) error {
 	r, table := p.table.rig, uint64(p.table.block.Memory().Address())
 	var args [2][]any // a struct Side each
-	var staged int
+	var parts []device.Memory
 	for i, side := range sides {
 		pages, pageCount := table+uint64(i*p.counts[0]*wordBytes), uint32(p.counts[i])
 		switch {
 		case side.Checked != nil:
-			args[i] = []any{pages, pageCount, uint64(r.passingTable.Address()) + uint64(staged), uint32(narrowIndexBytes)}
-			staged += copy(stage.bytes[staged:], bytesOf(side.Checked[first:first+count]))
+			at, indices := len(parts)*count, side.Checked[first:first+count]
+			if side.In == nil {
+				indices = append(stage.Indices()[at:at], indices...)
+			}
+			part, err := cmp.Or(side.In, stage).pinnedPart(indices)
+			if err != nil {
+				return err
+			}
+			parts = append(parts, part)
+			args[i] = []any{pages, pageCount, uint64(r.passingTable.Address()) + uint64(at*narrowIndexBytes), uint32(narrowIndexBytes)}
 		case side.OnGPU != device.Memory{}:
 			args[i] = []any{pages, pageCount, uint64(side.OnGPU.Address()) + uint64(first*wordBytes), uint32(wordBytes)}
 		default:
@@ -116,8 +152,8 @@ func (p *Pages) copyStep(ctx context.Context, stage *Stage, sides [2]Indices, fi
 		return q.Launch(r.copyPages, gridOf(count*tilesInPage),
 			append(append(args[0], args[1]...), uint32(count), uint64(p.pageBytes), uint32(MinTileBytes), uint32(tilesInPage))...)
 	}
-	if staged > 0 {
-		return r.runStaged(ctx, stage, int64(staged), launch)
+	if parts != nil {
+		return r.runStaged(ctx, parts, launch)
 	}
 	return r.run(ctx, int64(count)*p.pageBytes, func(q *device.Queue, _ device.Memory) error { return launch(q) }, nil)
 }

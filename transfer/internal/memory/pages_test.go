@@ -49,14 +49,14 @@ func TestPagesByIndex(t *testing.T) {
 				emulate(t, r)
 			}
 			for _, size := range []int{1, 4096, MinTileBytes, 2*MinTileBytes + 5} {
-				checkPages(t, r, size, 37, []string{"hh", "hd", "dh", "dd", "ah", "ha", "ad", "da"})
+				checkPages(t, r, size, 37, []string{"hh", "hd", "dh", "dd", "ah", "ha", "ad", "da", "rr", "hr", "rd"})
 			}
-			checkPages(t, r, 3, stepPages+9, []string{"hh", "da"})
+			checkPages(t, r, 3, stepPages+9, []string{"hh", "da", "rh"})
 		})
 	}
 }
 
-// checkPages copies count pages with each pair of indices: on the host, on the device, or all.
+// checkPages copies count pages with each pair of indices: on the host, in the pages' own room, on the device, or all.
 func checkPages(t *testing.T, r *Rig, size, count int, ways []string) {
 	random, perSide, stride := rand.New(rand.NewPCG(1, 2)), count+3, size+3
 	upload := func(b []byte) device.Memory {
@@ -79,7 +79,11 @@ func checkPages(t *testing.T, r *Rig, size, count int, ways []string) {
 			switch picked[i] = random.Perm(perSide)[:count]; way[i] {
 			case 'd':
 				sides[i].OnGPU = upload(bytesOf(picked[i]))
-			case 'h':
+			case 'h', 'r':
+				if way[i] == 'r' {
+					sides[i].In = pages.Room(count + i)
+					sides[i].Checked = sides[i].In.Indices()[i:i]
+				}
 				for _, index := range picked[i] {
 					sides[i].Checked = append(sides[i].Checked, uint32(index))
 				}
@@ -95,6 +99,11 @@ func checkPages(t *testing.T, r *Rig, size, count int, ways []string) {
 			testutil.WantError(t, pages.Copy(t.Context(), wrong, count, round%3 != 0), fault.ErrInvalid, []string{"local", "remote"}[side])
 		}
 		testutil.Check(t, pages.Copy(t.Context(), sides, count, round%3 == 0))
+		for _, side := range sides {
+			if side.In != nil {
+				side.In.Release()
+			}
+		}
 		for place := range count {
 			from, to := model[picked[0][place]*stride:][:size], model[(perSide+picked[1][place])*stride:][:size]
 			if round%3 == 0 {

@@ -43,7 +43,9 @@ type Rig struct {
 	// passingTable holds a long table for one launch. uploading keeps the two together in the bulk queue.
 	passingTable device.Memory
 	uploading    sync.Mutex
-	express      express
+	// indexStages are lent to requests that may be held back for long, so nobody waits for one.
+	indexStages *shelf
+	express     express
 }
 
 func newRig(deviceName string) (*Rig, error) {
@@ -107,6 +109,9 @@ func (r *Rig) useModule(module *device.Module) (err error) {
 	r.tables, err = pool.New(pool.FromDevice(r.device, device.Local), pool.Options{InitialBytes: StageBytes, LimitBytes: maxTableBytes})
 	if err == nil {
 		r.passingTable, err = r.device.Alloc(device.Local, StageBytes)
+	}
+	if err == nil {
+		r.indexStages, err = pinnedShelf(r, indexStages, StageBytes)
 	}
 	return err
 }

@@ -37,21 +37,20 @@ func (r *Rig) launch(q *device.Queue, table device.Memory, count int, toLocal bo
 	return q.Launch(r.copyTiles, gridOf(count), table, uint32(count), flag(toLocal))
 }
 
-// runStaged uploads the first size bytes of a stage to the passing table, launches what reads them, and waits.
-func (r *Rig) runStaged(ctx context.Context, stage *Stage, size int64, launch func(*device.Queue) error) error {
-	table, err := stage.pinned.Slice(0, size)
-	if err != nil {
-		return err
-	}
-	uploaded, err := r.passingTable.Slice(0, size)
-	if err != nil {
-		return err
-	}
+// runStaged uploads pinned parts to the passing table, end to end, launches what reads them, and waits.
+func (r *Rig) runStaged(ctx context.Context, parts []device.Memory, launch func(*device.Queue) error) error {
 	return r.run(ctx, math.MaxInt64, func(bulk *device.Queue, _ device.Memory) error {
 		r.uploading.Lock()
 		defer r.uploading.Unlock()
-		if err := bulk.Copy(uploaded, table); err != nil {
-			return err
+		var at int64
+		for _, part := range parts {
+			uploaded, err := r.passingTable.Slice(at, part.Size())
+			if err == nil {
+				err = bulk.Copy(uploaded, part)
+			}
+			if at += part.Size(); err != nil {
+				return err
+			}
 		}
 		return launch(bulk)
 	}, nil)
@@ -59,7 +58,11 @@ func (r *Rig) runStaged(ctx context.Context, stage *Stage, size int64, launch fu
 
 // copyStaged copies the first count tiles of a stage.
 func (r *Rig) copyStaged(ctx context.Context, stage *Stage, count int, toLocal bool) error {
-	return r.runStaged(ctx, stage, int64(count)*tileRecordBytes, func(q *device.Queue) error { return r.launch(q, r.passingTable, count, toLocal) })
+	table, err := stage.pinned.Slice(0, int64(count)*tileRecordBytes)
+	if err != nil {
+		return err
+	}
+	return r.runStaged(ctx, []device.Memory{table}, func(q *device.Queue) error { return r.launch(q, r.passingTable, count, toLocal) })
 }
 
 func flag(set bool) uint32 {

@@ -124,6 +124,8 @@ type Pages struct {
 
 // A PagePlan is Pages that are ready to move, also many times at once.
 type PagePlan interface {
+	// Room returns, without waiting, the best place for count indices of the host, or nil. The caller releases it.
+	Room(count int) *memory.Stage
 	// Reaches reports whether Move can read indices in this memory.
 	Reaches(indices device.Memory) bool
 	// Move is Plan.Start for count pages that the local and the remote side pick, but waits. If it refuses an index, no byte changes.
