@@ -71,7 +71,7 @@ def test_a_list_of_100_000_pages_by_index(agent, peer, shared):
     prepared.get([], []).wait()
     prepared.get(range(3), there[:3].tolist()).wait()
     assert np.array_equal(pages[:3], expected[there[:3]])
-    for picked in there[:6:2], there[:3].astype(">i8"), np.frombuffer(b"." + there[3:6].tobytes(), np.int64, 3, 1):
+    for picked in there[:6:2], there[:3].astype(np.uint64), np.frombuffer(b"." + there[3:6].tobytes(), np.int64, 3, 1):
         prepared.get(range(3), picked).wait()
         assert np.array_equal(pages[:3], expected[picked])
     with pytest.raises(telpher.InvalidError, match="3200000 bytes in 200000 descriptors"):

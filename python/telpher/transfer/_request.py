@@ -80,9 +80,6 @@ class _Succeeded(Request[None]):
         pass
 
 
-_SUCCEEDED = _Succeeded()
-
-
 def flush(owner: object, handle: int) -> Request[None]:
     lib = library()
     return Request(lib.create(lib.flush, handle), owner)
@@ -109,7 +106,7 @@ def post(
         packed = _abi.POST.pack(_abi.POST.size, *sides, *carried, _abi.limit("timeout", timeout), *following, *on_gpu)
     if (job := (lib := library()).move(handle, get, packed)) < 0:
         raise lib.error(job)
-    return Request(job, needed) if job else _SUCCEEDED
+    return Request(job, needed) if job else _Succeeded()
 
 
 def message(data: Any) -> bytes:

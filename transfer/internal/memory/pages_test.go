@@ -56,6 +56,26 @@ func TestPagesByIndex(t *testing.T) {
 	}
 }
 
+// pick returns the indices in one of checkPages' ways. For all, it puts them in order.
+func pick(pages *Pages, way byte, picked []int, upload func([]byte) device.Memory) (side Indices) {
+	switch way {
+	case 'a':
+		for place := range picked {
+			picked[place] = place
+		}
+		return side
+	case 'd':
+		return Indices{OnGPU: upload(bytesOf(picked))}
+	case 'r':
+		side.In = pages.Room(len(picked) + 1)
+		side.Checked = side.In.Indices()[1:1]
+	}
+	for _, index := range picked {
+		side.Checked = append(side.Checked, uint32(index))
+	}
+	return side
+}
+
 // checkPages copies count pages with each pair of indices: on the host, in the pages' own room, on the device, or all.
 func checkPages(t *testing.T, r *Rig, size, count int, ways []string) {
 	random, perSide, stride := rand.New(rand.NewPCG(1, 2)), count+3, size+3
@@ -76,22 +96,8 @@ func checkPages(t *testing.T, r *Rig, size, count int, ways []string) {
 		var picked [2][]int
 		var sides [2]Indices
 		for i := range sides {
-			switch picked[i] = random.Perm(perSide)[:count]; way[i] {
-			case 'd':
-				sides[i].OnGPU = upload(bytesOf(picked[i]))
-			case 'h', 'r':
-				if way[i] == 'r' {
-					sides[i].In = pages.Room(count + i)
-					sides[i].Checked = sides[i].In.Indices()[i:i]
-				}
-				for _, index := range picked[i] {
-					sides[i].Checked = append(sides[i].Checked, uint32(index))
-				}
-			default:
-				for place := range picked[i] {
-					picked[i][place] = place
-				}
-			}
+			picked[i] = random.Perm(perSide)[:count]
+			sides[i] = pick(pages, way[i], picked[i], upload)
 		}
 		for _, index := range []int{perSide, -1, 1 << 32} {
 			wrong, side := sides, round%2
