@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/device"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
-	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
 
 const (
@@ -18,9 +18,6 @@ const (
 	// So the first comes only when a round trip should be over, and the others seldom.
 	selfishTime, yieldPeriod = 30 * time.Microsecond, 200 * time.Microsecond
 )
-
-// Polling in Wait may take a quarter of the cores.
-var maxPollers = int32(runtime.GOMAXPROCS(0) / 4)
 
 // A Request is an operation in flight. It ends at the latest when the context that it was posted with does,
 // or after [Options.Timeout] if that has no deadline. It needs no release.
@@ -75,23 +72,18 @@ func (r *Request) Wait(ctx context.Context) error {
 }
 
 func (r *Request) spin() {
-	if r.ended() {
+	if r.ended() || !polling.Begin() {
 		return
 	}
-	defer transport.Pollers.Add(-1)
-	if transport.Pollers.Add(1) > maxPollers {
-		return
-	}
+	defer polling.End()
 	yieldAt := selfishTime
-	for began, spun := time.Now(), time.Duration(0); !r.ended() && spun < spinTime; spun = time.Since(began) {
-		if spun > yieldAt || r.handedOn.Load() {
+	polling.For(spinTime, func(spun time.Duration) bool {
+		if !r.ended() && (spun > yieldAt || r.handedOn.Load()) {
 			yieldAt = spun + yieldPeriod
 			runtime.Gosched()
 		}
-		if spun > selfishTime {
-			transport.YieldCore()
-		}
-	}
+		return r.ended()
+	})
 }
 
 func (r *Request) ended() bool { return isClosed(r.done) }

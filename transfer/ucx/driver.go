@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 	"github.com/telpher-io/telpher/transfer/ucx/internal/ucp"
@@ -146,7 +147,7 @@ func (d *driver) postTurns() (posted bool, err error) {
 }
 
 func (d *driver) hasRoom() bool {
-	return len(d.session.flights) < maxFlights && d.session.bytesInFlight < maxBytesInFlight && len(d.session.packs) < maxPacks
+	return len(d.session.flights) < maxFlights && d.session.bytesInFlight < maxBytesInFlight && d.session.hasRoomForPacks()
 }
 
 func (d *driver) postTurn(r *request) error {
@@ -157,7 +158,7 @@ func (d *driver) postTurn(r *request) error {
 	}
 	r.started = true
 	for operations, bytes := 0, int64(0); !r.allPosted(); operations++ {
-		if operations == turnOperations || bytes >= maxOperationBytes {
+		if operations == turnOperations || bytes >= maxOperationBytes || !s.hasRoomForPacks() {
 			d.queue.MoveToBack(r.queued)
 			return nil
 		}
@@ -186,7 +187,7 @@ func (d *driver) reap() error {
 		if !landed {
 			return err
 		}
-		polled := transport.Pollers.Load() > 0
+		polled := polling.Anyone()
 		for _, r := range f.completes {
 			d.complete(r, r.cutShort)
 		}

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/telpher-io/telpher/internal/crc32c"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/memory"
 )
@@ -212,7 +213,7 @@ func (n *initiatorStream) readReply() error {
 	l.retire(n, n.current, failed)
 	n.releaseLocked()
 	n.current = frame{}
-	n.in.socket.yield = n.in.socket.yield || l.ended != nil
+	n.in.socket.yield = n.in.socket.yield || l.ended != nil && !polling.Anyone()
 	l.unlock(n)
 	return broken
 }

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/telpher-io/telpher/transfer/internal/transport"
+	"github.com/telpher-io/telpher/internal/sys/polling"
 )
 
 // spinning counts the process's readers that spin.
@@ -26,6 +26,9 @@ type spinner struct {
 	state  atomic.Int32
 	// yield says that the reader may have woken a goroutine, which would otherwise wait behind it.
 	yield bool
+	// These keep peek from allocating.
+	look func(fd uintptr)
+	seen bool
 }
 
 // summon reports whether the spinner will run its errand.
@@ -64,17 +67,22 @@ func (s *spinner) spin(vectors [][]byte) (n int, summoned bool, err error) {
 		s.yield = false
 		runtime.Gosched()
 	}
-	for began := time.Now(); errors.Is(err, errStalled) && s.state.Load() == spinnerReady && time.Since(began) < s.tuning.spin; {
+	polling.For(s.tuning.spin, func(time.Duration) bool {
+		if s.state.Load() != spinnerReady {
+			return true
+		}
 		if s.peek() {
 			n, err = s.try(vectors)
-		} else {
-			transport.YieldCore()
 		}
-	}
+		return !errors.Is(err, errStalled)
+	})
 	return n, s.state.Swap(spinnerAway) == spinnerSummoned, err
 }
 
 // peek leaves the socket's lock to the sender, which a read would not.
-func (s *spinner) peek() (ready bool) {
-	return s.raw.Control(func(fd uintptr) { ready = s.ready(fd, 0) }) != nil || ready
+func (s *spinner) peek() bool {
+	if s.look == nil {
+		s.look = func(fd uintptr) { s.seen = s.ready(fd, 0) }
+	}
+	return s.raw.Control(s.look) != nil || s.seen
 }
