@@ -16,6 +16,21 @@ def stats(socket):
         return cache.stats()
 
 
+def status(socket):
+    with telpher.Cache(server=socket) as cache:
+        return cache.status()
+
+
+def chunks_by_tenant(socket):
+    rows = (row for row in status(socket)["tenants"] if row["chunks"])
+    return {telpher.NO_TENANT if r["tenant"] == "none" else bytes.fromhex(r["tenant"]): r["chunks"] for r in rows}
+
+
+def forget(socket, tenant):
+    with telpher.Cache(server=socket) as cache:
+        return cache.forget(tenant=tenant)
+
+
 def answers(socket):
     with suppress(telpher.UnavailableError):
         return stats(socket).dirs_indexing == 0

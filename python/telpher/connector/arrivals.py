@@ -15,9 +15,15 @@ class Arrival:
     """Is used like a Job. The early chunks load while the late ones are on their way."""
 
     def __init__(
-        self, namespace: Namespace, load: Callable[[list[Chunk]], Job], chunks: Sequence[Chunk], seconds: float
+        self,
+        namespace: Namespace,
+        tenant: bytes,
+        load: Callable[[list[Chunk]], Job],
+        chunks: Sequence[Chunk],
+        seconds: float,
     ) -> None:
         self._namespace = namespace
+        self._tenant = tenant
         self._load = load
         self._chunks = chunks
         self._seconds = seconds
@@ -57,7 +63,7 @@ class Arrival:
         found = []
         for group, places in list(self._missing.items()):
             keys = [self._chunks[place].key for place in places]
-            count = self._namespace.lookup(keys, groups=[group], peek=True, local=local).prefix
+            count = self._namespace.lookup(keys, groups=[group], tenant=self._tenant, peek=True, local=local).prefix
             found += places[:count]
             del places[:count]
             if not places:

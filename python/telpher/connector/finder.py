@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
-from .. import Chunk, DescribedGroup, Error, Identity, Match, Tier
+from .. import Chunk, DescribedGroup, Error, Identity, Match, Miss, Tier
 from .geometry import Geometry
 from .log import logger
 from .split import HostView
@@ -17,12 +18,14 @@ _SLOW_SECONDS = 0.9
 _REST_SECONDS = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class Found:
     """Where each group has each chunk, and how many bytes a second the tiers serve, or 0 if that is unknown."""
 
     tiers: list[list[Tier]]
     rates: dict[Tier, float]
+    # Why the first chunk is missing that is.
+    miss: Miss = Miss.NONE
 
     def tier(self, group: int, chunk: int) -> Tier:
         return self.tiers[group][chunk] if chunk < len(self.tiers[group]) else Tier.NONE
@@ -30,12 +33,12 @@ class Found:
     def without(self, barred: Collection[Tier]) -> "Found":
         if not barred:
             return self
-        return Found([[Tier.NONE if tier in barred else tier for tier in tiers] for tiers in self.tiers], self.rates)
+        return replace(self, tiers=[[Tier.NONE if tier in barred else tier for tier in own] for own in self.tiers])
 
     def with_chunk(self, chunk: int, tier: Tier, rate: float) -> "Found":
         """Ends every group with a short chunk of that number."""
         tiers = [[*(own + [Tier.NONE] * chunk)[:chunk], tier] for own in self.tiers]
-        return Found(tiers, {tier: rate} | self.rates)
+        return Found(tiers, {tier: rate} | self.rates, self.miss)
 
     def add_other_hosts(self, earlier: "Found") -> None:
         for group, tiers in enumerate(self.tiers):
@@ -58,6 +61,16 @@ class Hit:
     is_awaited: bool = False
     # Its chunks have the first release's identity and keys.
     is_old: bool = False
+    # How much sooner than a recompute it should end, or 0 if the engine's speed is unknown.
+    saved_seconds: float = 0
+
+
+def groups_by_keys(chunks: Sequence[Chunk]) -> dict[tuple[bytes, ...], list[int]]:
+    """Lets one call to the server deal with all groups that have the same chunks."""
+    groups: dict[tuple[bytes, ...], list[int]] = {}
+    for group in sorted({chunk.group for chunk in chunks}):
+        groups.setdefault(tuple(chunk.key for chunk in chunks if chunk.group == group), []).append(group)
+    return groups
 
 
 class Finder:
@@ -79,66 +92,66 @@ class Finder:
     def bytes_of(self, chunks: Sequence[Chunk]) -> int:
         return sum(len(chunk.blocks) * self._block_bytes[chunk.group] for chunk in chunks)
 
-    def find(self, keys: Sequence[bytes], local: bool = False) -> Found:
+    def find(self, keys: Sequence[bytes], tenant: bytes, local: bool = False) -> Found:
         """Is a request's first lookup, which counts as a use of its chunks. It may be called from any thread."""
-        return self._find(keys, each=False, peek=False, local=local)
+        return self._find(keys, tenant, each=False, peek=False, local=local)
 
-    def find_again(self, keys: Sequence[bytes], earlier: Found | None) -> Found:
+    def find_again(self, keys: Sequence[bytes], tenant: bytes, earlier: Found | None) -> Found:
         """A request that waits is looked up at every step. Other hosts are not asked again."""
         remembered = earlier if earlier and any(tier > Tier.DISK for tier in earlier.rates) else None
-        found = self._find(keys, each=remembered is not None, peek=True, local=True)
+        found = self._find(keys, tenant, each=remembered is not None, peek=True, local=True)
         if remembered:
             found.add_other_hosts(remembered)
+        if earlier and found.miss and (remembered or earlier.miss is Miss.TIER_DOWN):
+            found.miss = earlier.miss
         return found
 
-    def _find(self, keys: Sequence[bytes], each: bool, peek: bool, local: bool) -> Found:
+    def _find(self, keys: Sequence[bytes], tenant: bytes, each: bool, peek: bool, local: bool) -> Found:
         found = Found([[] for _ in self._geometry.groups], {})
         for is_full in True, False:
             groups = [number for number, shape in enumerate(self._geometry.groups) if shape.is_full == is_full]
-            if groups and (match := self._lookup(keys, groups, each=each or not is_full, peek=peek, local=local)):
+            if not (keys and groups):
+                continue
+            match = self._lookup(keys, tenant, groups, each=each or not is_full, peek=peek, local=local)
+            found.miss = found.miss or (match.miss if match else Miss.SERVER_DOWN)
+            if match:
                 for group in groups:
                     found.tiers[group] = list(match.tiers)
                 found.rates.update({tier: match.rate(tier) for tier in set(match.tiers) - {Tier.NONE}})
         return found
 
-    def find_each(self, keys: Sequence[bytes], groups: list[int]) -> Match | None:
+    def find_each(self, keys: Sequence[bytes], tenant: bytes, groups: list[int]) -> Match | None:
         """Is for guesses, which must not count as misses."""
-        return self._lookup(keys, groups, each=True)
+        return self._lookup(keys, tenant, groups, each=True)
 
-    def present(self, keys: Sequence[bytes], group: int) -> set[bytes]:
-        match = self._lookup(keys, [group], each=True)
+    def present(self, keys: Sequence[bytes], tenant: bytes, group: int) -> set[bytes]:
+        match = self._lookup(keys, tenant, [group], each=True)
         return {key for key, tier in zip(keys, match.tiers, strict=True) if tier != Tier.NONE} if match else set()
 
-    def hold(self, chunks: Sequence[Chunk], seconds: float = _HOLD_SECONDS, until_loaded: bool = False) -> list[Match]:
+    def hold(
+        self, chunks: Sequence[Chunk], tenant: bytes, seconds: float = _HOLD_SECONDS, until_loaded: bool = False
+    ) -> list[Match]:
         """Keeps this host's chunks from eviction. One that has gone already will fail its load."""
-        if not chunks:
-            return []
-        groups_by_keys: dict[tuple[bytes, ...], list[int]] = {}
-        for group in range(len(self._geometry.groups)):
-            groups_by_keys.setdefault(tuple(chunk.key for chunk in chunks if chunk.group == group), []).append(group)
         holds = (
-            self._lookup(keys, groups, each=True, hold=seconds, until_loaded=until_loaded)
-            for keys, groups in groups_by_keys.items()
+            self._lookup(keys, tenant, groups, each=True, hold=seconds, until_loaded=until_loaded)
+            for keys, groups in groups_by_keys(chunks).items()
         )
         return [hold for hold in holds if hold is not None]
 
     def _lookup(
         self,
         keys: Sequence[bytes],
+        tenant: bytes,
         groups: list[int],
-        each: bool = False,
         peek: bool = True,
-        hold: float = 0,
         local: bool = True,
-        until_loaded: bool = False,
+        **options: Any,
     ) -> Match | None:
         began = time.monotonic()
         if not keys or began < self._resting_until:
             return None
         try:
-            return self._namespace.lookup(
-                keys, groups=groups, each=each, peek=peek, hold=hold, local=local, until_loaded=until_loaded
-            )
+            return self._namespace.lookup(keys, groups=groups, tenant=tenant, peek=peek, local=local, **options)
         except Error as error:
             logger.warning("Telpher's lookup failed, and counts as a miss: %s", error)
             return None
@@ -168,7 +181,7 @@ class Finder:
                 saving = end - start - seconds * (tokens_per_second or 0)
                 if saving > best_saving:
                     best, best_saving = end, saving
-        return Hit(start, best, available)
+        return Hit(start, best, available, saved_seconds=best_saving / (tokens_per_second or math.inf))
 
     def bytes_in_ram(self, found: Found, hit: Hit) -> int | None:
         """Returns the size of a hit's chunks, or None if one of them is not in RAM."""

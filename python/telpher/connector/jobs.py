@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .. import Chunk, Match
+from .. import NO_TENANT, Chunk, Match
 from .finder import Hit
 from .progress import Source
 
@@ -35,6 +35,8 @@ class Load:
     # For so many seconds it waits for chunks that are not there yet.
     wait: float = 0
     is_old: bool = False
+    tenant: bytes = NO_TENANT
+    saved_seconds: float = 0
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Store:
     chunks: list[Chunk]
     # Another engine waits for it, and the device has finished with its blocks, so it follows no step.
     overtakes: bool = False
+    tenant: bytes = NO_TENANT
 
 
 @dataclass
@@ -84,13 +87,23 @@ class Jobs:
         )
         wait = wait_seconds(hit.end - hit.start) if hit.is_awaited else 0
         chunks = [source.chunk for source in sources]
-        self._unsent_loads.append(Load(job, request_id, chunks, patience, wait, hit.is_old))
+        # The first release knew no tenants.
+        tenant = sources[0].progress.chain.tenant if sources and not hit.is_old else NO_TENANT
+        self._unsent_loads.append(Load(job, request_id, chunks, patience, wait, hit.is_old, tenant, hit.saved_seconds))
         return job
 
     def start_store(self, sources: list[Source], overtakes: bool) -> None:
+        """Starts a job for each tenant."""
+        by_tenant: dict[bytes, list[Source]] = {}
+        for source in sources:
+            by_tenant.setdefault(source.progress.chain.tenant, []).append(source)
+        for tenant, own in by_tenant.items():
+            self._start_store(own, overtakes, tenant)
+
+    def _start_store(self, sources: list[Source], overtakes: bool, tenant: bytes) -> None:
         job, self._next_number = self._next_number, self._next_number + 1
         self._running[job], self._pins[job] = Running(job, sources, self._ranks, self._now()), self._pin(sources)
-        self._unsent_stores.append(Store(job, [source.chunk for source in sources], overtakes))
+        self._unsent_stores.append(Store(job, [source.chunk for source in sources], overtakes, tenant))
 
     def take_loads(self) -> list[Load]:
         loads, self._unsent_loads = self._unsent_loads, []

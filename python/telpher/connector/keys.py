@@ -9,15 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from .. import next_key
+from .. import next_key, tenant_of
 from .lockstep import Schedulers
 
 
 class Chain(ABC):
     """One request's keys, which grow with its tokens."""
 
-    def __init__(self, root: bytes, chunk_tokens: int, lookahead: int) -> None:
+    def __init__(self, root: bytes, tenant: bytes, chunk_tokens: int, lookahead: int) -> None:
         self.root = root
+        self.tenant = tenant
         self.keys: list[bytes] = []
         self._chunk_tokens = chunk_tokens
         # A draft model's KV for one token depends on the tokens after it.
@@ -76,7 +77,9 @@ class Chain(ABC):
 class Epochs:
     """The weights stay the same through an epoch. Only the first one's keys can be shared."""
 
-    def __init__(self, schedulers: Schedulers) -> None:
+    def __init__(self, schedulers: Schedulers, tenant: bytes | None = None) -> None:
+        """With a tenant, all requests are that one's."""
+        self._tenant = tenant
         # All private keys come from this, so that an engine's ranks derive the same.
         self._secret = schedulers.decide(lambda: secrets.token_hex(16))
         self.epoch = 0
@@ -86,6 +89,9 @@ class Epochs:
         """Moves to keys that no other engine, and no later run, will ever derive."""
         self.epoch += 1
         self._epoch_secret = f"{self._secret} {self.epoch}"
+
+    def _tenant_of(self, salt: object) -> bytes:
+        return self._tenant or tenant_of(str(salt or ""))
 
     def _root(self, context: object) -> bytes:
         """Starts a chain from what all its chunks depend on, such as an adapter."""

@@ -23,12 +23,12 @@ class Source(NamedTuple):
     # The engine's own, or what stands for it. It has a request_id.
     request: Any
     number: int
-    root: bytes
+    progress: "Progress"
     # A decode engine will ask for it.
     is_handed: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Progress:
     request: Any
     chain: Chain
@@ -161,4 +161,4 @@ class Progress:
     def _source(self, piece: Piece, blocks: Sequence[int], first_block: int = 0, is_handed: bool = False) -> Source:
         chunk = Chunk(piece.key, blocks, piece.parent, piece.group, first_block, piece.rows)
         number = piece.positions.start // self.geometry.groups[piece.group].chunk_blocks
-        return Source(chunk, self.request, number, self.chain.root, is_handed)
+        return Source(chunk, self.request, number, self, is_handed)

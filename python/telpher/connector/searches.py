@@ -26,18 +26,18 @@ class Searches:
         self._running: dict[str, _Search] = {}
         self._waited = 0.0
 
-    def find(self, request_id: str, keys: Sequence[bytes]) -> Found | None:
+    def find(self, request_id: str, keys: Sequence[bytes], tenant: bytes) -> Found | None:
         """Returns None while there is no answer. A later call takes it up."""
         if (search := self._running.get(request_id)) is None:
-            return self._start(request_id, keys)
+            return self._start(request_id, keys, tenant)
         if not (answered := search.answer.done()) and time.monotonic() < search.deadline:
             return None
         self.forget(request_id)
-        return self._finder.find_again(keys, search.answer.result() if answered else None)
+        return self._finder.find_again(keys, tenant, search.answer.result() if answered else None)
 
-    def _start(self, request_id: str, keys: Sequence[bytes]) -> Found | None:
+    def _start(self, request_id: str, keys: Sequence[bytes], tenant: bytes) -> Found | None:
         began = time.monotonic()
-        answer = self._threads.submit(self._finder.find, tuple(keys))
+        answer = self._threads.submit(self._finder.find, tuple(keys), tenant)
         wait([answer], max(0, _STEP_SECONDS - self._waited))
         self._waited += time.monotonic() - began
         if answer.done():

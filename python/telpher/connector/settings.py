@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import NO_TENANT, tenant_of
 from .paths import read_path
 
 
@@ -23,6 +25,8 @@ class Settings:
     prefill_tokens_per_second: float | None = None
     offload_prompt_only: bool = False
     compression: bool = True
+    # The tag of all requests, in place of their cache salts'.
+    tenant: bytes | None = None
 
 
 def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
@@ -39,6 +43,7 @@ def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
         "prefill_tokens_per_second": ("prefill_tokens_per_second", _positive),
         "offload_prompt_only": ("offload_prompt_only", _switch),
         "compression": ("compression", _switch),
+        "tenant": ("tenant", _tenant),
         "shared_storage_path": ("dir", _folders),
         "block_size": ("chunk_tokens", _count),
         "threads_per_gpu": ("threads", lambda value: _count(value) * ranks),
@@ -67,6 +72,15 @@ def _text(value: Any) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("a string that is not empty")
     return value
+
+
+def _tenant(value: Any) -> bytes:
+    """Reads it as the command's flags do."""
+    if not (text := _text(value)).startswith("tag:"):
+        return tenant_of(text)
+    if not re.fullmatch("tag:(none|[0-9a-fA-F]{32})", text):
+        raise ValueError("a name, tag:none, or tag: and 32 hexadecimal digits")
+    return NO_TENANT if text == "tag:none" else bytes.fromhex(text[4:])
 
 
 def _switch(value: Any) -> bool:

@@ -93,11 +93,11 @@ class Shorts:
             keys, groups = chain.short_keys(ends), self._full
         else:
             keys, groups = [self.pieces(chain, end)[0].key for end in ends], [0]
-        if (match := self._finder.find_each(keys, groups)) is None:
+        if (match := self._finder.find_each(keys, chain.tenant, groups)) is None:
             return []
         found = [Short(end, tier, match.rate(tier)) for end, tier in zip(ends, match.tiers, strict=True) if tier]
         return [short for short in found if self._has_windows(chain, short.end)]
 
     def _has_windows(self, chain: Chain, end: int) -> bool:
         pieces = (piece for piece in self.pieces(chain, end) if piece.group not in self._full)
-        return all(self._finder.present([piece.key], piece.group) for piece in pieces)
+        return all(self._finder.present([piece.key], chain.tenant, piece.group) for piece in pieces)

@@ -95,8 +95,11 @@ class Admission:
 
     def _choose(self, progress: Progress, request: Any, most: int, adder: Any) -> tuple[Offer, Way, float] | None:
         """Is all of an offer that depends on a server or a clock."""
-        link, keys = self._link, progress.chain.keys
-        found = link.finder.find_again(keys, progress.found) if progress.hit else self._searches.find(request.rid, keys)
+        link, keys, tenant = self._link, progress.chain.keys, progress.chain.tenant
+        if progress.hit:
+            found: Found | None = link.finder.find_again(keys, tenant, progress.found)
+        else:
+            found = self._searches.find(request.rid, keys, tenant)
         if found is None:
             return None
         offer = self._best(progress, found, request.prefix_len, most)

@@ -13,8 +13,8 @@ from ._media import Marks, Media
 
 
 class KeyChain(Chain):
-    def __init__(self, request: Any, root: bytes, chunk_tokens: int, marks: Marks) -> None:
-        super().__init__(root, chunk_tokens, lookahead=0)
+    def __init__(self, request: Any, root: bytes, tenant: bytes, chunk_tokens: int, marks: Marks) -> None:
+        super().__init__(root, tenant, chunk_tokens, lookahead=0)
         # SGLang appends to the second, and replaces the first only to abort the request.
         self._prompt, self._output = request.origin_input_ids, request.output_ids
         self._marks = marks
@@ -45,8 +45,10 @@ class KeyChain(Chain):
 
 
 class KeySpace(Epochs):
-    def __init__(self, chunk_tokens: int, adapters: Adapters, schedulers: Schedulers) -> None:
-        super().__init__(schedulers)
+    def __init__(
+        self, chunk_tokens: int, adapters: Adapters, schedulers: Schedulers, tenant: bytes | None = None
+    ) -> None:
+        super().__init__(schedulers, tenant)
         self.adapters = adapters
         self._chunk_tokens = chunk_tokens
         self._schedulers = schedulers
@@ -64,8 +66,8 @@ class KeySpace(Epochs):
             marks = self._marks[request]
         if self.doubts_media:
             marks = Marks((), min([marks.doubtful_from, *(first for first, _, _ in marks.runs)]))
-        root = self.root(request)
-        return None if root is None else KeyChain(request, root, self._chunk_tokens, marks)
+        root, tenant = self.root(request), self._tenant_of(request.cache_salt)
+        return None if root is None else KeyChain(request, root, tenant, self._chunk_tokens, marks)
 
     def root(self, request: Any) -> bytes | None:
         context = self.adapters.context(request)

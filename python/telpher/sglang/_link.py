@@ -53,7 +53,7 @@ class Link:
         self.finder = Finder(view, identity, self.geometry, first_needed)
         self.shorts = Shorts(identity, self.geometry, self.finder, first_needed)
         adapters = Adapters(getattr(scheduler.tp_worker.model_runner, "lora_manager", None), self.ranks)
-        self.keys = KeySpace(self.geometry.chunk_tokens, adapters, self.ranks)
+        self.keys = KeySpace(self.geometry.chunk_tokens, adapters, self.ranks, settings.tenant)
         self.counts = Counts(scheduler)
         self.watch = Watch(scheduler)
         # The tree may hold the KV of earlier weights, and all that is computed from that is no better.

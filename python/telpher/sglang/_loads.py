@@ -95,10 +95,12 @@ class Loads:
         chunks = [source.chunk for source in sources]
         running = Running(0, sources, link.ranks.count, link.ranks.now(), request_id=request.rid, hit=hit)
         running.patience = patience_seconds(link.finder.bytes_of(chunks))
-        running.holds = link.finder.hold(chunks) if graft and link.rank == 0 else []
+        running.holds = link.finder.hold(chunks, progress.chain.tenant) if graft and link.rank == 0 else []
         task = Task(running, link.keys.epoch)
+        saves = 0 if link.rank else hit.saved_seconds / len(link.split.places)
+        load = partial(link.worker.load, by_layer=graft is None, tenant=progress.chain.tenant, saves=saves)
         with computing(link.scheduler):
-            task.start(partial(link.worker.load, by_layer=graft is None), link.seat.own(chunks))
+            task.start(load, link.seat.own(chunks))
         progress.loaded = range(hit.start, hit.end)
         return _Load(request, progress, task, graft)
 

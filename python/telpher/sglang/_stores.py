@@ -94,8 +94,10 @@ class Stores:
         link = self._link
         assert link.worker is not None
         store.has_started, store.task.running.began = True, link.ranks.now()
+        progress = store.task.running.sources[0].progress
         # The check has followed every step that writes to these pages.
-        store.task.start(partial(link.worker.store, stream=False), link.seat.own(store.pinned.chunks()))
+        start = partial(link.worker.store, stream=False, tenant=progress.chain.tenant)
+        store.task.start(start, link.seat.own(store.pinned.chunks()))
 
     def _end(self, store: _Store, state: State) -> None:
         link, task = self._link, store.task

@@ -29,9 +29,9 @@ class Announcer:
         self._events: list[KVCacheEvent] = []
 
     def announce(self, sources: Sequence[Source]) -> None:
-        """Takes chunks that have just been stored or loaded, parents first."""
+        """Takes the chunks of a job that has just ended, parents first."""
         self._follow_evictions()
-        groups = self._geometry.groups
+        groups, tenant = self._geometry.groups, sources[0].progress.chain.tenant
         # A router cannot chain blocks that have gaps between them.
         whole = {n for n, shape in enumerate(groups) if shape.kept_blocks == shape.chunk_blocks and not shape.is_state}
         for group in sorted(whole):
@@ -39,7 +39,7 @@ class Announcer:
             own = (source for source in sources if source.chunk.group == group and not source.chunk.rows)
             news = [source for source in own if (source.chunk.key, group) not in self._announced]
             # A chunk that was evicted before its job's end was reported would never be withdrawn.
-            present = self._finder.present([source.chunk.key for source in news], group)
+            present = self._finder.present([source.chunk.key for source in news], tenant, group)
             for source in news:
                 if source.chunk.key in present and (source.chunk.key, group) not in self._announced:
                     self._events.append(event := self._stored(source))

@@ -67,8 +67,8 @@ class Handovers:
         # A batch of prompts has the ticket of its first, and either engine may have private keys.
         return tokens if ticket.get("seal") == _seal(progress, tokens) else 0
 
-    def hold(self, chunks: Sequence[Chunk]) -> None:
-        self._finder.hold(chunks, _HOLD_SECONDS, until_loaded=True)
+    def hold(self, chunks: Sequence[Chunk], tenant: bytes) -> None:
+        self._finder.hold(chunks, tenant, _HOLD_SECONDS, until_loaded=True)
 
 
 def _says(request: Request, name: str) -> bool:
@@ -76,5 +76,5 @@ def _says(request: Request, name: str) -> bool:
 
 
 def _seal(progress: Progress, tokens: int) -> str:
-    """Tells whether two engines derive the same keys, without giving one away."""
-    return hashlib.sha256(b"ticket" + progress.chain.last_key(tokens)).hexdigest()[:16]
+    """Tells whether two engines derive the same keys and tenant, without giving one away."""
+    return hashlib.sha256(b"ticket" + progress.chain.tenant + progress.chain.last_key(tokens)).hexdigest()[:16]

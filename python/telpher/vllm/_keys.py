@@ -20,17 +20,24 @@ class KeyChain(Chain):
     names_adapter = False
 
     def __init__(
-        self, request: Request, root: bytes, chunk_tokens: int, lookahead: int, private_from: float, secret: bytes
+        self,
+        request: Request,
+        root: bytes,
+        tenant: bytes,
+        chunk_tokens: int,
+        lookahead: int,
+        private_from: float,
+        secret: bytes,
     ) -> None:
         """The chunks that reach the token at private_from, and so all after them, get the secret into their keys."""
-        super().__init__(root, chunk_tokens, lookahead)
+        super().__init__(root, tenant, chunk_tokens, lookahead)
         self._request = request
         self._private_from = private_from
         self._secret = secret
 
     def with_adapters_name(self) -> "KeyChain":
         chain = KeyChain(
-            self._request, self.root, self._chunk_tokens, self._lookahead, self._private_from, self._secret
+            self._request, self.root, self.tenant, self._chunk_tokens, self._lookahead, self._private_from, self._secret
         )
         chain.names_adapter = True
         return chain
@@ -61,8 +68,10 @@ class KeyChain(Chain):
 class KeySpace(Epochs):
     """Starts each chain from what all its chunks depend on: the adapter, and the epoch."""
 
-    def __init__(self, config: VllmConfig, chunk_tokens: int, schedulers: Schedulers = ALONE) -> None:
-        super().__init__(schedulers)
+    def __init__(
+        self, config: VllmConfig, chunk_tokens: int, schedulers: Schedulers = ALONE, tenant: bytes | None = None
+    ) -> None:
+        super().__init__(schedulers, tenant)
         self._config = config
         self._chunk_tokens = chunk_tokens
         self.adapters = Adapters(config, self._secret, schedulers)
@@ -89,7 +98,8 @@ class KeySpace(Epochs):
         private_from = min((media.mm_position.offset for media in doubtful), default=math.inf)
         lookahead = self._config.num_hash_lookahead_tokens
         secret = f"{self._secret} {self._media_epoch}".encode()
-        return KeyChain(request, root, self._chunk_tokens, lookahead, private_from, secret)
+        tenant = self._tenant_of(request.cache_salt)
+        return KeyChain(request, root, tenant, self._chunk_tokens, lookahead, private_from, secret)
 
     def root(self, request: Request) -> bytes | None:
         # A streaming session takes tokens back.

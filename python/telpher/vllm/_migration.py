@@ -1,6 +1,7 @@
 """Finds what the first release stored, under the identity and keys that it gave this very engine.
 
 A request that hits further there is loaded from there. Today's identity then lacks those chunks, so they are stored.
+That release knew no tenants: its chunks are nobody's, and their copies are the request's tenant's.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from .. import Cache, Chunk, Identity, IdentityStats, Job, Match, Tier, Worker
+from .. import NO_TENANT, Cache, Chunk, Identity, IdentityStats, Job, Match, Miss, Tier, Worker
 from ..connector.finder import Finder, Found
 from ..connector.geometry import Geometry
 from ..connector.offers import Offer
@@ -136,11 +137,15 @@ class Migration:
         """Returns the better offer, or None while other hosts have yet to answer."""
         size, request_id = self._geometry.chunk_tokens, progress.request.request_id
         limit = min(self._geometry.longest_hit(most), len(progress.chain.keys) * size)
-        if self._old is None or offer.hit.available >= limit:
+        # An erasure of a tenant's copies cannot reach the originals, which must not bring them back.
+        if self._old is None or offer.hit.available >= limit or offer.found.miss is Miss.FORGOTTEN:
             return offer
         finder, searches = self._old
         keys, earlier = self._keys(progress), self._found.get(request_id)
-        found = searches.find(request_id, keys) if anywhere and not earlier else finder.find_again(keys, earlier)
+        if anywhere and not earlier:
+            found = searches.find(request_id, keys, NO_TENANT)
+        else:
+            found = finder.find_again(keys, NO_TENANT, earlier)
         if found is None:
             # Today's identity is not searched for a second time.
             progress.hit, progress.found = offer.hit, offer.found
@@ -165,7 +170,7 @@ class Migration:
         assert self._old is not None
         keys = self._keys(progress)
         old = [source._replace(chunk=replace(source.chunk, key=keys[source.number])) for source in sources]
-        return old, self._old[0].hold([source.chunk for source in old])
+        return old, self._old[0].hold([source.chunk for source in old], NO_TENANT)
 
     def end_step(self) -> None:
         if self._old:

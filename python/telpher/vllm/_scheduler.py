@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -97,7 +98,7 @@ class SchedulerSide:
         self.pace = Pace()
         # Something may have written to the weights since they were last read whole.
         self.suspects_change = False
-        self.keys = KeySpace(config, geometry.chunk_tokens, schedulers)
+        self.keys = KeySpace(config, geometry.chunk_tokens, schedulers, settings.tenant)
         self.provenance = Provenance(manager, geometry)
         self.candidates = Candidates(partial(Pins, manager.block_pool), workers)
         self.jobs = Jobs(partial(Pins, manager.block_pool), workers, schedulers.now)
@@ -167,11 +168,12 @@ class SchedulerSide:
         return speed and speed / self._hosts
 
     def _find(self, progress: Progress, anywhere: bool) -> Found | None:
+        keys, tenant = progress.chain.keys, progress.chain.tenant
         if progress.hit:
-            return self._finder.find_again(progress.chain.keys, progress.found)
+            return self._finder.find_again(keys, tenant, progress.found)
         if anywhere:
-            return self._searches.find(progress.request.request_id, progress.chain.keys)
-        return self._finder.find(progress.chain.keys, local=True)
+            return self._searches.find(progress.request.request_id, keys, tenant)
+        return self._finder.find(keys, tenant, local=True)
 
     def _progress(self, request: Request) -> Progress | None:
         progress = self._requests.get(request.request_id)
@@ -204,7 +206,9 @@ class SchedulerSide:
             if hit.is_old:
                 sources, holds = self._migration.redirect(progress, sources)
             else:
-                holds = self._finder.hold(chunks)
+                holds = self._finder.hold(chunks, progress.chain.tenant)
+            if self._hosts > 1:
+                hit = replace(hit, saved_seconds=hit.saved_seconds / self._hosts)
             job = self.jobs.start_load(request.request_id, hit, sources, holds, patience)
             if progress.way is not Way.BEFORE:
                 pins = Pins(self._manager.block_pool, sources)
@@ -314,9 +318,9 @@ class SchedulerSide:
                 progress.distrust()
             request = self._overlaps.request_of(job.number)
             self._count(job, self._end_overlap(request, not job.failed) if request else Way.BEFORE)
-            wanted = (s for s in job.sources if s.is_handed and self._handovers.wants_ticket(s.request))
-            self._handovers.hold([source.chunk for source in wanted])
-            if self.announcer and is_current and not job.failed and not (job.hit and job.hit.is_old):
+            if wanted := [s for s in job.sources if s.is_handed and self._handovers.wants_ticket(s.request)]:
+                self._handovers.hold([source.chunk for source in wanted], wanted[0].progress.chain.tenant)
+            if self.announcer and job.sources and is_current and not job.failed and not (job.hit and job.hit.is_old):
                 self.announcer.announce(job.sources)
 
     def _end_overlap(self, request: Request, succeeded: bool) -> Way:
@@ -349,7 +353,7 @@ class SchedulerSide:
     def _current(self, sources: Sequence[Source]) -> list[Source]:
         """Leaves out the chunks whose weights or adapter have changed since their keys were made."""
         roots = {request: self.keys.root(request) for request in dict.fromkeys(source.request for source in sources)}
-        return [source for source in sources if source.root == roots[source.request]]
+        return [source for source in sources if source.progress.chain.root == roots[source.request]]
 
     def _count(self, job: Running, way: Way) -> None:
         size = self._finder.bytes_of([source.chunk for source in job.sources])
@@ -380,7 +384,7 @@ class SchedulerSide:
             if self._may_store() and (sources := left_by(progress, self._config, self._manager)):
                 self.candidates.add_late(sources)
             if self._handovers.wants_ticket(request) and request.status != RequestStatus.FINISHED_ABORTED:
-                self._handovers.hold(progress.handed_chunks())
+                self._handovers.hold(progress.handed_chunks(), progress.chain.tenant)
                 ticket = self._handovers.ticket(progress)
                 self.counts.add(handovers_sent=1)
         self.provenance.forget(request.request_id)

@@ -64,6 +64,7 @@ def check_agreement(config: VllmConfig, settings: Settings, schedulers: Schedule
         "kv_role": transfer and transfer.kv_role,
         "chunk_tokens": settings.chunk_tokens,
         "offload_prompt_only": settings.offload_prompt_only,
+        "tenant": settings.tenant and settings.tenant.hex(),
     }
     everyones = schedulers.gather(own)
     for name in own:

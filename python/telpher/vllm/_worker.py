@@ -109,6 +109,7 @@ class WorkerSide:
     def join(self, names: Sequence[str], split: Split) -> Report:
         """Is for the end of start-up: warming up may still repack weights, and no user can have written to them."""
         self._seat = split.seats[names.index(self.name)]
+        self._is_first = self.name == names[0]
         self._namespace = self._cache.namespace(self._seat.identity)
         if is_described(split.whole):
             self._pages = self._rows
@@ -159,13 +160,16 @@ class WorkerSide:
     def _start_load(self, worker: Worker, chunks: list[Chunk], load: Load, orders: Orders) -> Job | Arrival | None:
         stream: Any = False if orders.loads_overtake else None
         if not load.wait:
+            saves = load.saved_seconds if self._is_first else 0
             old = partial(self.old.load, self._cache, self._seat.rank)
             start: Callable[..., Job] = old if load.is_old else worker.load
-            return submit(partial(start, by_layer=load.patience is not None, stream=stream), chunks)
+            by_layer = load.patience is not None
+            return submit(partial(start, by_layer=by_layer, stream=stream, tenant=load.tenant, saves=saves), chunks)
         if stream is None and worker.device != "host":
             # Each thread has a current stream of its own.
             stream = torch.cuda.current_stream(worker.device)
-        return Arrival(self._namespace, partial(worker.load, stream=stream), chunks, load.wait)
+        start = partial(worker.load, stream=stream, tenant=load.tenant)
+        return Arrival(self._namespace, load.tenant, start, chunks, load.wait)
 
     def zero(self, blocks: Sequence[tuple[int, int]]) -> None:
         for group, block in blocks:
@@ -205,7 +209,9 @@ class WorkerSide:
         for store in stores:
             if self._is_new(store.job):
                 chunks, stream = self._seat.own(store.chunks), False if store.overtakes else None
-                job = submit(partial(self._worker.store, stream=stream), chunks) if self._worker and chunks else None
+                job = None
+                if self._worker and chunks:
+                    job = submit(partial(self._worker.store, stream=stream, tenant=store.tenant), chunks)
                 self._stores[store.job] = _Started(chunks, job, bool(store.chunks and not chunks))
 
     def _is_new(self, job: int) -> bool:

@@ -13,7 +13,7 @@ from telpher.connector.keys import Chain, Epochs
 from telpher.connector.limits import Limits
 from telpher.connector.lockstep import ALONE
 from telpher.connector.offers import Offers
-from telpher.connector.progress import Progress
+from telpher.connector.progress import Progress, Source
 from telpher.connector.shorts import Shorts
 from telpher.connector.split import HostView, Seat
 
@@ -22,7 +22,7 @@ BLOCK, CHUNK, WINDOW, BLOCKS = 4, 16, 8, 64
 
 class Text(Chain):
     def __init__(self, root, tokens):
-        super().__init__(root, CHUNK, 0)
+        super().__init__(root, telpher.NO_TENANT, CHUNK, 0)
         self.tokens = np.array(tokens, np.int64)
         self.extend()
 
@@ -67,7 +67,7 @@ class Engine(Epochs):
 
     def load(self, tokens, start=0):
         progress = self.begin(tokens)
-        found = self.finder.find(progress.chain.keys)
+        found = self.finder.find(progress.chain.keys, progress.chain.tenant)
         hit = Offers(self.finder, self.shorts, self.geometry).best(progress, found, start, len(tokens) - 1, None).hit
         if hit.end > start:
             self.worker.load([source.chunk for source in progress.to_load(hit, table, self.finder)]).wait()
@@ -104,13 +104,14 @@ def test_a_later_epoch_is_one_engines_own(ram_cache):
     assert (engine.load(range(50)), other.load(range(50))) == (40, 0)
 
 
-def test_a_store_keeps_its_blocks_until_every_rank_has_ended_it():
+def test_a_store_keeps_its_blocks_until_every_rank_has_ended_it(ram_cache):
     released, now = [], [0.0]
     jobs = Jobs(lambda sources: SimpleNamespace(release=lambda: released.append(sources)), 2, lambda: now[0])
-    jobs.start_store([], overtakes=False)
+    sources = [Source(telpher.Chunk(telpher.NO_KEY, [0]), None, 0, Engine(ram_cache).begin([]))]
+    jobs.start_store(sources, overtakes=False)
     [store] = jobs.take_stores()
     assert (list(jobs.settle({store.job: 1}, {store.job})), released, jobs.is_late()) == ([], [], False)
     now[0] = 3
     assert jobs.is_late()
     assert [job.failed for job in jobs.settle({store.job: 1}, ())] == [True]
-    assert (released, jobs.is_storing()) == ([[]], False)
+    assert (released, jobs.is_storing()) == ([sources], False)

@@ -28,6 +28,8 @@ def test_llm_ds_settings():
         ({"capacity": 0}, "'capacity' is 0"),
         ({"server": "$XDG_RUNTIME_DIR/telpher.sock"}, "variables"),
         ({"offload_prompt_only": "no"}, "true or false"),
+        ({"tenant": "tag:abc"}, "32 hexadecimal digits"),
+        ({"tenant": ""}, "not empty"),
     ],
 )
 def test_bad_settings(settings, message):

@@ -45,8 +45,8 @@ def make_late(worker, fails=False):
     [side] = worker.telpher_sides
     side.late_waits = []
 
-    def load(chunks, by_layer, stream):
-        job = telpher.Worker.load(side._worker, chunks, by_layer=by_layer, stream=stream)
+    def load(chunks, by_layer, **options):
+        job = telpher.Worker.load(side._worker, chunks, by_layer=by_layer, **options)
         with torch.inference_mode():
             return LateJob(side, chunks, job.wait(check=False), fails) if by_layer else job
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import vllm
-from servers import chunk_files, damage
+from servers import chunk_files, chunks_by_tenant, damage, forget
 from support import ROOT
 from vllm.config import ModelConfig
 from vllm.lora.request import LoRARequest
@@ -65,6 +65,15 @@ def test_old_chunks_hit_and_move_to_todays_identity(start, store_old, force, lay
     assert engine.ask(prompt(200)) == 192
     assert engine.counts["failed_loads"] == 0
     assert start(**as_rows(1, layers=layers)).ask(prompt(200)) == 192
+
+
+def test_a_salts_old_chunks_move_to_its_tenant_and_do_not_undo_an_erasure(start, store_old, server):
+    ann = telpher.tenant_of("ann")
+    store_old(prompt(200), {"cache_salt": "ann"}, settings={"tenant": "tag:none"}, **as_rows())
+    assert start(**as_rows()).ask(prompt(200), cache_salt="ann") == 192
+    assert chunks_by_tenant(server.socket) == {telpher.NO_TENANT: 3, ann: 3}
+    forget(server.socket, ann)
+    assert start(**as_rows()).ask(prompt(200), cache_salt="ann") == 0
 
 
 def test_old_recurrent_states(start, store_old):
