@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from .. import Chunk, DescribedGroup, Error, Identity, Match, Miss, Tier
+from .. import Chunk, DescribedGroup, Error, Identity, Match, Miss, Priority, Tier
 from .geometry import Geometry
 from .log import logger
 from .split import HostView
@@ -137,6 +137,13 @@ class Finder:
             for keys, groups in groups_by_keys(chunks).items()
         )
         return [hold for hold in holds if hold is not None]
+
+    def advise(self, keys: Sequence[bytes], tenant: bytes, priority: Priority, seconds: float) -> None:
+        """Steers the eviction of those that are in RAM. It may be called from any thread."""
+        shapes = list(enumerate(self._geometry.groups))
+        full, others = [n for n, shape in shapes if shape.is_full], [[n] for n, shape in shapes if not shape.is_full]
+        for groups in filter(None, [full, *others]):
+            self._lookup(keys, tenant, groups, each=True, priority=priority, priority_for=seconds)
 
     def _lookup(
         self,

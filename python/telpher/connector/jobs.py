@@ -46,6 +46,7 @@ class Store:
     # Another engine waits for it, and the device has finished with its blocks, so it follows no step.
     overtakes: bool = False
     tenant: bytes = NO_TENANT
+    ttl: float | None = None
 
 
 @dataclass
@@ -93,17 +94,17 @@ class Jobs:
         return job
 
     def start_store(self, sources: list[Source], overtakes: bool) -> None:
-        """Starts a job for each tenant."""
-        by_tenant: dict[bytes, list[Source]] = {}
+        """Starts a job for each tenant and time to live."""
+        by_terms: dict[tuple[bytes, float | None], list[Source]] = {}
         for source in sources:
-            by_tenant.setdefault(source.progress.chain.tenant, []).append(source)
-        for tenant, own in by_tenant.items():
-            self._start_store(own, overtakes, tenant)
+            by_terms.setdefault((source.progress.chain.tenant, source.progress.hints.ttl_seconds), []).append(source)
+        for terms, own in by_terms.items():
+            self._start_store(own, overtakes, *terms)
 
-    def _start_store(self, sources: list[Source], overtakes: bool, tenant: bytes) -> None:
+    def _start_store(self, sources: list[Source], overtakes: bool, tenant: bytes, ttl: float | None) -> None:
         job, self._next_number = self._next_number, self._next_number + 1
         self._running[job], self._pins[job] = Running(job, sources, self._ranks, self._now()), self._pin(sources)
-        self._unsent_stores.append(Store(job, [source.chunk for source in sources], overtakes, tenant))
+        self._unsent_stores.append(Store(job, [source.chunk for source in sources], overtakes, tenant, ttl))
 
     def take_loads(self) -> list[Load]:
         loads, self._unsent_loads = self._unsent_loads, []

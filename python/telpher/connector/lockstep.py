@@ -35,6 +35,9 @@ class Schedulers:
         first: Any = self.gather(None if self._rank else decision())[0]
         return first  # type: ignore[no-any-return]
 
+    def is_first(self) -> bool:
+        return not self._rank
+
     def unanimous(self, own: T) -> T | None:
         return own if all(other == own for other in self.gather(own)) else None
 

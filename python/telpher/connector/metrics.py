@@ -18,7 +18,13 @@ COUNTERS = {
     "handovers_received": "Loads of all that such a ticket promised.",
     "handovers_lost": "Loads of a ticket's chunks that left tokens to be recomputed.",
     "weight_checks": "Checks that the weights have not changed.",
+    "refused_hints": "Hints of requests that were malformed, beyond a limit, or could not be carried out.",
 }
+# This one has the label `reason`. Among amounts, each reason has a name of its own, which begins with MISSED.
+MISSES = "misses", "Requests that had to compute a chunk of their prompt, by the reason for the first."
+MISSED = "missed_"
+# This one is a gauge.
+CONNECTED = "connected", "1 while Telpher's server answers, and otherwise 0."
 
 
 def amounts_of(job: Running, way: Way, size: int, now: float) -> dict[str, float]:

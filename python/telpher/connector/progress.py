@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .. import NO_KEY, Chunk, Tier
 from .finder import Finder, Found, Hit
 from .geometry import Geometry
+from .hints import NO_HINTS, Hints
 from .keys import Chain
 from .limits import Limits
 from .shorts import Piece, Shorts
@@ -28,6 +29,16 @@ class Source(NamedTuple):
     is_handed: bool = False
 
 
+class Outcome(NamedTuple):
+    """What a request found when it was first admitted."""
+
+    # So many of its tokens came from any cache, and so many of those from Telpher.
+    reused: int = 0
+    loaded: int = 0
+    # Why no more did, unless less than a chunk was left.
+    miss: str = ""
+
+
 @dataclass(eq=False)
 class Progress:
     request: Any
@@ -40,6 +51,7 @@ class Progress:
     # Another engine will decode it, or has prefilled it.
     is_prefill: bool
     is_decode: bool
+    hints: Hints = field(default_factory=lambda: NO_HINTS)
     found: Found | None = None
     # What the latest offer was made of, with any short chunk.
     offered: Found | None = None
@@ -65,6 +77,10 @@ class Progress:
     received_end: int = 0
     # A chunk that the decode engine needs could not be stored, so it must not wait.
     has_gap: bool = False
+    was_admitted: bool = False
+    outcome: Outcome = field(default=Outcome())
+    # Once it has finished, these are run after each of its stores.
+    errands: list[Callable[[], None]] = field(default_factory=list)
 
     def begin(self, hit: Hit, found: Found, offered: Found, short_ends: set[int]) -> None:
         """Takes an offer, each time that the engine is about to admit the request, after a preemption too."""
@@ -98,9 +114,9 @@ class Progress:
         if may_be_short:
             yield from (piece for piece in self.shorts.pieces(self.chain, end) if piece.group == group)
 
-    def handed_chunks(self) -> list[Chunk]:
-        """Names what a decode engine that has nothing will load."""
-        end, size = self.handed_end, self.geometry.chunk_tokens
+    def chunks_until(self, end: int) -> list[Chunk]:
+        """Names what an engine that has nothing loads for a hit of so many tokens."""
+        size = self.geometry.chunk_tokens
         groups = range(len(self.geometry.groups)) if end else ()
         pieces = (self._pieces(group, self.shorts.first_read(group, end) // size, end, True) for group in groups)
         return [Chunk(piece.key, (), group=piece.group) for some in pieces for piece in some]

@@ -7,6 +7,7 @@ import stat
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,11 +58,13 @@ def disconnect(cache: Cache) -> None:
 class Lookout:
     """Warns for as long as the server cannot be reached, from a thread: an idle engine takes no steps."""
 
-    def __init__(self, cache: Cache, settings: Settings) -> None:
+    def __init__(self, cache: Cache, settings: Settings, report: Callable[[bool], None]) -> None:
+        """Reports whether the server answers: at once, and from its thread whenever that changes."""
         self._cache = cache
+        self._report = report
         self._socket = socket_path(settings)
         self._closed = threading.Event()
-        self._is_down = False
+        self._is_down: bool | None = None
         self._look()
         threading.Thread(target=self._keep_looking, name="telpher-lookout", daemon=True).start()
 
@@ -77,6 +80,8 @@ class Lookout:
             self._is_down = True
             if not self._closed.is_set():
                 logger.warning("Telpher caches nothing, since no server answers at %s: %s", self._socket, error)
+        if was_down != self._is_down and not self._closed.is_set():
+            self._report(not self._is_down)
         if was_down and not self._is_down:
             logger.info("Telpher has reached its server at %s", self._socket)
 

@@ -4,11 +4,13 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .. import NO_TENANT, tenant_of
+from .hints import MOST_SECONDS
 from .paths import read_path
 
 
@@ -27,6 +29,8 @@ class Settings:
     compression: bool = True
     # The tag of all requests, in place of their cache salts'.
     tenant: bytes | None = None
+    most_pin_seconds: float = 86400
+    log_misses: bool = False
 
 
 def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
@@ -44,6 +48,8 @@ def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
         "offload_prompt_only": ("offload_prompt_only", _switch),
         "compression": ("compression", _switch),
         "tenant": ("tenant", _tenant),
+        "most_pin_seconds": ("most_pin_seconds", _pin_seconds),
+        "log_misses": ("log_misses", _switch),
         "shared_storage_path": ("dir", _folders),
         "block_size": ("chunk_tokens", _count),
         "threads_per_gpu": ("threads", lambda value: _count(value) * ranks),
@@ -113,6 +119,12 @@ def _positive(value: Any) -> float:
     if isinstance(value, bool) or not 0 < number < math.inf:
         raise ValueError("a number above 0")
     return number
+
+
+def _pin_seconds(value: Any) -> float:
+    with suppress(ValueError):
+        return 0 if str(value) == "0" else min(_count(value), MOST_SECONDS)
+    raise ValueError("a whole number from 0")
 
 
 def _count(value: Any) -> int:

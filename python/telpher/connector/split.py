@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from .. import Cache, Chunk, DescribedGroup, Event, Group, Identity, Match, Subscription
+from .. import Cache, Chunk, DescribedGroup, Event, Group, Identity, Match, Subscription, Tally, Task
 from .server import Place
 
 
@@ -131,9 +131,18 @@ class HostView:
         self._engine_groups = {number: group for seat in seats for group, number in seat.groups.items()}
 
     def lookup(self, keys: Sequence[bytes], groups: Sequence[int], **options: Any) -> Match:
+        return self._namespace.lookup(keys, groups=self._own(groups), **options)
+
+    def pin(self, keys: Sequence[bytes], groups: Sequence[int], tenant: bytes, seconds: float) -> Task[Tally]:
+        return self._namespace.pin(keys, seconds, tenant=tenant, groups=self._own(groups))
+
+    def prefetch(self, keys: Sequence[bytes], groups: Sequence[int], tenant: bytes, each: bool) -> Task[Tally]:
+        return self._namespace.prefetch(keys, tenant=tenant, groups=self._own(groups), each=each)
+
+    def _own(self, groups: Sequence[int]) -> list[int]:
         """Where the host has no layer of those groups, its others answer: a wrong guess only fails a load."""
         own = [number for number, group in self._engine_groups.items() if group in groups]
-        return self._namespace.lookup(keys, groups=sorted(own or self._engine_groups), **options)
+        return sorted(own or self._engine_groups)
 
     def subscribe(self) -> "HostEvents":
         return HostEvents(self._namespace.subscribe(), self._engine_groups)

@@ -48,7 +48,11 @@ def log_holdings(digest: str, listed: Sequence[IdentityStats]) -> None:
         if len(shown) > _MOST_FIELDS:
             shown[_MOST_FIELDS:] = [f"so do {len(shown) - _MOST_FIELDS} more, which `telpher store ls` shows"]
         logger.info(
-            "It has %s of %s, for %r, which differs: %s", amount(near), near.digest[:16], near.label, "; ".join(shown)
+            "Telpher has %s of %s, for %r, which differs: %s",
+            amount(near),
+            near.digest[:16],
+            near.label,
+            "; ".join(shown),
         )
 
 

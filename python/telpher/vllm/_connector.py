@@ -175,6 +175,9 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         engine.call_workers(WorkerSide.join, [word.name for word in words.values()], split)
         Follower(engine, self._scheduler).start()
 
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.requests.arrive(request)
+
     def may_load_async(self, request: Request) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer and request.num_tokens > self._geometry.aligned_tokens)
 
@@ -221,10 +224,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         return True
 
     def get_kv_connector_stats(self) -> Counts | None:
-        if self.role == KVConnectorRole.WORKER or self._scheduler.counts.is_empty():
-            return None
-        counts, self._scheduler.counts = self._scheduler.counts, Counts()
-        return counts
+        return None if self.role == KVConnectorRole.WORKER else self._scheduler.counts.take()
 
     # In the API server.
 

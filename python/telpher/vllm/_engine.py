@@ -1,10 +1,12 @@
 """What the scheduler's half needs of vLLM's engine core, beyond the connector interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.request import Request, RequestStatus
 
 from ..connector.lockstep import Schedulers
@@ -34,6 +36,20 @@ class Engine:
 
     def is_in_callers_process(self) -> bool:
         return not hasattr(self.core, "run_busy_loop")
+
+    def wake(self) -> None:
+        """Makes an idle engine go round its loop once. It may be called from any thread."""
+        if not self.is_in_callers_process():
+            self.core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def send_stats(self) -> None:
+        """Does between steps what vLLM does after each."""
+        if stats := self.scheduler.make_stats(kv_connector_stats=self.scheduler.connector.get_kv_connector_stats()):
+            self.core.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
+
+    def queue(self) -> Iterable[Request]:
+        """Yields the requests that have no blocks yet, the next first."""
+        return chain(self.scheduler.async_kv_waiting, self.scheduler.waiting)
 
     def has_worker_in_process(self) -> bool:
         """A call to such a worker does not queue behind the steps under way."""

@@ -9,7 +9,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from ..connector.candidates import Check
 from ..connector.hooks import intercept
 from ._engine import Engine
-from ._internals import READINESS_PROBE
+from ._internals import READINESS_PROBE, intercept_rest
 from ._lockstep import Outputs
 from ._messages import Orders, Report
 from ._scheduler import SchedulerSide
@@ -34,6 +34,13 @@ class Follower:
         intercept(self._engine.core, "abort_requests", self._abort)
         if shares_experts(scheduler.vllm_config):
             intercept(self._engine.core, "execute_dummy_batch", self._serve_neighbours)
+        if not self._engine.is_in_callers_process():
+            intercept_rest(self._engine.core, self._rest)
+
+    def _rest(self, rest: Callable[[], None]) -> None:
+        rest()
+        if self._side.counts.has_news():
+            self._engine.send_stats()
 
     def _take_output(self, update: Callable[..., object], step: SchedulerOutput, output: ModelRunnerOutput) -> object:
         if self._outputs:

@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 
 from .. import Chunk
 from ..connector.finder import Finder
+from ..connector.hints import TTL
 from ..connector.progress import Progress
 from ._log import logger
 
@@ -43,7 +44,9 @@ class Handovers:
     def ticket(self, progress: Progress) -> dict[str, Any]:
         tokens = 0 if progress.has_gap else progress.handed_end
         ticket = {"identity": self._identity, "tokens": tokens, "seal": _seal(progress, tokens)}
-        return {"do_remote_prefill": True, "do_remote_decode": False, "telpher": ticket}
+        # A proxy puts these in place of the client's parameters, and the decode engine may store too.
+        ttl = {TTL: progress.hints.ttl_seconds} if progress.hints.ttl_seconds else {}
+        return {"do_remote_prefill": True, "do_remote_decode": False, "telpher": ticket} | ttl
 
     def has_ticket(self, request: Request) -> bool:
         says = self._loads and _says(request, "do_remote_prefill")

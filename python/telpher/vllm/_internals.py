@@ -31,10 +31,12 @@ except ImportError:
 RELIED_ON = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1": [
         "set_xfer_handshake_metadata_pp_aware(metadata)",
+        "on_new_request(request)",
     ],
     "vllm.v1.core.sched.scheduler.Scheduler": [
         *("connector", "requests", "running", "kv_holding_waiting", "finished_recving_kv_req_ids", "pause_state"),
         *("deferred_frees", "defer_block_free", "_aborted_kv_loads", "has_unfinished_requests", "get_request_counts"),
+        *("waiting", "async_kv_waiting", "make_stats"),
         "update_from_output(scheduler_output, model_runner_output)",
         "reset_prefix_cache(reset_running_requests, reset_connector)",
         "reset_encoder_cache()",
@@ -54,11 +56,17 @@ RELIED_ON = {
     "vllm.v1.request.Request": [
         *("_all_token_ids", "num_computed_tokens", "num_in_flight_tokens", "drop_stale_output", "prefill_stats"),
         *("skip_reading_external_kv", "get_max_cache_hit_length", "resumable", "prompt_is_token_ids"),
+        *("cache_salt", "kv_hints", "session_id", "priority"),
     ],
     "vllm.v1.outputs.ModelRunnerOutput": ["num_nans_in_logits", "kv_connector_output"],
     "vllm.v1.outputs.KVConnectorOutput": ["kv_connector_worker_meta", "finished_recving"],
     "vllm.v1.engine.core.EngineCore": ["collective_rpc", "abort_requests(request_ids)", "execute_dummy_batch()"],
-    "vllm.v1.engine.core.EngineCoreProc": ["run_busy_loop"],
+    "vllm.v1.engine.core.EngineCoreProc": [
+        "run_busy_loop",
+        "input_queue",
+        "output_queue",
+        "_notify_idle_state_callbacks()",
+    ],
     "vllm.v1.worker.gpu_worker.Worker": [
         *("execute_model(scheduler_output)", "sleep", "wake_up(tags)", "synchronize_device()"),
     ],
@@ -80,6 +88,11 @@ BY_CLIENT: str = _MM_HASH_TAG_UUID
 
 # vLLM sends it through collective_rpc whenever its front end asks whether the engine is ready. It only reads a flag.
 READINESS_PROBE = "has_incomplete_weight_update"
+
+
+def intercept_rest(core: Any, hook: Callable[..., None]) -> None:
+    """An engine in its own process makes this call each time before it waits for a request."""
+    intercept(core, "_notify_idle_state_callbacks", hook)
 
 
 def end_load(scheduler: Any, request_id: str) -> None:

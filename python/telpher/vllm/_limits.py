@@ -6,7 +6,9 @@ from vllm.v1.kv_offload.base import Locality, Medium
 from vllm.v1.request import Request
 
 from .. import Tier
+from ..connector.hints import Hints, read_hints
 from ..connector.limits import Limits
+from ..connector.settings import Settings
 from ._internals import tier_filter
 from ._log import logger
 
@@ -19,8 +21,12 @@ _KINDS = {
 }
 
 
-def limits_of(request: Request, prompt_only: bool) -> Limits:
-    store_tokens = _tokens(request, "max_offload_tokens")
+def hints_of(request: Request, settings: Settings) -> Hints:
+    return read_hints(request.kv_transfer_params, request.kv_hints, request.session_id, settings.most_pin_seconds)
+
+
+def limits_of(request: Request, hints: Hints, prompt_only: bool) -> Limits:
+    store_tokens = 0 if hints.stores_nothing else _tokens(request, "max_offload_tokens")
     barred: frozenset[Tier] = frozenset()
     if (wanted := (request.kv_transfer_params or {}).get("kv_load_tiers")) is not None:
         allows = tier_filter(wanted).allows

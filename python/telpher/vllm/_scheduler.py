@@ -17,10 +17,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from .. import Identity, IdentityStats, Tier
 from ..connector.candidates import Candidates, Check
+from ..connector.errands import Errands
 from ..connector.finder import Finder, Found
 from ..connector.geometry import Geometry
 from ..connector.jobs import Jobs, Running, patience_seconds
 from ..connector.metrics import amounts_of
+from ..connector.misses import note_offer
 from ..connector.offers import Offer, Offers
 from ..connector.pace import Pace
 from ..connector.progress import Progress, Source
@@ -29,6 +31,7 @@ from ..connector.server import Lookout, Place, connect, disconnect
 from ..connector.settings import Settings
 from ..connector.shorts import Shorts
 from ..connector.split import HostView, Split
+from ..connector.steering import Steering
 from ..connector.survey import log_holdings, survey
 from ..connector.ways import Timetable, Way
 from ._engine import Engine
@@ -36,14 +39,15 @@ from ._events import Announcer
 from ._handovers import MOST_WAITING, Handovers
 from ._internals import longest_hit
 from ._keys import KeySpace
-from ._limits import limits_of
+from ._limits import hints_of, limits_of
 from ._log import logger
 from ._messages import Orders, Report
-from ._metrics import Counts
+from ._metrics import Ledger
 from ._migration import Migration
 from ._overlaps import Overlaps
 from ._pins import Pins
 from ._provenance import Provenance
+from ._requests import Requests
 from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake, shares_experts
 from ._tables import tables_of
@@ -82,7 +86,8 @@ class SchedulerSide:
         self._schedulers = schedulers = engine.schedulers
         self._manager = manager = engine.scheduler.kv_cache_manager
         self._cache = connect(settings)
-        self._lookout = Lookout(self._cache, settings)
+        self.counts = counts = Ledger(engine.wake)
+        self._lookout = Lookout(self._cache, settings, lambda is_up: counts.tell(connected=int(is_up)))
         self.namespace = namespace = HostView(self._cache, seats)
         first_needed = [group.get_num_skipped_tokens for group in manager.coordinator.single_type_managers]
         self._finder = Finder(namespace, identity, geometry, first_needed)
@@ -109,7 +114,9 @@ class SchedulerSide:
         speed = settings.prefill_tokens_per_second
         self._timetable = Timetable(layers, self._overtakes, most_tokens, geometry.chunk_tokens, speed, graph_tokens)
         self._overlaps = Overlaps(engine, self._timetable)
-        self.counts = Counts()
+        errands = Errands(namespace, self._finder, geometry, partial(counts.tell, refused_hints=1))
+        self._steering = Steering(errands if schedulers.is_first() else None, self.keys.start)
+        self.requests = Requests(settings, self._steering, counts, is_alone)
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
         self._migration = Migration(self._cache, old_identity, geometry, first_needed)
@@ -128,11 +135,13 @@ class SchedulerSide:
         progress.chain.extend()
         limits = progress.limits
         may_load = self._loads_wanted and progress.may_load and not request.skip_reading_external_kv
-        most = min(longest_hit(self._engine.scheduler, request), computed + limits.load_tokens) if may_load else 0
+        longest = longest_hit(self._engine.scheduler, request)
+        most = min(longest, computed + limits.load_tokens) if may_load else 0
         anywhere = may_load and limits.may_ask_other_hosts()
         if (offer := self._schedulers.decide(lambda: self._choose(progress, computed, most, anywhere))) is None:
             return None
         progress.begin(*offer)
+        note_offer(progress, longest, most)
         hit, allowed = offer.hit, offer.offered
         # A step writes to the block after a hit before it waits for the load.
         may_overlap = self._may_overlap and not hit.is_awaited and not hit.end % self._geometry.aligned_tokens
@@ -182,11 +191,12 @@ class SchedulerSide:
         self._give_up(request.request_id)
         if (keys := self.keys.start(request)) is None:
             return None
-        limits = limits_of(request, self._settings.offload_prompt_only)
+        hints = hints_of(request, self._settings)
+        limits = limits_of(request, hints, self._settings.offload_prompt_only)
         unsettled = max(self._config.num_hash_lookahead_tokens, self._config.num_reprefillable_tokens)
         prompt_end = max(0, request.num_prompt_tokens - unsettled)
         roles = self._handovers.is_prefill(request), self._handovers.is_decode(request)
-        progress = Progress(request, keys, self._geometry, limits, self._shorts, prompt_end, *roles)
+        progress = Progress(request, keys, self._geometry, limits, self._shorts, prompt_end, *roles, hints)
         self._requests[request.request_id] = progress
         return progress
 
@@ -197,7 +207,7 @@ class SchedulerSide:
         progress = self._requests.get(request.request_id)
         if progress is None or (hit := progress.hit) is None:
             return
-        progress.hit = None
+        progress.hit, progress.was_admitted = None, True
         self.counts.add(declined_tokens=hit.available - hit.end)
         if tokens:
             sources = progress.to_load(hit, tables_of(blocks), self._finder) if tokens == hit.end - hit.start else []
@@ -234,6 +244,7 @@ class SchedulerSide:
     def orders(self, step: SchedulerOutput) -> Orders:
         self._searches.end_step()
         self._migration.end_step()
+        self._steering.end_step(self._engine.queue)
         self.provenance.follow(step)
         self.candidates.follow(step)
         orders = Orders(self.jobs.take_loads(), self.jobs.take_stores(), oldest_job=self.jobs.oldest())
@@ -318,6 +329,8 @@ class SchedulerSide:
                 progress.distrust()
             request = self._overlaps.request_of(job.number)
             self._count(job, self._end_overlap(request, not job.failed) if request else Way.BEFORE)
+            if not job.hit:
+                self._steering.note_stored(job.sources)
             if wanted := [s for s in job.sources if s.is_handed and self._handovers.wants_ticket(s.request)]:
                 self._handovers.hold([source.chunk for source in wanted], wanted[0].progress.chain.tenant)
             if self.announcer and job.sources and is_current and not job.failed and not (job.hit and job.hit.is_old):
@@ -377,19 +390,20 @@ class SchedulerSide:
         return not self.jobs.is_late() and any(some.will_free_blocks() for some in pins)
 
     def finish(self, request: Request) -> dict[str, Any] | None:
-        """Returns what a proxy is to pass to the decode engine."""
+        """Returns the answer's kv_transfer_params, which a proxy passes to a decode engine."""
         progress, ticket = self._requests.get(request.request_id), None
         is_doubtful = self.provenance.doubts(request.request_id) or request in self._overlaps.requests()
         if progress and not is_doubtful and request.status != RequestStatus.FINISHED_ERROR:
             if self._may_store() and (sources := left_by(progress, self._config, self._manager)):
                 self.candidates.add_late(sources)
             if self._handovers.wants_ticket(request) and request.status != RequestStatus.FINISHED_ABORTED:
-                self._handovers.hold(progress.handed_chunks(), progress.chain.tenant)
+                self._handovers.hold(progress.chunks_until(progress.handed_end), progress.chain.tenant)
                 ticket = self._handovers.ticket(progress)
                 self.counts.add(handovers_sent=1)
         self.provenance.forget(request.request_id)
         self._give_up(request.request_id)
-        return ticket
+        report = self.requests.finish(request, progress)
+        return (ticket or {}) | report if report else ticket
 
     def _give_up(self, request_id: str) -> None:
         self._searches.forget(request_id)
@@ -408,6 +422,7 @@ class SchedulerSide:
             self.announcer.withdraw_all()
 
     def close(self) -> None:
+        self._steering.close()
         self._searches.close()
         self._migration.close()
         self._lookout.close()

@@ -211,7 +211,8 @@ class WorkerSide:
                 chunks, stream = self._seat.own(store.chunks), False if store.overtakes else None
                 job = None
                 if self._worker and chunks:
-                    job = submit(partial(self._worker.store, stream=stream, tenant=store.tenant), chunks)
+                    start = partial(self._worker.store, stream=stream, tenant=store.tenant, ttl=store.ttl)
+                    job = submit(start, chunks)
                 self._stores[store.job] = _Started(chunks, job, bool(store.chunks and not chunks))
 
     def _is_new(self, job: int) -> bool:

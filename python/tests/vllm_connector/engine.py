@@ -7,6 +7,7 @@ from collections import Counter, deque
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
+from queue import SimpleQueue
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -130,7 +131,7 @@ class Engine:
         )
         self.model_executor = Executor(self.ranks)
         if not in_process:
-            self.run_busy_loop = self.drain
+            self.run_busy_loop, self.input_queue, self.output_queue = self.drain, SimpleQueue(), SimpleQueue()
         self.introduce()
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256, config.num_hash_lookahead_tokens)
@@ -181,6 +182,9 @@ class Engine:
 
     def collective_rpc(self, function):
         return [getattr(rank, function)() if isinstance(function, str) else function(rank) for rank in self.ranks]
+
+    def _notify_idle_state_callbacks(self):
+        pass
 
     def execute_dummy_batch(self):
         pass

@@ -5,7 +5,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 import telpher.vllm
-from telpher.connector.metrics import COUNTERS
+from telpher.connector.metrics import CONNECTED, COUNTERS, MISSES
+from telpher.connector.misses import REASONS
 from telpher.connector.settings import read_settings
 from telpher.vllm._keys import KeySpace
 
@@ -20,6 +21,8 @@ def test_record_of_the_connector():
         read_settings({"?": 1}, 1)
     lines = [f"setting {name}" for name in str(refusal.value).partition("use one of ")[2].split(", ")]
     lines += [f"counter vllm:telpher_{name}" for name in COUNTERS]
+    lines += [f'counter vllm:telpher_{MISSES[0]}{{reason="{reason}"}}' for reason in REASONS]
+    lines += [f"gauge vllm:telpher_{CONNECTED[0]}"]
     record.check("vllm.txt", lines + [f"class telpher.vllm.{name}" for name in telpher.vllm.__all__])
 
 
