@@ -7,7 +7,6 @@ from .progress import Outcome, Progress
 
 _SERVERS = {miss: miss.name.lower() for miss in Miss if miss}
 REASONS = (*_SERVERS.values(), "too_short", "declined", "not_allowed", "load_failed", "uncacheable")
-UNCACHEABLE = Outcome(0, 0, "uncacheable")
 
 
 def note_offer(progress: Progress, longest: int, most: int) -> None:
@@ -23,7 +22,9 @@ def _reason(progress: Progress, longest: int, most: int) -> str:
     if hit.end < hit.available:
         return "declined"
     if hit.end >= min(geometry.longest_hit(longest), len(progress.chain.keys) * geometry.chunk_tokens):
-        return "" if hit.end else "too_short"
+        # The engine's own cache has the first blocks of many a short prompt, such as a chat's template.
+        lacks_more = not progress.chain.keys and hit.end == hit.start <= longest - geometry.aligned_tokens
+        return "too_short" if lacks_more or not hit.end else ""
     if not found.miss or hit.end >= geometry.longest_hit(most):
         return "not_allowed"
     barred, number = progress.limits.barred_tiers, hit.end // geometry.chunk_tokens
@@ -34,7 +35,7 @@ def _reason(progress: Progress, longest: int, most: int) -> str:
 
 def final_outcome(progress: Progress | None) -> Outcome:
     if progress is None:
-        return UNCACHEABLE
+        return Outcome(miss="uncacheable")
     return progress.outcome if progress.may_load else progress.outcome._replace(loaded=0, miss="load_failed")
 
 

@@ -96,7 +96,7 @@ class Steering:
         self._ranks.append(rank)
         seconds = progress.hints.keep_seconds
         if seconds is None and self._ranks.count(rank) < len(self._ranks):
-            usual = statistics.median(self._ranks)
+            usual = statistics.median_low(self._ranks)
             seconds = None if rank == usual else KEEP_SECONDS if rank > usual else 0
         if self._errands is None:
             return
@@ -129,12 +129,13 @@ class Steering:
             progress.hints.refusals.append(refusal := f"a pin needs a prompt of {size} tokens or more")
             errands.refuse(request_id, refusal)
 
-    def note_stored(self, sources: Sequence[Source]) -> None:
-        """A hint reaches only chunks that are there, and only then can the server say whether a pin fits."""
-        for progress in {source.progress for source in sources}:
-            for errand in progress.errands:
-                errand()
-
     def close(self) -> None:
         if self._errands:
             self._errands.close()
+
+
+def follow_up(stored: Sequence[Source]) -> None:
+    """A hint reaches only chunks that are there, and only then can the server say whether a pin fits."""
+    for progress in {source.progress for source in stored}:
+        for errand in progress.errands:
+            errand()

@@ -10,6 +10,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import ExternalCach
 
 from .. import Tier
 from ..connector.finder import Found
+from ..connector.misses import note_offer
 from ..connector.offers import Offer, Offers
 from ..connector.progress import Progress
 from ..connector.searches import Searches
@@ -54,7 +55,7 @@ class Admission:
             return self._pass_over(request)
         if progress and progress.hit and adder.can_run_list and adder.can_run_list[-1] is request:
             self._link.counts.add({"declined_tokens": progress.hit.available - progress.hit.end})
-            progress.hit = None
+            progress.hit, progress.was_admitted = None, True
             self._tries.pop(request, None)
         return result
 
@@ -86,6 +87,7 @@ class Admission:
             return False
         offer, way, arrival = choice
         progress.begin(*offer)
+        note_offer(progress, len(request.full_untruncated_fill_ids) - 1, most)
         progress.way, progress.arrival = way, arrival
         if (end := offer.hit.end) > start:
             if self._loads.covers(progress, start):

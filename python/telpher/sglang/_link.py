@@ -9,6 +9,7 @@ import torch.distributed
 
 from .. import Worker
 from ..connector.finder import Finder
+from ..connector.hints import Hints, read_hints
 from ..connector.jobs import Running
 from ..connector.limits import Limits
 from ..connector.lockstep import Schedulers
@@ -63,7 +64,7 @@ class Link:
         self.attach()
         self._lookout = None
         if self.rank == 0:
-            self._lookout = Lookout(self.cache, settings)
+            self._lookout = Lookout(self.cache, settings, self.counts.note_connection)
             survey(self.cache, lambda listed: log_holdings(view.digest, listed))
 
     def _all_gather(self, own: object) -> tuple[int, list[Any]]:
@@ -95,10 +96,15 @@ class Link:
             self.watch.begin()
         if (progress := self.progress_of(request)) is None and (chain := self.keys.start(request)):
             length = len(request.origin_input_ids)
-            limits = Limits(length if self.settings.offload_prompt_only else sys.maxsize)
-            progress = Progress(request.rid, chain, self.geometry, limits, self.shorts, length, False, False)
+            hints = self.hints_of(request)
+            limits = Limits(0 if hints.stores_nothing else length if self.settings.offload_prompt_only else sys.maxsize)
+            progress = Progress(request.rid, chain, self.geometry, limits, self.shorts, length, False, False, hints)
             self._requests[request] = progress
         return progress
+
+    def hints_of(self, request: Any) -> Hints:
+        parameters = request.sampling_params.custom_params
+        return read_hints(parameters, request.kv_hints, request.session_id, self.settings.most_pin_seconds)
 
     def look(self, thorough: bool = False) -> Look:
         self.counts.add({"weight_checks": 1})

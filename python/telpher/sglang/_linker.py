@@ -16,6 +16,7 @@ from ._gate import Gate
 from ._identity import has_stock_backends
 from ._link import Link
 from ._loads import Loads
+from ._requests import Requests
 from ._reserve import release
 from ._retries import Retries
 from ._stores import Stores
@@ -50,6 +51,7 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         self._timetable = Timetable(waves, False, most_tokens, link.geometry.chunk_tokens, speed)
         self._retries = Retries(scheduler)
         self._loads, self._stores = Loads(link, gate, self._retries), Stores(link)
+        self._requests = Requests(link)
         self._admission = Admission(link, self._loads, self._retries, self._timetable)
         self._calls = Calls(link, self._loads, self._stores)
         self._hook(scheduler, link.tree)
@@ -63,6 +65,8 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         tree.linker.match = self._admission.note_match
         tree.check_hicache_events = self._advance
         intercept(tree, "checkpoint_into_tree", self._stores.follow_insert)
+        intercept(tree, "checkpoint_into_tree", self._requests.follow_insert)
+        intercept(scheduler, "_add_request_to_queue", self._requests.arrive)
         intercept(tree.linker, "load_back", self._loads.load_back)
         intercept(tree.linker, "release_request", self._release_request)
         intercept(scheduler.get_prefill_adder_class(), "add_one_req", self._admission.add)
@@ -111,6 +115,7 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         process(batch, result)
         self._timetable.end_step(batch.forward_iter)
         self._retries.end_step(batch.reqs)
+        self._requests.end_step()
 
     def _sleep(self, sleep: Callable[[], None]) -> None:
         if not self._stores:
@@ -140,6 +145,7 @@ class TelpherLinker(UnifiedCacheLinker):  # type: ignore[misc, unused-ignore]
         """The ranks may be ending for different reasons, so this speaks to none."""
         if hasattr(self, "_admission"):
             self._admission.close()
+            self._requests.close()
             self._link.close()
 
     def lookup(self, *arguments: object, **named: object) -> NoReturn:

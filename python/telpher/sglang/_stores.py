@@ -9,6 +9,7 @@ from ..connector.jobs import LATE_SECONDS, Running
 from ..connector.log import warn_once
 from ..connector.progress import Progress, Source
 from ..connector.running import end, log_drops
+from ..connector.steering import follow_up
 from ._link import Link
 from ._tasks import State, Task, agree
 from ._tree import Branch, Pinned
@@ -96,7 +97,7 @@ class Stores:
         store.has_started, store.task.running.began = True, link.ranks.now()
         progress = store.task.running.sources[0].progress
         # The check has followed every step that writes to these pages.
-        start = partial(link.worker.store, stream=False, tenant=progress.chain.tenant)
+        start = partial(link.worker.store, stream=False, tenant=progress.chain.tenant, ttl=progress.hints.ttl_seconds)
         store.task.start(start, link.seat.own(store.pinned.chunks()))
 
     def _end(self, store: _Store, state: State) -> None:
@@ -107,6 +108,7 @@ class Stores:
         if store.has_started:
             task.running.failed = state is State.FAILED
             link.count(task.running)
+            follow_up(task.running.sources)
             log_drops(task.errors())
 
     def drain(self) -> None:

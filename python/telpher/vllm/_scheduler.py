@@ -31,7 +31,7 @@ from ..connector.server import Lookout, Place, connect, disconnect
 from ..connector.settings import Settings
 from ..connector.shorts import Shorts
 from ..connector.split import HostView, Split
-from ..connector.steering import Steering
+from ..connector.steering import Steering, follow_up
 from ..connector.survey import log_holdings, survey
 from ..connector.ways import Timetable, Way
 from ._engine import Engine
@@ -244,7 +244,8 @@ class SchedulerSide:
     def orders(self, step: SchedulerOutput) -> Orders:
         self._searches.end_step()
         self._migration.end_step()
-        self._steering.end_step(self._engine.queue)
+        if step.total_num_scheduled_tokens:
+            self._steering.end_step(self._engine.queue)
         self.provenance.follow(step)
         self.candidates.follow(step)
         orders = Orders(self.jobs.take_loads(), self.jobs.take_stores(), oldest_job=self.jobs.oldest())
@@ -330,7 +331,7 @@ class SchedulerSide:
             request = self._overlaps.request_of(job.number)
             self._count(job, self._end_overlap(request, not job.failed) if request else Way.BEFORE)
             if not job.hit:
-                self._steering.note_stored(job.sources)
+                follow_up(job.sources)
             if wanted := [s for s in job.sources if s.is_handed and self._handovers.wants_ticket(s.request)]:
                 self._handovers.hold([source.chunk for source in wanted], wanted[0].progress.chain.tenant)
             if self.announcer and job.sources and is_current and not job.failed and not (job.hit and job.hit.is_old):

@@ -54,6 +54,9 @@ def test_a_hit_after_a_restart_gives_the_answer_of_the_radix_cache(cache_dir, tm
         from_tree = generate(served, input_ids=tokens)
         assert from_tree[1] == 256
         assert served.metric("sglang:telpher_loads_total") == 0
+        assert served.metric("sglang:telpher_connected") == 1
+        assert 'reason="never_stored"' in served.fetch("/metrics")
+        assert served.metric("sglang:telpher_misses_total") >= 1
     stop_started(cache_dir)
     with serve(settings, tmp_path / "second") as served:
         assert generate(served, input_ids=tokens) == from_tree

@@ -31,6 +31,7 @@ def restart(server, *flags):
 def test_a_new_prompt_and_its_repetitions(start, layers):
     first = start(layers=layers)
     assert [miss(first), miss(first), miss(first, seed=1, length=63)] == ["never_stored", None, "too_short"]
+    assert [miss(first, seed=2, length=n) for n in (20, 63, 63)] == ["too_short", "too_short", None]
     second = start(layers=layers)
     assert report(second, telpher_explain=True) == {"loaded_tokens": 192, "miss": None, "refused": []}
     assert [miss(second, length=255), miss(second, length=400)] == [None, "never_stored"]
