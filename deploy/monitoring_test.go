@@ -3,6 +3,8 @@ package deploy
 import (
 	"encoding/json"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"os"
 	"os/exec"
@@ -10,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -43,6 +46,17 @@ func (h *host) ask(t *testing.T, prompt int) {
 	}
 	trace := write(t, "trace", strings.Repeat(`{"hash_ids": [`+strings.Join(ids, ",")+"]}\n", 2))
 	_, _ = try(t, command(), "replay", trace, "--server", h.socket, "--chunk-bytes=128KiB", "--device=host")
+}
+
+// startEngine stands in for an engine's page, with the names that the connector's tests have recorded.
+func startEngine(t *testing.T, connected *atomic.Int32) (address string) {
+	record := read(t, "../api/vllm.txt")
+	gauge, misses := regexp.MustCompile(`gauge (.+)`).FindStringSubmatch(record), regexp.MustCompile(`counter (.+)({reason=.+)`).FindStringSubmatch(record)
+	page := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprintf(w, "%s %d\n%s_total%s 1\n", gauge[1], connected.Load(), misses[1], misses[2])
+	}))
+	t.Cleanup(page.Close)
+	return page.Listener.Addr().String()
 }
 
 type prometheus string
@@ -114,7 +128,9 @@ func TestPrometheusAnswersTheDashboardAndFiresEachAlert(t *testing.T) {
 	etcd, rules, ports := etcdtest.Start(t, etcdtest.Options{}), read(t, chart+"/monitoring/alerts.yaml"), []string{freeAddress(t), freeAddress(t)}
 	h := startHost(t, etcd.Endpoint, ports[0], strings.Join(ports, ","))
 	thrifty := startHost(t, etcd.Endpoint, ports[1], strings.Join(ports, ","), "--write-budget=1MiB")
-	p, prompts := startPrometheus(t, rules, h.metrics, thrifty.metrics), 0
+	var connected atomic.Int32
+	connected.Store(1)
+	p, prompts := startPrometheus(t, rules, h.metrics, thrifty.metrics, startEngine(t, &connected)), 0
 	askAnother := func(h *host) func() { return func() { prompts++; h.ask(t, prompts) } }
 	p.await(t, askAnother(h), dashboardQueries(t, h.metrics)...)
 	p.await(t, func() {}, `absent(ALERTS)`)
@@ -127,6 +143,7 @@ func TestPrometheusAnswersTheDashboardAndFiresEachAlert(t *testing.T) {
 			unfired = slices.DeleteFunc(unfired, func(line string) bool { return line == "alert: Telpher"+name })
 		}
 	}
+	fire(func() { connected.Store(0) }, "EngineDisconnected")
 	fire(askAnother(thrifty), "DroppingChunks")
 	thrifty.Stop()
 	fire(askAnother(h), "Down", "PeersDown")

@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: Telpher on {{ $labels.instance }} does not answer
           description: Its engines recompute every prompt. See the server's log.
+      - alert: TelpherEngineDisconnected
+        expr: vllm:telpher_connected == 0 or sglang:telpher_connected == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The engine on {{ $labels.instance }} cannot reach Telpher
+          description: It recomputes every prompt. Its log names the socket and the cause.
       - alert: TelpherDirectoryDown
         expr: telpher_directories{state="down"} > 0
         for: 2m
