@@ -11,7 +11,7 @@ from .. import Priority
 KEEP_SECONDS, _MOST_KEEP_SECONDS = 300, 3600
 # The server takes no longer pin or time to live.
 MOST_SECONDS = 10 * 365 * 86400
-_MOST_REFUSALS = 4
+_MOST_REFUSALS, _MOST_ACTIONS = 4, 16
 _PREFIX = "telpher_"
 TTL = "telpher_ttl_seconds"
 # A proxy may pass a prefill engine's answer on as a request's parameters.
@@ -36,32 +36,41 @@ class Hints:
 
     def refuse(self, name: str, value: object, wanted: str) -> None:
         if len(self.refusals) < _MOST_REFUSALS:
-            self.refusals.append(f"{reprlib.repr(name)} is {reprlib.repr(value)}: want {wanted}")
+            self.refusals.append(f"{reprlib.repr(name)} is {reprlib.repr(value):.80}: want {wanted}")
 
 
 NO_HINTS = Hints()
 
 
-def read_hints(parameters: object, envelope: Any, session: str | None, most_pin_seconds: float) -> Hints:
+def read_hints(parameters: object, envelope: Any, session: object, most_pin_seconds: float) -> Hints:
     """Never raises: what it cannot use is left out, and listed among the refusals."""
     if not (parameters or envelope or session):
         return NO_HINTS
-    hints = Hints(sessions={session} if session else set())
+    hints = Hints(sessions={session} if session and isinstance(session, str) else set())
     if isinstance(parameters, Mapping):
         _read_parameters(hints, parameters, most_pin_seconds)
-    for action in envelope.actions if envelope else ():
-        if (kind := action.action_type) not in (_OWN_ACTION, "cpu.retain", *_ENDINGS):
-            continue
-        if envelope.protocol_version != "0.1" or action.action_version.partition(".")[0] != "1":
-            hints.refuse(kind, (envelope.protocol_version, action.action_version), "protocol 0.1 and version 1")
+    if envelope:
+        _read_actions(hints, envelope, session, most_pin_seconds)
+    if hints.keep_seconds is None and hints.sessions:
+        hints.keep_seconds = KEEP_SECONDS
+    return hints
+
+
+def _read_actions(hints: Hints, envelope: Any, session: object, most_pin_seconds: float) -> None:
+    actions = [action for action in envelope.actions if action.action_type in (_OWN_ACTION, "cpu.retain", *_ENDINGS)]
+    if len(actions) > _MOST_ACTIONS:
+        hints.refuse("actions", len(actions), f"{_MOST_ACTIONS} at most")
+        hints.stores_nothing = True
+        return
+    for action in actions:
+        kind, versions = action.action_type, (envelope.protocol_version, action.action_version.partition(".")[0])
+        if versions != ("0.1", "1"):
+            hints.refuse(kind, versions, "protocol 0.1 and version 1")
             hints.stores_nothing |= TTL in action.payload
         elif kind == _OWN_ACTION:
             _read_parameters(hints, action.payload, most_pin_seconds)
         else:
             _read_lease(hints, kind, action.payload, session)
-    if hints.keep_seconds is None and hints.sessions:
-        hints.keep_seconds = KEEP_SECONDS
-    return hints
 
 
 def _read_parameters(hints: Hints, parameters: Mapping[Any, object], most_pin_seconds: float) -> None:
@@ -87,7 +96,7 @@ def _read_parameters(hints: Hints, parameters: Mapping[Any, object], most_pin_se
             hints.refuse(name, value, wanted)
 
 
-def _read_lease(hints: Hints, kind: str, payload: Mapping[str, object], session: str | None) -> None:
+def _read_lease(hints: Hints, kind: str, payload: Mapping[str, object], session: object) -> None:
     """Takes the actions of vLLM's own offload, whose leases are sessions here."""
     lease = payload.get("lease_id") or (None if kind == "cpu.invalidate" else session)
     seconds: Any = KEEP_SECONDS if payload.get("ttl_s") is None else payload["ttl_s"]

@@ -67,6 +67,12 @@ def test_a_bad_action_is_refused(bad):
     assert hints == Hints(refusals=[refusal])
 
 
+def test_too_many_actions_are_refused_together():
+    many = envelope("cpu.retain", lease_id="a")
+    many.actions *= 17
+    assert read_hints(None, many, None, 60) == Hints(stores_nothing=True, refusals=["'actions' is 17: want 16 at most"])
+
+
 def test_the_oldest_sessions_are_forgotten(monkeypatch):
     monkeypatch.setattr("telpher.connector.steering._MOST_SESSION_KEYS", 4)
     sessions = Sessions()
