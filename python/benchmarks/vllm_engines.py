@@ -48,8 +48,11 @@ def connector(socket: Path, **settings: object) -> KVTransferConfig:
 def counters() -> dict[str, float]:
     """Returns the connector's, in this process. vLLM cuts them to whole numbers, so times are left out."""
     prefix = "vllm:telpher_"
-    ours = [metric for metric in get_metrics_snapshot() if metric.name.startswith(prefix)]
-    return {metric.name.removeprefix(prefix): metric.value for metric in ours if "seconds" not in metric.name}
+    totals: dict[str, float] = {}
+    for metric in get_metrics_snapshot():
+        if (name := metric.name.removeprefix(prefix)) != metric.name and "seconds" not in name:
+            totals[name] = totals.get(name, 0) + metric.value
+    return totals
 
 
 @dataclass(frozen=True)
