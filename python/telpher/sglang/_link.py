@@ -9,6 +9,7 @@ import torch.distributed
 
 from .. import Worker
 from ..connector.finder import Finder
+from ..connector.hints import Hints, read_hints
 from ..connector.jobs import Running
 from ..connector.limits import Limits
 from ..connector.lockstep import Schedulers
@@ -53,7 +54,7 @@ class Link:
         self.finder = Finder(view, identity, self.geometry, first_needed)
         self.shorts = Shorts(identity, self.geometry, self.finder, first_needed)
         adapters = Adapters(getattr(scheduler.tp_worker.model_runner, "lora_manager", None), self.ranks)
-        self.keys = KeySpace(self.geometry.chunk_tokens, adapters, self.ranks)
+        self.keys = KeySpace(self.geometry.chunk_tokens, adapters, self.ranks, settings.tenant)
         self.counts = Counts(scheduler)
         self.watch = Watch(scheduler)
         # The tree may hold the KV of earlier weights, and all that is computed from that is no better.
@@ -63,7 +64,7 @@ class Link:
         self.attach()
         self._lookout = None
         if self.rank == 0:
-            self._lookout = Lookout(self.cache, settings)
+            self._lookout = Lookout(self.cache, settings, self.counts.note_connection)
             survey(self.cache, lambda listed: log_holdings(view.digest, listed))
 
     def _all_gather(self, own: object) -> tuple[int, list[Any]]:
@@ -95,10 +96,15 @@ class Link:
             self.watch.begin()
         if (progress := self.progress_of(request)) is None and (chain := self.keys.start(request)):
             length = len(request.origin_input_ids)
-            limits = Limits(length if self.settings.offload_prompt_only else sys.maxsize)
-            progress = Progress(request.rid, chain, self.geometry, limits, self.shorts, length, False, False)
+            hints = self.hints_of(request)
+            limits = Limits(0 if hints.stores_nothing else length if self.settings.offload_prompt_only else sys.maxsize)
+            progress = Progress(request.rid, chain, self.geometry, limits, self.shorts, length, False, False, hints)
             self._requests[request] = progress
         return progress
+
+    def hints_of(self, request: Any) -> Hints:
+        parameters = request.sampling_params.custom_params
+        return read_hints(parameters, request.kv_hints, request.session_id, self.settings.most_pin_seconds)
 
     def look(self, thorough: bool = False) -> Look:
         self.counts.add({"weight_checks": 1})

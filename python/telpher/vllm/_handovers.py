@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 
 from .. import Chunk
 from ..connector.finder import Finder
+from ..connector.hints import TTL
 from ..connector.progress import Progress
 from ._log import logger
 
@@ -43,7 +44,9 @@ class Handovers:
     def ticket(self, progress: Progress) -> dict[str, Any]:
         tokens = 0 if progress.has_gap else progress.handed_end
         ticket = {"identity": self._identity, "tokens": tokens, "seal": _seal(progress, tokens)}
-        return {"do_remote_prefill": True, "do_remote_decode": False, "telpher": ticket}
+        # A proxy puts these in place of the client's parameters, and the decode engine may store too.
+        ttl = {TTL: progress.hints.ttl_seconds} if progress.hints.ttl_seconds else {}
+        return {"do_remote_prefill": True, "do_remote_decode": False, "telpher": ticket} | ttl
 
     def has_ticket(self, request: Request) -> bool:
         says = self._loads and _says(request, "do_remote_prefill")
@@ -67,8 +70,8 @@ class Handovers:
         # A batch of prompts has the ticket of its first, and either engine may have private keys.
         return tokens if ticket.get("seal") == _seal(progress, tokens) else 0
 
-    def hold(self, chunks: Sequence[Chunk]) -> None:
-        self._finder.hold(chunks, _HOLD_SECONDS, until_loaded=True)
+    def hold(self, chunks: Sequence[Chunk], tenant: bytes) -> None:
+        self._finder.hold(chunks, tenant, _HOLD_SECONDS, until_loaded=True)
 
 
 def _says(request: Request, name: str) -> bool:
@@ -76,5 +79,5 @@ def _says(request: Request, name: str) -> bool:
 
 
 def _seal(progress: Progress, tokens: int) -> str:
-    """Tells whether two engines derive the same keys, without giving one away."""
-    return hashlib.sha256(b"ticket" + progress.chain.last_key(tokens)).hexdigest()[:16]
+    """Tells whether two engines derive the same keys and tenant, without giving one away."""
+    return hashlib.sha256(b"ticket" + progress.chain.tenant + progress.chain.last_key(tokens)).hexdigest()[:16]
