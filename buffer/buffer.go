@@ -22,6 +22,9 @@ const (
 
 // Options configure a buffer. In the zero value it is read-write, and its
 // contents are undefined.
+//
+// Kernels of host and cuda work in place on a buffer that is Pinned or an Alias. On opencl, and on memory that CUDA
+// cannot register, each operation copies its range to the device and back.
 type Options struct {
 	Access Access
 	// Data is copied, and becomes the contents.
@@ -134,6 +137,7 @@ func (b *Buffer) Retain() error {
 // Release drops a reference, and does not wait for pending operations. The
 // memory stays until they are over, and every sub-buffer and mapping is gone.
 // If that is so already, Release frees it.
+// On cuda without a pool, that waits for running kernels.
 func (b *Buffer) Release() error {
 	last := false
 	err := b.locked(func() error {

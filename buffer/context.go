@@ -1,12 +1,3 @@
-// Package buffer gives a program buffers that follow their use across the
-// devices of a context, whatever their drivers.
-//
-// A buffer gets memory on a device when it is first used there, and only the
-// byte ranges that are stale there move. Operations on the same bytes take
-// effect in the order of the calls, on whichever queues, so a wait list is
-// needed only for other reasons.
-//
-// Everything is safe for concurrent use.
 package buffer
 
 import (
@@ -66,6 +57,7 @@ type member struct {
 var errNoContext = invalid("a context that NewContext did not make")
 
 // NewContext makes a context of the devices, which must stay open until it is closed.
+// Otherwise whatever needs a closed device's memory fails with [device.ErrClosed], and the bytes of its mappings are gone.
 func NewContext(devices []*device.Device, opts ContextOptions) (*Context, error) {
 	if len(devices) == 0 {
 		return nil, invalid("a context needs a device")

@@ -13,10 +13,10 @@ var (
 	ErrZeroSize = invalid("zero size")
 	ErrRange    = invalid("range outside the buffer")
 	ErrOverflow = invalid("range overflows")
-	ErrPitch    = invalid("bad pitch")
-	ErrPattern  = invalid("bad pattern")
-	ErrOverlap  = invalid("ranges overlap")
-	ErrFlags    = invalid("conflicting flags")
+	ErrPitch    = invalid("bad pitch")         // smaller than the row or the slice
+	ErrPattern  = invalid("bad pattern")       // not 1 to 4,096 bytes, or not a divisor of the size
+	ErrOverlap  = invalid("ranges overlap")    // a copy onto itself, or memory that another buffer aliases or imports
+	ErrFlags    = invalid("conflicting flags") // also a wider access, or Owned with part of an allocation
 	ErrForeign  = invalid("of another context")
 	ErrMapped   = invalid("range is mapped")
 	ErrReleased = fmt.Errorf("buffer: %w", device.ErrClosed)

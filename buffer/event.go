@@ -21,6 +21,7 @@ type Event struct {
 }
 
 // Timing tells when an operation ran, by the host's clock.
+// While a queue has a backlog to submit, it looks for ended operations only after every 64, or after a millisecond.
 type Timing struct {
 	Queued  time.Time
 	Started time.Time // its wait list was done, so it began to migrate or went to the device

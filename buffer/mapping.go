@@ -23,6 +23,7 @@ const (
 // A Mapping lends the caller a range of a buffer, from when its event is done
 // until [Queue.Unmap]. Meanwhile an operation that writes the range, or that reads
 // it while it is mapped for writing, is refused with [ErrMapped].
+// A buffer can have 4,096 at a time.
 type Mapping struct {
 	use      use
 	exported *Queue // nil if it is in host memory

@@ -132,6 +132,8 @@ func (q *Queue) Barrier(ctx context.Context, order Order) (*Event, error) {
 // the kernel gets as memory, or a number as in [device.Queue.Launch]. The kernel
 // uses all of a buffer, as its [Access] says: pass a sub-buffer to narrow either.
 // What only the device can check, such as the grid, fails the event.
+//
+// Unless a buffer is [ReadOnly], all of it becomes stale on the other devices.
 func (q *Queue) Launch(ctx context.Context, kernel *device.Kernel, grid device.Grid, order Order, args ...any) (*Event, error) {
 	op := &operation{name: "kernel", kernel: true, lengthy: true}
 	err := q.check()

@@ -11,6 +11,7 @@ import (
 )
 
 // A Rect describes a rectangular copy. Its triples are bytes, rows and slices.
+// Each row that is not next to the last moves as a copy of its own.
 type Rect struct {
 	Region   [3]int64 // the size; none may be zero
 	Dst, Src Layout

@@ -1,8 +1,3 @@
-// Package device is Telpher's one seam to hardware: devices, memory, queues,
-// events and kernels, alike on every driver. Vendor libraries are opened at
-// run time, so one binary serves machines with and without a GPU.
-//
-// Everything here is safe for concurrent use.
 package device
 
 import "github.com/telpher-io/telpher/internal/gpu"

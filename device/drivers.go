@@ -51,6 +51,9 @@ func best() string {
 
 // Open opens a device by driver and optional number, such as "cuda" or
 // "cuda:1". The empty name picks the best device. "host:N" exists for every N.
+//
+// The best is a CUDA GPU, then an OpenCL GPU, then the host. An OpenCL CPU is used only by name.
+// A device that is named and missing gives [ErrUnavailable] and the reason, never another device.
 func Open(name string) (*Device, error) {
 	if name == "" {
 		name = best()

@@ -21,6 +21,9 @@ type Memory gpu.Memory
 
 // Alloc allocates size bytes, whose contents are undefined. An OpenCL device
 // without Managed memory gives [errors.ErrUnsupported].
+//
+// A failure for lack of memory wraps [ErrOutOfMemory]. The host refuses more than 90% of the process's memory limit,
+// and OpenCL more than the device's largest allocation, which is often a quarter of its memory.
 func (d *Device) Alloc(kind Kind, size int64) (Memory, error) {
 	m, err := d.inner().Alloc(gpu.Kind(kind), size)
 	return Memory(m), err
@@ -29,6 +32,9 @@ func (d *Device) Alloc(kind Kind, size int64) (Memory, error) {
 // Register makes the caller's host memory Pinned, for every device of the
 // driver, until Free. The very same range may be registered many times; ranges
 // that merely overlap may not.
+//
+// CUDA can register a memfd or tmpfs mapping, but not a mapped ext4 file. OpenCL takes any memory, and copies
+// it faster if it is whole pages.
 func (d *Device) Register(b []byte) (Memory, error) {
 	m, err := d.inner().Register(b)
 	return Memory(m), err
@@ -37,6 +43,9 @@ func (d *Device) Register(b []byte) (Memory, error) {
 // WrapMemory borrows memory that someone else allocated on this device, such
 // as a PyTorch tensor's. Its owner must keep it until Free, which releases
 // only the wrapper. On opencl the address is a cl_mem, as from [Memory.Handle].
+// It must be of the device's context, which is the CL_MEM_CONTEXT of any such handle.
+//
+// On cuda the whole range must be mapped, and on this GPU. It may span mappings, as under PyTorch's expandable_segments.
 func (d *Device) WrapMemory(address uintptr, size int64) (Memory, error) {
 	m, err := d.inner().WrapMemory(address, size)
 	return Memory(m), err
@@ -53,6 +62,7 @@ func (m Memory) Slice(offset, size int64) (Memory, error) {
 
 // Bytes returns the memory itself, valid until Free, or nil if the host cannot
 // touch it or it is freed.
+// It cannot touch Local memory on cuda or opencl.
 func (m Memory) Bytes() []byte { return gpu.Memory(m).Bytes() }
 
 // Address returns where the device's kernels see the first byte. Local memory

@@ -16,6 +16,12 @@ type QueueOptions struct {
 // A Queue runs work in order. Its methods return once the work is queued,
 // unless they take a context; a full queue makes them wait for room. Work that
 // fails is reported by the events after it, and by Sync.
+//
+// A failed kernel is final, and later events carry its error. On host and opencl those are the events of its
+// queue and of queues that wait for it. On cuda they are those of the whole process.
+//
+// A queue is full at 4,096 operations, or on cuda at the driver's limit. While a call waits for room there, the driver
+// also holds up Idle and Sync of that queue, and Record and Sync of the process's other queues on that GPU.
 type Queue gpu.Queue
 
 func (q *Queue) inner() *gpu.Queue { return (*gpu.Queue)(q) }
@@ -28,6 +34,9 @@ func (d *Device) NewQueue(opts QueueOptions) (*Queue, error) {
 
 // WrapQueue borrows someone else's CUDA stream, which must outlive the queue.
 // Zero is the default stream, and the only stream of other drivers.
+// The per-thread default stream is refused, because goroutines change threads.
+//
+// To start work after a stream's, wrap the stream and [Queue.Record] an event.
 func (d *Device) WrapQueue(stream uintptr) (*Queue, error) {
 	q, err := d.inner().WrapQueue(stream)
 	return (*Queue)(q), err
@@ -38,6 +47,7 @@ func (q *Queue) Device() *Device { return (*Device)(q.inner().Device()) }
 
 // Copy copies src to dst. They must be of one size, of the queue's driver, and
 // must not overlap.
+// On cuda the call waits if both are Pinned.
 func (q *Queue) Copy(dst, src Memory) error { return q.inner().Copy(gpu.Memory(dst), gpu.Memory(src)) }
 
 // CopyBatch copies each src[i] to dst[i], in no particular order. If it refuses

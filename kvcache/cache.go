@@ -86,6 +86,8 @@ func open(ctx context.Context, opts Options, openOwner func(context.Context, own
 // Flush waits until the stores submitted so far have ended, and are in every tier that takes writes.
 // It returns an error, with the first cause, if any chunk that this Cache stored
 // since the last Flush could not be written: a full disk is reported here.
+// So are an I/O error, a spent write budget, and a directory too slow to keep up. Such a chunk is still
+// served from RAM, and its next hit gets it another write.
 func (c *Cache) Flush(ctx context.Context) error {
 	if c.zero() {
 		return errNoCache

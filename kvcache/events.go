@@ -11,6 +11,7 @@ import (
 const maxQueuedEvents = 1 << 16
 
 // An Event reports a change to one group of a chunk. With described groups, it is a change to what one host of one split keeps.
+// So a chunk that is [Evicted] may still hit in another split. No event covers a tier that other hosts use too.
 type Event struct {
 	Kind  EventKind
 	Key   Key

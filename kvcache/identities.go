@@ -24,6 +24,7 @@ type IdentityStats struct {
 
 // Identities lists, by digest, those that have chunks on this host or are open, or returns [ErrUnavailable] while the server is down.
 // While [Stats.DirsIndexing] is not 0, the directories have more than it says.
+// Comparing the Fields of two tells why they do not share their chunks.
 func (c *Cache) Identities(ctx context.Context) ([]IdentityStats, error) {
 	if c.zero() {
 		return nil, errNoCache

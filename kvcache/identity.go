@@ -45,6 +45,7 @@ type Identity struct {
 	// one host use one server. By default all are on host 0.
 	Hosts []int
 	// Host is the one whose workers a lookup answers for.
+	// Those of other hosts find out when they load: if their share is lost, they get [ErrNotFound].
 	Host int
 	// Groups describes the layout, in 1 to 256 groups. Most models have one.
 	Groups []Group
@@ -69,6 +70,8 @@ type Group struct {
 	// the identity's Ranks, or be a multiple of them. Each rank has an equal run of heads, or else one head.
 	Heads int
 	// RowBytes is the size of one head's row. A row is normally one token's.
+	// If a back end reorders the rows within a block, make a row one head's whole block, and put the block size
+	// and the back end into [Identity.Extra].
 	RowBytes int64
 	// ChunkRows is the number of rows in a chunk. The default is 256.
 	ChunkRows int

@@ -43,6 +43,9 @@ type jobItem struct {
 // A Result is what came of one of a job's chunks.
 type Result struct {
 	// Err is nil if the chunk was loaded, or is in the cache.
+	// Otherwise it is a context's error if the job was cancelled or made no progress for [Options.Timeout], the system's
+	// if a read failed, or one of this package's. After a failed load the next lookup misses, unless the cause was
+	// a passing one: a cancel, a deadline, or a shortage of descriptors or memory.
 	Err error
 	// Tier is where the chunk was loaded from, or where it is.
 	Tier Tier

@@ -12,4 +12,6 @@ import "github.com/telpher-io/telpher/internal/cache/proto"
 //
 //	// String returns the key in hexadecimal.
 //	func (k Key) String() string
+//
+// A key has to cover the chunk's tokens, everything before them, and whatever else varies by request, such as an adapter or an image.
 type Key = proto.Key

@@ -57,6 +57,7 @@ func (n *Namespace) String() string {
 // LookupOptions configure a lookup. The zero value finds the longest prefix, and holds nothing.
 type LookupOptions struct {
 	// Each looks every key up for itself, instead of stopping at the first miss.
+	// It suits groups such as sliding windows, whose chunks are useful alone and need no parent.
 	Each bool
 	// Groups lists the groups that a hit must have. The default is all.
 	Groups []int
@@ -67,8 +68,10 @@ type LookupOptions struct {
 	Hold time.Duration
 	// UntilLoaded ends the hold sooner, chunk by chunk, as another Cache or a peer loads every rank's share. It suits a
 	// hand-over, whose receiver cannot call Release. This Cache's own loads do not count.
+	// Any other's does, even if it is for another request, or by a worker of the same engine that has its own Cache.
 	UntilLoaded bool
 	// Peek keeps the lookup from counting as a use of its chunks, as suits a repeated one.
+	// Other hosts are then not asked again for a hit that they reported in the last 2 seconds.
 	Peek bool
 	// Local looks only in this host's RAM and directories, and so waits for no other host.
 	Local bool
@@ -76,6 +79,7 @@ type LookupOptions struct {
 	Tenant Tenant
 	// Priority is given to the hits in RAM, to steer their eviction. [High] and [Waiting] last for PriorityFor, an hour
 	// at most. Unlike a hold they yield, when nothing else can leave and beyond half of RAM. With Peek and Local it is a mere hint.
+	// For [Low], leave out the keys that other requests share.
 	Priority    Priority
 	PriorityFor time.Duration
 }
@@ -117,6 +121,8 @@ func (m Match) Release() {
 //
 // What this host lacks is asked of the tiers that it shares with others, for half a second at most.
 // While the server is down or does not answer within a second, every key misses.
+//
+// Only lookups count as use, so look a request's whole prefix up even where the GPU still has it.
 func (n *Namespace) Lookup(ctx context.Context, keys []Key, opts LookupOptions) (Match, error) {
 	if n.zero() {
 		return Match{}, errNoNamespace

@@ -27,8 +27,9 @@ type Backend = tier.Backend
 type Options struct {
 	// RAMBytes is the size of the arena, which is the RAM tier. The default is
 	// 4 GiB, or a quarter of the process's memory limit if that is less.
+	// It can be 90% of that limit at most.
 	RAMBytes int64
-	// Dirs are the directories behind the arena, one for each drive. They are
+	// Dirs are up to 64 directories behind the arena, one for each drive. They are
 	// made if they are missing. One process at a time can use a directory,
 	// and one that other users can write to is refused.
 	Dirs []string

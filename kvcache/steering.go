@@ -13,7 +13,9 @@ import (
 // maxSteering bounds a cache's erasures, pins and prefetches under way, so that they leave its lookups room in a server.
 const maxSteering = 256
 
-// These are reports, whose fields are the JSON keys that docs/operating.md describes, in Go's spelling.
+// These are reports, whose fields are the keys of the commands' --json in Go's spelling. To read about one:
+//
+//	go doc github.com/telpher-io/telpher/internal/cache/proto.Status
 type (
 	// A Status is what `telpher status` shows.
 	Status = proto.Status
@@ -146,6 +148,7 @@ type Prefix struct {
 // A chunk that is not here yet is pinned when it arrives. A pin does not stop a time to live or an erasure, nor shorten an earlier pin.
 //
 // Pins take a quarter of that place at most, and a tenant's half of its quota. Beyond that it returns [ErrLimit], and pins nothing.
+// The same goes beyond 65,536 pinned chunks, or 16,384 of one tenant.
 func (n *Namespace) Pin(ctx context.Context, prefix Prefix, duration time.Duration) (Tally, error) {
 	return n.steer(ctx, prefix, func(ctx context.Context, l *link, t proto.Target) (Tally, error) {
 		return l.Pin(ctx, proto.Pinning{Target: t, For: duration})

@@ -104,6 +104,7 @@ type Chunk struct {
 	FirstBlock int
 	// Rows, unless 0, makes the chunk a short one of so many rows, and no later row is read or written. An opaque group's
 	// rows are its blocks. Its store and its loads have to agree on the number, so the key has to depend on it.
+	// A load with another number fails: with [ErrInvalid] from the arena, and from other tiers with [ErrCorrupt], which removes the chunk.
 	Rows int
 }
 
@@ -119,6 +120,7 @@ type JobOptions struct {
 	// ByLayer makes a load deliver the first layers of all its chunks first, for [Job.WaitLayer].
 	// It goes ahead of ordinary loads, and once it is waited for, of those by layer that are not.
 	// It suits chunks that are in the arena, and that take up to a quarter of it.
+	// A load of more than that, or of over 1,024 parts, goes in rounds, and its first layer is whole only in the last.
 	ByLayer bool
 	// Tenant is whose chunks these are.
 	Tenant Tenant
@@ -140,6 +142,7 @@ func (w *Worker) Store(ctx context.Context, chunks []Chunk, opts JobOptions) (*J
 
 // Load starts copying chunks into their blocks, and is otherwise like [Worker.Store].
 // The blocks of a chunk whose result is an error may hold anything, and have to be recomputed.
+// A load needs no lookup before it, whichever tier has its chunks.
 func (w *Worker) Load(ctx context.Context, chunks []Chunk, opts JobOptions) (*Job, error) {
 	return w.start(ctx, false, chunks, opts)
 }

@@ -8,6 +8,7 @@ import (
 )
 
 // A Block is one allocation. It is a comparable value, and any copy can free it.
+// It starts at a multiple of 256 bytes within its segment.
 type Block struct {
 	span
 	memory device.Memory
@@ -17,6 +18,7 @@ type Block struct {
 
 // Memory returns the block's bytes, exactly as many as were asked for. They go
 // back through [Pool.Free], never through the Memory's own Free.
+// Using them once they are freed is not detected.
 func (b Block) Memory() device.Memory { return b.memory }
 
 // Alloc returns a block of undefined contents for work that is queued on queue

@@ -23,6 +23,7 @@ type DefaultOptions struct {
 // A Default allocates every kind of memory on one device, for code that leaves
 // the choice of pooling to its user. A kind that is not pooled behaves the
 // same, but each block is the driver's own allocation and nothing is kept.
+// Nothing is pooled unless someone asks, since a pool holds memory that a neighbour on the GPU may need.
 type Default struct {
 	pools [device.Pinned + 1]*Pool
 }

@@ -1,11 +1,3 @@
-// Package pool allocates device, managed and pinned memory in constant time,
-// out of segments that it takes from another allocator.
-//
-// Blocks follow the order of queues. A block is allocated for a queue and may
-// be freed while that queue's work on it is pending: the same queue reuses it
-// at once, and anyone else only after that work.
-//
-// Errors wrap those of package device. Everything is safe for concurrent use.
 package pool
 
 import (
@@ -30,6 +22,7 @@ type Options struct {
 	BypassBytes int64
 	// MaxIdleBytes is how much unused memory the pool keeps. Beyond it, segments
 	// without a live block go back in the background.
+	// One live block keeps its whole segment.
 	MaxIdleBytes int64
 	// TraceLeaks records who allocates each block, for the report of Close. It
 	// costs about a microsecond a block.

@@ -28,6 +28,7 @@ type EndpointOptions struct {
 }
 
 // An Endpoint posts requests to one peer. If its connection is lost, the requests in flight fail and the next one connects again.
+// Keys and lists stay good unless the peer has restarted.
 type Endpoint struct {
 	agent   *Agent
 	address Address
@@ -56,6 +57,7 @@ type Endpoint struct {
 }
 
 // Connect connects to the agent at address, which may be this one.
+// That serves for copies within a process, as from a GPU to a file.
 func (a *Agent) Connect(ctx context.Context, address Address, opts EndpointOptions) (*Endpoint, error) {
 	if a.zero() {
 		return nil, errNoAgent

@@ -35,12 +35,20 @@ type KernelOptions struct {
 	// Channels is how many streams of calls are ordered independently, up to 256. The default is 1.
 	Channels int
 	// RingCommands is how many calls can wait for the proxy in each channel: a power of two up to 65,536. The default is 8,192.
+	// With a proxy, a channel takes 256 KiB of host memory, and 544 bytes for each command.
 	RingCommands int
 }
 
 // A KernelRequest is a list that both kernels and the host can post. The first failure of a kernel's
 // call is final, and so is the loss of the connection or of any of its regions.
 // A process can have 4,096 open for each GPU, and as many for all host devices together.
+//
+// include/telpher_device.cuh has the kernel's calls, their order, and the rules for kernels that wait.
+// The request does not reconnect, so prepare another after a failure. Bytes that were on their way may still land
+// at the peer, with or without the signal that follows them.
+//
+// While a process has a request open for a GPU it puts off unmapping CUDA IPC memory, which would stall the proxy
+// behind a waiting kernel. So a peer's [Region.Close] of such memory waits for the request.
 type KernelRequest struct {
 	list   *List
 	handle *ring.Handle
@@ -68,6 +76,9 @@ func (k *KernelRequest) zero() bool { return k == nil || k.anchor == nil }
 // A strided span counts as that many descriptors, and any list may be empty.
 //
 // ctx bounds only this call. On a GPU it may wait for running kernels, so prepare before launching one that waits.
+//
+// An inline descriptor cannot be in a file, and takes signals only in a [ReadWrite] region. A peer that only receives
+// needs no request. It may prepare one with empty lists, so that its kernel's wait ends if the sender dies.
 func (e *Endpoint) PrepareKernel(ctx context.Context, local, remote, inline []Span, opts KernelOptions) (_ *KernelRequest, handle uint64, err error) {
 	if e.zero() {
 		return nil, 0, errNoEndpoint
@@ -186,6 +197,13 @@ func (k *KernelRequest) checkMemory() {
 }
 
 // Direct reports whether kernels carry out every call themselves. Otherwise some or all go through the proxy.
+//
+// A remote region is direct if it is mapped for the kernel's GPU, within the process or by CUDA IPC, and so is every local
+// region that is paired with it. If any is not, every signal goes through the proxy, behind the data. So do a GPU's
+// signals to host memory, since PCIe would not make them atomic against a CPU's.
+//
+// The proxy is a goroutine that takes commands from a ring in pinned memory. It polls for 10 ms after a command.
+// After a longer silence it naps, and the next command is late by up to 1/64 of that silence, or 4 ms at most.
 func (k *KernelRequest) Direct() bool { return !k.zero() && k.direct }
 
 // Put is [List.Put], from the host. It is not ordered against the kernels' calls, and its own failure is not final.
@@ -234,6 +252,7 @@ func (k *KernelRequest) Flush(ctx context.Context) error {
 }
 
 // Err returns nil while the request works, and otherwise why it has ended.
+// A kernel's BadIndex and BadRange are [ErrInvalid] here, and its other statuses their namesakes.
 func (k *KernelRequest) Err() error {
 	if k.zero() {
 		return errNoKernelRequest
@@ -252,6 +271,7 @@ func (k *KernelRequest) Cancel() {
 //
 // It waits for calls, not for kernels: one that is still running, or is launched later, gets a status from the handle.
 // Once Close has returned nil, neither the request nor any kernel's call touches the local memory.
+// For that, a GPU's context, 1 MiB of it for handles, and the pools for tables and rings stay until the process ends.
 func (k *KernelRequest) Close(ctx context.Context) error {
 	if k.zero() {
 		return nil

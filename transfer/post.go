@@ -97,6 +97,7 @@ func (r *Request) movePieces(direction transport.Direction, pieces []transport.P
 // FetchAdd adds to the 64-bit word at an offset that is a multiple of 8. [Request.Value] is what the word held.
 // It is atomic against all atomic operations of peers, and against the target's own: its CPU's in host
 // memory, its kernels' in GPU memory. If it fails in flight it may have happened, and it never happens twice.
+// The word cannot be in a file, nor in OpenCL memory that is not pinned.
 func (e *Endpoint) FetchAdd(ctx context.Context, key Key, offset int64, delta uint64) *Request {
 	return e.postAtomic(ctx, "fetch-add at", key, offset, memory.Atomic{Value: delta})
 }

@@ -21,6 +21,7 @@ import (
 var errRegionClosed = fault.Errorf(ErrClosed, "a local region of the request is deregistered")
 
 // A Region is registered memory, or a registered file.
+// It may have 0 bytes, and then counts as host memory.
 type Region struct {
 	agent *Agent
 	area  *memory.Area
@@ -80,6 +81,7 @@ func (a *Agent) RegisterFile(file *os.File, access Access) (*Region, error) {
 }
 
 // Alloc allocates and registers zeroed host memory, which peers on this host can map. Closing the region frees it.
+// Each such region takes a file descriptor, so mind ulimit -n.
 func (a *Agent) Alloc(ctx context.Context, size int64, access Access) (*Region, error) {
 	return a.alloc(ctx, nil, device.Local, size, access)
 }

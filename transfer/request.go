@@ -60,6 +60,7 @@ type Request struct {
 
 // Wait waits for the request to end, and returns its error. If ctx ends first it cancels the request
 // and still waits, so that the local memory is always the caller's again afterwards.
+// It polls for 1 ms before it sleeps, on at most a quarter of the cores. [Request.Done] does not poll.
 func (r *Request) Wait(ctx context.Context) error {
 	r = r.orRefused()
 	if r.spin(); r.ended() {

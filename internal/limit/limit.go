@@ -6,7 +6,7 @@ import "errors"
 // Err is the ErrLimit of every package.
 var Err = errors.New("limit reached")
 
-// A later release may raise these. docs/transfer.md states them.
+// A later release may raise these. Package transfer's overview states them.
 const (
 	// Regions bounds an agent's registered regions.
 	Regions = 1 << 16

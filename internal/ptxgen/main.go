@@ -2,6 +2,9 @@
 //
 // It uses clang and no CUDA toolkit. One major version of clang is named, so
 // that every machine writes the same text.
+// So a kernel has threadIdx and its kin, clang's builtins and inline PTX, but no toolkit header.
+//
+// The PTX is committed and embedded, so that building Telpher needs no compiler.
 package main
 
 import (

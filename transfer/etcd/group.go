@@ -3,6 +3,12 @@
 //
 // An address holds its agent's secret: whoever can read the group's keys can
 // reach every agent in it. Use etcd's TLS and authentication on a shared network.
+//
+// No transfer waits for etcd. An agent publishes again by itself if its lease expires, its key
+// is removed, or etcd comes back empty. A silent etcd is noticed within one [Options.TTL].
+//
+// A group has up to 16,384 agents, and further ones are ignored with a warning. Each join and leave
+// is an event for every member, so N agents that all reconnect cost etcd N² small messages.
 package etcd
 
 import (

@@ -27,6 +27,7 @@ const (
 type Options struct {
 	// Endpoints are members of one etcd cluster, as host:port, http://host:port or
 	// https://host:port. The default is 127.0.0.1:2379.
+	// They are all http or all https.
 	Endpoints []string
 	// Prefix is the folder of the group's keys. The default is "/telpher/agents/".
 	Prefix string
@@ -37,6 +38,7 @@ type Options struct {
 	Username, Password string
 	// TTL is how long an agent that died stays a member, rounded up to whole seconds.
 	// The default is 10 seconds.
+	// etcd raises one that is shorter than 1.5 of its election timeouts.
 	TTL time.Duration
 	// Logger replaces the default, which writes to standard error at the level of
 	// TELPHER_LOG, or warnings if that is not set.

@@ -1,7 +1,3 @@
-// Package ucx lets a transfer agent reach its peers through UCX, and so over InfiniBand and RoCE.
-//
-// It opens libucp at run time. UCX's own traffic is neither authenticated nor encrypted, and whoever
-// can reach its ports can read and write the whole process: see docs/ucx.md.
 package ucx
 
 import (
@@ -23,6 +19,7 @@ type Options struct {
 	Library string
 	// Devices are the network devices that UCX may use and listen on, such as "mlx5_0:1" or "eth0".
 	// The default is "lo" for an agent that listens on loopback, and otherwise $UCX_NET_DEVICES or all.
+	// UCX listens on the initiator's side too, so an agent on loopback reaches other hosts through it only if this is set.
 	Devices []string
 }
 

@@ -1,8 +1,8 @@
 // Package partmover moves the cache's parts between an engine's pages and pinned memory.
 // It encodes them on the way out, and decodes them on the way in, layer by layer if asked.
 //
-// docs/device.md has the design. Every driver runs the same pipeline over the same
-// tables of tasks, and only the kernels differ.
+// docs/internals/architecture.md has the design. Every driver runs the same pipeline over
+// the same tables of tasks, and only the kernels differ.
 package partmover
 
 import (
