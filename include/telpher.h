@@ -1,5 +1,9 @@
 /* Telpher keeps an LLM server's KV cache off the GPU, and moves memory between
- * processes. docs/c.md is the manual.
+ * processes. examples/c has whole programs. The rules and limits are those of the Go packages:
+ * see `go doc -all ./kvcache` and `go doc -all ./transfer`.
+ *
+ * Include this header, not the libtelpher.h that Go writes beside the library. No other symbol
+ * is part of the ABI. The library's weak Py* references serve the Python package, and need no Python.
  *
  * Every function may be called from any thread, and keeps none of the pointers
  * that it is given, except the addresses of attached tensors and registered memory.
@@ -9,7 +13,23 @@
  * Set the size of a struct that the library fills too, and of every element of an array.
  *
  * A size other than this header's is refused: compile a program against the header of
- * the library that it runs with.
+ * the library that it runs with. For changes that no size shows, check at the start that
+ * telpher_abi_version() == TELPHER_ABI_VERSION.
+ *
+ * Whatever takes long is a job, closing included. A NULL or unreadable pointer is TELPHER_INVALID,
+ * and a panic inside a call TELPHER_FAILED. An array has 16,777,216 elements at most.
+ *
+ * GPU memory and streams have to be of the primary context, which the CUDA runtime uses. The
+ * per-thread stream is refused, and a stream that is being captured must not be passed.
+ *
+ * The library carries Go's runtime, whose threads start when it is loaded, and it cannot be unloaded.
+ * The program's signal handlers need SA_ONSTACK. In a child that is forked after the loading, every
+ * call returns TELPHER_FORKED, so a program that forks its workers should dlopen the library in them.
+ * Such a child keeps none of the library's ports, connections or shared memory, except UCX's sockets,
+ * and so must not touch a region that the library allocated.
+ *
+ * telpher_open and telpher_agent read TELPHER_* and AWS_* from the environment. As with getenv,
+ * no other thread may change it meanwhile.
  */
 #ifndef TELPHER_H
 #define TELPHER_H
@@ -33,7 +53,9 @@ extern "C" {
 #define TELPHER_REGION_KEY_BYTES 128
 #define TELPHER_NOTIFICATION_BYTES 65536
 
-/* Names an object. Zero names none, and no number is used twice. */
+/* Names an object. Zero names none, and no number is used twice. One that has ended gives TELPHER_CLOSED,
+ * and a made-up one or one of the wrong kind TELPHER_INVALID. Closing a cache or an agent stops everything
+ * that was made from it, but each of those handles still has to be ended, by telpher_close or telpher_free. */
 typedef uint64_t telpher_handle;
 
 /* Errors are negative. Treat one that is not listed as TELPHER_FAILED. */
@@ -277,7 +299,7 @@ typedef struct {
     int64_t local;   /* look only in this host's RAM and directories */
     int64_t until_loaded; /* the hold also ends, chunk by chunk, as another cache or a peer loads every rank's share */
     const uint8_t *tenant; /* TELPHER_TENANT_BYTES, or NULL for none */
-    int64_t priority;      /* a TELPHER_PRIORITY_ for the hits in RAM */
+    int64_t priority;      /* a TELPHER_PRIORITY_ for the hits in RAM; with peek and local the query is a mere hint */
     int64_t priority_ns;   /* how long HIGH and WAITING last */
 } telpher_query;
 
@@ -376,7 +398,7 @@ typedef struct {
 enum { TELPHER_ACCESS_LOCAL_ONLY, TELPHER_ACCESS_READ_ONLY, TELPHER_ACCESS_WRITE_ONLY, TELPHER_ACCESS_READ_WRITE };
 
 enum {
-    TELPHER_MEMORY_BORROWED,  /* the caller's, at address */
+    TELPHER_MEMORY_BORROWED,  /* the caller's, at address; writable unless it is only ever a source. Pinned memory is "host" */
     TELPHER_MEMORY_ALLOCATED, /* new and zeroed; peers on this host can map it, and closing frees it */
     TELPHER_MEMORY_FILE       /* a regular file at its present length; fd is duplicated */
 };
@@ -447,6 +469,10 @@ typedef struct {
 
 /* ---- Calls that never wait for a job, a file or a socket ---- */
 
+/* These suit an event loop, or a caller that holds an interpreter's lock. But a submit on a GPU records a CUDA
+ * event, which the driver can hold up until telpher_ready is done. And like any call into Go, each needs one
+ * of the GOMAXPROCS slots, which large copies of host tensors compete for. */
+
 /* The TELPHER_ABI_VERSION of the library, which has to be the caller's. */
 uint32_t telpher_abi_version(void);
 
@@ -463,7 +489,8 @@ telpher_status telpher_store(telpher_handle worker, const telpher_request *reque
 telpher_status telpher_load(telpher_handle worker, const telpher_request *request, telpher_handle *job);
 
 /* Start a job that copies to or from a peer. It succeeds only when its bytes are visible at their destination,
- * and has the local memory to itself until it is done. A range that is refused is the job's outcome. */
+ * and has the local memory to itself until it is done. A struct or a key that cannot be read fails the call.
+ * A range or an access that is refused fails the job, and the next flush. */
 telpher_status telpher_put(telpher_handle endpoint_or_list, const telpher_post *post, telpher_handle *job);
 telpher_status telpher_get(telpher_handle endpoint_or_list, const telpher_post *post, telpher_handle *job);
 
@@ -490,7 +517,8 @@ telpher_status telpher_flush(telpher_handle cache_endpoint_or_agent, telpher_han
 /* Gives the tag for a tenant's name or cache salt. It is a hash, and zeros for the empty text. */
 telpher_status telpher_tenant_of(const char *text, size_t bytes, uint8_t tenant[TELPHER_TENANT_BYTES]);
 
-/* Start a job that has a report: see docs/operating.md. A pin for 0 ns ends earlier ones.
+/* Start a job whose report is what `telpher status`, `forget`, `pin` or `prefetch` prints with --json.
+ * A pin for 0 ns ends earlier ones. A cache can have 256 erasures, pins and prefetches under way.
  * An erasure that did not reach every place ends with TELPHER_UNAVAILABLE, and its report lists those. */
 telpher_status telpher_describe(telpher_handle cache, telpher_handle *job);
 telpher_status telpher_forget(telpher_handle cache, const telpher_selection *selection, int32_t flags, telpher_handle *job);
@@ -526,14 +554,21 @@ telpher_status telpher_job_chunk(telpher_handle job, size_t index);
 /* Is telpher_job_poll, and on success gives what the word held before an atomic operation. */
 telpher_status telpher_job_value(telpher_handle job, uint64_t *value);
 
-/* Takes up to capacity queued events. Only events[0].size has to be set. */
+/* Takes up to capacity queued events. Only events[0].size has to be set. Skip one whose kind you do not know. */
 telpher_status telpher_events_poll(telpher_handle subscription, telpher_event *events, size_t capacity, size_t *count);
 
 /* Ends the handle of a namespace, a subscription, a list, a listing, a job or a hold.
  * Jobs run on, and the hold lasts its time. */
 telpher_status telpher_free(telpher_handle handle);
 
-/* ---- Calls that may wait. A negative timeout is none. ---- */
+/* ---- Calls that may wait. A negative timeout is none, and signals end no wait. ---- */
+
+/* The longest waits of those that take no timeout:
+ *     telpher_open                              5 s for a server or for S3; directories take their time
+ *     telpher_lookup                            1 s for a server; 500 ms for other hosts, unless the query is local
+ *     the stats, identities and subscribe       2 s for a server
+ *     telpher_attach, telpher_register          the GPU's running kernels, when the library loads its own
+ *     telpher_connect, get_route and prepare    the agent's timeout_ns for the peer */
 
 /* options may be NULL, for a cache in this process's RAM. */
 telpher_status telpher_open(const telpher_options *options, telpher_handle *cache);
@@ -571,7 +606,8 @@ telpher_status telpher_connect(telpher_handle agent, const telpher_peer *peer, t
 telpher_status telpher_get_route(telpher_handle endpoint, const char *local_key, const char *remote_key,
                                  telpher_route *route);
 
-/* Makes a list, to be posted many times, whole or by index. Its local side may be on one GPU at most. */
+/* Makes a list, to be posted many times, whole or by index. Descriptors are numbered from 0, span after span.
+ * Its local side may be on one GPU at most. */
 telpher_status telpher_prepare(telpher_handle endpoint, const telpher_span *local, size_t local_count,
                                const telpher_span *remote, size_t remote_count, telpher_handle *list);
 
@@ -583,7 +619,8 @@ telpher_status telpher_notification_wait(telpher_handle agent, int64_t timeout_n
 
 /* Makes later work on a CUDA stream wait until a load has written this layer and the earlier ones, or has failed to:
  * its results say which. The call waits only until that writing is queued on the GPU. For host tensors the stream
- * is NULL, and the call waits until they are written. After the timeout it returns TELPHER_PENDING: call it again. */
+ * is NULL, and the call waits until they are written. After the timeout it returns TELPHER_PENDING: call it again.
+ * A CUDA graph cannot capture the wait. */
 telpher_status telpher_job_wait_layer(telpher_handle job, int32_t layer, void *stream, int64_t timeout_ns);
 
 #ifdef __cplusplus

@@ -1,7 +1,37 @@
-// Transfers that a running kernel starts. docs/kernel.md is the manual.
+// Transfers that a running kernel starts. examples/tiles is a whole program, and the calls are at the end of this file.
 //
 // The handle comes from Endpoint.PrepareKernel of the Go package transfer. This header includes
 // nothing, and compiles as C++11 or later under nvcc, NVRTC and clang, for Pascal and later GPUs.
+// It uses no shared memory. The handle is a plain 64-bit argument, so any launcher can pass it.
+// For Go's package device, compile with nvcc -ptx and give the text to Device.LoadModule.
+//
+//     extern "C" __global__ void produce(telpher::Handle handle, float *tiles) {
+//       compute(tiles);
+//       telpher::Channel channel{handle, 0};
+//       telpher::put<telpher::Level::Block>(channel, blockIdx.x);
+//       telpher::signal<telpher::Level::Block>(channel, 0);
+//     }
+//
+// ORDER. "Earlier" means program order, or across threads whatever a barrier or fence of yours has ordered.
+//   - A signal follows the earlier puts, writes and gets of its channel.
+//   - Of two puts or writes to the same bytes on one channel, the later wins.
+//   - Nothing else is ordered without a flush: not the descriptors of one call, not two channels, not signals to
+//     different words, not a get against a get or a put, and not a write against an earlier signal to the same word.
+//
+// KERNELS THAT WAIT
+//   - Prepare first. Loading a module, also lazily at a kernel's first launch, and freeing or unregistering memory wait for
+//     running kernels. Meanwhile the driver may take no copy from any thread, so the proxy stalls until the agent's Timeout.
+//     Over UCX, launch a waiting receiver only after the sender has prepared.
+//   - Leave room when receiving. What arrives over TCP or UCX is scattered, and its signal added, by kernels of the
+//     receiving process. A grid there that fills the GPU and waits for them gets Timeout. A sender's grid may fill its
+//     GPU, unless the proxy has to deliver to that same GPU.
+//   - The kernels of two processes take turns on one GPU, for milliseconds each, unless MPS runs.
+//   - A running kernel that finds a new handle in memory has to read it with read_signal, or it may see an earlier request.
+//   - Let the sender say when it is done. A peer that leaves as soon as it has seen the last signal can fail the sender's flush.
+//   - A full ring makes a call wait. On Pascal, one of fewer than 32 commands can stall a warp whose threads each make calls.
+//
+// SPEED. Direct copies are fastest where both addresses are equal modulo 16, and go byte by byte unless they are equal
+// modulo 4. Through the proxy a call waits for two system-wide fences, so high rates need many threads.
 #ifndef TELPHER_DEVICE_CUH
 #define TELPHER_DEVICE_CUH
 
@@ -23,7 +53,7 @@ struct Channel {
 // pass the same arguments and get the same result, and the call is a barrier among them.
 enum class Level { Thread, Warp, Block };
 
-// Every status from BadIndex on is final: all later calls on the handle fail too.
+// Every status from BadIndex on is final: all later calls on the handle fail too, so checking the last one is enough.
 enum class Status : u32 {
   Ok = 0,
   Pending = 1,      // from poll: the channel has work in flight
@@ -33,9 +63,9 @@ enum class Status : u32 {
   Denied = 5,       // the remote region is not registered for this
   Cancelled = 6,    // by the host
   Closed = 7,       // the request, a local region, the endpoint or the agent
-  Stale = 8,        // a remote region is deregistered
+  Stale = 8,        // a remote region is deregistered; over TCP only the next call finds that out
   Unreachable = 9,  // the peer is dead, silent or cut off
-  Failed = 10,      // the host's error says why
+  Failed = 10,      // the host's error says why, such as a batch that outlasts the agent's Timeout
   BadHandle = 11,   // zero, or of a release that this header cannot read
 };
 
@@ -88,6 +118,7 @@ struct alignas(16) Request {
 
 // A handle is a generation in 16 bits over the address of a Slot, which is never freed. The first 8 bytes keep their
 // meaning in every version. The rest of a request is touched only by calls that are counted in inside.
+// Those 8 bytes take 64-bit additions, a 32-bit swap and the host's 32-bit copy. PTX's memory model leaves mixed sizes out.
 struct Slot {
   u32 inside, state;  // state is generation << 16 | version << 8 | status
   u64 unused[15];
@@ -103,7 +134,7 @@ struct Slot {
 #define TELPHER_FENCE "fence.acq_rel.sys;"
 #define TELPHER_RELEASE_ADD(scope, old_scope) "red.release." scope ".add.u64"
 #define TELPHER_NAP(ns) "nanosleep.u32 " ns ";"
-#else
+#else  // PTX's memory model begins with Volta, so this branch rests on the hardware.
 #define TELPHER_LOAD "ld.volatile"
 #define TELPHER_STORE "st.volatile"
 #define TELPHER_ACQUIRE(operands) "ld.volatile.u64 " operands " membar.sys;"
@@ -146,6 +177,7 @@ __device__ inline u64 fetch_add(void *word, u64 delta) {
 
 // Adds after every access that precedes the call. While all of a request is in this GPU's own
 // memory, every observer goes through this GPU's cache, and the cheaper scope reaches them all.
+// That rests on the hardware: PTX's memory model does not promise it for the host's copies.
 __device__ inline void release_add(const Request &r, void *word, u64 delta) {
   if (r.flags & beyond_device) {
     asm volatile(TELPHER_RELEASE_ADD("sys", "sys") " [%0], %1;" ::"l"(word), "l"(delta) : "memory");
