@@ -2,7 +2,26 @@
 
 Open a Cache, get the Namespace of an Identity, and attach the engine's paged tensors to get a Worker.
 Then, for each request, look its keys up, load the hits and store the rest.
-telpher.transfer moves tensors between processes. docs/python.md is the manual.
+telpher.transfer moves tensors between processes.
+
+Keys are 32 bytes, sizes are in bytes and times in seconds. Everything may be used from several threads.
+Submitting and polling keep the GIL, so that a busy thread cannot delay them. Lookups and waits release it.
+Later releases may give the dataclasses more fields, so read them by name.
+
+The cache is the Go package's, and `go doc github.com/telpher-io/telpher/kvcache` has its limits.
+
+Lifetimes:
+    A dropped job runs on, and keeps its worker and its cache. A dropped worker or cache is closed in the
+    background, so call close if you are about to open the same directory again.
+
+    At exit, open caches finish their stores and write their files. os._exit skips that, and multiprocessing ends
+    a forked child with it.
+
+Fork:
+    The first Cache, Agent or Key(text) loads the library, and the import does not. A child that is forked before
+    then works. One that is forked later gets ForkError from every call, and leaves its parent's cache alone: use
+    spawn or forkserver. It keeps none of the library's ports, connections or shared memory, except UCX's sockets
+    and what Region.memory or Region.tensor has shown.
 """
 
 from . import transfer

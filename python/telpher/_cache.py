@@ -31,6 +31,8 @@ def _optional(name: str, value: StrPath | None) -> bytes:
 class Cache:
     """An open cache, in this process or in a `telpher serve`. Zero or None is each option's default.
 
+    Peers are a tier of `telpher serve` only.
+
     A path may begin with ~ or file:///. One that is empty, or has another scheme or an unexpanded variable, is refused.
 
     Args:

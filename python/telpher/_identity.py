@@ -11,7 +11,10 @@ NO_KEY = bytes(_abi.KEY_BYTES)
 
 
 def next_key(parent: bytes, content: bytes) -> bytes:
-    """Returns the key of the chunk that follows `parent` and has the given content, such as its tokens."""
+    """Returns the key of the chunk that follows `parent` and has the given content, such as its tokens.
+
+    The content has to include whatever else varies by request, such as an adapter or an image.
+    """
     _abi.check_key("parent", parent)
     key = hashlib.sha256(parent)
     try:
@@ -23,13 +26,16 @@ def next_key(parent: bytes, content: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Group:
-    """A set of tensors that share their block ids, and whose pages are opaque."""
+    """A set of tensors that share their block ids, and whose pages are opaque.
+
+    Args:
+        page_bytes: the size of one block in each tensor, on one rank: see telpher.page_bytes.
+        replicated: every rank has the same bytes, as with latent attention. They are stored once.
+    """
 
     page_bytes: Sequence[int]
-    """The size of one block in each tensor, on one rank: see telpher.page_bytes."""
     chunk_blocks: int = 16
     replicated: bool = False
-    """Every rank has the same bytes, as with latent attention. They are stored once."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "page_bytes", tuple(self.page_bytes))
@@ -37,14 +43,21 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class DescribedGroup:
-    """A Group that is known head by head, so that what an engine of one shape has stored loads into any other."""
+    """A Group that is known head by head, so that what an engine of one shape has stored loads into any other.
+
+    The other may differ in its tensor ranks, pipeline stages, hosts, block size and layout.
+    `go doc github.com/telpher-io/telpher/kvcache` has the rules.
+
+    Args:
+        layers: the model's layer number for each tensor of all stages, ascending. If keys and values lie apart,
+            list each layer twice, and attach both halves.
+        heads: how many the whole model has in each layer. Latent attention has 1.
+        row_bytes: the size of one head's row. A row is normally one token's.
+    """
 
     layers: Sequence[int]
-    """The model's layer number for each tensor of all stages, ascending. A layer may have several tensors."""
     heads: int
-    """How many the whole model has in each layer. Latent attention has 1."""
     row_bytes: int
-    """The size of one head's row. A row is normally one token's."""
     chunk_rows: int = 256
 
     def __post_init__(self) -> None:
@@ -56,25 +69,29 @@ class Identity:
     """Everything that decides a chunk's bytes, apart from its key. Change one field, and every lookup misses.
 
     Its groups are all of one kind. With described ones, ranks, stages, hosts and host are not digested.
+
+    Args:
+        label: what people see, as in `telpher store ls`. It is never digested. The default is the model.
+        weights: tells one set of weights from another under the same name: a revision or a checksum.
+        data_type: that of the cache's elements. If it names bf16, fp16 or fp8, chunks are compressed without loss.
+        ranks: how many workers each keep a share of every chunk. With described groups, the tensor ranks of one stage.
+        stages: the first layer number of each pipeline stage, from 0. Like hosts and host, it is for described groups.
+        hosts: the host of each worker, stage by stage and then rank by rank. By default all are on host 0.
+        host: the one whose workers a lookup answers for.
+        extra: whatever else changes the bytes, such as RoPE settings. An opaque page is stored in the order of its
+            memory, so two layouts that order pages of one size differently have to differ here.
     """
 
     model: str
     groups: Sequence[Group | DescribedGroup]
     label: str = ""
-    """What people see, as in `telpher store ls`. It is never digested. The default is the model."""
     weights: str = ""
-    """Tells one set of weights from another under the same name: a revision or a checksum."""
     data_type: str = ""
     ranks: int = 1
-    """How many workers each keep a share of every chunk. With described groups, the tensor ranks of one stage."""
     stages: Sequence[int] = ()
-    """The first layer number of each pipeline stage, from 0. Like hosts and host, it is for described groups."""
     hosts: Sequence[int] = ()
-    """The host of each worker, stage by stage and then rank by rank. By default all are on host 0."""
     host: int = 0
-    """The one whose workers a lookup answers for."""
     extra: Mapping[str, str] = field(default_factory=dict)
-    """Whatever else changes the bytes, such as RoPE settings or the order of a page's elements."""
 
     def __post_init__(self) -> None:
         for name in ("groups", "stages", "hosts"):

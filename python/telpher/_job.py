@@ -26,7 +26,10 @@ _SUCCESSES = tuple(Result(None, tier) for tier in Tier)
 
 
 class Job(JobHandle):
-    """A store or a load under way. Its blocks are the caller's again only once it is done. Dropped, it runs on."""
+    """A store or a load under way. Its blocks are the caller's again only once it is done. Dropped, it runs on.
+
+    Once it is done, any stream may use the blocks at once.
+    """
 
     __slots__ = ("_chunk_count", "_gpu")
 
@@ -61,6 +64,7 @@ class Job(JobHandle):
 
         The call itself waits only until that writing is queued on the GPU; with host tensors, until it is done.
         A chunk that fails holds nothing up, so look at the job's results before you trust what was computed.
+        A CUDA graph cannot capture the wait: call it between graphs.
 
         Args:
             layer: as Namespace.attach numbered them. One beyond the last stands for the last.

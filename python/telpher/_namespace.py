@@ -88,6 +88,7 @@ class Namespace:
     ) -> Match:
         """Finds the chunks of a request, whose keys are given in order.
 
+        Only lookups count as use for eviction, so look a request's whole prefix up even where the GPU still has it.
         While the server is down or does not answer within a second, every key misses.
 
         Args:
@@ -99,6 +100,8 @@ class Namespace:
             local: looks only in this host's RAM and directories. Otherwise a miss there may wait 500 ms for others.
             tenant: whose chunks to look for, as tenant_of gives it.
             priority: steers the eviction of the hits in RAM. With `peek` and `local`, the lookup is a mere hint.
+                LOW leaves first, so leave out keys that others share. HIGH leaves last but for WAITING, and NORMAL
+                takes either back. Both yield when nothing else can leave, and beyond half of RAM.
             priority_for: the seconds that HIGH and WAITING last: an hour at most.
         """
         query = _abi.Query(
@@ -148,13 +151,19 @@ class Namespace:
         Each argument has the tensors of one of the identity's groups: a list, or a dict whose names
         errors will use. They are PyTorch tensors or NumPy arrays on one device. `tensor[i]` is block i's
         page, which has to be dense; the pages may lie any distance apart. A group that is not this worker's is empty.
+        So attach a layer of shape (blocks, ...) as it is, and one of shape (2, blocks, ...) as its two halves.
+        Every data type works, and every bit comes back.
 
         A described group has the tensors of the stage's layers, each as a view of shape
         (blocks, this rank's heads, rows in a block, a row's elements). Only the last dimension has to be dense.
 
+        While a tensor is attached, what would move its bytes raises: a resize_ that needs more room, and
+        share_memory_, which multiprocessing calls too. Share it first.
+
         Args:
             layers: for each group, the layer of each tensor, from 0.
                 By default a described group's have their own numbers, and an opaque group's tensor i is layer i.
+                So for the halves of two layers, give [[0, 0, 1, 1]].
         """
         layout = Layout(self.identity, groups)
         lib, raw = library(), layout.encode(rank, stage, layers)

@@ -45,7 +45,7 @@ class Tally:
 
 
 class Task(Generic[T]):
-    """A pin or a prefetch under way. Dropped, it runs on."""
+    """A pin or a prefetch under way. Dropped, it runs on. A cache can have 256, counting its erasures."""
 
     def __init__(self, owner: object, read: Callable[[Any], T], start: Callable[..., int], *arguments: Any) -> None:
         self._owner, self._read = owner, read

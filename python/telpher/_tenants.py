@@ -24,14 +24,17 @@ def tenant_of(name_or_salt: str | bytes | None) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Quota:
-    """Limits one tenant on one host. At its quota, a tenant's new chunks replace its own. Zero sets no limit."""
+    """Limits one tenant on one host. At its quota, a tenant's new chunks replace its own. Zero sets no limit.
+
+    Args:
+        ttl: the seconds that its chunks live, in place of the cache's ttl.
+        label: stands for the tenant in metrics and in the status: up to 31 letters, digits and _.@-
+    """
 
     ram_bytes: int = 0
     disk_bytes: int = 0
     ttl: float = 0
-    """The seconds that its chunks live, in place of the cache's ttl."""
     label: str = ""
-    """Stands for the tenant in metrics and in the status: up to 31 letters, digits and _.@-"""
 
 
 def encode_quotas(named: Mapping[bytes, Quota], default: Quota | None) -> list[_abi.Quota]:

@@ -18,21 +18,22 @@ from ._tensors import gpu_of, raw_stream
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Says which blocks hold a chunk, or are to receive it. With several groups, list it once for each."""
+    """Says which blocks hold a chunk, or are to receive it. With several groups, list it once for each.
+
+    Args:
+        blocks: the ids of the chunk's blocks, in order. A store needs all that have its rows. A list is read fastest.
+        parent: the key of the chunk before this one. Eviction takes a chunk before its parent.
+        first_block: lets a load take part of a chunk: blocks[0] receives the chunk's block of this number.
+        rows: unless 0, the chunk is a short one of so many rows, and no later row is read or written. An opaque
+            group's rows are its blocks. A store and its loads have to agree on it, so the key has to depend on it.
+    """
 
     key: bytes
     blocks: Sequence[int]
-    """The ids of the chunk's blocks, in order. A store needs all that have its rows."""
     parent: bytes = NO_KEY
-    """The key of the chunk before this one. Eviction takes a chunk before its parent."""
     group: int = 0
     first_block: int = 0
-    """Lets a load take part of a chunk: blocks[0] receives the chunk's block of this number."""
     rows: int = 0
-    """Unless 0, the chunk is a short one of so many rows, and no later row is read or written.
-
-    An opaque group's rows are its blocks. A store and its loads have to agree on it, so the key has to depend on it.
-    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An engine pickles each step's chunks for its ranks, and a dataclass's own way is several times slower.
@@ -62,7 +63,8 @@ class Worker:
     ) -> Job:
         """Starts copying chunks into the cache, and returns at once. The blocks must not change until it is done.
 
-        Only a caller's mistake raises here. Every other failure is in the job's results.
+        Only a caller's mistake raises here. Every other failure is in the job's results. The call has read the chunks
+        when it returns. It does not wait for the GPU, and must not be made while the stream is captured into a graph.
 
         Args:
             wait: waits for a slow directory, or for room. Without it, what does not fit is dropped and reported.
