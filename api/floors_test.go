@@ -8,7 +8,7 @@ import (
 	"golang.org/x/tools/go/packages"
 )
 
-// floors has the layers of docs/architecture.md. A package is on its nearest folder's floor.
+// floors has the layers of docs/internals/architecture.md. A package is on its nearest folder's floor.
 // Any other under internal is a helper, which is as high as the highest package that it imports.
 var floors = map[string]int{
 	"device": 1, "internal/gpu": 1, "pool": 2, "buffer": 3, "transfer": 4,

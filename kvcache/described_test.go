@@ -81,7 +81,7 @@ func TestTheDigestHasWhatDecidesTheValues(t *testing.T) {
 	})
 }
 
-// docs/formats.md has these two names.
+// docs/reference/formats.md has these two names.
 func TestTheNamesOfTheManualsExample(t *testing.T) {
 	onHost(t, func(s *site) {
 		s.openDir(kvcache.Options{})

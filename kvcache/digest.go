@@ -9,7 +9,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-// digest names stored files, so its encoding must never change. docs/formats.md states it.
+// digest names stored files, so its encoding must never change. docs/reference/formats.md states it.
 func (id *Identity) digest() proto.Namespace {
 	var b []byte
 	number := func(n int64) { b = binary.LittleEndian.AppendUint64(b, uint64(n)) }

@@ -49,7 +49,7 @@ func main() { os.Exit(run(os.Args[1:])) }
 
 func newParser(line *commandLine) *kong.Kong {
 	return kong.Must(line, kong.Name("telpher"), kong.Vars{"version": "telpher " + version},
-		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus."),
+		kong.Description("Telpher keeps an LLM server's KV cache off the GPU, and brings it back fast."),
 		kong.Vars{"sections": offload.SectionNames(), "workloads": offload.WorkloadNames()},
 		kong.Vars{"paths": transferbench.PathNames(), "memories": transferbench.MemoryNames},
 		readWith(readDuration), readWith(readDate),

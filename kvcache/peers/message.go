@@ -14,7 +14,7 @@ import (
 	"github.com/telpher-io/telpher/transfer"
 )
 
-// These keep a message within one notification. docs/peers.md describes the protocol.
+// These keep a message within one notification. docs/reference/protocols.md describes the protocol.
 const (
 	protocolVersion = 2
 	maxFindKeys     = 1024

@@ -149,7 +149,7 @@ func TestChatsInLargerGroups(t *testing.T) {
 	replayInGroups(t, prompts, 100*time.Millisecond, 10, 60)
 }
 
-// TestAThousandHosts gives the table in docs/peers.md.
+// TestAThousandHosts gives the table in docs/reference/performance.md.
 func TestAThousandHosts(t *testing.T) {
 	if *traceFlag == "" {
 		t.Skip("it needs -trace")

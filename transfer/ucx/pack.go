@@ -12,7 +12,7 @@ import (
 )
 
 // An operation costs more than copying a small piece twice. So small pieces of host memory travel
-// many to an active message, in a pack, which the target answers. docs/transfer-protocol.md has the layout.
+// many to an active message, in a pack, which the target answers. docs/reference/protocols.md has the layout.
 const (
 	// maxPackedBytes is the longest piece that is packed.
 	maxPackedBytes = 16 << 10

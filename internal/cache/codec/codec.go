@@ -1,7 +1,7 @@
 // Package codec compresses slabs of KV cache without loss. It gives each
 // exponent a short code, relative to its channel's mean, and keeps every other bit.
 //
-// docs/codec.md has the format. encode.cuh and decode.cuh are the same codec for
+// docs/reference/formats.md has the format. encode.cuh and decode.cuh are the same codec for
 // a GPU, and have to give the same bytes.
 package codec
 

@@ -30,7 +30,7 @@ var (
 	sampleName           = namespaceHex + "-" + keyHex + "-g12-r7of8-tdd" + strings.Repeat("00", 14) + "de.kv"
 )
 
-// reseal gives a header a right checksum, as docs/formats.md defines it.
+// reseal gives a header a right checksum, as docs/reference/formats.md defines it.
 func reseal(b []byte) []byte {
 	little.PutUint32(b[16:], crc32.Checksum(slices.Concat(b[:16], b[20:]), crc32.MakeTable(crc32.Castagnoli)))
 	return b

@@ -1,5 +1,5 @@
 // Package format is the stored format of a part: its name, its header and its
-// checksums. docs/formats.md states the same format for other readers.
+// checksums. docs/reference/formats.md states the same format for other readers.
 package format
 
 import (

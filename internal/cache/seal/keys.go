@@ -1,7 +1,7 @@
 // Package seal encrypts stored parts with AES-256-GCM, and reads the file that has the user's keys.
 //
 // Each file has a random key of its own, which encrypts it piece by piece. The header's envelope holds that
-// key under one of the user's, and vouches for the rest of the header. docs/formats.md has the details.
+// key under one of the user's, and vouches for the rest of the header. docs/reference/formats.md has the details.
 package seal
 
 import (

@@ -100,7 +100,7 @@ func checksum(b ...[]byte) uint32 {
 	return crc32.Checksum(slices.Concat(b...), crc32.MakeTable(crc32.Castagnoli))
 }
 
-// This reader has only docs/formats.md to go by.
+// This reader has only docs/reference/formats.md to go by.
 func TestTheFormatIsAsDocumented(t *testing.T) {
 	plain := testutil.RandomBytes(1, 2*format.PieceBytes+proto.PageBytes)
 	file, _ := encrypt(keytest.Keys(t, "a"), plain)

@@ -25,7 +25,7 @@ var (
 	errTorn = errors.New("the account fails its checksum")
 )
 
-// An account is what an owner tells the others. docs/formats.md has its format.
+// An account is what an owner tells the others. docs/reference/formats.md has its format.
 type account struct {
 	// sequence grows with every writing, which shows that the owner lives.
 	sequence int64

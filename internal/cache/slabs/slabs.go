@@ -1,5 +1,5 @@
 // Package slabs lays out a coded part: a table, and then slabs that package codec
-// encodes one by one. docs/codec.md has the format.
+// encodes one by one. docs/reference/formats.md has the format.
 package slabs
 
 import (

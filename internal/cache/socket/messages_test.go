@@ -33,7 +33,7 @@ var (
 	recordHex = namespaceHex + "01000000 6d" + fieldsHex + "01000000 73"
 )
 
-// golden has the body of every message in version 2, worked out from docs/formats.md.
+// golden has the body of every message in version 2, worked out from docs/reference/protocols.md.
 var golden = []struct {
 	number  byte
 	message Message

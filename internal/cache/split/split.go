@@ -1,5 +1,5 @@
 // Package split says how an engine divides a described group among its workers and hosts,
-// and so which parts of one engine another needs. docs/formats.md states how shares are named.
+// and so which parts of one engine another needs. docs/reference/formats.md states how shares are named.
 package split
 
 import (

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from .. import NO_TENANT, tenant_of
 from .hints import MOST_SECONDS
@@ -16,26 +16,31 @@ from .paths import read_path
 
 @dataclass(frozen=True)
 class Settings:
-    server: Path | None = None
-    dir: tuple[Path, ...] = ()
-    ram: str | None = None
-    capacity: str | None = None
-    threads: int | None = None
-    s3: str | None = None
-    chunk_tokens: int | None = None
-    weights: str | None = None
-    prefill_tokens_per_second: float | None = None
-    offload_prompt_only: bool = False
-    compression: bool = True
-    # The tag of all requests, in place of their cache salts'.
-    tenant: bytes | None = None
-    most_pin_seconds: float = 86400
-    log_misses: bool = False
+    """The texts make docs/reference/connector.md."""
+
+    server: Annotated[Path | None, "The socket of a `telpher serve` that you run, in place of the next five."] = None
+    dir: Annotated[tuple[Path, ...], "As `--dir` of `serve`: a directory, or a list with one for each drive."] = ()
+    ram: Annotated[str | None, "As `--ram`."] = None
+    capacity: Annotated[str | None, "As `--capacity`."] = None
+    threads: Annotated[int | None, "As `--threads`."] = None
+    s3: Annotated[str | None, "As `--s3`."] = None
+    chunk_tokens: Annotated[
+        int | None, "Tokens in a chunk, in whole blocks. Default: 256, or with recurrent layers one state's tokens."
+    ] = None
+    weights: Annotated[str | None, "Text that changes whenever the weights do, in place of their fingerprint."] = None
+    prefill_tokens_per_second: Annotated[float | None, "How fast the engine recomputes. Default: measured."] = None
+    offload_prompt_only: Annotated[bool, "Stores no generated tokens."] = False
+    compression: Annotated[bool, "Compresses what it stores. Without, it still loads what others compressed."] = True
+    tenant: Annotated[
+        bytes | None, "The tenant of all requests: a name, `tag:DIGITS` or `tag:none`. Default: each one's cache salt."
+    ] = None
+    most_pin_seconds: Annotated[float, "The longest pin that a request may ask for. With 0, none may."] = 86400
+    log_misses: Annotated[bool, "Logs why each request missed."] = False
 
 
-def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
-    """Raises ValueError, naming the setting and its value, for whatever it cannot use."""
-    readers: dict[str, tuple[str, Callable[[Any], Any]]] = {
+def readers_of(ranks: int) -> dict[str, tuple[str, Callable[[Any], Any]]]:
+    """Returns the field that each name sets, and what reads its value."""
+    return {
         "server": ("server", lambda value: read_path(_text(value))),
         "dir": ("dir", _folders),
         "ram": ("ram", _size),
@@ -55,6 +60,11 @@ def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
         "threads_per_gpu": ("threads", lambda value: _count(value) * ranks),
         "max_staging_memory_gb": ("ram", lambda value: str(math.ceil(_positive(value) * 2**30))),
     }
+
+
+def read_settings(given: Mapping[str, Any], ranks: int) -> Settings:
+    """Raises ValueError, naming the setting and its value, for whatever it cannot use."""
+    readers = readers_of(ranks)
     values: dict[str, Any] = {}
     names: dict[str, str] = {}
     for name, value in given.items():

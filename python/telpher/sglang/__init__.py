@@ -1,4 +1,4 @@
-"""Telpher's cache linker for SGLang. docs/sglang.md is the manual."""
+"""Telpher's cache linker for SGLang. docs/guide/first-hit.md is the manual."""
 
 from ._versions import check_release
 

@@ -1,4 +1,4 @@
-"""Telpher's KV connector for vLLM. docs/vllm.md is the manual."""
+"""Telpher's KV connector for vLLM. docs/guide/first-hit.md is the manual."""
 
 from ._versions import explaining_imports
 

@@ -22,7 +22,7 @@ from .real import random_prompt, save_model
 from .served import FLAGS, Served, free_port
 from .test_real_handover import save_tokenizer
 
-GUIDE = (ROOT / "docs/operating.md").read_text().partition("## A day with vLLM\n")[2].partition("\n## ")[0]
+GUIDE = (ROOT / "docs/guide/operating.md").read_text().partition("## A day with vLLM\n")[2].partition("\n## ")[0]
 PROMPT, HIT, MIB = random_prompt(0), 512, 1 << 20
 
 

@@ -1,4 +1,3 @@
-import pytest
 import record
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
@@ -7,7 +6,7 @@ from vllm.v1.request import Request
 import telpher.vllm
 from telpher.connector.metrics import CONNECTED, COUNTERS, MISSES
 from telpher.connector.misses import REASONS
-from telpher.connector.settings import read_settings
+from telpher.connector.settings import readers_of
 from telpher.vllm._keys import KeySpace
 
 from .engine import make_config
@@ -17,9 +16,7 @@ VARYING = ("config.", "transformers", "vllm")
 
 
 def test_record_of_the_connector():
-    with pytest.raises(ValueError, match="use one of") as refusal:
-        read_settings({"?": 1}, 1)
-    lines = [f"setting {name}" for name in str(refusal.value).partition("use one of ")[2].split(", ")]
+    lines = [f"setting {name}" for name in readers_of(1)]
     lines += [f"counter vllm:telpher_{name}" for name in COUNTERS]
     lines += [f'counter vllm:telpher_{MISSES[0]}{{reason="{reason}"}}' for reason in REASONS]
     lines += [f"gauge vllm:telpher_{CONNECTED[0]}"]

@@ -12,7 +12,7 @@ import (
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 )
 
-// The limits. docs/transfer-protocol.md says what happens past each.
+// The limits. docs/reference/protocols.md says what happens past each.
 const (
 	// MaxMessageBytes bounds a call's request and its answer.
 	MaxMessageBytes = 128 << 10

@@ -1,4 +1,4 @@
-// Package tcp moves bytes over a connection's streams. docs/transfer-protocol.md has the frames.
+// Package tcp moves bytes over a connection's streams. docs/reference/protocols.md has the frames.
 //
 // One rule keeps a stalled peer harmless: a frame may wait for the socket for only a moment while it
 // holds registered memory or a stage. After that it lets go of both and carries on from a private copy.

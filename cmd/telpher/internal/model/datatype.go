@@ -8,7 +8,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/codec"
 )
 
-// dataTypes has the ratios that docs/codec.md gives for trained models' pages of unknown shape.
+// dataTypes has the ratios that docs/reference/performance.md gives for trained models' pages of unknown shape.
 var dataTypes = map[string]struct {
 	bytes int64
 	codec codec.Type

@@ -12,7 +12,7 @@ import (
 	"github.com/telpher-io/telpher/kvcache"
 )
 
-// A Report is the outcome of a replay. Counts are of chunks. docs/replay.md describes each field.
+// A Report is the outcome of a replay. Counts are of chunks.
 type Report struct {
 	Device     string  `json:"device"`
 	Model      string  `json:"model"`
