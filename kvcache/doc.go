@@ -1,5 +1,5 @@
 // Package kvcache keeps an LLM server's KV cache off the GPU, in RAM and in
-// files, and loads it back at the speed of the bus. A chunk is loaded with
+// files, and brings it back fast. A chunk is loaded with
 // exactly the bytes that were stored, or its load reports an error.
 //
 // The steps are:

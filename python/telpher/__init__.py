@@ -1,4 +1,4 @@
-"""Telpher keeps an LLM server's KV cache off the GPU, and loads it back at the speed of the bus.
+"""Telpher keeps an LLM server's KV cache off the GPU, and brings it back fast.
 
 Open a Cache, get the Namespace of an Identity, and attach the engine's paged tensors to get a Worker.
 Then, for each request, look its keys up, load the hits and store the rest.
