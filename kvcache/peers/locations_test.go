@@ -160,6 +160,10 @@ func TestRecordsCrossTheZones(t *testing.T) {
 		}
 		for _, m := range w.machines[:engines] {
 			testutil.Equal(w, "splits", len(testutil.Must(m.client.Records(w.Context(), proto.Stem{}))(w).List), engines/2)
+		}
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		for _, m := range w.machines[:engines] {
 			if m.mostOpen > len(w.machines)*3/4 {
 				w.Errorf("%s has had %d links", m.name, m.mostOpen)
 			}

@@ -234,6 +234,10 @@ func TestLocationsInARealGroup(t *testing.T) {
 	opts.Etcd, opts.tuning.few = &etcd.Options{Endpoints: []string{etcdtest.Start(t, etcdtest.Options{}).Endpoint}}, 1
 	opts.tuning.beat = 100 * time.Millisecond
 	lender, asker, third := newHost(t, opts), newHost(t, opts), newHost(t, opts)
+	// A relay that has yet to hear of a keeper would keep its notices to itself, until the next repeat.
+	for _, h := range []*host{lender, asker, third} {
+		testutil.Eventually(t, "the members to be placed", func() bool { return len(h.placement.Load().members) == 2 })
+	}
 	var parts []proto.Part
 	for i := range 100 {
 		parts = append(parts, newPart())
@@ -242,7 +246,6 @@ func TestLocationsInARealGroup(t *testing.T) {
 	allFound := func() bool {
 		return !slices.ContainsFunc(parts, func(p proto.Part) bool { return len(testutil.Must(asker.Find(t.Context(), query(p)))(t)) == 0 })
 	}
-	asker.awaitMembers(2, 0)
 	testutil.Eventually(t, "all to be found", allFound)
 	opts.Agent.Listen = third.hostPort()
 	withdraw := third.Stay()
