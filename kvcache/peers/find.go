@@ -16,6 +16,8 @@ const maxRemembered = 1 << 16
 type holders struct {
 	mu         sync.Mutex
 	young, old map[holding]*peer
+	// recent has the last few of them, the latest at its end.
+	recent []*peer
 }
 
 // A holding has the namespace, since the shares of one key may be on several peers.
@@ -31,6 +33,14 @@ func (h *holders) remember(key holding, p *peer) {
 		h.young, h.old = map[holding]*peer{}, h.young
 	}
 	h.young[key] = p
+	h.recent = append(slices.DeleteFunc(h.recent, func(other *peer) bool { return other == p }), p)
+	h.recent = slices.Delete(h.recent, 0, max(0, len(h.recent)-maxLeads))
+}
+
+func (h *holders) latest() []*peer {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.recent)
 }
 
 // recall is only a hint: the peer may have the key in another group, or no longer.

@@ -37,9 +37,16 @@ func (w *world) stored() (prompt []proto.Key, firstKeeper int) {
 	return prompt, firstKeeper
 }
 
-// findable counts the keys that host 1 finds when it asks for each alone, so that no other key's keeper can stand in.
+func (n *node) forgetRecentHolders() {
+	n.holders.mu.Lock()
+	defer n.holders.mu.Unlock()
+	n.holders.recent = nil
+}
+
+// findable counts the keys that host 1 finds when it asks for each alone, so that nobody can stand in for its keeper.
 func (w *world) findable(keys []proto.Key) (count int) {
 	for _, key := range keys {
+		w.machines[1].forgetRecentHolders()
 		count += len(w.machines[1].lookUp(false, key))
 	}
 	return count
@@ -81,6 +88,19 @@ func TestTheNextKeysKeeperStandsIn(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A decode engine looks for each chunk as it is stored, so the last has no next key.
+func TestAHandOverOutlastsTheLastChunksKeeper(t *testing.T) {
+	scene(t, func(w *world) {
+		prompt, _ := w.stored()
+		testutil.Equal(w, "hits", w.machines[1].hits(prompt...), len(prompt))
+		later := chain(1000, 20)
+		last := later[slices.IndexFunc(later, func(key proto.Key) bool { return w.keeperOf(key) > 1 })]
+		w.kill(w.keeperOf(last))
+		w.machines[0].store(last)
+		testutil.Equal(w, "hits of the last chunk", w.machines[1].hits(last), 1)
+	})
 }
 
 func TestNoticesGoRoundARelayOfAnotherRelease(t *testing.T) {

@@ -244,7 +244,10 @@ func TestLocationsInARealGroup(t *testing.T) {
 		lender.store(parts[i], parts[i].Key[:])
 	}
 	allFound := func() bool {
-		return !slices.ContainsFunc(parts, func(p proto.Part) bool { return len(testutil.Must(asker.Find(t.Context(), query(p)))(t)) == 0 })
+		return !slices.ContainsFunc(parts, func(p proto.Part) bool {
+			asker.forgetRecentHolders()
+			return len(testutil.Must(asker.Find(t.Context(), query(p)))(t)) == 0
+		})
 	}
 	testutil.Eventually(t, "all to be found", allFound)
 	opts.Agent.Listen = third.hostPort()

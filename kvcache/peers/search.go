@@ -92,8 +92,11 @@ func (s *search) run(ctx context.Context) error {
 	defer hedge.Stop()
 	for wanted := s.wanted(); len(wanted) > 0; wanted = s.wanted() {
 		if s.fresh == 0 && s.place.large() {
-			if s.step++; !s.follow(wanted) {
-				s.locate(wanted)
+			if s.step++; !s.follow(wanted) && !s.locate(wanted) && !s.keys[wanted[len(wanted)-1]].sure {
+				// No keeper can tell. The last chunk of a hand-over is where the others came from.
+				for _, p := range s.holders.latest() {
+					s.askAboutKeys(p)
+				}
 			}
 			hedge.Reset(patience / hedges)
 		}
@@ -165,8 +168,8 @@ func (s *search) follow(wanted []int) bool {
 	return len(now) > 0
 }
 
-// locate asks the keepers that have not been asked, with one question for each zone.
-func (s *search) locate(wanted []int) {
+// locate asks the keepers that have not been asked, with one question for each zone, and reports whether there was any.
+func (s *search) locate(wanted []int) (asked bool) {
 	var keys [zones][]int
 	var chunks [zones][]chunkID
 	for _, i := range wanted {
@@ -178,11 +181,13 @@ func (s *search) locate(wanted []int) {
 	}
 	for zone := range zones {
 		if len(keys[zone]) > 0 {
+			asked = true
 			s.start(reply{keys: keys[zone]}, func() *message {
 				return s.askZone(s.place, zone, message{Verb: verbLocate, Relay: true, Chunks: chunks[zone]})
 			})
 		}
 	}
+	return asked
 }
 
 // askZone returns nil if neither the zone's contact nor its successor answers.
