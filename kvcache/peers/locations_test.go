@@ -191,6 +191,30 @@ func TestRecordsCrossTheZones(t *testing.T) {
 	})
 }
 
+// The other decode engine of its zone has the record by then, and neither is the prefill engine's contact.
+func TestARecordReachesAHostThatWasSilent(t *testing.T) {
+	scene(t, func(w *world) {
+		prefill := w.machines[0]
+		place := prefill.placement.Load()
+		var decodes []*machine
+		for zone := 0; len(decodes) < 2; zone++ {
+			decodes = slices.DeleteFunc(slices.Clone(w.machines), func(m *machine) bool {
+				return m.self.zone() != zone || zone == prefill.self.zone() || place.contact(zone).address == m.address
+			})
+		}
+		for _, m := range decodes[:2] {
+			testutil.Check(w, m.client.Announce(w.Context(), proto.Record{Split: "decode"}))
+		}
+		time.Sleep(time.Second)
+		decodes[0].deaf.Store(true)
+		testutil.Check(w, prefill.client.Announce(w.Context(), proto.Record{Split: "prefill"}))
+		time.Sleep(2 * time.Second)
+		decodes[0].deaf.Store(false)
+		time.Sleep(10 * time.Second)
+		testutil.Equal(w, "splits", len(testutil.Must(decodes[0].client.Records(w.Context(), proto.Stem{}))(w).List), 2)
+	})
+}
+
 func TestPrefetchAndErasureReachEveryHost(t *testing.T) {
 	scene(t, func(w *world) {
 		for i, m := range w.machines[1:] {

@@ -101,6 +101,8 @@ type message struct {
 	Notices   []notice   `cbor:"32,keyasint,omitempty"`
 	// Summed has a lender work out the Sums of a loan.
 	Summed bool `cbor:"33,keyasint,omitempty"`
+	// Partial says that a verbRecords has not reached all of the zone.
+	Partial bool `cbor:"34,keyasint,omitempty"`
 }
 
 // A location is a keeper's answer about one chunk. Unless it is Sure, the chunk may have holders that the keeper has yet to hear of.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -21,6 +22,8 @@ type exchange struct {
 	done uint64
 	// ended is closed when the round under way ends, and is nil without one.
 	ended chan struct{}
+	// partial says that the peer is a contact, and has not passed the last round on to all of its zone.
+	partial atomic.Bool
 }
 
 // lapse has the peer told everything again.
@@ -33,6 +36,7 @@ func (x *exchange) lapse() {
 // Exchange implements tier.Exchanger.
 func (n *node) Exchange(ctx context.Context) {
 	n.announcements.Add(1)
+	n.announcedBeats.Store(0)
 	// A round that is under way may have begun before the announcement.
 	for range 2 {
 		var rounds []<-chan struct{}
@@ -78,6 +82,7 @@ func (n *node) startExchange(p *peer) <-chan struct{} {
 }
 
 func (n *node) exchangeAll(p *peer) error {
+	p.exchange.partial.Store(false)
 	identities, err := n.lender.guest.Identities(n.life, 0)
 	for _, id := range identities {
 		if err == nil && id.Open {
@@ -104,6 +109,9 @@ func (n *node) exchangeOne(p *peer, of proto.Stem) error {
 		answer, err := n.ask(ctx, p, question)
 		if cancel(); err != nil {
 			return err
+		}
+		if answer.Partial {
+			p.exchange.partial.Store(true)
 		}
 		if round == 0 {
 			theirs = answer.Names
@@ -160,17 +168,20 @@ func (n *node) answerRecords(question *message) *message {
 	return answer
 }
 
-// addZonesRecords passes a question on to the rest of this node's zone, so that to the asker the zone is like one peer that has all their records.
+// addZonesRecords passes a question on to the rest of this node's zone, so that to the asker the zone is like one peer.
+// It offers the records that any of them has. It names only those that all have who keep some, so that the asker sends the others.
 func (n *node) addZonesRecords(question, answer *message) {
 	questions := map[*peer]message{}
 	for _, p := range n.placement.Load().zoneMates() {
 		questions[p] = message{Verb: verbRecords, Stem: question.Stem, Names: question.Names, Record: question.Record}
 	}
-	for _, theirs := range n.askEach(questions, n.patience) {
-		for _, name := range theirs.Names {
-			if len(answer.Names) < 2*proto.MaxSplits && !slices.Contains(answer.Names, name) {
-				answer.Names = append(answer.Names, name)
-			}
+	answers, keeps := n.askEach(questions, n.patience), len(answer.Names) > 0
+	answer.Partial = len(answers) < len(questions)
+	for _, theirs := range answers {
+		if !keeps {
+			answer.Names, keeps = theirs.Names, len(theirs.Names) > 0
+		} else if len(theirs.Names) > 0 {
+			answer.Names = slices.DeleteFunc(answer.Names, func(name recordName) bool { return !slices.Contains(theirs.Names, name) })
 		}
 		if answer.Record == nil {
 			answer.Record = theirs.Record

@@ -3,6 +3,7 @@ package peers
 import (
 	"cmp"
 	"maps"
+	"math/bits"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -202,8 +203,10 @@ func (n *node) tendPeers(beats int) {
 		}
 	}
 	n.roster.expel()
+	// An exchange that has missed some of a zone is made again, at intervals that double.
+	again := bits.OnesCount64(n.announcedBeats.Add(1)) == 1
 	for _, p := range n.partners() {
-		if beats%max(repairBeats, len(place.members)) == 0 {
+		if beats%max(repairBeats, len(place.members)) == 0 || again && p.exchange.partial.Load() {
 			p.exchange.lapse()
 		}
 		n.startExchange(p)
