@@ -37,9 +37,16 @@ func (w *world) stored() (prompt []proto.Key, firstKeeper int) {
 	return prompt, firstKeeper
 }
 
-// findable counts the keys that host 1 finds when it asks for each alone, so that no other key's keeper can stand in.
+func (n *node) forgetRecentHolders() {
+	n.holders.mu.Lock()
+	defer n.holders.mu.Unlock()
+	n.holders.recent = nil
+}
+
+// findable counts the keys that host 1 finds when it asks for each alone, so that nobody can stand in for its keeper.
 func (w *world) findable(keys []proto.Key) (count int) {
 	for _, key := range keys {
+		w.machines[1].forgetRecentHolders()
 		count += len(w.machines[1].lookUp(false, key))
 	}
 	return count
@@ -81,6 +88,19 @@ func TestTheNextKeysKeeperStandsIn(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A decode engine looks for each chunk as it is stored, so the last has no next key.
+func TestAHandOverOutlastsTheLastChunksKeeper(t *testing.T) {
+	scene(t, func(w *world) {
+		prompt, _ := w.stored()
+		testutil.Equal(w, "hits", w.machines[1].hits(prompt...), len(prompt))
+		later := chain(1000, 20)
+		last := later[slices.IndexFunc(later, func(key proto.Key) bool { return w.keeperOf(key) > 1 })]
+		w.kill(w.keeperOf(last))
+		w.machines[0].store(last)
+		testutil.Equal(w, "hits of the last chunk", w.machines[1].hits(last), 1)
+	})
 }
 
 func TestNoticesGoRoundARelayOfAnotherRelease(t *testing.T) {
@@ -160,10 +180,38 @@ func TestRecordsCrossTheZones(t *testing.T) {
 		}
 		for _, m := range w.machines[:engines] {
 			testutil.Equal(w, "splits", len(testutil.Must(m.client.Records(w.Context(), proto.Stem{}))(w).List), engines/2)
+		}
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		for _, m := range w.machines[:engines] {
 			if m.mostOpen > len(w.machines)*3/4 {
 				w.Errorf("%s has had %d links", m.name, m.mostOpen)
 			}
 		}
+	})
+}
+
+// The other decode engine of its zone has the record by then, and neither is the prefill engine's contact.
+func TestARecordReachesAHostThatWasSilent(t *testing.T) {
+	scene(t, func(w *world) {
+		prefill := w.machines[0]
+		place := prefill.placement.Load()
+		var decodes []*machine
+		for zone := 0; len(decodes) < 2; zone++ {
+			decodes = slices.DeleteFunc(slices.Clone(w.machines), func(m *machine) bool {
+				return m.self.zone() != zone || zone == prefill.self.zone() || place.contact(zone).address == m.address
+			})
+		}
+		for _, m := range decodes[:2] {
+			testutil.Check(w, m.client.Announce(w.Context(), proto.Record{Split: "decode"}))
+		}
+		time.Sleep(time.Second)
+		decodes[0].deaf.Store(true)
+		testutil.Check(w, prefill.client.Announce(w.Context(), proto.Record{Split: "prefill"}))
+		time.Sleep(2 * time.Second)
+		decodes[0].deaf.Store(false)
+		time.Sleep(10 * time.Second)
+		testutil.Equal(w, "splits", len(testutil.Must(decodes[0].client.Records(w.Context(), proto.Stem{}))(w).List), 2)
 	})
 }
 
