@@ -45,8 +45,9 @@ class Handovers:
         tokens = 0 if progress.has_gap else progress.handed_end
         ticket = {"identity": self._identity, "tokens": tokens, "seal": _seal(progress, tokens)}
         # A proxy puts these in place of the client's parameters, and the decode engine may store too.
-        ttl = {TTL: progress.hints.ttl_seconds} if progress.hints.ttl_seconds else {}
-        return {"do_remote_prefill": True, "do_remote_decode": False, "telpher": ticket} | ttl
+        terms = {TTL: progress.hints.ttl_seconds} if progress.hints.ttl_seconds else {}
+        terms |= {"max_offload_tokens": 0} if progress.hints.stores_nothing else {}
+        return {"do_remote_prefill": True, "do_remote_decode": False, "telpher": ticket} | terms
 
     def has_ticket(self, request: Request) -> bool:
         says = self._loads and _says(request, "do_remote_prefill")

@@ -194,6 +194,14 @@ def test_what_was_not_meant_to_stay_is_not_stored(start, server, fields):
     assert stats(server.socket).chunks == 0
 
 
+def test_nor_does_the_decode_engine_store_it(start, server):
+    engine = start()
+    request = engine.add(prompt(LENGTH), limits=PREFILL | {"telpher_ttl_seconds": "1h"})
+    engine.drain()
+    start().ask(prompt(LENGTH), limits=engine.transfer_params[request.request_id])
+    assert stats(server.socket).chunks == 0
+
+
 def test_a_refusal_is_in_the_answer_the_log_and_the_counter(start, server, warnings):
     engine = start(settings={"most_pin_seconds": 60})
     wanted = ["'telpher_pin_seconds' is 61: want a number from 1 to 60", "a pin needs a prompt of 64 tokens or more"]
