@@ -14,7 +14,7 @@ from .hints import KEEP_SECONDS, Hints
 from .keys import Chain
 from .progress import Progress, Source
 
-_MOST_SESSION_KEYS = 1 << 18
+_MOST_SESSION_KEYS, _MOST_KEYS_OF_ONE = 1 << 18, 1 << 14
 # A priority is high or low beside those of so many earlier requests.
 _COMPARED_REQUESTS = 100
 # Every so many steps, the head of the queue is looked at. So many of its requests get keys each time.
@@ -24,16 +24,21 @@ _WAITING_SECONDS, _REFRESH_SECONDS = 20, 5
 
 
 class Sessions:
-    """Remembers the chunks that each session has added to the cache. The oldest sessions are forgotten."""
+    """Remembers the chunks that each session has added to the cache. The oldest of both are forgotten."""
 
     def __init__(self) -> None:
-        self._keys: OrderedDict[int, dict[bytes, None]] = OrderedDict()
+        self._keys: OrderedDict[int, OrderedDict[bytes, None]] = OrderedDict()
         self._size = 0
 
     def add(self, tenant: bytes, name: str, keys: Sequence[bytes]) -> None:
-        if own := dict.fromkeys([*self.take(tenant, name), *keys]):
-            # A client chooses the name, and so its length.
-            self._keys[hash((tenant, name))] = own
+        # A client chooses the name, and so its length.
+        own = self._keys.pop(session := hash((tenant, name)), OrderedDict())
+        self._size -= len(own)
+        own.update(dict.fromkeys(keys))
+        while len(own) > _MOST_KEYS_OF_ONE:
+            own.popitem(last=False)
+        if own:
+            self._keys[session] = own
             self._size += len(own)
         while self._size > _MOST_SESSION_KEYS:
             self._size -= len(self._keys.popitem(last=False)[1])

@@ -81,6 +81,16 @@ def test_the_oldest_sessions_are_forgotten(monkeypatch):
     assert [sessions.take(b"tenant", name) for name in "abc"] == [[b"1", b"4"], [], [b"5"]]
 
 
+def test_an_endless_session_keeps_its_latest_chunks_and_displaces_no_other(monkeypatch):
+    monkeypatch.setattr("telpher.connector.steering._MOST_SESSION_KEYS", 4)
+    monkeypatch.setattr("telpher.connector.steering._MOST_KEYS_OF_ONE", 2)
+    sessions = Sessions()
+    sessions.add(b"ann", "chat", [b"a"])
+    for key in b"123456":
+        sessions.add(b"bob", "chat", [bytes([key])])
+    assert [sessions.take(tenant, "chat") for tenant in (b"ann", b"bob")] == [[b"a"], [b"5", b"6"]]
+
+
 def test_every_log_line_names_telpher():
     lines = [
         node.args[0].value
