@@ -55,7 +55,7 @@ class Steering:
         self._errands = errands
         self._start_chain = start_chain
         self._sessions = Sessions()
-        self._ranks: deque[int] = deque(maxlen=_COMPARED_REQUESTS)
+        self._ranks: deque[tuple[bytes, int]] = deque(maxlen=_COMPARED_REQUESTS)
         self._steps = 0
         # The head of the queue at the last sweep. Those that had been there before have their chains.
         self._queued: set[Any] = set()
@@ -98,19 +98,23 @@ class Steering:
 
     def finish(self, progress: Progress, request_id: str, rank: int) -> None:
         """Takes a request that has run, and whose last stores are known. A higher rank is a higher priority."""
-        self._ranks.append(rank)
-        seconds = progress.hints.keep_seconds
-        if seconds is None and self._ranks.count(rank) < len(self._ranks):
-            usual = statistics.median_low(self._ranks)
-            seconds = None if rank == usual else KEEP_SECONDS if rank > usual else 0
         if self._errands is None:
             return
+        self._ranks.append((progress.chain.tenant, rank))
+        if (seconds := progress.hints.keep_seconds) is None:
+            seconds = self._seconds_for(progress.chain.tenant, rank)
         if seconds is not None:
             self._keep(self._errands, progress, seconds)
         if progress.hints.pin_seconds:
             self._pin(self._errands, progress, request_id)
         for errand in progress.errands:
             errand()
+
+    def _seconds_for(self, tenant: bytes, rank: int) -> float | None:
+        """Only its own tenant's priorities make one low, or a flood of urgent requests would put all others' first."""
+        if rank > statistics.median_low(other for _, other in self._ranks):
+            return KEEP_SECONDS
+        return 0 if rank < statistics.median_low(other for whose, other in self._ranks if whose == tenant) else None
 
     def _keep(self, errands: Errands, progress: Progress, seconds: float) -> None:
         chain = progress.chain

@@ -116,6 +116,16 @@ def test_one_priority_for_all_says_nothing(small):
     assert [ask(engine, 5, priority=5), ask(engine, 0, priority=5)] == [HIT, 0]
 
 
+def test_a_tenants_priorities_put_no_other_tenants_chunks_first(small):
+    engine = small()
+    flood(engine, 4, first=0)
+    for _ in range(10):
+        engine.ask(prompt(5), cache_salt="bob", priority=-1)
+    ask(engine, 4, cache_salt="ann")
+    flood(engine, 2, cache_salt="bob", priority=-1)
+    assert ask(engine, 4, cache_salt="ann") == HIT
+
+
 @pytest.mark.parametrize(("salt", "left"), [("ann", 0), ("bob", HIT)])
 def test_only_its_tenant_releases_a_session(small, salt, left):
     engine = small()
