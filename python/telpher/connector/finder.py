@@ -30,6 +30,10 @@ class Found:
     def tier(self, group: int, chunk: int) -> Tier:
         return self.tiers[group][chunk] if chunk < len(self.tiers[group]) else Tier.NONE
 
+    def leading_chunks(self) -> int:
+        """Returns the longest run from the first chunk that any group has."""
+        return max([*own, Tier.NONE].index(Tier.NONE) for own in self.tiers)
+
     def without(self, barred: Collection[Tier]) -> "Found":
         if not barred:
             return self

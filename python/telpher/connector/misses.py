@@ -11,8 +11,9 @@ REASONS = (*_SERVERS.values(), "too_short", "declined", "not_allowed", "load_fai
 
 def note_offer(progress: Progress, longest: int, most: int) -> None:
     """Takes how far a hit could reach in this engine, and how far it may for this request. Only one try counts."""
-    if not progress.was_admitted and (hit := progress.hit):
-        progress.outcome = Outcome(hit.end, hit.end - hit.start, _reason(progress, longest, most))
+    if not progress.was_admitted and (hit := progress.hit) and (found := progress.found):
+        cached = max(hit.end, found.leading_chunks() * progress.geometry.chunk_tokens)
+        progress.outcome = Outcome(cached, hit.end - hit.start, _reason(progress, longest, most))
 
 
 def _reason(progress: Progress, longest: int, most: int) -> str:

@@ -32,8 +32,8 @@ class Source(NamedTuple):
 class Outcome(NamedTuple):
     """What a request found when it was first admitted."""
 
-    # So many of its tokens came from any cache, and so many of those from Telpher.
-    reused: int = 0
+    # So many of its tokens were in some cache, and so many came from Telpher.
+    cached: int = 0
     loaded: int = 0
     # Why no more did, unless less than a chunk was left.
     miss: str = ""

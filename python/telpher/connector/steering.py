@@ -120,7 +120,7 @@ class Steering:
         chain = progress.chain
         keys = [*chain.keys, *map(chain.last_key, sorted(progress.short_ends)[-1:])]
         # What it has found in a cache may be shared with others.
-        own = keys[progress.outcome.reused // progress.geometry.chunk_tokens :]
+        own = keys[progress.outcome.cached // progress.geometry.chunk_tokens :]
         for name in progress.hints.sessions:
             if seconds:
                 self._sessions.add(chain.tenant, name, own)

@@ -135,10 +135,11 @@ def test_only_its_tenant_releases_a_session(small, salt, left):
     assert ask(engine, 0, cache_salt="ann") == left
 
 
-def test_the_end_of_a_session_spares_what_it_shared(small):
+@pytest.mark.parametrize("loaded", [HIT, 0])
+def test_the_end_of_a_session_spares_what_it_shared(small, loaded):
     engine = small()
     flood(engine, 5, first=0)
-    assert ask(engine, 4, session_id="chat", limits={"telpher_keep_seconds": 0}) == HIT
+    assert ask(engine, 4, session_id="chat", limits={"telpher_keep_seconds": 0, "max_load_tokens": loaded}) == loaded
     flood(engine, 2)
     assert ask(engine, 4) == HIT
 
