@@ -131,11 +131,16 @@ class Steering:
 
     def _pin(self, errands: Errands, progress: Progress, request_id: str) -> None:
         size = progress.geometry.chunk_tokens
-        if chunks := progress.chunks_until(min(progress.prompt_end // size, len(progress.chain.keys)) * size):
+        whole = min(progress.prompt_end // size, len(progress.chain.keys))
+        # Pins of chunks that never come would fill the server's table, and count for nothing against a quota.
+        found = progress.found.leading_chunks() if progress.found else 0
+        stored = max(found, progress.next_chunk, progress.loaded.stop // size)
+        if chunks := progress.chunks_until(min(whole, stored) * size):
             pin = Pin(request_id, progress.chain.tenant, chunks, progress.hints.pin_seconds)
             progress.errands.append(partial(errands.pin, pin))
         else:
-            progress.hints.refusals.append(refusal := f"a pin needs a prompt of {size} tokens or more")
+            refusal = "a pin needs a stored prompt" if whole else f"a pin needs a prompt of {size} tokens or more"
+            progress.hints.refusals.append(refusal)
             errands.refuse(request_id, refusal)
 
     def close(self) -> None:

@@ -167,6 +167,16 @@ def test_a_pin_stays_within_the_tenants_quota(small, server, warnings):
     assert engine.counts["refused_hints"] == 1
 
 
+def test_a_pin_takes_only_what_is_stored(start, server):
+    def pins(seed, stored):
+        answer = report(engine, seed, telpher_pin_seconds=600, max_offload_tokens=stored, telpher_explain=True)
+        return sum(row["pins"] for row in status(server.socket)["tenants"]), answer["refused"]
+
+    start().ask(prompt(LENGTH, 2))
+    engine = start()
+    assert [pins(0, 0), pins(1, 64), pins(2, 0)] == [(0, ["a pin needs a stored prompt"]), (1, []), (4, [])]
+
+
 @pytest.mark.parametrize("layers", [(FULL, FULL), (FULL, SHORT_WINDOW)], ids=["full", "window"])
 def test_a_prefetch_starts_before_the_request_is_scheduled(start, server, layers):
     start(layers=layers).ask(prompt(LENGTH), cache_salt="ann")
