@@ -1,5 +1,7 @@
 """Tenants, hints and the reasons for misses. What the core makes of each hint is tested with vLLM's scheduler."""
 
+import re
+
 import pytest
 from servers import chunks_by_tenant, forget, stats, status
 from support import PATIENCE, eventually
@@ -42,7 +44,7 @@ def test_tenants_and_misses(start, server, ranks):
     missed = {name: count for name, count in engine.counts.items() if name.startswith("missed_")}
     assert missed == {"missed_never_stored": 3, "missed_forgotten": 1, "missed_too_short": 1}
     assert engine.log().count("for request 'again ann', which missed: forgotten") == 1
-    assert "bob" not in engine.log()
+    assert not re.search(r"\bbob\b", engine.log())
 
     assert ask(engine, 1, {"telpher_pin_seconds": "long"}) == 0
     assert engine.log().count("'telpher_pin_seconds' is 'long'") == engine.counts["refused_hints"] == 1

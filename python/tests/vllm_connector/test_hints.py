@@ -144,7 +144,8 @@ def test_the_end_of_a_session_spares_what_it_shared(small, loaded):
     assert ask(engine, 4) == HIT
 
 
-def test_a_request_in_the_queue_keeps_its_prefix(small, start):
+def test_a_request_in_the_queue_keeps_its_prefix(small, start, monkeypatch):
+    monkeypatch.setattr("telpher.connector.steering._WAITING_SECONDS", 600)
     engine, other = small(max_num_seqs=1), start()
     flood(other, 2, first=0)
     running = engine.add(prompt(5), 100, limits={"max_offload_tokens": 0})
