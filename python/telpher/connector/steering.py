@@ -14,7 +14,7 @@ from .hints import KEEP_SECONDS, Hints
 from .keys import Chain
 from .progress import Progress, Source
 
-_MOST_SESSION_KEYS = 1 << 18
+_MOST_SESSION_KEYS, _MOST_KEYS_OF_ONE = 1 << 18, 1 << 14
 # A priority is high or low beside those of so many earlier requests.
 _COMPARED_REQUESTS = 100
 # Every so many steps, the head of the queue is looked at. So many of its requests get keys each time.
@@ -24,16 +24,21 @@ _WAITING_SECONDS, _REFRESH_SECONDS = 20, 5
 
 
 class Sessions:
-    """Remembers the chunks that each session has added to the cache. The oldest sessions are forgotten."""
+    """Remembers the chunks that each session has added to the cache. The oldest of both are forgotten."""
 
     def __init__(self) -> None:
-        self._keys: OrderedDict[int, dict[bytes, None]] = OrderedDict()
+        self._keys: OrderedDict[int, OrderedDict[bytes, None]] = OrderedDict()
         self._size = 0
 
     def add(self, tenant: bytes, name: str, keys: Sequence[bytes]) -> None:
-        if own := dict.fromkeys([*self.take(tenant, name), *keys]):
-            # A client chooses the name, and so its length.
-            self._keys[hash((tenant, name))] = own
+        # A client chooses the name, and so its length.
+        own = self._keys.pop(session := hash((tenant, name)), OrderedDict())
+        self._size -= len(own)
+        own.update(dict.fromkeys(keys))
+        while len(own) > _MOST_KEYS_OF_ONE:
+            own.popitem(last=False)
+        if own:
+            self._keys[session] = own
             self._size += len(own)
         while self._size > _MOST_SESSION_KEYS:
             self._size -= len(self._keys.popitem(last=False)[1])
@@ -50,7 +55,7 @@ class Steering:
         self._errands = errands
         self._start_chain = start_chain
         self._sessions = Sessions()
-        self._ranks: deque[int] = deque(maxlen=_COMPARED_REQUESTS)
+        self._ranks: deque[tuple[bytes, int]] = deque(maxlen=_COMPARED_REQUESTS)
         self._steps = 0
         # The head of the queue at the last sweep. Those that had been there before have their chains.
         self._queued: set[Any] = set()
@@ -93,13 +98,11 @@ class Steering:
 
     def finish(self, progress: Progress, request_id: str, rank: int) -> None:
         """Takes a request that has run, and whose last stores are known. A higher rank is a higher priority."""
-        self._ranks.append(rank)
-        seconds = progress.hints.keep_seconds
-        if seconds is None and self._ranks.count(rank) < len(self._ranks):
-            usual = statistics.median_low(self._ranks)
-            seconds = None if rank == usual else KEEP_SECONDS if rank > usual else 0
         if self._errands is None:
             return
+        self._ranks.append((progress.chain.tenant, rank))
+        if (seconds := progress.hints.keep_seconds) is None:
+            seconds = self._seconds_for(progress.chain.tenant, rank)
         if seconds is not None:
             self._keep(self._errands, progress, seconds)
         if progress.hints.pin_seconds:
@@ -107,11 +110,17 @@ class Steering:
         for errand in progress.errands:
             errand()
 
+    def _seconds_for(self, tenant: bytes, rank: int) -> float | None:
+        """Only its own tenant's priorities make one low, or a flood of urgent requests would put all others' first."""
+        if rank > statistics.median_low(other for _, other in self._ranks):
+            return KEEP_SECONDS
+        return 0 if rank < statistics.median_low(other for whose, other in self._ranks if whose == tenant) else None
+
     def _keep(self, errands: Errands, progress: Progress, seconds: float) -> None:
         chain = progress.chain
         keys = [*chain.keys, *map(chain.last_key, sorted(progress.short_ends)[-1:])]
         # What it has found in a cache may be shared with others.
-        own = keys[progress.outcome.reused // progress.geometry.chunk_tokens :]
+        own = keys[progress.outcome.cached // progress.geometry.chunk_tokens :]
         for name in progress.hints.sessions:
             if seconds:
                 self._sessions.add(chain.tenant, name, own)
@@ -122,11 +131,16 @@ class Steering:
 
     def _pin(self, errands: Errands, progress: Progress, request_id: str) -> None:
         size = progress.geometry.chunk_tokens
-        if chunks := progress.chunks_until(min(progress.prompt_end // size, len(progress.chain.keys)) * size):
+        whole = min(progress.prompt_end // size, len(progress.chain.keys))
+        # Pins of chunks that never come would fill the server's table, and count for nothing against a quota.
+        found = progress.found.leading_chunks() if progress.found else 0
+        stored = max(found, progress.next_chunk, progress.loaded.stop // size)
+        if chunks := progress.chunks_until(min(whole, stored) * size):
             pin = Pin(request_id, progress.chain.tenant, chunks, progress.hints.pin_seconds)
             progress.errands.append(partial(errands.pin, pin))
         else:
-            progress.hints.refusals.append(refusal := f"a pin needs a prompt of {size} tokens or more")
+            refusal = "a pin needs a stored prompt" if whole else f"a pin needs a prompt of {size} tokens or more"
+            progress.hints.refusals.append(refusal)
             errands.refuse(request_id, refusal)
 
     def close(self) -> None:

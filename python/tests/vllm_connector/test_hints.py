@@ -116,6 +116,16 @@ def test_one_priority_for_all_says_nothing(small):
     assert [ask(engine, 5, priority=5), ask(engine, 0, priority=5)] == [HIT, 0]
 
 
+def test_a_tenants_priorities_put_no_other_tenants_chunks_first(small):
+    engine = small()
+    flood(engine, 4, first=0)
+    for _ in range(10):
+        engine.ask(prompt(5), cache_salt="bob", priority=-1)
+    ask(engine, 4, cache_salt="ann")
+    flood(engine, 2, cache_salt="bob", priority=-1)
+    assert ask(engine, 4, cache_salt="ann") == HIT
+
+
 @pytest.mark.parametrize(("salt", "left"), [("ann", 0), ("bob", HIT)])
 def test_only_its_tenant_releases_a_session(small, salt, left):
     engine = small()
@@ -125,15 +135,17 @@ def test_only_its_tenant_releases_a_session(small, salt, left):
     assert ask(engine, 0, cache_salt="ann") == left
 
 
-def test_the_end_of_a_session_spares_what_it_shared(small):
+@pytest.mark.parametrize("loaded", [HIT, 0])
+def test_the_end_of_a_session_spares_what_it_shared(small, loaded):
     engine = small()
     flood(engine, 5, first=0)
-    assert ask(engine, 4, session_id="chat", limits={"telpher_keep_seconds": 0}) == HIT
+    assert ask(engine, 4, session_id="chat", limits={"telpher_keep_seconds": 0, "max_load_tokens": loaded}) == loaded
     flood(engine, 2)
     assert ask(engine, 4) == HIT
 
 
-def test_a_request_in_the_queue_keeps_its_prefix(small, start):
+def test_a_request_in_the_queue_keeps_its_prefix(small, start, monkeypatch):
+    monkeypatch.setattr("telpher.connector.steering._WAITING_SECONDS", 600)
     engine, other = small(max_num_seqs=1), start()
     flood(other, 2, first=0)
     running = engine.add(prompt(5), 100, limits={"max_offload_tokens": 0})
@@ -154,6 +166,16 @@ def test_a_pin_stays_within_the_tenants_quota(small, server, warnings):
     [warning] = warnings
     assert "half its quota" in warning
     assert engine.counts["refused_hints"] == 1
+
+
+def test_a_pin_takes_only_what_is_stored(start, server):
+    def pins(seed, stored):
+        answer = report(engine, seed, telpher_pin_seconds=600, max_offload_tokens=stored, telpher_explain=True)
+        return sum(row["pins"] for row in status(server.socket)["tenants"]), answer["refused"]
+
+    start().ask(prompt(LENGTH, 2))
+    engine = start()
+    assert [pins(0, 0), pins(1, 64), pins(2, 0)] == [(0, ["a pin needs a stored prompt"]), (1, []), (4, [])]
 
 
 @pytest.mark.parametrize("layers", [(FULL, FULL), (FULL, SHORT_WINDOW)], ids=["full", "window"])
@@ -191,6 +213,14 @@ def test_a_time_to_live_goes_on_to_the_decode_engine(start):
 )
 def test_what_was_not_meant_to_stay_is_not_stored(start, server, fields):
     start().ask(prompt(LENGTH), **fields)
+    assert stats(server.socket).chunks == 0
+
+
+def test_nor_does_the_decode_engine_store_it(start, server):
+    engine = start()
+    request = engine.add(prompt(LENGTH), limits=PREFILL | {"telpher_ttl_seconds": "1h"})
+    engine.drain()
+    start().ask(prompt(LENGTH), limits=engine.transfer_params[request.request_id])
     assert stats(server.socket).chunks == 0
 
 
