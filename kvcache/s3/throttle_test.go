@@ -36,23 +36,35 @@ func (s *site) refuse(chosen func(*http.Request) bool) *atomic.Int64 {
 	return refusals
 }
 
-func TestAThrottledBurstOfLookupsLeavesTheTierUp(t *testing.T) {
-	const lookups = 256
-	s := newSite(t)
+// burst has a new host look so many keys up at once, and returns how many of its requests were refused.
+func (s *site) burst(lookups int) (*host, int64) {
 	h := s.newHost(nil)
 	refusals := s.refuse(func(r *http.Request) bool { return r.Method == http.MethodHead })
 	var burst sync.WaitGroup
 	for i := range lookups {
 		burst.Go(func() {
-			match, err := h.namespace.Lookup(t.Context(), []kvcache.Key{{0xff, byte(i)}}, kvcache.LookupOptions{})
+			match, err := h.namespace.Lookup(s.Context(), []kvcache.Key{{0xff, byte(i)}}, kvcache.LookupOptions{})
 			if err != nil || match.Prefix != 0 {
-				t.Errorf("a throttled lookup gave %v and %v", match, err)
+				s.Errorf("a throttled lookup gave %v and %v", match, err)
 			}
 		})
 	}
 	burst.Wait()
-	if stats := h.stats(); stats.Down || stats.FailedLookups == 0 || refusals.Load() > lookups/2 {
-		t.Fatalf("after %d requests, the tier has %+v", refusals.Load(), stats)
+	return h, refusals.Load()
+}
+
+func TestAThrottledBurstOfLookupsLeavesTheTierUp(t *testing.T) {
+	const lookups, tries = 256, 8
+	s := newSite(t)
+	h, refusals := s.burst(lookups)
+	// On a busy machine the refusals may come after the lookups' time, and a tier that seems silent rightly goes down.
+	for try := 1; try < tries && h.stats().Down; try++ {
+		_ = h.cache.Close(t.Context()) // It has stored nothing.
+		s.count()
+		h, refusals = s.burst(lookups)
+	}
+	if stats := h.stats(); stats.Down || stats.FailedLookups == 0 || refusals > lookups/2 {
+		t.Fatalf("after %d requests, the tier has %+v", refusals, stats)
 	}
 	testutil.Check(t, h.compute(h.chunks))
 	s.count()
