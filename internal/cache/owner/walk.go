@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -21,8 +20,6 @@ const (
 	walkers = 16
 	// A walk goes on past so many parts that fail.
 	maxWalkFailures = 64
-	// sampledHeaders is how many of each identity in a tier are read for their label.
-	sampledHeaders = 32
 )
 
 // walk calls visit, outside and on several tasks, for each part of a tier that a selection covers.
@@ -145,21 +142,12 @@ func (o *Owner) resolve(ctx context.Context, of proto.Selection, failed func(*op
 	if of.Model == "" {
 		return of
 	}
-	whole := true
-	of = o.search(ctx, o.resolveKnown(of), sampledHeaders, func(t *openTier, err error) { whole = false; failed(t, err) })
-	if len(of.Stems) == 0 && whole {
-		of = o.search(ctx, of, math.MaxInt, failed) // A label of the past may be on only a few chunks.
-	}
-	return of
-}
-
-// search reads so many headers of each identity in each tier.
-func (o *Owner) search(ctx context.Context, of proto.Selection, headers int, failed func(*openTier, error)) proto.Selection {
+	of = o.resolveKnown(of)
 	for _, t := range o.tiers.all {
 		if _, walks := t.Tier.(tier.Walker); !walks {
 			continue
 		}
-		err, search := t.failure, &modelSearch{tier: t, model: of.Model, stems: slices.Clone(of.Stems), headers: headers, met: map[proto.Stem]int{}}
+		err, search := t.failure, &modelSearch{tier: t, model: of.Model, stems: slices.Clone(of.Stems), met: map[proto.Stem]bool{}}
 		if t.state != down {
 			err = o.attempt(ctx, t, func(op *operation) error {
 				return t.walk(op, proto.Selection{Tenant: of.Tenant}, func(file tier.Stored) error { return search.visit(op, file.Part) })
@@ -177,26 +165,24 @@ func (o *Owner) search(ctx context.Context, of proto.Selection, headers int, fai
 
 // A modelSearch finds a model's identities in one tier. It needs only its own mutex.
 type modelSearch struct {
-	tier    *openTier
-	model   string
-	headers int
+	tier  *openTier
+	model string
 
 	mu    sync.Mutex
 	stems []proto.Stem
-	// met counts the chunks of each.
-	met map[proto.Stem]int
+	met   map[proto.Stem]bool
 }
 
-// visit reads an identity's records once, and its chunks' headers until one matches: any of them may have another label.
+// visit reads an identity's records once, and a header of each of its chunks until one matches: any of them may have another label.
 func (s *modelSearch) visit(op *operation, part proto.Part) (err error) {
 	stem, named := part.Shelf.Namespace.Stem(), false
 	s.mu.Lock()
 	found, met := slices.Contains(s.stems, stem), s.met[stem]
-	s.met[stem] += count(met == 0 || part.Rank == 0)
-	if s.mu.Unlock(); found || met > 0 && part.Rank > 0 || met >= s.headers {
+	s.met[stem] = true
+	if s.mu.Unlock(); found || met && part.Rank > 0 {
 		return nil
 	}
-	if met == 0 && s.tier.recorder != nil {
+	if !met && s.tier.recorder != nil {
 		named, err = s.inRecords(op, stem)
 	}
 	if !named {

@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"context"
 	"slices"
 	"strings"
 	"testing"
@@ -133,28 +132,5 @@ func TestADriveThatReturnsCatchesUp(t *testing.T) {
 		a.mend()
 		a.soon(stall/2, "the drive", func() bool { return a.stats().DirsDown+a.stats().DirsIndexing == 0 })
 		testutil.Equal(t, "its chunks", a.tiers(gone), "nn")
-	})
-}
-
-func TestErasingAModelReadsFewHeadersOfOthers(t *testing.T) {
-	play(t, func(s scene) {
-		a := s.open(owner.Config{}, newDisk())
-		other := prompt{namespace: 1, ranks: 1, name: 1, chunks: 100, partBytes: 4 * KiB}
-		testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: chunks(1, 2).parts(), label: "llama"})))
-		a.keep(other)
-		a.reopen()
-		reads := 0
-		a.intercept = func(_ *process, c *vfs.Call) error {
-			if calls(vfs.OpRead, ".kv")(c) {
-				reads++
-			}
-			return nil
-		}
-		var erased proto.Erased
-		s.in(a.run.process, func() {
-			erased = testutil.Must(a.run.owner.Forget(context.Background(), proto.Erasure{Selection: proto.Selection{Model: "llama"}}))(t)
-		})
-		testutil.Equal(t, "chunks", erased.Chunks, 2)
-		testutil.Equal(t, "no more than a sample is read", reads <= 34, true)
 	})
 }

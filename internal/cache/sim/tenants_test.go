@@ -248,6 +248,21 @@ func TestAModelIsErasedByAnyOfItsNames(t *testing.T) {
 	}
 }
 
+func TestALabelOnOneChunkNamesAModelThatIsFoundElsewhereToo(t *testing.T) {
+	play(t, func(s scene) {
+		a := s.open(owner.Config{}, newDisk())
+		testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: chunks(1, 1).parts(), label: "llama"})))
+		for namespace := range byte(3) {
+			renamed := prompt{namespace: 1 + namespace, ranks: 1, name: 1, chunks: 200, partBytes: 4 * KiB}
+			testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: renamed.parts()[:1], label: "llama"})))
+			testutil.Check(t, a.flush())
+			testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: renamed.parts()[1:], label: "renamed"})))
+			testutil.Check(t, a.flush())
+		}
+		testutil.Equal(t, "chunks", a.reopen().erase(proto.Erasure{Selection: proto.Selection{Model: "llama"}}).Chunks, 601)
+	})
+}
+
 func TestATimeToLive(t *testing.T) {
 	play(t, func(s scene) {
 		a, b := s.everyTier(owner.Config{Quotas: map[proto.Tenant]proto.Quota{bob: {TTL: 2 * time.Minute}}})
