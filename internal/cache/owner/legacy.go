@@ -107,7 +107,7 @@ func (o *Owner) Bequeath(ctx context.Context) *Legacy {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	legacy := &Legacy{Arena: o.arena, Estate: Estate{Labels: map[proto.Stem]string{}, Pins: o.pins.list(), Ties: o.config.ties.All(), Tombstones: o.tombstones.known}}
+	legacy := &Legacy{Arena: o.arena, Estate: Estate{Labels: map[proto.Stem]string{}, Pins: o.pins.list(), Ties: o.config.ties.All(), Tombstones: o.tombstones.obeyed()}}
 	for _, id := range o.identities.sorted() {
 		legacy.Labels[id.namespace.Stem()] = id.name()
 		for _, r := range id.records {

@@ -20,6 +20,8 @@ type tombstones struct {
 	owner *Owner
 	// known are those of the erasures that have at least begun here. Its items never change in place.
 	known []proto.Tombstone
+	// unfinished are those among them that are being obeyed.
+	unfinished plots
 }
 
 // plots is a set of them, with the time of each one's tombstone.
@@ -47,6 +49,11 @@ func beyond(have, others []proto.Tombstone) []proto.Tombstone {
 
 func (s *tombstones) learn(list []proto.Tombstone) {
 	s.known, _ = proto.Latest(slices.Concat(s.known, list))
+}
+
+// obeyed returns those that hold for the arena. A successor has to hear the others afresh.
+func (s *tombstones) obeyed() []proto.Tombstone {
+	return slices.DeleteFunc(slices.Clone(s.known), func(t proto.Tombstone) bool { return s.unfinished[t.Plot] != 0 })
 }
 
 // make returns those of an erasure that begins now. A peer's have to be later than those of the host that has asked it.
@@ -157,7 +164,10 @@ func (s *tombstones) obey(found []proto.Tombstone) error {
 		return err
 	}
 	s.learn(news)
-	f.erase(o.life)
+	s.unfinished = f.plots
+	if f.erase(o.life); o.life.Err() == nil {
+		s.unfinished = nil
+	}
 	o.erasures.finish(f)
 	f.mark(o.life, news)
 	if f.report.Chunks > 0 {

@@ -134,3 +134,22 @@ func TestADriveThatReturnsCatchesUp(t *testing.T) {
 		testutil.Equal(t, "its chunks", a.tiers(gone), "nn")
 	})
 }
+
+func TestAReplacementCompletesAnotherHostsErasure(t *testing.T) {
+	play(t, func(s scene) {
+		a, b := s.twoHosts(false)
+		gone := chunks(1, 1).of(alice)
+		s.sleep(stall / 2)
+		// An erasure waits for a write that is under way.
+		_, release := b.block(calls(vfs.OpWrite, b.mounts[2].dir()))
+		b.store(gone)
+		s.sleep(time.Second)
+		a.erase(byTenant(alice))
+		b.soon(stall, "its bar", func() bool { return b.tiers(gone) == "n" })
+		testutil.Equal(t, "it has yet to erase", b.stats().RAMBytes > 0, true)
+		b.bequeath()
+		release()
+		testutil.Check(t, b.start())
+		testutil.Equal(t, "its chunks", b.tiers(gone), "n")
+	})
+}
