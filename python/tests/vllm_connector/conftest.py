@@ -102,9 +102,17 @@ def start_real(server):
 @pytest.fixture
 def warnings(monkeypatch):
     """The connector's warnings so far."""
-    from telpher.vllm._log import logger
+    from telpher.connector import log
+    from telpher.vllm import _log
 
-    lines, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    monkeypatch.setattr(logger, "handlers", [handler])
+    lines = []
+
+    def note(record):
+        if record.levelno >= logging.WARNING:
+            lines.append(record.getMessage())
+        return True
+
+    # Not a handler: a process's first engine configures logging, which takes those off all of vLLM's loggers.
+    for logger in log.logger, _log.logger:
+        monkeypatch.setattr(logger, "filters", [note])
     return lines
