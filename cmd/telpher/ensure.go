@@ -14,7 +14,7 @@ import (
 )
 
 // ensureCommand is how a connector gets a server that outlives its engine. Its output is lines of JSON for the
-// engine's log, and then the server's process, or 0.
+// engine's log, and then the server's process, or 0. The server counts as used until a line of input, or its end.
 type ensureCommand struct {
 	Serve   serveCommand `embed:""`
 	Restart bool         `help:"Leave a server that runs as it is."`
@@ -33,6 +33,11 @@ func (c *ensureCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	if err := s.Start(ctx); err != nil {
 		return err
 	}
-	_, err = fmt.Println(s.PID)
-	return err
+	defer s.Leave()
+	if _, err := fmt.Println(s.PID); err != nil {
+		return err
+	}
+	_ = os.Stdout.Close()
+	_, _ = os.Stdin.Read(make([]byte, 1)) // An engine that has ended says nothing.
+	return nil
 }

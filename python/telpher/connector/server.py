@@ -1,5 +1,6 @@
 """Finds the host's `telpher serve` for some directories, starts it if there is none, and keeps it running."""
 
+import fcntl
 import hashlib
 import json
 import logging
@@ -54,6 +55,8 @@ def connect(settings: Settings) -> Cache:
     if settings.server is None and socket in _ensured:
         _keepers[cache] = closed = threading.Event()
         weakref.finalize(cache, closed.set)
+        if use := _uses.pop(socket, None):
+            _connected_uses[cache] = use
         threading.Thread(target=_keep, args=(socket, closed), name="telpher-keeper", daemon=True).start()
     return cache
 
@@ -66,6 +69,8 @@ def disconnect(cache: Cache) -> None:
         cache.close()
     except Error as error:
         logger.warning("Telpher could not keep every chunk: %s", error)
+    if use := _connected_uses.pop(cache, None):
+        use.end()
 
 
 class Lookout:
@@ -98,6 +103,15 @@ class Lookout:
         self._closed.set()
 
 
+class _Use:
+    """Tells engines that start of one that has yet to connect, or to reconnect. They would take its server for idle."""
+
+    def __init__(self, socket: Path) -> None:
+        descriptor = os.open(socket.with_suffix(".users"), os.O_RDONLY | os.O_CREAT, 0o600)
+        self.end = weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
 class _Server(NamedTuple):
     """How a server was started, and its process if that can be seen."""
 
@@ -107,23 +121,29 @@ class _Server(NamedTuple):
     folder: str
     process: psutil.Process | None = None
 
-    def ensure(self, *flags: str) -> "_Server":
-        """Returns the one that runs afterwards, which may be another's."""
+    def ensure(self, *flags: str, to_use: Path | None = None) -> "_Server":
+        """Returns the one that runs afterwards, which may be another's. to_use is the socket, at an engine's start."""
         program = self.program if os.access(self.program, os.X_OK) else command_path()
-        done = subprocess.run(
+        with subprocess.Popen(
             [program, "ensure", *self.flags, *flags],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="replace",
             env=self.variables,
             cwd=self.folder if os.access(self.folder, os.X_OK) else "/",
-        )
-        if done.returncode:
-            raise UnavailableError(f"Telpher's server did not start: {done.stderr.strip().removeprefix('telpher: ')}")
-        *lines, pid = done.stdout.splitlines()
+        ) as command:
+            assert command.stdout
+            # It uses the server until it is answered, which leaves no gap.
+            if (said := command.stdout.read()).rstrip()[-1:].isdigit() and to_use:
+                _uses[to_use] = _Use(to_use)
+            complaints = command.communicate("\n")[1]
+        if command.returncode:
+            raise UnavailableError(f"Telpher's server did not start: {complaints.strip().removeprefix('telpher: ')}")
+        *lines, pid = said.splitlines()
         for record in map(json.loads, lines):
             logger.log(logging.INFO if record["level"] == "INFO" else logging.WARNING, "%s", record["msg"])
-        for line in done.stderr.splitlines():
+        for line in complaints.splitlines():
             warn_once("Telpher's server says: %s", line.removeprefix("telpher: warning: "))
         with suppress(psutil.Error, ValueError):
             process = psutil.Process(int(pid))
@@ -141,6 +161,8 @@ class _Server(NamedTuple):
 
 _ensured: dict[Path, _Server] = {}
 _keepers: weakref.WeakKeyDictionary[Cache, threading.Event] = weakref.WeakKeyDictionary()
+_uses: dict[Path, _Use] = {}
+_connected_uses: weakref.WeakKeyDictionary[Cache, _Use] = weakref.WeakKeyDictionary()
 
 
 def ensure_server(settings: Settings) -> None:
@@ -155,7 +177,7 @@ def ensure_server(settings: Settings) -> None:
     values += [("dir", folder.as_uri()) for folder in settings.dir] + [("s3", settings.s3)]
     flags = [f"--{name}={value}" for name, value in values if value is not None]
     variables = {name: value for name, value in os.environ.items() if name != "TELPHER_DIR"}
-    _ensured[socket] = _Server(str(command_path()), flags, variables, os.curdir).ensure()
+    _ensured[socket] = _Server(str(command_path()), flags, variables, os.curdir).ensure(to_use=socket)
     log, pid = socket.with_suffix(".log"), socket.with_suffix(".pid")
     logger.info("Telpher's server logs to %s. To stop it after the engines: kill $(cat %s)", log, pid)
 

@@ -63,7 +63,9 @@ class Engine:
         self.settings = read_settings({"dir": folders, "ram": "32MiB"} | settings, 1)
         self.socket = socket_path(self.settings)
         ensure_server(self.settings)
+        threads = set(threading.enumerate())
         self.cache = connect(self.settings)
+        [self._keeper] = [thread for thread in set(threading.enumerate()) - threads if thread.name == "telpher-keeper"]
         self.pages = random_pages()
         self.namespace, self.worker = attach(self.cache, self.pages)
 
@@ -84,8 +86,13 @@ class Engine:
     def hits(self):
         return self.namespace.lookup(keys(4)).prefix == 4
 
-    def close(self, others=0):
+    def disconnect(self):
         disconnect(self.cache)
+        # It may be starting a server.
+        eventually(lambda: not self._keeper.is_alive())
+
+    def close(self, others=0):
+        self.disconnect()
         eventually(lambda: status(self.socket)["clients"] == others)
 
 
@@ -103,7 +110,7 @@ def start(cache_dir):
 
     yield start
     for engine in engines:
-        disconnect(engine.cache)
+        engine.disconnect()
     for engine in engines:
         stop_at(engine.socket)
 
@@ -118,9 +125,10 @@ def test_a_killed_server_comes_back(start, caplog):
     engine = start()
     engine.store()
     for _ in range(2):
+        caplog.clear()
         kill(engine)
         eventually(engine.hits)
-    eventually(lambda: caplog.text.count(f"Telpher's server at {engine.socket} had ended") == 2)
+        eventually(lambda: f"Telpher's server at {engine.socket} had ended" in caplog.text)
 
 
 def test_a_server_comes_back_as_its_successor_was(start, cache_dir):
@@ -128,7 +136,7 @@ def test_a_server_comes_back_as_its_successor_was(start, cache_dir):
     command = [telpher.command_path(), "serve", "--replace", "--socket", engine.socket, "--dir", cache_dir.name]
     with subprocess.Popen([*command, "--ram", "48MiB"], cwd=cache_dir.parent, env={"TELPHER_CAPACITY": "9MiB"}) as new:
         try:
-            eventually(lambda: module._ensured[engine.socket].process.pid == new.pid)
+            eventually(lambda: module._ensured[engine.socket].process == psutil.Process(new.pid))
             assert engine.pid == new.pid
         finally:
             new.kill()
@@ -143,7 +151,6 @@ def test_a_stopped_server_comes_back_only_for_an_engine_that_stays(start, monkey
     os.kill(pid, signal.SIGTERM)
     eventually(lambda: has_ended(pid) and answers(engine.socket))
     engine.close()
-    eventually(lambda: "telpher-keeper" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_an_engine_starts_after_a_cleaner(start):
@@ -180,6 +187,20 @@ def test_settings_that_an_engine_leaves_out_stay_while_others_run(start, monkeyp
     assert "TELPHER_TTL" not in psutil.Process(start(ram="64MiB").pid).environ()
 
 
+def test_settings_stay_for_an_engine_that_has_yet_to_connect(start, cache_dir, monkeypatch):
+    monkeypatch.setenv("TELPHER_TTL", "1h")
+    ensure_server(read_settings({"dir": cache_dir, "ram": "32MiB"}, 1))
+    monkeypatch.delenv("TELPHER_TTL")
+    assert psutil.Process(start().pid).environ()["TELPHER_TTL"] == "1h"
+
+
+def test_an_engine_does_not_go_without_its_quotas(start, monkeypatch):
+    start()
+    monkeypatch.setenv("TELPHER_QUOTA", "tenant=a,ttl=1h")
+    with pytest.raises(telpher.UnavailableError):
+        start(ram="1PiB")
+
+
 def test_sizes_that_cannot_be_had_leave_the_running_server(start, caplog):
     start()
     assert start(ram="1PiB").sizes()[0] == 32
@@ -200,7 +221,7 @@ def test_a_directory_that_another_engine_has_or_had(start, cache_dir, tmp_path, 
     second = start(folders)
     assert f"goes without the directory {cache_dir}, since the server at {first.socket} has it" in caplog.text
     assert (first.hits(), second.hits()) == (True, False)
-    disconnect(second.cache)
+    second.close()
     first.close()
     eventually(start(folders).hits)
     assert not first.socket.exists()
@@ -221,6 +242,18 @@ def test_an_engine_starts_beside_a_server_that_is_stuck(start, cache_dir, caplog
     finally:
         os.kill(pid, signal.SIGCONT)
     assert "does not answer" in caplog.text
+
+
+def test_an_engine_does_not_leave_its_key_to_a_server_that_is_stuck(start, monkeypatch, tmp_path):
+    pid = start().pid
+    (key := tmp_path / "key").write_text("ab" * 32)
+    monkeypatch.setenv("TELPHER_KEY_FILE", str(key))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(telpher.UnavailableError, match="cannot be given this engine's key-file"):
+            start()
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_run_takes_over_from_the_server_that_an_engine_left(start, cache_dir, tmp_path):

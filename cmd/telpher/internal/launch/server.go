@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,6 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -108,7 +108,7 @@ func (s *Server) start(ctx context.Context) error {
 		case found.isOfAnotherRelease() && found.known && !s.Restarts:
 			stop(found.pid, "is of another release")
 		case !found.isAbsent():
-			return obstacle{found.problem}
+			return cmp.Or[error](s.checkSafeguards(found, found.problem), obstacle{found.problem})
 		case s.taken():
 		case s.Shareable && len(s.strays()) > 0:
 			if time.Since(began) > returnTime {
@@ -129,6 +129,14 @@ func (s *Server) start(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+// checkSafeguards is for a server that cannot be replaced, and that the engine would use all the same.
+func (s *Server) checkSafeguards(found sighting, cause error) error {
+	if names := s.Settings.unguarded(found.settings); len(names) > 0 && !s.Restarts {
+		return fmt.Errorf("the server at %s cannot be given this engine's %s, so stop it, or name it as the engine's server: %w", s.Socket, asFlags(names), cause)
+	}
+	return nil
 }
 
 func (s *Server) startAfresh(ctx context.Context) error {
@@ -165,18 +173,19 @@ func (s *Server) join(ctx context.Context, found sighting) error {
 	}
 	if len(changes) == 0 {
 		if !found.known && !s.Restarts {
+			if err := s.checkSafeguards(found, errors.New("its process cannot be seen from here")); err != nil {
+				return err
+			}
 			s.Log.Warn("Telpher cannot see the process of the server at " + s.Socket + ", whose own settings hold")
 		}
 		s.Log.Info(fmt.Sprintf("Telpher is using the server at %s (process %d)", s.Socket, s.PID))
 		return nil
 	}
-	changed := strings.ToLower(strings.NewReplacer("TELPHER_", "", "_", "-").Replace(strings.Join(changes, ", ")))
+	changed := asFlags(changes)
 	err := s.spawn(ctx, wanted, "--replace")
 	if err == nil {
 		s.Log.Info(fmt.Sprintf("Telpher has replaced the server at %s (process %d now), for a change of: %s", s.Socket, s.PID, changed))
-	} else if errors.As(err, new(Failure)) && !slices.ContainsFunc(safeguards, func(name string) bool {
-		return slices.Contains(changes, name) && wanted.given()[name] != ""
-	}) {
+	} else if errors.As(err, new(Failure)) && len(wanted.unguarded(found.settings)) == 0 {
 		s.Log.Warn(fmt.Sprintf("Telpher is using the server at %s as it is, since one with a change of %s has failed: %v", s.Socket, changed, err))
 		return nil
 	}
@@ -230,17 +239,19 @@ func lastComplaint(log io.Reader) string {
 // Keep starts a server whenever the socket has none, until ctx ends. That is as the last one was, which may have taken over from this one's.
 func (s *Server) Keep(ctx context.Context) {
 	s.Restarts = true
-	for pause := leastPause; ; {
+	for pause, watched := leastPause, s.PID; ; {
 		began := time.Now()
-		s.watch(s.PID)
+		if s.watch(); s.PID != watched && s.PID != 0 {
+			watched = s.PID
+			s.Log.Info("Telpher now looks after another server", "pid", s.PID, "socket", s.Socket)
+		}
 		for s.PID != 0 && isRunning(s.PID) || s.PID == 0 && s.taken() && listenerAt(s.Socket) == 0 {
 			if sched.Sleep(ctx, sched.Real{}, leastPause) != nil {
 				return
 			}
 		}
 		if successor := listenerAt(s.Socket); successor != 0 && isRunning(successor) {
-			s.watch(successor)
-			s.Log.Info("Telpher now looks after another server", "pid", successor, "socket", s.Socket)
+			s.PID = successor
 			continue
 		}
 		if pause = min(2*pause, longestPause); time.Since(began) > pause {
@@ -254,17 +265,19 @@ func (s *Server) Keep(ctx context.Context) {
 	}
 }
 
-// watch notes how a server was started, while that can still be read.
-func (s *Server) watch(pid int) {
-	if settings, known := settingsOf(s.Settings.flags, pid); known {
+// watch notes how the server was started, while that can still be read.
+func (s *Server) watch() {
+	if settings, known := settingsOf(s.Settings.flags, s.PID); known {
 		s.Settings = settings
 	}
-	s.PID = pid
 }
+
+// Leave ends this process's use of the server, which goes on.
+func (s *Server) Leave() { s.use.Close() }
 
 // Stop ends the server if it is this one's, and waits while that writes what is pending. A signal to end cuts that short.
 func (s *Server) Stop(signals <-chan os.Signal) {
-	if s.use.Close(); s.child == nil {
+	if s.Leave(); s.child == nil {
 		return
 	}
 	// A signal fails only if the process has ended.

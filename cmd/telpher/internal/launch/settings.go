@@ -23,7 +23,7 @@ const (
 
 var (
 	// safeguards are the settings that an engine must not go without.
-	safeguards = []string{"TELPHER_KEY_FILE", "TELPHER_TTL"}
+	safeguards = []string{"TELPHER_KEY_FILE", "TELPHER_TTL", quotaVariable}
 	diskQuota  = regexp.MustCompile(`(^|,)\s*disk\s*=[^,;]*`)
 )
 
@@ -174,6 +174,17 @@ func (s Settings) changes(other Settings) []string {
 	all := maps.Clone(mine)
 	maps.Copy(all, theirs)
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(all)), func(name string) bool { return mine[name] == theirs[name] })
+}
+
+// unguarded returns the names of the safeguards among these that another server does not have.
+func (s Settings) unguarded(other Settings) []string {
+	mine, theirs := s.given(), other.given()
+	return slices.DeleteFunc(slices.Clone(safeguards), func(name string) bool { return mine[name] == "" || mine[name] == theirs[name] })
+}
+
+// asFlags lists variables by the names of their flags.
+func asFlags(names []string) string {
+	return strings.ToLower(strings.NewReplacer("TELPHER_", "", "_", "-").Replace(strings.Join(names, ", ")))
 }
 
 // over adds what only the other has, and keeps that one's program.
