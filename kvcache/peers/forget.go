@@ -37,7 +37,7 @@ func (n *node) workOnErrand(question *message) func() *message {
 	}
 	found, known := n.lender.errands.Load(name)
 	if !known && question.Verb == verbForget && question.Selection != nil {
-		found = n.startErrand(name, question.Selection.in(), patience)
+		found = n.startErrand(name, question.Selection.in(), question.Time, patience)
 	} else if !known || !found.(*errand).expiry.Reset(patience) {
 		return func() *message { return refusal(errNoErrand) }
 	}
@@ -57,7 +57,7 @@ func (n *node) workOnErrand(question *message) func() *message {
 	}
 }
 
-func (n *node) startErrand(name loanName, of proto.Selection, patience time.Duration) *errand {
+func (n *node) startErrand(name loanName, of proto.Selection, began int64, patience time.Duration) *errand {
 	ctx, lift := context.WithCancel(n.life)
 	e := &errand{lift: lift, reported: make(chan struct{}), ended: make(chan struct{})}
 	e.expiry = time.AfterFunc(patience, func() {
@@ -67,7 +67,7 @@ func (n *node) startErrand(name loanName, of proto.Selection, patience time.Dura
 	n.lender.errands.Store(name, e)
 	n.background.Go(func() {
 		defer close(e.ended)
-		n.env.Host.Erase(ctx, proto.Erasure{Selection: of, Everything: !of.ByIdentity() && of.Tenant == nil}, func(report tier.Erased) {
+		n.env.Host.Erase(ctx, proto.Erasure{Selection: of, Everything: !of.ByIdentity() && of.Tenant == nil, Time: began}, func(report tier.Erased) {
 			n.log.Info("forgot chunks for a peer", "chunks", report.Chunks, "unreached", len(report.Unreached))
 			e.report = report
 			close(e.reported)
@@ -101,7 +101,7 @@ func (n *node) Spread(ctx context.Context, what proto.Erasure, progress func()) 
 			heard := sync.OnceFunc(func() { dialing <- struct{}{} })
 			defer progress()
 			defer heard()
-			question := message{Verb: verbForget, Loan: number, Selection: selectionOut(what.Selection)}
+			question := message{Verb: verbForget, Loan: number, Selection: selectionOut(what.Selection), Time: what.Time}
 			reports[i], failures[i] = n.seeThrough(ctx, p, question, func() { heard(); progress() }, done, everyone)
 		})
 	}

@@ -80,6 +80,8 @@ func (n *node) workFor(from *peer, question *message) func() *message {
 		return func() *message { return n.answerRecords(question) }
 	case verbForget, verbLift:
 		return n.workOnErrand(question)
+	case verbTombstones:
+		return func() *message { return n.answerTombstones(question) }
 	case verbBrowse:
 		return func() *message { return n.answerBrowse(question) }
 	case verbDescribe:

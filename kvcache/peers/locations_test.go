@@ -183,8 +183,8 @@ func TestPrefetchAndErasureReachEveryHost(t *testing.T) {
 		time.Sleep((idleBeats + goneBeats*3) * time.Second)
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if asker.open > 2 {
-			w.Errorf("%d links are open, where only the two peers that are down are dealt with", asker.open)
+		if asker.open > 2+3*informants {
+			w.Errorf("%d links are open, where only the two peers that are down are dealt with, and a few for tombstones", asker.open)
 		}
 	})
 }

@@ -51,6 +51,8 @@ const (
 	verbLocate
 	// verbNotify tells the keepers of chunks who has got them or lost them. It has no answer.
 	verbNotify
+	// verbTombstones asks for a page of the erasures that a peer knows of.
+	verbTombstones
 )
 
 // A message is a question or an answer, in CBOR. Unknown fields are skipped.
@@ -93,6 +95,9 @@ type message struct {
 	Label  string `cbor:"27,keyasint,omitempty"`
 	// Sharers comes with Erased, and has the host's number in its shared directory.
 	Sharers []uint32 `cbor:"28,keyasint,omitempty"`
+	// Time is that of an erasure's tombstones.
+	Time       int64       `cbor:"35,keyasint,omitempty"`
+	Tombstones []tombstone `cbor:"36,keyasint,omitempty"`
 
 	// Relay has the receiver pass a question on to the members of its zone that it concerns.
 	Relay     bool       `cbor:"29,keyasint,omitempty"`

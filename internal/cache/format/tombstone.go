@@ -9,24 +9,28 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-const tombstoneSuffix = ".erased"
+const tombstoneSuffix, forPeersMark = ".erased", ".peers"
 
-// TombstoneName returns that of an empty file or object, which says all: the time, the tenant and the stem.
+// TombstoneName returns that of an empty file or object, which says all: the time, the tenant, the stem, and whether it is for peers.
 func TombstoneName(t proto.Tombstone) string {
-	tenant, stem := "all", "all"
+	tenant, stem, suffix := "all", "all", tombstoneSuffix
 	if t.OneTenant {
 		tenant = hex.EncodeToString(t.Tenant[:])
 	}
 	if t.OneStem {
 		stem = t.Stem.String()
 	}
-	return fmt.Sprintf("%d-%s-%s%s", t.Time, tenant, stem, tombstoneSuffix)
+	if t.ForPeers {
+		suffix = forPeersMark + suffix
+	}
+	return fmt.Sprintf("%d-%s-%s%s", t.Time, tenant, stem, suffix)
 }
 
 // ParseTombstoneName is the inverse of TombstoneName. It accepts no other spelling.
 func ParseTombstoneName(name string) (t proto.Tombstone, ok bool) {
-	words := strings.Split(strings.TrimSuffix(name, tombstoneSuffix), "-")
-	if len(words) != 3 {
+	bare, forPeers := strings.CutSuffix(strings.TrimSuffix(name, tombstoneSuffix), forPeersMark)
+	words := strings.Split(bare, "-")
+	if t.ForPeers = forPeers; len(words) != 3 {
 		return t, false
 	}
 	t.Time, _ = strconv.ParseInt(words[0], 10, 63) // The comparison tells.

@@ -147,7 +147,7 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	if err := o.erasures.begin(f); err != nil {
 		return err
 	}
-	made := o.tombstones.make(f.Selection, linger != nil)
+	made := f.makeTombstones(linger != nil)
 	if f.Reach != proto.OneDirectory {
 		o.tombstones.learn(made) // At once, for a directory that returns meanwhile.
 	}
@@ -247,7 +247,7 @@ func (f *erasure) spread(ctx context.Context) {
 		if spreader, spreads := t.Tier.(tier.Spreader); spreads {
 			err := f.owner.attempt(ctx, nil, func(op *operation) error {
 				var theirs tier.Erased
-				what := proto.Erasure{Selection: f.Selection, Everything: f.Everything, Reach: proto.OwnTiers}
+				what := proto.Erasure{Selection: f.Selection, Everything: f.Everything, Reach: proto.OwnTiers, Time: f.Time}
 				f.owner.outside(func() { theirs = spreader.Spread(op.ctx, what, op.progress) })
 				f.report.Add("", theirs.Erased)
 				f.sharers = theirs.Sharers

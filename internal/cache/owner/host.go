@@ -3,6 +3,7 @@ package owner
 import (
 	"cmp"
 	"context"
+	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -34,6 +35,13 @@ func (h host) Erase(ctx context.Context, what proto.Erasure, report func(tier.Er
 		erased.Leavef("%v", err)
 		report(tier.Erased{Erased: erased})
 	}
+}
+
+// Tombstones implements tier.Host.
+func (h host) Tombstones() []proto.Tombstone {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(h.tombstones.known), func(t proto.Tombstone) bool { return !t.ForPeers })
 }
 
 // Browse implements tier.Host.

@@ -5,14 +5,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
-
-// clockSkew is how far a peer's clock may be behind. Beyond that, it erases a second time.
-const clockSkew = time.Second
 
 // tombstones carry erasures to hosts and drives that were away. In a backend, one tells the other hosts. In a directory, it
 // says that the erasure has been carried out there, and so tells the other directories. No clock decides what is erased.
@@ -56,18 +52,26 @@ func (s *tombstones) obeyed() []proto.Tombstone {
 	return slices.DeleteFunc(slices.Clone(s.known), func(t proto.Tombstone) bool { return s.unfinished[t.Plot] != 0 })
 }
 
-// make returns those of an erasure that begins now. A peer's have to be later than those of the host that has asked it.
-func (s *tombstones) make(of proto.Selection, asPeer bool) (made []proto.Tombstone) {
-	times, now := plotsOf(s.known), s.owner.scheduler.Now().Add(time.Duration(count(asPeer))*clockSkew)
-	for _, plot := range of.Plots() {
-		made = append(made, proto.Tombstone{Plot: plot, Time: max(now.UnixNano(), times[plot]+1)})
+// makeTombstones gives an erasure its time. Peers take that of the host that was asked, so that none erases a second time.
+func (f *erasure) makeTombstones(asPeer bool) (made []proto.Tombstone) {
+	o := f.owner
+	if !asPeer || f.Time == 0 {
+		times := plotsOf(o.tombstones.known)
+		f.Time = o.scheduler.Now().UnixNano()
+		for _, plot := range f.Plots() {
+			f.Time = max(f.Time, times[plot]+1)
+		}
+	}
+	hasPeers := slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.level.label == proto.Peer })
+	for _, plot := range f.Plots() {
+		made = append(made, proto.Tombstone{Plot: plot, Time: f.Time, ForPeers: asPeer || hasPeers && f.Reach == proto.Everywhere})
 	}
 	return made
 }
 
 func (t *openTier) listTombstones(op *operation) (found []proto.Tombstone, err error) {
-	if graveyard, keeps := t.Tier.(tier.Graveyard); keeps {
-		err = op.call(func() (err error) { found, err = graveyard.Tombstones(op.ctx); return err })
+	if informant, knows := t.Tier.(tier.Informant); knows {
+		err = op.call(func() (err error) { found, err = informant.Tombstones(op.ctx); return err })
 	}
 	return found, err
 }
@@ -90,7 +94,9 @@ func (s *tombstones) hearAll(ctx context.Context, working func(*openTier) bool) 
 	for _, t := range o.tiers.all {
 		if sharer, shared := t.Tier.(tier.Sharer); shared && sharer.Number() == 0 {
 			continue // It has been waited for already.
-		} else if _, keeps := t.Tier.(tier.Graveyard); keeps && working(t) {
+		} else if t.level.label == proto.Peer && (o.config.Predecessor != nil || len(o.disk.dirs) == 0) {
+			t.hearTombstones() // This host has nothing from a time when it was away, so a silent peer need not hold it up.
+		} else if _, knows := t.Tier.(tier.Informant); knows && working(t) {
 			ctx, cancel := o.scheduler.WithTimeout(ctx, o.config.retryPause())
 			_ = o.attempt(ctx, nil, func(op *operation) error {
 				found, err := t.listTombstones(op)
@@ -132,7 +138,7 @@ func (t *openTier) hearTombstones() {
 	if t.level.label == proto.S3 {
 		interval *= bucketRarity
 	}
-	if _, keeps := t.Tier.(tier.Graveyard); !keeps || t.hearing || t.heard != 0 && t.now()-t.heard < interval {
+	if _, knows := t.Tier.(tier.Informant); !knows || t.hearing || t.heard != 0 && t.now()-t.heard < interval {
 		return
 	}
 	t.hearing = true

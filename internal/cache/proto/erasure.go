@@ -56,6 +56,8 @@ type Erasure struct {
 	Reach   Reach
 	// Directory is the token in a directory's note, or 0. An owner that has no such directory refuses.
 	Directory uint64
+	// Time is that of its tombstones, which the host that was asked tells its peers. No client sets it.
+	Time int64
 }
 
 // Check refuses an erasure that is malformed or over a limit.

@@ -42,16 +42,18 @@ type Tombstone struct {
 	Plot
 	// Time is in Unix nanoseconds. It only tells the later erasure of a plot from the earlier, and is compared with no chunk's.
 	Time int64
+	// ForPeers says that the erasure was for a whole group, whose hosts tell each other of it.
+	ForPeers bool
 }
 
-// Latest returns the one of each plot, the newest first and within the limit, and then the rest.
+// Latest returns the one of each plot and kind, the newest first and within the limit, and then the rest.
 func Latest(all []Tombstone) (latest, rest []Tombstone) {
-	met := map[Plot]bool{}
+	met := map[Tombstone]bool{}
 	for _, t := range slices.SortedFunc(slices.Values(all), func(a, b Tombstone) int {
 		return cmp.Or(cmp.Compare(b.Time, a.Time), slices.Compare(a.Tenant[:], b.Tenant[:]), slices.Compare(a.Stem[:], b.Stem[:]))
 	}) {
-		if !met[t.Plot] && len(latest) < MaxTombstones {
-			latest, met[t.Plot] = append(latest, t), true
+		if kind := (Tombstone{Plot: t.Plot, ForPeers: t.ForPeers}); !met[kind] && len(latest) < MaxTombstones {
+			latest, met[kind] = append(latest, t), true
 		} else {
 			rest = append(rest, t)
 		}

@@ -25,10 +25,15 @@ type Walker interface {
 	Settle(progress func()) error
 }
 
-// A Graveyard is a Tier that keeps tombstones.
-type Graveyard interface {
+// An Informant is a Tier that knows of erasures.
+type Informant interface {
 	// Tombstones returns all, in any order.
 	Tombstones(ctx context.Context) ([]proto.Tombstone, error)
+}
+
+// A Graveyard is an Informant that keeps the owner's tombstones too.
+type Graveyard interface {
+	Informant
 	// Bury adds some so that they outlast a power cut, and then tries to remove others. It calls progress as Memory has it.
 	Bury(ctx context.Context, added, removed []proto.Tombstone, progress func()) error
 }
@@ -68,6 +73,8 @@ type Host interface {
 	// Browse returns up to so many of the parts in the arena and the directories that a selection covers,
 	// from a place on, and the place of the next, which is 0 at either end. Those in the arena count as the newer.
 	Browse(of proto.Selection, from uint32, most int) (parts []Stored, next uint32)
+	// Tombstones returns those that are for peers, the newest first.
+	Tombstones() []proto.Tombstone
 	// Describe is a Browser's.
 	Describe(ctx context.Context, part proto.Part) (*format.Header, error)
 }
