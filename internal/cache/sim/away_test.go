@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"context"
 	"slices"
 	"strings"
 	"testing"
@@ -136,25 +135,21 @@ func TestADriveThatReturnsCatchesUp(t *testing.T) {
 	})
 }
 
-func TestErasingAModelReadsFewHeadersOfOthers(t *testing.T) {
+func TestAReplacementCompletesAnotherHostsErasure(t *testing.T) {
 	play(t, func(s scene) {
-		a := s.open(owner.Config{}, newDisk())
-		other := prompt{namespace: 1, ranks: 1, name: 1, chunks: 100, partBytes: 4 * KiB}
-		testutil.Check(t, firstError(a.try(job{store: true, wait: true, parts: chunks(1, 2).parts(), label: "llama"})))
-		a.keep(other)
-		a.reopen()
-		reads := 0
-		a.intercept = func(_ *process, c *vfs.Call) error {
-			if calls(vfs.OpRead, ".kv")(c) {
-				reads++
-			}
-			return nil
-		}
-		var erased proto.Erased
-		s.in(a.run.process, func() {
-			erased = testutil.Must(a.run.owner.Forget(context.Background(), proto.Erasure{Selection: proto.Selection{Model: "llama"}}))(t)
-		})
-		testutil.Equal(t, "chunks", erased.Chunks, 2)
-		testutil.Equal(t, "no more than a sample is read", reads <= 34, true)
+		a, b := s.twoHosts(false)
+		gone := chunks(1, 1).of(alice)
+		s.sleep(stall / 2)
+		// An erasure waits for a write that is under way.
+		_, release := b.block(calls(vfs.OpWrite, b.mounts[2].dir()))
+		b.store(gone)
+		s.sleep(time.Second)
+		a.erase(byTenant(alice))
+		b.soon(stall, "its bar", func() bool { return b.tiers(gone) == "n" })
+		testutil.Equal(t, "it has yet to erase", b.stats().RAMBytes > 0, true)
+		b.bequeath()
+		release()
+		testutil.Check(t, b.start())
+		testutil.Equal(t, "its chunks", b.tiers(gone), "n")
 	})
 }
