@@ -100,15 +100,15 @@ def start_real(server):
 
 
 @pytest.fixture
-def warnings(monkeypatch):
-    """The connector's warnings so far."""
+def warnings(monkeypatch, request):
+    """The connector's warnings so far, or its lines from the level that is given as a parameter."""
     from telpher.connector import log
     from telpher.vllm import _log
 
     lines = []
 
     def note(record):
-        if record.levelno >= logging.WARNING:
+        if record.levelno >= getattr(request, "param", logging.WARNING):
             lines.append(record.getMessage())
         return True
 

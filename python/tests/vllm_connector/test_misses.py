@@ -101,11 +101,11 @@ def test_an_idle_engine_reports_its_server(start, server, monkeypatch):
     assert gauge() == 1
 
 
+@pytest.mark.parametrize("warnings", [logging.INFO], indirect=True)
 def test_the_log_has_each_miss_and_no_salt(start, warnings):
-    from telpher.vllm._log import logger
-
     engine = start(settings={"log_misses": True})
-    logger.handlers[0].setLevel(logging.INFO)
     for _ in range(2):
         engine.ask(prompt(200), cache_salt="a secret")
-    assert warnings == ["Telpher loaded 0 of 200 prompt tokens for request '0', which missed: never_stored"]
+    misses = [line for line in warnings if "for request" in line]
+    assert misses == ["Telpher loaded 0 of 200 prompt tokens for request '0', which missed: never_stored"]
+    assert not any("a secret" in line for line in warnings)
