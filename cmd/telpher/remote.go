@@ -9,7 +9,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"net"
-	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -20,6 +19,7 @@ import (
 
 	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/userpath"
 	"github.com/telpher-io/telpher/kvcache"
 )
 
@@ -59,7 +59,7 @@ func (f ServerFlag) use(ctx context.Context, work func(*kvcache.Cache) error) er
 		return usagef("%s is no socket: give the server's, which its log names, or leave --server out", asText(path))
 	}
 	// As a URL, since the path has been expanded already.
-	cache, err := kvcache.Open(ctx, kvcache.Options{Server: (&url.URL{Scheme: "file", Path: path}).String(), Logger: slog.New(slog.DiscardHandler)})
+	cache, err := kvcache.Open(ctx, kvcache.Options{Server: userpath.URL(path), Logger: slog.New(slog.DiscardHandler)})
 	if err != nil {
 		return err
 	}
