@@ -21,12 +21,15 @@ class Source(NamedTuple):
     """A chunk, with its place in a request."""
 
     chunk: Chunk
-    # The engine's own, or what stands for it. It has a request_id.
-    request: Any
     number: int
     progress: "Progress"
     # A decode engine will ask for it.
     is_handed: bool = False
+
+    @property
+    def request(self) -> Any:
+        """Is the engine's own, or what stands for it."""
+        return self.progress.request
 
 
 class Outcome(NamedTuple):
@@ -177,4 +180,4 @@ class Progress:
     def _source(self, piece: Piece, blocks: Sequence[int], first_block: int = 0, is_handed: bool = False) -> Source:
         chunk = Chunk(piece.key, blocks, piece.parent, piece.group, first_block, piece.rows)
         number = piece.positions.start // self.geometry.groups[piece.group].chunk_blocks
-        return Source(chunk, self.request, number, self, is_handed)
+        return Source(chunk, number, self, is_handed)

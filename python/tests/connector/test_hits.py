@@ -107,7 +107,7 @@ def test_a_later_epoch_is_one_engines_own(ram_cache):
 def test_a_store_keeps_its_blocks_until_every_rank_has_ended_it(ram_cache):
     released, now = [], [0.0]
     jobs = Jobs(lambda sources: SimpleNamespace(release=lambda: released.append(sources)), 2, lambda: now[0])
-    sources = [Source(telpher.Chunk(telpher.NO_KEY, [0]), None, 0, Engine(ram_cache).begin([]))]
+    sources = [Source(telpher.Chunk(telpher.NO_KEY, [0]), 0, Engine(ram_cache).begin([]))]
     jobs.start_store(sources, overtakes=False)
     [store] = jobs.take_stores()
     assert (list(jobs.settle({store.job: 1}, {store.job})), released, jobs.is_late()) == ([], [], False)
