@@ -99,10 +99,10 @@ func (l *lru) Evict(mayGo func(ref uint32) bool) (uint32, bool) {
 }
 
 func (l *lru) Drain(yield func(ref uint32) bool) {
-	for more := true; more; {
-		var ref uint32
-		ref, more = l.Evict(func(uint32) bool { return true })
-		more = more && yield(ref)
+	for {
+		if ref, ok := l.Evict(func(uint32) bool { return true }); !ok || !yield(ref) {
+			return
+		}
 	}
 }
 
