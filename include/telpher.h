@@ -25,7 +25,7 @@
  * The library carries Go's runtime, whose threads start when it is loaded, and it cannot be unloaded.
  * The program's signal handlers need SA_ONSTACK. In a child that is forked after the loading, every
  * call returns TELPHER_FORKED, so a program that forks its workers should dlopen the library in them.
- * Such a child keeps none of the library's ports, connections or shared memory, except UCX's sockets,
+ * Such a child keeps none of the library's ports, connections or shared memory,
  * and so must not touch a region that the library allocated.
  *
  * telpher_open and telpher_agent read TELPHER_* and AWS_* from the environment. As with getenv,

@@ -20,8 +20,8 @@ Lifetimes:
 Fork:
     The first Cache, Agent or Key(text) loads the library, and the import does not. A child that is forked before
     then works. One that is forked later gets ForkError from every call, and leaves its parent's cache alone: use
-    spawn or forkserver. It keeps none of the library's ports, connections or shared memory, except UCX's sockets
-    and what Region.memory or Region.tensor has shown.
+    spawn or forkserver. It keeps none of the library's ports, connections or shared memory, except what
+    Region.memory or Region.tensor has shown.
 """
 
 from . import transfer
