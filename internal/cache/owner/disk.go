@@ -101,7 +101,8 @@ func (d *directory) makeRoom(op *operation, w *write, bytes int64) (reserved int
 			d.reserve(bytes - min(freed, bytes))
 			err = k.remove(op, removals)
 			d.reserve(min(freed, bytes))
-			return bytes, err
+			// If d has gone down meanwhile, the size that it is assumed to have lacks what the victims freed.
+			return bytes, cmp.Or(err, context.Cause(op.ctx))
 		}
 		if err = cmp.Or(err, k.remove(op, removals)); err != nil {
 			return 0, err

@@ -170,6 +170,30 @@ func TestLateWriteIsCounted(t *testing.T) {
 	})
 }
 
+func TestAWriteWhoseDirectoryWentDownWhileItMadeRoomMakesNoFile(t *testing.T) {
+	play(t, func(s scene) {
+		a := s.open(owner.Config{CapacityBytes: 7 * MiB}, newDisk(), newDisk())
+		for name := range 3 {
+			a.keep(sized(name, 1, 2*MiB))
+		}
+		// The next file is for the second directory, which is blamed when the removal of its victim in the first is stuck.
+		victim, late, finished := sized(0, 1, 2*MiB), sized(3, 1, 2*MiB), false
+		a.intercept = func(p *process, c *vfs.Call) error {
+			for calls(vfs.OpRemove, victim.key(0).String())(c) && a.stats().DirsDown == 0 || calls(vfs.OpClose, late.key(0).String())(c) && !finished {
+				p.sleep(10 * time.Millisecond)
+			}
+			return nil
+		}
+		a.store(late)
+		a.soon(2*stall, "the directory to go", func() bool { return a.stats().DirsDown == 1 })
+		s.sleep(time.Second / 10)
+		a.store(sized(4, 1, 2*MiB))
+		s.sleep(time.Second / 10)
+		testutil.Equal(t, "files of 2 MiB", a.diskBytes()/(2*MiB), 3)
+		finished = true
+	})
+}
+
 func TestForgettingOutwaitsAScan(t *testing.T) {
 	play(t, func(s scene) {
 		disk := newDisk()
