@@ -180,9 +180,18 @@ func (s *System) damage(path string) {
 	} else if s.strikes(Deleted) {
 		_ = system.Remove(path)
 	} else if s.strikes(Truncated) {
-		start, _ := vfs.ReadFile(system, path, s.intN(int(info.Bytes)))
-		_ = vfs.WriteFile(system, path, syscall.O_TRUNC, start)
+		s.truncate(path, s.intN(int(info.Bytes)))
 	}
+}
+
+func (s *System) truncate(path string, size int) {
+	if s.options.FS == (vfs.OS{}) {
+		// In one call: a scan on another thread must not see the file shorter than it ends up.
+		_ = syscall.Truncate(path, int64(size))
+		return
+	}
+	start, _ := vfs.ReadFile(s.options.FS, path, size)
+	_ = vfs.WriteFile(s.options.FS, path, syscall.O_TRUNC, start)
 }
 
 func (s *System) read(c *vfs.Call) error {
