@@ -3,12 +3,10 @@ package main
 import (
 	"fmt"
 	"os"
-	"strings"
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/devicetest"
 )
 
@@ -36,10 +34,4 @@ func TestOpenCLScripts(t *testing.T) {
 		env.Setenv("POCL_CACHE_DIR", env.WorkDir)
 		return nil
 	}})
-}
-
-func TestTheWheelHasTheSameVersion(t *testing.T) {
-	if project := testutil.Must(os.ReadFile("../../pyproject.toml"))(t); !strings.Contains(string(project), fmt.Sprintf("\nversion = %q\n", version)) {
-		t.Errorf("pyproject.toml is not at version %s", version)
-	}
 }

@@ -1,5 +1,5 @@
 // Package release has the number of this one.
 package release
 
-// Version is that of pyproject.toml.
-const Version = "0.1.0"
+// Version is the Python package's too: pyproject.toml reads this line.
+const Version = "0.2.0"
