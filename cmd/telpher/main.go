@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"github.com/alecthomas/kong"
@@ -60,7 +61,11 @@ func run(args []string) int {
 	var line commandLine
 	command, err := newParser(&line).Parse(args)
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "telpher: %v\nRun \"telpher --help\" for usage.\n", err)
+		advice := `Run "telpher --help" for usage.`
+		if len(args) > 0 && args[0] == "run" && !slices.Contains(args, "--") {
+			advice = "Put -- before the engine's command, and only Telpher's flags before that."
+		}
+		fmt.Fprintf(os.Stderr, "telpher: %v\n%s\n", err, advice)
 		return exitUsage
 	}
 
