@@ -47,7 +47,7 @@ func (f *peerFlags) peerBackends() ([]kvcache.Backend, error) {
 }
 
 func (f *peerFlags) peerOptions() (*peers.Options, error) {
-	secret := strings.TrimSpace(secretIn(peerSecretVariable))
+	secret, password := strings.TrimSpace(secretIn(peerSecretVariable)), secretIn(etcdPasswordVariable)
 	switch {
 	case len(f.Etcd) == 0 && f.EtcdUser+f.EtcdCA+f.EtcdCert+f.EtcdKey != "":
 		return nil, usagef("the user and certificates of etcd need --etcd")
@@ -55,6 +55,8 @@ func (f *peerFlags) peerOptions() (*peers.Options, error) {
 		return nil, usagef("--peer-cleartext and --peer-ucx need --etcd or --peers")
 	case len(f.Etcd) == 0 && len(f.Peers) == 0:
 		return nil, nil
+	case (f.EtcdUser == "") != (password == "") && len(f.Etcd) > 0:
+		return nil, usagef("--etcd-user and %s go together, and only one is set", etcdPasswordVariable)
 	case len(f.Peers) > 0 && secret == "":
 		return nil, usagef("--peers needs the same long random secret in %s on every host", peerSecretVariable)
 	}
@@ -71,7 +73,7 @@ func (f *peerFlags) peerOptions() (*peers.Options, error) {
 			return nil, usageError{err}
 		}
 		opts.Etcd = &etcd.Options{
-			Endpoints: f.Etcd, Prefix: f.EtcdPrefix, TLS: config, Username: f.EtcdUser, Password: secretIn(etcdPasswordVariable),
+			Endpoints: f.Etcd, Prefix: f.EtcdPrefix, TLS: config, Username: f.EtcdUser, Password: password,
 		}
 	}
 	return &opts, nil
