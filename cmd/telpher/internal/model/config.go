@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -96,7 +97,11 @@ func configName(path string) string {
 	return strings.TrimSuffix(filepath.Base(path), ".json")
 }
 
+// pythonNumbers are no JSON, but Python writes them, as in Mamba's time_step_limit.
+var pythonNumbers = regexp.MustCompile(`-?\b(Infinity|NaN)\b`)
+
 func parseConfig(data []byte) (Model, error) {
+	data = pythonNumbers.ReplaceAll(data, []byte("null"))
 	// A multimodal model nests its language model, but may give the data type outside.
 	var keys map[string]json.RawMessage
 	var outer config

@@ -84,6 +84,7 @@ func TestRefusals(t *testing.T) {
 		`{` + grouped + `, "v_head_dim": 64}`:                                        "v_head_dim differs",
 		`{` + grouped + `, "layer_types": ["full_attention", "linear_attention"]}`:   `layer 1 is of type "linear_attention"`,
 		`{"text_config": {` + grouped + `, "hybrid_override_pattern": "M-M*"}}`:      "it sets hybrid_override_pattern",
+		`{"mamba_d_state": 128, "time_step_limit": [0.0, Infinity]}`:                 "it sets mamba_d_state",
 	} {
 		if _, err := Load(saved(t, config)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", config, err, want)
