@@ -13,6 +13,6 @@ def __getattr__(name: str) -> object:
     if name in ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector"):
         raise ValueError(
             f"--kv-offloading-size (kv_offloading_size) puts {name} in Telpher's place: remove that flag, "
-            'and give the size as "ram" in kv_connector_extra_config'
+            'and give the size to `telpher run` as --ram, or without that as "ram" in kv_connector_extra_config'
         )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
