@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -65,11 +66,21 @@ def test_install(checkout, tmp_path, source):
     assert Path(command).is_relative_to(venv.resolve())
     assert (Path(command).parents[1] / "py.typed").exists()
     assert Path(command).with_name("telpher.h").exists()
+    assert "github.com/alecthomas/kong: COPYING" in Path(command).with_name("LICENSES.txt").read_text()
     version = run("python", "-c", "import importlib.metadata as m; print(m.version('telpher'))", **bare).stdout
     assert run("telpher", "--version", **bare).stdout == f"telpher {version}"
     devices = json.loads(run("telpher", "devices", "--json", **bare).stdout)["devices"]
     assert "host" in [device["driver"] for device in devices]
     assert subprocess.run(["telpher", "--no-such-flag"], capture_output=True, **bare).returncode == 2
+
+
+def test_a_source_archive_has_no_key_of_the_checkout(checkout, tmp_path):
+    (checkout / "keys").write_text("a1" * 32)
+    run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=checkout)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert "go.mod" in names
+    assert "keys" not in names
 
 
 @pytest.mark.parametrize(
