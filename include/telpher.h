@@ -228,7 +228,8 @@ typedef struct {
     int64_t no_compression;        /* this cache's stores keep the plain bytes; with a server too */
     const telpher_quota *quotas;   /* not with a server */
     size_t quota_count;
-    int64_t ttl_ns; /* how long a chunk lives after its store; not with a server */
+    int64_t ttl_ns;               /* how long a chunk lives after its store; not with a server */
+    int64_t max_server_ram_bytes; /* a server with a larger RAM tier counts as down */
 } telpher_options;
 
 /* A set of tensors that share their block ids. An opaque one sets the fields up to replicated, and a described one the others. */

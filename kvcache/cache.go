@@ -64,7 +64,9 @@ func open(ctx context.Context, opts Options, openOwner func(context.Context, own
 	}
 	c := &Cache{timeout: opts.Timeout, log: opts.Logger, noCompression: opts.NoCompression}
 	if opts.Server != "" {
-		c.dial = func(ctx context.Context) (proto.Session, error) { return socket.Dial(ctx, opts.Server) }
+		c.dial = func(ctx context.Context) (proto.Session, error) {
+			return dial(ctx, opts.Server, opts.MaxServerRAMBytes)
+		}
 		first, err := c.dial(ctx)
 		if err != nil && (!opts.ServerMayBeDown || !errors.Is(err, ErrUnavailable)) {
 			return nil, err
@@ -81,6 +83,16 @@ func open(ctx context.Context, opts Options, openOwner func(context.Context, own
 	}
 	c.start(c.owner.Connect(), nil)
 	return c, nil
+}
+
+func dial(ctx context.Context, server string, maxRAMBytes int64) (proto.Session, error) {
+	s, err := socket.Dial(ctx, server)
+	if err != nil || maxRAMBytes == 0 || s.Arena().Bytes <= maxRAMBytes {
+		return s, err
+	}
+	defer s.Close()
+	return nil, fmt.Errorf("%w: the server at %s has %d MiB of RAM, and this client was started with room for %d MiB: restart the client",
+		ErrUnavailable, server, s.Arena().Bytes>>20, maxRAMBytes>>20)
 }
 
 // Flush waits until the stores submitted so far have ended, and are in every tier that takes writes.

@@ -68,6 +68,9 @@ type Options struct {
 	Server string
 	// ServerMayBeDown lets Open succeed while the server cannot be reached. The cache connects when it can.
 	ServerMayBeDown bool
+	// MaxServerRAMBytes, if set, makes a server with a larger RAM tier count as down. A GPU's page tables take
+	// about 2 MiB for each GiB of that tier, and a server may be replaced by a larger one at any time.
+	MaxServerRAMBytes int64
 
 	// NoCompression makes this cache's stores keep the plain bytes. Its loads still decode what others stored.
 	NoCompression bool
@@ -82,6 +85,9 @@ type Options struct {
 func (o *Options) complete() (err error) {
 	if o.Timeout < 0 {
 		return proto.Invalidf("a Timeout of %v", o.Timeout)
+	}
+	if o.MaxServerRAMBytes < 0 {
+		return proto.Invalidf("a MaxServerRAMBytes of %d", o.MaxServerRAMBytes)
 	}
 	o.Timeout = cmp.Or(o.Timeout, defaultTimeout)
 	if len(o.Quotas) == 0 {

@@ -57,8 +57,8 @@ func readOptions(o *C.telpher_options) (kvcache.Options, error) {
 		DirectIO: o.direct_io != 0, Threads: int(o.threads), Policy: C.GoString(o.policy), KeyFile: C.GoString(o.key_file),
 		Server: C.GoString(o.server), ServerMayBeDown: o.server_may_be_down != 0, Timeout: time.Duration(o.timeout_ns),
 		SharedDir: C.GoString(o.shared_dir), SharedCapacityBytes: int64(o.shared_capacity_bytes), Backends: backends,
-		NoCompression: o.no_compression != 0,
-		Quotas:        quotas, DefaultQuota: fallback, TTL: time.Duration(o.ttl_ns),
+		NoCompression: o.no_compression != 0, MaxServerRAMBytes: int64(o.max_server_ram_bytes),
+		Quotas: quotas, DefaultQuota: fallback, TTL: time.Duration(o.ttl_ns),
 	}, cmp.Or(err, quotasErr)
 }
 

@@ -156,6 +156,7 @@ class Options(Sized):
         ("quotas", POINTER(Quota)),
         ("quota_count", c_size_t),
         ("ttl_ns", c_int64),
+        ("max_server_ram_bytes", c_int64),
     )
 
 

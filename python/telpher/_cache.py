@@ -54,6 +54,8 @@ class Cache:
         ttl: the seconds that a chunk lives after its store. Use does not prolong it.
         server: the socket of a `telpher serve`. The options above are then the server's to set.
         server_may_be_down: opens even while the server cannot be reached, and connects when it can.
+        max_server_ram_bytes: a server with a larger RAM tier counts as down. A GPU's page tables take about 2 MiB
+            for each GiB of that tier, and a server may be replaced by a larger one at any time.
         compression: False makes this cache's stores keep the plain bytes. Its loads still take either kind.
         timeout: the seconds that a job may go without progress before it fails: 30.
     """
@@ -78,6 +80,7 @@ class Cache:
         ttl: float | None = None,
         server: StrPath | None = None,
         server_may_be_down: bool = False,
+        max_server_ram_bytes: int = 0,
         compression: bool = True,
         timeout: float | None = None,
     ) -> None:
@@ -102,6 +105,7 @@ class Cache:
             ttl_ns=_abi.nanoseconds("ttl", ttl or 0),
             server=_optional("server", server),
             server_may_be_down=server_may_be_down,
+            max_server_ram_bytes=max_server_ram_bytes,
             no_compression=not compression,
             timeout_ns=_abi.nanoseconds("timeout", timeout or 0),
         )

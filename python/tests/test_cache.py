@@ -120,6 +120,12 @@ def test_a_dead_server_is_a_miss(ram_server):
         telpher.Cache(server=ram_server.socket)
 
 
+def test_a_server_with_more_ram_than_there_is_room_for(ram_server):
+    telpher.Cache(server=ram_server.socket, max_server_ram_bytes=RAM_BYTES).close()
+    with pytest.raises(telpher.UnavailableError, match=r"has 32 MiB of RAM.*room for 31 MiB"):
+        telpher.Cache(server=ram_server.socket, max_server_ram_bytes=RAM_BYTES - 1)
+
+
 def test_use_after_close(ram_cache):
     pages = random_pages()
     namespace, worker = attach(ram_cache, pages)
@@ -220,6 +226,7 @@ def test_a_bad_chunk_is_named_and_nothing_moves(ram_cache, bad, message):
         (lambda _: telpher.Cache(ram_bytes=2**64 + 2**24), "ram_bytes is 18446744073726328832"),
         (lambda _: telpher.Cache(ram_bytes="4GiB"), "ram_bytes is '4GiB'"),
         (lambda _: telpher.Cache(policy="fifo"), "fifo"),
+        (lambda _: telpher.Cache(max_server_ram_bytes=-1), "MaxServerRAMBytes of -1"),
         (lambda _: telpher.Cache(server=""), "server is empty"),
         (lambda _: telpher.Cache(shared_dir=""), "shared_dir is empty"),
         (lambda _: telpher.Cache(s3=""), "s3 is empty"),
