@@ -1,5 +1,8 @@
 """Says how much of a GPU to keep from an engine, which sizes its cache before Telpher has taken any."""
 
+import math
+from typing import NamedTuple
+
 import psutil
 
 from .. import Cache, Error
@@ -11,20 +14,34 @@ from .settings import Settings
 _FIXED_BYTES = 320 << 20
 # The GPU's page tables take 8 bytes for each 4 KiB of the RAM tier, and a little for their directories.
 _RAM_BYTES_PER_BYTE = 480
+# A server may be replaced by a larger one while the engine runs.
+_GROWTH_BYTES = 128 << 30
+# PyTorch takes whole pages. It would put another tensor in the rest of one, and then never give the memory back.
+_GPU_PAGE_BYTES = 2 << 20
 
 
-def bytes_to_reserve(settings: Settings) -> int:
-    size = _FIXED_BYTES + _ram_bytes(settings) // _RAM_BYTES_PER_BYTE
-    logger.info("Telpher keeps %d MiB of the GPU from the engine's cache", size >> 20)
-    return size
+class Reserve(NamedTuple):
+    gpu_bytes: int
+    # The largest RAM tier that this is enough for.
+    most_ram_bytes: int
 
 
-def _ram_bytes(settings: Settings) -> int:
+def size_reserve(settings: Settings) -> Reserve:
+    most = _most_ram_bytes(settings)
+    size = _FIXED_BYTES + math.ceil(most / _RAM_BYTES_PER_BYTE / _GPU_PAGE_BYTES) * _GPU_PAGE_BYTES
+    logger.info("Telpher keeps %d MiB of the GPU from the engine, for up to %d GiB of RAM tier", size >> 20, most >> 30)
+    return Reserve(size, most)
+
+
+def _most_ram_bytes(settings: Settings) -> int:
     if settings.server is None:
         ensure_server(settings)
+    whole = int(psutil.virtual_memory().total)
     try:
         with Cache(server=socket_path(settings).as_uri()) as cache:
-            return cache.stats().ram_capacity_bytes
+            now = cache.stats().ram_capacity_bytes
     except Error:
         # The server may come up with any size.
-        return int(psutil.virtual_memory().total)
+        return whole
+    # A container may be shown less than its host has.
+    return now + (min(_GROWTH_BYTES, whole - now) if now < whole else _GROWTH_BYTES)

@@ -49,10 +49,18 @@ class Place(NamedTuple):
         return cls(machine, str(Path("/proc/self/ns/mnt").readlink()), socket_path(settings))
 
 
-def connect(settings: Settings) -> Cache:
-    """Where this process has called ensure_server, the server is kept running until disconnect."""
+def connect(settings: Settings, most_ram_bytes: int = 0) -> Cache:
+    """Where this process has called ensure_server, the server is kept running until disconnect.
+
+    A server with more RAM than most_ram_bytes, unless that is 0, counts as down.
+    """
     socket = socket_path(settings)
-    cache = Cache(server=socket.as_uri(), server_may_be_down=True, compression=settings.compression)
+    cache = Cache(
+        server=socket.as_uri(),
+        server_may_be_down=True,
+        max_server_ram_bytes=most_ram_bytes,
+        compression=settings.compression,
+    )
     if settings.server is None and socket in _ensured:
         _keepers[cache] = closed = threading.Event()
         weakref.finalize(cache, closed.set)

@@ -28,6 +28,7 @@ from ._identity import build_identity, describe_rank
 from ._keys import KeyChain, KeySpace
 from ._metrics import Counts
 from ._pools import find_pools, geometry_of
+from ._reserve import most_ram_bytes
 from ._watch import Watch
 
 
@@ -48,7 +49,7 @@ class Link:
         self.seat = self.split.seats[self.rank]
         if settings.server is None:
             ensure_server(settings)
-        self.cache = connect(settings)
+        self.cache = connect(settings, most_ram_bytes(scheduler))
         self.view = view = HostView(self.cache, self.split.seats_at(Place.here(settings)))
         first_needed = [pool.first_needed() for pool in self.pools]
         self.finder = Finder(view, identity, self.geometry, first_needed)

@@ -108,9 +108,9 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         self._worker = WorkerSide(config, settings, self._geometry, pages, rows.pages, old, gate, worker)
 
     def get_handshake_metadata(self) -> Introduction:
-        worker, place = self._worker, Place.here(self._settings)
+        worker, place, layers = self._worker, Place.here(self._settings), self._worker.count_layers()
         return Introduction(
-            self._description, place, worker.name, worker.slot, worker.count_layers(), worker.old.identity
+            self._description, place, worker.name, worker.slot, layers, worker.old.identity, worker.most_ram_bytes
         )
 
     def unregister_kv_caches(self) -> None:
@@ -168,11 +168,9 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         stages = [[words[key].description for key in keys] for _, keys in groupby(words, itemgetter(0))]
         split = Split.of(build_identity(config, stages), stages, [word.place for word in words.values()])
         engine = Engine(core, words[0, 0].slot, schedulers)
-        layers = min(word.layers for word in words.values())
-        old, *others = (word.old_identity for word in words.values())
-        old = None if split.has_several_hosts() or any(other != old for other in others) else old
-        self._scheduler = SchedulerSide(config, self._settings, self._geometry, split, old, layers, engine, is_alone)
-        engine.call_workers(WorkerSide.join, [word.name for word in words.values()], split)
+        workers = list(words.values())
+        self._scheduler = SchedulerSide(config, self._settings, self._geometry, split, workers, engine, is_alone)
+        engine.call_workers(WorkerSide.join, [word.name for word in workers], split)
         Follower(engine, self._scheduler).start()
 
     def on_new_request(self, request: Request) -> None:

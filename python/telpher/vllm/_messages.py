@@ -32,6 +32,8 @@ class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-i
     layers: int
     # The one that the first release gave this engine.
     old_identity: Identity | None
+    # The largest RAM tier that its GPU has room for, or 0 for any.
+    most_ram_bytes: int
 
 
 class AdapterRead(NamedTuple):

@@ -15,7 +15,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from .. import Identity, IdentityStats, Tier
+from .. import IdentityStats, Tier
 from ..connector.candidates import Candidates, Check
 from ..connector.errands import Errands
 from ..connector.finder import Finder, Found
@@ -41,7 +41,7 @@ from ._internals import longest_hit
 from ._keys import KeySpace
 from ._limits import hints_of, limits_of
 from ._log import logger
-from ._messages import Orders, Report
+from ._messages import Introduction, Orders, Report
 from ._metrics import Ledger
 from ._migration import Migration
 from ._overlaps import Overlaps
@@ -67,8 +67,7 @@ class SchedulerSide:
         settings: Settings,
         geometry: Geometry,
         split: Split,
-        old_identity: Identity | None,
-        layers: int,
+        introductions: Sequence[Introduction],
         engine: Engine,
         is_alone: bool,
     ) -> None:
@@ -85,7 +84,8 @@ class SchedulerSide:
         self._engine = engine
         self._schedulers = schedulers = engine.schedulers
         self._manager = manager = engine.scheduler.kv_cache_manager
-        self._cache = connect(settings)
+        near = (word for word in introductions if word.place == split.places[seats[0].host])
+        self._cache = connect(settings, min(word.most_ram_bytes for word in near))
         self.counts = counts = Ledger(engine.wake)
         self._lookout = Lookout(self._cache, settings, lambda is_up: counts.tell(connected=int(is_up)))
         self.namespace = namespace = HostView(self._cache, seats)
@@ -111,7 +111,7 @@ class SchedulerSide:
         self._may_overlap = is_alone and may_overlap(config, cache, self._hosts)
         most_tokens = engine.scheduler.max_num_scheduled_tokens
         graph_tokens = config.compilation_config.max_cudagraph_capture_size or 0
-        speed = settings.prefill_tokens_per_second
+        layers, speed = min(word.layers for word in introductions), settings.prefill_tokens_per_second
         self._timetable = Timetable(layers, self._overtakes, most_tokens, geometry.chunk_tokens, speed, graph_tokens)
         self._overlaps = Overlaps(engine, self._timetable)
         errands = Errands(namespace, self._finder, geometry, partial(counts.tell, refused_hints=1))
@@ -119,7 +119,9 @@ class SchedulerSide:
         self.requests = Requests(settings, self._steering, counts, is_alone)
         publishes = config.kv_events_config is not None and config.kv_events_config.enable_kv_cache_events
         self.announcer = Announcer(namespace.subscribe(), self._finder, geometry, manager) if publishes else None
-        self._migration = Migration(self._cache, old_identity, geometry, first_needed)
+        old, *others = (word.old_identity for word in introductions)
+        old = None if split.has_several_hosts() or any(other != old for other in others) else old
+        self._migration = Migration(self._cache, old, geometry, first_needed)
         survey(self._cache, self._take_stock)
 
     def _take_stock(self, listed: Sequence[IdentityStats]) -> None:

@@ -28,7 +28,7 @@ from ._lockstep import schedulers_of
 from ._log import logger
 from ._messages import Orders, Report
 from ._migration import OldLoader
-from ._reserve import release
+from ._reserve import most_ram_bytes, release
 from ._watch import Watch
 
 # A reset waits this long for stores, and then cancels them.
@@ -100,7 +100,8 @@ class WorkerSide:
         self._seen_jobs: set[int] = set()
         self._report = Report()
         self._bad_blocks: set[int] = set()
-        self._cache = connect(settings)
+        self.most_ram_bytes = most_ram_bytes(vllm_worker, settings)
+        self._cache = connect(settings, self.most_ram_bytes)
         self._worker: Worker | None = None
         self._pulse: Pulse | None = None
         self._has_joined = False

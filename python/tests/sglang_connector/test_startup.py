@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import record
 from servers import started_socket, stats
+from support import eventually
 
+from telpher import UnavailableError
 from telpher.sglang import _versions
 from telpher.sglang._factors import VERDICTS, verdict_of
 from telpher.sglang._keys import KeySpace
@@ -78,10 +80,12 @@ def test_the_started_server_outlives_its_engine(start, cache_dir):
 
 
 def plug_in_as_on_a_gpu():
+    """The server may grow by 32 MiB."""
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     from telpher import _sglang_plugin
+    from telpher.connector import reserve as sizes
     from telpher.connector.hooks import intercept
     from telpher.sglang import _reserve
 
@@ -95,6 +99,7 @@ def plug_in_as_on_a_gpu():
         scheduler.kept_bytes = scheduler.telpher_reserve.numel()
         size(scheduler)
 
+    sizes._GROWTH_BYTES = 32 << 20
     intercept(_reserve, "reserve", reserve)
     intercept(Scheduler, "init_target_memory_pool", size_pools)
     # The checkout need not be installed.
@@ -105,7 +110,18 @@ def plug_in_as_on_a_gpu():
 def test_memory_is_kept_from_the_pools_until_the_linker_needs_it(start, server):
     engine = start(prepare=plug_in_as_on_a_gpu)
     kept, is_held = engine.inside(lambda own: (own.kept_bytes, hasattr(own, "telpher_reserve")))
-    assert (kept, is_held) == ((320 << 20) + stats(server.socket).ram_capacity_bytes // 480, False)
+    assert (kept, is_held) == (322 << 20, False)
+
+    def is_refused(scheduler):
+        try:
+            scheduler.telpher._link.cache.stats()
+        except UnavailableError as error:
+            return "room for 96 MiB" in str(error)
+
+    server.stop()
+    server.start("--ram=128MiB")
+    eventually(lambda: engine.inside(is_refused))
+    assert engine.hit(prompt(200)) == 0
 
 
 def test_every_listed_argument_is_sglangs(plain):
