@@ -43,6 +43,9 @@ def read_verdicts(path: Path) -> Iterator[tuple[str, Verdict]]:
                 yield word if word[0].isupper() else f"{owner}.{word}", Verdict(verdict)
 
 
+LIBRARY_VERDICTS = dict(read_verdicts(Path(__file__).with_name("verdicts.txt")))
+
+
 def describes_a_service(variable: str) -> bool:
     services = [name.removesuffix("_SERVICE_HOST") for name in os.environ if name.endswith("_SERVICE_HOST")]
     return any(re.fullmatch(re.escape(service) + _SERVICE_ENDINGS, variable) for service in services)

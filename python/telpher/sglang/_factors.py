@@ -10,11 +10,11 @@ from sglang.srt.arg_groups.arg_utils import record_fields
 from sglang.srt.environ import EnvField, envs
 
 from ..connector.log import warn_once
-from ..connector.verdicts import Factors, Verdict, describes_a_service, read_verdicts
+from ..connector.verdicts import LIBRARY_VERDICTS, Factors, Verdict, describes_a_service, read_verdicts
 from ..connector.weights import fingerprint_as_of
 from ._fields import digest, spell
 
-VERDICTS = dict(read_verdicts(Path(__file__).with_name("verdicts.txt")))
+VERDICTS = LIBRARY_VERDICTS | dict(read_verdicts(Path(__file__).with_name("verdicts.txt")))
 _NAME_FILES = ("ServerArgs.quantization_param_path", "ServerArgs.decrypted_config_file")
 
 
@@ -54,5 +54,5 @@ def _variables() -> Iterator[tuple[str, object]]:
     """One that is set counts even at its default, since SGLang may then leave it as it is."""
     for name, text in sorted(os.environ.items()):
         is_sglangs = name.startswith(("SGLANG_", "SGL_")) or isinstance(getattr(envs, name, None), EnvField)
-        if is_sglangs and not describes_a_service(name):
+        if (is_sglangs or name in VERDICTS) and not describes_a_service(name):
             yield name, text

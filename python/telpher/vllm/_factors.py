@@ -110,7 +110,8 @@ def _without_listed_keys(value: object, listed: str) -> object:
 
 
 def _variables(counted: set[Verdict | None]) -> Iterator[_Setting]:
-    for name in {name for name in (*VERDICTS, *os.environ) if name.startswith("VLLM_")}:
+    listed = (name for name in VERDICTS if "." not in name)
+    for name in {*listed, *(name for name in os.environ if name.startswith("VLLM_"))}:
         if (verdict := VERDICTS.get(name)) not in counted:
             continue
         if verdict and name in envs.environment_variables and name not in _COUNT_WHEN_SET:

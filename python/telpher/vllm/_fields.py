@@ -5,10 +5,10 @@ from pathlib import Path
 from vllm.config.utils import normalize_value
 
 from ..connector.spelling import Spelling
-from ..connector.verdicts import read_verdicts
+from ..connector.verdicts import LIBRARY_VERDICTS, read_verdicts
 
 VERDICTS_FILE = Path(__file__).with_name("verdicts.txt")
-VERDICTS = dict(read_verdicts(VERDICTS_FILE))
+VERDICTS = LIBRARY_VERDICTS | dict(read_verdicts(VERDICTS_FILE))
 
 _SPELLING = Spelling(normalize_value)
 digest, spell, spell_table = _SPELLING.digest, _SPELLING.spell, _SPELLING.spell_table

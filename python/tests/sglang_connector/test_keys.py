@@ -70,6 +70,7 @@ def test_what_does_not_decide(start, models, tmp_path):
     [
         ({"json_model_override_args": '{"rms_norm_eps": 0.01}'}, "'extra.config.rms_norm_eps' is '1e-06' there"),
         ({"enable_tf32_matmul": True}, "'extra.enable_tf32_matmul' is None there and 'True' here"),
+        ({"variables": {"NVIDIA_TF32_OVERRIDE": "1"}}, "'extra.NVIDIA_TF32_OVERRIDE' is None there"),
         ({"variables": {"SGLANG_SOMETHING_NEW": "secret"}}, "agree with this one on SGLANG_SOMETHING_NEW"),
         ({"variables": {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"}}, "shares nothing with other engines"),
     ],

@@ -19,7 +19,7 @@ from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.lora.request import LoRARequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from telpher.connector.verdicts import Verdict, read_verdicts
+from telpher.connector.verdicts import LIBRARY_VERDICTS, Verdict, read_verdicts
 from telpher.vllm._defaults import variable_default
 from telpher.vllm._factors import adapter_settings, engine_factors
 from telpher.vllm._fields import VERDICTS, VERDICTS_FILE
@@ -37,6 +37,12 @@ NOT_VARIABLES = {"VLLM_CUTLASS", "VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER"}
 IN_KERNELS = {"VLLM_CUSTOM_ALLREDUCE_ALGO"}
 # Only the older release has it.
 DROPPED = {"VLLM_LOOPBACK_IP"}
+# A model's own processor may read them, through qwen_vl_utils.
+IN_PROCESSORS = {"VIDEO_MAX_PIXELS", "MODEL_SEQ_LEN", "FORCE_QWENVL_VIDEO_READER"}
+# The code that computes keys and values, where a variable of any name could decide them.
+COMPUTING = re.compile(
+    r"(model_executor|models|multimodal|transformers_utils|v1/attention|kernels|lora|third_party/flash_linear)(?!.*/amd/)"
+)
 LLAVA = {
     "architectures": ["LlavaForConditionalGeneration"],
     "model_type": "llava",
@@ -56,9 +62,11 @@ def vllms_fields():
 
 
 def vllms_variables():
-    names = {name for name in envs.environment_variables if name.startswith("VLLM_")} | IN_KERNELS
-    for path in Path(vllm.__file__).parent.rglob("*.py"):
-        names.update(re.findall(r"""["'](VLLM_[A-Z0-9_]+)["']""", path.read_text()))
+    names = {name for name in envs.environment_variables if name.startswith("VLLM_")} | IN_KERNELS | IN_PROCESSORS
+    for path in (root := Path(vllm.__file__).parent).rglob("*.py"):
+        names.update(re.findall(r"""["'](VLLM_[A-Z0-9_]+)["']""", text := path.read_text()))
+        if COMPUTING.match(str(path.relative_to(root))):
+            names.update(re.findall(r"""(?:environ\[|environ\.get\(|getenv\()\s*["'](\w+)["']""", text))
     return names - NOT_VARIABLES
 
 
@@ -87,7 +95,7 @@ def test_every_setting_has_one_verdict():
     listed = Counter(name for name, _ in read_verdicts(VERDICTS_FILE))
     # A dictionary's key counts as its field.
     known = {".".join(name.split(".")[:2]) for name in listed}
-    assert sorted(settings - set(listed)) == [], "judge these in verdicts.txt"
+    assert sorted(settings - {*listed, *LIBRARY_VERDICTS}) == [], "judge these in verdicts.txt"
     if release() == TRIED[-1]:
         assert known - settings == DROPPED, "vLLM no longer has the others"
     assert [name for name, count in listed.items() if count > 1] == []
@@ -222,6 +230,7 @@ def test_an_engine_with_drafts_has_no_further_entries(model, method):
         {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_USAGE_SOURCE": "production-docker-image", "VLLM_DIST_IDENT": "1"},
         {"VLLM_FLOAT32_MATMUL_PRECISION": "highest", "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": ""},
         {"VLLM_USE_DEEP_GEMM": "0", "VLLM_VIDEO_LOADER_BACKEND": "opencv_dynamic", "VLLM_USE_TRITON_AWQ": "1"},
+        {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "FLA_USE_TMA": "1", "VIDEO_MAX_PIXELS": "1000", "OTHER": "1"},
         {"VLLM_SERVICE_HOST": "192.0.2.1", "VLLM_SERVICE_PORT_HTTP": "80", "VLLM_PORT_80_TCP_ADDR": "192.0.2.1"},
         {"VLLM_A_B_SERVICE_HOST": "192.0.2.1", "VLLM_A_B_PORT": "tcp://192.0.2.1:80", "VLLM_A_B_PORT_80_TCP": "80"},
     ],
@@ -239,6 +248,7 @@ def test_variables_that_split_nothing(start, monkeypatch, variables):
     [
         ("VLLM_FLOAT32_MATMUL_PRECISION", "high", "medium"),
         ("VLLM_OF_THE_FUTURE", "1", ""),
+        ("ONEDNN_DEFAULT_FPMATH_MODE", "BF16", "F16"),
         # It looks like a Service's, but there is none.
         ("VLLM_FUTURE_PORT", "1", "2"),
     ],
@@ -337,8 +347,9 @@ def test_a_quantisation_file_counts_by_content(start, tmp_path):
         # That is its default, but asking for it changes vLLM's choice.
         (QUANTISED, {"VLLM_USE_DEEP_GEMM": "1"}, {}, ["VLLM_USE_DEEP_GEMM"]),
         (LLAVA, {"VLLM_VIDEO_LOADER_BACKEND": "opencv_dynamic"}, {}, ["VLLM_VIDEO_LOADER_BACKEND"]),
+        (LLAVA, {"XHS_VIDEO_JPEG_QUALITY": "30"}, {}, ["XHS_VIDEO_JPEG_QUALITY"]),
     ],
-    ids=["kernel", "activations", "asked for", "video"],
+    ids=["kernel", "activations", "asked for", "video", "frames"],
 )
 def test_settings_that_decide_for_some_models(model, monkeypatch, fields, variables, arguments, entries):
     for name, value in variables.items():
