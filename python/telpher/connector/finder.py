@@ -13,7 +13,7 @@ from .log import logger
 from .split import HostView
 
 _HOLD_SECONDS = 120
-# A lookup holds up every request, so after a slow one the server is left alone for a while.
+# A lookup holds up every request, so after one that has waited in vain the server is left alone for a while.
 _SLOW_SECONDS = 0.9
 _REST_SECONDS = 10
 
@@ -162,14 +162,16 @@ class Finder:
         if not keys or began < self._resting_until:
             return None
         try:
-            return self._namespace.lookup(keys, groups=groups, tenant=tenant, peek=peek, local=local, **options)
+            match = self._namespace.lookup(keys, groups=groups, tenant=tenant, peek=peek, local=local, **options)
         except Error as error:
             logger.warning("Telpher's lookup failed, and counts as a miss: %s", error)
-            return None
-        finally:
-            if time.monotonic() - began > _SLOW_SECONDS and began >= self._resting_until:
-                logger.warning("Telpher's server is slow to answer: lookups miss for %d seconds", _REST_SECONDS)
-                self._resting_until = time.monotonic() + _REST_SECONDS
+            match = None
+        # A late answer is no sign of a slow server: another thread, or the collector, may have kept the interpreter.
+        is_unanswered = match is None or match.miss is Miss.SERVER_DOWN
+        if is_unanswered and time.monotonic() - began > _SLOW_SECONDS and began >= self._resting_until:
+            logger.warning("Telpher's server is slow to answer: lookups miss for %d seconds", _REST_SECONDS)
+            self._resting_until = time.monotonic() + _REST_SECONDS
+        return match
 
     def first_token(self, group: int, start: int, end: int) -> int:
         """Returns where a group's share of a load begins."""

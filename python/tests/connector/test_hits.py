@@ -94,6 +94,13 @@ def test_one_other_token_ends_the_hit_before_its_chunk(ram_cache):
     assert [Engine(ram_cache).load([*range(place), 99, *range(place + 1, 50)]) for place in (0, 20, 39)] == [0, 16, 32]
 
 
+def test_an_answer_that_is_read_late_costs_no_later_hit(ram_cache, monkeypatch):
+    monkeypatch.setattr("telpher.connector.finder._SLOW_SECONDS", -1)
+    engine = Engine(ram_cache)
+    engine.store(range(40))
+    assert [engine.load(range(50)) for _ in range(2)] == [40, 40]
+
+
 def test_a_later_epoch_is_one_engines_own(ram_cache):
     engine, other = Engine(ram_cache), Engine(ram_cache)
     engine.store(range(40))
