@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.managers import io_struct as calls
 
-from ..connector.log import logger
+from ..connector.log import warn_of_reset
 from ._link import Link
 from ._loads import Loads
 from ._stores import Stores
@@ -59,11 +59,7 @@ class Calls:
 
     def _forget(self) -> Any:
         self._link.keys.renew()
-        logger.warning(
-            "Telpher has moved this engine to fresh keys, and erased nothing: what it stored before hits in other "
-            "engines and after a restart. `telpher store rm DIR %s` erases it",
-            self._link.view.digest,
-        )
+        warn_of_reset(self._link.view.digest)
         return calls.ClearHiCacheReqOutput(success=True)
 
     def flush(self) -> None:

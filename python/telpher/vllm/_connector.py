@@ -26,6 +26,7 @@ from vllm.v1.request import Request
 
 from ..connector.geometry import Geometry
 from ..connector.hooks import caller_with, required_caller
+from ..connector.log import warn_of_reset
 from ..connector.server import Place, ensure_server
 from ..connector.settings import read_settings
 from ..connector.split import Split
@@ -37,7 +38,6 @@ from ._internals import RELIED_ON
 from ._layers import Gate, hooked_layers
 from ._layout import pages_by_group
 from ._lockstep import join_schedulers
-from ._log import logger
 from ._media import keep_clients_names_apart
 from ._messages import Introduction, Orders, Report
 from ._metrics import Counts, PrometheusCounters
@@ -213,12 +213,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
 
     def reset_cache(self) -> bool:
         self._scheduler.renew_keys()
-        logger.warning(
-            "Telpher has moved this engine to fresh keys, and erased nothing: what it stored before remains in the "
-            "cache, and hits in other engines and after a restart. `telpher store rm DIR %s` erases it, and so does "
-            "stopping a server that has only RAM",
-            self._scheduler.namespace.digest,
-        )
+        warn_of_reset(self._scheduler.namespace.digest)
         return True
 
     def get_kv_connector_stats(self) -> Counts | None:

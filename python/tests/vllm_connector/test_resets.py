@@ -1,12 +1,15 @@
 """vLLM's reset succeeds whenever it would without a connector, and no job outlives it."""
 
 import random
+import re
 
 import pytest
 from servers import stats
-from support import eventually
+from support import eventually, run
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
+
+import telpher
 
 from .engine import prompt
 from .layers import FULL, MAMBA, SHORT_WINDOW
@@ -93,9 +96,13 @@ def test_a_stuck_server_does_not_hold_up_a_pause(start, server, monkeypatch):
     assert not engine.scheduler.has_requests()
 
 
-def test_the_log_says_what_a_reset_leaves(start, warnings):
-    start().scheduler.reset_prefix_cache(reset_connector=True)
-    assert any("remains" in line and "telpher store rm" in line for line in warnings)
+def test_the_log_says_what_a_reset_leaves_and_how_to_erase_it(start, server, warnings):
+    (engine := start()).ask(prompt(200))
+    engine.scheduler.reset_prefix_cache(reset_connector=True)
+    [command] = re.findall("remains.*`telpher (.*)`", "\n".join(warnings))
+    assert stats(server.socket).chunks == 3
+    run(telpher.command_path(), *command.split(), "--server", server.socket)
+    assert stats(server.socket).chunks == 0
 
 
 @pytest.mark.parametrize("overlap", [False, True])
