@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 _LONGEST = 64
 # A table with more entries than this is one field.
@@ -32,6 +32,15 @@ class Spelling:
                 yield from self.spell_table(f"{name}.{key}", item)
         else:
             yield name, self.spell(value, bool(_CHOICE.search(name)))
+
+    def agreed(self, values: Sequence[str]) -> str:
+        """Takes each worker's value of a field."""
+        return values[0] if len(set(values)) == 1 else self.digest(values)
+
+    def agreed_fields(self, workers: Sequence[Mapping[str, str]]) -> dict[str, str]:
+        """A worker that lacks a field has the default, which makes other KV than if all had the setting."""
+        names = sorted({name for fields in workers for name in fields})
+        return {name: self.agreed([fields.get(name, "") for fields in workers]) for name in names}
 
 
 def _is_name(key: object) -> bool:

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub import try_to_load_from_cache
+
+from .log import logger
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _BESIDE_WEIGHTS = ("config.json", "params.json", ".index.json", ".py")
@@ -38,6 +40,14 @@ def unreadable_weights(model: str, cause: Exception) -> ValueError:
         f"Telpher cannot fingerprint the weights of {model}: {cause}. "
         "Set its 'weights' to a string that changes whenever they do"
     )
+
+
+def unless_in_doubt(weights: str, doubts: Iterable[str], instance: str) -> str:
+    """Returns an identity's weights. With any worker's doubts, they are those of this instance alone."""
+    if not (causes := list(dict.fromkeys(doubts))):
+        return weights
+    logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(causes))
+    return f"unknown {instance}"
 
 
 @dataclass(frozen=True)

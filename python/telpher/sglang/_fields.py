@@ -25,3 +25,4 @@ def _normalize(value: object) -> object:
 
 _SPELLING = Spelling(_normalize)
 digest, spell, spell_table = _SPELLING.digest, _SPELLING.spell, _SPELLING.spell_table
+agreed_fields = _SPELLING.agreed_fields

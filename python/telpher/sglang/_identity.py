@@ -19,9 +19,9 @@ from ..connector.models import hardware, has_long_rope, without_origin
 from ..connector.server import Place
 from ..connector.settings import Settings
 from ..connector.verdicts import Verdict
-from ..connector.weights import UnprovableError
+from ..connector.weights import UnprovableError, unless_in_doubt
 from ._factors import engine_factors
-from ._fields import digest, spell, spell_table
+from ._fields import agreed_fields, digest, spell, spell_table
 from ._pools import Pool
 from ._sources import BY_RANK_LOADERS, engine_start_ns, fingerprint_weights
 
@@ -101,14 +101,9 @@ def describe_rank(
 
 def build_identity(config: Any, cache_type: torch.dtype, ranks: Sequence[Description]) -> Identity:
     """Every rank gets the same from the same descriptions."""
-    fields = {}
-    for name in sorted({name for rank in ranks for name in rank.fields}):
-        values = [rank.fields.get(name, "") for rank in ranks]
-        fields[name] = values[0] if len(set(values)) == 1 else digest(values)
-    weights = fields.pop("weights", "")
-    if doubts := list(dict.fromkeys(doubt for rank in ranks for doubt in rank.doubts)):
-        logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(doubts))
-        weights = f"unknown {ranks[0].instance}"
+    fields = agreed_fields([rank.fields for rank in ranks])
+    doubts = (doubt for rank in ranks for doubt in rank.doubts)
+    weights = unless_in_doubt(fields.pop("weights", ""), doubts, ranks[0].instance)
     if any((rank.described, rank.pages) != (ranks[0].described, ranks[0].pages) for rank in ranks):
         raise ValueError("Telpher does not support ranks whose pages or chunk_tokens differ")
     return Identity(

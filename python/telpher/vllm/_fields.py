@@ -12,3 +12,4 @@ VERDICTS = LIBRARY_VERDICTS | dict(read_verdicts(VERDICTS_FILE))
 
 _SPELLING = Spelling(normalize_value)
 digest, spell, spell_table = _SPELLING.digest, _SPELLING.spell, _SPELLING.spell_table
+agreed, agreed_fields = _SPELLING.agreed, _SPELLING.agreed_fields

@@ -17,9 +17,9 @@ from .. import DescribedGroup, Group, Identity
 from ..connector.geometry import Geometry
 from ..connector.models import hardware
 from ..connector.settings import Settings
-from ..connector.weights import UnprovableError
+from ..connector.weights import UnprovableError, unless_in_doubt
 from ._factors import engine_factors
-from ._fields import digest
+from ._fields import agreed, agreed_fields, digest
 from ._layout import Pages
 from ._log import logger
 from ._models import is_quantised, is_quantised_by_shard, model_fields
@@ -110,13 +110,9 @@ def describe_worker(
 def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) -> Identity:
     """Takes the descriptions of each stage's ranks, or of one for each. Every worker gets the same from the same."""
     workers = [worker for stage in stages for worker in stage]
-    names = sorted({name for worker in workers for name in worker.fields})
-    # A worker that lacks a field has the default, which makes other KV than if all had the setting.
-    fields = {name: _agreed([worker.fields.get(name, "") for worker in workers]) for name in names}
-    weights = _agreed([worker.weights for worker in workers])
-    if doubts := list(dict.fromkeys(doubt for worker in workers for doubt in worker.doubts)):
-        logger.warning("Telpher shares nothing with other engines, since %s", ", and ".join(doubts))
-        weights = f"unknown {workers[0].instance}"
+    fields = agreed_fields([worker.fields for worker in workers])
+    doubts = (doubt for worker in workers for doubt in worker.doubts)
+    weights = unless_in_doubt(agreed([worker.weights for worker in workers]), doubts, workers[0].instance)
     groups: Sequence[Group | DescribedGroup]
     if obstacle := _obstacle(config, stages):
         logger.info_once("Telpher shares only with engines of these parallel sizes, blocks and layout: %s", obstacle)
@@ -135,7 +131,7 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
         fields["shards"] = f"{_shards(config)} pipeline={config.parallel_config.pipeline_parallel_size}"
     if "dummy" in formats:
         # Each kind of device draws other numbers from the same seed.
-        fields["dummy_weights"] = _agreed([worker.hardware for worker in workers])
+        fields["dummy_weights"] = agreed([worker.hardware for worker in workers])
     return Identity(
         model=config.model_config.architecture,
         label=config.model_config.model,
@@ -150,10 +146,6 @@ def build_identity(config: VllmConfig, stages: Sequence[Sequence[Description]]) 
 
 def _joined(parts: Sequence[Group]) -> Group:
     return replace(parts[0], page_bytes=[size for part in parts for size in part.page_bytes])
-
-
-def _agreed(values: Sequence[str]) -> str:
-    return values[0] if len(set(values)) == 1 else digest(values)
 
 
 def _obstacle(config: VllmConfig, stages: Sequence[Sequence[Description]]) -> str:
@@ -196,7 +188,7 @@ def _described_fields(
     }
     # The device picks the kernels for quantised weights, and those differ in how they round activations.
     if is_quantised(config) or not all(shape.is_portable for shape in shapes):
-        fields["hardware"] = _agreed([worker.hardware for worker in workers])
+        fields["hardware"] = agreed([worker.hardware for worker in workers])
     if not is_cut_alike:
         logger.info_once("Telpher shares only with engines of this tensor-parallel size: the model cuts its own heads")
         fields["tensor_parallel_size"] = str(config.parallel_config.tensor_parallel_size)
@@ -205,11 +197,11 @@ def _described_fields(
 
 def _opaque_fields(config: VllmConfig, workers: Sequence[Description]) -> dict[str, str]:
     return {
-        "hardware": _agreed([worker.hardware for worker in workers]),
+        "hardware": agreed([worker.hardware for worker in workers]),
         "block_size": str(config.cache_config.block_size),
         "kv_cache_layout": str(config.cache_config.kv_cache_layout),
         "attention": digest(config.attention_config),
-        "layers": _agreed([worker.layout for worker in workers]),
+        "layers": agreed([worker.layout for worker in workers]),
     }
 
 
