@@ -69,6 +69,26 @@ class Witness:
         return Look([memory.alarm for memory in self._memories], events)
 
 
+class Snapshot:
+    """Has the buffers and hooks of some models. Steps may write to a buffer, so it is good only across a call."""
+
+    def __init__(self, models: Sequence[torch.nn.Module]) -> None:
+        self._hooks, self._buffers = _hooks_of(models), Witness(_buffers_of(models))
+
+    def differs_from(self, models: Sequence[torch.nn.Module]) -> bool:
+        return _hooks_of(models) != self._hooks or self._buffers.look(_buffers_of(models), thorough=True).saw_change()
+
+
+def _hooks_of(models: Sequence[torch.nn.Module]) -> list[int]:
+    modules = (module for model in models for module in model.modules())
+    return [handle for module in modules for handle in (*module._forward_pre_hooks, *module._forward_hooks)]
+
+
+def _buffers_of(models: Sequence[torch.nn.Module]) -> list[torch.Tensor]:
+    buffers = (buffer for model in models for buffer in model.buffers())
+    return [buffer for buffer in buffers if type(buffer) is torch.Tensor and buffer.layout == torch.strided]
+
+
 def parameters_of(models: Sequence[torch.nn.Module]) -> list[Any]:
     """Walks the models afresh, since a module or a parameter may have been replaced. PyTorch's own walk is slow."""
     tensors: list[Any] = []

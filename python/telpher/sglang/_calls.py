@@ -48,6 +48,8 @@ class Calls:
         self._stores.drain()
         if isinstance(call, calls.ReleaseMemoryOccupationReqInput):
             link.detach()
+        elif isinstance(call, calls.RpcReqInput):
+            link.watch.take_snapshot()
         output = dispatch(call)
         if not link.scheduler.weight_updater.offload_tags & {"kv_cache", "weights"}:
             link.attach()

@@ -137,8 +137,10 @@ class Follower:
         """Is the way of apply_model too. After a call that fails the workers may not answer, so a step has to check."""
         if arguments == (READINESS_PROBE,):
             return call(*arguments, **named)
-        if self._side.candidates.needs_check() and not self._side.suspects_change:
-            self._prove()
+        if not self._side.suspects_change:
+            if self._side.candidates.needs_check():
+                self._prove()
+            self._engine.call_own_workers(WorkerSide.take_snapshot)
         self._side.suspects_change = True
         if shares_experts(self._engine.scheduler.vllm_config):
             self._engine.call_own_workers(WorkerSide.suspect_change)
@@ -148,6 +150,7 @@ class Follower:
 
     def _call_own_worker(self, call: Callable[..., object], *arguments: object, **named: object) -> object:
         """The caller may do this on one rank alone, where waiting for the other schedulers would hang."""
+        self._engine.call_own_workers(WorkerSide.take_snapshot)
         self._engine.call_own_workers(WorkerSide.suspect_change)
         return call(*arguments, **named)
 

@@ -14,12 +14,12 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from ..connector.candidates import Check
 from ..connector.hooks import intercept
-from ..connector.witness import CHANGED, Look, Witness
+from ..connector.witness import CHANGED, Look, Snapshot, Witness
 from ._checkpoints import Checkpoint
 from ._internals import intercept_adapter_reads
 from ._messages import AdapterRead, Report
 from ._neighbours import Neighbours
-from ._parameters import Parameters
+from ._parameters import Parameters, models_of
 from ._support import shares_experts
 
 
@@ -27,6 +27,7 @@ class Watch:
     """Compares the weights with those that its epoch began with. Epoch 0 has the weights of the engine's files."""
 
     def __init__(self, worker: Any, config: VllmConfig, weights: str, among_hosts: bool) -> None:
+        self._worker = worker
         self._config = config
         self._among_hosts = among_hosts
         self._parameters = Parameters(worker, config.parallel_config.enable_eplb)
@@ -46,6 +47,7 @@ class Watch:
     def _begin(self, epoch: int) -> None:
         self._epoch, self._were_replaced, self._must_read_all = epoch, False, False
         self._has_heard = self._has_told = False
+        self._snapshot: Snapshot | None = None
         with gpu_sync_allowed():
             self._witness = Witness(self._parameters.now())
 
@@ -90,7 +92,9 @@ class Watch:
             return self._witness.look(self._parameters.now())
         self._must_read_all = False
         with gpu_sync_allowed():
-            return self._witness.look(self._parameters.now(), thorough=True)
+            snapshot, self._snapshot = self._snapshot, None
+            self._were_replaced = bool(snapshot and snapshot.differs_from(models_of(self._worker)))
+            return CHANGED if self._were_replaced else self._witness.look(self._parameters.now(), thorough=True)
 
     def _has_changed(self, look: Look, epoch: int) -> bool:
         """Asks the neighbours only once the look has ended, and with it every step that it vouches for."""
@@ -103,6 +107,13 @@ class Watch:
             self._neighbours.tell()
         self._has_heard = self._has_heard or self._neighbours.have_news()
         return saw_change or self._has_heard
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator, unused-ignore]
+    def take_snapshot(self) -> None:
+        """The next reading of every byte compares it."""
+        if self._snapshot is None and not self._is_asleep:
+            with gpu_sync_allowed():
+                self._snapshot = Snapshot(models_of(self._worker))
 
     def expect_write(self) -> None:
         """Engines that share experts cannot wait to hear what was written: their steps go on."""

@@ -305,6 +305,10 @@ class WorkerSide:
         self._vllm_worker.synchronize_device()
         return self.take_report()
 
+    def take_snapshot(self) -> Report:
+        self._watch.take_snapshot()
+        return Report()
+
     def suspect_change(self) -> Report:
         """Is for before a user's call. Unless read_weights comes first, the next step reads them."""
         self._suspects_change = True

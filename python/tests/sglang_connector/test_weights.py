@@ -50,6 +50,14 @@ def by_a_call(engine, _):
     engine.call(lambda own: own.collective_rpc("edit"))
 
 
+def by_a_hook(engine, _):
+    def steer(scheduler):
+        scheduler.tp_worker.model_runner.model.model.embed_tokens.register_forward_hook(lambda *call: -call[-1])
+
+    engine.inside(lambda scheduler: setattr(scheduler, "steer", lambda: steer(scheduler)))
+    engine.call(lambda own: own.collective_rpc("steer"))
+
+
 def before_a_flush(engine, _):
     engine.inside(edit_one_weight)
     engine.flush()
@@ -78,7 +86,10 @@ def unannounced(engine, _):
 
 @pytest.mark.parametrize(
     "change",
-    [from_disk, from_tensors, within_a_session, by_a_call, before_a_flush, in_a_pause, in_a_sleep, unannounced],
+    [
+        *(from_disk, from_tensors, within_a_session, by_a_call, by_a_hook),
+        *(before_a_flush, in_a_pause, in_a_sleep, unannounced),
+    ],
 )
 def test_new_weights(start, models, change):
     engine = start()
@@ -147,6 +158,7 @@ def test_calls_that_change_nothing_keep_the_keys(start):
     engine.ask(OLD)
     assert not engine.call(lambda own: own.update_weights_from_disk("/no/such/model"))[0]
     engine.call(lambda own: (own.release_memory_occupation(), own.resume_memory_occupation()))
+    engine.call(lambda own: own.collective_rpc("is_fully_idle"))
     engine.flush()
     assert engine.hit(OLD) == 192
 

@@ -102,12 +102,30 @@ def test_a_users_call_finds_a_single_weight(start):
     assert engine.ask(prompt(200)) == 0
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: model.scales[777].add_(1), lambda model: model.register_forward_hook(print)],
+    ids=["buffer", "hook"],
+)
+def test_a_users_call_that_leaves_the_parameters_alone(start, change):
+    engine = start(enable_prefix_caching=False)
+    model = engine.ranks[0].model
+    model.register_buffer("scales", torch.ones(10_000))
+    engine.collective_rpc(lambda _: None)
+    engine.ask(prompt(200))
+    # As a step may.
+    model.scales += 1
+    engine.collective_rpc(lambda _: None)
+    assert engine.ask(prompt(200)) == 192
+    engine.collective_rpc(lambda _: change(model))
+    assert [engine.ask(prompt(200)) for _ in range(2)] == [0, 192]
+
+
 def test_sleeping_weights_are_not_read(start):
     engine = start(enable_prefix_caching=False)
     engine.ask(prompt(200))
     [rank] = engine.ranks
-    rank.get_model = None
-    engine.collective_rpc(lambda rank: rank.sleep())
+    engine.collective_rpc(lambda rank: (rank.sleep(), setattr(rank, "get_model", None)))
     engine.collective_rpc(lambda rank: rank.wake_up(["kv_cache"]))
     assert engine.scheduler.reset_prefix_cache()
     del rank.get_model

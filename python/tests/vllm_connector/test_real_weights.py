@@ -30,6 +30,13 @@ def edit_one_weight(model):
     model.model.embed_tokens.weight.data[FIRST[0], 5] += 1
 
 
+def stretch_positions(model):
+    """RoPE's tables are buffers."""
+    for name, buffer in model.named_buffers():
+        if "rotary" in name:
+            buffer.mul_(0.5)
+
+
 def ask_and_reset(llm, tokens, **options):
     return ask(llm, tokens, length=1), llm.reset_prefix_cache(**options)
 
@@ -66,6 +73,7 @@ def test_raw_writes_with_no_reset(start_real, tmp_path, server):
     engine = start_real(save_model(tmp_path), enable_prefix_caching=False)
     for method, write in (
         ("apply_model", nudge),
+        ("apply_model", stretch_positions),
         ("collective_rpc", nudge_in_worker),
         (BEHIND_ITS_BACK, nudge_in_worker),
     ):
