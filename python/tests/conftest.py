@@ -51,10 +51,10 @@ def ram_cache() -> Iterator[telpher.Cache]:
 
 
 @pytest.fixture
-def ram_server() -> Iterator[support.Server]:
+def ram_server() -> Iterator[Server]:
     # Not tmp_path, which can be too long for a socket.
     with tempfile.TemporaryDirectory() as folder:
-        server = support.Server(Path(folder, "socket"))
+        server = Server(Path(folder, "socket"), None, f"--ram={support.RAM_BYTES}")
         yield server
         server.kill()
 

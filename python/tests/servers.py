@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from support import eventually
+from support import Child, eventually
 
 import telpher
 
@@ -48,30 +48,19 @@ def damage(path):
     path.write_bytes(data)
 
 
-class Server:
+class Server(Child):
     def __init__(self, socket, folder, *flags):
         self.socket, self.folder = socket, folder
         self.start(*flags)
 
     def start(self, *flags):
         flags = flags or (f"--dir={self.folder}", "--ram=64MiB")
-        self._process = subprocess.Popen([telpher.command_path(), "serve", f"--socket={self.socket}", *flags])
+        self.process = subprocess.Popen([telpher.command_path(), "serve", f"--socket={self.socket}", *flags])
         eventually(lambda: answers(self.socket))
 
     @property
     def pid(self):
-        return self._process.pid
-
-    def pause(self):
-        self._process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)
-
-    def resume(self):
-        self._process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
+        return self.process.pid
 
     def lose_all(self):
         self.kill()
@@ -81,8 +70,8 @@ class Server:
     def stop(self):
         """Leaves every chunk in its file."""
         self.resume()
-        self._process.terminate()
-        self._process.wait()
+        self.process.terminate()
+        self.process.wait()
 
 
 def started_socket(folder):

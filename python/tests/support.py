@@ -74,28 +74,25 @@ def run_python(source: str, *arguments: object, **environment: str) -> subproces
 class Child:
     process: subprocess.Popen[bytes]
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> None:
         """What is asked of it meanwhile cannot end by itself, until the asker gives it up: a cache does after 4 s."""
         self.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def resume(self) -> None:
+        self.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
         try:
             yield
         finally:
-            self.process.send_signal(signal.SIGCONT)
+            self.resume()
 
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
-
-
-class Server(Child):
-    def __init__(self, socket: Path) -> None:
-        self.socket = socket
-        command = [telpher.command_path(), "serve", "--socket", socket, "--ram", str(RAM_BYTES)]
-        self.process = subprocess.Popen(command)
-        with telpher.Cache(server=socket, server_may_be_down=True) as cache:
-            eventually(lambda: is_up(cache))
 
 
 def is_up(cache: telpher.Cache) -> bool:

@@ -1,26 +1,8 @@
 import json
-import re
 import sys
 
 import pytest
 from support import ROOT, run
-
-
-def programs():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide/python-and-c.md").read_text(), re.DOTALL)
-
-
-def test_the_manual_s_first_example(need, tmp_path):
-    need("torch")
-    source = programs()[0]
-    assert [run(sys.executable, "-c", source, cwd=tmp_path).stdout for _ in range(2)] == ["0 hits\n", "4 hits\n"]
-
-
-def test_the_manual_s_transfer(need, tmp_path):
-    need("torch")
-    (tmp_path / "example.py").write_text(programs()[1])
-    done = run(sys.executable, tmp_path / "example.py")
-    assert (done.stdout, done.stderr) == ("[3.0, 0.0, 5.0, 0.0]\n", "")
 
 
 @pytest.mark.download

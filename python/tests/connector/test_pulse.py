@@ -1,7 +1,5 @@
-from contextlib import suppress
-
 import pytest
-from support import eventually
+from support import eventually, is_up
 
 import telpher
 from telpher.connector.pulse import Pulse
@@ -12,12 +10,6 @@ def cache(server, monkeypatch):
     monkeypatch.setattr("telpher.connector.pulse._STUCK_SECONDS", 1)
     with telpher.Cache(server=server.socket) as cache:
         yield cache
-
-
-def is_connected(cache):
-    with suppress(telpher.UnavailableError):
-        return bool(cache.stats())
-    return False
 
 
 def test_a_server_that_goes_on(server, cache):
@@ -33,5 +25,5 @@ def test_a_stuck_servers_successor_is_not_taken_for_stuck(server, cache):
     server.pause()
     eventually(pulse.has_stopped)
     server.lose_all()
-    eventually(lambda: is_connected(cache))
+    eventually(lambda: is_up(cache))
     assert not pulse.has_stopped()
