@@ -1,7 +1,6 @@
 """A client for an engine on the loopback interface."""
 
 import json
-import socket
 import time
 import urllib.request
 from contextlib import suppress
@@ -36,8 +35,3 @@ class Served:
                 return self.fetch(path)
             time.sleep(0.5)
         raise AssertionError("The engine did not start: see its output")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

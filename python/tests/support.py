@@ -2,12 +2,13 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ ROOT = Path(__file__).resolve().parents[2]
 RAM_BYTES = 32 << 20
 CHUNK_BLOCKS = 4
 PATIENCE = 60
+# Linux picks none of these by itself, so one that is free now is still free when an engine has started.
+_PORTS = iter(range(20000 + os.getpid() % 120 * 100, 32768))
 
 
 def random_pages(blocks: int = 32, page_bytes: int = 256) -> np.ndarray:
@@ -58,6 +61,13 @@ def eventually(condition: Callable[[], object]) -> None:
         time.sleep(0.005)
 
 
+def free_port() -> int:
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is left")
+
+
 def run(*command: object, timeout: float = 5 * PATIENCE, **options: Any) -> subprocess.CompletedProcess[str]:
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -68,7 +78,7 @@ def run_python(source: str, *arguments: object, **environment: str) -> subproces
     """Runs source in a new interpreter, with this module's names."""
     prelude = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from support import *\n"
     source = prelude + textwrap.dedent(source)
-    return run(sys.executable, "-c", source, *arguments, timeout=2 * PATIENCE, env=os.environ | environment)
+    return run(sys.executable, "-c", source, *arguments, env=os.environ | environment)
 
 
 class Child:

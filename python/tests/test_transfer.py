@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import missing
 from peer import Peer, noise
-from support import PATIENCE, run_python
+from support import PATIENCE, free_port, run_python
 
 import telpher
 from telpher import transfer
@@ -174,8 +174,8 @@ def test_keys_and_addresses_as_text_and_pickles(agent):
 
 def test_a_peer_that_restarts_with_its_secret(agent):
     secret, region = "sixteen bytes or more", agent.alloc(8)
-    with Peer(secret=secret) as first:
-        old, host_port = first.offer(noise(8)), str(first.address).removeprefix("telpher://")
+    with Peer(secret=secret, listen=(host_port := f"127.0.0.1:{free_port()}")) as first:
+        old = first.offer(noise(8))
         with pytest.raises(telpher.StaleError):
             agent.connect(host_port, secret=secret + "!")
         endpoint = agent.connect(host_port, secret=secret)

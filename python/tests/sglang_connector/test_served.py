@@ -8,9 +8,9 @@ import sys
 from contextlib import contextmanager, suppress
 
 import pytest
-from served import Served, free_port
+from served import Served
 from servers import stop_started
-from support import ROOT, eventually
+from support import ROOT, eventually, free_port
 
 from .engine import ON_GPU, linker_arguments
 

@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager, suppress
 
 import served as any_engine
-from served import free_port
+from support import ROOT, free_port
 
 from .engine import telpher_config
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import socket
 import tempfile
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from servers import Server, stats
-from support import PATIENCE, eventually
+from support import PATIENCE, eventually, free_port
 from vllm.v1.request import RequestStatus
 
 import telpher
@@ -295,8 +294,7 @@ def peers(tmp_path, monkeypatch):
     """The settings for two servers that are each other's peers."""
     monkeypatch.setenv("TELPHER_PEER_SECRET", "the secret of this test")
     with ExitStack() as stack:
-        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-            addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two)]
+        addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
         folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for number, address in enumerate(addresses):
             flags = "--ram=64MiB", f"--peer-listen={address}", f"--peers={','.join(addresses)}"

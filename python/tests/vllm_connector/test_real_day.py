@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 from servers import stats, status
-from support import PATIENCE, ROOT, eventually
+from support import PATIENCE, ROOT, eventually, free_port
 
 import telpher
 
 from .real import random_prompt, save_model
-from .served import FLAGS, Served, free_port
+from .served import FLAGS, Served
 from .test_real_handover import save_tokenizer
 
 GUIDE = (ROOT / "docs/guide/operating.md").read_text().partition("## A day with vLLM\n")[2].partition("\n## ")[0]

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from support import eventually
+from support import eventually, free_port
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from .real import random_prompt, save_model
-from .served import Served, free_port, serve
+from .served import Served, serve
 
 # .ci/install-vllm keeps them, from vLLM's source package.
 PROXIES = Path(sys.prefix, "share/vllm-proxies")

@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 from servers import answers, chunk_files
-from support import eventually
+from support import eventually, free_port
 
 import telpher
 
-from .served import FLAGS, Served, free_port
+from .served import FLAGS, Served
 from .test_real_engine import PROMPT, SMOL, assert_same
 
 
