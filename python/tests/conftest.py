@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import signal
@@ -16,6 +17,11 @@ import telpher
 
 # A script's background job starts with SIGINT ignored, and the tests of Ctrl-C would then wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish() -> None:
+    """With an engine imported, a full collection would stop every thread for a second."""
+    gc.freeze()
 
 
 def _need(part: str) -> ModuleType:

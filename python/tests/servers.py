@@ -7,6 +7,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from support import Child, eventually
 
 import telpher
@@ -85,6 +86,12 @@ def has_ended(pid):
     with suppress(OSError):
         return not Path(f"/proc/{pid}/cmdline").read_bytes()
     return True
+
+
+def freeze(pid):
+    """Is for a server that is no child of this process."""
+    (process := psutil.Process(pid)).suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 def stop_at(socket):

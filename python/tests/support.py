@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -59,6 +61,28 @@ def eventually(condition: Callable[[], object]) -> None:
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.005)
+
+
+@contextmanager
+def interrupted() -> Iterator[None]:
+    """Expects Ctrl-C to end its body. That comes from a thread, which also shows that a wait has let go of the GIL."""
+    waiter, ended = threading.get_ident(), threading.Event()
+
+    def interrupt() -> None:
+        while not ended.wait(0.2):
+            stack = traceback.walk_stack(sys._current_frames()[waiter])
+            if any(frame.f_globals.get("__name__", "").startswith("telpher") for frame, _ in stack):
+                return os.kill(os.getpid(), signal.SIGINT)
+        return None
+
+    threading.Thread(target=interrupt).start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        return
+    finally:
+        ended.set()
+    raise AssertionError("it has ended by itself")
 
 
 def free_port() -> int:

@@ -1,8 +1,5 @@
 import copy
 import gc
-import os
-import signal
-import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import RAM_BYTES, attach, chunks, eventually, identity, keys, random_pages, run_python
+from support import RAM_BYTES, attach, chunks, eventually, identity, interrupted, keys, random_pages, run_python
 
 import telpher
 
@@ -89,9 +86,7 @@ def test_ctrl_c_ends_a_wait(ram_server, what):
             job = worker.store(chunks(range(4)))
             waits = {"job": job.wait, "flush": cache.flush, "events": events.next, "close": cache.close}
             wait = waits.get(what, partial(telpher.Cache, server=ram_server.socket))
-            # The signal comes from another thread, which also shows that the wait has let go of the GIL.
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-            with pytest.raises(KeyboardInterrupt):
+            with interrupted():
                 wait()
             assert what == "close" or job.poll() is None
 

@@ -6,7 +6,7 @@ from support import run_python
 
 ON_A_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 BENCHMARK = """
-    import multiprocessing, runpy
+    import functools, multiprocessing, patience, runpy
     sys.path.append(str(ROOT / "python/benchmarks"))
     import llama, sglang.srt.models.registry, sglang_contender, workloads
 
@@ -16,6 +16,9 @@ BENCHMARK = """
     multiprocessing.set_start_method = lambda method, force: None
     llama.FULL.update(llama.QUICK, vocab_size=30000)
     workloads._REST_SECONDS = 0.2
+    # The tiny model recomputes faster than a busy machine may load.
+    sglang_contender.connector = functools.partial(sglang_contender.connector, prefill_tokens_per_second=1)
+    patience.set_deadlines(*patience.SGLANG)
     runpy.run_module("sglang_ttft", run_name="__main__")
 """
 

@@ -1,11 +1,8 @@
 import gc
-import os
 import pickle
-import signal
 import subprocess
 import sys
 import textwrap
-import threading
 import time
 import weakref
 from contextlib import suppress
@@ -16,7 +13,7 @@ from subprocess import PIPE
 import numpy as np
 import pytest
 from peer import noise
-from support import PATIENCE, eventually, run_python
+from support import PATIENCE, eventually, interrupted, run_python
 
 import telpher
 from telpher import transfer
@@ -216,8 +213,7 @@ def test_ctrl_c_ends_a_wait(agent, peer, mapped_by_peer, what):
             "prepare": partial(endpoint.prepare, region, key),
             "close": region.close,
         }
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt):
+        with interrupted():
             waits[what]()
     region.close()
 

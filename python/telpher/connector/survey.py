@@ -8,6 +8,8 @@ from .. import Cache, ClosedError, Error, IdentityStats
 from .log import logger
 
 _RETRY_SECONDS = 0.5
+# The engine's start waits so long for the first try.
+_WAIT_SECONDS = 2
 _MOST_FIELDS = 8
 
 
@@ -29,7 +31,7 @@ def survey(cache: Cache, report: Callable[[list[IdentityStats]], None]) -> None:
             time.sleep(_RETRY_SECONDS)
 
     threading.Thread(target=run, name="telpher-survey", daemon=True).start()
-    tried.wait(2)
+    tried.wait(_WAIT_SECONDS)
 
 
 def log_holdings(digest: str, listed: Sequence[IdentityStats]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from servers import answers, has_ended, started_socket, stop_at, stop_started
+from servers import answers, freeze, has_ended, started_socket, stop_at, stop_started
 from support import attach, chunks, eventually, keys, random_pages, run
 
 import telpher
@@ -236,7 +236,7 @@ def test_a_directory_of_a_server_that_was_started_by_hand(start, server, monkeyp
 
 def test_an_engine_starts_beside_a_server_that_is_stuck(start, cache_dir, caplog):
     pid = start().pid
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     try:
         ensure_server(read_settings({"dir": cache_dir}, 1))
     finally:
@@ -248,7 +248,7 @@ def test_an_engine_does_not_leave_its_key_to_a_server_that_is_stuck(start, monke
     pid = start().pid
     (key := tmp_path / "key").write_text("ab" * 32)
     monkeypatch.setenv("TELPHER_KEY_FILE", str(key))
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     try:
         with pytest.raises(telpher.UnavailableError, match="cannot be given this engine's key-file"):
             start()

@@ -15,7 +15,7 @@ import torch
 from support import PATIENCE, ROOT, eventually
 
 ON_GPU = "SGLANG_USE_CPU_ENGINE" not in os.environ
-_START_SECONDS = 900 if ON_GPU else 2 * PATIENCE
+_START_SECONDS = 900
 # CUDA does not outlast a fork.
 _PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 # A fork server takes over no sys.path for what it imports in advance.
@@ -122,7 +122,7 @@ class Engine:
     def _last_words(self):
         return "\n".join(line[:500] for line in self.log().splitlines()[-14:])
 
-    def _receive(self, pipe, seconds=2 * PATIENCE if ON_GPU else PATIENCE):
+    def _receive(self, pipe, seconds=3 * PATIENCE):
         deadline = time.monotonic() + seconds
         while not pipe.poll(0.05):
             if not self._process.is_alive() or time.monotonic() > deadline:

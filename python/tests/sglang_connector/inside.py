@@ -10,6 +10,7 @@ from collections import Counter
 from functools import partial
 
 import dill
+import patience
 import sglang.srt.arg_groups.pipeline
 import sglang.srt.entrypoints.engine
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
@@ -65,6 +66,7 @@ def _schedule(pipes, prepare, is_new, *arguments, **named):
     if is_new:
         _supply()
     _open_schedulers(pipes)
+    patience.set_deadlines(*patience.SGLANG, patience.STEP)
     dill.loads(prepare)()
     run_scheduler_process(*arguments, **named)
 

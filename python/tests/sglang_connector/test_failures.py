@@ -1,9 +1,8 @@
 """Whatever befalls a load or a store costs a recompute, and fails no request."""
 
-import time
-
+import patience
 import pytest
-from servers import chunk_files, damage, stats
+from servers import chunk_files, damage, freeze, stats
 from support import eventually
 
 from telpher.connector.hooks import intercept
@@ -57,12 +56,16 @@ def test_the_others_in_a_failed_loads_step(start, overlap):
     right = engine.answers()
     engine.flush()
     engine.inside(lose_next_load)
-    engine.call(pause("in_place"))
-    engine.send(*crowd)
-    eventually(lambda: engine.inside(lambda scheduler: len(scheduler.waiting_queue)) == 3)
-    engine.inside(lambda scheduler: setattr(scheduler, "_engine_paused", False))
+    send_for_one_step(engine, *crowd)
     cached = [answer.check(own) for answer, own in zip(engine.answers(), right, strict=True)]
     assert (sorted(cached), engine.counts["failed_loads"]) == ([0, 0, 144], 1)
+
+
+def send_for_one_step(engine, *requests):
+    engine.call(pause("in_place"))
+    engine.send(*requests)
+    eventually(lambda: engine.inside(lambda scheduler: len(scheduler.waiting_queue)) == len(requests))
+    engine.inside(lambda scheduler: setattr(scheduler, "_engine_paused", False))
 
 
 def pause(mode):
@@ -146,12 +149,10 @@ def test_a_server_that_is_stuck_once_it_has_been_asked(start, server, way):
 
 
 def stop_server_at_load(scheduler, pid):
-    import os
-    import signal
+    patience.set_deadlines(*patience.SGLANG, seconds=0.5)
 
     def load(load, *arguments, **options):
-        os.kill(pid, signal.SIGSTOP)
-        time.sleep(0.1)
+        freeze(pid)
         return load(*arguments, **options)
 
     intercept(scheduler.telpher._link.worker, "load", load)
@@ -190,7 +191,7 @@ def test_a_load_gives_way_to_the_last_request_that_decodes(start):
     engine.inside(hold_loads_back)
     engine.inside(lambda own: intercept(own.telpher._loads, "cancel_all", lambda cancel: let_loads_go(own, cancel)))
     engine.inside(expect_short_answers)
-    engine.send(request(prompt(10, 1), 120), request(prompt(200)))
+    send_for_one_step(engine, request(prompt(10, 1), 120), request(prompt(200)))
     assert engine.answers()[0].tokens == right.tokens
     assert "Retract requests" not in engine.log()
 
@@ -202,7 +203,8 @@ def expect_short_answers(_):
 
 
 def let_loads_go(scheduler, cancel):
-    vars(scheduler.telpher._loads).pop("advance", None)
+    if scheduler.telpher._loads:
+        vars(scheduler.telpher._loads).pop("advance", None)
     cancel()
 
 

@@ -1,8 +1,8 @@
 """Each kind of cache and each way to load, against a recompute and against SGLang's own tree."""
 
+import patience
 import pytest
 from servers import stats
-from support import PATIENCE
 
 from telpher.connector.hooks import intercept
 
@@ -105,7 +105,6 @@ def test_the_prompts_log_probabilities_limit_a_hit(start):
 
 def note_unsent_steps(scheduler):
     """Lets the hit in only beside a step that decodes, and counts the results that wait while the host does."""
-    from telpher.connector import searches
 
     def add(add, adder, request, **options):
         last = scheduler.last_batch
@@ -117,7 +116,7 @@ def note_unsent_steps(scheduler):
             scheduler.unsent.add(len(scheduler.result_queue))
         wait(layer)
 
-    scheduler.unsent, searches._STEP_SECONDS = set(), PATIENCE
+    scheduler.unsent = set()
     intercept(scheduler.get_prefill_adder_class(), "add_one_req", add)
     intercept(scheduler.telpher.layer_done_counter, "wait_until", wait)
 
@@ -151,6 +150,9 @@ def test_a_crowd_that_does_not_fit(start, models, kind, way):
     right = engine.answers()
     if way:
         engine.force(way)
+    else:
+        # Each lookup's answer then comes in a later step.
+        engine.inside(lambda _: patience.set_deadlines(patience.STEP, seconds=0))
     for _ in range(2):
         engine.flush()
         engine.send(*crowd)

@@ -4,6 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import patience
 import pytest
 from conftest import _need
 from servers import Server
@@ -32,9 +33,8 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.fixture(autouse=True)
-def patient_steps(monkeypatch):
-    """A busy machine must not decide in which step a request starts."""
-    monkeypatch.setattr("telpher.connector.searches._STEP_SECONDS", 60)
+def patient(monkeypatch):
+    patience.set_deadlines(*patience.VLLM, patience.STEP, assign=monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from copy import deepcopy
 from pathlib import Path
 from queue import SimpleQueue
 
+from support import is_up
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
@@ -26,6 +27,8 @@ from .layers import BLOCK, FULL
 from .rank import GARBAGE, IS_035, Rank, Work
 
 WRONG_DRAFT = 7
+PATIENT = f"{__package__}.patient"
+_CLOCK_REALTIME_COARSE = 5
 
 
 def prompt(length, seed=0):
@@ -37,18 +40,18 @@ def answer(position):
     return 100 + position % 800
 
 
-def telpher_config(settings):
+def telpher_config(settings, module="telpher.vllm"):
     return {
         "kv_connector": "TelpherConnector",
-        "kv_connector_module_path": "telpher.vllm",
+        "kv_connector_module_path": module,
         "kv_role": "kv_both",
         "kv_connector_extra_config": {name: value for name, value in settings.items() if value is not None},
     }
 
 
-def transfer_config(settings, beside=(), fields=None):
+def transfer_config(settings, beside=(), fields=None, module="telpher.vllm"):
     """beside lists the connectors of a MultiConnector, with None for Telpher."""
-    connector = telpher_config(settings)
+    connector = telpher_config(settings, module)
     if beside:
         children = {"connectors": [child or connector for child in beside]}
         connector = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
@@ -120,6 +123,9 @@ class Engine:
         """
         self.config = config = make_config(model, settings, **{"max_model_len": 512} | arguments)
         config.scheduler_config.async_scheduling = overlap
+        # Files get their times from a clock that lags, and whatever a test writes from now on has to look new.
+        while time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < int(config.instance_id):
+            time.sleep(0.001)
         if adjust:
             adjust(config)
         caches, cache = plan(config, layers, layout, blocks)
@@ -159,6 +165,11 @@ class Engine:
     @property
     def identity(self):
         return self.scheduler.connector._scheduler.namespace.identity
+
+    def is_connected(self):
+        """A server counts a client before that has heard of it."""
+        sides = [self.scheduler.connector._scheduler, *(rank.telpher_sides[0] for rank in self.ranks)]
+        return all(is_up(side._cache) for side in sides)
 
     def add(self, tokens, new_tokens=1, flavour="", sampling=None, limits=None, **fields):
         extra = limits and {"kv_transfer_params": limits}

@@ -15,10 +15,9 @@ from support import eventually
 from vllm import LLM, SamplingParams
 from vllm.config import CUDAGraphMode
 
-from telpher.connector import jobs
 from telpher.connector.ways import Timetable, Way
 
-from .engine import transfer_config
+from .engine import PATIENT, transfer_config
 from .late import make_late, make_punctual
 from .real import answer_of, save_model
 
@@ -36,11 +35,9 @@ PROMPTS = 8
 
 def start(kind, folder, socket, arguments):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    # A step that compiles a kernel must not cost a store.
-    jobs.LATE_SECONDS = jobs._PATIENCE_SECONDS = 60
     name, fields = MODELS[kind]
     save_model(folder, kind=name, **fields)
-    transfer = transfer_config({"server": socket, "prefill_tokens_per_second": 1})
+    transfer = transfer_config({"server": socket, "prefill_tokens_per_second": 1}, module=PATIENT)
     return LLM(folder, max_num_seqs=PROMPTS, kv_transfer_config=transfer, disable_log_stats=False, **ENGINE | arguments)
 
 

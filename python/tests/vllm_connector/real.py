@@ -12,7 +12,7 @@ import transformers
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
-from .engine import transfer_config
+from .engine import PATIENT, transfer_config
 
 SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.2}
@@ -57,7 +57,7 @@ class RealEngine:
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
         }
         self._process = ProcessPoolExecutor(1, PROCESSES)
-        arguments["kv_transfer_config"] = transfer_config(settings, beside)
+        arguments["kv_transfer_config"] = transfer_config(settings, beside, module=PATIENT)
         if prepare:
             self._process.submit(prepare).result()
         self.run(_start, str(model), variables | (environment or {}), base | arguments)
@@ -70,7 +70,10 @@ class RealEngine:
         return self.run(_call, method, arguments, named)
 
     def ask(self, tokens, **options):
-        return self.run(ask, tokens, **options)
+        """In one process, the request's stores have ended when it returns."""
+        answer = self.run(ask, tokens, **options)
+        self.run(_settle)
+        return answer
 
     def truth(self, tokens, **options):
         """Returns the answer that owes nothing to any cache, and leaves nothing in Telpher's."""
@@ -95,6 +98,16 @@ def answer_of(result):
     [output] = result.outputs
     logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
     return Answer(list(output.token_ids), logprobs, result.num_cached_tokens)
+
+
+def _settle(llm):
+    if executor := getattr(llm.llm_engine, "model_executor", None):
+        executor.collective_rpc(_wait_for_stores)
+
+
+def _wait_for_stores(worker):
+    for store in (store for side in worker.telpher_sides for store in side._stores.values() if store.job):
+        store.job.wait(check=False)
 
 
 def _with_llm(function, arguments, named):

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import served as any_engine
 from support import ROOT, free_port
 
-from .engine import telpher_config
+from .engine import PATIENT, telpher_config
 
 FLAGS = (
     *("--dtype=float32", "--enforce-eager", "--kv-cache-memory-bytes=200000000", "--max-model-len=1024"),
@@ -31,10 +31,11 @@ class Served(any_engine.Served):
 @contextmanager
 def serve(model, settings, *flags):
     port = free_port()
-    transfer = json.dumps(telpher_config(settings) | {"kv_load_failure_policy": "recompute"})
+    transfer = json.dumps(telpher_config(settings, PATIENT) | {"kv_load_failure_policy": "recompute"})
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *FLAGS, *flags]
     command += ["--host=127.0.0.1", f"--port={port}", f"--kv-transfer-config={transfer}"]
-    process = subprocess.Popen(command, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"}, start_new_session=True)
+    variables = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": f"{ROOT / 'python/tests'}:{ROOT / 'python'}"}
+    process = subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
     try:
         served = Served(port)
         served.wait_for(process)

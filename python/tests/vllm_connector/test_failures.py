@@ -74,7 +74,7 @@ def test_serving_while_the_server_is_down_and_after(start, server):
     assert engine.ask(prompt(200, seed=1)) == 0
     assert engine.counts["failed_stores"] == 1
     server.start()
-    eventually(lambda: stats(server.socket).clients == 3)
+    eventually(engine.is_connected)
     assert engine.ask(prompt(200)) == 192
 
 

@@ -238,7 +238,8 @@ def test_a_ticket_is_not_declined_as_slow(producer, consumer):
     assert second.ask(prompt(100, seed=2)) == 0
 
 
-def test_chunks_are_held_until_they_are_loaded(producer, consumer, start, server):
+def test_chunks_are_held_until_they_are_loaded(producer, consumer, start, server, monkeypatch):
+    monkeypatch.setattr("telpher.vllm._handovers._HOLD_SECONDS", 600)
     server.stop()
     server.start("--ram=2MiB")
     first, crowd = producer(), start(layers=(FULL,) * 4)
@@ -248,7 +249,7 @@ def test_chunks_are_held_until_they_are_loaded(producer, consumer, start, server
         crowd.ask(prompt(450, seed))
     assert stats(server.socket).ram_evictions > 0
     assert consumer().ask(prompt(150), limits=ticket) == 149
-    assert stats(server.socket).holds == 0
+    eventually(lambda: stats(server.socket).holds == 0)
 
 
 def test_a_hold_ends_by_itself(producer, server, monkeypatch):

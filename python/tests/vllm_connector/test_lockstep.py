@@ -110,13 +110,12 @@ def test_a_crowd(launch, other_server, layers, overlap):
 
 @pytest.mark.parametrize("stuck", range(2))
 def test_one_ranks_server_is_stuck(launch, server, other_server, monkeypatch, stuck):
-    monkeypatch.setattr("telpher.connector.pulse._STUCK_SECONDS", 0.5)
-
     def program(launch, rank):
         engine = launch.start()
         engine.ask(prompt(200))
         assert engine.scheduler.reset_prefix_cache()
         if rank == stuck:
+            monkeypatch.setattr("telpher.connector.pulse._STUCK_SECONDS", 0.5)
             (server, other_server)[rank].pause()
         launch.meet()
         return engine.ask(prompt(200)), engine.scheduler.reset_prefix_cache()

@@ -1,5 +1,6 @@
 """Data-parallel engines that share experts, with their group's store in a process of its own."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -158,6 +159,7 @@ def test_nothing_is_stored_without_word_of_the_others(neighbour, server, host, m
     monkeypatch.setattr("telpher.vllm._neighbours._PATIENCE_SECONDS", 0.2)
     engine, began = neighbour(), time.monotonic()
     host.send_signal(harm)
+    os.waitid(os.P_PID, host.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     try:
         assert [engine.ask(prompt(200)) for _ in range(2)] == [0, 0]
         engine.collective_rpc(lambda worker: None)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from servers import stats
+from support import eventually
 from vllm.v1.request import RequestStatus
 
 from telpher.connector.witness import Look, Witness
@@ -170,7 +171,7 @@ def test_a_request_that_is_aborted_as_it_joins_keeps_its_blocks_until_the_load_e
     engine.abort_requests([request.request_id])
     assert pool.get_num_free_blocks() == 39 - 12
     engine.drain()
-    assert stats(server.socket).holds == 0
+    eventually(lambda: stats(server.socket).holds == 0)
 
 
 def test_a_load_that_fails_while_its_request_waits_for_a_turn(late):
@@ -203,7 +204,7 @@ def test_a_step_that_is_lost_with_its_load(late, server, way):
     engine.scheduler.schedule()
     engine.lose_outputs()
     engine.drain()
-    assert stats(server.socket).holds == 0
+    eventually(lambda: stats(server.socket).holds == 0)
     assert engine.ask(prompt(200)) == 192
 
 
@@ -289,4 +290,4 @@ def test_random_traffic_with_failures_in_little_room(start, server, force, cache
     engine.drain()
     assert all(engine.counts[name] for name in ("loads_within_step", "loads_joining_step", "failed_loads"))
     assert all(request.is_finished() and request.status != RequestStatus.FINISHED_ERROR for request in requests)
-    assert stats(server.socket).holds == 0
+    eventually(lambda: stats(server.socket).holds == 0)

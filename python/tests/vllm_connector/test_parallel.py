@@ -132,10 +132,10 @@ def test_a_host_that_has_lost_its_share_gets_it_again(start, server, other_serve
 
 @pytest.mark.parametrize("harm", ["kill", "pause"])
 def test_a_host_whose_server_is_down_or_stuck(start, server, other_server, monkeypatch, harm):
-    monkeypatch.setattr("telpher.connector.pulse._STUCK_SECONDS", 0.5)
     engine = start(**RANKS | placed(server, other_server))
     engine.ask(prompt(200))
     assert engine.scheduler.reset_prefix_cache()
+    monkeypatch.setattr("telpher.connector.pulse._STUCK_SECONDS", 0.5)
     getattr(other_server, harm)()
     began = time.monotonic()
     assert engine.ask(prompt(200)) == 0

@@ -44,7 +44,8 @@ def test_restarts_and_a_damaged_file(cache_dir, capfd):
     files = chunk_files(cache_dir)
     assert len(files) == 4
     damage(files[1])
-    with serve(SMOL, settings) as vllm:
+    # This engine times a prefill, and a load that a busy machine has slowed must not be declined.
+    with serve(SMOL, settings | {"prefill_tokens_per_second": 1}) as vllm:
         tokens, logprobs, _ = vllm.complete(PROMPT)
         assert_same((tokens, logprobs, 0), first, loaded=0)
         assert vllm.metric("vllm:telpher_failed_loads_total") == 1

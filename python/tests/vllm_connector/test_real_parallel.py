@@ -23,7 +23,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from telpher.connector.ways import Timetable, Way
 
 from . import offline
-from .engine import transfer_config
+from .engine import PATIENT, transfer_config
 from .hosts import two_hosts
 from .late import make_late, make_punctual
 from .real import ENGINE, PROCESSES, Answer, answer_of, random_prompt, save_model
@@ -198,7 +198,7 @@ def ask_two_engines(model, socket_path):
     Worker.change_experts = change_experts
     # Otherwise each engine wants a NUMA node of its own.
     os.environ["VLLM_CPU_SIM_MULTI_NUMA"] = "0"
-    transfer = transfer_config({"server": str(socket_path), "prefill_tokens_per_second": 1})
+    transfer = transfer_config({"server": str(socket_path), "prefill_tokens_per_second": 1}, module=PATIENT)
     llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model, data_parallel_size=2, kv_transfer_config=transfer, **ENGINE))
     params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0, detokenize=False)
 
@@ -242,7 +242,7 @@ def serve_headless(host, model, socket_path, arguments):
     os.setsid()
     os.environ.update(host.environment())
     fork_workers(host)
-    transfer = transfer_config({"server": str(socket_path)})
+    transfer = transfer_config({"server": str(socket_path)}, module=PATIENT)
     given = AsyncEngineArgs(model, node_rank=1, kv_transfer_config=transfer, **ENGINE | arguments)
     executor = multiproc_executor.MultiprocExecutor(given.create_engine_config(headless=True), monitor_workers=False)
     executor.start_worker_monitor(inline=True)
@@ -282,8 +282,12 @@ def test_two_hosts(start_real, server, other_server, tmp_path):
                 assert time.monotonic() - began < 25, "it has waited for the library to give the load up"
 
             other_server.lose_all()
-            eventually(lambda: stats(other_server.socket).clients > 1)
-            assert ask_afresh(engine, tokens).equals(truth)
-            eventually(lambda: stats(other_server.socket).chunks >= 2)
+
+            def is_stored_again():
+                """Its stores fail until the other host's worker has found its new server."""
+                assert ask_afresh(engine, tokens).equals(truth)
+                return stats(other_server.socket).chunks >= 2
+
+            eventually(is_stored_again)
             assert_hits(engine, tokens)
             engine.close()

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from servers import stats
+from support import eventually
 from vllm.config import SpeculativeConfig
 from vllm.v1.request import RequestStatus
 
@@ -89,7 +90,7 @@ def test_an_aborted_load_writes_to_no_other_requests_blocks(start, server, force
     server.resume()
     engine.drain()
     assert [other.num_output_tokens for other in others] == [60] * 7
-    assert stats(server.socket).holds == 0
+    eventually(lambda: stats(server.socket).holds == 0)
 
 
 def test_a_preempted_request_loads_what_it_had_computed(start):
@@ -134,4 +135,4 @@ def test_random_traffic_in_little_room(start, server, force, layers, overlap):
             abort(engine, dice.choice(requests[-4:]))
     engine.drain()
     assert engine.counts["loads"] > 0
-    assert stats(server.socket).holds == 0
+    eventually(lambda: stats(server.socket).holds == 0)

@@ -53,8 +53,7 @@ def hand_over(start, **settings):
     return second
 
 
-def test_a_handover_is_the_tenants(start, server, monkeypatch):
-    monkeypatch.setattr("telpher.connector.jobs.wait_seconds", lambda tokens: 30)
+def test_a_handover_is_the_tenants(start, server):
     assert hand_over(start).counts["handovers_received"] == 1
     assert list(chunks_by_tenant(server.socket)) == [ANN]
 

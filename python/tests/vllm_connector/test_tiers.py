@@ -84,15 +84,13 @@ def answer(monkeypatch):
         assert local or event.wait(PATIENCE / 6), "the scheduler has waited for other hosts"
         return lookup(self, keys, local=local, **options)
 
-    monkeypatch.undo()
+    monkeypatch.setattr("telpher.connector.searches._STEP_SECONDS", 0.01)
     monkeypatch.setattr(Namespace, "lookup", slow_lookup)
-    monkeypatch.setattr("telpher.connector.finder._SLOW_SECONDS", PATIENCE)
     yield event
     event.set()
 
 
-def test_running_requests_go_on_while_other_hosts_are_asked(filled, start, answer, monkeypatch):
-    monkeypatch.setattr("telpher.connector.searches._GIVE_UP_SECONDS", PATIENCE)
+def test_running_requests_go_on_while_other_hosts_are_asked(filled, start, answer):
     engine = start()
     answer.set()
     running = engine.add(prompt(100, seed=2), 10)
