@@ -14,33 +14,44 @@ import (
 // says that the erasure has been carried out there, and so tells the other directories. No clock decides what is erased.
 type tombstones struct {
 	owner *Owner
-	// known are those of the erasures that have at least begun here. Its items never change in place.
+	// known are those of the erasures that have at least begun here, the newest first. Its items never change in place.
 	known []proto.Tombstone
 	// unfinished are those among them that are being obeyed.
-	unfinished plots
+	unfinished []proto.Tombstone
 }
 
-// plots is a set of them, with the time of each one's tombstone.
-type plots map[proto.Plot]int64
+// plots is a set of them.
+type plots map[proto.Plot]bool
 
 func plotsOf(list []proto.Tombstone) plots {
 	set := make(plots, len(list))
 	for _, t := range list {
-		set[t.Plot] = max(set[t.Plot], t.Time)
+		set[t.Plot] = true
 	}
 	return set
 }
 
 func (p plots) covers(shelf proto.Shelf) bool {
 	all := proto.PlotsOf(shelf)
-	return slices.ContainsFunc(all[:], func(plot proto.Plot) bool { return p[plot] != 0 })
+	return slices.ContainsFunc(all[:], func(plot proto.Plot) bool { return p[plot] })
 }
 
-// beyond returns those of others that are later than all that have has of their plots.
+// without returns a new list.
+func without(list, others []proto.Tombstone) []proto.Tombstone {
+	unwanted := make(map[proto.Tombstone]bool, len(others))
+	for _, t := range others {
+		unwanted[t] = true
+	}
+	return slices.DeleteFunc(slices.Clone(list), func(t proto.Tombstone) bool { return unwanted[t] })
+}
+
+// beyond returns those of others that have lacks, unless the limit would drop them at once.
 func beyond(have, others []proto.Tombstone) []proto.Tombstone {
+	if others = without(others, have); len(others) == 0 {
+		return nil
+	}
 	latest, _ := proto.Latest(slices.Concat(have, others))
-	times := plotsOf(have)
-	return slices.DeleteFunc(latest, func(t proto.Tombstone) bool { return t.Time <= times[t.Plot] })
+	return without(latest, have)
 }
 
 func (s *tombstones) learn(list []proto.Tombstone) {
@@ -49,17 +60,15 @@ func (s *tombstones) learn(list []proto.Tombstone) {
 
 // obeyed returns those that hold for the arena. A successor has to hear the others afresh.
 func (s *tombstones) obeyed() []proto.Tombstone {
-	return slices.DeleteFunc(slices.Clone(s.known), func(t proto.Tombstone) bool { return s.unfinished[t.Plot] != 0 })
+	return without(s.known, s.unfinished)
 }
 
 // makeTombstones gives an erasure its time. Peers take that of the host that was asked, so that none erases a second time.
 func (f *erasure) makeTombstones(asPeer bool) (made []proto.Tombstone) {
 	o := f.owner
 	if !asPeer || f.Time == 0 {
-		times := plotsOf(o.tombstones.known)
-		f.Time = o.scheduler.Now().UnixNano()
-		for _, plot := range f.Plots() {
-			f.Time = max(f.Time, times[plot]+1)
+		if f.Time = o.scheduler.Now().UnixNano(); len(o.tombstones.known) > 0 {
+			f.Time = max(f.Time, o.tombstones.known[0].Time+1)
 		}
 	}
 	hasPeers := slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.level.label == proto.Peer })
@@ -76,7 +85,7 @@ func (t *openTier) listTombstones(op *operation) (found []proto.Tombstone, err e
 	return found, err
 }
 
-// bury adds some to the tier, and removes those that they make needless.
+// bury adds some to the tier, and removes those that they push beyond the limit.
 func (t *openTier) bury(op *operation, list []proto.Tombstone) error {
 	graveyard, keeps := t.Tier.(tier.Graveyard)
 	have, err := t.listTombstones(op)
@@ -170,7 +179,7 @@ func (s *tombstones) obey(found []proto.Tombstone) error {
 		return err
 	}
 	s.learn(news)
-	s.unfinished = f.plots
+	s.unfinished = news
 	if f.erase(o.life); o.life.Err() == nil {
 		s.unfinished = nil
 	}

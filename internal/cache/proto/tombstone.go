@@ -40,23 +40,24 @@ func (s *Selection) Plots() (plots []Plot) {
 // A Tombstone tells hosts and drives that were away of an erasure.
 type Tombstone struct {
 	Plot
-	// Time is in Unix nanoseconds. It only tells the later erasure of a plot from the earlier, and is compared with no chunk's.
+	// Time is in Unix nanoseconds. It only tells erasures apart, and says which are dropped at the limit. A later one does not
+	// stand for an earlier one of its plot, since it may have come from a clock that runs ahead.
 	Time int64
 	// ForPeers says that the erasure was for a whole group, whose hosts tell each other of it.
 	ForPeers bool
 }
 
-// Latest returns the one of each plot and kind, the newest first and within the limit, and then the rest.
+// Latest returns each once: the newest first and within the limit, and then the rest.
 func Latest(all []Tombstone) (latest, rest []Tombstone) {
-	met := map[Tombstone]bool{}
-	for _, t := range slices.SortedFunc(slices.Values(all), func(a, b Tombstone) int {
-		return cmp.Or(cmp.Compare(b.Time, a.Time), slices.Compare(a.Tenant[:], b.Tenant[:]), slices.Compare(a.Stem[:], b.Stem[:]))
-	}) {
-		if kind := (Tombstone{Plot: t.Plot, ForPeers: t.ForPeers}); !met[kind] && len(latest) < MaxTombstones {
-			latest, met[kind] = append(latest, t), true
-		} else {
-			rest = append(rest, t)
+	met := make(map[Tombstone]bool, len(all))
+	for _, t := range all {
+		if !met[t] {
+			latest, met[t] = append(latest, t), true
 		}
 	}
-	return latest, rest
+	slices.SortFunc(latest, func(a, b Tombstone) int {
+		return cmp.Or(cmp.Compare(b.Time, a.Time), slices.Compare(a.Tenant[:], b.Tenant[:]), slices.Compare(a.Stem[:], b.Stem[:]))
+	})
+	kept := min(len(latest), MaxTombstones)
+	return latest[:kept:kept], latest[kept:]
 }

@@ -64,7 +64,7 @@ func TestAnErasureReachesAHostThatWasAway(t *testing.T) {
 				testutil.Equal(t, "on its return", b.tiers(gone)+b.tiers(kept), "nnnddd")
 				testutil.Equal(t, "files", b.files(alice), 0)
 			}
-			testutil.Equal(t, "tombstones", tombstonesOn(s.shared)+tombstonesOn(s.bucket)+tombstonesOn(b.mounts[2].disk), 2)
+			testutil.Equal(t, "tombstones", tombstonesOn(s.shared)+tombstonesOn(s.bucket)+tombstonesOn(b.mounts[2].disk), 4)
 		})
 	}
 }
@@ -152,4 +152,21 @@ func TestAReplacementCompletesAnotherHostsErasure(t *testing.T) {
 		testutil.Check(t, b.start())
 		testutil.Equal(t, "its chunks", b.tiers(gone), "n")
 	})
+}
+
+func TestAClockThatRunsAheadMasksNoLaterErasure(t *testing.T) {
+	for _, reach := range []proto.Reach{proto.Everywhere, proto.OwnTiers} {
+		play(t, func(s scene) {
+			a, b := s.twoHosts(true)
+			gone, first := chunks(1, 3).of(alice), byTenant(alice)
+			first.Reach = reach
+			b.run.leap(24 * time.Hour)
+			b.erase(first)
+			s.sleep(time.Second)
+			b.keep(gone)
+			b.stop()
+			testutil.Equal(t, "places left", len(a.erase(byTenant(alice)).Unreached), 0)
+			testutil.Equal(t, "on its return", b.reopen().tiers(gone), "nnn")
+		})
+	}
 }
