@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -34,7 +33,7 @@ func (c *Cache) Namespace(identity Identity) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
-	label := strings.ToValidUTF8(identity.Label[:min(len(identity.Label), proto.MaxLabelBytes)], "")
+	label := proto.LabelOf(identity.Label)
 	n := &Namespace{cache: c, identity: identity, label: label, digest: identity.digest()}
 	n.own = n.ownSource(identity.Host)
 	if caps, known := c.caps(); known {

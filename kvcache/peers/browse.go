@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
 	"github.com/telpher-io/telpher/internal/cache/proto"
@@ -78,7 +77,7 @@ func (n *node) Describe(ctx context.Context, part proto.Part) (*format.Header, e
 		bounded, cancel := within(ctx, n.silence)
 		answer, err := n.ask(bounded, p, question)
 		if cancel(); err == nil && answer.Bytes > 0 && answer.Bytes <= proto.MaxPartBytes {
-			label := strings.ToValidUTF8(answer.Label[:min(len(answer.Label), proto.MaxLabelBytes)], "")
+			label := proto.LabelOf(answer.Label)
 			return &format.Header{Part: part, PlainBytes: answer.Bytes, Label: label}, nil
 		} else if err != nil && ctx.Err() == nil && !errors.As(err, new(refusedError)) {
 			n.markDown(p, err)
@@ -98,5 +97,5 @@ func (n *node) answerDescribe(question *message) *message {
 	if err != nil {
 		return refusal(err)
 	}
-	return &message{Bytes: header.PlainBytes, Label: strings.ToValidUTF8(header.Label, "")}
+	return &message{Bytes: header.PlainBytes, Label: proto.LabelOf(header.Label)}
 }

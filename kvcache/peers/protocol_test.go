@@ -32,7 +32,7 @@ func TestMessagesAreAsDocumented(t *testing.T) {
 		"lift":          {Verb: verbLift, ID: 8, ReplyTo: back, Loan: 6},
 		"forget-timed":  {Verb: verbForget, ID: 7, Loan: 6, Selection: selectionOut(proto.Selection{}), Time: 1e18},
 		"tombstones":    {Verb: verbTombstones, ID: 12, ReplyTo: back, Cursor: 512},
-		"buried":        {Verb: verbAnswer, ID: 12, Tombstones: []tombstone{{Time: 2, Tenant: &proto.Tenant{3}}, {Time: 1, Stem: &proto.Stem{1}}}},
+		"buried":        {Verb: verbAnswer, ID: 12, Tombstones: []tombstone{{Time: 2, Tenant: &proto.Tenant{3}}, {Time: 1, Stem: &proto.Stem{1}}, {Time: 1, Model: new(proto.ModelTagOf("m"))}}},
 		"browse":        {Verb: verbBrowse, ID: 9, ReplyTo: back, Selection: selectionOut(proto.Selection{}), Cursor: 4},
 		"browsed":       {Verb: verbAnswer, ID: 9, Parts: []listed{{Shelf: shelves[0], Tenant: proto.Tenant{3}, Key: keys[0], Rank: 1, InRAM: true}}, Cursor: 5},
 		"describe":      {Verb: verbDescribe, ID: 10, ReplyTo: back, Shelves: shelves, Tenant: &proto.Tenant{3}, Keys: keys, Rank: 3},

@@ -31,6 +31,7 @@ type tombstone struct {
 	Time   int64
 	Tenant *proto.Tenant
 	Stem   *proto.Stem
+	Model  *proto.ModelTag
 }
 
 func tombstoneOut(t proto.Tombstone) tombstone {
@@ -40,6 +41,9 @@ func tombstoneOut(t proto.Tombstone) tombstone {
 	}
 	if t.OneStem {
 		out.Stem = &t.Stem
+	}
+	if t.OneModel {
+		out.Model = &t.Model
 	}
 	return out
 }
@@ -51,6 +55,8 @@ func (t tombstone) in() proto.Tombstone {
 	}
 	if in.OneStem = t.Stem != nil; in.OneStem {
 		in.Stem = *t.Stem
+	} else if in.OneModel = t.Model != nil; in.OneModel {
+		in.Model = *t.Model
 	}
 	return in
 }

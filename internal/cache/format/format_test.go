@@ -193,3 +193,21 @@ func FuzzName(f *testing.F) {
 		}
 	})
 }
+
+func TestTombstonesNames(t *testing.T) {
+	for name, want := range map[string]proto.Tombstone{
+		"1-all-all.erased":                              {Time: 1},
+		"2-all-0700000000000000.peers.erased":           {Time: 2, Plot: proto.Plot{OneStem: true, Stem: proto.Stem{7}}, ForPeers: true},
+		"3-all-m62c66a7a5dd70c31.erased":                {Time: 3, Plot: proto.Plot{OneModel: true, Model: proto.ModelTagOf("m")}},
+		"4-09000000000000000000000000000000-all.erased": {Time: 4, Plot: proto.Plot{OneTenant: true, Tenant: proto.Tenant{9}}},
+	} {
+		if got, ok := ParseTombstoneName(name); !ok || got != want {
+			t.Errorf("%s reads as %+v, %v", name, got, ok)
+		}
+	}
+	for _, name := range []string{"1-all-all", "01-all-all.erased", "1-all-m.erased", "1-m62c66a7a5dd70c31-all.erased"} {
+		if _, ok := ParseTombstoneName(name); ok {
+			t.Errorf("%s is taken for a tombstone", name)
+		}
+	}
+}

@@ -9,9 +9,9 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/proto"
 )
 
-const tombstoneSuffix, forPeersMark = ".erased", ".peers"
+const tombstoneSuffix, forPeersMark, modelMark = ".erased", ".peers", "m"
 
-// TombstoneName returns that of an empty file or object, which says all: the time, the tenant, the stem, and whether it is for peers.
+// TombstoneName returns that of an empty file or object, which says all: the time, the tenant, the stem or model, and whether it is for peers.
 func TombstoneName(t proto.Tombstone) string {
 	tenant, stem, suffix := "all", "all", tombstoneSuffix
 	if t.OneTenant {
@@ -19,6 +19,8 @@ func TombstoneName(t proto.Tombstone) string {
 	}
 	if t.OneStem {
 		stem = t.Stem.String()
+	} else if t.OneModel {
+		stem = modelMark + hex.EncodeToString(t.Model[:])
 	}
 	if t.ForPeers {
 		suffix = forPeersMark + suffix
@@ -37,7 +39,10 @@ func ParseTombstoneName(name string) (t proto.Tombstone, ok bool) {
 	if t.OneTenant = words[1] != "all"; t.OneTenant {
 		decodeHex(t.Tenant[:], words[1])
 	}
-	if t.OneStem = words[2] != "all"; t.OneStem {
+	if tag, marked := strings.CutPrefix(words[2], modelMark); marked {
+		t.OneModel = true
+		decodeHex(t.Model[:], tag)
+	} else if t.OneStem = words[2] != "all"; t.OneStem {
 		decodeHex(t.Stem[:], words[2])
 	}
 	return t, TombstoneName(t) == name

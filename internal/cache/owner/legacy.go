@@ -239,7 +239,8 @@ func (o *Owner) Inherit() (kept int) {
 // survivors overwrites the legacy's list.
 func (o *Owner) survivors(legacy *Legacy) []Heirloom {
 	left, taken, first := o.config.RAMBytes, map[proto.Tenant]int64{}, len(legacy.Chunks)
-	erased := plotsOf(beyond(legacy.Tombstones, o.tombstones.known))
+	missed := beyond(legacy.Tombstones, o.tombstones.known)
+	erased := searchForModelsOf(missed).inEstate(&legacy.Estate).plots(missed)
 	for _, h := range slices.Backward(legacy.Chunks) {
 		tag, bytes := h.Shelf.Tenant, h.bytes()
 		quota, _ := o.tenants.quota(tag)

@@ -20,16 +20,8 @@ type tombstones struct {
 	unfinished []proto.Tombstone
 }
 
-// plots is a set of them.
+// plots is a set of them, without any of a model.
 type plots map[proto.Plot]bool
-
-func plotsOf(list []proto.Tombstone) plots {
-	set := make(plots, len(list))
-	for _, t := range list {
-		set[t.Plot] = true
-	}
-	return set
-}
 
 func (p plots) covers(shelf proto.Shelf) bool {
 	all := proto.PlotsOf(shelf)
@@ -126,7 +118,11 @@ func (d *directory) catchUp(op *operation) error {
 	have, err := d.listTombstones(op)
 	// Those that begin meanwhile may have passed it over.
 	for missed := beyond(have, s.known); len(missed) > 0 && err == nil; missed = beyond(have, s.known) {
-		f := &erasure{owner: d.owner, plots: plotsOf(missed)}
+		search := searchForModelsOf(missed).amongKnown(d.owner)
+		if err = search.inTier(op, d.openTier, nil); err != nil {
+			break
+		}
+		f := &erasure{owner: d.owner, plots: search.plots(missed)}
 		if err = f.walk(op, d.openTier); err == nil {
 			_ = d.bury(op, missed) // Failing that, the next start erases again, which costs only misses.
 			have = slices.Concat(have, missed)
@@ -174,12 +170,19 @@ func (s *tombstones) obey(found []proto.Tombstone) error {
 	} else if o.frozen || o.erasures.running > 0 {
 		return proto.ErrUnavailable
 	}
-	f := &erasure{Erasure: proto.Erasure{Reach: proto.OneDirectory}, owner: o, emptied: o.disk.dirs, plots: plotsOf(news)}
+	search := searchForModelsOf(news).amongKnown(o)
+	f := &erasure{Erasure: proto.Erasure{Reach: proto.OneDirectory}, owner: o, emptied: o.disk.dirs, plots: search.plots(news)}
 	if err := o.erasures.begin(f); err != nil {
 		return err
 	}
 	s.learn(news)
 	s.unfinished = news
+	for _, d := range o.disk.dirs {
+		if d.state != down && o.attempt(o.life, d.openTier, func(op *operation) error { return search.inTier(op, d.openTier, nil) }) != nil {
+			d.takeDown(errUncleared)
+		}
+	}
+	f.plots = search.amongKnown(o).plots(news)
 	if f.erase(o.life); o.life.Err() == nil {
 		s.unfinished = nil
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/telpher-io/telpher/internal/cache/format"
@@ -111,102 +110,4 @@ func (f *erasure) countFormat1(op *operation, t *openTier) error {
 		return fmt.Errorf("counting the chunks of format 1: %w", err)
 	}
 	return nil
-}
-
-// isCalled reports whether a label is a model's name, which it may have cut short.
-func isCalled(label, model string) bool {
-	return label == model || len(model) > proto.MaxLabelBytes && label == strings.ToValidUTF8(model[:proto.MaxLabelBytes], "")
-}
-
-func namesModel(r *proto.Record, model string) bool {
-	return isCalled(r.Label, model) || slices.Contains(r.Fields, proto.Field{Name: "model", Value: model})
-}
-
-// resolveKnown adds the identities that the owner knows by a selection's Model.
-func (o *Owner) resolveKnown(of proto.Selection) proto.Selection {
-	if of.Model == "" {
-		return of
-	}
-	of.Stems = slices.Clone(of.Stems)
-	named := func(r *record) bool { return namesModel(r.Record, of.Model) }
-	for _, id := range o.identities.sorted() {
-		if isCalled(id.label, of.Model) || slices.ContainsFunc(id.records, named) {
-			of.Stems = append(of.Stems, id.namespace.Stem())
-		}
-	}
-	return of
-}
-
-// resolve also adds those that only a tier's records or headers name. It tells failed of each tier that it could not look through.
-func (o *Owner) resolve(ctx context.Context, of proto.Selection, failed func(*openTier, error)) proto.Selection {
-	if of.Model == "" {
-		return of
-	}
-	of = o.resolveKnown(of)
-	for _, t := range o.tiers.all {
-		if _, walks := t.Tier.(tier.Walker); !walks {
-			continue
-		}
-		err, search := t.failure, &modelSearch{tier: t, model: of.Model, stems: slices.Clone(of.Stems), met: map[proto.Stem]bool{}}
-		if t.state != down {
-			err = o.attempt(ctx, t, func(op *operation) error {
-				return t.walk(op, proto.Selection{Tenant: of.Tenant}, func(file tier.Stored) error { return search.visit(op, file.Part) })
-			})
-		}
-		if err != nil {
-			failed(t, fmt.Errorf("looking for the model: %w", err))
-		}
-		search.mu.Lock()
-		of.Stems = slices.Clone(search.stems)
-		search.mu.Unlock()
-	}
-	return of
-}
-
-// A modelSearch finds a model's identities in one tier. It needs only its own mutex.
-type modelSearch struct {
-	tier  *openTier
-	model string
-
-	mu    sync.Mutex
-	stems []proto.Stem
-	met   map[proto.Stem]bool
-}
-
-// visit reads an identity's records once, and a header of each of its chunks until one matches: any of them may have another label.
-func (s *modelSearch) visit(op *operation, part proto.Part) (err error) {
-	stem, named := part.Shelf.Namespace.Stem(), false
-	s.mu.Lock()
-	found, met := slices.Contains(s.stems, stem), s.met[stem]
-	s.met[stem] = true
-	if s.mu.Unlock(); found || met && part.Rank > 0 {
-		return nil
-	}
-	if !met && s.tier.recorder != nil {
-		named, err = s.inRecords(op, stem)
-	}
-	if !named {
-		header, failure := s.tier.describe(op, part)
-		named, err = header != nil && isCalled(header.Label, s.model), cmp.Or(err, failure)
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if named && !slices.Contains(s.stems, stem) {
-		s.stems = append(s.stems, stem)
-	}
-	return err
-}
-
-func (s *modelSearch) inRecords(op *operation, stem proto.Stem) (bool, error) {
-	listed, err := s.tier.recorder.ListRecords(op.ctx, &stem)
-	for _, stored := range listed {
-		op.progress()
-		switch r, failure := s.tier.recorder.ReadRecord(op.ctx, stored.Name); {
-		case failure == nil && namesModel(&r, s.model):
-			return true, nil
-		case failure != nil && !errors.Is(failure, proto.ErrNotFound) && !errors.Is(failure, proto.ErrCorrupt):
-			return false, failure
-		}
-	}
-	return false, err
 }

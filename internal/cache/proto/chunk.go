@@ -11,6 +11,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/cache/arena"
@@ -96,4 +97,9 @@ type Form struct {
 // Holds reports whether a part of plainBytes can have this form. No form is longer than the plain bytes.
 func (f Form) Holds(plainBytes int64) bool {
 	return f.Bytes >= 1 && (f.Bytes == plainBytes || f.Codec != 0 && f.Bytes < plainBytes)
+}
+
+// LabelOf returns as much of a name as fits a label.
+func LabelOf(name string) string {
+	return strings.ToValidUTF8(name[:min(len(name), MaxLabelBytes)], "")
 }

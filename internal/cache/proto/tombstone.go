@@ -2,26 +2,42 @@ package proto
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"slices"
 )
 
 // MaxTombstones is how many are kept, the latest.
 const MaxTombstones = 4096
 
-// A Plot is the chunks of one tenant or all, in one identity or all.
-type Plot struct {
-	OneTenant, OneStem bool
-	Tenant             Tenant
-	Stem               Stem
+// A ModelTag stands for a model's name.
+type ModelTag [8]byte
+
+// ModelTagOf goes by as much of the name as fits a label.
+func ModelTagOf(name string) ModelTag {
+	sum := sha256.Sum256([]byte(LabelOf(name)))
+	return ModelTag(sum[:])
 }
 
-// PlotsOf returns the four that have a shelf.
+// A Plot is the chunks of one tenant or all, in one identity, in those of one model, or in all.
+type Plot struct {
+	OneTenant, OneStem, OneModel bool
+	Tenant                       Tenant
+	Stem                         Stem
+	Model                        ModelTag
+}
+
+// Within returns the plot's tenants in one identity.
+func (p Plot) Within(stem Stem) Plot {
+	return Plot{OneTenant: p.OneTenant, Tenant: p.Tenant, OneStem: true, Stem: stem}
+}
+
+// PlotsOf returns the four that have a shelf, whatever its model.
 func PlotsOf(shelf Shelf) [4]Plot {
 	tenant, stem := shelf.Tenant, shelf.Namespace.Stem()
 	return [4]Plot{{}, {OneTenant: true, Tenant: tenant}, {OneStem: true, Stem: stem}, {OneTenant: true, Tenant: tenant, OneStem: true, Stem: stem}}
 }
 
-// Plots returns those that make up a selection, whose Model has been resolved.
+// Plots returns those that make up a selection, whose Model has been resolved. That has one too, for identities that only other hosts know.
 func (s *Selection) Plots() (plots []Plot) {
 	var p Plot
 	if s.Tenant != nil {
@@ -30,8 +46,11 @@ func (s *Selection) Plots() (plots []Plot) {
 	if !s.ByIdentity() {
 		return []Plot{p}
 	}
-	for _, p.Stem = range s.Stems {
-		p.OneStem = true
+	for _, stem := range s.Stems {
+		plots = append(plots, p.Within(stem))
+	}
+	if s.Model != "" {
+		p.OneModel, p.Model = true, ModelTagOf(s.Model)
 		plots = append(plots, p)
 	}
 	return plots

@@ -1,10 +1,13 @@
 package sim
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/telpher-io/telpher/internal/cache/drive"
 	"github.com/telpher-io/telpher/internal/cache/owner"
@@ -168,5 +171,36 @@ func TestAClockThatRunsAheadMasksNoLaterErasure(t *testing.T) {
 			testutil.Equal(t, "places left", len(a.erase(byTenant(alice)).Unreached), 0)
 			testutil.Equal(t, "on its return", b.reopen().tiers(gone), "nnn")
 		})
+	}
+}
+
+func TestAModelsErasureReachesIdentitiesThatOnlyAnAbsentHostKnows(t *testing.T) {
+	for name, hear := range map[string]func(b site){
+		"a start":       func(b site) { b.reopen() },
+		"a replacement": func(b site) { b.bequeath(); testutil.Check(b, b.start()) },
+		"a tick":        func(b site) { b.sleep(time.Minute + stall) },
+	} {
+		for _, cold := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, ", cold ", cold), func(t *testing.T) {
+				play(t, func(s scene) {
+					a, b := s.twoHosts(true)
+					gone, kept, spared := chunks(1, 2).of(alice), chunks(1, 2).of(alice), chunks(1, 2).of(bob)
+					kept.namespace = 1
+					// Nothing of them is in the bucket, as after its lifecycle rule.
+					b.fail(unix.EACCES, calls(vfs.OpWrite, bucketMount))
+					testutil.Check(t, firstError(b.try(job{store: true, wait: true, parts: append(gone.parts(), spared.parts()...), label: "llama"})))
+					testutil.Check(t, firstError(b.try(job{store: true, wait: true, parts: kept.parts(), label: "llama 2"})))
+					testutil.WantError(t, b.flush(), unix.EACCES)
+					if cold {
+						b.reopen()
+					}
+					testutil.Equal(t, "chunks found", a.erase(proto.Erasure{Selection: proto.Selection{Model: "llama", Tenant: &alice}}).Chunks, 0)
+					hear(b)
+					testutil.Equal(t, "the model's chunks", b.tiers(gone), "nn")
+					testutil.Equal(t, "others' misses", strings.Count(b.tiers(kept)+b.tiers(spared), "n"), 0)
+					testutil.Equal(t, "the tenant's files", b.files(alice), 2)
+				})
+			})
+		}
 	}
 }
