@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/telpher-io/telpher/internal/cache/tier"
 	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/kvcache"
 )
@@ -59,5 +60,24 @@ func TestSlowBackendCostsTheDirectoryNothing(t *testing.T) {
 		release()
 		testutil.WantError(s, s.cache.Flush(s.Context()), kvcache.ErrDropped, "32 stored parts", "the s3 tier is too slow")
 		testutil.Equal(s, "parts in the tier, and dropped", [2]int64{int64(s3.count()), s.stats().S3.DroppedWrites}, [2]int64{8, 32})
+	})
+}
+
+// On a busy host, even a request that has been cancelled returns late.
+func TestAThrottledBucketStaysUpThoughItsAnswersAreLate(t *testing.T) {
+	served(t, func(s *site) {
+		s3 := new(fakeTier)
+		s.stall = time.Hour
+		s.open(kvcache.Options{Backends: []kvcache.Backend{s3.as(kvcache.S3)}})
+		e := s.attach(model(), 0, 1)
+		s3.set(func(call) error {
+			time.Sleep(600 * time.Millisecond)
+			return tier.Busy(context.DeadlineExceeded)
+		})
+		for range 3 {
+			e.tiers(prompt("a", 1))
+		}
+		s.await("the failures", func() bool { return s.stats().S3.FailedLookups == 3 })
+		testutil.Equal(s, "it is down", s.stats().S3.Down, false)
 	})
 }

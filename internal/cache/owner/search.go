@@ -160,8 +160,7 @@ func (s *search) ask(about *question, from *source, gap int) {
 	o.spawn(func() {
 		ctx, cancel := o.scheduler.WithTimeout(o.life, s.deadline.Sub(o.scheduler.Now()))
 		defer cancel()
-		// A call into a stalled mount does not return to be judged.
-		overdue := o.after(searchTime, func() { t.judgeFind(errSlowFind, aside) })
+		overdue := o.after(t.findPatience(), func() { t.judgeFind(errSlowFind, aside) })
 		found, err := t.Find(ctx, q)
 		inTime := overdue.Stop()
 		found = found[:min(len(found), len(q.Keys))]
@@ -185,6 +184,15 @@ func (s *search) ask(about *question, from *source, gap int) {
 		}
 		s.answered.Raise()
 	})
+}
+
+// findPatience is when a Find that has not returned counts as failed. A call into a stalled mount never does.
+// A bucket's ends with its context, however late on a busy host, and then tells whether it was only throttled.
+func (t *openTier) findPatience() time.Duration {
+	if t.level.label == proto.S3 {
+		return t.owner.config.retryPause() + searchTime
+	}
+	return searchTime
 }
 
 // judgeFind spares a directory, which is asked only while its scan keeps it busy.

@@ -24,7 +24,7 @@ func (r *run) backends() (backends []tier.Backend) {
 	}
 	if r.host.uploads {
 		backends = append(backends, tier.NewBackend(tier.Plugin{Kind: proto.S3, Open: func(ctx context.Context, env tier.Env) (tier.Tier, error) {
-			b := bucket{drive.New(bucketMount+"/kv", drive.Options{FS: r.chaos, Scheduler: r.process, Threads: 4, Log: env.Log, Sharer: func() uint32 { return 1 }})}
+			b := bucket{drive.New(bucketMount+"/kv", drive.Options{FS: r.chaos, Scheduler: r.process, Threads: 4, Log: env.Log, Sharer: func() uint32 { return 1 }}), r}
 			_ = b.Prepare(ctx, func() {}) // If that fails, so do its writes, until the owner has it prepared again.
 			return b, nil
 		}}))
@@ -33,7 +33,25 @@ func (r *run) backends() (backends []tier.Backend) {
 }
 
 // A bucket is a directory without a cap.
-type bucket struct{ *drive.Drive }
+type bucket struct {
+	*drive.Drive
+	run *run
+}
+
+// Find ends with its context, as a request does and a system call does not.
+func (b bucket) Find(ctx context.Context, q tier.Query) ([]bool, error) {
+	var found []bool
+	var err error
+	done := make(chan struct{})
+	b.run.Go(func() {
+		defer close(done)
+		found, err = b.Drive.Find(ctx, q)
+	})
+	if late := b.run.Await(ctx, done); late != nil {
+		return nil, late
+	}
+	return found, err
+}
 
 func (b bucket) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	form, err := b.Drive.Read(ctx, part, plainBytes, into)
