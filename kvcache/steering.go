@@ -63,7 +63,7 @@ type Erasure struct {
 	All bool
 	// Expired removes only what has expired, from the shared directory and the bucket. The cache does that by itself too, but seldom.
 	Expired bool
-	// ThisHost leaves the peers' RAM and directories, and those of other hosts that share a directory, to their own erasures.
+	// ThisHost leaves the peers' RAM and directories, and those of other hosts that share a directory or a bucket, to their own erasures.
 	ThisHost bool
 }
 

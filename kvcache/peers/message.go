@@ -93,7 +93,7 @@ type message struct {
 	// Cursor is where a page begins, and in the answer the next, which is 0 after the last.
 	Cursor uint32 `cbor:"26,keyasint,omitempty"`
 	Label  string `cbor:"27,keyasint,omitempty"`
-	// Sharers comes with Erased, and has the host's number in its shared directory.
+	// Sharers comes with Erased, and has the host's numbers in its shared directory and its bucket.
 	Sharers []uint32 `cbor:"28,keyasint,omitempty"`
 	// Time is that of an erasure's tombstones.
 	Time       int64       `cbor:"35,keyasint,omitempty"`

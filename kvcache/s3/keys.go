@@ -64,7 +64,8 @@ func (s *store) listSome(ctx context.Context, prefix string, recursive bool, vis
 
 func (s *store) sampleFolders(ctx context.Context) (folders []string, err error) {
 	err = s.listSome(ctx, s.client.Prefix, false, func(object minio.ObjectInfo) {
-		if strings.HasSuffix(object.Key, "/") && !strings.HasSuffix(object.Key, ".records/") && object.Key != s.client.Prefix+tombstonesFolder && len(folders) < sampledFolders {
+		chunkless := strings.HasSuffix(object.Key, ".records/") || object.Key == s.client.Prefix+tombstonesFolder || object.Key == s.client.Prefix+hostsFolder
+		if strings.HasSuffix(object.Key, "/") && !chunkless && len(folders) < sampledFolders {
 			folders = append(folders, object.Key)
 		}
 	})

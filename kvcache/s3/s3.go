@@ -4,6 +4,7 @@
 package s3
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -80,6 +81,7 @@ type store struct {
 	keys      *seal.Keys
 	keysFit   atomic.Bool
 	ttl       tier.TTL
+	presence  presence
 }
 
 func open(ctx context.Context, opts Options, sizes sizes, env tier.Env) (tier.Tier, error) {
@@ -98,38 +100,48 @@ func open(ctx context.Context, opts Options, sizes sizes, env tier.Env) (tier.Ti
 		ranges: newTurnstile(cmp.Or(opts.Connections, s3client.Connections)), questions: make(chan struct{}, maxQuestions),
 	}
 	s.life, s.end = context.WithCancel(context.Background())
-	if err := s.probe(ctx); err != nil && env.Resuming && ctx.Err() == nil {
+	answers, err := s.probe(ctx)
+	if err != nil && env.Resuming && ctx.Err() == nil {
 		s.log.Warn("S3 refuses, and gives misses until that is mended", "error", err)
 	} else if err != nil {
 		return nil, errors.Join(err, s.Close())
+	}
+	// Without an owner, as in a check of the bucket, there is nothing to erase here.
+	if env.Host != nil {
+		s.join(ctx, answers)
 	}
 	return s, nil
 }
 
 // probe lists the folder of no chunk, which tries the bucket and the credentials, and then tries the keys.
-func (s *store) probe(ctx context.Context) error {
+func (s *store) probe(ctx context.Context) (answers bool, err error) {
 	bounded, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	err := s.client.List(bounded, s.folder(proto.Shelf{}, proto.Key{}), 1, func(string, int64) {})
-	if err == nil {
+	if err = s.client.List(bounded, s.folder(proto.Shelf{}, proto.Key{}), 1, func(string, int64) {}); err == nil {
 		// Whatever else keeps the keys from being tried, the first write tries them again.
 		if err := s.Prepare(bounded, nil); tier.IsOutage(err) {
-			return err
+			return true, err
 		}
-		return nil
+		return true, nil
 	}
 	explained := s.client.Explain(bounded, "listing", err)
 	if s3client.IsMistake(err) || ctx.Err() != nil {
-		return explained
+		return false, explained
 	}
 	s.log.Warn("S3 cannot be reached, and gives misses until it can", "error", explained)
-	return nil
+	return false, nil
 }
 
 func (s *store) Close() error {
-	s.end()
-	s.client.Close()
+	if s.end(); !s.presence.staying.Load() {
+		s.withdraw()
+	}
 	return nil
+}
+
+func (s *store) putEmpty(ctx context.Context, name string) error {
+	_, err := s.client.Client.PutObject(ctx, s.client.Bucket, name, bytes.NewReader(nil), 0, minio.PutObjectOptions{DisableContentSha256: true})
+	return err
 }
 
 // folder holds all parts of one chunk, so that one listing finds them on any kind of server.

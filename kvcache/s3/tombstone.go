@@ -1,7 +1,6 @@
 package s3
 
 import (
-	"bytes"
 	"context"
 	"path"
 
@@ -37,7 +36,7 @@ func (s *store) Tombstones(ctx context.Context) (found []proto.Tombstone, err er
 func (s *store) Bury(ctx context.Context, added, removed []proto.Tombstone, progress func()) error {
 	for _, t := range added {
 		progress()
-		if _, err := s.client.Client.PutObject(ctx, s.client.Bucket, s.tombstoneObject(t), bytes.NewReader(nil), 0, minio.PutObjectOptions{DisableContentSha256: true}); err != nil {
+		if err := s.putEmpty(ctx, s.tombstoneObject(t)); err != nil {
 			return s.client.Explain(ctx, "writing a tombstone", err)
 		}
 	}

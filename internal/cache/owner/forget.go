@@ -42,8 +42,9 @@ type erasure struct {
 	// emptied are the directories whose files go.
 	emptied []*directory
 	report  proto.Erased
-	// sharers has the numbers in the shared directory of the peers that have erased.
-	sharers []uint32
+	// sharers has the numbers of each tier's other hosts, and peers those of the ones that have erased as peers.
+	sharers map[*openTier][]uint32
+	peers   []uint32
 	// end is never while it runs.
 	end moment
 	// plots, unless nil, narrow the selection to those of some tombstones.
@@ -195,11 +196,13 @@ func (f *erasure) erase(ctx context.Context) {
 		_ = o.disk.awaitPins(ctx) // A pin that is left brings no chunk back, and the next tick tries again.
 	}
 	// In a directory that finds the files which the index has lost, or could not remove.
-	f.cleared = map[*openTier]bool{}
+	f.cleared, f.sharers = map[*openTier]bool{}, map[*openTier][]uint32{}
 	f.inEachTier(ctx, f.reaches, func(op *operation, t *openTier) error {
+		// Another host may write behind the walk, and be gone by its end.
+		unseen := f.noteSharers(op, t)
 		err := f.walk(op, t)
 		f.cleared[t] = err == nil
-		return err
+		return cmp.Or(err, unseen)
 	})
 	if f.Reach == proto.Everywhere {
 		f.spread(ctx)
@@ -250,7 +253,7 @@ func (f *erasure) spread(ctx context.Context) {
 				what := proto.Erasure{Selection: f.Selection, Everything: f.Everything, Reach: proto.OwnTiers, Time: f.Time}
 				f.owner.outside(func() { theirs = spreader.Spread(op.ctx, what, op.progress) })
 				f.report.Add("", theirs.Erased)
-				f.sharers = theirs.Sharers
+				f.peers = theirs.Sharers
 				return context.Cause(op.ctx)
 			})
 			if err != nil {
@@ -264,12 +267,26 @@ func (f *erasure) spread(ctx context.Context) {
 	}
 }
 
-// leaveSharers reports the other hosts of a shared directory that have not erased as peers.
-func (f *erasure) leaveSharers(op *operation, t *openTier) error {
+// noteSharers adds the other hosts that a tier has now, if the erasure is meant for them too.
+func (f *erasure) noteSharers(op *operation, t *openTier) error {
+	sharer, shared := t.Tier.(tier.Sharer)
+	if !shared || f.Reach != proto.Everywhere {
+		return nil
+	}
 	var others []uint32
-	err := op.call(func() (err error) { others, err = t.Tier.(tier.Sharer).Others(op.ctx, op.progress); return err })
-	if others = slices.DeleteFunc(others, func(number uint32) bool { return slices.Contains(f.sharers, number) }); len(others) > 0 {
-		f.report.Leavef("other hosts that share the directory (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host", len(others))
+	err := op.call(func() (err error) { others, err = sharer.Others(op.ctx, op.progress); return err })
+	f.sharers[t] = slices.Compact(slices.Sorted(slices.Values(append(others, f.sharers[t]...))))
+	return err
+}
+
+// leaveSharers reports the other hosts of a shared directory or a bucket that have not erased as peers.
+func (f *erasure) leaveSharers(op *operation, t *openTier) error {
+	err, place := f.noteSharers(op, t), "directory"
+	if t.level.label == proto.S3 {
+		place = "bucket"
+	}
+	if others := slices.DeleteFunc(slices.Clone(f.sharers[t]), func(number uint32) bool { return slices.Contains(f.peers, number) }); len(others) > 0 {
+		f.report.Leavef("other hosts that share the %s (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host", place, len(others))
 	}
 	return err
 }

@@ -25,7 +25,7 @@ func (h host) Erase(ctx context.Context, what proto.Erasure, report func(tier.Er
 		whole := tier.Erased{Erased: erased}
 		for _, t := range h.tiers.all {
 			if sharer, shared := t.Tier.(tier.Sharer); shared {
-				whole.Sharers = []uint32{sharer.Number()}
+				whole.Sharers = append(whole.Sharers, sharer.Number())
 			}
 		}
 		report(whole)

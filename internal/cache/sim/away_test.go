@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -78,7 +79,7 @@ func TestAnErasureReachesAHostThatSharesOnlyTheBucket(t *testing.T) {
 			a, b := s.twoHosts(true)
 			gone := chunks(1, 3).of(alice)
 			b.keep(gone)
-			a.erase(byTenant(alice))
+			testutil.WantWords(t, strings.Join(a.erase(byTenant(alice)).Unreached, ""), "share the bucket (1)")
 			if replaced {
 				b.bequeath()
 				testutil.Check(t, b.start())
@@ -203,4 +204,21 @@ func TestAModelsErasureReachesIdentitiesThatOnlyAnAbsentHostKnows(t *testing.T) 
 			})
 		}
 	}
+}
+
+func TestAnErasureListsAHostThatWritesAndLeavesMeanwhile(t *testing.T) {
+	play(t, func(s scene) {
+		a, b := s.twoHosts(false)
+		var erased proto.Erased
+		a.keep(chunks(1, 1).of(alice))
+		blocked, release := a.block(calls(vfs.OpSync, sharedMount))
+		done := s.fork(a.run.process, func() { erased = testutil.Must(a.run.owner.Forget(context.Background(), byTenant(alice)))(t) })
+		a.soon(time.Second, "the end of its walk", func() bool { return *blocked > 0 })
+		b.keep(chunks(2, 1).of(alice))
+		b.stop()
+		release()
+		s.join(done)
+		testutil.Equal(t, "files left in the shared directory", len(chunkFiles(s.shared)), 1)
+		testutil.WantWords(t, strings.Join(erased.Unreached, ""), "share the directory (1)")
+	})
 }

@@ -53,6 +53,19 @@ func (b bucket) Find(ctx context.Context, q tier.Query) ([]bool, error) {
 	return found, err
 }
 
+// Number implements tier.Sharer.
+func (b bucket) Number() uint32 { return uint32(1 + slices.Index(b.run.host.hosts, b.run.host)) }
+
+// Others implements tier.Sharer.
+func (b bucket) Others(context.Context, func()) (running []uint32, err error) {
+	for i, h := range b.run.host.hosts {
+		if h != b.run.host && h.uploads && h.run != nil {
+			running = append(running, uint32(1+i))
+		}
+	}
+	return running, nil
+}
+
 func (b bucket) Read(ctx context.Context, part proto.Part, plainBytes int64, into tier.Memory) (proto.Form, error) {
 	form, err := b.Drive.Read(ctx, part, plainBytes, into)
 	if errors.Is(err, proto.ErrCorrupt) {

@@ -47,7 +47,7 @@ type Spreader interface {
 // An Erased is the report of other hosts.
 type Erased struct {
 	proto.Erased
-	// Sharers has the number of each of them that has a Sharer.
+	// Sharers has their numbers in each Sharer that they have.
 	Sharers []uint32
 }
 
