@@ -74,7 +74,9 @@ func newBucket(t *testing.T) place {
 		files: func() fstest.MapFS {
 			files := fstest.MapFS{}
 			for listed := range folder.Client.ListObjects(ctx, s3test.Bucket, minio.ListObjectsOptions{Prefix: folder.Prefix, Recursive: true}) {
-				testutil.Check(t, listed.Err)
+				if testutil.Check(t, listed.Err); strings.HasPrefix(listed.Key, folder.Prefix+"hosts/") {
+					continue // It lasts only as long as its cache is open.
+				}
 				object := testutil.Must(folder.Client.GetObject(ctx, s3test.Bucket, listed.Key, minio.GetObjectOptions{}))(t)
 				files[strings.TrimPrefix(listed.Key, folder.Prefix)] = &fstest.MapFile{Data: testutil.Must(io.ReadAll(object))(t)}
 				testutil.Check(t, object.Close())
