@@ -51,9 +51,6 @@ type health struct {
 	tending int
 	// swept is when a backend was last cleared of what has expired.
 	swept moment
-	// heard is when its tombstones were last obeyed, or 0. hearing is set while that is under way.
-	heard   moment
-	hearing bool
 }
 
 // clogged reports whether stuck operations have used up the tier's budget for them.

@@ -47,6 +47,7 @@ type openTier struct {
 	health
 	filings
 	surveys
+	hearings
 	owner *Owner
 	level *level
 	name  string

@@ -137,6 +137,15 @@ func (d *directory) catchUp(op *operation) error {
 	return nil
 }
 
+// hearings are the listings of a backend's tombstones.
+type hearings struct {
+	// heard is when they were last obeyed, or 0. hearing is set while that is under way.
+	heard   moment
+	hearing bool
+	// buried are those that a bucket has been seen to have.
+	buried []proto.Tombstone
+}
+
 // hearTombstones is a backend's part of a tick: it carries out the erasures of other hosts that have not reached this one.
 func (t *openTier) hearTombstones() {
 	o, interval := t.owner, t.owner.config.Stall
@@ -154,11 +163,23 @@ func (t *openTier) hearTombstones() {
 		err := o.attempt(o.life, nil, func(op *operation) (err error) { found, err = t.listTombstones(op); return err })
 		if err == nil {
 			err = o.tombstones.obey(found)
+			t.buryAgain(found)
 		}
 		if t.hearing = false; err == nil {
 			t.heard = t.now()
 		}
 	})
+}
+
+// buryAgain puts back what a bucket's lifecycle rule has removed, since a host may be away for longer than that keeps an object.
+func (t *openTier) buryAgain(found []proto.Tombstone) {
+	if t.level.label != proto.S3 {
+		return
+	}
+	gone := beyond(found, t.buried)
+	if t.buried = slices.Concat(found, gone); len(gone) > 0 {
+		_ = t.owner.attempt(t.owner.life, nil, func(op *operation) error { return t.bury(op, gone) }) // The next hearing tries again.
+	}
 }
 
 // obey erases for those that are new, from the arena and the directories. One that runs may be the very same, so it goes first.

@@ -222,3 +222,21 @@ func TestAnErasureListsAHostThatWritesAndLeavesMeanwhile(t *testing.T) {
 		testutil.WantWords(t, strings.Join(erased.Unreached, ""), "share the directory (1)")
 	})
 }
+
+func TestATombstoneOutlastsABucketsLifecycleRule(t *testing.T) {
+	play(t, func(s scene) {
+		a, b := s.twoHosts(true)
+		gone := chunks(1, 3).of(alice)
+		b.keep(gone)
+		b.stop()
+		a.erase(byTenant(alice))
+		for range 2 {
+			s.sleep(time.Minute + stall)
+			for _, path := range s.bucket.Files() {
+				testutil.Check(t, a.system.Remove(bucketMount+path))
+			}
+		}
+		s.sleep(time.Minute + stall)
+		testutil.Equal(t, "on its return", b.reopen().tiers(gone), "nnn")
+	})
+}
