@@ -13,27 +13,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-const (
-	// forgetPause is how long Forget leaves a scan, or a chunk's running I/O, before it looks again.
-	forgetPause = 10 * time.Millisecond
-	// maxErasures bounds those that run, and those that are remembered.
-	maxErasures = 64
-)
-
-var (
-	errErasing   = errors.New("it has been forgotten on request")
-	errUncleared = errors.New("another host's erasure could not be carried out in it")
-)
-
-// erasures bar their chunks while they run: lookups miss, and no lease is granted. So nothing comes back from a tier or a host that is erased later.
-type erasures struct {
-	owner  *Owner
-	recent []*erasure
-	// running counts those that bar, and ended the others so far.
-	running, ended int
-	// latest is when the last one ended, and floor when the last one did that is no longer among the recent.
-	latest, floor moment
-}
+// forgetPause is how long Forget leaves a scan, or a chunk's running I/O, before it looks again.
+const forgetPause = 10 * time.Millisecond
 
 // An erasure is one call of Forget.
 type erasure struct {
@@ -56,42 +37,6 @@ type erasure struct {
 // Covers is the selection's, within the plots.
 func (f *erasure) Covers(shelf proto.Shelf) bool {
 	return f.Selection.Covers(shelf) && (f.plots == nil || f.plots.covers(shelf))
-}
-
-func (s *erasures) bar(shelf *proto.Shelf) bool {
-	return s.running > 0 && slices.ContainsFunc(s.recent, func(f *erasure) bool { return f.end == never && f.Covers(*shelf) })
-}
-
-// refuses is bar for a lease. A store is refused afterwards too, if its job had begun by then.
-func (s *erasures) refuses(l *lease) bool {
-	if !l.batch.Store || len(s.recent) == 0 {
-		return s.bar(&l.shelf.Shelf)
-	}
-	began := s.owner.momentOf(l.batch.began)
-	if l.batch.Submitted != 0 {
-		began -= max(moment(l.batch.began.UnixNano()-l.batch.Submitted), 0)
-	}
-	return began < s.floor || (s.running > 0 || began < s.latest) && slices.ContainsFunc(s.recent, func(f *erasure) bool { return began < f.end && f.Covers(l.shelf.Shelf) })
-}
-
-func (s *erasures) begin(f *erasure) error {
-	if s.running == maxErasures {
-		return fmt.Errorf("%w: %d erasures are under way", proto.ErrLimit, maxErasures)
-	} else if len(s.recent) == maxErasures {
-		i := slices.IndexFunc(s.recent, func(f *erasure) bool { return f.end != never })
-		s.floor = max(s.floor, s.recent[i].end)
-		s.recent = slices.Delete(s.recent, i, i+1)
-	}
-	f.end, s.recent, s.running = never, append(s.recent, f), s.running+1
-	return nil
-}
-
-func (s *erasures) finish(f *erasure) {
-	f.end = s.owner.momentOf(s.owner.scheduler.Now())
-	s.latest, s.running, s.ended = f.end, s.running-1, s.ended+1
-	for _, t := range s.owner.tiers.all {
-		t.seen = sightings{}
-	}
 }
 
 // named returns the directory with a token, or none for 0. It needs no mutex.
@@ -242,53 +187,6 @@ func (f *erasure) inEachTier(ctx context.Context, wanted func(*openTier) bool, s
 			f.leave(t, err)
 		}
 	}
-}
-
-// spread has the peers erase too, and reports the other hosts that are known and are no peers.
-func (f *erasure) spread(ctx context.Context) {
-	for _, t := range f.owner.tiers.all {
-		if spreader, spreads := t.Tier.(tier.Spreader); spreads {
-			err := f.owner.attempt(ctx, nil, func(op *operation) error {
-				var theirs tier.Erased
-				what := proto.Erasure{Selection: f.Selection, Everything: f.Everything, Reach: proto.OwnTiers, Time: f.Time}
-				f.owner.outside(func() { theirs = spreader.Spread(op.ctx, what, op.progress) })
-				f.report.Add("", theirs.Erased)
-				f.peers = theirs.Sharers
-				return context.Cause(op.ctx)
-			})
-			if err != nil {
-				f.leave(t, err)
-			}
-		} else if _, shared := t.Tier.(tier.Sharer); shared && t.state != down {
-			if err := f.owner.attempt(ctx, t, func(op *operation) error { return f.leaveSharers(op, t) }); err != nil {
-				f.leave(t, err)
-			}
-		}
-	}
-}
-
-// noteSharers adds the other hosts that a tier has now, if the erasure is meant for them too.
-func (f *erasure) noteSharers(op *operation, t *openTier) error {
-	sharer, shared := t.Tier.(tier.Sharer)
-	if !shared || f.Reach != proto.Everywhere {
-		return nil
-	}
-	var others []uint32
-	err := op.call(func() (err error) { others, err = sharer.Others(op.ctx, op.progress); return err })
-	f.sharers[t] = slices.Compact(slices.Sorted(slices.Values(append(others, f.sharers[t]...))))
-	return err
-}
-
-// leaveSharers reports the other hosts of a shared directory or a bucket that have not erased as peers.
-func (f *erasure) leaveSharers(op *operation, t *openTier) error {
-	err, place := f.noteSharers(op, t), "directory"
-	if t.level.label == proto.S3 {
-		place = "bucket"
-	}
-	if others := slices.DeleteFunc(slices.Clone(f.sharers[t]), func(number uint32) bool { return slices.Contains(f.peers, number) }); len(others) > 0 {
-		f.report.Leavef("other hosts that share the %s (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host", place, len(others))
-	}
-	return err
 }
 
 // eraseIndexed goes through the index a batch at a time.

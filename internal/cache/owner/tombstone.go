@@ -3,12 +3,15 @@ package owner
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
+
+var errUncleared = errors.New("another host's erasure could not be carried out in it")
 
 // tombstones carry erasures to hosts and drives that were away. In a backend, one tells the other hosts. In a directory, it
 // says that the erasure has been carried out there, and so tells the other directories. No clock decides what is erased.

@@ -64,7 +64,7 @@ var bugs = []bug{
 		"; r.pins == 0 {", "; true {", "TestStorms", "inherited while a client can still touch it"},
 	{"a successor does not copy what it cannot share", "owner/legacy.go",
 		"copy(copies[i][0], copies[i][1]); ", "", "TestStorms", "wrong bytes"},
-	{"an erasure lets a job go on storing", "owner/forget.go",
+	{"an erasure lets a job go on storing", "owner/bar.go",
 		"if l.batch.Submitted != 0 {", "if false {", "TestAnErasureReachesStoresUnderWay", "want dropped"},
 	{"a scan takes no notice of expiries", "drive/expiry.go",
 		"files[i].Expiry = header.Form.Expiry", "_ = header", "TestATimeToLive", "after its time"},
