@@ -103,14 +103,14 @@ func (s *store) Others(ctx context.Context, progress func()) ([]uint32, error) {
 		return nil, s.client.Explain(ctx, "looking for other hosts", err)
 	}
 	written := map[uint32]time.Time{}
-	for object := range s.client.ListObjectsIter(ctx, s.client.Bucket, minio.ListObjectsOptions{Prefix: s.client.Prefix + hostsFolder, MaxKeys: s.pageKeys, FetchOwner: new(false)}) {
-		if progress(); object.Err != nil {
-			return nil, s.client.Explain(ctx, "looking for other hosts", object.Err)
+	for object, err := range s.list(ctx, minio.ListObjectsOptions{Prefix: s.client.Prefix + hostsFolder, MaxKeys: s.pageKeys}) {
+		if progress(); err != nil {
+			return nil, s.client.Explain(ctx, "looking for other hosts", err)
 		} else if number, err := strconv.ParseUint(path.Base(object.Key), 16, 32); err == nil {
 			written[uint32(number)] = object.LastModified
 		}
 	}
 	now := written[s.presence.number]
 	maps.DeleteFunc(written, func(number uint32, at time.Time) bool { return number == s.presence.number || now.Sub(at) > hostLapse })
-	return slices.Collect(maps.Keys(written)), context.Cause(ctx) // The library ends a cancelled listing as if it were complete.
+	return slices.Collect(maps.Keys(written)), nil
 }

@@ -3,7 +3,6 @@ package s3
 import (
 	"context"
 	"io"
-	"path"
 	"runtime"
 	"strings"
 
@@ -49,17 +48,17 @@ func (s *store) Prepare(ctx context.Context, _ func()) error {
 
 // listSome visits the first objects that begin with prefix, or its folders, in one request if the server allows.
 func (s *store) listSome(ctx context.Context, prefix string, recursive bool, visit func(minio.ObjectInfo)) error {
-	listed, options := 0, minio.ListObjectsOptions{Prefix: prefix, Recursive: recursive, MaxKeys: listedObjects, FetchOwner: new(false)}
-	for object := range s.client.ListObjectsIter(ctx, s.client.Bucket, options) {
-		if object.Err != nil {
-			return object.Err
+	listed := 0
+	for object, err := range s.list(ctx, minio.ListObjectsOptions{Prefix: prefix, Recursive: recursive, MaxKeys: listedObjects}) {
+		if err != nil {
+			return err
 		}
 		visit(object)
 		if listed++; listed == listedObjects {
 			break
 		}
 	}
-	return ctx.Err() // The library ends a cancelled listing as if it were complete.
+	return nil
 }
 
 func (s *store) sampleFolders(ctx context.Context) (folders []string, err error) {
@@ -76,7 +75,7 @@ func (s *store) sampleFolders(ctx context.Context) (folders []string, err error)
 func (s *store) sampleHeader(ctx context.Context, folder string) (*format.Header, error) {
 	var newest minio.ObjectInfo
 	err := s.listSome(ctx, folder, true, func(object minio.ObjectInfo) {
-		if part, ok := format.ParseName(path.Base(object.Key)); ok && s.object(part) == object.Key && !object.LastModified.Before(newest.LastModified) {
+		if _, ok := s.partOf(object.Key); ok && !object.LastModified.Before(newest.LastModified) {
 			newest = object
 		}
 	})

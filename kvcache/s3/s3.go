@@ -8,7 +8,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"iter"
 	"log/slog"
+	"path"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -159,6 +161,27 @@ func (s *store) tenantFolder(tenant proto.Tenant) string {
 
 func (s *store) object(part proto.Part) string {
 	return s.folder(part.Shelf, part.Key) + format.Name(part)
+}
+
+// partOf is the inverse of object.
+func (s *store) partOf(name string) (proto.Part, bool) {
+	part, ok := format.ParseName(path.Base(name))
+	return part, ok && s.object(part) == name
+}
+
+// list ends with an error if it is cancelled, where the library ends as if it were complete.
+func (s *store) list(ctx context.Context, options minio.ListObjectsOptions) iter.Seq2[minio.ObjectInfo, error] {
+	options.FetchOwner = new(false)
+	return func(yield func(minio.ObjectInfo, error) bool) {
+		for object := range s.client.ListObjectsIter(ctx, s.client.Bucket, options) {
+			if !yield(object, object.Err) || object.Err != nil {
+				return
+			}
+		}
+		if err := ctx.Err(); err != nil {
+			yield(minio.ObjectInfo{}, err)
+		}
+	}
 }
 
 func isMissing(err error) bool { return minio.ToErrorResponse(err).Code == minio.NoSuchKey }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path"
 	"time"
 
 	"github.com/minio/minio-go/v7"
@@ -48,10 +47,10 @@ func (s *store) prefixes(of proto.Selection) (all []string) {
 func (s *store) Walk(ctx context.Context, of proto.Selection, progress func(), visit func([]tier.Stored) error) error {
 	var page []tier.Stored
 	for _, prefix := range s.prefixes(of) {
-		for object := range s.client.ListObjectsIter(ctx, s.client.Bucket, minio.ListObjectsOptions{Prefix: prefix, Recursive: true, MaxKeys: s.pageKeys, FetchOwner: new(false)}) {
-			if progress(); object.Err != nil {
-				return s.client.Explain(ctx, "listing", object.Err)
-			} else if part, ok := format.ParseName(path.Base(object.Key)); ok && s.object(part) == object.Key {
+		for object, err := range s.list(ctx, minio.ListObjectsOptions{Prefix: prefix, Recursive: true, MaxKeys: s.pageKeys}) {
+			if progress(); err != nil {
+				return s.client.Explain(ctx, "listing", err)
+			} else if part, ok := s.partOf(object.Key); ok {
 				page = append(page, tier.Stored{Part: part, Bytes: object.Size, Modified: object.LastModified.UnixNano()})
 			}
 			if len(page) == s.pageKeys {
@@ -60,10 +59,6 @@ func (s *store) Walk(ctx context.Context, of proto.Selection, progress func(), v
 				}
 				page = nil
 			}
-		}
-		// The library ends a cancelled listing as if it were complete.
-		if ctx.Err() != nil {
-			return s.client.Explain(ctx, "listing", ctx.Err())
 		}
 	}
 	return visit(page)
