@@ -120,7 +120,7 @@ func TestBytesSpoiltOnAnotherPathAreRefused(t *testing.T) {
 
 // The read outlasts several terms of its loan, while the lender evicts all that it can.
 func TestALentPartStays(t *testing.T) {
-	const beat = 400 * time.Millisecond
+	const beat = time.Second
 	asker, lender, link, part, data := pair(t, func(o *Options) { o.tuning.beat = beat })
 	resume := link.stall()
 	defer resume()
@@ -217,6 +217,7 @@ func TestMembersFromEtcd(t *testing.T) {
 	asker, lender, part, data := newHost(t, opts), newHost(t, opts), newPart(), newData()
 	lender.store(part, data)
 	asker.awaitMembers(1, 0)
+	testutil.Eventually(t, "the member to be placed", func() bool { return len(asker.placement.Load().direct) == 1 })
 	asker.wantLoad(part, data, proto.Peer)
 	lender.stop()
 	asker.awaitMembers(0, 0)

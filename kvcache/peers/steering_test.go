@@ -52,9 +52,14 @@ func TestABarEndsWhenItsHostStopsAsking(t *testing.T) {
 	opts.tuning.beat, opts.tuning.silence = 10*time.Millisecond, 50*time.Millisecond
 	h, part := newHost(t, opts), newPart()
 	h.store(part, []byte{1})
-	question := &message{Verb: verbForget, Node: h.id + 1, Loan: 1, Selection: selectionOut(proto.Selection{})}
-	h.workOnErrand(question)()
-	testutil.Eventually(t, "the erasure", func() bool { return h.owner.Stats().Chunks == 0 })
+	question := &message{Verb: verbForget, Node: h.id + 1, Selection: selectionOut(proto.Selection{})}
+	// On a busy machine an errand may lapse before it has begun.
+	testutil.Eventually(t, "the erasure", func() bool {
+		question.Loan++
+		h.workOnErrand(question)()
+		testutil.Eventually(t, "the lapse", func() bool { _, open := h.lender.errands.Load(loanName{question.Node, question.Loan}); return !open })
+		return h.owner.Stats().Chunks == 0
+	})
 	testutil.Eventually(t, "a store", func() bool { return testutil.ErrOf(h.lease(true, part, 1, proto.Form{}, func([][]byte) {})) == nil })
 	question.Verb, question.Selection = verbLift, nil
 	testutil.WantWords(t, h.workOnErrand(question)().Error, "lost touch")

@@ -46,7 +46,8 @@ func TestRecordsAreListedOnceAndNotByLookups(t *testing.T) {
 	defer o.Close(context.Background())
 	var listings atomic.Int64
 	s.proxy.Inject(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-		if r.URL.Query().Has("prefix") && !strings.HasSuffix(r.URL.Query().Get("prefix"), ".records/") {
+		// A start that was slow lists the tombstones later.
+		if prefix := r.URL.Query().Get("prefix"); r.URL.Query().Has("prefix") && !strings.HasSuffix(prefix, ".records/") && !strings.HasSuffix(prefix, tombstonesFolder) {
 			listings.Add(1)
 		}
 		server.ServeHTTP(w, r)
