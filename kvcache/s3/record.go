@@ -28,18 +28,16 @@ func (s *store) recordObject(name proto.RecordName) string {
 
 // ListRecords implements tier.Recorder.
 func (s *store) ListRecords(ctx context.Context, of *proto.Stem) (records []tier.StoredRecord, err error) {
-	listed, options := 0, minio.ListObjectsOptions{Prefix: s.recordsFolder(*of), Recursive: true, MaxKeys: s.pageKeys, FetchOwner: new(false)}
-	for object := range s.client.ListObjectsIter(ctx, s.client.Bucket, options) {
-		if name, ok := format.ParseRecordName(path.Base(object.Key)); ok && s.recordObject(name) == object.Key {
+	listed := 0
+	for object, err := range s.list(ctx, minio.ListObjectsOptions{Prefix: s.recordsFolder(*of), Recursive: true, MaxKeys: s.pageKeys}) {
+		if err != nil {
+			return nil, s.client.Explain(ctx, "listing records", err)
+		} else if name, ok := format.ParseRecordName(path.Base(object.Key)); ok && s.recordObject(name) == object.Key {
 			records = append(records, tier.StoredRecord{Name: name, Bytes: object.Size, Modified: object.LastModified.UnixNano()})
 		}
-		if err, listed = object.Err, listed+1; err != nil || listed == maxListedRecords {
+		if listed++; listed == maxListedRecords {
 			break
 		}
-	}
-	// The library ends a cancelled listing as if it were complete.
-	if err != nil || ctx.Err() != nil {
-		return nil, s.client.Explain(ctx, "listing records", err)
 	}
 	return records, nil
 }
