@@ -143,6 +143,10 @@ func (c *connection) lookup(ctx context.Context, call uint64, m *Lookup, mayWait
 		return false
 	case err != nil:
 		c.reply(call, err)
+	case mayWait:
+		// This runs beside the client's later calls, which must find it counted.
+		countUse()
+		c.outbox.Send(call, (*Answer)(&answer))
 	default:
 		c.outbox.Send(call, (*Answer)(&answer))
 		countUse()
