@@ -15,6 +15,7 @@ import (
 
 	"github.com/telpher-io/telpher/internal/sys/fdlimit"
 	"github.com/telpher-io/telpher/internal/sys/nofork"
+	"github.com/telpher-io/telpher/internal/sys/peercred"
 	"github.com/telpher-io/telpher/transfer/internal/fault"
 	"github.com/telpher-io/telpher/transfer/internal/transport"
 )
@@ -165,14 +166,9 @@ func (d *desk) serve(conn *net.UnixConn, strangers <-chan struct{}) {
 	close(kept.returned)
 }
 
-func isSameUser(conn *net.UnixConn) (same bool) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-			same = err == nil && int(peer.Uid) == os.Geteuid()
-		})
-	}
-	return same
+func isSameUser(conn *net.UnixConn) bool {
+	peer, err := peercred.Of(conn)
+	return err == nil && int(peer.Uid) == os.Geteuid()
 }
 
 // claim takes a deposit off the desk, and returns nil if it is not there.
