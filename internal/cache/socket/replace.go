@@ -19,6 +19,7 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/arena"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
+	"github.com/telpher-io/telpher/internal/sys/peercred"
 )
 
 // A replacement takes these steps, on a connection of its own. The successor says Replace, and gets a Bequest. Then each sends
@@ -69,11 +70,9 @@ func ServeUntilReplaced(ctx context.Context, l *Listener, o *owner.Owner, log *s
 
 // giveWay takes the connection over, unless it returns an error.
 func (s *server) giveWay(ctx context.Context, conn *net.UnixConn) error {
-	var peer *unix.Ucred
-	raw, _ := conn.SyscallConn() // Fails only for a nil connection.
-	var err error
-	if failure := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }); failure != nil || err != nil {
-		return errors.Join(failure, err)
+	peer, err := peercred.Of(conn)
+	if err != nil {
+		return err
 	} else if int(peer.Uid) != os.Geteuid() {
 		return fmt.Errorf("only a server of user %d can replace this one", os.Geteuid())
 	} else if err := s.listener.holdAll(); err != nil {
