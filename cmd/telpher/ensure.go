@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/alecthomas/kong"
 
@@ -29,7 +28,7 @@ func (c *ensureCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	if s.Socket, err = filepath.Abs(c.Serve.Socket); err != nil {
 		return err
 	}
-	s.Output, s.Log = strings.TrimSuffix(s.Socket, ".sock")+".log", slog.New(slog.NewJSONHandler(os.Stdout, nil))
+	s.Output, s.Log = launch.LogPath(s.Socket), slog.New(slog.NewJSONHandler(os.Stdout, nil))
 	if err := s.Start(ctx); err != nil {
 		return err
 	}

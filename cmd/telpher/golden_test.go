@@ -37,6 +37,9 @@ func describeCommand(command *kong.Node) (lines []string) {
 		}
 	}
 	for _, flag := range command.Flags {
+		if flag.Hidden {
+			continue
+		}
 		prefix := name + ": --" + flag.Name
 		lines = append(lines, prefix+" takes "+strings.NewReplacer("*", "", "main.", "").Replace(flag.Target.Type().String()))
 		for _, variable := range flag.Envs {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -9,11 +10,17 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"time"
+	"unsafe"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/telpher-io/telpher/cmd/telpher/internal/launch"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -54,11 +61,15 @@ func (l *lockedText) has(text string) bool {
 }
 
 func launchEngine(t *testing.T, flags ...string) *launched {
+	return launchWith(t, (*exec.Cmd).Start, flags...)
+}
+
+func launchWith(t *testing.T, start func(*exec.Cmd) error, flags ...string) *launched {
 	engine := filepath.Join(t.TempDir(), "vllm")
 	testutil.Check(t, os.WriteFile(engine, []byte(standIn), 0o600))
 	l := &launched{Cmd: exec.Command("telpher", append(append([]string{"run"}, flags...), "--", "sh", engine, "serve", "a model")...)}
 	l.Stderr, l.lines = io.MultiWriter(t.Output(), &l.log), bufio.NewScanner(testutil.Must(l.StdoutPipe())(t))
-	testutil.Check(t, l.Start())
+	testutil.Check(t, start(l.Cmd))
 	t.Cleanup(func() {
 		_, _ = l.Process.Signal(syscall.SIGCONT), l.Process.Signal(syscall.SIGTERM)
 		_ = l.Wait()
@@ -70,7 +81,7 @@ func launchEngine(t *testing.T, flags ...string) *launched {
 	testutil.Must(fmt.Sscan(told[1], &l.engine))(t)
 	l.socket = told[2]
 	t.Cleanup(func() {
-		for _, suffix := range []string{".sock.lock", ".start", ".users"} {
+		for _, suffix := range []string{".sock.lock", ".start", ".users", ".log"} {
 			os.Remove(strings.TrimSuffix(l.socket, ".sock") + suffix)
 		}
 	})
@@ -181,7 +192,79 @@ func TestRunsWithTheSameFlagsShareAServer(t *testing.T) {
 	if guest.status(); first.server() != server || server == 0 {
 		t.Error("a run has stopped another's server")
 	}
-	testutil.Check(t, first.Process.Signal(syscall.SIGTERM))
-	first.status()
-	testutil.Eventually(t, "the second to start a server", func() bool { return second.server() != 0 })
+}
+
+// stop returns once nothing writes to the run's output any more.
+func (l *launched) stop(t *testing.T, signal syscall.Signal) {
+	testutil.Check(t, l.Process.Signal(signal))
+	l.status()
+}
+
+func TestAServerOutlivesItsRunWhileOthersUseIt(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+		t.Run(signal.String(), func(t *testing.T) {
+			t.Parallel()
+			flags := []string{"--ram=1MiB", "--dir", t.TempDir()}
+			first, second := launchEngine(t, flags...), launchEngine(t, flags...)
+			server := first.server()
+			first.stop(t, signal)
+			// Longer than a server stays when it is unused.
+			if testutil.Poll(3*time.Second, func() bool { return stateOf(server) == "Z" }) {
+				t.Fatal("the second has lost its server")
+			}
+			testutil.Equal(t, "the second's server", second.server(), server)
+			second.stop(t, syscall.SIGTERM)
+			testutil.Eventually(t, "the server to end", func() bool { return stateOf(server) == "Z" })
+			testutil.WantWords(t, string(testutil.Must(os.ReadFile(launch.LogPath(first.socket)))(t)), "the last engine has left", "stopping")
+		})
+	}
+}
+
+func TestARunComesBackToTheServerThatItLeftForAGuest(t *testing.T) {
+	t.Parallel()
+	flags := []string{"--ram=1MiB", "--socket", servertest.SocketPath(t)}
+	first := launchEngine(t, flags...)
+	server, guest := first.server(), testutil.Must(socket.Dial(t.Context(), first.socket))(t)
+	defer guest.Close()
+	first.stop(t, syscall.SIGTERM)
+	testutil.Equal(t, "the guest's server", first.server(), server)
+	second := launchEngine(t, flags...)
+	testutil.Eventually(t, "it to take the RAM over", func() bool { return second.log.has("took over") })
+	guest.Close()
+	second.stop(t, syscall.SIGTERM)
+	testutil.Eventually(t, "the server to end", func() bool { return second.server() == 0 })
+}
+
+// startInSandbox starts a command for which SO_PEERCRED succeeds, and names no process.
+func startInSandbox(command *exec.Cmd) error {
+	const load, jumpIfEqual, answer = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ, unix.BPF_RET
+	const callNumber, thirdArgument = 0, 32
+	filter := []unix.SockFilter{
+		{Code: load, K: callNumber}, {Code: jumpIfEqual, K: unix.SYS_GETSOCKOPT, Jf: 3},
+		{Code: load, K: thirdArgument}, {Code: jumpIfEqual, K: unix.SO_PEERCRED, Jf: 1},
+		{Code: answer, K: unix.SECCOMP_RET_ERRNO}, {Code: answer, K: unix.SECCOMP_RET_ALLOW},
+	}
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread() // The filter ends with the thread.
+		err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+		if _, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(program))); errno != 0 {
+			err = errno
+		} else {
+			err = errors.Join(err, command.Start())
+		}
+		started <- err
+	}()
+	return <-started
+}
+
+func TestRunWhereTheKernelDoesNotNameTheListener(t *testing.T) {
+	flags := []string{"--ram=1MiB", "--dir", t.TempDir()}
+	first, second := launchWith(t, startInSandbox, flags...), launchWith(t, startInSandbox, flags...)
+	process := fmt.Sprintf("%s (process %d)", first.socket, first.server())
+	testutil.Eventually(t, "both to know the server", func() bool {
+		return first.log.has("has started a server at "+process) && second.log.has("is using the server at "+process)
+	})
+	second.stop(t, syscall.SIGTERM)
 }

@@ -36,6 +36,7 @@ type serveCommand struct {
 	Replace         bool          `env:"TELPHER_REPLACE" help:"Take over from the server on this socket, with its clients and what it has in RAM. If this one cannot start, that one goes on."`
 	Metrics         string        `env:"TELPHER_METRICS" placeholder:"ADDR" help:"Address such as 127.0.0.1:9400 for /metrics, /healthz and /readyz."`
 	ShutdownTimeout time.Duration `env:"TELPHER_SHUTDOWN_TIMEOUT" default:"25s" help:"How long to go on writing pending chunks after SIGTERM."`
+	Launched        launch.Life   `hidden:""`
 
 	S3 *string `env:"TELPHER_S3" name:"s3" placeholder:"URL" help:"Bucket behind the other tiers, as s3://bucket/prefix. Give it a lifecycle rule: nothing else caps it."`
 	s3Flags
@@ -76,7 +77,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	}
 	defer s.listener.Close()
 	defer launch.KeepPID(ctx, config.Socket, s.listener.Reachable)()
-	return s.run(ctx)
+	return s.run(ctx, launch.TellStarter(c.Launched, config.Socket, log))
 }
 
 // A serving is a server's life.
@@ -132,8 +133,8 @@ func (s *serving) open(ctx context.Context, predecessor *owner.Legacy) (err erro
 	return err
 }
 
-// run serves until ctx ends, or a successor has taken over.
-func (s *serving) run(ctx context.Context) error {
+// run serves until ctx ends, a successor has taken over, or the server is no longer wanted.
+func (s *serving) run(ctx context.Context, starter *launch.Starter) error {
 	if folder := s.listener.ClosedFolder(); folder != "" {
 		s.log.Warn("the group cannot enter a folder on the way to the socket: chmod a+x it", "folder", folder, "group", s.Group)
 	}
@@ -144,7 +145,7 @@ func (s *serving) run(ctx context.Context) error {
 		}
 		caps := s.cache.Caps()
 		s.log.Info("serving", "socket", s.Socket, "ram", byteSize(caps.RAMBytes), "capacity", byteSize(caps.DiskBytes), "dirs", s.config.Dirs)
-		successor := socket.ServeUntilReplaced(ctx, s.listener, s.cache, s.log)
+		successor := s.serve(ctx, starter)
 		if successor == nil {
 			break
 		} else if goesOn, err := s.giveWay(ctx, successor); !goesOn {
@@ -155,6 +156,13 @@ func (s *serving) run(ctx context.Context) error {
 	deadline, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.ShutdownTimeout)
 	defer cancel()
 	return s.cache.Close(deadline)
+}
+
+func (s *serving) serve(ctx context.Context, starter *launch.Starter) *socket.Successor {
+	cache := s.cache
+	ctx, cancel := starter.WhileWanted(ctx, func() int64 { return cache.Stats().Clients })
+	defer cancel()
+	return socket.ServeUntilReplaced(ctx, s.listener, cache, s.log)
 }
 
 func (c *serveCommand) ownerConfig() owner.Config {

@@ -42,7 +42,7 @@ func (s *Server) free(ctx context.Context, dir string, deadline time.Time) bool 
 	for folder, stopped := drive.NewFolder(vfs.OS{}, dir), false; folder.IsLocked(); {
 		if note, err := folder.ReadNote(); err == nil && !stopped {
 			switch holder := s.look(ctx, note.Socket); {
-			case holder.idle && holder.known && holder.settings.has(dir) && isAtHome(note.Socket) && !s.Restarts:
+			case holder.idle && holder.isKnown() && holder.settings.has(dir) && isAtHome(note.Socket) && !s.Restarts:
 				s.Log.Info(fmt.Sprintf("Telpher stops the server at %s, which has %s and no engine", note.Socket, dir))
 				stopped, deadline = syscall.Kill(holder.pid, syscall.SIGTERM) == nil, time.Now().Add(s.ShutdownTimeout+answerTime)
 			case !holder.isAbsent():

@@ -21,7 +21,7 @@ func Home() string { return fmt.Sprintf("/tmp/telpher-%d", os.Getuid()) }
 
 func isAtHome(socket string) bool { return filepath.Dir(socket) == Home() }
 
-// beside returns the path of another file of a server at home.
+// beside returns the path of another file of a server.
 func beside(socket, suffix string) string { return strings.TrimSuffix(socket, ".sock") + suffix }
 
 func isOwn(path string) bool {
@@ -111,17 +111,24 @@ func writePID(socket string, pid int) {
 	}
 }
 
-// lock returns a file that holds a lock until it is closed, or nil if another's is in the way or there can be no such file.
-func lock(path string, flags, how int) *os.File {
-	file, err := os.OpenFile(path, os.O_RDONLY|flags, 0o600)
+// awaitLock returns a file that holds a lock until it is closed, or nil if there can be no such file or another's lock stays in the way.
+func awaitLock(ctx context.Context, path string, how int) *os.File {
+	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil
-	} else if syscall.Flock(int(file.Fd()), how|syscall.LOCK_NB) != nil {
-		file.Close()
-		return nil
 	}
-	return file
+	for began := time.Now(); ; {
+		if err := syscall.Flock(int(file.Fd()), how|syscall.LOCK_NB); err == nil {
+			return file
+		} else if !errors.Is(err, syscall.EWOULDBLOCK) || time.Since(began) > startTime || sched.Sleep(ctx, sched.Real{}, pollPause) != nil {
+			file.Close()
+			return nil
+		}
+	}
 }
+
+// hasUsers reports whether engines share the server at a socket, connected or not.
+func hasUsers(socket string) bool { return isLocked(beside(socket, ".users"), syscall.LOCK_EX) }
 
 // isLocked reports whether another's lock is in the way of one of this kind.
 func isLocked(path string, how int) bool {

@@ -4,17 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket"
+	"github.com/telpher-io/telpher/internal/sys/peercred"
 )
 
 // answerTime is how long a server that listens may take to say how it is.
@@ -22,10 +21,9 @@ const answerTime = 4 * time.Second
 
 // A sighting is what is found at a socket.
 type sighting struct {
-	// pid is 0 if nothing listens, or that process cannot be seen from here. known says that settings are its.
+	// pid is 0, and settings are empty, if nothing listens or that process cannot be seen from here.
 	pid      int
 	settings Settings
-	known    bool
 	// problem is nil if it has answered.
 	problem error
 	version string
@@ -40,9 +38,8 @@ func (s *Server) look(ctx context.Context, path string) (found sighting) {
 	if found.problem = err; err != nil && ctx.Err() != nil {
 		found.problem = fmt.Errorf("the server at %s does not answer: %w", path, ctx.Err())
 	}
-	found.version, found.idle = status.Version, err == nil && status.Clients == 0 && !isLocked(beside(path, ".users"), syscall.LOCK_EX)
-	found.pid = listenerAt(path)
-	found.settings, found.known = settingsOf(s.Settings.flags, found.pid)
+	found.version, found.idle = status.Version, err == nil && status.Clients == 0 && !hasUsers(path)
+	found.pid, found.settings = s.processAt(ctx, path)
 	return found
 }
 
@@ -55,6 +52,8 @@ func statusAt(ctx context.Context, path string) (proto.Status, error) {
 	return session.Status(ctx)
 }
 
+func (f sighting) isKnown() bool { return f.pid != 0 }
+
 // isOfAnotherRelease relies on words that the refusals of all releases have.
 func (f sighting) isOfAnotherRelease() bool {
 	return f.problem != nil && strings.Contains(f.problem.Error(), "protocol version")
@@ -65,38 +64,47 @@ func (f sighting) isAbsent() bool {
 	return errors.Is(f.problem, proto.ErrUnavailable) && !errors.Is(f.problem, proto.ErrLimit)
 }
 
-func listenerAt(path string) (pid int) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+// processAt returns the server that listens at a socket, or 0. Since that may get a signal, it is never any other process.
+func (s *Server) processAt(ctx context.Context, path string) (pid int, settings Settings) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
 	if err != nil {
-		return 0
+		return 0, Settings{}
 	}
-	defer unix.Close(fd)
-	if unix.Connect(fd, &unix.SockaddrUnix{Name: path}) != nil {
-		return 0
+	defer conn.Close()
+	if peer, err := peercred.Of(conn.(*net.UnixConn)); err == nil {
+		if settings, ok := s.startedFor(path, int(peer.Pid)); ok {
+			return int(peer.Pid), settings
+		}
 	}
-	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	if err != nil {
-		return 0
+	// A sandbox's kernel may name the wrong process, or none.
+	if all := s.allStartedFor(path); len(all) == 1 {
+		if settings, ok := s.startedFor(path, all[0]); ok {
+			return all[0], settings
+		}
 	}
-	return int(peer.Pid)
+	return 0, Settings{}
+}
+
+func (s *Server) startedFor(path string, pid int) (Settings, bool) {
+	settings, ok := settingsOf(s.Settings.flags, pid)
+	return settings, ok && resolve(settings.socket) == resolve(path)
+}
+
+// allStartedFor also finds the servers whose files have been removed.
+func (s *Server) allStartedFor(path string) (pids []int) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			if _, ok := s.startedFor(path, pid); ok {
+				pids = append(pids, pid)
+			}
+		}
+	}
+	return pids
 }
 
 // taken reports whether a server has the socket's lock, as it does from before it answers until it has let its directories go.
 func (s *Server) taken() bool { return isLocked(s.Socket+".lock", syscall.LOCK_SH) }
-
-// strays returns the servers that were started for the socket, which finds those whose files have been removed.
-func (s *Server) strays() (pids []int) {
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			pids = append(pids, pid)
-		}
-	}
-	return slices.DeleteFunc(pids, func(pid int) bool {
-		settings, ok := settingsOf(s.Settings.flags, pid)
-		return !ok || settings.socket != s.Socket
-	})
-}
 
 // isRunning is false for a process that has ended, though nobody has collected it.
 func isRunning(pid int) bool { return len(readList(fmt.Sprintf("/proc/%d/cmdline", pid))) > 0 }

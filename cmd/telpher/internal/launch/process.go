@@ -19,11 +19,9 @@ type process struct {
 // SignalStatus is the exit status that stands for a signal.
 func SignalStatus(s syscall.Signal) int { return 128 + int(s) }
 
-// start runs a command, which gets SIGTERM if it is tied and this process ends.
-func start(command *exec.Cmd, tied bool) (*process, error) {
-	if command.SysProcAttr = (&syscall.SysProcAttr{Setsid: true}); tied {
-		command.SysProcAttr.Pdeathsig = syscall.SIGTERM
-	}
+// start runs a command, which gets the signal atEnd, unless that is 0, when this process ends.
+func start(command *exec.Cmd, atEnd syscall.Signal) (*process, error) {
+	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: atEnd}
 	p, started := &process{ended: make(chan struct{})}, make(chan error)
 	go func() {
 		// That signal comes when the thread that started the child ends.
@@ -60,7 +58,7 @@ func Signals() <-chan os.Signal {
 func Run(command []string, signals <-chan os.Signal) (status int, err error) {
 	child := exec.Command(command[0], command[1:]...)
 	child.Stdin, child.Stdout, child.Stderr = os.Stdin, os.Stdout, os.Stderr
-	p, err := start(child, true)
+	p, err := start(child, syscall.SIGTERM)
 	if err != nil {
 		return 0, err
 	}

@@ -5,11 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"os"
-	"os/exec"
-	"strings"
 	"syscall"
 	"time"
 
@@ -19,8 +16,6 @@ import (
 
 const (
 	pollPause = 20 * time.Millisecond
-	// A server that keeps failing is started again after a pause that doubles from the first of these to the second.
-	leastPause, longestPause = 100 * time.Millisecond, 30 * time.Second
 	// stopMargin is what a server may take beyond its time for writing.
 	stopMargin = 15 * time.Second
 	// returnTime is how long a server may take to put its socket back, once all its files have been removed.
@@ -37,7 +32,7 @@ type Server struct {
 	Shareable bool
 	// Restarts says that the engine is running, and wants nothing changed in a server that is.
 	Restarts bool
-	// Output is a file for the log of a server that outlives this process. Without one, it shares this one's output and end.
+	// Output is a file for the log of a server that outlives this process. Without one, it shares this one's output, and is tied to it.
 	Output          string
 	ShutdownTimeout time.Duration
 	Log             *slog.Logger
@@ -45,19 +40,9 @@ type Server struct {
 	PID int
 
 	// child is nil while the server is another's.
-	child *process
+	child *child
 	// use tells others that the server is not idle, though the engine has yet to connect.
 	use *os.File
-}
-
-// A Failure is a server's end before it has answered. Without an Output, it has told the cause itself.
-type Failure struct {
-	Status int
-	Said   string
-}
-
-func (f Failure) Error() string {
-	return strings.TrimSuffix(fmt.Sprintf("the server ended with status %d: %s", f.Status, f.Said), ": ")
 }
 
 // An obstacle is no fault of the settings, so the engine starts, and connects when it can.
@@ -70,18 +55,13 @@ func (s *Server) Start(ctx context.Context) error {
 			return err
 		}
 		// Engines that start together take turns, but none waits for ever.
-		for began := time.Now(); time.Since(began) < startTime && ctx.Err() == nil; time.Sleep(pollPause) {
-			if turn := lock(beside(s.Socket, ".start"), os.O_CREATE, syscall.LOCK_EX); turn != nil {
-				defer turn.Close()
-				break
-			}
-		}
+		defer awaitLock(ctx, beside(s.Socket, ".start"), syscall.LOCK_EX).Close()
 	}
 	s.PID = 0
 	err := s.start(ctx)
 	if s.Shareable {
 		s.use.Close()
-		s.use = lock(beside(s.Socket, ".users"), os.O_CREATE, syscall.LOCK_SH)
+		s.use = awaitLock(ctx, beside(s.Socket, ".users"), syscall.LOCK_SH)
 	}
 	if errors.As(err, new(obstacle)) {
 		s.Log.Warn(fmt.Sprintf("Telpher caches nothing for now: %v", err))
@@ -101,18 +81,18 @@ func (s *Server) start(ctx context.Context) error {
 	}
 	for began, lost := time.Now(), 0; ; {
 		switch found := s.look(ctx, s.Socket); {
-		case !found.isAbsent() && !s.Shareable && !s.Restarts:
+		case !found.isAbsent() && !s.Shareable && !s.Restarts && !isLeftOver(s.Socket):
 			return fmt.Errorf("a server is running at %s already: to use it, give --server in place of --socket and its other flags", s.Socket)
 		case found.problem == nil:
 			return s.join(ctx, found)
-		case found.isOfAnotherRelease() && found.known && !s.Restarts:
+		case found.isOfAnotherRelease() && found.isKnown() && !s.Restarts:
 			stop(found.pid, "is of another release")
 		case !found.isAbsent():
 			return cmp.Or[error](s.checkSafeguards(found, found.problem), obstacle{found.problem})
 		case s.taken():
-		case s.Shareable && len(s.strays()) > 0:
+		case s.Shareable && len(s.allStartedFor(s.Socket)) > 0:
 			if time.Since(began) > returnTime {
-				for _, pid := range s.strays() {
+				for _, pid := range s.allStartedFor(s.Socket) {
 					stop(pid, "has lost its socket")
 				}
 			}
@@ -157,22 +137,24 @@ func (s *Server) startAfresh(ctx context.Context) error {
 
 // join gives a running server this engine's settings. One that other engines use also keeps those that this engine does not name.
 func (s *Server) join(ctx context.Context, found sighting) error {
-	if s.PID = found.pid; found.known && s.Shareable {
+	if s.PID = found.pid; found.isKnown() && s.Shareable {
 		writePID(s.Socket, found.pid)
 	}
 	var changes []string
 	wanted := s.Settings
-	if found.known && !s.Restarts {
+	if found.isKnown() && !s.Restarts {
 		if !found.idle {
 			wanted = wanted.over(found.settings)
 		}
 		wanted = s.withFreeDirs(ctx, wanted, &found.settings)
 		if changes = wanted.changes(found.settings); found.idle && found.version != release.Version {
 			changes = append(changes, "release")
+		} else if len(changes) == 0 && !s.Shareable {
+			changes = append(changes, "owner") // One that is left over would end before the engine has connected.
 		}
 	}
 	if len(changes) == 0 {
-		if !found.known && !s.Restarts {
+		if !found.isKnown() && !s.Restarts {
 			if err := s.checkSafeguards(found, errors.New("its process cannot be seen from here")); err != nil {
 				return err
 			}
@@ -190,109 +172,4 @@ func (s *Server) join(ctx context.Context, found sighting) error {
 		return nil
 	}
 	return err
-}
-
-// spawn starts a server, and waits until that very one answers.
-func (s *Server) spawn(ctx context.Context, settings Settings, flags ...string) error {
-	args, environment := settings.command(s.Socket)
-	command := exec.Command(settings.program, append(args, flags...)...)
-	command.Env, command.Dir, command.Stdout, command.Stderr = environment, "/", os.Stderr, os.Stderr
-	said := func() string { return "" }
-	if s.Output != "" {
-		output, err := os.OpenFile(s.Output, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
-		if err != nil {
-			return err
-		}
-		defer output.Close()
-		logged, _ := output.Seek(0, io.SeekEnd)
-		command.Stdout, command.Stderr, said = output, output, func() string { return lastComplaint(io.NewSectionReader(output, logged, 1<<20)) }
-	}
-	child, err := start(command, s.Output == "")
-	if err != nil {
-		return err
-	}
-	s.child = child
-	for began := time.Now(); listenerAt(s.Socket) != child.Pid || s.look(ctx, s.Socket).problem != nil; {
-		if child.hasEnded() {
-			s.child = nil
-			return Failure{child.status, said()}
-		} else if time.Since(began) > startTime {
-			return obstacle{fmt.Errorf("the server at %s (process %d) is still starting", s.Socket, child.Pid)}
-		} else if err := sched.Sleep(ctx, sched.Real{}, pollPause); err != nil {
-			return err
-		}
-	}
-	s.PID = child.Pid
-	return nil
-}
-
-// lastComplaint leaves out the lines of a log, which may be another server's, unless there is nothing else.
-func lastComplaint(log io.Reader) string {
-	text, _ := io.ReadAll(log)
-	if at := strings.LastIndex("\n"+string(text), "\ntelpher: "); at >= 0 {
-		text = text[at+len("telpher: "):]
-		text = []byte(strings.SplitN(string(text), "\ntime=", 2)[0])
-	}
-	return strings.TrimSpace(string(text))
-}
-
-// Keep starts a server whenever the socket has none, until ctx ends. That is as the last one was, which may have taken over from this one's.
-func (s *Server) Keep(ctx context.Context) {
-	s.Restarts = true
-	for pause, watched := leastPause, s.PID; ; {
-		began := time.Now()
-		if s.watch(); s.PID != watched && s.PID != 0 {
-			watched = s.PID
-			s.Log.Info("Telpher now looks after another server", "pid", s.PID, "socket", s.Socket)
-		}
-		for s.PID != 0 && isRunning(s.PID) || s.PID == 0 && s.taken() && listenerAt(s.Socket) == 0 {
-			if sched.Sleep(ctx, sched.Real{}, leastPause) != nil {
-				return
-			}
-		}
-		if successor := listenerAt(s.Socket); successor != 0 && isRunning(successor) {
-			s.PID = successor
-			continue
-		}
-		if pause = min(2*pause, longestPause); time.Since(began) > pause {
-			pause = leastPause
-		}
-		if sched.Sleep(ctx, sched.Real{}, pause) != nil {
-			return
-		} else if err := s.Start(ctx); err != nil && ctx.Err() == nil {
-			s.Log.Error("Telpher cannot start its server", "socket", s.Socket, "error", err)
-		}
-	}
-}
-
-// watch notes how the server was started, while that can still be read.
-func (s *Server) watch() {
-	if settings, known := settingsOf(s.Settings.flags, s.PID); known {
-		s.Settings = settings
-	}
-}
-
-// Leave ends this process's use of the server, which goes on.
-func (s *Server) Leave() { s.use.Close() }
-
-// Stop ends the server if it is this one's, and waits while that writes what is pending. A signal to end cuts that short.
-func (s *Server) Stop(signals <-chan os.Signal) {
-	if s.Leave(); s.child == nil {
-		return
-	}
-	// A signal fails only if the process has ended.
-	_ = s.child.Signal(syscall.SIGTERM)
-	for limit := time.After(s.ShutdownTimeout + stopMargin); ; {
-		select {
-		case <-s.child.ended:
-			return
-		case signal := <-signals:
-			if signal != syscall.SIGINT && signal != syscall.SIGTERM {
-				continue
-			}
-		case <-limit:
-		}
-		_ = s.child.Kill()
-		return
-	}
 }
