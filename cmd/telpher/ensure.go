@@ -24,7 +24,7 @@ func (c *ensureCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	if err != nil {
 		return err
 	}
-	s := launch.Server{Settings: settings, Shareable: true, Restarts: c.Restart, ShutdownTimeout: c.Serve.ShutdownTimeout}
+	s := launch.Server{Settings: settings, Shareable: true, Stricter: stricterLimits, Restarts: c.Restart, ShutdownTimeout: c.Serve.ShutdownTimeout}
 	if s.Socket, err = filepath.Abs(c.Serve.Socket); err != nil {
 		return err
 	}

@@ -135,7 +135,7 @@ func (c *runCommand) server(parsed *kong.Context, log *slog.Logger) (_ *launch.S
 	if info, err := os.Stat(c.Serve.KeyFile); err == nil && !info.Mode().IsRegular() {
 		return nil, usagef("--key-file has to be a regular file here, since a server that is restarted reads it again")
 	}
-	s := &launch.Server{ShutdownTimeout: c.Serve.ShutdownTimeout, Log: log}
+	s := &launch.Server{Stricter: stricterLimits, ShutdownTimeout: c.Serve.ShutdownTimeout, Log: log}
 	if s.Settings, err = launch.OwnSettings(parsed.Flags(), parsed.Args[:end]); err != nil {
 		return nil, err
 	} else if named := cmp.Or(c.Server, c.Serve.Socket); named != "" {

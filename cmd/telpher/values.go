@@ -81,8 +81,7 @@ func split(value *kong.Value, text string, typed bool) []string {
 	case !typed && slices.Contains(value.Tag.Envs, dirsVariable):
 		return userpath.SplitList(text)
 	case !typed && value.Tag.Sep == ';':
-		// The parser's refusal of a blank item would quote the whole variable, with its tenants' salts.
-		return slices.DeleteFunc(kong.SplitEscaped(text, ';'), func(item string) bool { return strings.TrimSpace(item) == "" })
+		return splitQuotas(text)
 	case value.IsSlice() && text != "":
 		return kong.SplitEscaped(text, value.Tag.Sep)
 	}

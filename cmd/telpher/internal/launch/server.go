@@ -30,6 +30,8 @@ type Server struct {
 	Settings Settings
 	// Shareable says that the socket is for any engine with these directories, so that a server which is there may be used or replaced.
 	Shareable bool
+	// Stricter returns the limits for a server that two engines share.
+	Stricter func(newer, older Limits) Limits
 	// Restarts says that the engine is running, and wants nothing changed in a server that is.
 	Restarts bool
 	// Output is a file for the log of a server that outlives this process. Without one, it shares this one's output, and is tied to it.
@@ -144,7 +146,7 @@ func (s *Server) join(ctx context.Context, found sighting) error {
 	wanted := s.Settings
 	if found.isKnown() && !s.Restarts {
 		if !found.idle {
-			wanted = wanted.over(found.settings)
+			wanted = wanted.over(found.settings, s.Stricter)
 		}
 		wanted = s.withFreeDirs(ctx, wanted, &found.settings)
 		if changes = wanted.changes(found.settings); found.idle && found.version != release.Version {

@@ -19,11 +19,12 @@ import (
 const (
 	socketVariable, dirVariable, replaceVariable = "TELPHER_SOCKET", "TELPHER_DIR", "TELPHER_REPLACE"
 	capacityVariable, quotaVariable              = "TELPHER_CAPACITY", "TELPHER_QUOTA"
+	ttlVariable                                  = "TELPHER_TTL"
 )
 
 var (
 	// safeguards are the settings that an engine must not go without.
-	safeguards = []string{"TELPHER_KEY_FILE", "TELPHER_TTL", quotaVariable}
+	safeguards = []string{"TELPHER_KEY_FILE", ttlVariable, quotaVariable}
 	diskQuota  = regexp.MustCompile(`(^|,)\s*disk\s*=[^,;]*`)
 )
 
@@ -187,11 +188,14 @@ func asFlags(names []string) string {
 	return strings.ToLower(strings.NewReplacer("TELPHER_", "", "_", "-").Replace(strings.Join(names, ", ")))
 }
 
-// over adds what only the other has, and keeps that one's program.
-func (s Settings) over(other Settings) Settings {
-	merged, mine := s.without(), s.given()
+// Limits are a time to live and quotas, as their variables have them.
+type Limits struct{ TTL, Quotas string }
+
+// over adds what only the other has, and keeps that one's program. The limits are what stricter makes of both's.
+func (s Settings) over(other Settings, stricter func(newer, older Limits) Limits) Settings {
+	merged, mine, theirs := s.without(), s.given(), other.given()
 	merged.program = other.program
-	for name := range other.given() {
+	for name := range theirs {
 		if _, has := mine[name]; has {
 			continue
 		} else if values, typed := other.typed[name]; typed {
@@ -200,6 +204,9 @@ func (s Settings) over(other Settings) Settings {
 			merged.variables[name] = other.variables[name]
 		}
 	}
+	limits := stricter(Limits{mine[ttlVariable], mine[quotaVariable]}, Limits{theirs[ttlVariable], theirs[quotaVariable]})
+	merged = merged.without(ttlVariable, quotaVariable)
+	merged.variables[ttlVariable], merged.variables[quotaVariable] = limits.TTL, limits.Quotas
 	return merged
 }
 
