@@ -56,7 +56,7 @@ func TestTheChartPassesLint(t *testing.T) {
 func startAPIServer(t *testing.T) (validate func(path, object string) ([]byte, error)) {
 	need(t, "kube-apiserver")
 	const token = "a-test-token"
-	etcd, dir, address := etcdtest.Start(t, etcdtest.Options{}), t.TempDir(), freeAddress(t)
+	etcd, dir, address := etcdtest.Start(t, etcdtest.Options{}), t.TempDir(), testutil.FreeAddress(t)
 	_, port, _ := net.SplitHostPort(address)
 	send := func(method, path, body string) ([]byte, error) {
 		authority, err := os.ReadFile(dir + "/apiserver.crt")

@@ -58,10 +58,6 @@ func write(t *testing.T, name, text string) string {
 	return path
 }
 
-func freeAddress(t *testing.T) string {
-	return fmt.Sprint("127.0.0.1:", testutil.Must(testutil.FreePorts(1))(t)[0])
-}
-
 func start(t *testing.T, cmd *exec.Cmd, ready func(output string) bool) *testutil.Daemon {
 	t.Helper()
 	daemon := testutil.Must(testutil.StartDaemon(cmd, filepath.Join(t.TempDir(), "log"), ready))(t)
@@ -89,7 +85,7 @@ func get(url string) ([]byte, error) {
 
 // serveWith starts a server with a deployment's variables, but with this test's paths, addresses and size, and returns its log.
 func serveWith(t *testing.T, variables map[string]string, probes ...string) (log string) {
-	root, address := t.TempDir(), freeAddress(t)
+	root, address := t.TempDir(), testutil.FreeAddress(t)
 	own := map[string]string{
 		"TELPHER_SOCKET": servertest.SocketPath(t), "TELPHER_GROUP": fmt.Sprint(os.Getgid()), "TELPHER_RAM": "1MiB", "TELPHER_METRICS": address, "TELPHER_KEY_FILE": keytest.File(t, "a"),
 	}

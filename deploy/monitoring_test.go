@@ -28,7 +28,7 @@ type host struct {
 }
 
 func startHost(t *testing.T, etcd, listen, peers string, flags ...string) *host {
-	h := &host{socket: servertest.SocketPath(t), dir: t.TempDir() + "/kv", shared: t.TempDir() + "/kv", metrics: freeAddress(t)}
+	h := &host{socket: servertest.SocketPath(t), dir: t.TempDir() + "/kv", shared: t.TempDir() + "/kv", metrics: testutil.FreeAddress(t)}
 	cmd := exec.Command(command(), append([]string{
 		"serve", "--socket", h.socket, "--metrics", h.metrics, "--ram=1MiB", "--policy=lru", "--dir", h.dir, "--shared-dir", h.shared, "--shared-capacity=1GB",
 		"--etcd", etcd, "--peer-listen", listen, "--peers", peers,
@@ -68,7 +68,7 @@ type series struct {
 
 // startPrometheus has the alerts fire without their waits.
 func startPrometheus(t *testing.T, rules string, targets ...string) prometheus {
-	address := freeAddress(t)
+	address := testutil.FreeAddress(t)
 	config := fmt.Sprintf(`
 global: {scrape_interval: 500ms, scrape_timeout: 500ms, evaluation_interval: 500ms}
 rule_files: [%q]
@@ -125,7 +125,7 @@ func dashboardQueries(t *testing.T, instance string) (queries []string) {
 
 func TestPrometheusAnswersTheDashboardAndFiresEachAlert(t *testing.T) {
 	need(t, "prometheus")
-	etcd, rules, ports := etcdtest.Start(t, etcdtest.Options{}), read(t, chart+"/monitoring/alerts.yaml"), []string{freeAddress(t), freeAddress(t)}
+	etcd, rules, ports := etcdtest.Start(t, etcdtest.Options{}), read(t, chart+"/monitoring/alerts.yaml"), []string{testutil.FreeAddress(t), testutil.FreeAddress(t)}
 	h := startHost(t, etcd.Endpoint, ports[0], strings.Join(ports, ","))
 	thrifty := startHost(t, etcd.Endpoint, ports[1], strings.Join(ports, ","), "--write-budget=1MiB")
 	var connected atomic.Int32

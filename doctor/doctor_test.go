@@ -163,8 +163,7 @@ func TestDirectories(t *testing.T) {
 
 func TestPeers(t *testing.T) {
 	const secret = "a secret of sixteen bytes"
-	ports := testutil.Must(testutil.FreePorts(2))(t)
-	live, dead := fmt.Sprint("127.0.0.1:", ports[0]), fmt.Sprint("127.0.0.1:", ports[1])
+	live, dead := testutil.FreeAddress(t), testutil.FreeAddress(t)
 	peer := peers.Options{Agent: transfer.Options{Listen: live, Secret: secret}, Static: []string{live}}
 	cache := testutil.Must(kvcache.Open(t.Context(), kvcache.Options{RAMBytes: 1 << 20, Backends: []kvcache.Backend{peers.New(peer)}}))(t)
 	defer cache.Close(context.Background())

@@ -5,6 +5,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
+	"github.com/telpher-io/telpher/internal/testutil"
 	"github.com/telpher-io/telpher/internal/testutil/s3test"
 )
 
@@ -12,13 +13,10 @@ func TestS3Scripts(t *testing.T) {
 	t.Parallel()
 	t.Cleanup(s3test.Stop)
 	folder := s3test.NewFolder(t)
-	dead := s3test.NewProxy(t, folder)
-	dead.Start()
-	dead.Close()
 	testscript.Run(t, testscript.Params{Dir: "testdata/s3", RequireExplicitExec: true, Setup: func(env *testscript.Env) error {
 		env.Vars = append(env.Vars, folder.Env()...)
 		env.Setenv("BUCKET", s3test.NewFolder(t).URL)
-		env.Setenv("DEAD", dead.URL)
+		env.Setenv("DEAD", "http://"+testutil.FreeAddress(t))
 		return nil
 	}})
 }

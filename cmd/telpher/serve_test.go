@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -19,9 +18,7 @@ import (
 
 // serveAt runs `telpher serve` until stop is called. readiness returns the answer of its /readyz.
 func serveAt(t *testing.T, path string) (readiness func() string, stop func()) {
-	free := testutil.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
-	free.Close()
-	command := serveCommand{Socket: path, RAM: 1 << 20, Metrics: free.Addr().String(), ShutdownTimeout: time.Minute}
+	command := serveCommand{Socket: path, RAM: 1 << 20, Metrics: testutil.FreeAddress(t), ShutdownTimeout: time.Minute}
 	ctx, cancel := context.WithCancel(t.Context())
 	ended := make(chan error, 1)
 	go func() { ended <- command.Run(ctx) }()

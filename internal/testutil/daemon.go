@@ -1,29 +1,41 @@
 package testutil
 
 import (
+	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
+	"testing"
 	"time"
 )
 
 const startTimeout = 2 * time.Minute
 
-// FreePorts returns distinct TCP ports that are free on loopback just now.
+// FreePorts returns TCP ports of loopback on which nothing listens, and which the kernel gives to nobody else while this process lives.
+// A server can listen on one if it sets SO_REUSEADDR, as Go's do.
 func FreePorts(n int) ([]int, error) {
 	ports := make([]int, n)
 	for i := range ports {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 		if err != nil {
 			return nil, err
 		}
-		defer listener.Close()
-		ports[i] = listener.Addr().(*net.TCPAddr).Port
+		err = errors.Join(syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1), syscall.Bind(fd, &syscall.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
+		bound, nameErr := syscall.Getsockname(fd)
+		if err := errors.Join(err, nameErr); err != nil {
+			return nil, err
+		}
+		ports[i] = bound.(*syscall.SockaddrInet4).Port
 	}
 	return ports, nil
+}
+
+// FreeAddress is one of FreePorts, with its host.
+func FreeAddress(t testing.TB) string {
+	t.Helper()
+	return fmt.Sprint("127.0.0.1:", Must(FreePorts(1))(t)[0])
 }
 
 // A Daemon is a running server. It dies with the test's process.
