@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/telpher-io/telpher/device"
@@ -194,6 +195,10 @@ func TestQueuesOfAnotherDeviceAreOrderedToo(t *testing.T) {
 
 // The consumer lags by a few blocks for ever, so it is never idle.
 func TestHandingOverToABusyQueueNeedsBoundedMemory(t *testing.T) {
+	synctest.Test(t, handOverToABusyQueue)
+}
+
+func handOverToABusyQueue(t *testing.T) {
 	dev := devicetest.Open(t, "host")
 	r := newRig(t, dev, device.Local, pool.Options{})
 	var releases []func()
@@ -204,7 +209,7 @@ func TestHandingOverToABusyQueueNeedsBoundedMemory(t *testing.T) {
 		if i >= 4 {
 			releases[i-4]()
 		}
-		time.Sleep(500 * time.Microsecond)
+		synctest.Wait() // for the queue, and the pool's fence
 	}
 	if s := r.Stats(); s.ReservedBytes > 26*mib {
 		t.Errorf("%+v", s)

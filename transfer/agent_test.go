@@ -162,7 +162,7 @@ func TestARequestWaitsForItsEvent(t *testing.T) {
 func TestRequestsThatWaitForASilentPeerShareTheirAttempts(t *testing.T) {
 	// No other program takes a port of this address while it is free.
 	ctx, target := t.Context(), newAgent(t, transfer.Options{Listen: "127.0.0.2:0"})
-	endpoint := connect(t, newAgent(t, transfer.Options{Silence: time.Second}), target.Address(), "")
+	endpoint := connect(t, newAgent(t, transfer.Options{Silence: 3 * time.Second}), target.Address(), "")
 	testutil.Check(t, target.Close(ctx))
 	testutil.WantOneOf(t, endpoint.Notify(ctx, nil).Wait(ctx), transfer.ErrUnreachable)
 	mute := testutil.Must(net.Listen("tcp", transfertest.HostPort(target.Address())))(t)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"os"
@@ -42,7 +43,9 @@ func serveAt(t *testing.T, path string) (readiness func() string, stop func()) {
 func TestAServerWhoseFolderWasRemovedLeavesItsSuccessorAlone(t *testing.T) {
 	path := servertest.SocketPath(t)
 	oldReadiness, stopOld := serveAt(t, path)
-	testutil.Check(t, os.RemoveAll(filepath.Dir(path)))
+	// In one step, or the server could put its socket back before its lock has gone too.
+	gone := filepath.Dir(path) + ".gone"
+	testutil.Check(t, errors.Join(os.Rename(filepath.Dir(path), gone), os.RemoveAll(gone)))
 	testutil.WantWords(t, oldReadiness(), "503 Service Unavailable", path)
 	newReadiness, _ := serveAt(t, path)
 	testutil.WantWords(t, oldReadiness(), "503 Service Unavailable", path)

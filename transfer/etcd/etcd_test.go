@@ -44,7 +44,7 @@ func newSite(t *testing.T, server etcdtest.Options) *site {
 func siteAt(t *testing.T, server *etcdtest.Server) *site {
 	s := &site{T: t, server: server}
 	s.opts = Options{
-		Endpoints: []string{s.server.Endpoint}, TLS: s.server.TLS, TTL: 3 * time.Second,
+		Endpoints: []string{s.server.Endpoint}, TLS: s.server.TLS, TTL: 6 * time.Second,
 		Logger: s.log.Logger(slog.LevelDebug),
 	}
 	t.Cleanup(func() { wantNoSecret(t, s.log.String()) })

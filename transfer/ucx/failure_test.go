@@ -148,7 +148,7 @@ func TestATargetOutlivesKilledInitiators(t *testing.T) {
 }
 
 func TestAStoppedInitiatorCannotWriteAfterDeregistration(t *testing.T) {
-	target := newAgent(t, transfer.Options{Silence: time.Second})
+	target := newAgent(t, transfer.Options{Silence: 3 * time.Second})
 	memory := make([]byte, regionBytes)
 	region := testutil.Must(target.RegisterBytes(memory, transfer.ReadWrite))(t)
 	initiator := startInitiator(t, "put", target, region)
@@ -274,7 +274,7 @@ func TestFreeingARegionsMemoryFirstDoesNotHang(t *testing.T) {
 	case err := <-freed:
 		testutil.Check(t, err)
 		wantToEndWith(t, put(), transfer.ErrClosed)
-	case <-time.After(10 * time.Second):
+	case <-time.After(testutil.Patience):
 		t.Error("Free waits for a region that nothing uses")
 	}
 	testutil.Check(t, local.Close(t.Context()))

@@ -222,7 +222,8 @@ func newRig(t testing.TB, initiator *agent, address transfer.Address, key transf
 
 func withTargetProcess(t testing.TB) (*rig, *process) {
 	t.Helper()
-	initiator := newAgent(t, transfer.Options{})
+	// Neither may end a request that a test expects to end otherwise.
+	initiator := newAgent(t, transfer.Options{Silence: 2 * testutil.Patience, Timeout: 2 * testutil.Patience})
 	target := startProcess(t, "target")
 	return newRig(t, initiator, testutil.Must(transfer.ParseAddress(target.said[0]))(t), testutil.Must(transfer.ParseKey(target.said[1]))(t)), target
 }
@@ -240,9 +241,8 @@ func soon(t testing.TB) context.Context { return testutil.Within(t, 100*time.Mil
 
 func wantToEndWith(t testing.TB, request *transfer.Request, want error) {
 	t.Helper()
-	patience, cancel := context.WithTimeout(t.Context(), 5*time.Second)
-	defer cancel()
+	patience := testutil.Within(t, testutil.Patience/2)
 	if err := request.Wait(patience); !errors.Is(err, want) || patience.Err() != nil {
-		t.Fatalf("got %v, want %v within 5 s", err, want)
+		t.Fatalf("got %v, want %v within %v", err, want, testutil.Patience/2)
 	}
 }

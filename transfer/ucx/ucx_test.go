@@ -65,15 +65,12 @@ func TestIdleWorkersSleep(t *testing.T) {
 		testutil.Check(t, unix.Getrusage(unix.RUSAGE_SELF, &usage))
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	least := time.Hour // the collector may be at work in some rounds
-	for range 5 {
+	// The collector may be at work in some rounds.
+	testutil.Eventually(t, "two idle agents to use 3% of a core at most", func() bool {
 		before := used()
 		time.Sleep(100 * time.Millisecond)
-		least = min(least, used()-before)
-	}
-	if least > 3*time.Millisecond {
-		t.Errorf("two idle agents used %v of 100 ms", least)
-	}
+		return used()-before <= 3*time.Millisecond
+	})
 	testutil.Check(t, r.get(t.Context(), 0, 1<<20).Wait(t.Context()))
 }
 

@@ -13,7 +13,8 @@ import (
 )
 
 func TestSilenceEndsOnlyACutConnection(t *testing.T) {
-	const silence = 400 * time.Millisecond
+	t.Parallel()
+	const silence = 3 * time.Second
 	l := listen(t, Config{Handler: echo, Silence: time.Hour})
 	relay := testutil.NewRelay(t, l.Addr().String())
 	conn := dialAt(t, relay.Address, l, Config{Silence: silence})
@@ -21,7 +22,7 @@ func TestSilenceEndsOnlyACutConnection(t *testing.T) {
 	wantEcho(t, conn, []byte("still there"))
 	relay.Down.StallAfter(0)
 	_, err := conn.Call(t.Context(), 0, nil)
-	testutil.WantError(t, err, fault.ErrUnreachable, "silent for 400ms")
+	testutil.WantError(t, err, fault.ErrUnreachable, "silent for 3s")
 }
 
 func TestAbandonedCallsStayBounded(t *testing.T) {

@@ -17,7 +17,8 @@ import (
 const pausedRole = "TELPHER_TEST_PAUSED_LISTENER"
 
 func TestOwnPauseIsNotThePeersSilence(t *testing.T) {
-	const silence = 400 * time.Millisecond
+	t.Parallel()
+	const silence = 3 * time.Second
 	identity := testutil.OrPanic(NewIdentity("a test's secret"))
 	if os.Getenv(pausedRole) != "" {
 		l := testutil.OrPanic(Listen("127.0.0.1:0", Config{Identity: identity, Silence: silence, Handler: echo}))

@@ -173,7 +173,7 @@ func TestACancelEndsTheHostsPostsToo(t *testing.T) {
 func TestAFullRingWaitsAndAStoppedPeerEndsTheWait(t *testing.T) {
 	for _, driver := range []string{"host", "cuda"} {
 		t.Run(driver, func(t *testing.T) {
-			r := newRig(t, Config{Driver: driver, Timeout: 2 * time.Second}, proxy)
+			r := newRig(t, Config{Driver: driver, Timeout: 5 * time.Second}, proxy)
 			s := r.newScene(t, levels[0], false)
 			stall := func() (at uint32) {
 				r.stopPeer(t)

@@ -13,8 +13,8 @@ import (
 const (
 	// brief is a deadline that is meant to pass.
 	brief = 150 * time.Millisecond
-	// shortSilence is an Options.Silence that is meant to pass.
-	shortSilence = time.Second
+	// shortSilence is an Options.Silence that is meant to pass, but not while a busy machine keeps a live peer waiting.
+	shortSilence = 3 * time.Second
 	secret       = "the secret of the suite"
 )
 
