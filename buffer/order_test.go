@@ -102,7 +102,7 @@ func TestCloseFreesWhatIsLeft(t *testing.T) {
 	testutil.Check(t, err)
 	last := r.add(r.a, testutil.Must(b.Sub(1, 1, 0))(t), 1)
 	testutil.Check(t, r.Close()) // the allocators would report a leak
-	testutil.Check(t, last.Wait(soon(t)))
+	testutil.Equal(t, "the last operation has ended", testutil.Must(last.Done())(t), true)
 	testutil.WantError(t, testutil.ErrOf(r.a.Unmap(r.ctx, m, async)), device.ErrClosed)
 	testutil.WantError(t, testutil.ErrOf(r.NewBuffer(1, buffer.Options{Pinned: true})), device.ErrClosed)
 	testutil.WantError(t, testutil.ErrOf(r.NewQueue(r.a.device, buffer.QueueOptions{})), device.ErrClosed)

@@ -45,7 +45,7 @@ func listenPlain(listen string, card *Card) (net.Listener, error) {
 func servePlain(conn net.Conn, token string) {
 	defer conn.Close()
 	buffer := make([]byte, plainBufferBytes)
-	_ = conn.SetDeadline(time.Now().Add(time.Second))
+	_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
 	if _, err := io.ReadFull(conn, buffer[:len(token)]); err != nil || subtle.ConstantTimeCompare(buffer[:len(token)], []byte(token)) != 1 {
 		return
 	}
