@@ -63,7 +63,7 @@ var bugs = []bug{
 	{"a successor shares memory that is in use", "owner/legacy.go",
 		"; r.pins == 0 {", "; true {", "TestStorms", "inherited while a client can still touch it"},
 	{"a successor does not copy what it cannot share", "owner/legacy.go",
-		"copy(copies[i][0], copies[i][1]); ", "", "TestStorms", "wrong bytes"},
+		"copy(copies[i][0], copies[i][1]); ", "", "TestStorms", "padding is not zero|wrong bytes"},
 	{"an erasure lets a job go on storing", "owner/bar.go",
 		"if l.batch.Submitted != 0 {", "if false {", "TestAnErasureReachesStoresUnderWay", "want dropped"},
 	{"a scan takes no notice of expiries", "drive/expiry.go",
