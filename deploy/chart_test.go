@@ -47,6 +47,7 @@ func TestTheChartPassesLint(t *testing.T) {
 	testutil.WantWords(t, run(t, "helm", "template", chart, "--set", "etcd={a:1,b:2}"), `"TELPHER_ETCD", value: "a:1,b:2"`)
 	for value, words := range map[string]string{
 		"ram=64": "/ram", "rams=64Gi": "rams", "dirs={kv}": "/dirs/0", "ram=144Gi": "headroom", "capacity=1TB": "needs dirs", "shared.claim=nfs": "needs shared.capacity",
+		"image.repository=host:5000/telpher:1.0": "image.tag",
 	} {
 		testutil.WantFailure(t, testutil.ErrOf(try(t, "helm", "template", chart, "--set", value)), words)
 	}

@@ -1,6 +1,7 @@
 {{- $ram := include "telpher.gibibytes" .Values.ram | atoi }}
 {{- $headroom := include "telpher.gibibytes" .Values.headroom | atoi }}
 {{- if ge $ram (mul 9 $headroom) }}{{ fail "headroom has to be more than a ninth of ram: the server takes 90% of its limit at most" }}{{ end }}
+{{- if regexMatch "[:@][^/]*$" .Values.image.repository }}{{ fail "image.repository has a tag: give that as image.tag" }}{{ end }}
 {{- if and .Values.capacity (not .Values.dirs) }}{{ fail "capacity needs dirs" }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet
