@@ -50,6 +50,13 @@ func NewAuditor(o *Owner) *Auditor {
 	}
 }
 
+// Erasing reports whether an erasure is under way, which may be another host's.
+func (a *Auditor) Erasing() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.erasures.running > 0
+}
+
 // Check returns what is wrong, at once if nothing has changed. With idle, it wants no I/O under way, and checks what only then holds.
 func (a *Auditor) Check(idle bool) error {
 	a.mu.Lock()

@@ -172,7 +172,6 @@ type witness struct {
 	lost      bool
 	// unloaded, if the hold ends with loads, has a bit for each rank that no other client has loaded since.
 	unloaded uint64
-	erasures int
 }
 
 func newWitness(r *run) *witness {
@@ -193,7 +192,7 @@ func (v *witness) leave() {
 
 // check excuses the loss of a held chunk only by an erasure, or in the same step by a report of damage or what the owner has logged.
 func (v *witness) check() {
-	if v.lost && v.erasures == 0 && v.run.log.lossAt != v.run.steps {
+	if v.lost && !v.run.auditor.Erasing() && v.run.log.lossAt != v.run.steps {
 		v.run.host.failf("a held chunk has been evicted")
 	}
 	v.lost = false
@@ -246,8 +245,6 @@ func (v *witness) look(p prompt, holdFor time.Duration) {
 
 // forget is Owner.Forget, for a task of the owner's. A place that it has not reached is an error.
 func (v *witness) forget(what proto.Erasure) error {
-	v.erasures++
-	defer func() { v.erasures-- }()
 	erased, err := v.run.owner.Forget(context.Background(), what)
 	if err == nil && len(erased.Unreached) > 0 {
 		return fmt.Errorf("%w: %q", proto.ErrUnavailable, erased.Unreached)

@@ -131,8 +131,6 @@ func (p *peers) Spread(ctx context.Context, what proto.Erasure, progress func())
 			bar, lift = c.run.WithTimeout(context.Background(), 4*cmp.Or(c.run.host.config.Stall, 10*time.Second))
 			reported := make(chan struct{})
 			c.run.Go(func() {
-				c.run.witness.erasures++
-				defer func() { c.run.witness.erasures-- }()
 				c.run.lender.Erase(bar, what, func(erased tier.Erased) {
 					report = erased
 					close(reported)
