@@ -11,12 +11,8 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-const (
-	// loadMargin is how long a chunk has to live on for a lookup that holds it, so that its load finds it.
-	loadMargin = time.Second
-	// A shared directory is cleared of what has expired at this interval, and a bucket, where each request is paid for, at the second.
-	sharedSweep, bucketSweep = time.Hour, 24 * time.Hour
-)
+// loadMargin is how long a chunk has to live on for a lookup that holds it, so that its load finds it.
+const loadMargin = time.Second
 
 var errExpiring = errors.New("it has just expired")
 
@@ -149,11 +145,7 @@ func (x *expiries) sweepSlab(slab int, now int64) {
 
 // sweepExpired is a backend's part of a tick. No index knows its parts, so their headers are read.
 func (t *openTier) sweepExpired() {
-	interval := sharedSweep
-	if t.level.label == proto.S3 {
-		interval = bucketSweep
-	}
-	if _, walks := t.Tier.(tier.Walker); !walks || !t.owner.expiries.met || t.now()-t.swept < interval {
+	if _, walks := t.Tier.(tier.Walker); !walks || !t.owner.expiries.met || t.now()-t.swept < t.level.sweep {
 		return
 	}
 	t.swept = t.now()

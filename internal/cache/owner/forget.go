@@ -177,7 +177,7 @@ func (f *erasure) leave(t *openTier, cause error) {
 // inEachTier takes one step in each that can be walked and is wanted, and reports those where it fails.
 func (f *erasure) inEachTier(ctx context.Context, wanted func(*openTier) bool, step func(*operation, *openTier) error) {
 	for _, t := range f.owner.tiers.all {
-		if _, walks := t.Tier.(tier.Walker); !wanted(t) || t.level.label == proto.Peer {
+		if _, walks := t.Tier.(tier.Walker); !wanted(t) || t.level.ofHosts {
 			continue
 		} else if !walks {
 			f.leave(t, errors.ErrUnsupported)

@@ -186,10 +186,10 @@ func (s *search) ask(about *question, from *source, gap int) {
 	})
 }
 
-// findPatience is when a Find that has not returned counts as failed. A call into a stalled mount never does.
-// A bucket's ends with its context, however late on a busy host, and then tells whether it was only throttled.
+// findPatience is when a Find that has not returned counts as failed.
+// One that ends with its context, however late on a busy host, then tells whether it was only throttled.
 func (t *openTier) findPatience() time.Duration {
-	if t.level.label == proto.S3 {
+	if t.level.punctual {
 		return t.owner.config.retryPause() + searchTime
 	}
 	return searchTime

@@ -45,12 +45,9 @@ func (f *erasure) noteSharers(op *operation, t *openTier) error {
 
 // leaveSharers reports the other hosts of a shared directory or a bucket that have not erased as peers.
 func (f *erasure) leaveSharers(op *operation, t *openTier) error {
-	err, place := f.noteSharers(op, t), "directory"
-	if t.level.label == proto.S3 {
-		place = "bucket"
-	}
+	err := f.noteSharers(op, t)
 	if others := slices.DeleteFunc(slices.Clone(f.sharers[t]), func(number uint32) bool { return slices.Contains(f.peers, number) }); len(others) > 0 {
-		f.report.Leavef("other hosts that share the %s (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host", place, len(others))
+		f.report.Leavef("other hosts that share the %s (%d), which keep what they have in RAM and in their own directories: run this on each, with --this-host", t.level.noun, len(others))
 	}
 	return err
 }

@@ -9,9 +9,6 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-// bucketRarity is how many times less often a bucket is surveyed than a shared directory, since each listing is paid for.
-const bucketRarity = 6
-
 // surveys bring the records that other hosts have given a backend, of the identities that are open here. No lookup waits for one.
 type surveys struct {
 	// unsurveyed are the identities that wait. The first is being surveyed if surveying is set.
@@ -37,13 +34,11 @@ func (t *openTier) surveyAll() {
 	if t.now() < t.nextRound {
 		return
 	}
-	if t.nextRound = t.now() + o.config.Stall; t.level.label == proto.S3 {
-		t.nextRound = t.now() + bucketRarity*o.config.Stall
-	}
+	t.nextRound = t.now() + t.level.rarity*o.config.Stall
 	maps.DeleteFunc(t.filed, func(name proto.RecordName, f *filing) bool { return !f.busy && o.identities.find(name) == nil })
 	for _, id := range o.identities.sorted() {
 		// An opaque identity's survey can only show that its own record has gone, which is not worth a bucket's price.
-		if id.open() && (t.level.label != proto.S3 || id.mostTrusted().Described()) {
+		if id.open() && (!t.level.billed || id.mostTrusted().Described()) {
 			t.survey(id.namespace.Stem())
 		}
 	}

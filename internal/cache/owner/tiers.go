@@ -30,6 +30,7 @@ type tiers struct {
 
 // A level is the tiers under one label, of which a part goes to one: all directories, or one backend.
 type level struct {
+	habits
 	owner *Owner
 	label proto.Tier
 	name  string
@@ -66,7 +67,7 @@ func (o *Owner) shareBytes(divisor int64) int64 {
 }
 
 func (s *tiers) addLevel(label proto.Tier, name string, readOnly bool) *level {
-	v := &level{owner: s.owner, label: label, name: name}
+	v := &level{habits: habitsOf[label], owner: s.owner, label: label, name: name}
 	if s.levels = append(s.levels, v); !readOnly {
 		s.writers = append(s.writers, newWriter(v, len(s.writers)))
 	}

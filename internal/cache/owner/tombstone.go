@@ -66,7 +66,7 @@ func (f *erasure) makeTombstones(asPeer bool) (made []proto.Tombstone) {
 			f.Time = max(f.Time, o.tombstones.known[0].Time+1)
 		}
 	}
-	hasPeers := slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.level.label == proto.Peer })
+	hasPeers := slices.ContainsFunc(o.tiers.all, func(t *openTier) bool { return t.level.ofHosts })
 	for _, plot := range f.Plots() {
 		made = append(made, proto.Tombstone{Plot: plot, Time: f.Time, ForPeers: asPeer || hasPeers && f.Reach == proto.Everywhere})
 	}
@@ -98,7 +98,7 @@ func (s *tombstones) hearAll(ctx context.Context, working func(*openTier) bool) 
 	for _, t := range o.tiers.all {
 		if sharer, shared := t.Tier.(tier.Sharer); shared && sharer.Number() == 0 {
 			continue // It has been waited for already.
-		} else if t.level.label == proto.Peer && (o.config.Predecessor != nil || len(o.disk.dirs) == 0) {
+		} else if t.level.ofHosts && (o.config.Predecessor != nil || len(o.disk.dirs) == 0) {
 			t.hearTombstones() // This host has nothing from a time when it was away, so a silent peer need not hold it up.
 		} else if _, knows := t.Tier.(tier.Informant); knows && working(t) {
 			ctx, cancel := o.scheduler.WithTimeout(ctx, o.config.retryPause())
@@ -151,10 +151,7 @@ type hearings struct {
 
 // hearTombstones is a backend's part of a tick: it carries out the erasures of other hosts that have not reached this one.
 func (t *openTier) hearTombstones() {
-	o, interval := t.owner, t.owner.config.Stall
-	if t.level.label == proto.S3 {
-		interval *= bucketRarity
-	}
+	o, interval := t.owner, t.level.rarity*t.owner.config.Stall
 	if _, knows := t.Tier.(tier.Informant); !knows || t.hearing || t.heard != 0 && t.now()-t.heard < interval {
 		return
 	}
@@ -176,7 +173,7 @@ func (t *openTier) hearTombstones() {
 
 // buryAgain puts back what a bucket's lifecycle rule has removed, since a host may be away for longer than that keeps an object.
 func (t *openTier) buryAgain(found []proto.Tombstone) {
-	if t.level.label != proto.S3 {
+	if !t.level.lapses {
 		return
 	}
 	gone := beyond(found, t.buried)

@@ -39,7 +39,7 @@ func (t *openTier) walk(op *operation, of proto.Selection, visit func(tier.Store
 	err := op.call(func() error {
 		return t.Tier.(tier.Browser).Walk(op.ctx, of, op.progress, func(files []tier.Stored) error {
 			// A peer has gone by the names that it knows.
-			if t.level.label != proto.Peer {
+			if !t.level.ofHosts {
 				files = slices.DeleteFunc(files, func(file tier.Stored) bool { return !of.Covers(file.Part.Shelf) })
 			}
 			return sched.Each(t.owner.scheduler, len(files), walkers, func(i int) error { return one(files[i]) })
