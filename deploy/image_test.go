@@ -28,7 +28,7 @@ func TestTheImage(t *testing.T) {
 		buildah(append([]string{"build", "--pull=never", "--signature-policy", policy, "--tag", tag}, words...)...)
 	}
 	files, goEnv := t.TempDir(), strings.Split(run(t, "go", "env", "GOROOT", "GOMODCACHE", "GOCACHE"), "\n")
-	shell := []string{"/bin/sh", "/bin/mkdir"}
+	shell := []string{"/bin/sh", "/bin/mkdir", "/bin/cat", "/bin/sort"}
 	copyInto := func(root string, paths ...string) {
 		testutil.Check(t, os.MkdirAll(root, 0o755))
 		run(t, append([]string{"cp", "--parents", "--dereference", "--update", "--target-directory", root}, paths...)...)
@@ -49,6 +49,8 @@ func TestTheImage(t *testing.T) {
 	const telpher = "/usr/local/bin/telpher"
 	testutil.WantWords(t, buildah("inspect", "--format", "{{.OCIv1.Config.Entrypoint}} {{.OCIv1.Config.Cmd}}", "server"), "["+telpher+"] [serve]")
 	testutil.WantWords(t, buildah("run", "server", telpher, "--version"), release.Version)
+	licenses := testutil.Must(os.ReadFile(strings.TrimSpace(buildah("mount", "server")) + "/usr/share/doc/telpher/LICENSES.txt"))(t)
+	testutil.WantWords(t, string(licenses), "==== Go: LICENSE", "==== github.com/alecthomas/kong: COPYING")
 	// The image's user starts a server with the image's settings, for an engine that does nothing.
 	testutil.WantWords(t, buildah("run", "--volume=/bin/true:/vllm:ro", "server", telpher, "run", "--ram=1MiB", "--dir=/cache", "--", "/vllm"),
 		"socket=/run/telpher/telpher.sock", "dirs=[/cache]")

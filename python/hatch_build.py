@@ -14,7 +14,6 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 # Go turns it off when it builds for another processor.
 CGO = {"CGO_ENABLED": "1"}
-NOTICES = ("COPYING", "LICENSE", "NOTICE", "PATENTS")
 
 
 class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -32,7 +31,8 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         # The header that Go writes describes the library's insides.
         (folder / "libtelpher.h").unlink(missing_ok=True)
         shutil.copy(Path(self.root, "include/telpher.h"), folder)
-        (folder / "LICENSES.txt").write_bytes(self.licenses("./cmd/libtelpher", "./cmd/telpher"))
+        licenses = ["sh", "scripts/licenses", "./cmd/libtelpher", "./cmd/telpher"]
+        (folder / "LICENSES.txt").write_bytes(subprocess.check_output(licenses, cwd=self.root, env=os.environ | CGO))
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-linux_" + MACHINES.get(processor := go_setting("GOARCH"), processor)
 
@@ -40,19 +40,6 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         command = ["go", "build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", *flags, "-o", str(output), package]
         if subprocess.run(command, cwd=self.root, env=os.environ | CGO).returncode:
             raise SystemExit(f"Building {package} failed: see Go's messages above.")
-
-    def licenses(self, *packages: str) -> bytes:
-        """Returns those of Go and of the modules that are linked in, which have to go with the binaries."""
-        template = "{{with .Module}}{{if and .Dir (not .Main)}}{{.Path}} {{.Dir}}{{end}}{{end}}"
-        command = ["go", "list", "-buildvcs=false", "-deps", "-f", template, *packages]
-        lines = subprocess.check_output(command, cwd=self.root, env=os.environ | CGO, text=True).splitlines()
-        folders = {"Go": go_setting("GOROOT")} | dict(line.split(" ", 1) for line in lines)
-        return b"\n".join(
-            f"==== {module}: {file.name}\n\n".encode() + file.read_bytes()
-            for module, folder in sorted(folders.items())
-            for file in sorted(Path(folder).iterdir())
-            if file.is_file() and file.name.startswith(NOTICES)
-        )
 
 
 def go_setting(name: str) -> str:
