@@ -62,6 +62,12 @@ func describeStatus(w io.Writer, s *kvcache.Status) {
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\n", t.Tier, t.State, sizeOrDash(t.Bytes), sizeOrDash(t.CapacityBytes), asText(cmp.Or(t.Path, "-")))
 	}
 	for _, t := range s.Tiers {
+		switch t.Tier {
+		case proto.Peer.String():
+			fmt.Fprintf(w, "Peers that this host knows of: %d.\n", t.Members)
+		case proto.Shared.String():
+			fmt.Fprintf(w, "Owners of the shared directory: %d.\n", t.Members)
+		}
 		if t.Problem != "" {
 			fmt.Fprintf(w, "%s: %s\n", t.Tier, asText(t.Problem))
 		}

@@ -114,6 +114,9 @@ func (o *Owner) tierStatus() []proto.TierStatus {
 			s.Path = o.config.SharedDir
 			s.Bytes, s.CapacityBytes, _ = capped.Usage()
 		}
+		if group, ok := t.Tier.(tier.Group); ok {
+			s.Members, _ = group.Members()
+		}
 		all = append(all, s)
 	}
 	return all

@@ -30,6 +30,8 @@ type TierStatus struct {
 	// CapacityBytes is that of all directories together. Both are 0 for peers and a bucket.
 	Bytes         int64 `json:"bytes"`
 	CapacityBytes int64 `json:"capacity_bytes"`
+	// Members counts the other peers that this host knows of, or all owners of a shared directory. Other tiers have 0.
+	Members int `json:"members"`
 }
 
 // A Usage is what a model or a tenant has in this host's RAM and directories, and has got out of the cache.
