@@ -112,6 +112,7 @@ func (c *Cache) retire(l *link) {
 	lost := fmt.Errorf("%w: the connection to the server was lost", ErrUnavailable)
 	c.mu.Lock()
 	c.link, c.failure = nil, lost
+	c.noteLostWrites(l) // Under the mutex, so that Close sees either the link or this.
 	c.mu.Unlock()
 	// A link that ends with its cache gets the cache's cause, which must not lose a race with this one.
 	if c.life.Err() == nil {
@@ -120,15 +121,19 @@ func (c *Cache) retire(l *link) {
 		l.end(lost)
 	}
 	l.users.Wait()
-	if l.unflushed.Load() && l.Caps().WritesBehind {
-		c.lostWrites.Store(true)
-	}
+	c.noteLostWrites(l)
 	c.retiring.Go(func() {
 		for _, p := range l.pins {
 			p.close()
 		}
 		l.Close()
 	})
+}
+
+func (c *Cache) noteLostWrites(l *link) {
+	if l.unflushed.Swap(false) && l.Caps().WritesBehind {
+		c.lostWrites.Store(true)
+	}
 }
 
 // acquire returns the current link, whose arena stays mapped until users.Done is called.
