@@ -26,6 +26,8 @@ const (
 	// A server that is silent for maxSilence pings counts as lost.
 	pingInterval = time.Second
 	maxSilence   = 4
+	// maxUnheard bounds the flushes that a caller who polls leaves running. Each is one of the server's maxWaitingCalls.
+	maxUnheard = 64
 )
 
 // A Session implements proto.Session over a socket.
@@ -228,17 +230,19 @@ func (s *Session) End(ctx context.Context, endings []proto.Ending) error {
 // Flush implements proto.Session. The server reports a failed write only once, so
 // the answers that a caller did not stay for are left to the next.
 func (s *Session) Flush(ctx context.Context) error {
-	own := s.start(&Flush{})
 	s.mu.Lock()
-	pending, failure := slices.Concat(s.unheard, []<-chan Message{own}), s.unreported
+	pending, failure := s.unheard, s.unreported
 	s.unheard, s.unreported = nil, nil
 	s.mu.Unlock()
-	for i, answer := range pending {
-		_, err := await[*Reply](ctx, s, answer)
+	for asked := false; !asked || len(pending) > 0; pending = pending[1:] {
+		if !asked && len(pending) < maxUnheard {
+			pending, asked = append(pending, s.start(&Flush{})), true
+		}
+		_, err := await[*Reply](ctx, s, pending[0])
 		if err != nil && err == context.Cause(ctx) { //nolint:errorlint // An answer can wrap the same error, if a write timed out.
 			s.mu.Lock()
 			defer s.mu.Unlock()
-			s.unheard, s.unreported = append(s.unheard, pending[i:]...), cmp.Or(s.unreported, failure)
+			s.unheard, s.unreported = append(s.unheard, pending...), cmp.Or(s.unreported, failure)
 			return fmt.Errorf("parts are not written yet: %w", err)
 		}
 		failure = cmp.Or(failure, err)

@@ -9,9 +9,11 @@ import (
 	"time"
 
 	"github.com/telpher-io/telpher/internal/cache/arena"
+	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/proto"
 	"github.com/telpher-io/telpher/internal/cache/socket"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
+	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
@@ -96,6 +98,31 @@ func TestFlushTellsItsDeadlineFromAWrites(t *testing.T) {
 	if err := <-result; !errors.Is(err, context.DeadlineExceeded) || isLost(s) {
 		t.Fatalf("got %v, want the writes' failure from a live session", err)
 	}
+}
+
+// The server goes on with a flush whose caller has left, and lets only so many calls of one client wait.
+func TestPollingWithFlushFillsNoQueue(t *testing.T) {
+	stuck, resume := context.WithCancel(t.Context())
+	defer resume()
+	slowDisk := vfs.Faulty{FS: vfs.OS{}, Intercept: func(c *vfs.Call) error {
+		if c.Op == vfs.OpWrite && strings.Contains(c.Path, ".kv") {
+			<-stuck.Done()
+		}
+		return c.Do()
+	}}
+	server := servertest.Start(t, owner.Config{RAMBytes: ramBytes, Dirs: []string{t.TempDir()}, MinFreeBytes: -1, FS: slowDisk, Stall: time.Hour})
+	connect(t, server).store(1, 1)
+	s := testutil.Must(socket.Dial(t.Context(), server.Socket))(t)
+	defer s.Close()
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	for range 2000 {
+		testutil.WantError(t, s.Flush(ended), context.Canceled)
+	}
+	testutil.Must(s.Status(t.Context()))(t)
+	resume()
+	testutil.Check(t, s.Flush(t.Context()))
+	testutil.Equal(t, "bytes that wait to be written", server.Owner.Stats().UnwrittenBytes, 0)
 }
 
 func isLost(s proto.Session) bool {
