@@ -165,7 +165,8 @@ func TestSlowSubscriber(t *testing.T) {
 	defer busy.Close()
 	slow.send(&socket.Subscribe{})
 	receive[*socket.Reply](slow)
-	const stores = 40_000 // Each makes two events of 72 bytes.
+	// Each makes two events of 88 bytes. Twice 4 MiB may be kept: what is being sent, and what waits behind it.
+	const stores = 60_000
 	for i := range uint64(stores) {
 		request := proto.Request{Lease: i + 1, Part: proto.Part{Shelf: shelf, Key: proto.Key{byte(i)}}, Bytes: proto.PageBytes}
 		testutil.Check(t, busy.Begin(proto.Batch{Store: true, Requests: []proto.Request{request}}, func(proto.Grant) {}))
