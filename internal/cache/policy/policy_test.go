@@ -45,13 +45,15 @@ func (c *cache) store(request ...uint32) {
 	}
 }
 
-func (c *cache) touch(refs ...uint32) {
+func (c *cache) run(refs []uint32) []Handle {
 	run := make([]Handle, len(refs))
 	for i, ref := range refs {
 		run[i] = c.handles[ref]
 	}
-	c.Touch(run)
+	return run
 }
+
+func (c *cache) touch(refs ...uint32) { c.Touch(c.run(refs)) }
 
 func (c *cache) remove(ref uint32) {
 	c.Remove(c.handles[ref])
@@ -184,6 +186,7 @@ func TestAnyCallsLeaveEveryChunkEvictable(t *testing.T) {
 			r.Repeat(map[string]func(*rapid.T){
 				"store":   func(r *rapid.T) { c.store(refs.Draw(r, "request")...) },
 				"touch":   func(r *rapid.T) { c.touch(refs.Draw(r, "run")...) },
+				"demote":  func(r *rapid.T) { c.Demote(c.run(refs.Draw(r, "run"))) },
 				"remove":  func(r *rapid.T) { c.remove(ref.Draw(r, "ref")) },
 				"restore": func(*rapid.T) { c.restore() },
 				"evict": func(r *rapid.T) {
