@@ -231,7 +231,7 @@ func TestPrefetchAndErasureReachEveryHost(t *testing.T) {
 		time.Sleep((idleBeats + goneBeats*3) * time.Second)
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if asker.open > 2+3*informants {
+		if asker.open > 2+mostInformants {
 			w.Errorf("%d links are open, where only the two peers that are down are dealt with, and a few for tombstones", asker.open)
 		}
 	})

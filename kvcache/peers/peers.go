@@ -124,6 +124,8 @@ type node struct {
 	publisher publisher
 	// lastID numbers questions. It starts anywhere, so that an answer to an earlier run matches none.
 	lastID atomic.Uint64
+	// hearings counts the times that it has asked for tombstones.
+	hearings atomic.Uint64
 	// announcements counts those of this owner's clients, and announcedBeats the beats since the last.
 	announcements, announcedBeats atomic.Uint64
 }

@@ -70,7 +70,13 @@ func (n *node) Tombstones(ctx context.Context) (found []proto.Tombstone, err err
 		ranks[p] = weight(uint64(n.self), uint64(hostIDOf(p.address.String())))
 	}
 	slices.SortFunc(peers, func(a, b *peer) int { return cmp.Compare(ranks[a], ranks[b]) })
-	for some := range slices.Chunk(peers[:min(len(peers), mostInformants)], informants) {
+	// The last of the first few takes turns with the rest, since the only host that knows may be nobody's first choice.
+	if peers = peers[:min(len(peers), mostInformants)]; len(peers) > informants {
+		rest := peers[informants-1:]
+		turn := n.hearings.Add(1) % uint64(len(rest))
+		rest[0], rest[turn] = rest[turn], rest[0]
+	}
+	for some := range slices.Chunk(peers, informants) {
 		lists, told := make([][]proto.Tombstone, len(some)), make([]bool, len(some))
 		var asking sync.WaitGroup
 		for i, p := range some {

@@ -1,6 +1,7 @@
 package peers
 
 import (
+	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -61,6 +62,28 @@ func TestAnErasureReachesAPeerThatWasCutOff(t *testing.T) {
 			time.Sleep(time.Minute)
 			testutil.Equal(t, "its chunks", cutOff.owner.Stats().Chunks, 0)
 			testutil.Equal(t, "chunks that were stored afterwards", asker.owner.Stats().Chunks+reached.owner.Stats().Chunks, 2)
+		})
+	}
+}
+
+// The others were all away, so only one host knows, which may be nobody's first choice.
+func TestAnErasureSpreadsFromAnyOneHost(t *testing.T) {
+	const hosts = 16
+	for asker := range 4 {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, hosts, 16, 0)
+			for i, m := range w.machines {
+				m.store(keyOf(uint64(i + 1)))
+				m.deaf.Store(i != asker)
+			}
+			testutil.Must(w.machines[asker].client.Forget(t.Context(), proto.Erasure{Everything: true}))(t)
+			for _, m := range w.machines {
+				m.deaf.Store(false)
+			}
+			time.Sleep(5 * time.Minute)
+			for i, m := range w.machines {
+				testutil.Equal(t, fmt.Sprintf("chunks of host %d after an erasure on %d", i, asker), m.owner.Stats().Chunks, 0)
+			}
 		})
 	}
 }
