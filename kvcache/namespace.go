@@ -78,7 +78,7 @@ type LookupOptions struct {
 	Tenant Tenant
 	// Priority is given to the hits in RAM, to steer their eviction. [High] and [Waiting] last for PriorityFor, an hour
 	// at most. Unlike a hold they yield, when nothing else can leave and beyond half of RAM. With Peek and Local it is a mere hint.
-	// For [Low], leave out the keys that other requests share.
+	// For [Low], set Peek, or this lookup is itself a later use, and leave out the keys that other requests share.
 	Priority    Priority
 	PriorityFor time.Duration
 }
