@@ -11,8 +11,14 @@ import (
 	"github.com/telpher-io/telpher/internal/cache/tier"
 )
 
-// loadMargin is how long a chunk has to live on for a lookup that holds it, so that its load finds it.
-const loadMargin = time.Second
+const (
+	// loadMargin is how long a chunk has to live on for a lookup that holds it, so that its load finds it.
+	loadMargin = time.Second
+	// longAgo is an expiry that no clock is before.
+	longAgo = 1
+	// firstSweep is when a backend is first cleared, since a server may never run for its whole interval.
+	firstSweep = time.Hour
+)
 
 var errExpiring = errors.New("it has just expired")
 
@@ -145,10 +151,10 @@ func (x *expiries) sweepSlab(slab int, now int64) {
 
 // sweepExpired is a backend's part of a tick. No index knows its parts, so their headers are read.
 func (t *openTier) sweepExpired() {
-	if _, walks := t.Tier.(tier.Walker); !walks || !t.owner.expiries.met || t.now()-t.swept < t.level.sweep {
+	if _, walks := t.Tier.(tier.Walker); !walks || !t.owner.expiries.met || t.now() < max(t.nextSweep, firstSweep) {
 		return
 	}
-	t.swept = t.now()
+	t.nextSweep = t.now() + t.level.sweep
 	f := &erasure{Erasure: proto.Erasure{Expired: true}, owner: t.owner}
 	t.owner.perform(t, 0, func(error) {}, func(op *operation) {
 		if err := f.walk(op, t); err != nil && t.owner.life.Err() == nil {

@@ -100,7 +100,7 @@ func (f *erasure) run(ctx context.Context, linger func(proto.Erased)) error {
 	if f.erase(ctx); linger == nil {
 		f.conclude(ctx, made) // Counting needs no bar. A peer's lasts until the other hosts are done.
 	} else {
-		defer f.conclude(o.life, made)
+		defer f.conclude(ctx, made)
 	}
 	if o.config.MissingMount != nil {
 		f.inEachTier(ctx, func(t *openTier) bool { return t.dir != nil && t.state != down && f.reaches(t) }, f.checkMount)
@@ -136,6 +136,7 @@ func (f *erasure) erase(ctx context.Context) {
 	f.voidStores()
 	if err := o.attempt(ctx, nil, f.eraseIndexed); err != nil {
 		f.report.Leavef("this host's RAM and directories: %v", err)
+		f.expireRest()
 	}
 	if o.pins.remove(func(p pinName) bool { return f.Covers(p.shelf.Value()) }).Chunks > 0 {
 		_ = o.disk.awaitPins(ctx) // A pin that is left brings no chunk back, and the next tick tries again.
@@ -235,6 +236,23 @@ func (f *erasure) eraseIndexed(op *operation) (failure error) {
 	return cmp.Or(failure, context.Cause(op.ctx))
 }
 
+// expireRest is for a sweep that has given up. What it has left is a miss from now on, and goes when its I/O ends.
+func (f *erasure) expireRest() {
+	o := f.owner
+	for ref := uint32(1); ref <= o.index.refs && o.life.Err() == nil; ref++ {
+		if e := o.index.at(ref); e.ref != 0 && (e.residents != nil || f.takesFiles(e)) && f.Covers(e.shelf.Value()) {
+			o.expiries.limit(e, longAgo)
+		}
+		if ref%sweepBatch == 0 {
+			o.outside(func() {})
+		}
+	}
+}
+
+func (f *erasure) takesFiles(e *entry) bool {
+	return e.onDisk != 0 && slices.Contains(f.emptied, f.owner.disk.dirs[e.dir])
+}
+
 // dropRecords removes the files of the identities' records. Those that a client has open stay known, and return with its next chunks.
 func (f *erasure) dropRecords(op *operation, pause func()) (failure error) {
 	known := &f.owner.identities
@@ -243,7 +261,9 @@ func (f *erasure) dropRecords(op *operation, pause func()) (failure error) {
 			more = known.dropUnused(id)
 		}
 	}
-	covered := func(name proto.RecordName, _ *filing) bool { return f.Covers(proto.Shelf{Namespace: name.Digest}) }
+	covered := func(name proto.RecordName, _ *filing) bool {
+		return f.Selection.Covers(proto.Shelf{Namespace: name.Digest}) && (f.plots == nil || f.plots.coversAllOf(name.Digest.Stem()))
+	}
 	for _, d := range f.emptied {
 		busy := func() bool {
 			for name, filing := range d.filed {
@@ -290,7 +310,7 @@ func (f *erasure) sweep(op *operation, refs []uint32) (busy []uint32, err error)
 		case e.hasRunningIO():
 			busy = append(busy, ref)
 		default:
-			withFiles := e.onDisk != 0 && slices.Contains(f.emptied, o.disk.dirs[e.dir])
+			withFiles := f.takesFiles(e)
 			f.report.Chunks, f.report.RAMChunks = f.report.Chunks+int64(count(e.inRAM != 0 || withFiles)), f.report.RAMChunks+int64(count(e.inRAM != 0))
 			if f.report.Bytes += e.ramBytes(); withFiles {
 				f.report.Bytes += e.diskBytes()

@@ -49,8 +49,8 @@ type health struct {
 	ticker sched.Timer
 	// tending counts the operations that look after it.
 	tending int
-	// swept is when a backend was last cleared of what has expired.
-	swept moment
+	// nextSweep is when a backend is to be cleared again of what has expired.
+	nextSweep moment
 }
 
 // clogged reports whether stuck operations have used up the tier's budget for them.

@@ -16,25 +16,31 @@ const browseBatch = 1 << 16
 // A host is an owner as its peers see it.
 type host struct{ *Owner }
 
-// Erase implements tier.Host.
+// Erase implements tier.Host. The work goes on if the peer is lost, since its tombstone is known from the start and would not be obeyed.
 func (h host) Erase(ctx context.Context, what proto.Erasure, report func(tier.Erased)) {
 	what.Reach, what.Directory, what.Expired = proto.OwnTiers, 0, false
 	reported := false
-	erased, err := h.forget(ctx, what, func(erased proto.Erased) {
+	erased, err := h.forget(h.life, what, func(erased proto.Erased) {
 		reported = true
-		whole := tier.Erased{Erased: erased}
-		for _, t := range h.tiers.all {
-			if sharer, shared := t.Tier.(tier.Sharer); shared {
-				whole.Sharers = append(whole.Sharers, sharer.Number())
-			}
-		}
-		report(whole)
+		report(tier.Erased{Erased: erased, Sharers: h.numbers()})
 		_ = h.scheduler.Await(ctx, h.life.Done()) // Either ends the bar.
 	})
 	if !reported {
 		erased.Leavef("%v", err)
 		report(tier.Erased{Erased: erased})
 	}
+}
+
+// numbers returns this host's in each Sharer.
+func (h host) numbers() (all []uint32) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, t := range h.tiers.all {
+		if sharer, shared := t.Tier.(tier.Sharer); shared {
+			all = append(all, sharer.Number())
+		}
+	}
+	return all
 }
 
 // Tombstones implements tier.Host.

@@ -31,6 +31,11 @@ func (p plots) covers(shelf proto.Shelf) bool {
 	return slices.ContainsFunc(all[:], func(plot proto.Plot) bool { return p[plot] })
 }
 
+// coversAllOf reports whether one has an identity for every tenant.
+func (p plots) coversAllOf(stem proto.Stem) bool {
+	return p[proto.Plot{}] || p[proto.Plot{}.Within(stem)]
+}
+
 // without returns a new list.
 func without(list, others []proto.Tombstone) []proto.Tombstone {
 	unwanted := make(map[proto.Tombstone]bool, len(others))

@@ -283,6 +283,7 @@ func TestATimeToLive(t *testing.T) {
 		testutil.Equal(t, "chunks that an erasure finds expired", a.erase(proto.Erasure{Expired: true, Selection: byTenant(bob).Selection}).Chunks, 4)
 		s.sleep(time.Hour)
 		testutil.Equal(t, "files in the shared directory after an hour", len(chunkFiles(s.shared)), 2)
+		testutil.Equal(t, "objects in the bucket, of a server that may not last a day", len(chunkFiles(s.bucket)), 2)
 
 		// A time to live that is set later applies to the files that are there.
 		a.config.TTL = time.Minute
