@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"runtime"
+	"time"
 
 	"github.com/telpher-io/telpher/bench"
 	"github.com/telpher-io/telpher/device"
@@ -18,7 +19,11 @@ import (
 	"github.com/telpher-io/telpher/transfer"
 )
 
-const wordBytes = 8
+const (
+	wordBytes = 8
+	// Beside a wait of pollTime, the delay of waking up does not count.
+	pollTime = time.Second
+)
 
 // sizes are how much each part of the benchmark does.
 type sizes struct {
@@ -151,13 +156,15 @@ func (r *runner) complete(request *transfer.Request) error {
 }
 
 // await is complete for a queue's kernels.
-func (r *runner) await(queue *device.Queue) (err error) {
-	if !r.onGPU {
-		return queue.Sync(r.ctx)
+func (r *runner) await(queue *device.Queue) error {
+	idle := false
+	// A GPU that has failed is never idle, and only Sync says why.
+	for began := time.Now(); r.onGPU && !idle && time.Since(began) < pollTime; {
+		idle, _ = queue.Idle()
 	}
-	for idle := false; !idle; {
-		if idle, err = queue.Idle(); err != nil || r.ctx.Err() != nil {
-			return cmp.Or(err, r.ctx.Err())
+	if !idle {
+		if err := queue.Sync(r.ctx); err != nil {
+			return err
 		}
 	}
 	if status := r.failure.Bytes()[0]; status != 0 {
