@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/telpher-io/telpher/device"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -44,11 +45,11 @@ func BenchmarkALoneWord(b *testing.B) {
 	to, from := testutil.Must(r.passingTable.Slice(0, wordBytes))(b), testutil.Must(r.passingTable.Slice(256, wordBytes))(b)
 	tiles := tilesIn(e.table)[:1]
 	tiles[0] = Tile{uint64(from.Address()), uint64(to.Address()), wordBytes}
-	idle := func() (err error) {
-		for over := false; !over && err == nil; {
-			over, err = e.queue.Idle()
+	idle := func() error {
+		if Spin(time.Second, func() bool { over, _ := e.queue.Idle(); return over }) {
+			return nil
 		}
-		return err
+		return e.queue.Sync(b.Context()) // A GPU that has failed is never idle.
 	}
 	for name, way := range map[string]func() error{
 		"a kernel that tells": func() error { return e.launch(tiles) },
@@ -58,7 +59,10 @@ func BenchmarkALoneWord(b *testing.B) {
 	} {
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
-				testutil.Check(b, way())
+				// Check would add a walk of the stack to each round.
+				if err := way(); err != nil {
+					b.Fatal(err)
+				}
 			}
 			testutil.Check(b, idle())
 		})
