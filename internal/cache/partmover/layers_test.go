@@ -150,13 +150,13 @@ func TestALoadByLayerOvertakesOthers(t *testing.T) {
 		urgent := r.layeredChunks()
 		release := devicetest.Hold(t, r.loads.bus.next())
 		before, _ := r.load(t.Context(), false, ordinary...)
-		if batches := awaitIssued(r.loads.lane); batches != tiny.depth {
+		if batches := awaitIssued(t, r.loads.lane, tiny.depth); batches != tiny.depth {
 			t.Errorf("%d batches of an ordinary load are queued", batches)
 		}
 		after, progress := r.load(t.Context(), true, urgent...)
 		// All of it is queued, though nothing has run.
 		testutil.Check(t, progress.WaitLayer(t.Context(), r.queue, 5))
-		if batches := awaitIssued(r.loads.lane); batches != tiny.depth+6 {
+		if batches := awaitIssued(t, r.loads.lane, tiny.depth+6); batches != tiny.depth+6 {
 			t.Errorf("%d batches are queued: want one more for each layer", batches)
 		}
 		release()
@@ -195,7 +195,7 @@ func TestLoadsByLayerTakeTurnsUntilTheyAreAwaited(t *testing.T) {
 
 		release := devicetest.Hold(t, r.loads.bus.next())
 		first, firstProgress := r.load(t.Context(), true, chunks[0])
-		awaitIssued(r.loads.lane)
+		awaitIssued(t, r.loads.lane, 1)
 		second, secondProgress := r.load(t.Context(), true, chunks[1])
 		over, cancel := context.WithCancel(t.Context())
 		cancel()
@@ -220,7 +220,7 @@ func TestQueueingAheadStopsAtItsLimitOfCopies(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	loading, progress := r.load(ctx, true, chunks...)
 	testutil.Check(t, progress.WaitLayer(ctx, r.queue, 0))
-	if batches := awaitIssued(r.loads.lane); batches != tune.depth {
+	if batches := awaitIssued(t, r.loads.lane, tune.depth); batches != tune.depth {
 		t.Errorf("%d batches are queued", batches)
 	}
 	// Layers that will never come hold nobody up.

@@ -190,17 +190,17 @@ func TestBadPartsAreRefusedWhole(t *testing.T) {
 	r.verify()
 }
 
-// awaitIssued returns once a held lane has issued all the batches that it can.
-func awaitIssued(l *lane) (batches int) {
-	for steady := 0; steady < 30 || batches == 0; steady++ {
-		time.Sleep(time.Millisecond)
+// awaitIssued waits until a held lane has issued so many batches, gives it a moment to go further, and returns how many it has.
+func awaitIssued(t *testing.T, l *lane, atLeast int) int {
+	t.Helper()
+	flying := func() int {
 		l.backlog.mu.Lock()
-		if batches != l.backlog.flyingBatches {
-			batches, steady = l.backlog.flyingBatches, 0
-		}
-		l.backlog.mu.Unlock()
+		defer l.backlog.mu.Unlock()
+		return l.backlog.flyingBatches
 	}
-	return batches
+	testutil.Eventually(t, "the lane to issue its batches", func() bool { return flying() >= atLeast })
+	time.Sleep(30 * time.Millisecond)
+	return flying()
 }
 
 func TestCancellationWaitsForWhatStarted(t *testing.T) {
@@ -219,7 +219,7 @@ func TestCancellationWaitsForWhatStarted(t *testing.T) {
 			release, reason := devicetest.Hold(t, l.kernelQueue), errors.New("the request left")
 			ctx, cancel := context.WithCancelCause(t.Context())
 			started, waiting, innocent := submit(ctx, chunks[0]), submit(ctx, chunks[1]), submit(t.Context(), chunks[2])
-			awaitIssued(l)
+			awaitIssued(t, l, 1)
 			cancel(reason)
 			if time.Sleep(20 * time.Millisecond); len(started) > 0 {
 				t.Fatal("a part was reported while its kernel was still queued")
