@@ -52,7 +52,7 @@ func (m *Mover) Store(ctx context.Context, parts ...Part) {
 }
 
 // Load is Store's opposite. It reports to progress how much of each part is queued on the device.
-// If that is by layer, the parts go ahead of loads that are not, and their first layers first.
+// If that is by layer, their first layers go first, and they overtake loads that are not as far as their turn allows.
 func (m *Mover) Load(ctx context.Context, progress *Progress, parts ...Part) {
 	m.loads.submit(ctx, progress, parts, m.loads.prepare)
 }
