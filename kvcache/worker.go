@@ -118,7 +118,7 @@ type JobOptions struct {
 	// Without it, the blocks are freed soon, and what does not fit is dropped and reported.
 	Wait bool
 	// ByLayer makes a load deliver the first layers of all its chunks first, for [Job.WaitLayer].
-	// It goes ahead of ordinary loads, and once it is waited for, of those by layer that are not.
+	// It goes ahead of ordinary loads, and once it is waited for, of those by layer that are not, though never so often that they starve.
 	// It suits chunks that are in the arena, and that take up to a quarter of it.
 	// A load of more than that, or of over 1,024 parts, goes in rounds, and its first layer is whole only in the last.
 	ByLayer bool

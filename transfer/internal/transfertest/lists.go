@@ -61,11 +61,12 @@ func longSelections(r *rig) {
 		local := spans(here.Span(5, pageBytes).Strided(locals, pageBytes+7))
 		remote := spans(there.Span(0, pageBytes).Strided(remotes/2, pageBytes), other.Span(2, pageBytes).Strided(remotes/2, pageBytes+1))
 		list, dev := r.prepare(local, remote), devicetest.Open(r.T, cmp.Or(r.setup.Memory.Driver, "host"))
-		for round, d := range []direction{toRemote, toLocal, toRemote, toLocal, toRemote, toLocal} {
+		// The last round is as the first, but by then the list has its pages on the device.
+		for round, d := range []direction{toRemote, toLocal, toRemote, toLocal, toRemote, toLocal, toRemote} {
 			source, _ := ends(d, here, there)
 			m.refill(source, 90+round)
 			chosen := transfer.Selection{Local: random.Perm(locals)[:count], Remote: random.Perm(remotes)[:count]}
-			if round >= 4 {
+			if round == 4 || round == 5 {
 				chosen = transfer.Selection{Local: random.Perm(locals)[:remotes]}
 			}
 			posted := chosen
