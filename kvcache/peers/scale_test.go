@@ -17,7 +17,8 @@ import (
 	"github.com/telpher-io/telpher/internal/testutil"
 )
 
-var traceFlag = flag.String("trace", "", "a trace in Mooncake's format, for TestAThousandHosts")
+// It cannot be -trace, with which go test overwrites the file.
+var requestsFlag = flag.String("requests", "", "a trace in Mooncake's format, for TestAThousandHosts")
 
 const (
 	// A replay's hosts have room for groupChunks between them, but each for the longest prompt.
@@ -151,10 +152,10 @@ func TestChatsInLargerGroups(t *testing.T) {
 
 // TestAThousandHosts gives the table in docs/reference/performance.md.
 func TestAThousandHosts(t *testing.T) {
-	if *traceFlag == "" {
-		t.Skip("it needs -trace")
+	if *requestsFlag == "" {
+		t.Skip("it needs -requests")
 	}
-	file := testutil.Must(os.Open(*traceFlag))(t)
+	file := testutil.Must(os.Open(*requestsFlag))(t)
 	defer file.Close()
 	var prompts [][]proto.Key
 	for lines := json.NewDecoder(file); lines.More(); {
