@@ -111,7 +111,8 @@ def test_a_directory_without_room(start, server, tmp_path):
     server.stop()
     server.start(f"--dir={tmp_path / 'full'}", "--ram=2MiB", "--min-free=900TiB")
     engine = start()
-    for seed in range(4):
+    # These overfill the RAM in a GPU's bfloat16 too.
+    for seed in range(12):
         engine.ask(prompt(200, seed))
     engine.flush()
     assert engine.hit(prompt(200)) < 192
@@ -167,9 +168,11 @@ def test_others_run_while_a_request_loads_and_an_abort_frees_its_slots(start):
     engine.force("before")
     engine.ask(prompt(200))
     engine.flush()
+    earlier = engine.counts["stored_bytes"]
+    assert earlier
     engine.inside(hold_loads_back)
     engine.send(request(prompt(200), rid="loading"), request(prompt(30, 1), 8, rid="other"))
-    eventually(lambda: engine.inside(lambda own: bool(own.telpher._loads) and own.counts["stored_bytes"] > 800_000))
+    eventually(lambda: engine.inside(lambda own: bool(own.telpher._loads) and own.counts["stored_bytes"] > earlier))
 
     def abort(scheduler):
         from sglang.srt.managers.io_struct import AbortReq
