@@ -60,14 +60,17 @@ def test_slow_loads_and_slow_steps(start, options):
 
 @pytest.mark.parametrize("way", ["within", "before"])
 def test_slots_that_a_step_under_way_still_writes_to(start, way):
-    """With deterministic inference, each answer is that of the request alone."""
+    """With deterministic inference, each answer is that of the request alone, after as many tokens from the tree."""
     engine = start(enable_deterministic_inference=True, max_total_tokens=1024)
     engine.force(way)
-    crowd = [request(prompt(200 + user, user), 2 + user) for user in range(12)]
-    engine.send(*crowd)
-    right = [answer[:2] for answer in engine.answers()]
+    crowd, from_tree = [], []
+    for user in range(12):
+        text = prompt(194 + user, user)
+        engine.ask([*text[:192], 3], 1)
+        from_tree.append(engine.ask(text, 2 + user))
+        crowd.append(request(text, 2 + user))
     engine.flush()
     engine.inside(delay_steps)
     engine.send(*crowd)
-    assert [answer[:2] for answer in engine.answers()] == right
+    assert engine.answers() == from_tree
     assert engine.counts["loads"] >= 12
