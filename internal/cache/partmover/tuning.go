@@ -37,7 +37,7 @@ type tuning struct {
 // Beside a model whose kernels fill the GPU, a kernel of ours starts only between two of those.
 // A batch is therefore one launch, and what the link moves in the millisecond or so until the next gap.
 // Its 512 full slabs are also as many as an H100 works on at once. A store's batch has half of that:
-// encoding costs the model twice what decoding does, and a store can wait.
+// encoding costs the model twice what decoding does, and stores still keep well ahead of a prefill.
 var onGPU = tuning{
 	slabBytes: slabs.CutBytes, threads: 256, directBytes: 1 << 20,
 	slots: 2, loadBytes: 60 << 20, storeBytes: 33 << 20, depth: 3, pieceBytes: 16 << 20,
