@@ -205,7 +205,7 @@ func (s *suite) add(name string, sh shape, f figure, base baseline) {
 		row.Value, row.Unit, row.Baseline = f.micros, "µs", base.micros
 	}
 	s.rows = append(s.rows, row)
-	fmt.Fprintf(s.Progress, "%s: %.4g %s beside %.4g\n", name, row.Value, row.Unit, row.Baseline)
+	fmt.Fprintf(s.Progress, "%s: %v %s beside %v\n", name, bench.Once(row.Value), row.Unit, bench.Once(row.Baseline))
 }
 
 // pace repeats step for a warm-up and three rounds, and returns the microseconds that a step took in the median round.
