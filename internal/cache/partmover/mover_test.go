@@ -157,7 +157,7 @@ func TestKernelsFollowRows(t *testing.T) {
 }
 
 func TestScratchIsWithinItsLimit(t *testing.T) {
-	if total := int64(onGPU.slots)*(onGPU.loadBytes+onGPU.storeBytes) + bytesOf[uint64](onGPU.batchSlabs); total > 256<<20 {
+	if total := int64(onGPU.slots)*(onGPU.loadBytes+onGPU.storeBytes) + bytesOf[uint64](onGPU.batchSlabs); total > 192<<20 {
 		t.Errorf("a mover takes %d bytes of a GPU", total)
 	}
 }

@@ -11,7 +11,7 @@ from .server import ensure_server, socket_path
 from .settings import Settings
 
 # The mover's scratch, its kernels, and the samples of the weights.
-_FIXED_BYTES = 320 << 20
+_FIXED_BYTES = 256 << 20
 # The GPU's page tables take 8 bytes for each 4 KiB of the RAM tier, and a little for their directories.
 _RAM_BYTES_PER_BYTE = 480
 # A server may be replaced by a larger one while the engine runs.
