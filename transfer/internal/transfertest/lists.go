@@ -203,7 +203,7 @@ func listLifetime(r *rig) {
 // manyDescriptors checks the bytes, and that posting does not wait for the peer. The rate is a benchmark's business.
 func manyDescriptors(r *rig) {
 	count := 100_000
-	if r.setup.Memory == File || r.setup.Memory.Driver == "opencl" {
+	if driver := r.setup.Memory.Driver; r.setup.Memory == File || driver == "opencl" || driver == "cuda" && r.setup.Path == transfer.UCX {
 		count /= 10 // Each descriptor is a call there.
 	}
 	const size, pitch = 24, 32
