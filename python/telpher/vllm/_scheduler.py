@@ -258,7 +258,7 @@ class SchedulerSide:
         orders.to_zero, self._to_zero = [*self._to_zero, *blocks_to_zero(step, self._requests, self._manager)], []
         finished = finished_by(step, self._requests, self._config, self._manager) if self._may_store() else ()
         sources = [source for source in finished if not self.provenance.doubts(source.request.request_id)]
-        if orders.loads and orders.awaited:
+        if any(load.job in orders.awaited for load in orders.loads):
             orders.early_check = self.check()
         if sources:
             self.candidates.add(step, sources)

@@ -95,6 +95,17 @@ def test_a_busy_engine_goes_on_beside_a_long_load(late, start, monkeypatch):
     assert ways_of(engine) == [1, 0, 1]
 
 
+@SCHEDULING
+def test_a_load_that_its_step_does_not_read_shares_the_check_of_that_steps_chunks(late, start, overlap):
+    start().ask(prompt(200, seed=1))
+    engine = late("joining", overlap=overlap)
+    first = engine.add(prompt(300))
+    engine.run_until(lambda: first.request_id in engine.scheduler.finished_recving_kv_req_ids)
+    engine.add(prompt(200, seed=1))
+    engine.drain()
+    assert (ways_of(engine), engine.counts["weight_checks"]) == ([2, 0, 2], 2)
+
+
 @pytest.mark.parametrize("left_out", [1, 3])
 def test_these_tests_notice_a_wait_that_is_left_out(late, monkeypatch, left_out):
     engine, wait = late("within", layers=CACHES["full"]), Gate._wait
