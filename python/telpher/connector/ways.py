@@ -43,19 +43,9 @@ class Timetable:
     forced: Way | None = None
 
     def __init__(
-        self,
-        layers: int,
-        overtakes: bool,
-        most_tokens: int,
-        chunk_tokens: int,
-        given_speed: float | None,
-        graph_tokens: int = 0,
+        self, layers: int, overtakes: bool, most_tokens: int, chunk_tokens: int, given_speed: float | None
     ) -> None:
-        """A load arrives in so many layers. If it overtakes, it need not wait for the steps that are under way.
-
-        A step of up to graph_tokens is launched from CUDA graphs.
-        """
-        self._graph_tokens = graph_tokens
+        """A load arrives in so many layers. If it overtakes, it need not wait for the steps that are under way."""
         self._layers = layers
         self._overtakes = overtakes
         self._most_tokens = most_tokens
@@ -116,9 +106,6 @@ class Timetable:
         """Says whether all together wait less if the request joins the next step than if it sits that one out."""
         if self.forced or not batch.requests:
             return True
-        # Without its graphs, one step of two short prompts keeps the host for longer than two steps do.
-        if batch.tokens > batch.requests and max(batch.tokens, tokens) <= self._graph_tokens < batch.tokens + tokens:
-            return False
         # Only the last layer has to be computed after the load's end.
         hidden = self._seconds(batch.tokens + tokens) * (self._layers - 1) / self._layers
         stall = arrival - self._next_start() - hidden

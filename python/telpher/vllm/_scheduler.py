@@ -110,9 +110,8 @@ class SchedulerSide:
         self._overtakes = is_alone and may_overtake(config, cache)
         self._may_overlap = is_alone and may_overlap(config, cache, self._hosts)
         most_tokens = engine.scheduler.max_num_scheduled_tokens
-        graph_tokens = config.compilation_config.max_cudagraph_capture_size or 0
         layers, speed = min(word.layers for word in introductions), settings.prefill_tokens_per_second
-        self._timetable = Timetable(layers, self._overtakes, most_tokens, geometry.chunk_tokens, speed, graph_tokens)
+        self._timetable = Timetable(layers, self._overtakes, most_tokens, geometry.chunk_tokens, speed)
         self._overlaps = Overlaps(engine, self._timetable)
         errands = Errands(namespace, self._finder, geometry, partial(counts.tell, refused_hints=1))
         self._steering = Steering(errands if schedulers.is_first() else None, self.keys.start)

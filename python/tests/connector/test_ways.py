@@ -100,14 +100,6 @@ def test_a_long_step_is_timed_from_the_end_of_the_one_before(clock):
     assert [table.plan(20 * MS, 0, tokens, DECODERS)[0] for tokens in (512, 1024)] == [Way.JOINING, Way.WITHIN]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "batch", "joins"),
-    [(256, Batch(4, 259), False), (128, Batch(4, 259), True), (510, Batch(4, 4), True), (600, Batch(4, 259), True)],
-)
-def test_two_short_prompts_take_a_step_each_if_one_for_both_had_no_graph(clock, tokens, batch, joins):
-    assert Timetable(32, True, 8192, 256, None, graph_tokens=512).may_join(clock.now, tokens, batch) == joins
-
-
 def test_the_speed_of_recomputing(clock):
     table = Timetable(32, True, 8192, 256, None)
 
