@@ -243,7 +243,7 @@ func (t *Takeover) Commit() error {
 		}
 		mode = 0o660
 	}
-	if err := cmp.Or(t.out.Encode(""), t.in.Decode(new(bool))); err != nil {
+	if err := t.askToGiveWay(); err != nil {
 		return fmt.Errorf("the old server has not given way: %w", err)
 	}
 	t.conn.Close()
@@ -253,4 +253,17 @@ func (t *Takeover) Commit() error {
 	}
 	_ = os.Chmod(l.path, mode) // It fails only if the socket has been removed, and the keeper then makes a new one.
 	return nil
+}
+
+// askToGiveWay fails only if the old server can no longer say yes, so that the two never both exit.
+func (t *Takeover) askToGiveWay() error {
+	if err := t.out.Encode(""); err != nil {
+		return err
+	}
+	err := t.in.Decode(new(bool))
+	// Once this end is shut, a later yes fails to be sent, and an earlier one is read at once.
+	if errors.Is(err, os.ErrDeadlineExceeded) && cmp.Or(t.conn.CloseRead(), t.conn.SetDeadline(time.Time{}), t.in.Decode(new(bool))) == nil {
+		return nil
+	}
+	return err
 }
