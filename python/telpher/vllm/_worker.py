@@ -185,7 +185,7 @@ class WorkerSide:
         self._awaited = [self._overlapped[job] for job in orders.awaited if job in self._overlapped]
         self._unfinished = [load for load in self._awaited if load.job and load.job.poll() is None]
         if not orders.loads_overtake and (checks := [load.check.number for load in self._unfinished if load.check]):
-            # A load follows the same work as its check. However long that takes, it must not use up the patience.
+            # A load follows no more work than its check. However long that takes, it must not use up the patience.
             self._watch.collect(self._report, wait_until=max(checks))
         jobs = [
             (load.job, load.patience) for load in self._unfinished if load.job and not isinstance(load.job, Arrival)
