@@ -24,7 +24,7 @@ def cuda():
         yield library.return_value
 
 
-@pytest.mark.parametrize(("host_gib", "kept_mib"), [(2048, 594), (30, 384)])
+@pytest.mark.parametrize(("host_gib", "kept_mib"), [(2048, 530), (30, 320)])
 def test_the_reserve_covers_as_much_growth_as_the_host_allows(start, cuda, host_gib, kept_mib):
     with mock.patch("psutil.virtual_memory", return_value=mock.Mock(total=host_gib << 30)):
         start(make_rank=RankOnAGpu)
