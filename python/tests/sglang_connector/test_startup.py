@@ -110,7 +110,7 @@ def plug_in_as_on_a_gpu():
 def test_memory_is_kept_from_the_pools_until_the_linker_needs_it(start, server):
     engine = start(prepare=plug_in_as_on_a_gpu)
     kept, is_held = engine.inside(lambda own: (own.kept_bytes, hasattr(own, "telpher_reserve")))
-    assert (kept, is_held) == (322 << 20, False)
+    assert (kept, is_held) == (258 << 20, False)
 
     def is_refused(scheduler):
         try:
