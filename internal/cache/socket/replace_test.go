@@ -3,8 +3,6 @@ package socket
 import (
 	"encoding/gob"
 	"fmt"
-	"net"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -14,13 +12,8 @@ import (
 func TestOneServerIsLeftWhenTheOldOneAnswersLate(t *testing.T) {
 	for _, beforeGivingUp := range []bool{false, true} {
 		t.Run(fmt.Sprint(beforeGivingUp), func(t *testing.T) {
-			address := &net.UnixAddr{Net: "unix", Name: filepath.Join(t.TempDir(), "s")}
-			listener := testutil.Must(net.ListenUnix("unix", address))(t)
-			defer listener.Close()
-			conn := testutil.Must(net.DialUnix("unix", nil, address))(t)
-			defer conn.Close()
-			old := testutil.Must(listener.Accept())(t)
-			defer old.Close()
+			pair := socketPair(t)
+			conn, old := pair[0], pair[1]
 			testutil.Check(t, conn.SetReadDeadline(time.Now()))
 			if beforeGivingUp {
 				testutil.Check(t, gob.NewEncoder(old).Encode(true))
