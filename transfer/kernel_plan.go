@@ -115,10 +115,11 @@ func (p *kernelPlan) hold(area *memory.Area) bool {
 // addArea returns an area of the request's own, or nil if its memory is freed.
 func (p *kernelPlan) addArea(d memory.Description, b memory.Backing) *memory.Area {
 	area := memory.NewArea(d, b)
-	context.AfterFunc(p.anchor.ctx, func() { area.End() })
 	if !p.hold(area) {
 		return nil
 	}
+	// Only once it is held, since the request may have ended already.
+	context.AfterFunc(p.anchor.ctx, func() { area.End() })
 	return area
 }
 

@@ -49,3 +49,14 @@ func TestTheContextOfPrepareKernelNeverEndsTheRequestItReturns(t *testing.T) {
 		}
 	}
 }
+
+// PrepareKernel's context can end at any moment of the planning.
+func TestAPlanHasItsValuesEvenIfTheRequestHasEnded(t *testing.T) {
+	for i := range 50_000 {
+		plan := &kernelPlan{anchor: newRequest(t.Context())}
+		plan.anchor.Cancel()
+		if plan.addValues(signalBytes) == nil {
+			t.Fatalf("plan %d has no values", i)
+		}
+	}
+}
