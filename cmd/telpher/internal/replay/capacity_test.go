@@ -13,6 +13,7 @@ import (
 	"github.com/telpher-io/telpher/cmd/telpher/internal/workload"
 	"github.com/telpher-io/telpher/internal/cache/owner"
 	"github.com/telpher-io/telpher/internal/cache/policy"
+	"github.com/telpher-io/telpher/internal/cache/sched"
 	"github.com/telpher-io/telpher/internal/cache/socket/servertest"
 	"github.com/telpher-io/telpher/internal/cache/vfs"
 	"github.com/telpher-io/telpher/internal/testutil"
@@ -76,6 +77,11 @@ func TestCapHoldsOnDisk(t *testing.T) {
 	}
 }
 
+// seeded fixes an owner's hashes. They decide which evicted chunks the adaptive policy remembers, and so a few of its hits.
+type seeded struct{ sched.Real }
+
+func (seeded) Uint64() uint64 { return 1 }
+
 func TestAgreesWithPlan(t *testing.T) {
 	t.Run("generated", func(t *testing.T) { agreeWithPlan(t, workload.Documents(1, 250, 120, 8), 200, true) })
 	t.Run("conversations", func(t *testing.T) { agreeWithPlan(t, conversations(t, 800), 2000, false) })
@@ -99,9 +105,12 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 			caches = append(caches, onDisk)
 		}
 		for _, options := range caches {
-			options.Cache.Policy = name
+			sizes := options.Cache
+			options.Cache = kvcache.Options{Server: servertest.Start(t, owner.Config{
+				RAMBytes: sizes.RAMBytes, Dirs: sizes.Dirs, CapacityBytes: sizes.CapacityBytes, Policy: name, Scheduler: seeded{},
+			}).Socket}
 			r := testutil.Must(Run(t.Context(), requests, options))(t)
-			t.Logf("%s with %d directories: %d hits, and %d planned", name, len(options.Cache.Dirs), r.Hits, want)
+			t.Logf("%s with %d directories: %d hits, and %d planned", name, len(sizes.Dirs), r.Hits, want)
 			if math.Abs(float64(r.Hits)/float64(want)-1) > 0.03 {
 				t.Error("that is more than 3% apart")
 			}

@@ -42,7 +42,7 @@ func (g *guest) ask(ids []uint64) {
 // chunks. It asks for those of its last turn again first, since the policy by itself gives up what is never reused.
 // A crowd of further tenants has stored a chunk each before all that.
 func hitsAmong(t testing.TB, config owner.Config, chunks int64, flood, crowd int, requests ...[]trace.Request) (hits []int) {
-	config.Arena = arena.OnHeap(chunks * proto.PageBytes)
+	config.Arena, config.Scheduler = arena.OnHeap(chunks*proto.PageBytes), seeded{}
 	o := testutil.Must(owner.Open(t.Context(), config))(t)
 	defer o.Close(t.Context())
 	guests, flooder := make([]guest, len(requests)), guest{TB: t, client: o.Connect(), tenant: proto.Tenant{9}}
