@@ -95,22 +95,17 @@ func agreeWithPlan(t *testing.T, requests []trace.Request, chunks int64, onDiskT
 		if int64(want) > unlimited(requests).hits*9/10 {
 			t.Fatalf("%d chunks get %d hits, which is no test of eviction", chunks, want)
 		}
-		inRAM := inDirectory(t, shape, chunks)
-		inRAM.Cache.Dirs = nil
-		caches := []Options{inRAM}
+		configs := []owner.Config{{RAMBytes: chunks * shape.RAMBytes()}}
 		if onDiskToo {
-			onDisk := inDirectory(t, shape, 8)
 			// Folders count against the cap, which shows in so small a cache.
-			onDisk.Cache.CapacityBytes = chunks*shape.DiskBytes(1) + folderBytes(t)
-			caches = append(caches, onDisk)
+			capacity := chunks*shape.DiskBytes(1) + folderBytes(t)
+			configs = append(configs, owner.Config{RAMBytes: 8 * shape.RAMBytes(), Dirs: []string{t.TempDir()}, CapacityBytes: capacity})
 		}
-		for _, options := range caches {
-			sizes := options.Cache
-			options.Cache = kvcache.Options{Server: servertest.Start(t, owner.Config{
-				RAMBytes: sizes.RAMBytes, Dirs: sizes.Dirs, CapacityBytes: sizes.CapacityBytes, Policy: name, Scheduler: seeded{},
-			}).Socket}
+		for _, config := range configs {
+			config.Policy, config.Scheduler = name, seeded{}
+			options := Options{Device: "host", Shape: shape, Cache: kvcache.Options{Server: servertest.Start(t, config).Socket}}
 			r := testutil.Must(Run(t.Context(), requests, options))(t)
-			t.Logf("%s with %d directories: %d hits, and %d planned", name, len(sizes.Dirs), r.Hits, want)
+			t.Logf("%s with %d directories: %d hits, and %d planned", name, len(config.Dirs), r.Hits, want)
 			if math.Abs(float64(r.Hits)/float64(want)-1) > 0.03 {
 				t.Error("that is more than 3% apart")
 			}
