@@ -81,7 +81,7 @@ class Jobs:
 
     def start_load(
         self, request_id: str, hit: Hit, sources: list[Source], holds: list[Match], patience: float | None
-    ) -> int:
+    ) -> Load:
         job, self._next_number = self._next_number, self._next_number + 1
         self._running[job] = Running(
             job, sources, self._ranks, self._now(), request_id=request_id, hit=hit, holds=holds, patience=patience
@@ -90,8 +90,9 @@ class Jobs:
         chunks = [source.chunk for source in sources]
         # The first release knew no tenants.
         tenant = sources[0].progress.chain.tenant if sources and not hit.is_old else NO_TENANT
-        self._unsent_loads.append(Load(job, request_id, chunks, patience, wait, hit.is_old, tenant, hit.saved_seconds))
-        return job
+        load = Load(job, request_id, chunks, patience, wait, hit.is_old, tenant, hit.saved_seconds)
+        self._unsent_loads.append(load)
+        return load
 
     def start_store(self, sources: list[Source], overtakes: bool) -> None:
         """Starts a job for each tenant and time to live."""

@@ -51,6 +51,7 @@ from ._requests import Requests
 from ._stores import blocks_to_zero, finished_by, left_by
 from ._support import may_overlap, may_overtake, shares_experts
 from ._tables import tables_of
+from ._worker import WorkerSide
 
 _SOURCES = {
     Tier.RAM: CacheHitSource.HOST,
@@ -220,10 +221,13 @@ class SchedulerSide:
                 holds = self._finder.hold(chunks, progress.chain.tenant)
             if self._hosts > 1:
                 hit = replace(hit, saved_seconds=hit.saved_seconds / self._hosts)
-            job = self.jobs.start_load(request.request_id, hit, sources, holds, patience)
+            load = self.jobs.start_load(request.request_id, hit, sources, holds, patience)
+            if self._overtakes and self._engine.has_worker_in_process():
+                # The bus need not stand idle while the rest of a crowd is scheduled.
+                self._engine.call_own_workers(WorkerSide.start_ahead, load)
             if progress.way is not Way.BEFORE:
                 pins = Pins(self._manager.block_pool, sources)
-                self._overlaps.begin(request, job, progress.way, progress.arrival, pins)
+                self._overlaps.begin(request, load.job, progress.way, progress.arrival, pins)
             progress.loaded, progress.received_end = range(hit.start, hit.end), hit.stored * hit.is_promised
             if progress.is_prefill and not self._shorts.are_possible:
                 progress.handed_end = hit.end

@@ -91,6 +91,8 @@ class WorkerSide:
         self._fails_by_block = len(geometry.groups) == 1 and geometry.groups[0].is_full
         # Another scheduler may have given the same tokens other blocks.
         self._fails_by_block &= schedulers_of(config) == 1
+        # The loads whose orders have yet to come.
+        self._ahead: dict[int, _Started] = {}
         self._loads: dict[int, _Started] = {}
         # The loads that a step may wait for. The scheduler tells vLLM of their end, since it may do so early.
         self._overlapped: dict[int, _Started] = {}
@@ -152,14 +154,23 @@ class WorkerSide:
     def _start_loads(self, orders: Orders) -> None:
         for load in orders.loads:
             if self._is_new(load.job):
-                chunks = self._seat.own(load.chunks)
-                job = self._start_load(self._worker, chunks, load, orders) if self._worker and chunks else None
-                is_needless, check = bool(load.chunks and not chunks), orders.early_check or orders.check
-                started = _Started(chunks, job, is_needless, load.request_id, check, load.patience or 0)
+                started = self._ahead.pop(load.job, None) or self._start_load(load, orders.loads_overtake)
+                started.check = orders.early_check or orders.check
                 (self._loads if load.patience is None else self._overlapped)[load.job] = started
 
-    def _start_load(self, worker: Worker, chunks: list[Chunk], load: Load, orders: Orders) -> Job | Arrival | None:
-        stream: Any = False if orders.loads_overtake else None
+    def start_ahead(self, load: Load) -> Report:
+        """Is for a load that may overtake, while its step is still being scheduled."""
+        if not self._suspects_change:
+            self._ahead[load.job] = self._start_load(load, overtakes=True)
+        return Report()
+
+    def _start_load(self, load: Load, overtakes: bool) -> _Started:
+        chunks = self._seat.own(load.chunks)
+        job = self._submit_load(self._worker, chunks, load, overtakes) if self._worker and chunks else None
+        return _Started(chunks, job, bool(load.chunks and not chunks), load.request_id, patience=load.patience or 0)
+
+    def _submit_load(self, worker: Worker, chunks: list[Chunk], load: Load, overtakes: bool) -> Job | Arrival | None:
+        stream: Any = False if overtakes else None
         if not load.wait:
             saves = load.saved_seconds if self._is_first else 0
             old = partial(self.old.load, self._cache, self._seat.rank)

@@ -1,5 +1,6 @@
 """Steps that read a load while it runs. No layer arrives until it is waited for, so a wait that is left out shows."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -39,6 +40,11 @@ def late(start, force):
 
 def rank_with(**attributes):
     return type("Special", (Rank,), attributes)
+
+
+def share_process(config):
+    """Is vLLM's default for one GPU."""
+    config.parallel_config.distributed_executor_backend = "uni"
 
 
 def ways_of(engine):
@@ -208,9 +214,35 @@ def test_a_reset_under_a_step_that_loads(late, way):
     assert request.num_output_tokens == 5
 
 
-@WAYS
-def test_a_step_that_is_lost_with_its_load(late, server, way):
-    engine = late(way)
+@SCHEDULING
+@pytest.mark.parametrize("way", ["before", "within", "joining"])
+def test_a_worker_in_the_schedulers_process_loads_while_the_step_is_scheduled(start, server, force, way, overlap):
+    start().ask(prompt(200))
+    force(way)
+    engine = start(adjust=share_process, overlap=overlap)
+    request = engine.add(prompt(200))
+    engine.step(before_workers=lambda: eventually(lambda: stats(server.socket).loaded_bytes))
+    engine.drain()
+    assert (engine.computed[request.request_id], engine.counts["loads"]) == (8, 1)
+    assert stats(server.socket).loaded_bytes == engine.counts["loaded_bytes"], "it is loaded once"
+
+
+@pytest.mark.parametrize("way", ["before", "within", "joining"])
+def test_a_load_that_starts_ahead_of_its_step_waits_for_its_check(start, force, monkeypatch, way):
+    start().ask(prompt(200))
+    force(way)
+    engine = start(adjust=share_process)
+    engine.ask(prompt(10))
+    engine.train()
+    polls = itertools.count()
+    monkeypatch.setattr(Look, "is_done", lambda _: next(polls) > 100)
+    assert engine.ask(prompt(200)) == 0
+
+
+@pytest.mark.parametrize("way", ["before", "within", "joining"])
+@pytest.mark.parametrize("adjust", [None, share_process])
+def test_a_step_that_is_lost_with_its_load(late, server, way, adjust):
+    engine = late(way, adjust=adjust)
     engine.add(prompt(200))
     engine.scheduler.schedule()
     engine.lose_outputs()
@@ -268,7 +300,7 @@ def test_loads_that_always_come_before_the_step(start, server, force, monkeypatc
 @WAYS
 def test_a_load_follows_the_zeroing_of_its_blocks(late, monkeypatch, way):
     monkeypatch.setattr("vllm.v1.kv_cache_interface.KVCacheConfig.has_mixed_precision_kv_cache", True)
-    engine = late(way)
+    engine = late(way, adjust=share_process)
     assert engine.scheduler.needs_kv_cache_zeroing
     # Real loads, which would be over before the zeroing if they started with the step.
     make_punctual(engine.ranks[0])
@@ -283,9 +315,10 @@ def _ended(job):
 
 @SCHEDULING
 @pytest.mark.parametrize("cache", ["full", "windows"])
-def test_random_traffic_with_failures_in_little_room(start, server, force, cache, overlap):
+@pytest.mark.parametrize("workers", [{"tensor_parallel_size": 2}, {"adjust": share_process}], ids=["two", "in process"])
+def test_random_traffic_with_failures_in_little_room(start, server, force, cache, overlap, workers):
     dice = random.Random(3)
-    options = {"layers": CACHES[cache], "tensor_parallel_size": 2, "max_num_batched_tokens": 100}
+    options = {"layers": CACHES[cache], "max_num_batched_tokens": 100, **workers}
     engine = start(overlap=overlap, blocks=40 * len(set(map(id, CACHES[cache]))), **options)
     requests = []
     for _ in range(60):
