@@ -150,7 +150,7 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         return self._worker.take_bad_blocks()
 
     def build_connector_worker_meta(self) -> Report | None:
-        report = self._worker.take_report()
+        report = self._worker.report_with_step()
         return None if report.is_empty() else report
 
     # In the scheduler.
@@ -170,7 +170,8 @@ class TelpherConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, u
         engine = Engine(core, words[0, 0].slot, schedulers)
         workers = list(words.values())
         self._scheduler = SchedulerSide(config, self._settings, self._geometry, split, workers, engine, is_alone)
-        engine.call_workers(WorkerSide.join, [word.name for word in workers], split)
+        names = [word.name for word in workers]
+        engine.call_workers(WorkerSide.join, names, split, not self._scheduler.asks_for_reports)
         Follower(engine, self._scheduler).start()
 
     def on_new_request(self, request: Request) -> None:

@@ -47,7 +47,7 @@ class Follower:
             expects_news = self._side.jobs or self._side.candidates or step.kv_connector_metadata.check
             output = self._outputs.join(output, bool(expects_news))
         is_next = self._side.accept(step, output)
-        if self._side.has_unproven_loads():
+        if self._side.asks_for_reports or self._side.has_unproven_loads():
             self._judge_loads(step, output)
         outputs = update(step, output)
         if not is_next:
@@ -61,10 +61,13 @@ class Follower:
 
     def _judge_loads(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         """vLLM passes the workers' report on only after it has taken the step's tokens."""
-        if (news := output.kv_connector_output) and isinstance(report := news.kv_connector_worker_meta, Report):
+        awaited = step.kv_connector_metadata.awaited
+        if self._side.asks_for_reports:
+            self._side.hear(self._engine.call_workers(WorkerSide.take_report, awaited))
+        elif (news := output.kv_connector_output) and isinstance(report := news.kv_connector_worker_meta, Report):
             news.kv_connector_worker_meta = None
             self._side.hear(report)
-        if self._side.has_unproven_loads(step.kv_connector_metadata.awaited):
+        if self._side.has_unproven_loads(awaited):
             self._drain()
 
     def _serve_neighbours(self, execute: Callable[[], None]) -> None:

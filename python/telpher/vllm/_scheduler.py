@@ -110,6 +110,8 @@ class SchedulerSide:
         self.jobs = Jobs(partial(Pins, manager.block_pool), workers, schedulers.now)
         self._overtakes = is_alone and may_overtake(config, cache)
         self._may_overlap = is_alone and may_overlap(config, cache, self._hosts)
+        # A report that goes with a step has to wait for that step's loads, and the next launch waits behind it.
+        self.asks_for_reports = self._may_overlap and engine.has_worker_in_process()
         most_tokens = engine.scheduler.max_num_scheduled_tokens
         layers, speed = min(word.layers for word in introductions), settings.prefill_tokens_per_second
         self._timetable = Timetable(layers, self._overtakes, most_tokens, geometry.chunk_tokens, speed)

@@ -96,7 +96,7 @@ class WorkerSide:
         self._loads: dict[int, _Started] = {}
         # The loads that a step may wait for. The scheduler tells vLLM of their end, since it may do so early.
         self._overlapped: dict[int, _Started] = {}
-        self._awaited: list[_Started] = []
+        self._awaited: list[int] = []
         self._unfinished: list[_Started] = []
         self._stores: dict[int, _Started] = {}
         self._seen_jobs: set[int] = set()
@@ -107,12 +107,14 @@ class WorkerSide:
         self._worker: Worker | None = None
         self._pulse: Pulse | None = None
         self._has_joined = False
+        self._reports_with_steps = True
         self._suspects_change = False
 
-    def join(self, names: Sequence[str], split: Split) -> Report:
+    def join(self, names: Sequence[str], split: Split, reports_with_steps: bool) -> Report:
         """Is for the end of start-up: warming up may still repack weights, and no user can have written to them."""
         self._seat = split.seats[names.index(self.name)]
         self._is_first = self.name == names[0]
+        self._reports_with_steps = reports_with_steps
         self._namespace = self._cache.namespace(self._seat.identity)
         if is_described(split.whole):
             self._pages = self._rows
@@ -193,8 +195,8 @@ class WorkerSide:
         self._start_loads(orders)
         if orders.early_check:
             self._watch.start(orders.early_check)
-        self._awaited = [self._overlapped[job] for job in orders.awaited if job in self._overlapped]
-        self._unfinished = [load for load in self._awaited if load.job and load.job.poll() is None]
+        self._awaited = orders.awaited
+        self._unfinished = [load for load in self._unreported(orders.awaited) if load.job and load.job.poll() is None]
         if not orders.loads_overtake and (checks := [load.check.number for load in self._unfinished if load.check]):
             # A load follows no more work than its check. However long that takes, it must not use up the patience.
             self._watch.collect(self._report, wait_until=max(checks))
@@ -202,6 +204,9 @@ class WorkerSide:
             (load.job, load.patience) for load in self._unfinished if load.job and not isinstance(load.job, Arrival)
         ]
         self.gate.open(jobs, forward_context)
+
+    def _unreported(self, jobs: Sequence[int]) -> list[_Started]:
+        return [self._overlapped[job] for job in jobs if job in self._overlapped]
 
     def end_forward(self) -> None:
         if not self.gate.close():
@@ -255,10 +260,18 @@ class WorkerSide:
         blocks, self._bad_blocks = self._bad_blocks, set()
         return blocks
 
-    def take_report(self) -> Report:
+    def report_with_step(self) -> Report:
+        """A later report must not overtake this one, so a scheduler that asks for some has to ask for all."""
+        return self.take_report(self._awaited) if self._reports_with_steps else Report()
+
+    def take_report(self, awaited: Sequence[int] = ()) -> Report:
+        """Waits for the loads that a step has read, since its output is of no use until they have succeeded."""
+        for load in self._unreported(awaited):
+            end([load.job] if load.job else [], load.patience)
+            if load.check:
+                self._watch.collect(self._report, wait_until=load.check.number)
         # vLLM's warm-up takes steps too.
         if self._has_joined:
-            self._end_awaited()
             self._watch.collect(self._report)
         for _, errors in self._collect(self._overlapped):
             log_failures(errors)
@@ -266,14 +279,6 @@ class WorkerSide:
             log_drops(errors)
         report, self._report = self._report, Report()
         return report
-
-    def _end_awaited(self) -> None:
-        """A step's output has to say whether its loads succeeded. They end before its last layer does."""
-        while self._awaited:
-            load = self._awaited.pop()
-            end([load.job] if load.job else [], load.patience)
-            if load.check:
-                self._watch.collect(self._report, wait_until=load.check.number)
 
     def _collect(self, jobs: dict[int, _Started]) -> Iterator[tuple[_Started, dict[int, Error]]]:
         """Yields each job that has ended, with the errors of its chunks by their place."""

@@ -92,8 +92,15 @@ def plan(config, layers, layout, blocks):
 class Executor:
     def __init__(self, ranks):
         self._ranks = ranks
+        self.before_next_call = None
+
+    def prepare(self):
+        hook, self.before_next_call = self.before_next_call, None
+        if hook:
+            hook()
 
     def collective_rpc(self, method, args):
+        self.prepare()
         return [
             pickle.loads(pickle.dumps(rank.run(*pickle.loads(pickle.dumps((method, args)))))) for rank in self._ranks
         ]
@@ -114,15 +121,19 @@ class Engine:
         make_rank=Rank,
         in_process=False,
         only_rank=None,
+        worker_apart=False,
         **arguments,
     ):
         """overlap is async scheduling, which vLLM turns off on a CPU. adjust may change the config likewise.
 
         in_process makes it pass for an engine in its caller's process, which is stepped only for requests.
         With only_rank it has just that worker, as under vLLM's external_launcher.
+        As on a GPU, a lone worker passes for one in the scheduler's process, unless worker_apart.
         """
         self.config = config = make_config(model, settings, **{"max_model_len": 512} | arguments)
         config.scheduler_config.async_scheduling = overlap
+        if config.parallel_config.world_size == 1 and not worker_apart:
+            config.parallel_config.distributed_executor_backend = "uni"
         # Files get their times from a clock that lags, and whatever a test writes from now on has to look new.
         while time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < int(config.instance_id):
             time.sleep(0.001)
@@ -230,9 +241,9 @@ class Engine:
 
     def step(self, before_workers=None):
         if busy := self.scheduler.has_requests():
+            self.model_executor.before_next_call = before_workers
             step = self.scheduler.schedule()
-            if before_workers:
-                before_workers()
+            self.model_executor.prepare()
             self._unanswered.append((step, self._execute(step)))
         if self._unanswered and (len(self._unanswered) >= self._depth or not busy):
             self._answer(*self._unanswered.popleft())

@@ -203,7 +203,7 @@ def test_steps_whose_output_vllm_drops(start, server):
 def test_a_step_that_fails_before_its_jobs_start(start, force):
     force("before")
     start().ask(prompt(200, seed=1))
-    engine = start()
+    engine = start(worker_apart=True)
     engine.run_until(engine.add(prompt(200)).is_finished)
     engine.add(prompt(200, seed=1))
     orders = engine.scheduler.schedule().kv_connector_metadata

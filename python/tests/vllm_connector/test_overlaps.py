@@ -9,6 +9,7 @@ from servers import stats
 from support import eventually
 from vllm.v1.request import RequestStatus
 
+from telpher.connector.hooks import intercept
 from telpher.connector.witness import Look, Witness
 from telpher.vllm._layers import Gate
 
@@ -20,6 +21,7 @@ from .test_scheduling import speculate
 
 WAYS = pytest.mark.parametrize("way", ["within", "joining"])
 SCHEDULING = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+WORKERS = pytest.mark.parametrize("ranks", [1, 2], ids=["one in the scheduler's process", "two apart"])
 CACHES = {"full": (FULL,) * 3, "latent": (LATENT,) * 2, "windows": (SHORT_WINDOW, FULL, LONG_WINDOW, FULL)}
 
 
@@ -40,11 +42,6 @@ def late(start, force):
 
 def rank_with(**attributes):
     return type("Special", (Rank,), attributes)
-
-
-def share_process(config):
-    """Is vLLM's default for one GPU."""
-    config.parallel_config.distributed_executor_backend = "uni"
 
 
 def ways_of(engine):
@@ -147,9 +144,10 @@ def test_a_hook_that_fails_to_come_costs_one_load(late, start, warnings, way, ov
 @SCHEDULING
 @pytest.mark.parametrize("cache", ["full", "windows"])
 @pytest.mark.parametrize("step_tokens", [1024, 70], ids=["one step", "chunked"])
-def test_a_failed_load_leaves_nothing_wrong_behind(late, start, way, overlap, cache, step_tokens):
-    options = {"layers": CACHES[cache], "tensor_parallel_size": 2, "max_num_batched_tokens": step_tokens}
-    engine = late(way, failing=[1], overlap=overlap, **options)
+@WORKERS
+def test_a_failed_load_leaves_nothing_wrong_behind(late, start, way, overlap, cache, step_tokens, ranks):
+    options = {"layers": CACHES[cache], "tensor_parallel_size": ranks, "max_num_batched_tokens": step_tokens}
+    engine = late(way, failing=[ranks - 1], overlap=overlap, **options)
     bystander = engine.add(prompt(20, seed=1), 12)
     # The second would take the first one's blocks from vLLM's prefix cache, if they were there.
     first, second = engine.add(prompt(300), 5), engine.add(prompt(330), 5, limits={"max_load_tokens": 0})
@@ -217,21 +215,39 @@ def test_a_reset_under_a_step_that_loads(late, way):
 @SCHEDULING
 @pytest.mark.parametrize("way", ["before", "within", "joining"])
 def test_a_worker_in_the_schedulers_process_loads_while_the_step_is_scheduled(start, server, force, way, overlap):
+    def execute_once_loaded(execute, step):
+        eventually(lambda: stats(server.socket).loaded_bytes)
+        return execute(step)
+
     start().ask(prompt(200))
     force(way)
-    engine = start(adjust=share_process, overlap=overlap)
+    engine = start(overlap=overlap)
     request = engine.add(prompt(200))
-    engine.step(before_workers=lambda: eventually(lambda: stats(server.socket).loaded_bytes))
+    intercept(engine, "_execute", execute_once_loaded)
     engine.drain()
     assert (engine.computed[request.request_id], engine.counts["loads"]) == (8, 1)
     assert stats(server.socket).loaded_bytes == engine.counts["loaded_bytes"], "it is loaded once"
+
+
+@WAYS
+@pytest.mark.parametrize(("worker_apart", "launched"), [(True, 1), (False, 2)])
+def test_only_a_worker_apart_waits_for_a_load_before_its_next_launch(late, monkeypatch, way, worker_apart, launched):
+    engine, launches_so_far = late(way, overlap=True, worker_apart=worker_apart), []
+
+    def wait(job, *_, **__):
+        launches_so_far.append(engine.scheduler.sched_step_seq)
+        job.cancel()
+
+    monkeypatch.setattr(LateJob, "wait", wait)
+    assert engine.ask(prompt(200), 3) == 192
+    assert launches_so_far[0] == launched
 
 
 @pytest.mark.parametrize("way", ["before", "within", "joining"])
 def test_a_load_that_starts_ahead_of_its_step_waits_for_its_check(start, force, monkeypatch, way):
     start().ask(prompt(200))
     force(way)
-    engine = start(adjust=share_process)
+    engine = start()
     engine.ask(prompt(10))
     engine.train()
     polls = itertools.count()
@@ -240,9 +256,9 @@ def test_a_load_that_starts_ahead_of_its_step_waits_for_its_check(start, force, 
 
 
 @pytest.mark.parametrize("way", ["before", "within", "joining"])
-@pytest.mark.parametrize("adjust", [None, share_process])
-def test_a_step_that_is_lost_with_its_load(late, server, way, adjust):
-    engine = late(way, adjust=adjust)
+@WORKERS
+def test_a_step_that_is_lost_with_its_load(late, server, way, ranks):
+    engine = late(way, tensor_parallel_size=ranks)
     engine.add(prompt(200))
     engine.scheduler.schedule()
     engine.lose_outputs()
@@ -252,11 +268,12 @@ def test_a_step_that_is_lost_with_its_load(late, server, way, adjust):
 
 
 @WAYS
-def test_a_stuck_server_holds_a_step_up_only_briefly(start, server, force, monkeypatch, warnings, way):
+@WORKERS
+def test_a_stuck_server_holds_a_step_up_only_briefly(start, server, force, monkeypatch, warnings, way, ranks):
     monkeypatch.setattr("telpher.connector.jobs._PATIENCE_SECONDS", 0.05)
-    start().ask(prompt(200))
+    start(tensor_parallel_size=ranks).ask(prompt(200))
     force(way)
-    engine = start()
+    engine = start(tensor_parallel_size=ranks)
     request = engine.add(prompt(200))
     engine.step(before_workers=server.pause)
     engine.run_until(request.is_finished)
@@ -300,7 +317,7 @@ def test_loads_that_always_come_before_the_step(start, server, force, monkeypatc
 @WAYS
 def test_a_load_follows_the_zeroing_of_its_blocks(late, monkeypatch, way):
     monkeypatch.setattr("vllm.v1.kv_cache_interface.KVCacheConfig.has_mixed_precision_kv_cache", True)
-    engine = late(way, adjust=share_process)
+    engine = late(way)
     assert engine.scheduler.needs_kv_cache_zeroing
     # Real loads, which would be over before the zeroing if they started with the step.
     make_punctual(engine.ranks[0])
@@ -315,10 +332,10 @@ def _ended(job):
 
 @SCHEDULING
 @pytest.mark.parametrize("cache", ["full", "windows"])
-@pytest.mark.parametrize("workers", [{"tensor_parallel_size": 2}, {"adjust": share_process}], ids=["two", "in process"])
-def test_random_traffic_with_failures_in_little_room(start, server, force, cache, overlap, workers):
+@WORKERS
+def test_random_traffic_with_failures_in_little_room(start, server, force, cache, overlap, ranks):
     dice = random.Random(3)
-    options = {"layers": CACHES[cache], "max_num_batched_tokens": 100, **workers}
+    options = {"layers": CACHES[cache], "tensor_parallel_size": ranks, "max_num_batched_tokens": 100}
     engine = start(overlap=overlap, blocks=40 * len(set(map(id, CACHES[cache]))), **options)
     requests = []
     for _ in range(60):

@@ -66,7 +66,7 @@ def test_under_a_load(start, server, force, way, aborted):
 def test_jobs_that_reach_the_workers_after_it_never_start(start, server, force, way):
     force(way)
     start().ask(prompt(200, seed=1))
-    engine = start()
+    engine = start(worker_apart=True)
     engine.run_until(engine.add(prompt(200)).is_finished)
     request, before = engine.add(prompt(200, seed=1)), stats(server.socket)
     engine.step(before_workers=lambda: engine.scheduler.reset_prefix_cache(reset_running_requests=True))
