@@ -60,8 +60,9 @@ class Follower:
         return outputs
 
     def _judge_loads(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        """vLLM passes the workers' report on only after it has taken the step's tokens."""
-        awaited = step.kv_connector_metadata.awaited
+        """Hears the workers before vLLM takes the step's tokens. It would pass their report on only afterwards."""
+        # In recovering from a fault, vLLM makes up a step without orders.
+        awaited = orders.awaited if (orders := step.kv_connector_metadata) else []
         if self._side.asks_for_reports:
             self._side.hear(self._engine.call_workers(WorkerSide.take_report, awaited))
         elif (news := output.kv_connector_output) and isinstance(report := news.kv_connector_worker_meta, Report):

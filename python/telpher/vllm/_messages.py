@@ -52,7 +52,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     check: Check | None = None
     # The step finishes chunks that wait for a later check, and takes samples of the weights for that.
     glance: bool = False
-    # Is made before the forward pass, and takes the other's place for loads: the step's output has to bring its result.
+    # Is made before the forward pass, and takes the other's place for loads: the step's output has to wait for it.
     early_check: Check | None = None
     # The loads, of this step or of earlier ones, whose blocks it reads.
     awaited: list[int] = field(default_factory=list)

@@ -56,7 +56,7 @@ class _Started:
 
 
 def call_side(worker: Any, slot: int, method: Callable[..., Report], *arguments: object) -> Report:
-    """Is what the scheduler's half has vLLM's executor run in each worker, between steps."""
+    """Is what the scheduler's half has vLLM's executor run in each worker, between two launches."""
     side = worker.telpher_sides[slot]
     return method(side, *arguments) if side else Report()
 

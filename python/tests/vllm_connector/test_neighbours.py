@@ -14,6 +14,8 @@ from servers import stats
 from vllm.config import ModelConfig
 from vllm.v1.engine.core import EngineCore
 
+from telpher.connector.hooks import intercept
+
 from .engine import prompt
 
 HOST_A_STORE = """
@@ -86,6 +88,22 @@ def test_a_second_call_before_an_epochs_first_check(neighbour, server):
     first.step(before_workers=lambda: second.collective_rpc(lambda worker: None))
     first.drain()
     assert stats(server.socket).chunks == 0
+
+
+def test_no_load_overtakes_what_a_failed_call_has_queued(neighbour):
+    def note_load(load, *arguments, **options):
+        order.append("load")
+        return load(*arguments, **options)
+
+    engine, order = neighbour(), []
+    engine.ask(prompt(200))
+    with pytest.raises(ZeroDivisionError):
+        engine.collective_rpc(lambda worker: 1 / 0)
+    [rank] = engine.ranks
+    rank.synchronize_device = lambda: order.append("wait")
+    intercept(rank.telpher_sides[0]._worker, "load", note_load)
+    engine.ask(prompt(200))
+    assert order[:2] == ["wait", "load"]
 
 
 def test_engines_that_start_with_different_weights(neighbour, server):

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 from servers import stats
 from support import eventually
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from telpher.connector.hooks import intercept
@@ -263,8 +265,15 @@ def test_a_step_that_is_lost_with_its_load(late, server, way, ranks):
     engine.scheduler.schedule()
     engine.lose_outputs()
     engine.drain()
+    assert not engine.ranks[0].telpher_sides[0]._ahead, "its load could still write"
     eventually(lambda: stats(server.socket).holds == 0)
     assert engine.ask(prompt(200)) == 192
+
+
+def test_a_step_that_vllm_makes_up_after_a_fault(start):
+    engine = start()
+    engine.scheduler.update_from_output(SchedulerOutput.make_empty(), ModelRunnerOutput(req_ids=[]))
+    assert [engine.ask(prompt(200)), start().ask(prompt(200))] == [0, 192]
 
 
 @WAYS
@@ -333,8 +342,14 @@ def _ended(job):
 @SCHEDULING
 @pytest.mark.parametrize("cache", ["full", "windows"])
 @WORKERS
-def test_random_traffic_with_failures_in_little_room(start, server, force, cache, overlap, ranks):
-    dice = random.Random(3)
+def test_random_traffic_with_failures_in_little_room(start, server, force, monkeypatch, cache, overlap, ranks):
+    def perhaps_end(job, poll=LateJob.poll):
+        if endings.random() < 0.25:
+            job.cancel()
+        return poll(job)
+
+    dice, endings = random.Random(3), random.Random(4)
+    monkeypatch.setattr(LateJob, "poll", perhaps_end)
     options = {"layers": CACHES[cache], "tensor_parallel_size": ranks, "max_num_batched_tokens": 100}
     engine = start(overlap=overlap, blocks=40 * len(set(map(id, CACHES[cache]))), **options)
     requests = []

@@ -107,9 +107,10 @@ def test_the_log_says_what_a_reset_leaves_and_how_to_erase_it(start, server, war
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("layers", [(FULL,), (FULL, SHORT_WINDOW), (FULL, MAMBA)], ids=["full", "window", "mamba"])
-def test_random_traffic_with_resets_and_new_weights(start, force, layers, overlap):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_random_traffic_with_resets_and_new_weights(start, force, layers, overlap, ranks):
     dice = random.Random(7)
-    engine = start(layers=layers, overlap=overlap, blocks=90, max_num_batched_tokens=100, tensor_parallel_size=2)
+    engine = start(layers=layers, overlap=overlap, blocks=90, max_num_batched_tokens=100, tensor_parallel_size=ranks)
     requests = []
     for _ in range(60):
         force([None, "before", "within", "joining"][len(requests) % 4])
@@ -121,6 +122,6 @@ def test_random_traffic_with_resets_and_new_weights(start, force, layers, overla
         if dice.random() < 0.4:
             assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
             if dice.random() < 0.25:
-                engine.train(dice.randrange(2))
+                engine.train(dice.randrange(2) % ranks)
     engine.drain()
     assert engine.counts["loads"] > 0
