@@ -112,8 +112,11 @@ def check(llm, socket, overlaps):
                 assert one_by_one(llm, [tokens]) == wanted, Timetable.forced
             [waits] = llm.collective_rpc(make_punctual)
         if within or joining:
-            is_one_graph = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
-            assert waits == ([2] if is_one_graph else [0, 1, 2, 2]), waits
+            config = llm.llm_engine.vllm_config
+            prompts_step = [2] if config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL else [0, 1, 2, 2]
+            # It is one graph, and is launched before the load is known to have ended.
+            next_step = [2] if config.scheduler_config.async_scheduling else []
+            assert waits == prompts_step + next_step, waits
             check_a_failure(llm, prompts[0])
     Timetable.forced = None
 
