@@ -22,6 +22,7 @@ from .rank import Rank
 from .test_scheduling import speculate
 
 WAYS = pytest.mark.parametrize("way", ["within", "joining"])
+EVERY_WAY = pytest.mark.parametrize("way", ["before", "within", "joining"])
 SCHEDULING = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
 WORKERS = pytest.mark.parametrize("ranks", [1, 2], ids=["one in the scheduler's process", "two apart"])
 CACHES = {"full": (FULL,) * 3, "latent": (LATENT,) * 2, "windows": (SHORT_WINDOW, FULL, LONG_WINDOW, FULL)}
@@ -215,7 +216,7 @@ def test_a_reset_under_a_step_that_loads(late, way):
 
 
 @SCHEDULING
-@pytest.mark.parametrize("way", ["before", "within", "joining"])
+@EVERY_WAY
 def test_a_worker_in_the_schedulers_process_loads_while_the_step_is_scheduled(start, server, force, way, overlap):
     def execute_once_loaded(execute, step):
         eventually(lambda: stats(server.socket).loaded_bytes)
@@ -245,7 +246,7 @@ def test_only_a_worker_apart_waits_for_a_load_before_its_next_launch(late, monke
     assert launches_so_far[0] == launched
 
 
-@pytest.mark.parametrize("way", ["before", "within", "joining"])
+@EVERY_WAY
 def test_a_load_that_starts_ahead_of_its_step_waits_for_its_check(start, force, monkeypatch, way):
     start().ask(prompt(200))
     force(way)
@@ -257,7 +258,7 @@ def test_a_load_that_starts_ahead_of_its_step_waits_for_its_check(start, force, 
     assert engine.ask(prompt(200)) == 0
 
 
-@pytest.mark.parametrize("way", ["before", "within", "joining"])
+@EVERY_WAY
 @WORKERS
 def test_a_step_that_is_lost_with_its_load(late, server, way, ranks):
     engine = late(way, tensor_parallel_size=ranks)
@@ -342,9 +343,10 @@ def _ended(job):
 @SCHEDULING
 @pytest.mark.parametrize("cache", ["full", "windows"])
 @WORKERS
-def test_random_traffic_with_failures_in_little_room(start, server, force, monkeypatch, cache, overlap, ranks):
+@pytest.mark.parametrize("early", [0, 0.25], ids=["all late", "some end by themselves"])
+def test_random_traffic_with_failures_in_little_room(start, server, force, monkeypatch, cache, overlap, ranks, early):
     def perhaps_end(job, poll=LateJob.poll):
-        if endings.random() < 0.25:
+        if endings.random() < early:
             job.cancel()
         return poll(job)
 
